@@ -1,0 +1,109 @@
+// From a graph file to a callable kernel. This header pulls in no MLIR.
+//
+//   Graph graph = check(Graph::load("sdpa.mlir", options));
+//   Kernel kernel = check(std::move(graph).jit());
+//   std::vector<attn_tensor> outputs = check(kernel.inferOutputs(inputs));
+//   ... allocate each output's data ...
+//   check(kernel.run(/*context=*/nullptr, inputs, outputs));
+#ifndef ATTN_DRIVER_COMPILER_H
+#define ATTN_DRIVER_COMPILER_H
+
+#include "Signature.h"
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/Error.h"
+
+#include <memory>
+
+namespace llvm::orc {
+class LLJIT;
+} // namespace llvm::orc
+
+namespace attn {
+
+struct CompileOptions {
+  /// `cpu`, or an NVIDIA chip such as `sm_80`.
+  std::string target = "cpu";
+  /// The CPU that runs the kernel or its launcher. Empty means this machine's.
+  std::string mcpu;
+  std::string mtriple;
+  /// The one function to compile. Empty means every public function.
+  std::string entry;
+  /// Overrides the schedule that `attn-tile` would choose.
+  std::string schedule;
+  bool requireFusion = false;
+  /// Compiles the naive f64 oracle in place of the fused kernel.
+  bool reference = false;
+  /// Prints optimisation remarks to standard error.
+  bool remarks = false;
+};
+
+/// The forms in which a graph can be written out, from first stage to last.
+enum class Format {
+  Graph,
+  Fused,
+  Tiled,
+  Vector,
+  LLVM,
+  Assembly,
+  Object,
+};
+
+/// A graph function compiled into this process. Calls may be concurrent.
+class Kernel {
+public:
+  Kernel(Signature signature, std::shared_ptr<llvm::orc::LLJIT> jit, void *run,
+         void *shapes);
+
+  const Signature &signature() const { return entry; }
+
+  /// Checks `inputs` and returns dense descriptors, without data, of the
+  /// outputs.
+  llvm::Expected<std::vector<attn_tensor>>
+  inferOutputs(llvm::ArrayRef<attn_tensor> inputs) const;
+
+  llvm::Error run(const attn_context *context,
+                  llvm::ArrayRef<attn_tensor> inputs,
+                  llvm::ArrayRef<attn_tensor> outputs) const;
+
+private:
+  Signature entry;
+  std::shared_ptr<llvm::orc::LLJIT> jit;
+  void *packedRun;
+  void *packedShapes;
+};
+
+/// A parsed and verified graph. Compiling consumes it.
+class Graph {
+public:
+  /// Reads MLIR text or bytecode; `-` is standard input.
+  static llvm::Expected<Graph> load(llvm::StringRef path,
+                                    const CompileOptions &options);
+  Graph(Graph &&) noexcept;
+  Graph &operator=(Graph &&) noexcept;
+  ~Graph();
+
+  /// The functions that will be compiled, in the file's order. Never empty.
+  llvm::ArrayRef<Signature> entries() const;
+
+  /// The bytes of the graph in `format`.
+  llvm::Expected<std::string> emit(Format format) &&;
+
+  /// Compiles the only entry. With several, the error lists their names.
+  llvm::Expected<Kernel> jit() &&;
+
+private:
+  struct State;
+  explicit Graph(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state;
+};
+
+/// Prints `error` to standard error: a located diagnostic as it is, anything
+/// else after `tool: error: `.
+void printError(llvm::StringRef tool, llvm::Error error);
+
+} // namespace attn
+
+#endif // ATTN_DRIVER_COMPILER_H
