@@ -35,6 +35,8 @@ struct CompileOptions {
   bool requireFusion = false;
   /// Compiles the naive f64 oracle in place of the fused kernel.
   bool reference = false;
+  /// When false, every op of the graph runs by itself, in its own types.
+  bool fuse = true;
   /// Prints optimisation remarks to standard error.
   bool remarks = false;
 };
