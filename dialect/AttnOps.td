@@ -1,0 +1,2 @@
+include "dialect/FusedOps.td"
+include "dialect/TiledOps.td"

@@ -1,0 +1,18 @@
+set(LLVM_TARGET_DEFINITIONS AttnOps.td)
+mlir_tablegen(AttnDialect.h.inc -gen-dialect-decls -dialect=attn)
+mlir_tablegen(AttnDialect.cpp.inc -gen-dialect-defs -dialect=attn)
+mlir_tablegen(AttnTypes.h.inc -gen-typedef-decls -typedefs-dialect=attn)
+mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
+mlir_tablegen(AttnOps.h.inc -gen-op-decls)
+mlir_tablegen(AttnOps.cpp.inc -gen-op-defs)
+set(LLVM_TARGET_DEFINITIONS AttnAttributes.td)
+mlir_tablegen(AttnEnums.h.inc -gen-enum-decls)
+mlir_tablegen(AttnEnums.cpp.inc -gen-enum-defs)
+mlir_tablegen(AttnAttributes.h.inc -gen-attrdef-decls -attrdefs-dialect=attn)
+mlir_tablegen(AttnAttributes.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
+add_public_tablegen_target(AttnDialectIncGen)
+
+add_attn_library(AttnDialect
+  AttnDialect.cpp
+  TiledOps.cpp
+)

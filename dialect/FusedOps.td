@@ -1,0 +1,79 @@
+// Level 2: one op for a whole attention, and the ops of its scalar regions.
+
+#ifndef ATTN_FUSED_OPS_TD
+#define ATTN_FUSED_OPS_TD
+
+include "dialect/AttnAttributes.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
+
+def Attn_Matrices : AnyTypeOf<[RankedTensorOf<[F32, F16, BF16]>,
+                               MemRefOf<[F32, F16, BF16]>]>;
+
+def Attn_AttentionOp : Attn_Op<"attention", [
+    AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "softmax(mask(score(scale · Q Kᵀ))) V, with no score matrix";
+  let description = [{
+    Both regions take one `index` for each dimension of the score matrix and
+    then the captures; `score` takes the scaled f32 score before them. A shaped
+    capture arrives as an `!attn.table`. `score` yields the new score and `mask`
+    whether the key is visible. An empty region changes nothing.
+
+    `outputs` holds the result's destination and, optionally, that of each
+    row's log-sum-exp.
+  }];
+  let arguments = (ins
+    Attn_Matrices:$query, Attn_Matrices:$key, Attn_Matrices:$value,
+    Variadic<AnyType>:$captures,
+    Variadic<Attn_Matrices>:$outputs,
+    DefaultValuedAttr<F64Attr, "1.0">:$scale,
+    OptionalAttr<Attn_ScheduleAttr>:$schedule
+  );
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region MaxSizedRegion<1>:$score, MaxSizedRegion<1>:$mask);
+  let assemblyFormat = [{
+    `ins` `(` $query `,` $key `,` $value
+        `:` type($query) `,` type($key) `,` type($value) `)`
+    (`captures` `(` $captures^ `:` type($captures) `)`)?
+    `outs` `(` $outputs `:` type($outputs) `)` attr-dict
+    (`score` $score^)? (`mask` $mask^)? (`->` type($results)^)?
+  }];
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getOutputsMutable();
+    }
+  }];
+}
+
+def Attn_ReadOp : Attn_Op<"read", [Pure,
+    TypesMatchWith<"result is the table's element", "table", "result",
+                   "::llvm::cast<TableType>($_self).getElementType()">]> {
+  let summary = "one element of a captured tensor";
+  let description = [{
+    Each index is clamped to its dimension, so a read is never out of bounds.
+  }];
+  let arguments = (ins Attn_TableType:$table,
+                       Variadic<AnyTypeOf<[Index, I32]>>:$indices);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = [{
+    $table `[` ($indices^ `:` type($indices))? `]` attr-dict
+    `:` qualified(type($table))
+  }];
+}
+
+def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
+  let summary = "ends a region of an attn op";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "attr-dict $values `:` type($values)";
+}
+
+def Attn_RequireOp : Attn_Op<"require", [MemoryEffects<[MemWrite]>]> {
+  let summary = "internal: fails the call unless a condition on sizes holds";
+  let description = [{
+    Each `{}` in the message stands for the next of `values`.
+  }];
+  let arguments = (ins I1:$condition, StrAttr:$message, Variadic<Index>:$values);
+  let assemblyFormat = "$condition `,` $message (`(` $values^ `)`)? attr-dict";
+}
+
+#endif // ATTN_FUSED_OPS_TD

@@ -1,0 +1,66 @@
+// Level 3: the unit of work that back ends lower. Internal: these ops may
+// change in any release.
+
+#ifndef ATTN_TILED_OPS_TD
+#define ATTN_TILED_OPS_TD
+
+include "dialect/AttnAttributes.td"
+
+def Attn_Buffer : MemRefOf<[F32, F16, BF16]>;
+
+def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
+  let summary = "internal: one tile of queries attends to a list of key tiles";
+  let description = [{
+    `origin` is the tile's first row in `output`: its batch coordinates, then a
+    query. The tile has `queries` queries, at least one, of `heads` consecutive
+    heads that share their K and V (one head if absent). Row r is query
+    r % queries of head r / queries, and there are at most `query_tile` rows.
+
+    An operand's batch dimensions line up with the last ones of `output`. Where
+    its size is smaller, coordinate c reads c / (output size / its size), which
+    covers broadcasting and grouped heads.
+
+    `keys` maps each step in [0, `steps`) to `begin`, `end` and `unmasked`: a
+    non-empty range of at most `key_tile` keys, and whether all of them are
+    visible to every row, so that `mask` need not run. It may use values from
+    above. Keys outside these ranges never affect the result.
+
+    `score` and `mask` are those of `attn.attention`, with i32 coordinates and
+    no value from above.
+
+    The op writes the normalised result, zeros for a row with no visible key,
+    and optionally the row's highest score (−inf for such a row) and the sum of
+    exp(score − highest). The two statistics are indexed like `output` without
+    its last dimension.
+  }];
+  let arguments = (ins
+    Arg<Attn_Buffer, "", [MemRead]>:$query,
+    Arg<Attn_Buffer, "", [MemRead]>:$key,
+    Arg<Attn_Buffer, "", [MemRead]>:$value,
+    Variadic<AnyType>:$captures,
+    Arg<Attn_Buffer, "", [MemWrite]>:$output,
+    Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_max,
+    Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_sum,
+    Variadic<Index>:$origin,
+    Index:$queries,
+    Optional<Index>:$heads,
+    Index:$steps,
+    F64Attr:$scale,
+    Attn_ScheduleAttr:$schedule
+  );
+  let regions = (region SizedRegion<1>:$keys, MaxSizedRegion<1>:$score,
+                        MaxSizedRegion<1>:$mask);
+  let assemblyFormat = [{
+    `ins` `(` $query `,` $key `,` $value
+        `:` type($query) `,` type($key) `,` type($value) `)`
+    (`captures` `(` $captures^ `:` type($captures) `)`)?
+    `outs` `(` $output `:` type($output) `)`
+    (`statistics` `(` $row_max^ `,` $row_sum
+        `:` type($row_max) `,` type($row_sum) `)`)?
+    `at` `[` $origin `]` `queries` $queries (`heads` $heads^)? `steps` $steps
+    attr-dict `keys` $keys (`score` $score^)? (`mask` $mask^)?
+  }];
+  let hasVerifier = 1;
+}
+
+#endif // ATTN_TILED_OPS_TD

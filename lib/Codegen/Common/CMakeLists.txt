@@ -1,0 +1,9 @@
+add_attn_library(AttnCodegenCommon
+  Expr.cpp
+  Normalizer.cpp
+  Operands.cpp
+  Regions.cpp
+  Schedule.cpp
+  Target.cpp
+  LINKS AttnDialect
+)

@@ -1,0 +1,68 @@
+#include "lib/Codegen/Common/Normalizer.h"
+
+#include <limits>
+#include <numbers>
+
+using namespace mlir;
+using namespace attn;
+
+static constexpr double infinity = std::numeric_limits<double>::infinity();
+
+SoftmaxState Normalizer::init(Builder &b, Type type, size_t count) {
+  return {Rows(count, constant(b, type, -infinity)),
+          Rows(count, constant(b, type, 0))};
+}
+
+Expr Normalizer::shiftFor(Expr highest) const {
+  // Until a row sees a key, −inf − −inf would make its weights NaN.
+  Expr finite = select(equal(highest, -infinity), 0, highest);
+  return fuseScale ? finite * toLog2 : finite;
+}
+
+Expr Normalizer::weight(Expr score, Expr shift) const {
+  return exp2(fuseScale ? fma(score, toLog2, -shift)
+                        : (score - shift) * toLog2);
+}
+
+Expr Normalizer::rebase(Expr highest, Expr shift) const {
+  // Rounded as the earlier shift was, so that an unchanged row gets exactly 1.
+  return fuseScale ? exp2(highest * toLog2 - shift) : weight(highest, shift);
+}
+
+Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state) const {
+  Rows highest = tile.maxOfRows(state.highest);
+  Rows shifts, factors, sums;
+  for (size_t i = 0; i < highest.size(); ++i) {
+    shifts.push_back(shiftFor(highest[i]));
+    factors.push_back(rebase(state.highest[i], shifts[i]));
+    sums.push_back(state.sum[i] * factors[i]);
+  }
+  sums = tile.weighAndSum(
+      sums, [&](Expr score, size_t i) { return weight(score, shifts[i]); });
+  llvm::copy(highest, state.highest.begin());
+  llvm::copy(sums, state.sum.begin());
+  return factors;
+}
+
+std::pair<Rows, Rows> Normalizer::merge(SoftmaxState &state,
+                                        const SoftmaxState &other) const {
+  Rows ours, theirs;
+  for (size_t i = 0; i < state.highest.size(); ++i) {
+    Expr highest = max(state.highest[i], other.highest[i]);
+    Expr shift = shiftFor(highest);
+    ours.push_back(rebase(state.highest[i], shift));
+    theirs.push_back(rebase(other.highest[i], shift));
+    state.highest[i] = highest;
+    state.sum[i] = fma(state.sum[i], ours[i], other.sum[i] * theirs[i]);
+  }
+  return {ours, theirs};
+}
+
+Rows Normalizer::finish(const SoftmaxState &state) {
+  return llvm::map_to_vector<4>(
+      state.sum, [](Expr sum) { return select(equal(sum, 0), 0, 1 / sum); });
+}
+
+Expr Normalizer::toNatural(Expr highest) const {
+  return highest * (toLog2 / std::numbers::log2e);
+}

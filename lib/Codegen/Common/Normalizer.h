@@ -1,0 +1,78 @@
+// Online softmax, written once for every back end.
+//
+// A row's state is the highest score so far and the sum of the weights so far,
+// each weight being exp(score − highest). When a later tile raises the highest
+// score, everything summed before shrinks by one factor for each row.
+
+#ifndef ATTN_CODEGEN_COMMON_NORMALIZER_H
+#define ATTN_CODEGEN_COMMON_NORMALIZER_H
+
+#include "lib/Codegen/Common/Expr.h"
+
+namespace attn {
+
+/// One f32 value for each row of a tile, in the back end's own arrangement: a
+/// few vectors on the CPU, the rows that a thread owns on a GPU.
+using Rows = Exprs;
+
+/// A tile of scores, wherever the back end keeps it. Hidden keys hold −inf.
+class ScoreTile {
+public:
+  virtual ~ScoreTile() = default;
+
+  /// The greater of `floor` and each row's highest score.
+  virtual Rows maxOfRows(const Rows &floor) = 0;
+
+  /// Replaces each score by `weigh(score, i)`, where i indexes Rows, and adds
+  /// the results to `sums`. A row's sum may stay spread over threads or lanes,
+  /// as long as the back end adds up the parts before `finish`.
+  virtual Rows
+  weighAndSum(const Rows &sums,
+              llvm::function_ref<Expr(Expr score, size_t i)> weigh) = 0;
+};
+
+struct SoftmaxState {
+  Rows highest, sum;
+
+  Carried carried() { return {highest, sum}; }
+};
+
+struct Normalizer {
+  /// What turns the tile's scores into powers of two; positive. It is
+  /// scale · log₂e for raw products, and 1 where that was folded into Q.
+  double toLog2 = 1;
+  /// Scale and subtract in one instruction. Not for scores that may be as low
+  /// as a finite mask value, which would lose all their digits or overflow.
+  bool fuseScale = false;
+
+  /// The state before any key, for `count` values of `type`.
+  static SoftmaxState init(Builder &b, mlir::Type type, size_t count);
+
+  /// Turns the tile's scores into weights and updates the state. Returns the
+  /// factors for what was accumulated before; when to apply them is left to
+  /// the caller, who may still have a product in flight.
+  Rows step(ScoreTile &tile, SoftmaxState &state) const;
+
+  /// Folds `other`, a state over other keys, into `state`. Returns the factors
+  /// for the accumulators of the two.
+  std::pair<Rows, Rows> merge(SoftmaxState &state,
+                              const SoftmaxState &other) const;
+
+  /// The factors that turn the accumulator into the result: 1 / sum, or 0 for
+  /// a row that saw no key.
+  static Rows finish(const SoftmaxState &state);
+
+  /// A highest score in the graph's own units.
+  Expr toNatural(Expr highest) const;
+
+private:
+  /// What to subtract from scores whose highest is given.
+  Expr shiftFor(Expr highest) const;
+  Expr weight(Expr score, Expr shift) const;
+  /// The factor that moves weights from under `highest` to under `shift`.
+  Expr rebase(Expr highest, Expr shift) const;
+};
+
+} // namespace attn
+
+#endif // ATTN_CODEGEN_COMMON_NORMALIZER_H

@@ -1,0 +1,61 @@
+// Where the rows that an attn.partial reads and writes lie in memory.
+
+#ifndef ATTN_CODEGEN_COMMON_OPERANDS_H
+#define ATTN_CODEGEN_COMMON_OPERANDS_H
+
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Expr.h"
+
+namespace attn {
+
+/// A memref as an allocation and the arithmetic that finds an element in it.
+/// Everything counts elements and has index type.
+struct Strided {
+  Strided(Builder &b, mlir::Value memref);
+
+  /// The offset from `base` of the element whose first coordinates are given
+  /// and whose others are 0. They may be of any integer type, and vectors.
+  Expr offsetOf(llvm::ArrayRef<Expr> coordinates) const;
+  /// The allocation as a memref of one dimension, which such offsets index.
+  mlir::Value flat() const;
+
+  mlir::Type elementType;
+  mlir::Value base;
+  Expr offset;
+  Exprs sizes, strides;
+};
+
+/// The operands of one attn.partial. Coordinates are i32.
+class Operands {
+public:
+  Operands(Builder &b, PartialOp op);
+
+  /// The batch coordinates and the query of a row of the tile, or of a vector
+  /// of rows. These index `output` and the statistics, and are what regions
+  /// take.
+  Exprs coordinatesOf(Expr row) const;
+
+  /// The batch coordinates in Q, K or V that go with a row's coordinates.
+  Exprs batchIn(const Strided &operand, llvm::ArrayRef<Expr> row) const;
+
+  /// The offset of a row of Q, given that row's coordinates.
+  Expr queryOffset(llvm::ArrayRef<Expr> row) const;
+
+  /// The offset of one key's row of K or of V.
+  Expr keyOffset(Expr position) const;
+  Expr valueOffset(Expr position) const;
+
+  Strided query, key, value, output;
+  /// The coordinates of the tile's first row.
+  Exprs origin;
+  /// The rows that the tile has: queries times heads.
+  Expr rows;
+
+private:
+  Expr queries, keyHead, valueHead;
+  bool hasHeads;
+};
+
+} // namespace attn
+
+#endif // ATTN_CODEGEN_COMMON_OPERANDS_H

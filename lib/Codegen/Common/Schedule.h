@@ -1,0 +1,43 @@
+// What attn-tile asks of a back end: a schedule for a problem.
+
+#ifndef ATTN_CODEGEN_COMMON_SCHEDULE_H
+#define ATTN_CODEGEN_COMMON_SCHEDULE_H
+
+#include "lib/Codegen/Common/Target.h"
+
+namespace attn {
+
+/// The facts about one attention that a schedule depends on.
+struct Problem {
+  mlir::Type elementType;
+  /// Either may be ShapedType::kDynamic on the CPU.
+  int64_t keyWidth = 0, valueWidth = 0;
+  bool hasScore = false, hasMask = false;
+  /// The schedule is for calls with few queries.
+  bool decode = false;
+};
+
+/// The fields of a ScheduleAttr, to edit.
+struct Schedule {
+  KeyLoop keyLoop = KeyLoop::Lanes;
+  unsigned queryTile = 0, keyTile = 0, cacheMib = 0;
+  unsigned registerRows = 0;
+  unsigned warps = 0, stages = 0;
+  bool tf32 = false, pingPong = false, overlap = false, persistent = false;
+
+  static Schedule from(ScheduleAttr attr);
+
+  /// Null, with an error at `loc`, if the fields do not verify.
+  ScheduleAttr toAttr(mlir::Location loc) const;
+
+  /// Sets the fields that text such as "query_tile=64,stages=3" names.
+  llvm::Error override(llvm::StringRef text);
+};
+
+/// The default schedules. Each back end checks those it is handed.
+Schedule chooseCpuSchedule(const Problem &problem, const Target &target);
+Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip);
+
+} // namespace attn
+
+#endif // ATTN_CODEGEN_COMMON_SCHEDULE_H

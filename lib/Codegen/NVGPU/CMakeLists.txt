@@ -1,0 +1,4 @@
+add_attn_library(AttnCodegenNVGPU
+  Schedules.cpp
+  LINKS AttnCodegenCommon
+)

@@ -1,0 +1,36 @@
+# How attnc's own libraries and tools are built.
+
+# TableGen reads the directory's include path, so this is not per target.
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+include_directories(SYSTEM ${PROJECT_BINARY_DIR} ${PROJECT_BINARY_DIR}/include
+                    ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
+add_compile_options(-Wall -Wextra -Wno-unused-parameter
+                    -Wno-missing-field-initializers)
+
+find_program(ATTN_LLD ld.lld HINTS ${LLVM_TOOLS_BINARY_DIR})
+if(ATTN_LLD AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_link_options(-fuse-ld=lld)
+endif()
+
+# MLIR's headers take longer to parse than any of our files takes to compile.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/Precompiled.cpp CONTENT "")
+add_library(AttnPrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)
+target_precompile_headers(AttnPrecompiled PRIVATE
+                          ${CMAKE_CURRENT_LIST_DIR}/Precompiled.h)
+target_link_libraries(AttnPrecompiled PRIVATE MLIR LLVM fmt::fmt)
+
+# add_attn_library(Name source... [LINKS target...])
+function(add_attn_library name)
+  cmake_parse_arguments(ARG "" "" "LINKS" ${ARGN})
+  add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PUBLIC ${ARG_LINKS} MLIR LLVM fmt::fmt)
+  target_precompile_headers(${name} REUSE_FROM AttnPrecompiled)
+  add_dependencies(${name} AttnDialectIncGen AttnPassesIncGen)
+endfunction()
+
+# add_attn_tool(name source... [LINKS target...])
+function(add_attn_tool name)
+  cmake_parse_arguments(ARG "" "" "LINKS" ${ARGN})
+  add_executable(${name} ${ARG_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE ${ARG_LINKS})
+endfunction()
