@@ -1,2 +1,3 @@
 add_subdirectory(Common)
+add_subdirectory(CPU)
 add_subdirectory(NVGPU)

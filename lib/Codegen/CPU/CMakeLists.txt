@@ -1,0 +1,4 @@
+add_attn_library(AttnCodegenCPU
+  Schedules.cpp
+  LINKS AttnCodegenCommon
+)
