@@ -1,1 +1,3 @@
-add_attn_tool(attn-opt attn-opt/attn-opt.cpp LINKS AttnCodegenCommon)
+add_attn_tool(attn-compile attn-compile/attn-compile.cpp
+              LINKS AttnDriver AttnLinker)
+add_attn_tool(attn-opt attn-opt/attn-opt.cpp LINKS AttnPipelines)

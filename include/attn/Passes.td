@@ -30,4 +30,88 @@ def SetTargetPass : Pass<"attn-set-target", "::mlir::ModuleOp"> {
 // Host code (internal)
 //===----------------------------------------------------------------------===//
 
+def SelectEntriesPass : Pass<"attn-select-entries", "::mlir::ModuleOp"> {
+  let summary = "Keeps the functions to compile, with their calls inlined";
+  let description = [{
+    Refuses, with a located error, any op or type that the later passes cannot
+    compile.
+  }];
+  let options = [
+    Option<"entry", "entry", "std::string", [{""}],
+           "The one function to keep, rather than every public one">
+  ];
+}
+
+def BufferizePass : Pass<"attn-bufferize", "::mlir::ModuleOp"> {
+  let summary = "Moves each public function from tensors to the caller's buffers";
+  let description = [{
+    Arguments become memrefs with dynamic strides, and results become further
+    arguments that are written in place. The checks of the inputs and the
+    results' sizes move to a function of their own, named by `attn.shapes`.
+  }];
+  let dependentDialects = [
+    "::attn::AttnDialect", "::mlir::affine::AffineDialect",
+    "::mlir::arith::ArithDialect", "::mlir::bufferization::BufferizationDialect",
+    "::mlir::linalg::LinalgDialect", "::mlir::memref::MemRefDialect",
+    "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"
+  ];
+}
+
+def DistributePass : Pass<"attn-distribute", "::mlir::ModuleOp"> {
+  let summary = "Turns linalg ops on buffers into one-dimensional parallel loops";
+  let description = [{
+    Afterwards every access to a buffer's data is inside an `scf.forall`.
+  }];
+  let options = [
+    Option<"perElement", "per-element", "bool", "false",
+           "Make a task of each output element, as a GPU wants">
+  ];
+  let dependentDialects = [
+    "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
+def FreeBuffersPass : Pass<"attn-free-buffers", "::mlir::ModuleOp"> {
+  let summary = "Frees each temporary of host code after its last use";
+}
+
+def OutlineTasksPass : Pass<"attn-outline-tasks", "::mlir::ModuleOp"> {
+  let summary = "Hands each parallel loop to the runtime, as a task function";
+  let description = [{
+    A `memref.alloc` inside a loop becomes scratch memory of the worker, so its
+    size must not depend on the task.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect"
+  ];
+}
+
+def LowerHostPass : Pass<"attn-lower-host", "::mlir::ModuleOp"> {
+  let summary = "Turns host code's checks and allocations into runtime calls";
+  let options = [
+    Option<"device", "device", "bool", "false", "Allocate on the GPU">
+  ];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::scf::SCFDialect"
+  ];
+}
+
+def WrapABIPass : Pass<"attn-wrap-abi", "::mlir::ModuleOp"> {
+  let summary = "Gives each kernel its C entry points, which check descriptors";
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::scf::SCFDialect"
+  ];
+}
+
+def ExpandForLLVMPass : Pass<"attn-expand-for-llvm", "::mlir::ModuleOp"> {
+  let summary = "Expands views, and ops that the CPU has no instruction for";
+  let dependentDialects = [
+    "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
+    "::mlir::memref::MemRefDialect"
+  ];
+}
+
 #endif // ATTN_PASSES_TD

@@ -1,3 +1,4 @@
 add_subdirectory(Common)
 add_subdirectory(CPU)
+add_subdirectory(Host)
 add_subdirectory(NVGPU)

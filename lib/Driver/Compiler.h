@@ -8,7 +8,7 @@
 #ifndef ATTN_DRIVER_COMPILER_H
 #define ATTN_DRIVER_COMPILER_H
 
-#include "Signature.h"
+#include "lib/Driver/Signature.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"

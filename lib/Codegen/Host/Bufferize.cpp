@@ -1,0 +1,213 @@
+// Moves a graph from tensors to the caller's buffers.
+//
+// Arguments become read-only strided memrefs and results become out-parameters
+// while the body is still on tensors. Upstream's empty-tensor elimination then
+// makes the op that produces a result write straight into the caller's buffer.
+#include "attn/Passes.h"
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/KernelABI.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Bufferization/Transforms/Transforms.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/MemRef/Transforms/Transforms.h"
+#include "mlir/Dialect/Tensor/Transforms/Transforms.h"
+#include "mlir/Dialect/Tensor/Utils/Utils.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace attn {
+#define GEN_PASS_DEF_BUFFERIZEPASS
+#include "attn/Passes.h.inc"
+} // namespace attn
+
+using namespace mlir;
+using namespace attn;
+
+/// The caller chooses every stride, the innermost too.
+static MemRefType getCallerBufferType(RankedTensorType type) {
+  if (type.getRank() == 0)
+    return MemRefType::get({}, type.getElementType());
+  SmallVector<int64_t> strides(type.getRank(), ShapedType::kDynamic);
+  return MemRefType::get(
+      type.getShape(), type.getElementType(),
+      StridedLayoutAttr::get(type.getContext(), /*offset=*/0, strides));
+}
+
+static void readInputsFromBuffers(func::FuncOp function) {
+  auto b = OpBuilder::atBlockBegin(&function.front());
+  for (BlockArgument argument : function.getArguments()) {
+    unsigned index = argument.getArgNumber();
+    function.setArgAttr(index, kNameAttr,
+                        b.getStringAttr(getInputName(function, index)));
+    auto type = dyn_cast<RankedTensorType>(argument.getType());
+    if (!type)
+      continue;
+    argument.setType(getCallerBufferType(type));
+    auto tensor = bufferization::ToTensorOp::create(b, argument.getLoc(), type,
+                                                    argument, /*restrict=*/true,
+                                                    /*writable=*/false);
+    argument.replaceAllUsesExcept(tensor, tensor);
+  }
+  function.setType(b.getFunctionType(function.front().getArgumentTypes(),
+                                     function.getResultTypes()));
+}
+
+static TypedValue<RankedTensorType> asTensor(ImplicitLocOpBuilder &b,
+                                             Value value) {
+  if (!isa<TensorType>(value.getType())) {
+    Value empty =
+        tensor::EmptyOp::create(b, ArrayRef<int64_t>(), value.getType());
+    value = linalg::FillOp::create(b, value, empty).getResult(0);
+  }
+  return cast<TypedValue<RankedTensorType>>(value);
+}
+
+/// Makes `function` store its results in new arguments, and return their
+/// dynamic sizes instead.
+static void writeResultsToBuffers(func::FuncOp function) {
+  Operation *terminator = function.front().getTerminator();
+  ImplicitLocOpBuilder b(terminator->getLoc(), terminator);
+  SmallVector<Value> sizes;
+  for (auto [index, value] : llvm::enumerate(terminator->getOperands())) {
+    b.setLoc(value.getLoc());
+    TypedValue<RankedTensorType> result = asTensor(b, value);
+    (void)function.insertArgument(
+        function.getNumArguments(), getCallerBufferType(result.getType()),
+        b.getDictionaryAttr(
+            {b.getNamedAttr(kNameAttr,
+                            b.getStringAttr(getOutputName(function, index))),
+             b.getNamedAttr(kOutputAttr, b.getUnitAttr())}),
+        b.getLoc());
+    bufferization::MaterializeInDestinationOp::create(
+        b, TypeRange(), result, function.getArguments().back(),
+        /*restrict=*/true, /*writable=*/true);
+    llvm::append_range(sizes,
+                       tensor::createDynamicDimValues(b, b.getLoc(), result));
+  }
+  terminator->setOperands(sizes);
+  function.removeResAttrsAttr();
+  function.setType(b.getFunctionType(function.getArgumentTypes(),
+                                     terminator->getOperandTypes()));
+}
+
+static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
+                                      PatternRewriter &rewriter) {
+  FailureOr<SmallVector<Value>> results = op.decomposeOperation(rewriter);
+  if (succeeded(results))
+    rewriter.replaceOp(op, *results);
+  return results;
+}
+
+/// A constant with one value needs no memory of its own.
+static LogicalResult fillSplat(arith::ConstantOp op,
+                               PatternRewriter &rewriter) {
+  auto splat = dyn_cast<SplatElementsAttr>(op.getValue());
+  if (!splat)
+    return failure();
+  Value value = arith::ConstantOp::create(rewriter, op.getLoc(),
+                                          splat.getSplatValue<TypedAttr>());
+  Value empty = tensor::EmptyOp::create(
+      rewriter, op.getLoc(), splat.getType().getShape(), value.getType());
+  rewriter.replaceOpWithNewOp<linalg::FillOp>(op, value, empty);
+  return success();
+}
+
+/// Expresses every size in terms of the arguments' sizes, and decomposes the
+/// ops that have no bufferization of their own.
+static FrozenRewritePatternSet getPreparationPatterns(MLIRContext *context) {
+  RewritePatternSet patterns(context);
+  memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
+  memref::populateResolveShapedTypeResultDimsPatterns(patterns);
+  tensor::DimOp::getCanonicalizationPatterns(patterns, context);
+  tensor::EmptyOp::getCanonicalizationPatterns(patterns, context);
+  bufferization::ToTensorOp::getCanonicalizationPatterns(patterns, context);
+  tensor::populateDecomposeTensorConcatPatterns(patterns);
+  patterns.add(decomposeSoftmax);
+  patterns.add(fillSplat);
+  return patterns;
+}
+
+/// Whether `op` works on sizes and scalars alone, given that its operands do.
+static bool isShapeComputation(Operation *op) {
+  if (isa<RequireOp>(op))
+    return true;
+  return isMemoryEffectFree(op) && op->getNumRegions() == 0 &&
+         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>);
+}
+
+/// Moves the checks of the inputs and the returned sizes out of `function`, to
+/// one that can run before the outputs exist.
+static LogicalResult splitOffShapes(func::FuncOp function,
+                                    unsigned inputCount) {
+  ImplicitLocOpBuilder b(function.getLoc(), function);
+  auto shapes = func::FuncOp::create(
+      b, (function.getName() + ".shapes").str(),
+      b.getFunctionType(function.getArgumentTypes().take_front(inputCount),
+                        function.getResultTypes()));
+  shapes.setPrivate();
+  b.setInsertionPointToStart(shapes.addEntryBlock());
+
+  IRMapping values;
+  values.map(function.getArguments(), shapes.getArguments());
+  auto isKnown = [&](Value value) { return values.contains(value); };
+  for (Operation &op :
+       llvm::make_early_inc_range(function.front().without_terminator())) {
+    if (!isShapeComputation(&op) || !llvm::all_of(op.getOperands(), isKnown))
+      continue;
+    b.clone(op, values);
+    if (isa<RequireOp>(op))
+      op.erase();
+  }
+
+  Operation *terminator = function.front().getTerminator();
+  for (Value size : terminator->getOperands())
+    if (!isKnown(size))
+      return emitError(size.getLoc(), "the size of a result must follow from "
+                                      "the inputs' sizes and scalars");
+  b.clone(*terminator, values);
+  terminator->setOperands({});
+  function.setType(b.getFunctionType(function.getArgumentTypes(), {}));
+  function->setAttr(kShapesAttr, SymbolRefAttr::get(shapes));
+  return success();
+}
+
+static LogicalResult bufferizeBodies(ModuleOp module) {
+  IRRewriter rewriter(module.getContext());
+  if (failed(bufferization::eliminateEmptyTensors(rewriter, module)))
+    return failure();
+  bufferization::OneShotBufferizationOptions options;
+  // Unlike memref.copy, this becomes a parallel loop on any target.
+  options.memCpyFn = [](OpBuilder &b, Location loc, Value from, Value to) {
+    if (from != to)
+      linalg::CopyOp::create(b, loc, from, to);
+    return success();
+  };
+  bufferization::BufferizationState state;
+  return bufferization::runOneShotBufferize(module, options, state);
+}
+
+namespace {
+
+struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FrozenRewritePatternSet patterns = getPreparationPatterns(&getContext());
+    for (auto function : llvm::to_vector(module.getOps<func::FuncOp>())) {
+      if (!function.isPublic())
+        continue;
+      unsigned inputCount = function.getNumArguments();
+      readInputsFromBuffers(function);
+      writeResultsToBuffers(function);
+      (void)applyPatternsGreedily(function, patterns);
+      if (failed(splitOffShapes(function, inputCount)))
+        return signalPassFailure();
+    }
+    if (failed(bufferizeBodies(module)))
+      signalPassFailure();
+  }
+};
+
+} // namespace

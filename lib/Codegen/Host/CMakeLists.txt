@@ -1,0 +1,15 @@
+add_attn_library(AttnCodegenHost
+  BufferizableAttention.cpp
+  Bufferize.cpp
+  Distribute.cpp
+  ExpandForLLVM.cpp
+  FreeBuffers.cpp
+  KernelABI.cpp
+  LinalgTasks.cpp
+  LowerHost.cpp
+  OutlineTasks.cpp
+  RuntimeCalls.cpp
+  SelectEntries.cpp
+  WrapABI.cpp
+  LINKS AttnCodegenCommon
+)

@@ -1,0 +1,37 @@
+// How a graph function's arguments and results appear to a C caller.
+#ifndef ATTN_CODEGEN_HOST_KERNELABI_H
+#define ATTN_CODEGEN_HOST_KERNELABI_H
+
+#include "attn/Runtime.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+#include <optional>
+#include <string>
+
+namespace attn {
+
+/// Names an argument or a result.
+constexpr llvm::StringLiteral kNameAttr = "attn.name";
+
+/// After bufferization, marks an argument that was a result.
+constexpr llvm::StringLiteral kOutputAttr = "bufferize.result";
+
+/// After bufferization, refers to the function that checks a kernel's inputs
+/// and returns the dynamic sizes of its outputs.
+constexpr llvm::StringLiteral kShapesAttr = "attn.shapes";
+
+/// Follows a kernel's name in that of its shape function.
+constexpr llvm::StringLiteral kShapesSuffix = "_shapes";
+
+/// The dtype of a scalar type or of a shaped type's elements, if it has one.
+std::optional<attn_dtype> getDtype(mlir::Type type);
+
+/// The name of an argument or result of a function on tensors: its `attn.name`,
+/// or else `arg0`, `arg1`, ... and `out0`, `out1`, ...
+std::string getInputName(mlir::func::FuncOp function, unsigned index);
+std::string getOutputName(mlir::func::FuncOp function, unsigned index);
+
+} // namespace attn
+
+#endif // ATTN_CODEGEN_HOST_KERNELABI_H

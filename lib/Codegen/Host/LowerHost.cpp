@@ -1,0 +1,89 @@
+// Replaces the checks and allocations of host code by calls of the runtime.
+#include "attn/Passes.h"
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/RuntimeCalls.h"
+
+#include "mlir/Dialect/LLVMIR/FunctionCallUtils.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace attn {
+#define GEN_PASS_DEF_LOWERHOSTPASS
+#include "attn/Passes.h.inc"
+} // namespace attn
+
+using namespace mlir;
+using namespace attn;
+
+/// Turns `message` into a printf format that takes `valueCount` i64 values.
+static std::string toPrintfFormat(StringRef message, size_t valueCount) {
+  std::string format;
+  while (!message.empty()) {
+    if (valueCount > 0 && message.consume_front("{}")) {
+      format += "%ld";
+      --valueCount;
+    } else if (message.consume_front("%")) {
+      format += "%%";
+    } else {
+      format += message.front();
+      message = message.drop_front();
+    }
+  }
+  return format;
+}
+
+static void lowerRequire(RequireOp op) {
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  auto check = scf::IfOp::create(b, op.getCondition(), /*withElseRegion=*/true);
+  b.setInsertionPointToStart(check.elseBlock());
+  SmallVector<Value> arguments = {
+      getCallState(op->getParentOfType<func::FuncOp>()),
+      createString(b, toPrintfFormat(op.getMessage(), op.getValues().size()))};
+  for (Value value : op.getValues())
+    arguments.push_back(toLLVMValue(b, value));
+  Type pointer = b.getType<LLVM::LLVMPointerType>();
+  FailureOr<LLVM::LLVMFuncOp> reject = LLVM::lookupOrCreateFn(
+      b, op->getParentOfType<ModuleOp>(), "attn_rt_reject", {pointer, pointer},
+      b.getType<LLVM::LLVMVoidType>(), /*isVarArg=*/true);
+  LLVM::CallOp::create(b, *reject, arguments);
+  op.erase();
+}
+
+/// Lowers `alloc` and its deallocations, given the prefix of the runtime's pair
+/// of functions.
+static void lowerAlloc(memref::AllocOp alloc, const std::string &prefix) {
+  ImplicitLocOpBuilder b(alloc.getLoc(), alloc);
+  Value memory =
+      callRuntime(b, prefix + "allocate", b.getType<LLVM::LLVMPointerType>(),
+                  createByteSize(b, alloc.getType(), alloc.getDynamicSizes()));
+  Value buffer =
+      createDenseMemRef(b, alloc.getType(), memory, alloc.getDynamicSizes());
+  for (Operation *user : llvm::make_early_inc_range(alloc->getUsers())) {
+    if (!isa<memref::DeallocOp>(user))
+      continue;
+    b.setInsertionPoint(user);
+    callRuntime(b, prefix + "release", nullptr, memory);
+    user->erase();
+  }
+  alloc.replaceAllUsesWith(buffer);
+  alloc.erase();
+}
+
+namespace {
+
+struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    SmallVector<memref::AllocOp> allocs;
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
+      function.walk(lowerRequire);
+      function.walk([&](memref::AllocOp alloc) { allocs.push_back(alloc); });
+    }
+    for (memref::AllocOp alloc : allocs)
+      lowerAlloc(alloc, device ? "attn_rt_device_" : "attn_rt_");
+  }
+};
+
+} // namespace

@@ -1,0 +1,202 @@
+// Reduces a module to the functions to compile, and refuses what the later
+// passes cannot handle, so that they need not check again.
+#include "attn/Passes.h"
+#include "lib/Codegen/Host/KernelABI.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/StringSet.h"
+
+namespace attn {
+#define GEN_PASS_DEF_SELECTENTRIESPASS
+#include "attn/Passes.h.inc"
+} // namespace attn
+
+using namespace mlir;
+using namespace attn;
+
+static bool isSupported(Operation *op) {
+  if (isa<linalg::LinalgOp, linalg::IndexOp, linalg::YieldOp, linalg::SoftmaxOp,
+          scf::IfOp, scf::ForOp, scf::YieldOp, affine::AffineApplyOp,
+          affine::AffineMinOp, affine::AffineMaxOp, func::ReturnOp>(op))
+    return true;
+  if (isa<tensor::GatherOp, tensor::ScatterOp, tensor::ReshapeOp>(op))
+    return false;
+  return llvm::is_contained({"attn", "arith", "math", "tensor", "index"},
+                            op->getName().getDialectNamespace());
+}
+
+static bool isSupported(Type type) {
+  if (type.getDialect().getNamespace() == "attn")
+    return true;
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  if (isa<ShapedType>(type) && (!tensor || tensor.getEncoding()))
+    return false;
+  return getDtype(type).has_value();
+}
+
+static LogicalResult checkTypes(Location loc, TypeRange types) {
+  for (Type type : types) {
+    if (!isSupported(type))
+      return emitError(loc)
+             << "cannot compile the type " << type
+             << "; use f16, bf16, f32, f64, i1, i8, i16, i32, i64 or index, "
+                "or a ranked tensor of one";
+    auto tensor = dyn_cast<RankedTensorType>(type);
+    if (tensor && llvm::any_of(tensor.getShape(), [](int64_t size) {
+          return size > ATTN_MAX_SIZE;
+        }))
+      return emitError(loc)
+             << type << " has a dimension larger than " << ATTN_MAX_SIZE;
+  }
+  return success();
+}
+
+static LogicalResult checkSignature(func::FuncOp function) {
+  if (function.getNumResults() == 0)
+    return emitError(function.getLoc())
+           << "@" << function.getName() << " returns nothing";
+  for (Type type : llvm::concat<const Type>(function.getArgumentTypes(),
+                                            function.getResultTypes())) {
+    if (failed(checkTypes(function.getLoc(), type)))
+      return failure();
+    auto tensor = dyn_cast<RankedTensorType>(type);
+    if (!getDtype(type) || (tensor && tensor.getRank() > ATTN_MAX_RANK))
+      return emitError(function.getLoc())
+             << "a kernel takes and returns scalars and tensors of rank at "
+                "most "
+             << ATTN_MAX_RANK << ", not " << type;
+  }
+  return success();
+}
+
+/// Callers bind tensors by name, and name files after results.
+static LogicalResult
+checkNamesDiffer(func::FuncOp function, StringRef kind, unsigned count,
+                 function_ref<std::string(func::FuncOp, unsigned)> getName) {
+  llvm::StringSet<> seen;
+  for (unsigned index : llvm::seq(count))
+    if (std::string name = getName(function, index); !seen.insert(name).second)
+      return emitError(function.getLoc())
+             << "two " << kind << " are named '" << name << "'";
+  return success();
+}
+
+static LogicalResult checkFunction(func::FuncOp function) {
+  if (failed(checkSignature(function)) ||
+      failed(checkNamesDiffer(function, "arguments", function.getNumArguments(),
+                              getInputName)) ||
+      failed(checkNamesDiffer(function, "results", function.getNumResults(),
+                              getOutputName)))
+    return failure();
+  if (!function.getBody().hasOneBlock())
+    return emitError(function.getLoc())
+           << "@" << function.getName() << " must have exactly one block";
+  WalkResult result =
+      function.getBody().walk<WalkOrder::PreOrder>([](Operation *op) {
+        if (!isSupported(op))
+          return WalkResult(emitError(op->getLoc())
+                            << "cannot compile '" << op->getName() << "'");
+        return WalkResult(checkTypes(op->getLoc(), op->getResultTypes()));
+      });
+  return failure(result.wasInterrupted());
+}
+
+namespace {
+
+/// Replaces calls by their callees' bodies.
+class CallInliner {
+public:
+  explicit CallInliner(ModuleOp module) : symbols(module) {}
+
+  LogicalResult inlineAll(func::FuncOp function) {
+    SmallVector<func::CallOp> calls;
+    function.walk([&](func::CallOp call) { calls.push_back(call); });
+    active.insert(function);
+    for (func::CallOp call : calls)
+      if (failed(inlineCall(call)))
+        return failure();
+    active.erase(function);
+    return success();
+  }
+
+private:
+  LogicalResult inlineCall(func::CallOp call) {
+    auto callee = symbols.lookup<func::FuncOp>(call.getCallee());
+    if (active.contains(callee))
+      return emitError(call.getLoc(), "cannot compile a recursive call");
+    if (!callee.getBody().hasOneBlock())
+      return emitError(call.getLoc())
+             << "@" << call.getCallee() << " must have a body of one block";
+    if (failed(inlineAll(callee)))
+      return failure();
+
+    OpBuilder b(call);
+    IRMapping values;
+    values.map(callee.getArguments(), call.getOperands());
+    for (Operation &op : callee.front().without_terminator()) {
+      if (++inlinedOps > kMaxInlinedOps)
+        return emitError(call.getLoc())
+               << "calls expand to more than " << kMaxInlinedOps << " ops";
+      b.clone(op, values);
+    }
+    for (auto [result, returned] : llvm::zip_equal(
+             call.getResults(), callee.front().getTerminator()->getOperands()))
+      result.replaceAllUsesWith(values.lookup(returned));
+    call.erase();
+    return success();
+  }
+
+  /// Stops a call graph whose size doubles at each level.
+  static constexpr unsigned kMaxInlinedOps = 100000;
+
+  SymbolTable symbols;
+  DenseSet<Operation *> active;
+  unsigned inlinedOps = 0;
+};
+
+struct SelectEntriesPass
+    : attn::impl::SelectEntriesPassBase<SelectEntriesPass> {
+  using Base::Base;
+
+  FailureOr<SmallVector<func::FuncOp>> findEntries() {
+    ModuleOp module = getOperation();
+    SmallVector<func::FuncOp> entries;
+    SmallVector<StringRef> names;
+    for (auto function : module.getOps<func::FuncOp>()) {
+      if (!function.isPublic())
+        continue;
+      names.push_back(function.getName());
+      if (entry.empty() || function.getName() == entry)
+        entries.push_back(function);
+    }
+    if (names.empty())
+      return emitError(module.getLoc(), "the graph has no public function");
+    if (entries.empty())
+      return emitError(module.getLoc())
+             << "the graph has no function '" << entry.getValue()
+             << "'; choose from " << llvm::join(names, ", ");
+    return entries;
+  }
+
+  void runOnOperation() override {
+    FailureOr<SmallVector<func::FuncOp>> entries = findEntries();
+    if (failed(entries))
+      return signalPassFailure();
+    CallInliner inliner(getOperation());
+    for (func::FuncOp function : *entries)
+      if (failed(inliner.inlineAll(function)) ||
+          failed(checkFunction(function)))
+        return signalPassFailure();
+    for (Operation &op : llvm::make_early_inc_range(*getOperation().getBody()))
+      if (!llvm::is_contained(*entries, dyn_cast<func::FuncOp>(op))) {
+        op.dropAllUses();
+        op.erase();
+      }
+  }
+};
+
+} // namespace

@@ -1,0 +1,200 @@
+#include "lib/Driver/Compiler.h"
+
+#include "attn/Pipelines.h"
+#include "lib/Codegen/Common/Target.h"
+#include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Driver/GraphFile.h"
+#include "lib/Driver/Header.h"
+#include "lib/Driver/HostCodegen.h"
+#include "lib/Driver/Jit.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/Support/ScopedPrinter.h"
+
+#include <fmt/format.h>
+
+using namespace mlir;
+using namespace attn;
+using llvm::Error;
+using llvm::Expected;
+
+struct Graph::State {
+  State(const DialectRegistry &registry, const CompileOptions &options);
+
+  Error runStages(Stage first, Stage last);
+  Error describeEntries();
+  Expected<std::string> print(Stage stage);
+  Expected<std::string> compile(Format format, bool forJit);
+
+  PipelineOptions options;
+  Target target;
+  MLIRContext context;
+  GraphFile file;
+  OwningOpRef<ModuleOp> module;
+  std::vector<Signature> entries;
+};
+
+Graph::State::State(const DialectRegistry &registry,
+                    const CompileOptions &options)
+    : options{.target = options.target,
+              .mcpu = options.mcpu,
+              .mtriple = options.mtriple,
+              .entry = options.entry,
+              .schedule = options.schedule,
+              .requireFusion = options.requireFusion,
+              .reference = options.reference,
+              .fuse = options.fuse},
+      context(registry, MLIRContext::Threading::DISABLED),
+      file(context, options.remarks) {}
+
+Error Graph::State::runStages(Stage first, Stage last) {
+  auto pm = PassManager::on<ModuleOp>(&context);
+  buildPipeline(pm, options, first, last);
+  return failed(pm.run(*module)) ? file.takeError() : Error::success();
+}
+
+static TensorSpec describe(std::string name, Type type, bool isInput) {
+  TensorSpec spec{.name = std::move(name),
+                  .dtype = *getDtype(type),
+                  .isScalar = isInput && !isa<TensorType>(type),
+                  .type = llvm::to_string(type)};
+  if (auto tensor = dyn_cast<TensorType>(type))
+    for (int64_t size : tensor.getShape())
+      spec.shape.push_back(ShapedType::isDynamic(size) ? TensorSpec::kDynamic
+                                                       : size);
+  return spec;
+}
+
+static Signature describe(func::FuncOp function) {
+  Signature signature{.name = function.getName().str(),
+                      .symbol = getCSymbol(function.getName())};
+  for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
+    signature.inputs.push_back(
+        describe(getInputName(function, index), type, /*isInput=*/true));
+  for (auto [index, type] : llvm::enumerate(function.getResultTypes()))
+    signature.outputs.push_back(
+        describe(getOutputName(function, index), type, /*isInput=*/false));
+  return signature;
+}
+
+/// Records each function's signature, and renames it to its C symbol.
+Error Graph::State::describeEntries() {
+  llvm::StringMap<std::string> owners;
+  for (auto function : module->getOps<func::FuncOp>()) {
+    const Signature &entry = entries.emplace_back(describe(function));
+    for (const std::string &symbol :
+         {entry.symbol, entry.symbol + kShapesSuffix.str()}) {
+      auto [owner, isNew] = owners.try_emplace(symbol, entry.name);
+      if (isNew)
+        continue;
+      emitError(function.getLoc()) << fmt::format(
+          "@{} and @{} both need the C symbol '{}'; rename one, or choose one "
+          "with --entry",
+          owner->second, entry.name, symbol);
+      return file.takeError();
+    }
+    function.setName(entry.symbol);
+  }
+  return Error::success();
+}
+
+Expected<std::string> Graph::State::print(Stage stage) {
+  if (Error error = runStages(Stage::Fused, stage))
+    return error;
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module->print(stream);
+  return text;
+}
+
+Expected<std::string> Graph::State::compile(Format format, bool forJit) {
+  Expected<std::unique_ptr<llvm::TargetMachine>> machine =
+      createHostMachine(target);
+  if (!machine)
+    return machine.takeError();
+  if (Error error = runStages(Stage::Fused, Stage::LLVM))
+    return error;
+  llvm::LLVMContext llvmContext;
+  std::unique_ptr<llvm::Module> code =
+      translateModuleToLLVMIR(*module, llvmContext, "attn");
+  if (!code)
+    return file.takeError();
+
+  llvm::StringSet<> exports;
+  for (const Signature &entry : entries)
+    exports.insert_range(
+        std::array{entry.symbol, entry.symbol + kShapesSuffix.str()});
+  if (forJit)
+    exports = addPackedEntries(*code, entries.front());
+  if (Error error = linkAndOptimize(*code, **machine, exports))
+    return error;
+  if (format == Format::LLVM)
+    return llvm::to_string(*code);
+  return emitMachineCode(*code, **machine,
+                         format == Format::Assembly
+                             ? llvm::CodeGenFileType::AssemblyFile
+                             : llvm::CodeGenFileType::ObjectFile);
+}
+
+Graph::Graph(std::unique_ptr<State> state) : state(std::move(state)) {}
+Graph::Graph(Graph &&) noexcept = default;
+Graph &Graph::operator=(Graph &&) noexcept = default;
+Graph::~Graph() = default;
+
+Expected<Graph> Graph::load(StringRef path, const CompileOptions &options) {
+  DialectRegistry registry;
+  registerDialects(registry);
+  auto state = std::make_unique<State>(registry, options);
+  if (Error error = Target::get(options.target, options.mcpu, options.mtriple)
+                        .moveInto(state->target))
+    return error;
+  if (Error error = state->file.read(path).moveInto(state->module))
+    return error;
+  if (Error error = state->runStages(Stage::Graph, Stage::Graph))
+    return error;
+  if (Error error = state->describeEntries())
+    return error;
+  return Graph(std::move(state));
+}
+
+ArrayRef<Signature> Graph::entries() const { return state->entries; }
+
+Expected<std::string> Graph::emit(Format format) && {
+  switch (format) {
+  case Format::Graph:
+    return state->print(Stage::Graph);
+  case Format::Fused:
+    return state->print(Stage::Fused);
+  case Format::Tiled:
+    return state->print(Stage::Tiled);
+  case Format::Vector:
+    return state->print(Stage::Vector);
+  case Format::LLVM:
+  case Format::Assembly:
+  case Format::Object:
+    return state->compile(format, /*forJit=*/false);
+  }
+  llvm_unreachable("unknown format");
+}
+
+Expected<Kernel> Graph::jit() && {
+  if (state->entries.size() > 1)
+    return llvm::createStringError(
+        "the graph has several functions; choose one with --entry: " +
+        llvm::join(llvm::map_range(state->entries,
+                                   [](const Signature &s) { return s.name; }),
+                   ", "));
+  if (Error error = checkRunsHere(state->target))
+    return error;
+  Expected<std::string> object =
+      state->compile(Format::Object, /*forJit=*/true);
+  if (!object)
+    return object.takeError();
+  return loadKernel(*object, state->entries.front(),
+                    /*needsOpenMP=*/!state->target.gpu);
+}
+
+void attn::printError(StringRef tool, Error error) {
+  if (!error.isA<LocatedError>())
+    llvm::errs() << tool << ": error: ";
+  llvm::errs() << toString(std::move(error)) << "\n";
+}

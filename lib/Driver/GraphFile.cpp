@@ -1,0 +1,109 @@
+#include "lib/Driver/GraphFile.h"
+#include "lib/Codegen/Host/KernelABI.h"
+
+#include "mlir/AsmParser/AsmParser.h"
+#include "mlir/AsmParser/AsmParserState.h"
+#include "mlir/Bytecode/BytecodeReader.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/ConvertUTF.h"
+
+#include <fmt/format.h>
+
+using namespace mlir;
+using namespace attn;
+
+char LocatedError::ID;
+
+GraphFile::GraphFile(MLIRContext &context, bool printRemarks)
+    : context(context), printer(sources, &context, stream),
+      handler(&context, [this](Diagnostic &diagnostic) { report(diagnostic); }),
+      printRemarks(printRemarks) {
+  context.printOpOnDiagnostic(false);
+}
+
+void GraphFile::report(Diagnostic &diagnostic) {
+  DiagnosticSeverity severity = diagnostic.getSeverity();
+  if (severity == DiagnosticSeverity::Remark && !printRemarks)
+    return;
+  // The file as a whole is on line 0.
+  auto place = dyn_cast<FileLineColLoc>(diagnostic.getLocation());
+  if (place && place.getLine() == 0 && severity == DiagnosticSeverity::Error)
+    stream << place.getFilename().getValue() << ": error: " << diagnostic
+           << "\n";
+  else
+    printer.emitDiagnostic(diagnostic.getLocation(), diagnostic.str(),
+                           severity);
+  for (Diagnostic &note : diagnostic.getNotes())
+    printer.emitDiagnostic(note.getLocation(), note.str(), note.getSeverity());
+
+  if (severity == DiagnosticSeverity::Error)
+    errors += text;
+  else
+    llvm::errs() << text;
+  text.clear();
+}
+
+llvm::Error GraphFile::takeError() {
+  if (errors.empty())
+    return llvm::createStringError("compilation failed without a diagnostic");
+  return llvm::make_error<LocatedError>(
+      StringRef(std::exchange(errors, {})).rtrim());
+}
+
+/// Drops a byte-order mark, and converts the UTF-16 that one may announce.
+static std::unique_ptr<llvm::MemoryBuffer>
+decode(std::unique_ptr<llvm::MemoryBuffer> file) {
+  StringRef bytes = file->getBuffer();
+  ArrayRef<char> array(bytes.data(), bytes.size());
+  std::string converted;
+  if (llvm::hasUTF16ByteOrderMark(array) &&
+      llvm::convertUTF16ToUTF8String(array, converted))
+    bytes = converted;
+  else if (!bytes.consume_front("\xEF\xBB\xBF"))
+    return file;
+  return llvm::MemoryBuffer::getMemBufferCopy(bytes,
+                                              file->getBufferIdentifier());
+}
+
+static void nameArguments(func::FuncOp function, const AsmParserState &source) {
+  const AsmParserState::BlockDefinition *block =
+      function.isExternal() ? nullptr : source.getBlockDef(&function.front());
+  if (!block)
+    return;
+  for (auto [index, argument] : llvm::enumerate(block->arguments)) {
+    const char *start = argument.loc.Start.getPointer();
+    StringRef name =
+        StringRef(start, argument.loc.End.getPointer() - start).drop_front();
+    if (!name.empty() && !llvm::isDigit(name.front()) &&
+        !function.getArgAttr(index, kNameAttr))
+      function.setArgAttr(index, kNameAttr,
+                          StringAttr::get(function.getContext(), name));
+  }
+}
+
+OwningOpRef<ModuleOp> GraphFile::parse() {
+  const llvm::MemoryBuffer &file =
+      *sources.getMemoryBuffer(sources.getMainFileID());
+  ParserConfig config(&context);
+  Block block;
+  AsmParserState source;
+  if (failed(isBytecode(file)
+                 ? readBytecodeFile(file, &block, config)
+                 : parseAsmSourceFile(sources, &block, config, &source)))
+    return nullptr;
+  block.walk([&](func::FuncOp function) { nameArguments(function, source); });
+  return mlir::detail::constructContainerOpForParserIfNecessary<ModuleOp>(
+      &block, &context,
+      FileLineColLoc::get(&context, file.getBufferIdentifier(), 0, 0));
+}
+
+llvm::Expected<OwningOpRef<ModuleOp>> GraphFile::read(StringRef path) {
+  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!file)
+    return llvm::createStringError(fmt::format(
+        "cannot read '{}': {}", path.str(), file.getError().message()));
+  sources.AddNewSourceBuffer(decode(std::move(*file)), SMLoc());
+  if (OwningOpRef<ModuleOp> module = parse())
+    return module;
+  return takeError();
+}

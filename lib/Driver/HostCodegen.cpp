@@ -1,0 +1,136 @@
+#include "lib/Driver/HostCodegen.h"
+#include "lib/Driver/Embedded.h"
+
+#include "llvm/Bitcode/BitcodeReader.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/Linker/Linker.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Transforms/IPO/Internalize.h"
+#include "llvm/Transforms/Utils/ModuleUtils.h"
+
+#include <fmt/format.h>
+
+using namespace llvm;
+
+Expected<std::unique_ptr<TargetMachine>>
+attn::createHostMachine(const attn::Target &target) {
+  Triple triple(target.triple);
+  if (!triple.isOSBinFormatELF() || triple.isX32() ||
+      triple.getEnvironment() == Triple::GNUILP32)
+    return createStringError(
+        fmt::format("unsupported triple '{}'; use x86_64-linux-gnu or "
+                    "aarch64-linux-gnu",
+                    target.triple));
+  InitializeAllTargetInfos();
+  InitializeAllTargets();
+  InitializeAllTargetMCs();
+  InitializeAllAsmPrinters();
+  InitializeAllAsmParsers();
+  std::string problem;
+  const llvm::Target *backEnd = TargetRegistry::lookupTarget(triple, problem);
+  if (!backEnd)
+    return createStringError(problem);
+  return std::unique_ptr<TargetMachine>(backEnd->createTargetMachine(
+      triple, target.cpu, target.features, TargetOptions(), Reloc::PIC_));
+}
+
+static bool usesType(Module &module, Type *type) {
+  for (Function &function : module)
+    for (Instruction &instruction : instructions(function))
+      if (instruction.getType()->getScalarType() == type)
+        return true;
+  return false;
+}
+
+/// Instruction selection may call these, long after unused code is dropped.
+static void requestConversions(Module &module, Module &runtime) {
+  LLVMContext &context = module.getContext();
+  SmallVector<StringRef> names;
+  if (usesType(module, Type::getHalfTy(context)))
+    names.append({"__extendhfsf2", "__truncsfhf2", "__truncdfhf2"});
+  if (usesType(module, Type::getBFloatTy(context)))
+    names.append({"__truncsfbf2", "__truncdfbf2"});
+  for (StringRef name : names)
+    appendToCompilerUsed(
+        module, Function::Create(runtime.getFunction(name)->getFunctionType(),
+                                 Function::ExternalLinkage, name, module));
+}
+
+static Error linkRuntime(Module &module) {
+  Expected<std::unique_ptr<Module>> runtime =
+      parseBitcodeFile(MemoryBufferRef(attn::getRuntimeBitcode(
+                                           module.getTargetTriple().getArch()),
+                                       "runtime"),
+                       module.getContext());
+  if (!runtime)
+    return runtime.takeError();
+  (*runtime)->setTargetTriple(module.getTargetTriple());
+  requestConversions(module, **runtime);
+  if (Linker::linkModules(module, std::move(*runtime), Linker::LinkOnlyNeeded))
+    return createStringError("cannot link the runtime");
+  return Error::success();
+}
+
+/// Compiles everything, the runtime too, for the machine's CPU.
+static void setTargetAttributes(Module &module) {
+  for (Function &function : module) {
+    // With no minimum stated, x86 keeps 512-bit vectors whole.
+    for (StringRef name : {"target-cpu", "tune-cpu", "target-features",
+                           "min-legal-vector-width"})
+      function.removeFnAttr(name);
+    if (!function.isDeclaration())
+      function.setUWTableKind(UWTableKind::Default);
+  }
+}
+
+static void optimize(Module &module, TargetMachine &machine) {
+  // The emitters have chosen what to unroll and what to keep in vectors. The
+  // loop vectoriser is for the ops that did not fuse.
+  PipelineTuningOptions tuning;
+  tuning.LoopUnrolling = false;
+  tuning.LoopInterleaving = false;
+  tuning.SLPVectorization = false;
+  tuning.LoopVectorization = true;
+
+  LoopAnalysisManager loops;
+  FunctionAnalysisManager functions;
+  CGSCCAnalysisManager callGraph;
+  ModuleAnalysisManager modules;
+  PassBuilder builder(&machine, tuning);
+  builder.registerModuleAnalyses(modules);
+  builder.registerCGSCCAnalyses(callGraph);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerLoopAnalyses(loops);
+  builder.crossRegisterProxies(loops, functions, callGraph, modules);
+  builder.buildPerModuleDefaultPipeline(OptimizationLevel::O2)
+      .run(module, modules);
+}
+
+Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
+                            const StringSet<> &exports) {
+  module.setTargetTriple(machine.getTargetTriple());
+  module.setDataLayout(machine.createDataLayout());
+  if (Error error = linkRuntime(module))
+    return error;
+  setTargetAttributes(module);
+  internalizeModule(module, [&](const GlobalValue &value) {
+    return exports.contains(value.getName());
+  });
+  optimize(module, machine);
+  return Error::success();
+}
+
+Expected<std::string> attn::emitMachineCode(Module &module,
+                                            TargetMachine &machine,
+                                            CodeGenFileType type) {
+  SmallString<0> bytes;
+  raw_svector_ostream stream(bytes);
+  legacy::PassManager passes;
+  if (machine.addPassesToEmitFile(passes, stream, nullptr, type))
+    return createStringError("LLVM cannot emit code for this machine");
+  passes.run(module);
+  return std::string(bytes);
+}

@@ -1,0 +1,126 @@
+#include "lib/Driver/Jit.h"
+
+#include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
+#include "llvm/ExecutionEngine/Orc/LLJIT.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/Support/Regex.h"
+#include "llvm/TargetParser/Host.h"
+
+#include <fmt/format.h>
+
+using namespace llvm;
+using namespace attn;
+
+using PackedEntry = void(attn_status *, const attn_context *,
+                         const attn_tensor *inputs, const attn_tensor *outputs);
+
+static constexpr StringLiteral kPackedRun = "packed.run";
+static constexpr StringLiteral kPackedShapes = "packed.shapes";
+
+Error attn::checkRunsHere(const attn::Target &target) {
+  if (Triple(target.triple).getArch() !=
+      Triple(sys::getProcessTriple()).getArch())
+    return createStringError(
+        fmt::format("this machine cannot run code for {}", target.triple));
+  if (target.cpu == sys::getHostCPUName() && !target.features.empty())
+    return Error::success();
+  // Only the vector extensions matter: a CPU's name also implies system
+  // instructions, which no kernel uses and virtual machines hide.
+  for (const auto &[feature, isPresent] : sys::getHostCPUFeatures())
+    if (!isPresent &&
+        Regex("^(avx|amx|fma|f16c|xop|sse4a|sve|bf16)").match(feature) &&
+        target.has(feature))
+      return createStringError(
+          fmt::format("this machine cannot run code for {}, as it lacks {}",
+                      target.cpu, feature.str()));
+  return Error::success();
+}
+
+static void addPackedEntry(Function &entry, StringRef name, bool takesContext,
+                           const Signature &signature) {
+  IRBuilder<> b(entry.getContext());
+  Function *packed = Function::Create(
+      FunctionType::get(b.getVoidTy(), SmallVector<Type *>(4, b.getPtrTy()),
+                        /*isVarArg=*/false),
+      Function::ExternalLinkage, name, entry.getParent());
+  b.SetInsertPoint(BasicBlock::Create(entry.getContext(), "", packed));
+
+  SmallVector<Value *> arguments = {packed->getArg(0)};
+  if (takesContext)
+    arguments.push_back(packed->getArg(1));
+  auto unpack = [&](Value *array, size_t count) {
+    for (size_t index = 0; index < count; ++index)
+      arguments.push_back(
+          b.CreatePtrAdd(array, b.getInt64(index * sizeof(attn_tensor))));
+  };
+  unpack(packed->getArg(2), signature.inputs.size());
+  unpack(packed->getArg(3), signature.outputs.size());
+  b.CreateCall(&entry, arguments)->setAttributes(entry.getAttributes());
+  b.CreateRetVoid();
+}
+
+StringSet<> attn::addPackedEntries(Module &module, const Signature &signature) {
+  addPackedEntry(*module.getFunction(signature.symbol), kPackedRun,
+                 /*takesContext=*/true, signature);
+  addPackedEntry(*module.getFunction(signature.symbol + "_shapes"),
+                 kPackedShapes, /*takesContext=*/false, signature);
+  return {kPackedRun, kPackedShapes};
+}
+
+Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
+                                  bool needsOpenMP) {
+  std::string problem;
+  if (needsOpenMP &&
+      sys::DynamicLibrary::LoadLibraryPermanently("libgomp.so.1", &problem))
+    return createStringError("cannot load the OpenMP runtime: " + problem);
+  Expected<std::unique_ptr<orc::LLJIT>> jit = orc::LLJITBuilder().create();
+  if (!jit)
+    return jit.takeError();
+  if (Error error =
+          (*jit)->addObjectFile(MemoryBuffer::getMemBufferCopy(object)))
+    return error;
+  Expected<orc::ExecutorAddr> run = (*jit)->lookup(kPackedRun);
+  if (!run)
+    return run.takeError();
+  Expected<orc::ExecutorAddr> shapes = (*jit)->lookup(kPackedShapes);
+  if (!shapes)
+    return shapes.takeError();
+  return Kernel(std::move(signature), std::move(*jit), run->toPtr<void *>(),
+                shapes->toPtr<void *>());
+}
+
+Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> jit, void *run,
+               void *shapes)
+    : entry(std::move(signature)), jit(std::move(jit)), packedRun(run),
+      packedShapes(shapes) {}
+
+static Error callPacked(void *function, const Signature &signature,
+                        const attn_context *context,
+                        ArrayRef<attn_tensor> inputs,
+                        ArrayRef<attn_tensor> outputs) {
+  if (inputs.size() != signature.inputs.size() ||
+      outputs.size() != signature.outputs.size())
+    return createStringError(
+        fmt::format("@{} has {} inputs and {} outputs, not {} and {}",
+                    signature.name, signature.inputs.size(),
+                    signature.outputs.size(), inputs.size(), outputs.size()));
+  attn_status status;
+  reinterpret_cast<PackedEntry *>(function)(&status, context, inputs.data(),
+                                            outputs.data());
+  if (status.code != ATTN_OK)
+    return createStringError(Twine(status.message));
+  return Error::success();
+}
+
+Expected<std::vector<attn_tensor>>
+Kernel::inferOutputs(ArrayRef<attn_tensor> inputs) const {
+  std::vector<attn_tensor> outputs(entry.outputs.size());
+  if (Error error = callPacked(packedShapes, entry, nullptr, inputs, outputs))
+    return error;
+  return outputs;
+}
+
+Error Kernel::run(const attn_context *context, ArrayRef<attn_tensor> inputs,
+                  ArrayRef<attn_tensor> outputs) const {
+  return callPacked(packedRun, entry, context, inputs, outputs);
+}

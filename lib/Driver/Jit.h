@@ -1,0 +1,28 @@
+// Loading a compiled kernel into this process.
+#ifndef ATTN_DRIVER_JIT_H
+#define ATTN_DRIVER_JIT_H
+
+#include "lib/Codegen/Common/Target.h"
+#include "lib/Driver/Compiler.h"
+
+#include "llvm/ADT/StringSet.h"
+#include "llvm/IR/Module.h"
+
+namespace attn {
+
+/// Refuses a target whose code this machine cannot execute.
+llvm::Error checkRunsHere(const Target &target);
+
+/// Adds entry points that take arrays of descriptors, since C++ cannot make a
+/// call whose number of arguments is known only at run time. Returns their
+/// names.
+llvm::StringSet<> addPackedEntries(llvm::Module &module,
+                                   const Signature &signature);
+
+/// Loads an object file that has the packed entry points.
+llvm::Expected<Kernel> loadKernel(llvm::StringRef object, Signature signature,
+                                  bool needsOpenMP);
+
+} // namespace attn
+
+#endif // ATTN_DRIVER_JIT_H

@@ -1,0 +1,24 @@
+// Writing results so that a failure leaves none of them behind.
+#ifndef ATTN_DRIVER_OUTPUTFILES_H
+#define ATTN_DRIVER_OUTPUTFILES_H
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/Support/Error.h"
+
+namespace attn {
+
+struct OutputFile {
+  std::string path;
+  std::string bytes;
+};
+
+/// Whether `path` is standard output (`-`), a device or a pipe.
+bool isStream(llvm::StringRef path);
+
+/// Writes each file beside its path, and renames them once all are complete.
+/// A stream is written directly.
+llvm::Error writeAllOrNone(llvm::ArrayRef<OutputFile> files);
+
+} // namespace attn
+
+#endif // ATTN_DRIVER_OUTPUTFILES_H

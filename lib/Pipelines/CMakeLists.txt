@@ -1,0 +1,6 @@
+add_attn_library(AttnPipelines
+  Pipelines.cpp
+  Registration.cpp
+  LINKS
+  AttnCodegenHost
+)

@@ -1,0 +1,76 @@
+// The whole lowering sequence, from top to bottom.
+
+#include "attn/Pipelines.h"
+
+#include "attn/Passes.h"
+#include "mlir/Conversion/Passes.h"
+#include "mlir/Dialect/Affine/Transforms/Passes.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+using namespace attn;
+
+static bool isGpu(const PipelineOptions &options) {
+  return options.target != "cpu";
+}
+
+static void addCleanup(OpPassManager &pm) {
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createCSEPass());
+}
+
+static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createSelectEntriesPass({.entry = options.entry}));
+}
+
+static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {}
+
+static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createSetTargetPass({.target = options.target,
+                                  .mcpu = options.mcpu,
+                                  .mtriple = options.mtriple}));
+  pm.addPass(createBufferizePass());
+  addCleanup(pm);
+}
+
+// From here on nothing canonicalises: upstream would inline a parallel loop of
+// one task, and so move its memory accesses into host code.
+static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createDistributePass({.perElement = isGpu(options)}));
+  pm.addPass(createFreeBuffersPass());
+  pm.addPass(createCSEPass());
+}
+
+static void addUpstreamConversions(OpPassManager &pm) {
+  pm.addPass(createConvertVectorToSCFPass(
+      VectorTransferToSCFOptions().enableFullUnroll()));
+  pm.addPass(createExpandForLLVMPass());
+  pm.addPass(affine::createAffineExpandIndexOpsPass());
+  pm.addPass(createLowerAffinePass());
+  pm.addPass(createConvertMathToFuncs());
+  pm.addPass(createConvertVectorToLLVMPass({.x86Vector = true}));
+  pm.addPass(createSCFToControlFlowPass());
+  pm.addPass(createConvertMathToLLVMPass({.approximateLog1p = false}));
+  pm.addPass(createConvertMathToLibmPass());
+  pm.addPass(createConvertToLLVMPass());
+  pm.addPass(createReconcileUnrealizedCastsPass());
+}
+
+static void addLLVMStage(OpPassManager &pm, const PipelineOptions &options) {
+  if (!isGpu(options))
+    pm.addPass(createOutlineTasksPass());
+  pm.addPass(createLowerHostPass({.device = isGpu(options)}));
+  pm.addPass(createWrapABIPass());
+  addUpstreamConversions(pm);
+}
+
+void attn::buildPipeline(OpPassManager &pm, const PipelineOptions &options,
+                         Stage first, Stage last) {
+  for (auto [stage, add] : {std::pair(Stage::Graph, &addGraphStage),
+                            std::pair(Stage::Fused, &addFusedStage),
+                            std::pair(Stage::Tiled, &addTiledStage),
+                            std::pair(Stage::Vector, &addVectorStage),
+                            std::pair(Stage::LLVM, &addLLVMStage)})
+    if (first <= stage && stage <= last)
+      add(pm, options);
+}

@@ -1,0 +1,73 @@
+// Makes the pipelines, and what they need, known to a tool.
+
+#include "attn/Pipelines.h"
+
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/BufferizableAttention.h"
+#include "mlir/InitAllDialects.h"
+#include "mlir/InitAllExtensions.h"
+#include "mlir/Pass/PassRegistry.h"
+#include "mlir/Target/LLVMIR/Dialect/All.h"
+
+using namespace mlir;
+using namespace attn;
+
+namespace {
+
+struct Flags : PassPipelineOptions<Flags> {
+  template <typename T>
+  Option<T> flag(StringRef name, StringRef help, const T &initial = T()) {
+    return Option<T>(*this, name, llvm::cl::desc(help),
+                     llvm::cl::init(initial));
+  }
+
+  Option<std::string> target =
+      flag<std::string>("target", "cpu, or an NVIDIA chip", "cpu");
+  Option<std::string> mcpu =
+      flag<std::string>("mcpu", "LLVM's name of the CPU");
+  Option<std::string> mtriple =
+      flag<std::string>("mtriple", "The CPU's triple");
+  Option<std::string> entry =
+      flag<std::string>("entry", "The one function to compile");
+  Option<std::string> schedule =
+      flag<std::string>("schedule", "Overrides the schedule");
+  Option<bool> requireFusion =
+      flag<bool>("require-fusion", "Fail rather than store a score matrix");
+  Option<bool> reference = flag<bool>("reference", "Compile the f64 reference");
+  Option<bool> fuse = flag<bool>("fuse", "Fuse attention", true);
+};
+
+} // namespace
+
+static void registerPipeline(StringRef name, StringRef summary, Stage last) {
+  PassPipelineRegistration<Flags>(
+      name, summary, [last](OpPassManager &pm, const Flags &flags) {
+        buildPipeline(pm,
+                      {.target = flags.target,
+                       .mcpu = flags.mcpu,
+                       .mtriple = flags.mtriple,
+                       .entry = flags.entry,
+                       .schedule = flags.schedule,
+                       .requireFusion = flags.requireFusion,
+                       .reference = flags.reference,
+                       .fuse = flags.fuse},
+                      Stage::Graph, last);
+      });
+}
+
+void attn::registerPipelines() {
+  registerPipeline("attn-to-fused", "Fuses a graph", Stage::Fused);
+  registerPipeline("attn-to-tiled", "Lowers a graph to tiles", Stage::Tiled);
+  registerPipeline("attn-to-vector", "Lowers a graph to the target's loops",
+                   Stage::Vector);
+  registerPipeline("attn-to-llvm", "Lowers a graph to the LLVM dialect",
+                   Stage::LLVM);
+}
+
+void attn::registerDialects(DialectRegistry &registry) {
+  registerAllDialects(registry);
+  registerAllExtensions(registry);
+  registerAllToLLVMIRTranslations(registry);
+  registry.insert<AttnDialect>();
+  registerBufferizableAttention(registry);
+}

@@ -1,0 +1,98 @@
+// Memory and threads for CPU kernels.
+#include "lib/Runtime/Call.h"
+#include "lib/Runtime/System.h"
+
+using namespace attn::runtime;
+
+static void *allocateAligned(const attn_context &context, uint64_t bytes) {
+  if (bytes > INT64_MAX)
+    return nullptr;
+  bytes = __builtin_align_up(bytes, kAlignment);
+  return context.allocate ? context.allocate(context.user, bytes, kAlignment)
+                          : aligned_alloc(kAlignment, bytes);
+}
+
+/// Returns null for no bytes, and after a failure.
+extern "C" [[gnu::noinline]] void *attn_rt_allocate(Call &call,
+                                                    uint64_t bytes) {
+  if (call.failed() || bytes == 0)
+    return nullptr;
+  void *memory = allocateAligned(call.context, bytes);
+  if (!memory)
+    fail(call, ATTN_OUT_OF_MEMORY,
+         "cannot allocate %lu bytes of temporary memory", bytes);
+  return memory;
+}
+
+extern "C" [[gnu::noinline]] void attn_rt_release(Call &call, void *memory) {
+  if (!memory)
+    return;
+  if (call.context.release)
+    call.context.release(call.context.user, memory);
+  else
+    free(memory);
+}
+
+namespace {
+
+using Task = void (*)(const void *captures, int64_t index, void *scratch);
+
+/// One parallel loop, shared by its workers.
+struct Loop {
+  Task task;
+  const void *captures;
+  int64_t tasks;
+  int32_t workers;
+  char *scratch;
+  uint64_t scratchBytes;
+  /// On a line of its own, because every worker writes it.
+  alignas(kAlignment) int64_t nextTask = 0;
+};
+
+} // namespace
+
+/// Takes tasks in order until none is left, so one worker alone is enough to
+/// finish the loop, and long tasks that come first balance well.
+static void work(void *closure, int32_t worker) {
+  Loop &loop = *static_cast<Loop *>(closure);
+  if (worker >= loop.workers)
+    return;
+  char *scratch = loop.scratch + worker * loop.scratchBytes;
+  while (true) {
+    int64_t index = __atomic_fetch_add(&loop.nextTask, 1, __ATOMIC_RELAXED);
+    if (index >= loop.tasks)
+      return;
+    loop.task(loop.captures, index, scratch);
+  }
+}
+
+static void workInTeam(void *loop) { work(loop, omp_get_thread_num()); }
+
+/// Runs `task` for each index below `tasks`. Each worker has `scratchBytes`, a
+/// multiple of the alignment, to itself.
+extern "C" [[gnu::noinline]] void attn_rt_parallel_for(Call &call,
+                                                       int64_t tasks, Task task,
+                                                       const void *captures,
+                                                       uint64_t scratchBytes) {
+  if (call.failed() || tasks <= 0)
+    return;
+  const attn_context &context = call.context;
+  int32_t threads = context.threads ? context.threads : omp_get_max_threads();
+  int32_t workers = tasks < threads ? static_cast<int32_t>(tasks) : threads;
+
+  uint64_t allBytes = 0;
+  if (__builtin_mul_overflow(scratchBytes, workers, &allBytes))
+    allBytes = UINT64_MAX;
+  auto *scratch = static_cast<char *>(attn_rt_allocate(call, allBytes));
+  if (call.failed())
+    return;
+
+  Loop loop{task, captures, tasks, workers, scratch, scratchBytes};
+  if (workers == 1)
+    work(&loop, 0);
+  else if (context.parallel_for)
+    context.parallel_for(context.user, workers, work, &loop);
+  else // The whole team, as libgomp ends the threads that a team leaves out.
+    GOMP_parallel(workInTeam, &loop, threads, 0);
+  attn_rt_release(call, scratch);
+}

@@ -1,0 +1,22 @@
+// What the runtime needs from libc and OpenMP. It is declared here because the
+// runtime is also compiled for hosts whose system headers are not installed.
+#ifndef ATTN_RUNTIME_SYSTEM_H
+#define ATTN_RUNTIME_SYSTEM_H
+
+#include <stdarg.h>
+#include <stddef.h>
+
+extern "C" {
+void *aligned_alloc(size_t alignment, size_t bytes);
+void free(void *memory);
+int snprintf(char *buffer, size_t size, const char *format, ...);
+int vsnprintf(char *buffer, size_t size, const char *format, va_list values);
+
+// GCC's entry point, which LLVM's and Intel's OpenMP runtimes also export.
+void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,
+                   unsigned flags);
+int omp_get_max_threads();
+int omp_get_thread_num();
+}
+
+#endif // ATTN_RUNTIME_SYSTEM_H
