@@ -9,6 +9,8 @@ def Attn_Dialect : Dialect {
   let name = "attn";
   let cppNamespace = "::attn";
   let summary = "Attention as a plain graph, as one fused op, and as tiles";
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
 }

@@ -1,11 +1,39 @@
 #include "dialect/AttnDialect.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace attn;
+
+/// A value, or a number that has no type of its own, so that `: type` can
+/// follow it.
+static ParseResult
+parseFactor(OpAsmParser &parser,
+            std::optional<OpAsmParser::UnresolvedOperand> &factor,
+            FloatAttr &constant) {
+  OpAsmParser::UnresolvedOperand operand;
+  if (auto parsed = parser.parseOptionalOperand(operand); parsed.has_value()) {
+    factor = operand;
+    return *parsed;
+  }
+  double number = 0;
+  if (parser.parseFloat(number))
+    return failure();
+  constant = parser.getBuilder().getF64FloatAttr(number);
+  return success();
+}
+
+static void printFactor(OpAsmPrinter &printer, Operation *, Value factor,
+                        FloatAttr constant) {
+  if (factor)
+    printer << factor;
+  else
+    printer.printFloat(constant.getValue());
+}
 
 #include "dialect/AttnDialect.cpp.inc"
 #include "dialect/AttnEnums.cpp.inc"
@@ -30,16 +58,4 @@ void AttnDialect::initialize() {
 #define GET_OP_LIST
 #include "dialect/AttnOps.cpp.inc"
       >();
-}
-
-void AttentionOp::getEffects(
-    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  for (OpOperand &operand : (*this)->getOpOperands()) {
-    if (!isa<MemRefType>(operand.get().getType()))
-      continue;
-    if (isDpsInit(&operand))
-      effects.emplace_back(MemoryEffects::Write::get(), &operand);
-    else
-      effects.emplace_back(MemoryEffects::Read::get(), &operand);
-  }
 }

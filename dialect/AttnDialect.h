@@ -8,9 +8,30 @@
 #include "mlir/IR/Dialect.h"
 #include "mlir/IR/OpDefinition.h"
 #include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace attn {
+
+/// One dimension of a tensor. A negative `dimension` counts from the end.
+struct Extent {
+  Extent(mlir::Value tensor, int64_t dimension)
+      : tensor(tensor),
+        dimension(dimension < 0 ? dimension + type().getRank() : dimension) {}
+
+  mlir::ShapedType type() const {
+    return llvm::cast<mlir::ShapedType>(tensor.getType());
+  }
+  int64_t staticSize() const { return type().getDimSize(dimension); }
+
+  mlir::Value tensor;
+  int64_t dimension;
+};
+
+} // namespace attn
 
 #include "dialect/AttnDialect.h.inc"
 #include "dialect/AttnEnums.h.inc"

@@ -1,2 +1,3 @@
+include "dialect/GraphOps.td"
 include "dialect/FusedOps.td"
 include "dialect/TiledOps.td"

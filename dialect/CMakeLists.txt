@@ -14,5 +14,10 @@ add_public_tablegen_target(AttnDialectIncGen)
 
 add_attn_library(AttnDialect
   AttnDialect.cpp
+  Canonicalize.cpp
+  FusedOps.cpp
+  GraphOps.cpp
+  Shapes.cpp
   TiledOps.cpp
+  Verify.cpp
 )

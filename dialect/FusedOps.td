@@ -21,12 +21,21 @@ def Attn_AttentionOp : Attn_Op<"attention", [
 
     `outputs` holds the result's destination and, optionally, that of each
     row's log-sum-exp.
+
+    An operand with a layout is seen transposed: its dimension `layout[i]` is
+    the attention's dimension i. With `page_table`, K and V are caches that are
+    read as by `attn.paged`.
   }];
   let arguments = (ins
     Attn_Matrices:$query, Attn_Matrices:$key, Attn_Matrices:$value,
+    Optional<AnyTypeOf<[2DTensorOf<[I32]>, MemRefRankOf<[I32], [2]>]>>:$page_table,
     Variadic<AnyType>:$captures,
     Variadic<Attn_Matrices>:$outputs,
     DefaultValuedAttr<F64Attr, "1.0">:$scale,
+    OptionalAttr<DenseI64ArrayAttr>:$query_layout,
+    OptionalAttr<DenseI64ArrayAttr>:$key_layout,
+    OptionalAttr<DenseI64ArrayAttr>:$value_layout,
+    OptionalAttr<DenseI64ArrayAttr>:$output_layout,
     OptionalAttr<Attn_ScheduleAttr>:$schedule
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
@@ -34,6 +43,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
+    (`pages` `(` $page_table^ `:` type($page_table) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
     `outs` `(` $outputs `:` type($outputs) `)` attr-dict
     (`score` $score^)? (`mask` $mask^)? (`->` type($results)^)?
@@ -42,7 +52,15 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     ::mlir::MutableOperandRange getDpsInitsMutable() {
       return getOutputsMutable();
     }
+    /// The number of coordinates that the regions take.
+    unsigned getRank() {
+      return ::llvm::cast<::mlir::ShapedType>(getOutputs()[0].getType())
+          .getRank();
+    }
   }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
 def Attn_ReadOp : Attn_Op<"read", [Pure,
@@ -59,6 +77,7 @@ def Attn_ReadOp : Attn_Op<"read", [Pure,
     $table `[` ($indices^ `:` type($indices))? `]` attr-dict
     `:` qualified(type($table))
   }];
+  let hasVerifier = 1;
 }
 
 def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
@@ -74,6 +93,8 @@ def Attn_RequireOp : Attn_Op<"require", [MemoryEffects<[MemWrite]>]> {
   }];
   let arguments = (ins I1:$condition, StrAttr:$message, Variadic<Index>:$values);
   let assemblyFormat = "$condition `,` $message (`(` $values^ `)`)? attr-dict";
+  let hasVerifier = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
 #endif // ATTN_FUSED_OPS_TD

@@ -1,6 +1,6 @@
-// Verifiers of the tiled level.
+// Verifiers of the tiled level. The labels are Spec.md's.
 
-#include "dialect/AttnDialect.h"
+#include "dialect/Verify.h"
 
 using namespace mlir;
 using namespace attn;
@@ -19,11 +19,46 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 }
 
 LogicalResult PartialOp::verify() {
-  int64_t rank = getOutput().getType().getRank();
-  if (std::ssize(getOrigin()) != rank - 1)
-    return emitOpError() << "needs " << rank - 1 << " coordinates, not "
+  auto shapeOf = [](TypedValue<MemRefType> buffer) {
+    return llvm::to_vector(buffer.getType().getShape());
+  };
+  // C1
+  if (failed(verifyOperands(*this, {shapeOf(getQuery()), shapeOf(getKey()),
+                                    shapeOf(getValue()), shapeOf(getOutput()),
+                                    getPageTable() != nullptr})))
+    return failure();
+  // C2
+  Shape rows = getOutput().getType().getShape().drop_back();
+  if (getOrigin().size() != rows.size())
+    return emitOpError() << "needs " << rows.size() << " coordinates, not "
                          << getOrigin().size();
-  if (getHeads() && rank < 3)
+  // C3
+  if (getHeads() && rows.size() < 2)
     return emitOpError("covers several heads of an output that has none");
+  // C4
+  auto fits = [&](TypedValue<MemRefType> statistic) {
+    return statistic &&
+           succeeded(verifyCompatibleShape(shapeOf(statistic), rows));
+  };
+  if ((getRowMax() || getRowSum()) && !(fits(getRowMax()) && fits(getRowSum())))
+    return emitOpError() << "needs two statistics of " << toString(rows);
   return success();
+}
+
+LogicalResult PartialOp::verifyRegions() {
+  // C5
+  auto isPosition = [](Type type) {
+    return type.isIndex() || type.isInteger(32);
+  };
+  Block &keys = getKeys().front();
+  auto tile = llvm::to_vector(keys.getTerminator()->getOperandTypes());
+  if (keys.getNumArguments() != 1 ||
+      !isPosition(keys.getArgument(0).getType()) || tile.size() != 3 ||
+      !isPosition(tile[0]) || !isPosition(tile[1]) || !tile[2].isInteger(1))
+    return emitOpError(
+        "needs a keys region from a step to a begin, an end and an i1");
+  // C1
+  return verifyScalarRegions(getScore(), getMask(),
+                             IntegerType::get(getContext(), 32),
+                             getOutput().getType().getRank(), getCaptures());
 }

@@ -20,13 +20,16 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     its size is smaller, coordinate c reads c / (output size / its size), which
     covers broadcasting and grouped heads.
 
+    With `page_table`, K and V are `[pages, heads, page size, d]`. Key j is row
+    j % page size of page `page_table[origin[−3], j / page size]`, clamped.
+
     `keys` maps each step in [0, `steps`) to `begin`, `end` and `unmasked`: a
     non-empty range of at most `key_tile` keys, and whether all of them are
     visible to every row, so that `mask` need not run. It may use values from
     above. Keys outside these ranges never affect the result.
 
     `score` and `mask` are those of `attn.attention`, with i32 coordinates and
-    no value from above.
+    no value from above but constants.
 
     The op writes the normalised result, zeros for a row with no visible key,
     and optionally the row's highest score (−inf for such a row) and the sum of
@@ -37,6 +40,7 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     Arg<Attn_Buffer, "", [MemRead]>:$query,
     Arg<Attn_Buffer, "", [MemRead]>:$key,
     Arg<Attn_Buffer, "", [MemRead]>:$value,
+    Arg<Optional<MemRefRankOf<[I32], [2]>>, "", [MemRead]>:$page_table,
     Variadic<AnyType>:$captures,
     Arg<Attn_Buffer, "", [MemWrite]>:$output,
     Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_max,
@@ -53,6 +57,7 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
+    (`pages` `(` $page_table^ `:` type($page_table) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
     `outs` `(` $output `:` type($output) `)`
     (`statistics` `(` $row_max^ `,` $row_sum
@@ -61,6 +66,7 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     attr-dict `keys` $keys (`score` $score^)? (`mask` $mask^)?
   }];
   let hasVerifier = 1;
+  let hasRegionVerifier = 1;
 }
 
 #endif // ATTN_TILED_OPS_TD

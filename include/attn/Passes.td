@@ -18,6 +18,52 @@ def SetTargetPass : Pass<"attn-set-target", "::mlir::ModuleOp"> {
   let dependentDialects = ["::attn::AttnDialect"];
 }
 
+class GraphPass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let dependentDialects = [
+    "::attn::AttnDialect", "::mlir::affine::AffineDialect",
+    "::mlir::bufferization::BufferizationDialect",
+    "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
+def CheckShapesPass : GraphPass<"attn-check-shapes"> {
+  let summary = "Checks at run time the sizes that the types leave open";
+}
+
+def FusePass : GraphPass<"attn-fuse"> {
+  let summary = "Turns each matmul, softmax, matmul into one attn.attention";
+  let description = [{
+    The elementwise ops between the first product and the softmax become the
+    fused op's score and mask regions. A remark on each softmax says what was
+    fused, or why nothing was.
+  }];
+  let options = [
+    Option<"requireFusion", "require-fusion", "bool", "false",
+           "Fail if a score matrix is left that is not a result">
+  ];
+}
+
+def LowerGraphPass : GraphPass<"attn-lower-graph"> {
+  let summary = "Lowers graph ops and elementwise ops on tensors to linalg";
+}
+
+def LowerReferencePass : GraphPass<"attn-lower-reference"> {
+  let summary = "Rewrites graphs and fused ops as plain graphs in f64";
+}
+
+def TilePass : GraphPass<"attn-tile"> {
+  let summary = "Cuts each attn.attention into tasks of one attn.partial";
+  let description = [{
+    A remark on each masked attention says which tiles are skipped, or why none
+    can be.
+  }];
+  let options = [
+    Option<"schedule", "schedule", "std::string", [{""}],
+           "Fields that override the schedule, such as query_tile=64">
+  ];
+}
+
 //===----------------------------------------------------------------------===//
 // The CPU back end (internal)
 //===----------------------------------------------------------------------===//

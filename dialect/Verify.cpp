@@ -1,0 +1,126 @@
+#include "dialect/Verify.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+using namespace attn;
+
+std::string attn::toString(Shape shape) {
+  auto sizes = llvm::map_range(shape, [](int64_t size) {
+    return ShapedType::isDynamic(size) ? "?" : std::to_string(size);
+  });
+  return "[" + llvm::join(llvm::to_vector(sizes), ", ") + "]";
+}
+
+bool attn::mayEqual(int64_t lhs, int64_t rhs) {
+  return lhs == rhs || ShapedType::isDynamic(lhs) || ShapedType::isDynamic(rhs);
+}
+
+bool attn::mayBroadcast(Shape from, Shape to) {
+  return from.size() <= to.size() &&
+         llvm::equal(from, to.take_back(from.size()),
+                     [](int64_t size, int64_t target) {
+                       return size == 1 || mayEqual(size, target);
+                     });
+}
+
+/// Whether each batch size of `operand` can divide that of `output`.
+static bool mayServe(Shape operand, Shape output) {
+  if (operand.size() > output.size())
+    return false;
+  return llvm::equal(
+      operand.drop_back(2), output.take_back(operand.size()).drop_back(2),
+      [](int64_t size, int64_t whole) {
+        return mayEqual(size, whole) || (size > 0 && whole % size == 0);
+      });
+}
+
+LogicalResult attn::verifyOperands(Operation *op,
+                                   const AttentionShapes &shapes) {
+  Shape q = shapes.query, k = shapes.key, v = shapes.value, o = shapes.output;
+  auto mismatch = [&](StringRef what) {
+    return op->emitOpError()
+           << what << ": Q is " << toString(q) << ", K " << toString(k)
+           << ", V " << toString(v) << " and the output " << toString(o);
+  };
+  // C1
+  if (!llvm::all_equal(
+          llvm::map_range(op->getOperands().take_front(3), [](Value operand) {
+            return getElementTypeOrSelf(operand);
+          })))
+    return op->emitOpError("needs Q, K and V of one element type");
+  // C2
+  if (std::min({q.size(), k.size(), v.size(), o.size()}) < 2)
+    return mismatch("needs matrices");
+  if (!mayEqual(q.back(), k.back()) || !mayEqual(v.back(), o.back()))
+    return mismatch("has widths that differ");
+  if (!mayEqual(q.end()[-2], o.end()[-2]) ||
+      !mayEqual(k.end()[-2], v.end()[-2]))
+    return mismatch("has lengths that differ");
+  // C3
+  if (shapes.paged && (k.size() != 4 || v.size() != 4 || o.size() < 4))
+    return mismatch("needs four dimensions with a page table");
+  // C4
+  size_t pages = shapes.paged ? 1 : 0;
+  if (!mayServe(q, o) || !mayServe(k.drop_front(pages), o) ||
+      !mayServe(v.drop_front(pages), o))
+    return mismatch("has a batch size that does not divide the output's");
+  return success();
+}
+
+static bool isScalarOp(Operation &op) {
+  auto isScalar = [](Type type) { return type.isIntOrIndexOrFloat(); };
+  return isa<ReadOp>(op) ||
+         (isa_and_present<arith::ArithDialect, math::MathDialect>(
+              op.getDialect()) &&
+          llvm::all_of(op.getOperandTypes(), isScalar) &&
+          llvm::all_of(op.getResultTypes(), isScalar));
+}
+
+static LogicalResult verifyScalarRegion(Region &region, StringRef name,
+                                        ArrayRef<Type> arguments, Type result) {
+  if (region.empty())
+    return success();
+  Operation *parent = region.getParentOp();
+  // C7
+  if (!llvm::equal(region.getArgumentTypes(), arguments))
+    return parent->emitOpError()
+           << "needs a " << name << " region that takes " << arguments;
+  auto yield = dyn_cast<YieldOp>(region.front().getTerminator());
+  if (!yield || !llvm::equal(yield.getOperandTypes(), ArrayRef(result)))
+    return parent->emitOpError()
+           << "needs a " << name << " region that yields " << result;
+
+  for (Operation &op : region.front()) {
+    // C8
+    if (&op != yield && !isScalarOp(op))
+      return op.emitOpError() << "is not allowed in a " << name << " region";
+    // C9. Folding moves constants out of a region that is not isolated.
+    for (Value operand : op.getOperands())
+      if (operand.getParentRegion() != &region &&
+          !matchPattern(operand, m_Constant()))
+        return op.emitOpError("uses a value that is not captured");
+  }
+  return success();
+}
+
+LogicalResult attn::verifyScalarRegions(Region &score, Region &mask,
+                                        Type coordinate, unsigned rank,
+                                        ValueRange captures) {
+  mlir::Builder b(coordinate.getContext());
+  SmallVector<Type> arguments = {b.getF32Type()};
+  arguments.append(rank, coordinate);
+  for (Type type : captures.getTypes()) {
+    auto shaped = dyn_cast<ShapedType>(type);
+    arguments.push_back(
+        shaped && shaped.hasRank()
+            ? b.getType<TableType>(shaped.getRank(), shaped.getElementType())
+            : type);
+  }
+  if (failed(verifyScalarRegion(score, "score", arguments, b.getF32Type())))
+    return failure();
+  return verifyScalarRegion(mask, "mask", ArrayRef(arguments).drop_front(),
+                            b.getI1Type());
+}

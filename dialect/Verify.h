@@ -1,0 +1,38 @@
+// Checks that several verifiers share. Private to the dialect.
+
+#ifndef ATTN_DIALECT_VERIFY_H
+#define ATTN_DIALECT_VERIFY_H
+
+#include "dialect/AttnDialect.h"
+
+namespace attn {
+
+using Shape = llvm::ArrayRef<int64_t>;
+
+/// A shape as diagnostics print it: `[2, ?, 64]`.
+std::string toString(Shape shape);
+
+/// Whether two sizes can be equal at run time.
+bool mayEqual(int64_t lhs, int64_t rhs);
+
+/// Whether `from`, lined up at the right, has 1 wherever it differs from `to`.
+bool mayBroadcast(Shape from, Shape to);
+
+/// The shapes of an attention's operands, in its own order of dimensions.
+struct AttentionShapes {
+  llvm::SmallVector<int64_t> query, key, value, output;
+  bool paged = false;
+};
+
+/// Constraints C1 to C4 of attn.attention, which attn.partial shares.
+mlir::LogicalResult verifyOperands(mlir::Operation *op,
+                                   const AttentionShapes &shapes);
+
+/// Constraints C7 to C9 of attn.attention, which attn.partial shares.
+mlir::LogicalResult verifyScalarRegions(mlir::Region &score, mlir::Region &mask,
+                                        mlir::Type coordinate, unsigned rank,
+                                        mlir::ValueRange captures);
+
+} // namespace attn
+
+#endif // ATTN_DIALECT_VERIFY_H
