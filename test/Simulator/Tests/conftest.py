@@ -1,0 +1,7 @@
+import pytest
+from simulated import Device
+
+
+@pytest.fixture(scope="module")
+def device():
+    return Device()
