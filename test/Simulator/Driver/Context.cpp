@@ -31,7 +31,10 @@ static Result describe(Result error, const char *ErrorText::*part,
        {"CUDA_ERROR_INVALID_PTX", "a PTX JIT compilation failed"}},
       {Result::NotFound, {"CUDA_ERROR_NOT_FOUND", "named symbol not found"}},
       {Result::LaunchFailed,
-       {"CUDA_ERROR_LAUNCH_FAILED", "unspecified launch failure"}}};
+       {"CUDA_ERROR_LAUNCH_FAILED", "unspecified launch failure"}},
+      {Result::StreamCaptureUnsupported,
+       {"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+        "operation not permitted when stream is capturing"}}};
   auto found = texts.find(error);
   *text = found == texts.end() ? nullptr : found->second.*part;
   return *text != nullptr ? Result::Success : Result::InvalidValue;

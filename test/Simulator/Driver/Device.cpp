@@ -86,3 +86,23 @@ Result sim::withContext(Result onFault,
   bool skipped = result == Result::Success && currentContext() == nullptr;
   return skipped ? Result::InvalidContext : result;
 }
+
+Result sim::withIdleDevice(Result onFault,
+                           const std::function<void(Device &)> &body) {
+  Result result =
+      withContext(Result::StreamCaptureUnsupported, [](Device &device) {
+        for (const Stream &stream : device.streams)
+          if (stream.capture)
+            fail("a stream is being captured, and this call is not on it");
+      });
+  return result == Result::Success ? withContext(onFault, body) : result;
+}
+
+Result sim::enqueue(Stream *stream, Result onFault,
+                    const std::function<void(Device &)> &work) {
+  // The handles 0, 1 and 2 are the default streams.
+  if (reinterpret_cast<uintptr_t>(stream) <= 2 || !stream->capture)
+    return withIdleDevice(onFault, work);
+  return withContext(onFault,
+                     [&](Device &) { stream->capture->work.push_back(work); });
+}

@@ -8,6 +8,7 @@
 #include "PTX/Program.h"
 
 #include <list>
+#include <memory>
 
 /// An entry point of the driver API.
 #define DRIVER_API extern "C" [[gnu::visibility("default")]] sim::Result
@@ -15,7 +16,7 @@
 namespace sim {
 
 /// The values of CUresult that the simulator returns.
-enum class Result : int { // NOLINT(performance-enum-size): part of the ABI
+enum class Result : int {
   Success = 0,
   InvalidValue = 1,
   OutOfMemory = 2,
@@ -26,6 +27,7 @@ enum class Result : int { // NOLINT(performance-enum-size): part of the ABI
   InvalidPtx = 218,
   NotFound = 500,
   LaunchFailed = 719,
+  StreamCaptureUnsupported = 900,
 };
 
 /// What a block may have without asking through cuFuncSetAttribute.
@@ -39,6 +41,17 @@ struct Chip {
   uint32_t sharedLimit;
 };
 
+struct Device;
+
+/// The work that a stream has captured.
+struct Graph {
+  std::vector<std::function<void(Device &)>> work;
+};
+
+struct Stream {
+  std::unique_ptr<Graph> capture;
+};
+
 /// Configured by the environment; see docs/simulator.md.
 struct Device {
   Device();
@@ -50,6 +63,7 @@ struct Device {
 
   GlobalMemory memory;
   std::list<Module> modules;
+  std::list<Stream> streams;
 };
 
 /// Runs the body of a driver call, one at a time. If it throws a fault, prints
@@ -57,6 +71,14 @@ struct Device {
 Result withDevice(Result onFault, const std::function<void(Device &)> &body);
 /// The same, for a call that needs a current context.
 Result withContext(Result onFault, const std::function<void(Device &)> &body);
+
+/// The same, for a call that waits for the device, which a capture forbids.
+Result withIdleDevice(Result onFault,
+                      const std::function<void(Device &)> &body);
+
+/// Runs `work` now, or adds it to the graph that `stream` is capturing.
+Result enqueue(Stream *stream, Result onFault,
+               const std::function<void(Device &)> &work);
 
 Result initializeDevice();
 

@@ -94,8 +94,8 @@ static std::vector<std::byte> packParameters(const Kernel &kernel,
 
 DRIVER_API cuLaunchKernel(Kernel *kernel, unsigned gridX, unsigned gridY,
                           unsigned gridZ, unsigned blockX, unsigned blockY,
-                          unsigned blockZ, unsigned sharedBytes,
-                          void * /*stream*/, void **parameters, void **extra) {
+                          unsigned blockZ, unsigned sharedBytes, Stream *stream,
+                          void **parameters, void **extra) {
   Dim3 grid{gridX, gridY, gridZ}, threads{blockX, blockY, blockZ};
   Result result = withContext(Result::InvalidValue, [&](Device &) {
     if (extra != nullptr || (!parameters && !kernel->parameters.empty()))
@@ -105,7 +105,8 @@ DRIVER_API cuLaunchKernel(Kernel *kernel, unsigned gridX, unsigned gridY,
   if (result != Result::Success)
     return result;
 
-  return withContext(Result::LaunchFailed, [&](Device &device) {
+  std::vector<std::byte> packed = packParameters(*kernel, parameters);
+  return enqueue(stream, Result::LaunchFailed, [=](Device &device) {
     Traffic traffic;
     bool reports = !device.reportPath.empty();
     Launch launch{.kernel = *kernel,
@@ -113,7 +114,7 @@ DRIVER_API cuLaunchKernel(Kernel *kernel, unsigned gridX, unsigned gridY,
                   .grid = grid,
                   .threads = threads,
                   .dynamicSharedBytes = sharedBytes,
-                  .parameters = packParameters(*kernel, parameters),
+                  .parameters = packed,
                   .traffic = reports ? &traffic : nullptr};
     // Each launch has its own order, so a repeated run is a different test.
     launch.run(device.seed++);

@@ -9,25 +9,34 @@ using namespace sim;
 DRIVER_API cuMemAlloc_v2(uint64_t *address, size_t size) {
   if (size == 0)
     return Result::InvalidValue;
-  return withContext(Result::OutOfMemory, [&](Device &device) {
-    *address = device.memory.allocate(size);
+  return withIdleDevice(Result::OutOfMemory, [&](Device &device) {
+    *address = device.memory.reserve();
+    device.memory.allocate(*address, size);
   });
 }
 
-DRIVER_API cuMemFree_v2(uint64_t address) {
-  return withContext(Result::InvalidValue, [&](Device &device) {
+/// A graph keeps the address, and allocates behind it at every launch.
+DRIVER_API cuMemAllocAsync(uint64_t *address, size_t size, Stream *stream) {
+  Result result = withContext(Result::InvalidValue, [&](Device &device) {
+    *address = size == 0 ? 0 : device.memory.reserve();
+  });
+  if (result != Result::Success || size == 0)
+    return result;
+  return enqueue(stream, Result::OutOfMemory,
+                 [size, at = *address](Device &device) {
+                   device.memory.allocate(at, size);
+                 });
+}
+
+DRIVER_API cuMemFreeAsync(uint64_t address, Stream *stream) {
+  return enqueue(stream, Result::InvalidValue, [address](Device &device) {
     if (address != 0)
       device.memory.free(address);
   });
 }
 
-DRIVER_API cuMemAllocAsync(uint64_t *address, size_t size, void * /*stream*/) {
-  *address = 0;
-  return size == 0 ? Result::Success : cuMemAlloc_v2(address, size);
-}
-
-DRIVER_API cuMemFreeAsync(uint64_t address, void * /*stream*/) {
-  return cuMemFree_v2(address);
+DRIVER_API cuMemFree_v2(uint64_t address) {
+  return cuMemFreeAsync(address, nullptr);
 }
 
 /// Every pool is the device's memory.
@@ -55,7 +64,7 @@ DRIVER_API cuMemPoolSetAttribute(GlobalMemory *pool, int /*attribute*/,
 }
 
 DRIVER_API cuMemAllocFromPoolAsync(uint64_t *address, size_t size,
-                                   GlobalMemory *pool, void *stream) {
+                                   GlobalMemory *pool, Stream *stream) {
   Result result = checkPool(pool);
   return result == Result::Success ? cuMemAllocAsync(address, size, stream)
                                    : result;
@@ -63,7 +72,7 @@ DRIVER_API cuMemAllocFromPoolAsync(uint64_t *address, size_t size,
 
 static Result withBytes(uint64_t address, size_t size,
                         const std::function<void(std::byte *)> &body) {
-  return withContext(Result::InvalidValue, [&](Device &device) {
+  return withIdleDevice(Result::InvalidValue, [&](Device &device) {
     if (size != 0)
       body(device.memory.find(address, size));
   });

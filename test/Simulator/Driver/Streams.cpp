@@ -1,4 +1,4 @@
-//===- Streams.cpp - Driver calls for streams and events ------------------===//
+//===- Streams.cpp - Driver calls for streams, events and graphs ----------===//
 //
 // All work is done by the time its call returns, so there is nothing to wait
 // for, and events measure the simulator's own time.
@@ -12,26 +12,29 @@
 using namespace sim;
 
 namespace {
-struct Stream {};
 using TimePoint = std::chrono::steady_clock::time_point;
 using Timestamp = std::optional<TimePoint>;
 } // namespace
 
 static Result call(const std::function<void()> &body = [] {}) {
-  return withContext(Result::InvalidValue, [&](Device &) { body(); });
+  return withIdleDevice(Result::InvalidValue, [&](Device &) { body(); });
 }
 
 DRIVER_API cuCtxSynchronize() { return call(); }
 
-DRIVER_API cuStreamCreate(void **stream, unsigned /*flags*/) {
-  return call([&] { *stream = new Stream; });
+DRIVER_API cuStreamCreate(Stream **stream, unsigned /*flags*/) {
+  return withContext(Result::InvalidValue, [&](Device &device) {
+    *stream = &device.streams.emplace_back();
+  });
 }
 
-DRIVER_API cuStreamDestroy_v2(void *stream) {
-  return call([&] { delete static_cast<Stream *>(stream); });
+DRIVER_API cuStreamDestroy_v2(Stream *stream) {
+  return withContext(Result::InvalidValue, [&](Device &device) {
+    device.streams.remove_if([&](Stream &each) { return &each == stream; });
+  });
 }
 
-DRIVER_API cuStreamSynchronize(void * /*stream*/) { return call(); }
+DRIVER_API cuStreamSynchronize(Stream * /*stream*/) { return call(); }
 
 DRIVER_API cuEventCreate(Timestamp **event, unsigned /*flags*/) {
   return call([&] { *event = new Timestamp; });
@@ -41,7 +44,7 @@ DRIVER_API cuEventDestroy_v2(Timestamp *event) {
   return call([&] { delete event; });
 }
 
-DRIVER_API cuEventRecord(Timestamp *event, void * /*stream*/) {
+DRIVER_API cuEventRecord(Timestamp *event, Stream * /*stream*/) {
   return call([&] { *event = std::chrono::steady_clock::now(); });
 }
 
@@ -55,4 +58,39 @@ DRIVER_API cuEventElapsedTime(float *milliseconds, const Timestamp *start,
     *milliseconds =
         std::chrono::duration<float, std::milli>(**end - **start).count();
   });
+}
+
+DRIVER_API cuStreamBeginCapture_v2(Stream *stream, int /*mode*/) {
+  if (stream == nullptr)
+    return Result::StreamCaptureUnsupported;
+  return call([&] { stream->capture = std::make_unique<Graph>(); });
+}
+
+DRIVER_API cuStreamEndCapture(Stream *stream, Graph **graph) {
+  return withContext(Result::InvalidValue, [&](Device &) {
+    if (stream == nullptr || !stream->capture)
+      fail("cuStreamEndCapture: the stream is not being captured");
+    *graph = stream->capture.release();
+  });
+}
+
+DRIVER_API cuGraphInstantiateWithFlags(Graph **executable, const Graph *graph,
+                                       unsigned long long /*flags*/) {
+  return call([&] { *executable = new Graph(*graph); });
+}
+
+DRIVER_API cuGraphLaunch(const Graph *executable, Stream *stream) {
+  return enqueue(stream, Result::LaunchFailed,
+                 [graph = *executable](Device &device) {
+                   for (const auto &work : graph.work)
+                     work(device);
+                 });
+}
+
+DRIVER_API cuGraphDestroy(Graph *graph) {
+  return call([&] { delete graph; });
+}
+
+DRIVER_API cuGraphExecDestroy(Graph *executable) {
+  return cuGraphDestroy(executable);
 }

@@ -15,7 +15,11 @@ constexpr uint64_t largestAllocation = uint64_t{80} << 30;
 constexpr uint64_t allocationSpacing = uint64_t{1} << 38;
 constexpr uint64_t poisonedBytes = uint64_t{64} << 20;
 
-uint64_t GlobalMemory::allocate(uint64_t size) {
+uint64_t GlobalMemory::reserve() { return lastAddress += allocationSpacing; }
+
+void GlobalMemory::allocate(uint64_t address, uint64_t size) {
+  if (allocations.contains(address))
+    fail("a graph is launched again before its allocation is freed");
   void *data = size > largestAllocation
                    ? MAP_FAILED
                    : mmap(nullptr, size, PROT_READ | PROT_WRITE,
@@ -24,10 +28,7 @@ uint64_t GlobalMemory::allocate(uint64_t size) {
     fail("cannot allocate {} bytes", size);
   // All ones is a NaN in every format, so what was never written stands out.
   std::memset(data, 0xff, std::min(size, poisonedBytes));
-  uint64_t address = nextAddress;
-  nextAddress += allocationSpacing;
   allocations[address] = {address, size, static_cast<std::byte *>(data)};
-  return address;
 }
 
 void GlobalMemory::free(uint64_t address) {

@@ -14,9 +14,9 @@ namespace sim {
 /// touched.
 class GlobalMemory {
 public:
-  static constexpr uint64_t firstAddress = uint64_t{1} << 56;
-
-  uint64_t allocate(uint64_t size);
+  /// An address for `allocate` that has never been given out.
+  uint64_t reserve();
+  void allocate(uint64_t address, uint64_t size);
   void free(uint64_t address);
 
   /// The host's view of `size` bytes, which must lie in one allocation.
@@ -40,7 +40,7 @@ private:
 
   std::map<uint64_t, Allocation> allocations;
   Allocation recent;
-  uint64_t nextAddress = firstAddress;
+  uint64_t lastAddress = uint64_t{1} << 56;
 };
 
 } // namespace sim

@@ -298,7 +298,8 @@ private:
 
   void parseGlobal() {
     Variable variable = parseVariable(lexer);
-    uint64_t address = memory.allocate(variable.size);
+    uint64_t address = memory.reserve();
+    memory.allocate(address, variable.size);
     scope.globals[variable.name] = address;
     std::memset(memory.find(address, variable.size), 0, variable.size);
     if (lexer.accept("=")) {

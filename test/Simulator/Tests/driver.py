@@ -4,6 +4,7 @@
 
 import ctypes
 
+import numpy as np
 import pytest
 from simulated import Device, DriverError, kernel
 
@@ -92,3 +93,32 @@ def test_a_launch_needs_a_context():
     device.call("cuCtxSetCurrent", None)
     with pytest.raises(DriverError, match="INVALID_CONTEXT"):
         device.launch(function, ARGUMENTS)
+
+
+def test_a_graph_replays_what_its_stream_captured():
+    device = Device()
+    counter = np.zeros(1, np.uint32)
+    arguments = [device.upload(counter), ARGUMENTS[1]]
+    function = device.load(kernel("atom.global.add.u32 %r0, [%data], 1;"))
+    stream, graph, executable, scratch = (ctypes.c_void_p() for _ in range(4))
+    device.call("cuStreamCreate", ctypes.byref(stream), 0)
+
+    device.call("cuStreamBeginCapture_v2", stream, 0)
+    device.call("cuMemAllocAsync", ctypes.byref(scratch), ctypes.c_size_t(4), stream)
+    device.launch(function, [scratch, ARGUMENTS[1]], stream=stream)
+    device.launch(function, arguments, stream=stream)
+    device.call("cuMemFreeAsync", scratch, stream)
+    for forbidden in [
+        lambda: device.launch(function, arguments),
+        lambda: device.allocate(4),
+        lambda: device.call("cuStreamSynchronize", stream),
+    ]:
+        with pytest.raises(DriverError, match="STREAM_CAPTURE_UNSUPPORTED"):
+            forbidden()
+    device.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    assert device.download(arguments[0], counter) == 0
+
+    device.call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, ctypes.c_uint64())
+    device.call("cuGraphLaunch", executable, stream)
+    device.call("cuGraphLaunch", executable, stream)
+    assert device.download(arguments[0], counter) == 64

@@ -76,9 +76,9 @@ class Device:
     def allow_shared(self, function, size):
         self.call("cuFuncSetAttribute", function, 8, size)
 
-    def launch(self, function, arguments, grid=(1, 1, 1), threads=32, shared=0):
+    def launch(self, function, arguments, grid=(1, 1, 1), threads=32, shared=0, stream=None):
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self.call("cuLaunchKernel", function, *grid, threads, 1, 1, shared, None, pointers, None)
+        self.call("cuLaunchKernel", function, *grid, threads, 1, 1, shared, stream, pointers, None)
 
     def run(self, body, data=None, threads=32, blocks=1, tensor_map=None):
         """Runs `kernel(body)` and returns what it makes of `data`."""
