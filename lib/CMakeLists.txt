@@ -1,4 +1,5 @@
 add_subdirectory(Codegen)
 add_subdirectory(Driver)
 add_subdirectory(Pipelines)
+add_subdirectory(Runner)
 add_subdirectory(Runtime)

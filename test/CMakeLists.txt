@@ -1,3 +1,9 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
+find_program(ATTN_LIT lit HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 add_subdirectory(Simulator)
+
+# Build everything first.
+add_custom_target(check-attn
+  COMMAND ${ATTN_LIT} --verbose --show-unsupported ${CMAKE_CURRENT_BINARY_DIR}
+  USES_TERMINAL)

@@ -1,13 +1,35 @@
-import os
+import platform
+import shutil
+from os import environ, pathsep
+from pathlib import Path
 
 import lit.formats
+
+source = Path(__file__).resolve().parent.parent
+build = Path(config.attn_build_dir)
 
 config.name = "attnc"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test"]
-config.test_source_root = os.path.dirname(__file__)
-config.test_exec_root = os.path.join(config.attn_build_dir, "test")
-config.substitutions.append(("%python", config.python))
-config.environment["PATH"] = os.pathsep.join(
-    [os.path.join(config.attn_build_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
+config.excludes = ["Inputs"]
+config.test_source_root = str(source / "test")
+config.test_exec_root = str(build / "test")
+
+config.environment.update(
+    PATH=pathsep.join([str(build / "bin"), config.llvm_tools_dir, environ["PATH"]]),
+    PYTHONPATH=str(source / "tools"),
+    OPENBLAS_NUM_THREADS="1",
+    # Tests run side by side, so idle threads must not spin.
+    OMP_WAIT_POLICY="passive",
 )
+# These come before lit's own, so %simulate is not read as %s.
+config.substitutions += [
+    ("%python", config.python),
+    ("%root", str(source)),
+    ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
+    ("%simulate", f"env LD_LIBRARY_PATH={build}/simulator"),
+]
+
+config.available_features.add(platform.machine())
+tools = ["ptxas", "cuobjdump", "nvdisasm", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]
+config.available_features.update(filter(shutil.which, tools))

@@ -1,0 +1,19 @@
+// From the command line to a kernel's arguments.
+#ifndef ATTN_RUNNER_INPUTS_H
+#define ATTN_RUNNER_INPUTS_H
+
+#include "lib/Driver/Signature.h"
+#include "lib/Runner/HostTensor.h"
+
+namespace attn {
+
+/// Reads one tensor for each of the signature's inputs. A source is
+/// `[NAME=]FILE`, or `[NAME=]NUMBER` for a scalar. An unnamed .safetensors file
+/// binds by its tensors' names; other unnamed sources fill what is left, in
+/// order.
+llvm::Expected<std::vector<HostTensor>>
+bindInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
+
+} // namespace attn
+
+#endif // ATTN_RUNNER_INPUTS_H

@@ -1,0 +1,22 @@
+// From a kernel's results to files.
+#ifndef ATTN_RUNNER_RESULTS_H
+#define ATTN_RUNNER_RESULTS_H
+
+#include "lib/Driver/Signature.h"
+#include "lib/Runner/HostTensor.h"
+
+namespace attn {
+
+/// Fails unless each result has a file of its own, directly in `directory`.
+llvm::Error checkResultPaths(llvm::StringRef directory,
+                             llvm::ArrayRef<TensorSpec> specs);
+
+/// Creates `directory` and writes NAME.npy (NAME.safetensors for bf16) for each
+/// result. No file appears until all are complete.
+llvm::Error writeResults(llvm::StringRef directory,
+                         llvm::ArrayRef<TensorSpec> specs,
+                         llvm::ArrayRef<HostTensor> results);
+
+} // namespace attn
+
+#endif // ATTN_RUNNER_RESULTS_H
