@@ -1,0 +1,74 @@
+"""Attention in NumPy, and the accuracy rule. Nothing here is shared with the compiler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.arrays import EPSILON, Array, load, store, type_of
+
+
+@dataclass(frozen=True)
+class Attention:
+    output: Array
+    weights: Array
+    logsumexp: Array
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    exact: bool,
+    modify: Callable[[Array], Array],
+    sink: Array | None = None,
+) -> Attention:
+    """Evaluates the graph op by op: in float64 if `exact`, else as its types say.
+
+    `modify` maps the products to scores, which are -inf where a key is hidden.
+    `sink` is the logit of one more key, whose value is zero.
+    """
+    real: type[np.floating] = np.float64 if exact else np.float32
+    dtype = "f64" if exact else type_of(v)
+    q, k, v = (load(array).astype(real) for array in (q, k, v))
+    scores = modify(q @ k.swapaxes(-1, -2)).astype(real)
+    extra = np.asarray(-np.inf if sink is None else sink, real)
+    peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), extra)
+    peak[peak == -np.inf] = 0
+    weights = np.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True) + np.exp(extra - peak)
+    weights /= np.where(total == 0, 1, total)
+    with np.errstate(divide="ignore"):
+        logsumexp = (peak + np.log(total))[..., 0]
+    output = load(store(weights, dtype)).astype(real) @ v
+    return Attention(load(store(output, dtype)), weights, logsumexp)
+
+
+class MismatchError(AssertionError):
+    pass
+
+
+def _errors(values: Array, exact: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        errors = np.where(values == exact, 0, np.abs(values - exact))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def require_accurate(result: Array, exact: Array, unfused: Array) -> float:
+    """Allows twice the unfused graph's error, plus a floor. Returns the share used."""
+    if result.shape != exact.shape:
+        raise MismatchError(f"shape {result.shape}, expected {exact.shape}")
+    largest = np.abs(exact).max(where=np.isfinite(exact), initial=0)
+    floor = (EPSILON[type_of(result)] + 16 * EPSILON["f32"]) * largest
+    allowed = 2 * _errors(unfused, exact).max(initial=0) + floor
+    if not np.isfinite(allowed):
+        raise MismatchError("the unfused graph overflows, so the case proves nothing")
+    errors = _errors(load(result), exact)
+    if wrong := np.count_nonzero(errors > allowed):
+        worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        raise MismatchError(
+            f"{wrong} of {errors.size} are off by more than {allowed:.2g}; "
+            f"at {list(worst)}: {load(result)[worst]:.7g}, expected {exact[worst]:.7g}"
+        )
+    return float(errors.max(initial=0) / allowed) if allowed else 0.0

@@ -1,0 +1,112 @@
+"""Faults that attention kernels are known for, each with its right answer written out.
+
+Unless a problem says otherwise, Q = K = 0 and V[j] = j, so that a query's result is the mean
+position of the keys that it sees.
+"""
+
+import mmap
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from harness.arrays import STORAGE, Array, store
+from harness.devices import MAP_NORESERVE
+from harness.graphs import sdpa
+from harness.problems import Check, Problem
+from harness.sampling import Sampler, lay_out
+from harness.variants import Inputs
+
+WIDTH = 64
+
+
+def _rows(values: Sequence[float] | Array, dtype: str) -> Array:
+    return store(np.outer(values, np.ones(WIDTH))[None, None], dtype)
+
+
+def _inputs(dtype: str, queries: int, keys: int) -> Inputs:
+    return {
+        "q": _rows(np.zeros(queries), dtype),
+        "k": _rows(np.zeros(keys), dtype),
+        "v": _rows(np.arange(keys), dtype),
+    }
+
+
+def _problem(label: str, inputs: Inputs, results: Sequence[float]) -> Problem:
+    return Problem(label, inputs, lambda exact: [_rows(results, "f64")])
+
+
+def _far_apart(rows: Array) -> Array:
+    """The same rows at a stride of 2³⁰ elements, in pages that are mostly never touched."""
+    stride = rows.itemsize << 30
+    pages = mmap.mmap(-1, stride * rows.shape[2], mmap.MAP_PRIVATE | MAP_NORESERVE)
+    spread: Array = np.ndarray(rows.shape, rows.dtype, pages, 0, (0, 0, stride, rows.itemsize))
+    spread[...] = rows
+    return spread
+
+
+def _plain(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    for length in (1, 7, 129):
+        inputs = _inputs(dtype, length, length)
+        yield _problem(f"length {length}", inputs, [(length - 1) / 2] * length)
+    yield _problem("no keys", _inputs(dtype, 2, 0), [0, 0])
+    yield _problem("no queries", _inputs(dtype, 0, 3), [])
+    empty = {name: array[:0] for name, array in _inputs(dtype, 2, 3).items()}
+    yield Problem("no batch", empty, lambda exact: [np.zeros((0, 1, 2, WIDTH))])
+
+    inputs = _inputs(dtype, 1, 3)
+    far = {"k": _far_apart(inputs["k"]), "v": _far_apart(inputs["v"])}
+    yield _problem("offsets past 32 bits", inputs | far, [1])
+    transposed = {name: lay_out(array, "transposed") for name, array in inputs.items()}
+    yield _problem("transposed views", transposed, [1])
+    hundreds = {"v": _rows([100] * 1024, dtype)}
+    yield _problem("a sum past f16's range", _inputs(dtype, 1, 1024) | hundreds, [100])
+
+    six_values = _inputs(dtype, 2, 5) | {"v": _rows(range(6), dtype)}
+    yield Problem("5 keys, 6 values", six_values, re.compile(r"\b5\b.*\b6\b|\b6\b.*\b5\b"))
+    other_type = inputs | {"k": inputs["k"].astype(STORAGE["f64"])}
+    yield Problem("K of another type", other_type, re.compile(r"\bk\b"))
+
+
+def _top_left(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    yield _problem("2 queries, 5 keys", _inputs(dtype, 2, 5), [0, 0.5])
+    inputs = _inputs(dtype, 2, 5)
+    inputs["k"][:, :, 2:] = np.nan
+    yield _problem("NaN in future keys", inputs, [0, 0.5])
+
+
+def _bottom_right(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    yield _problem("2 queries, 5 keys", _inputs(dtype, 2, 5), [1.5, 2])
+    yield _problem("4 queries, 2 keys", _inputs(dtype, 4, 2), [0, 0, 0, 0.5])
+
+
+def _boolean(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    def masked(rows: Sequence[Sequence[bool]]) -> Inputs:
+        return _inputs(dtype, len(rows), len(rows[0])) | {"mask": np.array([[rows]])}
+
+    yield _problem("a wholly masked row", masked([[True] * 3, [False] * 3]), [1, 0])
+    yield _problem("masked first tiles", masked([[False] * 255 + [True] * 2]), [255.5])
+    inputs = masked([[True, True, False]])
+    inputs["k"][:, :, 2] = np.nan
+    yield _problem("NaN behind the mask", inputs, [0.5])
+
+
+def _additive(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    for value, result in [(-1e9, 1), (np.finfo(np.float32).min, 1), (-np.inf, 0)]:
+        mask = np.array([[[[0] * 3, [value] * 3]]], np.float32)
+        yield _problem(f"a row of {value:g}", _inputs(dtype, 2, 3) | {"mask": mask}, [1, result])
+
+
+def checks() -> Iterator[Check]:
+    masks = {
+        "plain": _plain,
+        "causal": _top_left,
+        "bottom_right": _bottom_right,
+        "boolean": _boolean,
+        "additive": _additive,
+    }
+    for dtype in ("f32", "f16"):
+        for mask, problems in masks.items():
+            graph = sdpa(mask, dtype, WIDTH)
+            yield Check(f"pitfalls/{graph.name}", graph, partial(problems, dtype))
