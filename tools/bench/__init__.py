@@ -1,0 +1,1 @@
+"""Benchmarks: our kernels beside their peers, interleaved in one run."""

@@ -1,0 +1,218 @@
+"""Times the CPU kernels beside PyTorch's SDPA, ONNX Runtime and FlexAttention.
+
+Every contender's result is checked first. Prints Markdown.
+"""
+
+import argparse
+import ctypes
+import importlib.metadata
+import math
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bench.cases import CPU_PEERS, Case, cpu_cases, names_among, regex
+from bench.tables import markdown
+from bench.workload import Contender, Workload
+from harness import abi
+from harness.graphs import CompileError
+
+OURS, LIMIT = "attnc", "limit"
+TURN_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    threads: int
+    seconds: dict[str, float]
+    #: GFLOP/s, or GB/s where memory is the bound: ours, and the machine's.
+    rate: float
+    limit: float
+    ort_spelling: str
+
+
+def settle() -> None:
+    """Waits until the last contender's idle threads have stopped spinning."""
+    for _ in range(500):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def take_turn(contender: Contender) -> float:
+    """The least time of a call. Short calls repeat, so that their threads are awake."""
+    settle()
+    least, deadline = math.inf, time.perf_counter() + TURN_SECONDS
+    while (begin := time.perf_counter()) < deadline:
+        contender()
+        least = min(least, time.perf_counter() - begin)
+    return least
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        source, library = Path(__file__).with_name("limits.c"), folder / "limits.so"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["gcc", *flags, source, "-o", library], check=True)
+        self._limits = ctypes.CDLL(str(library))
+        self._limits.multiply.restype = ctypes.c_double
+
+    def _ours(self, work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:
+        for index, schedule in enumerate(["", *self._options.schedule]):
+            library = self._folder / f"{work.case.graph.name}-{index}.so"
+            if not library.exists():
+                work.case.graph.compile(library, [f"--schedule={schedule}"])
+            yield schedule or OURS, work.ours(str(library), abi.Context(threads))
+
+    def _peers(self, work: Workload) -> Iterator[tuple[str, Contender]]:
+        case, peers = work.case, self._options.peers
+        if "sdpa" in peers and not case.variant.score:
+            yield "sdpa", work.sdpa()
+        if "flex" in peers and (case.masked or case.variant.score or self._options.flex_everywhere):
+            yield "flex", work.flex()
+
+    def _fastest_ort(self, work: Workload, threads: int) -> tuple[str, Contender]:
+        from bench import ort
+
+        def trial(spelling: tuple[str, Contender]) -> float:
+            work.verify(spelling[1])
+            return min(take_turn(spelling[1]) for _ in range(2))
+
+        return min(ort.contenders(work, threads), key=trial)
+
+    def _limit(self, work: Workload, threads: int) -> tuple[Callable[[], object], float, float]:
+        """A loop that runs at the case's ceiling, the work in it, and the work in the case."""
+        if work.case.memory_bound:
+            data = torch.cat([work.k, work.v])
+            size = ctypes.c_size_t(data.nbytes)
+
+            def scan() -> None:
+                self._limits.scan(threads, ctypes.c_void_p(data.data_ptr()), size)
+
+            return scan, data.nbytes, data.nbytes
+        multiply = partial(self._limits.multiply, threads, work.case.dtype == "bf16")
+        return multiply, multiply(), work.flops()
+
+    def measure(self, work: Workload, threads: int) -> Result:
+        torch.set_num_threads(threads)
+        contenders = dict([*self._ours(work, threads), *self._peers(work)])
+        spelling = ""
+        # ONNX Runtime has no bf16 attention on the CPU.
+        if "ort" in self._options.peers and work.case.dtype == "f32":
+            spelling, contenders["ort"] = self._fastest_ort(work, threads)
+        for name, contender in contenders.items():
+            try:
+                work.verify(contender)
+            except AssertionError as error:
+                raise SystemExit(f"error: {name} is wrong on {work.case.name}: {error}") from error
+
+        contenders[LIMIT], limit_work, case_work = self._limit(work, threads)
+        seconds = dict.fromkeys(contenders, math.inf)
+        for _ in range(self._options.rounds):
+            for name, contender in contenders.items():
+                seconds[name] = min(seconds[name], take_turn(contender))
+        rate, limit = case_work / seconds[OURS] / 1e9, limit_work / seconds[LIMIT] / 1e9
+        return Result(work.case, threads, seconds, rate, limit, spelling)
+
+
+def speedup(result: Result) -> float | None:
+    peers = [seconds for name, seconds in result.seconds.items() if name in CPU_PEERS]
+    return min(peers) / result.seconds[OURS] if peers else None
+
+
+def row(result: Result, columns: list[str], one_thread: Result | None) -> list[str]:
+    times = [result.seconds.get(name) for name in columns]
+    unit = "GB/s" if result.case.memory_bound else "GFLOP/s"
+    return [
+        result.case.name,
+        *(f"{seconds * 1e3:#.3g}".rstrip(".") if seconds else "" for seconds in times),
+        f"{ratio:.2f}" if (ratio := speedup(result)) else "",
+        f"{result.rate / result.limit:.0%} of {result.limit:.0f} {unit}",
+        *([f"{one_thread.seconds[OURS] / result.seconds[OURS]:.2f}"] if one_thread else []),
+    ]
+
+
+def show(results: list[Result], dtype: str, threads: int) -> None:
+    chosen = [r for r in results if (r.case.dtype, r.threads) == (dtype, threads)]
+    alone = {r.case.name: r for r in results if r.case.dtype == dtype and r.threads == 1 < threads}
+    names = dict.fromkeys(name for result in chosen for name in result.seconds if name != LIMIT)
+    columns = sorted(names, key=lambda name: CPU_PEERS.index(name) if name in CPU_PEERS else -1)
+    header = ["case", *columns, "peer / attnc", "share of the limit"]
+    header += ["over 1 thread"] * bool(alone)
+    print(f"\n### {dtype}, {threads} thread{'s' * (threads > 1)}: milliseconds\n")
+    print(markdown(header, [row(r, columns, alone.get(r.case.name)) for r in chosen]))
+
+    prefill = [speedup(r) for r in chosen if r.case.name in ("bert", "vit", "gpt2", "llama")]
+    if len(ratios := [ratio for ratio in prefill if ratio]) == 4:
+        mean = statistics.geometric_mean(ratios)
+        print(f"\nGeometric mean over bert, vit, gpt2 and llama: {mean:.2f}.")
+    if spellings := [f"{r.case.name} {r.ort_spelling}" for r in chosen if r.ort_spelling]:
+        print(f"\nONNX Runtime's fastest spellings: {', '.join(spellings)}.")
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnxruntime")]
+    processor = f"{model[1] if model else 'CPU'} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{processor}, {', '.join(versions)}"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
+    add = parser.add_argument
+    add("--filter", type=regex, default="", help="only cases named so")
+    add("--dtypes", type=names_among(["f32", "bf16", "f16"]), default="f32,bf16")
+    add("--threads", type=counts, default="1,2")
+    add("--peers", type=names_among(CPU_PEERS), default=CPU_PEERS, help=",".join(CPU_PEERS))
+    add("--flex-everywhere", action="store_true", help="also where SDPA has a fast path")
+    add("--schedule", action="append", default=[], help="time this schedule too; may repeat")
+    add("--rounds", type=int, default=7, help="turns that each contender takes")
+    return parser.parse_args()
+
+
+def counts(text: str) -> list[int]:
+    numbers = [int(part) for part in text.split(",")]
+    if min(numbers) < 1:
+        raise ValueError(text)
+    return numbers
+
+
+def main() -> None:
+    options = parse_options()
+    cases = [
+        c for dtype in options.dtypes for c in cpu_cases(dtype) if options.filter.search(c.name)
+    ]
+    if not cases or options.rounds < 1:
+        raise SystemExit("error: the options leave nothing to do")
+    warnings.simplefilter("ignore")
+    results = []
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        bench = Bench(options, Path(folder))
+        for case in cases:
+            print(f"{case.name} {case.dtype}", file=sys.stderr, flush=True)
+            work = Workload(case, "cpu")
+            try:
+                results += [bench.measure(work, threads) for threads in options.threads]
+            except CompileError as error:
+                raise SystemExit(str(error)) from error
+    print(describe_machine())
+    for dtype in options.dtypes:
+        for threads in options.threads:
+            show(results, dtype, threads)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A folder of compiled kernels that checks and times itself on a GPU."""
