@@ -43,13 +43,17 @@ using Formula = std::function<Lanes<Real>(const Warp &, unsigned element)>;
 /// `function` of the next `Arity` arguments.
 template <typename Real, size_t Arity, typename Function>
 Formula<Real> lanewise(Statement &s, Format format, Function function) {
-  std::array<Operand, Arity> sources;
-  for (Operand &source : sources)
-    source = s.scalar();
+  // With two types, as in `add.f32.f16`, the second is of all but the last
+  // source.
+  Format leading = s.isFloat() ? Format{s.takeType(), false} : format;
+  std::array<std::pair<Operand, Format>, Arity> sources;
+  for (size_t i = 0; i < Arity; ++i)
+    sources[i] = {s.scalar(), i + 1 < Arity ? leading : format};
   return [=](const Warp &warp, unsigned element) {
-    auto run = [&](auto... source) {
-      return mapLanes([&](auto... x) -> Real { return function(x...); },
-                      format.read<Real>(warp, source, element)...);
+    auto run = [&](const auto &...source) {
+      return mapLanes(
+          [&](auto... x) -> Real { return function(x...); },
+          source.second.template read<Real>(warp, source.first, element)...);
     };
     Lanes<Real> result = std::apply(run, sources);
     format.flush(result);
@@ -117,11 +121,23 @@ Action decodeArithmetic(Statement &s, Format format) {
   return [d, type = format.type,
           formula = decodeFormula<float>(s, format)](Warp &warp) {
     Lanes<uint32_t> bits = encode(formula(warp, 0), type);
-    if (type.elements == 2)
-      bits =
-          mapLanes([](uint32_t low, uint32_t high) { return low | high << 16; },
-                   bits, encode(formula(warp, 1), type));
-    warp.write32(d, bits);
+    if (type.elements == 1) {
+      warp.write32(d, bits);
+      return;
+    }
+    auto pack = [&](uint64_t low, uint64_t high) {
+      return low | high << type.bits;
+    };
+    warp.write(d, mapLanes(pack, bits, encode(formula(warp, 1), type)));
+  };
+}
+
+Action decodeInfinityTest(Statement &s, Type type) {
+  s.require({"infinite"});
+  Operand d = s.scalar(), a = s.scalar();
+  return [=](Warp &warp) {
+    warp.write32(d, mapLanes([](double x) -> uint32_t { return std::isinf(x); },
+                             warp.readReal<double>(a, type)));
   };
 }
 
@@ -166,6 +182,8 @@ Action sim::decodeFloat(Statement &s) {
   if (!s.isFloat())
     return {};
   Format format{s.takeType(), s.take("ftz")};
+  if (s.name() == "testp")
+    return decodeInfinityTest(s, format.type);
   return s.name() == "setp" ? decodeComparison(s, format)
                             : decodeArithmetic(s, format);
 }

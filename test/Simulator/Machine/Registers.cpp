@@ -90,6 +90,9 @@ Lanes<Real> Registers::readReal(Operand operand, Type type,
   if (type.bits == 64)
     return resize<Real>(std::bit_cast<Lanes<double>>(readWide(operand)));
   Lanes<uint32_t> bits = read32(operand);
+  if (type.bits == 32 && element == 1)
+    bits = mapLanes([](uint64_t x) -> uint32_t { return x >> 32; },
+                    readWide(operand));
   if (type.bits == 32)
     return resize<Real>(std::bit_cast<Lanes<float>>(bits));
   unsigned shift = 16 * element;

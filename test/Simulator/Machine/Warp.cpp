@@ -51,7 +51,9 @@ bool Warp::step(Path &path) {
 
   if (active == 0) {
     ++path.next;
-  } else if (current->kind == Instruction::Exit) {
+    return true;
+  }
+  if (current->kind == Instruction::Exit) {
     live &= ~active;
     path = {path.next + 1, path.lanes & ~active};
   } else if (current->kind == Instruction::Branch) {

@@ -11,9 +11,15 @@ using namespace sim;
 std::optional<Type> sim::parseType(std::string_view name) {
   static const auto types = [] {
     std::map<std::string, Type, std::less<>> types = {
-        {"pred", pred}, {"f16", f16},   {"f16x2", {Type::Float, 16, 2}},
-        {"f32", f32},   {"bf16", bf16}, {"bf16x2", {Type::BFloat, 16, 2}},
-        {"f64", f64},   {"tf32", tf32}};
+        {"pred", pred},
+        {"f16", f16},
+        {"f16x2", {Type::Float, 16, 2}},
+        {"f32", f32},
+        {"bf16", bf16},
+        {"bf16x2", {Type::BFloat, 16, 2}},
+        {"f64", f64},
+        {"f32x2", {Type::Float, 32, 2}},
+        {"tf32", tf32}};
     for (unsigned bits : {8, 16, 32, 64}) {
       types["b" + std::to_string(bits)] = {Type::Unsigned, bits};
       types["u" + std::to_string(bits)] = {Type::Unsigned, bits};

@@ -39,7 +39,7 @@ struct Type {
   Kind kind;
   /// The width of one element.
   unsigned bits;
-  /// 2 for f16x2 and bf16x2.
+  /// 2 for a packed type such as f16x2.
   unsigned elements = 1;
 
   bool isInteger() const { return kind == Unsigned || kind == Signed; }
