@@ -68,6 +68,10 @@ def TilePass : GraphPass<"attn-tile"> {
 // The CPU back end (internal)
 //===----------------------------------------------------------------------===//
 
+def LowerCpuPass : Pass<"attn-lower-cpu", "::mlir::ModuleOp"> {
+  let summary = "internal: lowers attn.partial to loops over vector registers";
+}
+
 //===----------------------------------------------------------------------===//
 // The NVIDIA back end (internal)
 //===----------------------------------------------------------------------===//

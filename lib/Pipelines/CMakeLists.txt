@@ -2,5 +2,6 @@ add_attn_library(AttnPipelines
   Pipelines.cpp
   Registration.cpp
   LINKS
+  AttnCodegenCPU
   AttnCodegenHost
 )

@@ -36,6 +36,8 @@ static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
 // From here on nothing canonicalises: upstream would inline a parallel loop of
 // one task, and so move its memory accesses into host code.
 static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
+  if (!isGpu(options))
+    pm.addPass(createLowerCpuPass());
   pm.addPass(createDistributePass({.perElement = isGpu(options)}));
   pm.addPass(createFreeBuffersPass());
   pm.addPass(createCSEPass());

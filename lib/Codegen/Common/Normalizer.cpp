@@ -20,13 +20,13 @@ Expr Normalizer::shiftFor(Expr highest) const {
 }
 
 Expr Normalizer::weight(Expr score, Expr shift) const {
-  return exp2(fuseScale ? fma(score, toLog2, -shift)
-                        : (score - shift) * toLog2);
+  return power(fuseScale ? fma(score, toLog2, -shift)
+                         : (score - shift) * toLog2);
 }
 
 Expr Normalizer::rebase(Expr highest, Expr shift) const {
   // Rounded as the earlier shift was, so that an unchanged row gets exactly 1.
-  return fuseScale ? exp2(highest * toLog2 - shift) : weight(highest, shift);
+  return fuseScale ? power(highest * toLog2 - shift) : weight(highest, shift);
 }
 
 Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state) const {

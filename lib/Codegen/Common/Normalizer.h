@@ -44,6 +44,8 @@ struct Normalizer {
   /// Scale and subtract in one instruction. Not for scores that may be as low
   /// as a finite mask value, which would lose all their digits or overflow.
   bool fuseScale = false;
+  /// 2^x. Unless the scale is fused, x is never positive.
+  std::function<Expr(Expr)> power = [](Expr x) { return exp2(x); };
 
   /// The state before any key, for `count` values of `type`.
   static SoftmaxState init(Builder &b, mlir::Type type, size_t count);

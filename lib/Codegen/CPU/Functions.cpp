@@ -1,0 +1,76 @@
+#include "lib/Codegen/CPU/Functions.h"
+
+#include "lib/Codegen/CPU/Vectors.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+using namespace mlir;
+
+namespace attn::cpu {
+namespace {
+
+// Minimax fits of (2^x − 1) / x on [−½, ½], highest power first. The relative
+// errors of 2^x are 9.2e-8 and 1.0e-4.
+constexpr double fineFit[] = {0.00132647355, 0.00967151579, 0.0555073358,
+                              0.240222424, 0.693147004};
+constexpr double coarseFit[] = {0.0550089106, 0.242211178, 0.693282962};
+
+/// Far enough above the least normal exponent, −126, that a weight times a
+/// small value is still normal.
+constexpr double leastExponent = -100;
+
+/// Upstream's sine and cosine lose their digits on large arguments, and are
+/// left to the C library.
+bool hasPolynomial(StringRef mnemonic) {
+  return llvm::is_contained({"exp", "expm1", "log", "log2", "log1p", "tanh",
+                             "erf", "erfc", "atan", "atan2", "asin", "acos"},
+                            mnemonic);
+}
+
+bool needsExpansion(Operation *op, const Simd &simd) {
+  if (isa<math::FmaOp>(op))
+    return !simd.hasFma;
+  return isa<math::MathDialect>(op->getDialect()) &&
+         isa<VectorType>(op->getResult(0).getType());
+}
+
+} // namespace
+
+Expr exp2OfNegative(Expr x, Type roundedTo, const Simd &simd) {
+  Builder &b = x.builder();
+  // Adding this leaves round(x), as a biased exponent, in the lowest bits.
+  constexpr double rounder = 0x1.8p23 + 127;
+  Expr rounded = x + rounder;
+  Expr fraction = x - (rounded - rounder);
+  Expr power = bitcast(bitcast(rounded, b.getI32Type()) << 23, b.getF32Type());
+
+  ArrayRef<double> fit = roundedTo.isBF16() ? ArrayRef<double>(coarseFit)
+                                            : ArrayRef<double>(fineFit);
+  Expr polynomial = x.like(fit.front());
+  for (double coefficient : fit.drop_front())
+    polynomial = fma(polynomial, fraction, coefficient);
+  Expr result = fma(polynomial, fraction, 1) * power;
+  return select(x < leastExponent, 0, result);
+}
+
+LogicalResult expandFunctions(Operation *root, const Simd &simd) {
+  RewritePatternSet patterns(root->getContext());
+  populateMathF32ExpansionPatterns(patterns, hasPolynomial);
+  populateMathPolynomialApproximationPatterns(patterns, hasPolynomial);
+  math::populateExpansionPatterns(patterns, {"exp2", "sinh", "cosh"});
+  if (!simd.hasFma)
+    math::populateExpansionPatterns(patterns, {"fma"});
+
+  SmallVector<Operation *> ops;
+  root->walk([&](Operation *op) {
+    if (needsExpansion(op, simd))
+      ops.push_back(op);
+  });
+  return applyOpPatternsGreedily(
+      ops, std::move(patterns),
+      GreedyRewriteConfig().setStrictness(
+          GreedyRewriteStrictness::ExistingAndNewOps));
+}
+
+} // namespace attn::cpu

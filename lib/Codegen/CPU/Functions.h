@@ -1,0 +1,22 @@
+// Elementary functions as vector arithmetic. Left to LLVM, each would be one
+// library call for every lane.
+
+#ifndef ATTN_CODEGEN_CPU_FUNCTIONS_H
+#define ATTN_CODEGEN_CPU_FUNCTIONS_H
+
+#include "lib/Codegen/CPU/Simd.h"
+#include "lib/Codegen/Common/Expr.h"
+
+namespace attn::cpu {
+
+/// 2^x for x ≤ 0, exactly 1 at 0, and NaN for NaN. Results too small to matter
+/// beside 1 are 0, which keeps denormals out of the products. `roundedTo` is
+/// the type that the result is going to be used in.
+Expr exp2OfNegative(Expr x, mlir::Type roundedTo, const Simd &simd);
+
+/// Expands the ops under `root` that the CPU has no vector instruction for.
+mlir::LogicalResult expandFunctions(mlir::Operation *root, const Simd &simd);
+
+} // namespace attn::cpu
+
+#endif // ATTN_CODEGEN_CPU_FUNCTIONS_H

@@ -1,0 +1,71 @@
+#include "attn/Passes.h"
+#include "lib/Codegen/CPU/Functions.h"
+#include "lib/Codegen/CPU/Task.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
+
+using namespace mlir;
+
+namespace attn {
+#define GEN_PASS_DEF_LOWERCPUPASS
+#include "attn/Passes.h.inc"
+
+namespace {
+
+LogicalResult checkSchedule(PartialOp op, const cpu::Simd &simd) {
+  Schedule schedule = Schedule::from(op.getSchedule());
+  auto refuse = [&] { return emitError(op.getLoc(), "a CPU schedule "); };
+  if (schedule.keyLoop != KeyLoop::Lanes && schedule.keyLoop != KeyLoop::Dots)
+    return refuse() << "needs key_loop = lanes or dots, not "
+                    << stringifyKeyLoop(schedule.keyLoop);
+  // One register is for each factor of a product.
+  if (int64_t most = simd.registers - 2;
+      schedule.registerRows < 1 || schedule.registerRows > most)
+    return refuse() << "needs register_rows from 1 to " << most
+                    << " on this target, not " << schedule.registerRows;
+  if (schedule.warps || schedule.stages || schedule.tf32 || schedule.pingPong ||
+      schedule.overlap || schedule.persistent)
+    return refuse() << "cannot set warps, stages, tf32, ping_pong, overlap or "
+                       "persistent, which are for GPUs";
+  return success();
+}
+
+LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
+  if (failed(checkSchedule(op, simd)))
+    return failure();
+  Builder b(op.getLoc(), op);
+  cpu::Task task(b, op, simd);
+  if (task.schedule.keyLoop == KeyLoop::Lanes)
+    cpu::emitLanesLoop(task);
+  else
+    cpu::emitDotsLoop(task);
+  op.erase();
+  return success();
+}
+
+struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<arith::ArithDialect, LLVM::LLVMDialect, math::MathDialect,
+                    memref::MemRefDialect, scf::SCFDialect,
+                    vector::VectorDialect, x86vector::X86VectorDialect>();
+  }
+
+  void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    cpu::Simd simd = cpu::Simd::of(*target);
+    WalkResult result = getOperation().walk(
+        [&](PartialOp op) -> WalkResult { return lower(op, simd); });
+    if (result.wasInterrupted() ||
+        failed(cpu::expandFunctions(getOperation(), simd)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace attn

@@ -1,0 +1,93 @@
+#include "lib/Codegen/CPU/Matrices.h"
+
+using namespace mlir;
+
+namespace attn::cpu {
+
+constexpr int64_t cacheLineBits = 512;
+
+Expr gather(const Buffer &memory, int64_t lanes,
+            function_ref<Expr(int64_t)> offsetOf) {
+  Builder &b = memory.memref.builder();
+  SmallVector<Value> elements;
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    elements.push_back(memory.load({offsetOf(lane)}));
+  auto type = VectorType::get(lanes, elements.front().getType());
+  return {b, vector::FromElementsOp::create(b, type, elements)};
+}
+
+Matrix::Matrix(const Strided &operand, const Simd &simd)
+    : elementType(operand.elementType), width(operand.sizes.back()),
+      flat({width.builder(), operand.flat()}), stride(operand.strides.back()),
+      simd(simd) {}
+
+Expr Matrix::isRegular() const {
+  return equal(stride, 1) & equal(width % simd.lanes, 0);
+}
+
+Expr Matrix::inside(Expr column, int64_t count) const {
+  Builder &b = width.builder();
+  if ((width % count).asConstant() == 0)
+    return constant(b, VectorType::get(count, b.getI1Type()), 1);
+  return laneNumbers(b, count) < (width - column).toI32();
+}
+
+Expr Matrix::isWhole(Expr column, int64_t count) const {
+  if ((width % count).asConstant() == 0)
+    return equal(stride, 1);
+  return equal(stride, 1) & (column + count <= width);
+}
+
+Expr Matrix::loadBits(Expr row, Expr column, int64_t count) const {
+  Builder &b = width.builder();
+  Type integer = b.getIntegerType(elementType.getIntOrFloatBitWidth());
+  auto type = VectorType::get(count, elementType);
+  Expr bits = constant(b, type.clone(integer), 0);
+  auto loadWhole = [&] {
+    bits = bitcast(flat.load({row + column}, count), integer);
+  };
+  auto loadMasked = [&] {
+    Expr mask = inside(column, count), zeros = constant(b, type, 0);
+    Value elements = vector::MaskedLoadOp::create(
+        b, type, flat.memref, (row + column).value(), mask, zeros);
+    bits = bitcast({b, elements}, integer);
+  };
+  auto loadEach = [&] {
+    Expr elements = gather(flat, count, [&](int64_t lane) {
+      return row + min(column + lane, width - 1) * stride;
+    });
+    bits = select(inside(column, count), bitcast(elements, integer), 0);
+  };
+  ifThen(isWhole(column, count), {bits}, loadWhole, [&] {
+    if (simd.hasMasks && (width % count).asConstant() != 0)
+      ifThen(equal(stride, 1), {bits}, loadMasked, loadEach);
+    else
+      loadEach();
+  });
+  return bits;
+}
+
+Expr Matrix::load(Expr row, Expr column) const {
+  return bitcast(loadBits(row, column, simd.lanes), elementType).toF32();
+}
+
+void Matrix::store(Expr values, Expr row, Expr column) const {
+  Builder &b = width.builder();
+  Expr elements = values.to(elementType);
+  auto storeWhole = [&] { flat.store(elements, {row + column}); };
+  ifThen(isWhole(column, simd.lanes), {}, storeWhole, [&] {
+    Buffer lanes = Buffer::scratch(b, elementType, {simd.lanes});
+    lanes.store(elements, {0});
+    forLoop(b, 0, min(width - column, simd.lanes), 1, {}, [&](Expr lane) {
+      flat.store(lanes.load({lane}), {row + (column + lane) * stride});
+    });
+  });
+}
+
+void Matrix::prefetch(Expr row) const {
+  int64_t line = cacheLineBits / elementType.getIntOrFloatBitWidth();
+  forLoop(width.builder(), 0, width, line, {},
+          [&](Expr column) { flat.prefetch({row + column}); });
+}
+
+} // namespace attn::cpu

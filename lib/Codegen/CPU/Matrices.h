@@ -1,0 +1,51 @@
+// Vector access to the rows of Q, K, V and the output, whatever their strides,
+// width and element type. All the ragged ends of rows are handled here.
+
+#ifndef ATTN_CODEGEN_CPU_MATRICES_H
+#define ATTN_CODEGEN_CPU_MATRICES_H
+
+#include "lib/Codegen/CPU/Simd.h"
+#include "lib/Codegen/CPU/Vectors.h"
+#include "lib/Codegen/Common/Operands.h"
+
+namespace attn::cpu {
+
+/// A row is named by the offset of its first element. A `column` is a multiple
+/// of the vector's length, and less than `width`.
+class Matrix {
+public:
+  Matrix(const Strided &operand, const Simd &simd);
+
+  /// `count` elements as integers of their size, and zeros past the row's end.
+  Expr loadBits(Expr row, Expr column, int64_t count) const;
+  /// One register of elements as f32, and zeros past the row's end.
+  Expr load(Expr row, Expr column) const;
+  /// Stores those of the f32 `values` that lie before the row's end.
+  void store(Expr values, Expr row, Expr column) const;
+  void prefetch(Expr row) const;
+
+  /// Whether every row is a whole number of contiguous vectors.
+  Expr isRegular() const;
+
+  mlir::Type elementType;
+  Expr width;
+  Buffer flat;
+
+private:
+  /// Whether `count` elements from `column` on are one vector in memory.
+  Expr isWhole(Expr column, int64_t count) const;
+  /// Which of them exist.
+  Expr inside(Expr column, int64_t count) const;
+
+  Expr stride;
+  Simd simd;
+};
+
+/// Lane i of the result is `memory[offsetOf(i)]`. Scalar loads take any element
+/// type, and are no slower than the gather instructions of most CPUs.
+Expr gather(const Buffer &memory, int64_t lanes,
+            llvm::function_ref<Expr(int64_t)> offsetOf);
+
+} // namespace attn::cpu
+
+#endif // ATTN_CODEGEN_CPU_MATRICES_H

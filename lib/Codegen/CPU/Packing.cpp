@@ -1,0 +1,130 @@
+#include "lib/Codegen/CPU/Packing.h"
+
+using namespace mlir;
+
+namespace attn::cpu {
+namespace {
+
+bool usesPairs(const Task &task) {
+  return task.simd.hasBf16Dot && task.query.elementType.isBF16() &&
+         task.key.elementType.isBF16() && task.value.elementType.isBF16();
+}
+
+/// An odd number of cache lines, so that a walk down a column uses every set.
+Expr pitchFor(Expr words) {
+  constexpr int64_t line = 16;
+  return (ceilDiv(words, line) | 1) * line;
+}
+
+} // namespace
+
+PackedOperands::PackedOperands(const Task &task, int64_t block)
+    : format(usesPairs(task)), remainingScale(usesPairs(task) ? task.scale : 1),
+      depth(ceilDiv(task.key.width, format.elements())), task(task), b(task.b),
+      lanes(task.simd.lanes), block(block),
+      columns(roundUp(roundUp(task.value.width, block), lanes)) {
+  Type word = b.getF32Type();
+  int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
+  int64_t slots = llvm::alignTo(task.schedule.keyTile, block);
+  Expr paddedDepth = roundUp(depth, lanes);
+  queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
+  keys = Buffer::scratch(b, word, {slots, paddedDepth});
+  values =
+      Buffer::scratch(b, word, {slots / format.elements(), pitchFor(columns)});
+  outputs = Buffer::scratch(b, word, {groups, columns, lanes});
+  staging = Buffer::scratch(b, word, {lanes, max(paddedDepth, columns)});
+}
+
+Expr PackedOperands::loadWords(const Matrix &matrix, Expr row,
+                               Expr word) const {
+  if (format.elements() == 1)
+    return matrix.load(row, word);
+  return bitcast(matrix.loadBits(row, word * 2, lanes * 2), b.getF32Type());
+}
+
+void PackedOperands::packQueries(Expr group) const {
+  forLoop(b, 0, lanes, 1, {}, [&](Expr lane) {
+    Expr row = task.queryRow(group * lanes + lane);
+    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
+      Expr words = loadWords(task.query, row, word);
+      staging.store(format.elements() == 1 ? words * task.scale : words,
+                    {lane, word});
+    });
+  });
+  forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
+    transposeSquare(
+        lanes, [&](int64_t i) { return staging.load({i, word}, lanes); },
+        [&](int64_t i, Expr x) { queries.store(x, {group, word + i, 0}); });
+  });
+  forLoop(b, 0, columns, 1, {}, [&](Expr column) {
+    outputs.store(floatVector(b, lanes, 0), {group, column, 0});
+  });
+}
+
+void PackedOperands::packKeys(const Keys &tile) const {
+  // Copies of the last key fill the last block; they change no maximum.
+  forLoop(b, 0, roundUp(tile.count, block), 1, {}, [&](Expr slot) {
+    Expr row = task.operands.keyOffset(tile.at(slot));
+    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
+      keys.store(loadWords(task.key, row, word), {slot, word});
+    });
+  });
+}
+
+Expr PackedOperands::loadValueWords(const Keys &tile, ArrayRef<Expr> rows,
+                                    Expr slot, Expr column) const {
+  if (format.elements() == 1)
+    return task.value.load(rows[0], column);
+  auto loadHalves = [&](Expr row) {
+    return zeroExtend(task.value.loadBits(row, column, lanes), b.getI32Type());
+  };
+  Expr low = loadHalves(rows[0]), high = loadHalves(rows[1]) << 16;
+  Expr kept = select(slot + 1 < tile.count, i32Constant(b, -1), 0);
+  return bitcast(low | (high & kept), b.getF32Type());
+}
+
+Expr PackedOperands::packValues(const Keys &tile) const {
+  // The greatest magnitude, as an integer so that NaN counts.
+  int64_t bits = 32 / format.elements();
+  Type integer = b.getIntegerType(bits);
+  int64_t magnitude = llvm::maxIntN(bits), infinity = 0x7f800000 >> (32 - bits);
+  Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
+
+  forLoop(b, 0, tile.count, format.elements(), {greatest}, [&](Expr slot) {
+    Exprs rows;
+    for (int64_t i = 0; i < format.elements(); ++i)
+      rows.push_back(task.operands.valueOffset(tile.at(slot + i)));
+    Expr word = slot / format.elements();
+    forLoop(b, 0, task.value.width, lanes, {greatest}, [&](Expr column) {
+      Expr words = loadValueWords(tile, rows, slot, column);
+      values.store(words, {word, column});
+      greatest = max(greatest, bitcast(words, integer) & magnitude);
+    });
+    forLoop(b, roundUp(task.value.width, lanes), columns, lanes, {},
+            [&](Expr column) {
+              values.store(floatVector(b, lanes, 0), {word, column});
+            });
+  });
+  return allOf(greatest < infinity);
+}
+
+void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
+  Expr width = task.output.width;
+  forLoop(b, 0, width, lanes, {}, [&](Expr column) {
+    transposeSquare(
+        lanes,
+        [&](int64_t i) {
+          return outputs.load({group, column + i, 0}, lanes) * factors;
+        },
+        [&](int64_t i, Expr x) { staging.store(x, {i, column}); });
+  });
+  Expr first = group * lanes;
+  forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
+    Expr row = task.outputRow(first + lane);
+    forLoop(b, 0, width, lanes, {}, [&](Expr column) {
+      task.output.store(staging.load({lane, column}, lanes), row, column);
+    });
+  });
+}
+
+} // namespace attn::cpu

@@ -1,0 +1,58 @@
+// The copies of Q, K, V and the output that the `lanes` key loop works on.
+//
+// Copying a key tile costs a percent or two of its products. In return the
+// products see one element type, constant strides and no ragged edge.
+
+#ifndef ATTN_CODEGEN_CPU_PACKING_H
+#define ATTN_CODEGEN_CPU_PACKING_H
+
+#include "lib/Codegen/CPU/RegisterTile.h"
+#include "lib/Codegen/CPU/Task.h"
+
+namespace attn::cpu {
+
+/// A `group` is as many consecutive rows as a vector has lanes.
+class PackedOperands {
+public:
+  /// Slots of K, and columns of V and the output, are padded to a multiple of
+  /// `block`.
+  PackedOperands(const Task &task, int64_t block);
+
+  /// Transposes a group of Q, and clears its outputs.
+  void packQueries(Expr group) const;
+  void packKeys(const Keys &tile) const;
+  /// Returns whether every value is finite.
+  Expr packValues(const Keys &tile) const;
+  /// Transposes a group's outputs back, each row times its lane of `factors`.
+  void unpackOutputs(Expr group, Expr factors) const;
+
+  WordFormat format;
+  /// The part of the task's scale that Q could not take without rounding.
+  double remainingScale;
+  /// The words in a row of Q or K.
+  Expr depth;
+
+  Buffer queries; ///< [group][word][lane]
+  Buffer keys;    ///< [slot][word]
+  Buffer values;  ///< [word of slots][column]
+  Buffer outputs; ///< [group][column][lane]
+
+private:
+  /// One register of a row of Q or K.
+  Expr loadWords(const Matrix &matrix, Expr row, Expr word) const;
+  /// One register of V's rows for the word that starts at `slot`.
+  Expr loadValueWords(const Keys &tile, llvm::ArrayRef<Expr> rows, Expr slot,
+                      Expr column) const;
+
+  const Task &task;
+  Builder &b;
+  int64_t lanes, block;
+  /// V's width, with room for whole blocks and whole vectors.
+  Expr columns;
+  /// One group's rows on their way to or from a transposition.
+  Buffer staging;
+};
+
+} // namespace attn::cpu
+
+#endif // ATTN_CODEGEN_CPU_PACKING_H

@@ -1,0 +1,65 @@
+#include "lib/Codegen/CPU/Task.h"
+
+#include "lib/Codegen/CPU/Functions.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace attn::cpu {
+
+using std::numbers::log2e;
+
+Task::Task(Builder &b, PartialOp op, const Simd &simd)
+    : b(b), op(op), simd(simd), schedule(Schedule::from(op.getSchedule())),
+      operands(b, op), query(operands.query, simd), key(operands.key, simd),
+      value(operands.value, simd), output(operands.output, simd),
+      rows(operands.rows.toIndex()), hasScore(!op.getScore().empty()),
+      hasMask(!op.getMask().empty()),
+      scale(op.getScale().convertToDouble() * (hasScore ? 1 : log2e)) {}
+
+void Task::forEachKeyTile(function_ref<void(Keys, Keys)> body) const {
+  auto keysOf = [&](Expr step) {
+    KeyTile tile = inlineKeys(op, step);
+    return Keys{tile.begin, (tile.end - tile.begin).toIndex(),
+                hasMask ? !tile.unmasked : constant(b, b.getI1Type(), 0)};
+  };
+  Expr steps(b, op.getSteps());
+  forLoop(b, 0, steps, 1, {}, [&](Expr step) {
+    Keys keys = keysOf(step);
+    Keys next = keysOf(min(step + 1, steps - 1));
+    next.count = select(step + 1 < steps, next.count, 0);
+    body(keys, next);
+  });
+}
+
+Exprs Task::coordinatesOf(Expr row) const {
+  return operands.coordinatesOf(min(row.toI32(), operands.rows - 1));
+}
+
+Expr Task::queryRow(Expr row) const {
+  return operands.queryOffset(coordinatesOf(row));
+}
+
+Expr Task::outputRow(Expr row) const {
+  return operands.output.offsetOf(coordinatesOf(row));
+}
+
+Normalizer Task::normalizer(Type weightType) const {
+  return {.toLog2 = hasScore ? log2e : 1,
+          .power = [weightType, simd = simd](Expr x) {
+            return exp2OfNegative(x, weightType, simd);
+          }};
+}
+
+void Task::storeStatistics(Expr row, Expr highest, Expr sum) const {
+  if (!op.getRowMax())
+    return;
+  Exprs coordinates = coordinatesOf(row);
+  SmallVector<Term> indices(coordinates.begin(), coordinates.end());
+  Buffer({b, op.getRowMax()})
+      .store(normalizer(b.getF32Type()).toNatural(highest), indices);
+  Buffer({b, op.getRowSum()}).store(sum, indices);
+}
+
+} // namespace attn::cpu

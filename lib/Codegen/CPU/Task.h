@@ -1,0 +1,68 @@
+// What both key loops know about the attn.partial that they lower.
+
+#ifndef ATTN_CODEGEN_CPU_TASK_H
+#define ATTN_CODEGEN_CPU_TASK_H
+
+#include "lib/Codegen/CPU/Matrices.h"
+#include "lib/Codegen/Common/Normalizer.h"
+#include "lib/Codegen/Common/Regions.h"
+#include "lib/Codegen/Common/Schedule.h"
+
+namespace attn::cpu {
+
+/// One step of the key loop. A key's `slot` is its place within the tile.
+struct Keys {
+  /// The key in a slot; the last key fills any slots past the end.
+  Expr at(Expr slot) const { return begin + min(slot, count - 1).toI32(); }
+
+  /// i32
+  Expr begin;
+  /// index
+  Expr count;
+  /// i1: the mask has to run.
+  Expr masked;
+};
+
+struct Task {
+  Task(Builder &b, PartialOp op, const Simd &simd);
+
+  /// Runs `body` on each key tile and the one after it, which has no keys after
+  /// the last step.
+  void
+  forEachKeyTile(llvm::function_ref<void(Keys keys, Keys next)> body) const;
+
+  /// The coordinates of a row or a vector of rows. The last row fills any
+  /// places past the end, so that padding needs no mask.
+  Exprs coordinatesOf(Expr row) const;
+
+  /// The offsets of rows in `query` and `output`.
+  Expr queryRow(Expr row) const;
+  Expr outputRow(Expr row) const;
+
+  /// A normaliser for weights that are going to be rounded to `weightType`.
+  Normalizer normalizer(mlir::Type weightType) const;
+
+  /// Writes a row's scalar state, if the op asks for statistics.
+  void storeStatistics(Expr row, Expr highest, Expr sum) const;
+
+  Builder &b;
+  mutable PartialOp op;
+  Simd simd;
+  Schedule schedule;
+  Operands operands;
+  Matrix query, key, value, output;
+  /// index
+  Expr rows;
+  bool hasScore, hasMask;
+  /// What products of Q and K are multiplied by. Unless a score region needs
+  /// them in the graph's units, it takes them straight to powers of two.
+  double scale;
+};
+
+// The key loops. Each replaces nothing: it emits before the op.
+void emitLanesLoop(const Task &task);
+void emitDotsLoop(const Task &task);
+
+} // namespace attn::cpu
+
+#endif // ATTN_CODEGEN_CPU_TASK_H
