@@ -76,6 +76,44 @@ def LowerCpuPass : Pass<"attn-lower-cpu", "::mlir::ModuleOp"> {
 // The NVIDIA back end (internal)
 //===----------------------------------------------------------------------===//
 
+def AlignOperandsPass : Pass<"attn-align-operands", "::mlir::ModuleOp"> {
+  let summary = "Gives each attention operands whose rows are dense and aligned";
+  let description = [{
+    An operand that is so already, as nearly all are, is used in place. Any
+    other goes through a copy; which it is, is decided at each call.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::linalg::LinalgDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
+def LowerNVGPUPass : Pass<"attn-lower-nvgpu", "::mlir::ModuleOp"> {
+  let summary = "Turns parallel loops into kernels, and attn.partial into nvvm";
+  let dependentDialects = [
+    "::attn::AttnDialect", "::mlir::arith::ArithDialect",
+    "::mlir::gpu::GPUDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect",
+    "::mlir::NVVM::NVVMDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"
+  ];
+}
+
+def ExpandNVGPUPass : Pass<"attn-expand-nvgpu", "::mlir::ModuleOp"> {
+  let summary = "Expands wgmma, and math that would need libdevice, in kernels";
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect", "::mlir::vector::VectorDialect"
+  ];
+}
+
+def EmbedPtxPass : Pass<"attn-embed-ptx", "::mlir::ModuleOp"> {
+  let summary = "Replaces the kernels by their PTX, and launches by runtime calls";
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect"
+  ];
+}
+
 //===----------------------------------------------------------------------===//
 // Host code (internal)
 //===----------------------------------------------------------------------===//

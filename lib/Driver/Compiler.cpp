@@ -3,6 +3,7 @@
 #include "attn/Pipelines.h"
 #include "lib/Codegen/Common/Target.h"
 #include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Codegen/NVGPU/Ptx.h"
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/Header.h"
 #include "lib/Driver/HostCodegen.h"
@@ -24,6 +25,7 @@ struct Graph::State {
   Error describeEntries();
   Expected<std::string> print(Stage stage);
   Expected<std::string> compile(Format format, bool forJit);
+  Expected<std::string> compileKernels(Format format);
 
   PipelineOptions options;
   Target target;
@@ -135,6 +137,18 @@ Expected<std::string> Graph::State::compile(Format format, bool forJit) {
                              : llvm::CodeGenFileType::ObjectFile);
 }
 
+Expected<std::string> Graph::State::compileKernels(Format format) {
+  if (!target.gpu)
+    return llvm::createStringError(
+        "PTX and cubins are for GPUs; add a target such as --target=sm_80");
+  if (Error error = runStages(Stage::Fused, Stage::LLVM))
+    return error;
+  StringRef ptx = nvgpu::getEmbeddedPtx(*module);
+  if (format == Format::Cubin)
+    return nvgpu::assemble(ptx, *target.gpu);
+  return ptx.str();
+}
+
 Graph::Graph(std::unique_ptr<State> state) : state(std::move(state)) {}
 Graph::Graph(Graph &&) noexcept = default;
 Graph &Graph::operator=(Graph &&) noexcept = default;
@@ -172,6 +186,9 @@ Expected<std::string> Graph::emit(Format format) && {
   case Format::Assembly:
   case Format::Object:
     return state->compile(format, /*forJit=*/false);
+  case Format::Ptx:
+  case Format::Cubin:
+    return state->compileKernels(format);
   }
   llvm_unreachable("unknown format");
 }

@@ -50,6 +50,9 @@ enum class Format {
   LLVM,
   Assembly,
   Object,
+  /// For GPU targets.
+  Ptx,
+  Cubin,
 };
 
 /// A graph function compiled into this process. Calls may be concurrent.

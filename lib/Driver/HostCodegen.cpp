@@ -3,10 +3,8 @@
 
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/IR/InstIterator.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Transforms/IPO/Internalize.h"
 #include "llvm/Transforms/Utils/ModuleUtils.h"
@@ -86,29 +84,6 @@ static void setTargetAttributes(Module &module) {
   }
 }
 
-static void optimize(Module &module, TargetMachine &machine) {
-  // The emitters have chosen what to unroll and what to keep in vectors. The
-  // loop vectoriser is for the ops that did not fuse.
-  PipelineTuningOptions tuning;
-  tuning.LoopUnrolling = false;
-  tuning.LoopInterleaving = false;
-  tuning.SLPVectorization = false;
-  tuning.LoopVectorization = true;
-
-  LoopAnalysisManager loops;
-  FunctionAnalysisManager functions;
-  CGSCCAnalysisManager callGraph;
-  ModuleAnalysisManager modules;
-  PassBuilder builder(&machine, tuning);
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(callGraph);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, callGraph, modules);
-  builder.buildPerModuleDefaultPipeline(OptimizationLevel::O2)
-      .run(module, modules);
-}
-
 Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
                             const StringSet<> &exports) {
   module.setTargetTriple(machine.getTargetTriple());
@@ -121,16 +96,4 @@ Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
   });
   optimize(module, machine);
   return Error::success();
-}
-
-Expected<std::string> attn::emitMachineCode(Module &module,
-                                            TargetMachine &machine,
-                                            CodeGenFileType type) {
-  SmallString<0> bytes;
-  raw_svector_ostream stream(bytes);
-  legacy::PassManager passes;
-  if (machine.addPassesToEmitFile(passes, stream, nullptr, type))
-    return createStringError("LLVM cannot emit code for this machine");
-  passes.run(module);
-  return std::string(bytes);
 }

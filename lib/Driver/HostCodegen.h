@@ -2,6 +2,7 @@
 #ifndef ATTN_DRIVER_HOSTCODEGEN_H
 #define ATTN_DRIVER_HOSTCODEGEN_H
 
+#include "lib/Codegen/Common/MachineCode.h"
 #include "lib/Codegen/Common/Target.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/IR/Module.h"
@@ -18,10 +19,6 @@ createHostMachine(const Target &target);
 /// `exports`, and optimises the result.
 llvm::Error linkAndOptimize(llvm::Module &module, llvm::TargetMachine &machine,
                             const llvm::StringSet<> &exports);
-
-llvm::Expected<std::string> emitMachineCode(llvm::Module &module,
-                                            llvm::TargetMachine &machine,
-                                            llvm::CodeGenFileType type);
 
 } // namespace attn
 

@@ -4,4 +4,5 @@ add_attn_library(AttnPipelines
   LINKS
   AttnCodegenCPU
   AttnCodegenHost
+  AttnCodegenNVGPU
 )

@@ -5,6 +5,7 @@
 #include "attn/Passes.h"
 #include "mlir/Conversion/Passes.h"
 #include "mlir/Dialect/Affine/Transforms/Passes.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
@@ -31,6 +32,8 @@ static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
                                   .mtriple = options.mtriple}));
   pm.addPass(createBufferizePass());
   addCleanup(pm);
+  if (isGpu(options))
+    pm.addPass(createAlignOperandsPass());
 }
 
 // From here on nothing canonicalises: upstream would inline a parallel loop of
@@ -40,6 +43,8 @@ static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
     pm.addPass(createLowerCpuPass());
   pm.addPass(createDistributePass({.perElement = isGpu(options)}));
   pm.addPass(createFreeBuffersPass());
+  if (isGpu(options))
+    pm.addPass(createLowerNVGPUPass());
   pm.addPass(createCSEPass());
 }
 
@@ -58,8 +63,25 @@ static void addUpstreamConversions(OpPassManager &pm) {
   pm.addPass(createReconcileUnrealizedCastsPass());
 }
 
+static void addKernelConversions(OpPassManager &pm) {
+  pm.addPass(createExpandNVGPUPass());
+  OpPassManager &kernels = pm.nest<gpu::GPUModuleOp>();
+  kernels.addPass(affine::createAffineExpandIndexOpsPass());
+  kernels.addPass(createLowerAffinePass());
+  kernels.addPass(createSCFToControlFlowPass());
+  kernels.addPass(createConvertNVVMToLLVMPass());
+  // These come first, since the next would choose libdevice for their ops.
+  kernels.addPass(createConvertMathToLLVMPass());
+  kernels.addPass(createArithToLLVMConversionPass());
+  kernels.addPass(createConvertGpuOpsToNVVMOps());
+  kernels.addPass(createReconcileUnrealizedCastsPass());
+  pm.addPass(createEmbedPtxPass());
+}
+
 static void addLLVMStage(OpPassManager &pm, const PipelineOptions &options) {
-  if (!isGpu(options))
+  if (isGpu(options))
+    addKernelConversions(pm);
+  else
     pm.addPass(createOutlineTasksPass());
   pm.addPass(createLowerHostPass({.device = isGpu(options)}));
   pm.addPass(createWrapABIPass());

@@ -1,6 +1,6 @@
 # The runtime is never linked into the compiler. It is compiled to bitcode for
 # each supported host, and lib/Driver links that into the kernels.
-set(sources Call Cpu Descriptors Float16)
+set(sources Call Cpu Cuda Descriptors Float16)
 
 find_program(ATTN_CLANG clang HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
 find_program(ATTN_LLVM_LINK llvm-link HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
@@ -12,7 +12,8 @@ foreach(architecture x86_64 aarch64)
     add_custom_command(
       OUTPUT ${part}
       COMMAND ${ATTN_CLANG} --target=${architecture}-linux-gnu -std=c++20 -O2
-              -Wall -Wextra -ffreestanding -nostdlibinc -fno-exceptions -fno-rtti
+              -Wall -Wextra -Wno-missing-field-initializers
+              -ffreestanding -nostdlibinc -fno-exceptions -fno-rtti
               -fno-threadsafe-statics -fno-stack-protector -fno-ident -fPIC
               -fno-unroll-loops -fno-vectorize
               -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include

@@ -6,11 +6,24 @@
 #include <stdarg.h>
 #include <stddef.h>
 
+/// Zeros are an unlocked pthread_mutex_t, which is no larger than this.
+struct alignas(8) Mutex {
+  char opaque[64];
+};
+
+/// RTLD_NOW
+constexpr int kResolveNow = 2;
+
 extern "C" {
 void *aligned_alloc(size_t alignment, size_t bytes);
 void free(void *memory);
 int snprintf(char *buffer, size_t size, const char *format, ...);
 int vsnprintf(char *buffer, size_t size, const char *format, va_list values);
+int pthread_mutex_lock(Mutex *mutex);
+int pthread_mutex_unlock(Mutex *mutex);
+void *dlopen(const char *file, int flags);
+void *dlsym(void *library, const char *name);
+char *dlerror();
 
 // GCC's entry point, which LLVM's and Intel's OpenMP runtimes also export.
 void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,

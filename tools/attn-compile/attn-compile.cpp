@@ -29,10 +29,12 @@ struct Product {
 };
 
 constexpr Product kProducts[] = {
-    {"graph", "", Format::Graph},  {"fused", "", Format::Fused},
-    {"tiled", "", Format::Tiled},  {"vector", "", Format::Vector},
-    {"llvm", ".ll", Format::LLVM}, {"asm", ".s", Format::Assembly},
-    {"obj", ".o", Format::Object}, {"so", ".so", Format::Object},
+    {"graph", "", Format::Graph},       {"fused", "", Format::Fused},
+    {"tiled", "", Format::Tiled},       {"vector", "", Format::Vector},
+    {"llvm", ".ll", Format::LLVM},      {"asm", ".s", Format::Assembly},
+    {"obj", ".o", Format::Object},      {"so", ".so", Format::Object},
+    {"nvvm", "", Format::Vector},       {"ptx", ".ptx", Format::Ptx},
+    {"cubin", ".cubin", Format::Cubin},
 };
 
 struct Request {

@@ -1,5 +1,6 @@
 add_attn_library(AttnCodegenCommon
   Expr.cpp
+  MachineCode.cpp
   Normalizer.cpp
   Operands.cpp
   Regions.cpp

@@ -106,7 +106,8 @@ class Carried {
 public:
   Carried() = default;
   template <typename... Variables>
-    requires(!std::same_as<std::remove_const_t<Variables>, Carried> && ...)
+    requires(sizeof...(Variables) > 1 ||
+             !(std::same_as<std::remove_const_t<Variables>, Carried> || ...))
   Carried(Variables &...variables) {
     (add(variables), ...);
   }
@@ -119,6 +120,8 @@ private:
   void add(Variable &variable) {
     if constexpr (std::same_as<Variable, Expr>)
       slots.push_back(&variable);
+    else if constexpr (std::same_as<Variable, const Carried>)
+      llvm::append_range(slots, variable.slots);
     else if constexpr (requires { variable.carried(); })
       llvm::append_range(slots, variable.carried().slots);
     else

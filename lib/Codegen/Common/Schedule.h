@@ -15,6 +15,9 @@ struct Problem {
   bool hasScore = false, hasMask = false;
   /// The schedule is for calls with few queries.
   bool decode = false;
+  /// The highest rank of Q, K and V.
+  int64_t rank = 4;
+  bool paged = false;
 };
 
 /// The fields of a ScheduleAttr, to edit.

@@ -81,6 +81,18 @@ static Value castTo(ImplicitLocOpBuilder &b, Value value, Type type) {
   return UnrealizedConversionCastOp::create(b, type, value).getResult(0);
 }
 
+Value attn::createStackArray(ImplicitLocOpBuilder &b, ValueRange values) {
+  Type element = values.empty() ? b.getI8Type() : values.front().getType();
+  Value array =
+      createStackSlot(b, LLVM::LLVMArrayType::get(element, values.size()));
+  for (auto [i, value] : llvm::enumerate(values))
+    LLVM::StoreOp::create(
+        b, value,
+        LLVM::GEPOp::create(b, array.getType(), element, array,
+                            ArrayRef<LLVM::GEPArg>{static_cast<int32_t>(i)}));
+  return array;
+}
+
 Value attn::toLLVMValue(ImplicitLocOpBuilder &b, Value value) {
   return castTo(b, value, getLLVMType(value.getType()));
 }

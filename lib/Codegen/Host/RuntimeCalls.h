@@ -26,6 +26,10 @@ mlir::Value createString(mlir::ImplicitLocOpBuilder &b, llvm::StringRef text);
 /// A pointer to room for one `type` in the enclosing function's stack frame.
 mlir::Value createStackSlot(mlir::ImplicitLocOpBuilder &b, mlir::Type type);
 
+/// A pointer to a copy of `values`, which have one type, in that frame.
+mlir::Value createStackArray(mlir::ImplicitLocOpBuilder &b,
+                             mlir::ValueRange values);
+
 /// Converts between a value and its form in the LLVM dialect: index and i64,
 /// memref and descriptor.
 mlir::Value toLLVMValue(mlir::ImplicitLocOpBuilder &b, mlir::Value value);

@@ -1,4 +1,20 @@
 add_attn_library(AttnCodegenNVGPU
+  AlignOperands.cpp
+  EmbedPtx.cpp
+  ExpandNVGPU.cpp
+  Fragment.cpp
+  InlinePtx.cpp
+  Instructions.cpp
+  LowerNVGPU.cpp
+  MmaKeyLoop.cpp
+  Ptx.cpp
+  Resources.cpp
+  Ring.cpp
   Schedules.cpp
-  LINKS AttnCodegenCommon
+  TensorMaps.cpp
+  WarpRows.cpp
+  WgmmaConsumer.cpp
+  WgmmaKernel.cpp
+  WgmmaProducer.cpp
+  LINKS AttnCodegenCommon AttnCodegenHost
 )

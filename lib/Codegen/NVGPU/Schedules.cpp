@@ -1,12 +1,75 @@
-// The default schedules for NVIDIA chips.
+// The default schedules for NVIDIA chips. `tools/dev gpu-bundle` times rivals
+// to them; a winner becomes the default by editing one of these tables.
 
-#include "lib/Codegen/Common/Schedule.h"
+#include "lib/Codegen/NVGPU/Resources.h"
 
-attn::Schedule attn::chooseGpuSchedule(const Problem &problem, const Chip &) {
-  return {.keyLoop = KeyLoop::Mma,
-          .queryTile = problem.decode ? 16U : 128U,
-          .keyTile = 64,
-          .cacheMib = 32,
-          .warps = 4,
-          .stages = 2};
+using namespace mlir;
+using namespace attn::nvgpu;
+
+namespace attn {
+namespace {
+
+struct Row {
+  /// The row serves widths up to this, if the chip has the shared memory.
+  int64_t width;
+  unsigned queryTile, keyTile, warps, stages;
+};
+
+constexpr Row wgmmaRows[] = {
+    {64, 192, 128, 12, 2},
+    {128, 128, 128, 8, 2},
+    {192, 128, 96, 8, 2},
+    {256, 128, 80, 8, 2},
+};
+
+constexpr Row mmaRows[] = {
+    {64, 128, 64, 4, 2},
+    {128, 128, 64, 4, 1},
+    {256, 128, 64, 8, 1},
+    {256, 64, 32, 4, 1},
+};
+
+constexpr Row f32Rows[] = {
+    {128, 64, 32, 4, 2},
+    {128, 64, 32, 4, 1},
+    {256, 64, 16, 4, 1},
+};
+
+// One warp to a block: what matters is bytes in flight, from many small blocks.
+constexpr Row decodeRows[] = {
+    {128, 16, 32, 1, 2},
+    {256, 16, 16, 1, 2},
+};
+
+ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
+  if (loop == KeyLoop::Wgmma)
+    return wgmmaRows;
+  if (problem.decode)
+    return decodeRows;
+  if (problem.elementType.isF32())
+    return f32Rows;
+  return mmaRows;
 }
+
+} // namespace
+
+Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
+  bool useWgmma = chip.hasWgmma && !whyNotWgmma(problem);
+  Schedule schedule{.keyLoop = useWgmma ? KeyLoop::Wgmma : KeyLoop::Mma,
+                    .cacheMib = 32,
+                    .pingPong = useWgmma,
+                    .overlap = useWgmma,
+                    .persistent = useWgmma};
+  for (const Row &row : rowsFor(problem, schedule.keyLoop)) {
+    schedule.queryTile = row.queryTile;
+    schedule.keyTile = row.keyTile;
+    schedule.warps = row.warps;
+    schedule.stages = row.stages;
+    if (std::max(problem.keyWidth, problem.valueWidth) <= row.width &&
+        TileShape(problem, schedule).whyNotOn(chip).empty())
+      break;
+  }
+  return schedule;
+}
+
+} // namespace attn

@@ -1,0 +1,132 @@
+// Upstream lowers a kernel's math to calls into libdevice, which is part of the
+// CUDA Toolkit. PTX should need no toolkit, so those functions are expanded.
+
+#include "attn/Passes.h"
+#include "lib/Codegen/NVGPU/InlinePtx.h"
+#include "lib/Codegen/NVGPU/Instructions.h"
+#include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Dialect/MemRef/Transforms/Transforms.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace attn {
+#define GEN_PASS_DEF_EXPANDNVGPUPASS
+#include "attn/Passes.h.inc"
+
+namespace {
+
+Expr callIntrinsic(StringRef name, Expr operand) {
+  Builder &b = operand.builder();
+  return {b, LLVM::CallIntrinsicOp::create(b, operand.type(),
+                                           b.getStringAttr(name),
+                                           ValueRange(operand.value()))
+                 .getResult(0)};
+}
+
+/// e^x = 2^n · e^r with |r| ≤ ln 2 / 2, where 13 terms of the series suffice.
+Expr expF64(Expr x) {
+  constexpr double ln2Remainder = 2.3190468138462996e-17;
+  Builder &b = x.builder();
+  Expr bounded = select(x < -750, -750, select(x > 750, 750, x));
+  Expr n(b,
+         math::RoundEvenOp::create(b, (bounded * std::numbers::log2e).value()));
+  Expr r = fma(n, -ln2Remainder, fma(n, -std::numbers::ln2, bounded));
+  Expr series = x.like(1);
+  for (int term = 13; term > 0; --term)
+    series = fma(series, r * (1.0 / term), 1);
+  // In two steps, as 2^n itself may not be representable.
+  auto powerOfTwo = [&](Expr exponent) {
+    return nvgpu::bitcast((exponent.toI64() + 1023) << 52, x.type());
+  };
+  Expr half = (n * 0.5).toI32().to(x.type());
+  return series * powerOfTwo(half) * powerOfTwo(n - half);
+}
+
+/// Replaces a unary op by what `expand` returns, unless that is null.
+template <typename Op, Expr (*expand)(Op, Expr)>
+LogicalResult replaceUnary(Op op, PatternRewriter &rewriter) {
+  Builder b(op.getLoc(), rewriter);
+  Value result = expand(op, {b, op.getOperand()});
+  if (!result)
+    return failure();
+  rewriter.replaceOp(op, result);
+  return success();
+}
+
+Expr expandExp(math::ExpOp, Expr x) {
+  if (x.type().isF64())
+    return expF64(x);
+  return exp2(x.toF32() * std::numbers::log2e).to(x.type());
+}
+
+Expr expandExp2(math::Exp2Op, Expr x) {
+  if (x.type().isF64())
+    return expF64(x * std::numbers::ln2);
+  return callIntrinsic("llvm.nvvm.ex2.approx.ftz", x.toF32()).to(x.type());
+}
+
+/// tanh.approx is as exact as a 16-bit type.
+Expr expandFastTanh(math::TanhOp op, Expr x) {
+  if (!x.type().isF32() ||
+      !bitEnumContainsAll(op.getFastmath(), arith::FastMathFlags::afn))
+    return {};
+  Builder &b = x.builder();
+  return {b, LLVM::TanhOp::create(b, x.value(), LLVM::FastmathFlags::afn)};
+}
+
+bool isOneInstruction(Operation *op) {
+  return isa<math::AbsFOp, math::AbsIOp, math::CeilOp, math::CopySignOp,
+             math::CountLeadingZerosOp, math::CountTrailingZerosOp,
+             math::CtPopOp, math::FloorOp, math::FmaOp, math::IsFiniteOp,
+             math::IsNaNOp, math::RoundEvenOp, math::RoundOp, math::RsqrtOp,
+             math::SqrtOp, math::TruncOp>(op);
+}
+
+RewritePatternSet expansions(MLIRContext *context) {
+  RewritePatternSet patterns(context);
+  nvgpu::populateInlinePtxPatterns(patterns);
+  constexpr int beforeUpstream = 2;
+  patterns.add(replaceUnary<math::ExpOp, expandExp>, beforeUpstream);
+  patterns.add(replaceUnary<math::Exp2Op, expandExp2>, beforeUpstream);
+  patterns.add(replaceUnary<math::TanhOp, expandFastTanh>, beforeUpstream);
+
+  auto isApproximated = [](StringRef name) {
+    return !llvm::is_contained({"math.exp", "math.exp2", "math.rsqrt"}, name);
+  };
+  populateMathF32ExpansionPatterns(patterns, isApproximated);
+  populateMathPolynomialApproximationPatterns(patterns, isApproximated);
+  math::populateExpansionPatterns(patterns,
+                                  {"powf", "fpowi", "tan", "sinh", "cosh",
+                                   "asinh", "acosh", "atanh", "clampf"});
+  arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+  memref::populateExpandStridedMetadataPatterns(patterns);
+  return patterns;
+}
+
+struct ExpandNVGPU : impl::ExpandNVGPUPassBase<ExpandNVGPU> {
+  void runOnOperation() override {
+    for (auto kernels : getOperation().getOps<gpu::GPUModuleOp>()) {
+      (void)applyPatternsGreedily(kernels, expansions(&getContext()));
+      WalkResult result = kernels.walk([](Operation *op) -> WalkResult {
+        if (!isa<math::MathDialect>(op->getDialect()) || isOneInstruction(op))
+          return WalkResult::advance();
+        return emitError(op->getLoc())
+               << op->getName() << " on " << op->getOperand(0).getType()
+               << " is not supported on a GPU";
+      });
+      if (result.wasInterrupted())
+        return signalPassFailure();
+    }
+  }
+};
+
+} // namespace
+} // namespace attn

@@ -1,0 +1,293 @@
+// Turns each parallel loop into a kernel and its launch. A task that holds an
+// attn.partial takes a block; any other takes a thread.
+
+#include "attn/Passes.h"
+#include "lib/Codegen/Host/RuntimeCalls.h"
+#include "lib/Codegen/NVGPU/Instructions.h"
+#include "lib/Codegen/NVGPU/KeyLoops.h"
+#include "lib/Codegen/NVGPU/Resources.h"
+#include "mlir/Analysis/SliceAnalysis.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/GPU/Utils/GPUUtils.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace attn::nvgpu;
+
+namespace attn {
+#define GEN_PASS_DEF_LOWERNVGPUPASS
+#include "attn/Passes.h.inc"
+
+namespace {
+
+constexpr int threadsForElements = 256;
+
+bool holdsPartial(Operation &op) {
+  return op.walk([](PartialOp) { return WalkResult::interrupt(); })
+      .wasInterrupted();
+}
+
+/// Copies the body of one parallel loop into a kernel.
+class TaskBody {
+public:
+  TaskBody(Builder &b, scf::ForallOp loop) : b(b), loop(loop) {}
+
+  /// Emits one task. `lower` is called in place of its attn.partial, and may
+  /// assign to `variables`.
+  void emit(Expr task, const Carried &variables = {},
+            function_ref<void(PartialOp)> lower = nullptr) {
+    IRMapping mapping;
+    mapping.map(loop.getInductionVar(0), task.toIndex().value());
+    emitBlock(*loop.getBody(), mapping, variables, lower);
+  }
+
+private:
+  void emitBlock(Block &block, IRMapping &mapping, const Carried &variables,
+                 function_ref<void(PartialOp)> lower) {
+    for (Operation &op : block.without_terminator()) {
+      if (!holdsPartial(op)) {
+        b.clone(op, mapping);
+      } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
+        ifThen(
+            {b, mapping.lookupOrDefault(branch.getCondition())}, variables,
+            [&] { emitBlock(*branch.thenBlock(), mapping, variables, lower); });
+      } else {
+        Operation *copy = b.clone(op, mapping);
+        lower(cast<PartialOp>(copy));
+        copy->erase();
+      }
+    }
+  }
+
+  Builder &b;
+  scf::ForallOp loop;
+};
+
+/// Lets the arithmetic on a score use the chip's fast instructions. What does
+/// not depend on the score, such as the index of a bucket, stays exact.
+void relaxScoreArithmetic(PartialOp op) {
+  if (op.getScore().empty())
+    return;
+  using Flags = arith::FastMathFlags;
+  bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
+  SetVector<Operation *> users;
+  getForwardSlice(op.getScore().getArgument(0), &users);
+  for (Operation *user : users) {
+    Flags flags = Flags::contract;
+    if (isa<arith::MulFOp, arith::DivFOp>(user))
+      flags = flags | Flags::arcp;
+    if (!isF32)
+      flags = flags | Flags::afn;
+    if (auto fast = dyn_cast<arith::ArithFastMathInterface>(user))
+      user->setAttr(fast.getFastMathAttrName(),
+                    arith::FastMathFlagsAttr::get(op.getContext(), flags));
+  }
+}
+
+LogicalResult checkPartial(PartialOp op, scf::ForallOp loop, const Chip &chip) {
+  for (Operation *at = op->getParentOp(); at != loop; at = at->getParentOp())
+    if (auto branch = dyn_cast<scf::IfOp>(at); !branch || branch.elseBlock())
+      return op.emitOpError("may only stand in an scf.if without else");
+  for (Value operand :
+       {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()})
+    if (!cast<MemRefType>(operand.getType()).isLastDimUnitStride() ||
+        loop.getRegion().isAncestor(operand.getParentRegion()))
+      return op.emitOpError(
+          "needs the operands that attn-align-operands gives");
+  std::string obstacle = TileShape(op).whyNotOn(chip);
+  if (!obstacle.empty())
+    return emitError(op.getLoc())
+           << "the schedule " << op.getSchedule() << " cannot run on "
+           << chip.name << ": " << obstacle;
+  return success();
+}
+
+class KernelBuilder {
+public:
+  explicit KernelBuilder(scf::ForallOp loop)
+      : b(loop.getLoc(), loop), loop(loop), body(b, loop),
+        tasks(b, getValueOrCreateConstantIndexOp(
+                     b, b.getLoc(), loop.getMixedUpperBound().front())) {}
+
+  void emitElementwise();
+  void emitAttention(PartialOp op);
+  /// Moves the kernel into `kernels`, and erases the loop.
+  void outline(SymbolTable &kernels, const Twine &name);
+
+private:
+  void beginLaunch(Expr blocks, int threads, int sharedBytes);
+  Expr block() { return {b, launch.getBlockIds().x}; }
+  void emitHopper(PartialOp op, const TileShape &shape);
+
+  Builder b;
+  scf::ForallOp loop;
+  TaskBody body;
+  Expr tasks;
+  gpu::LaunchOp launch;
+  bool redistributesRegisters = false;
+};
+
+void KernelBuilder::beginLaunch(Expr blocks, int threads, int sharedBytes) {
+  Value one = indexConstant(b, 1);
+  Value blockSize = indexConstant(b, threads);
+  launch = gpu::LaunchOp::create(b, blocks, one, one, blockSize, one, one,
+                                 i32Constant(b, sharedBytes));
+  b.setInsertionPointToStart(&launch.getBody().front());
+  b.setInsertionPoint(gpu::TerminatorOp::create(b));
+}
+
+void KernelBuilder::emitElementwise() {
+  beginLaunch(ceilDiv(tasks, threadsForElements), threadsForElements, 0);
+  Expr task = block() * threadsForElements + threadIndex(b).toIndex();
+  ifThen(task < tasks, {}, [&] { body.emit(task); });
+}
+
+void KernelBuilder::emitAttention(PartialOp op) {
+  relaxScoreArithmetic(op);
+  TileShape shape(op);
+  if (shape.schedule.keyLoop == KeyLoop::Wgmma) {
+    emitHopper(op, shape);
+    return;
+  }
+  beginLaunch(tasks, shape.threads(), shape.sharedBytes());
+  body.emit(block(), {}, [&](PartialOp copy) { emitMmaKeyLoop(b, copy); });
+}
+
+void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
+  redistributesRegisters = true;
+  TensorMaps maps = emitTensorMaps(b, op);
+  Expr blocks = tasks;
+  if (shape.schedule.persistent) {
+    Expr multiprocessors(
+        b, callRuntime(b, "attn_rt_multiprocessors", b.getI32Type(), {}));
+    blocks = min(tasks, multiprocessors.toIndex());
+  }
+  beginLaunch(blocks, shape.threads(), shape.sharedBytes());
+
+  emitWgmmaKernel(b, op, maps, [&](const Carried &variables, auto lower) {
+    if (!shape.schedule.persistent)
+      return body.emit(block(), variables, lower);
+    // Tasks come longest first. Dealing them out there and back again gives
+    // each block nearly the same work, with no counter to reset between calls.
+    Expr count = tasks.toI32(), stride = blocks.toI32(), seat = block().toI32();
+    forLoop(b, 0, count, stride, {variables, seat}, [&](Expr first) {
+      Expr task = first + seat;
+      ifThen(task < count, variables,
+             [&] { body.emit(task, variables, lower); });
+      seat = stride - 1 - seat;
+    });
+  });
+}
+
+void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
+  loop.erase();
+  (void)sinkOperationsIntoLaunchOp(launch, [](Operation *op) {
+    return op->hasTrait<OpTrait::ConstantLike>();
+  });
+  SmallVector<Value> operands;
+  gpu::GPUFuncOp kernel = outlineKernelFunc(launch, name.str(), operands);
+  kernels.insert(kernel);
+
+  // Without this, ptxas ignores setmaxnreg.
+  if (redistributesRegisters)
+    kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                    b.getI32IntegerAttr(1));
+  for (auto [i, operand] : llvm::enumerate(operands)) {
+    if (!isa<LLVM::LLVMPointerType>(operand.getType()))
+      continue;
+    kernel.setArgAttr(i, LLVM::LLVMDialect::getByValAttrName(),
+                      TypeAttr::get(tensorMapType(b.getContext())));
+    kernel.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
+                      b.getI64IntegerAttr(64));
+    kernel.setArgAttr(i, NVVM::NVVMDialect::getGridConstantAttrName(),
+                      b.getUnitAttr());
+  }
+
+  b.setInsertionPoint(launch);
+  gpu::LaunchFuncOp::create(b, kernel, launch.getGridSizeOperandValues(),
+                            launch.getBlockSizeOperandValues(),
+                            launch.getDynamicSharedMemorySize(), operands);
+  launch.erase();
+}
+
+gpu::GPUModuleOp createKernelModule(ModuleOp module, SymbolTable &symbols) {
+  Builder b(module.getLoc(), module.getContext());
+  module->setAttr(gpu::GPUDialect::getContainerModuleAttrName(),
+                  b.getUnitAttr());
+  auto kernels = gpu::GPUModuleOp::create(b, "attn.kernels");
+  symbols.insert(kernels);
+  b.setInsertionPointToStart(kernels.getBody());
+  constexpr int swizzleAlignment =
+      SwizzledLayout::period * SwizzledLayout::panelBytes;
+  LLVM::GlobalOp::create(b, LLVM::LLVMArrayType::get(b.getI8Type(), 0),
+                         /*isConstant=*/false, LLVM::Linkage::External,
+                         sharedMemoryName, /*value=*/Attribute(),
+                         swizzleAlignment,
+                         static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
+  return kernels;
+}
+
+/// PTX takes fewer characters in a name than MLIR does.
+std::string kernelPrefix(func::FuncOp function) {
+  std::string prefix = "attn_";
+  for (char c : function.getName())
+    prefix += llvm::isAlnum(c) ? c : '_';
+  return prefix;
+}
+
+LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
+                        SymbolTable &kernels) {
+  SmallVector<PartialOp> partials;
+  loop.walk([&](PartialOp op) { partials.push_back(op); });
+  if (loop.getRank() != 1 || !loop.isNormalized() ||
+      loop.getNumResults() != 0 || partials.size() > 1)
+    return loop.emitOpError("is not a loop of tasks as attn-tile writes them");
+  if (!partials.empty() && failed(checkPartial(partials.front(), loop, chip)))
+    return failure();
+
+  std::string prefix = kernelPrefix(loop->getParentOfType<func::FuncOp>());
+  StringRef kind = "elements";
+  KernelBuilder kernel(loop);
+  if (partials.empty()) {
+    kernel.emitElementwise();
+  } else {
+    kind = stringifyKeyLoop(partials.front().getSchedule().getKeyLoop());
+    kernel.emitAttention(partials.front());
+  }
+  kernel.outline(kernels, prefix + "_" + kind);
+  return success();
+}
+
+struct LowerNVGPU : impl::LowerNVGPUPassBase<LowerNVGPU> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Target> target = Target::of(module);
+    if (failed(target))
+      return signalPassFailure();
+    if (!target->gpu) {
+      emitError(module.getLoc(), "the target is no GPU; see attn-set-target");
+      return signalPassFailure();
+    }
+
+    SmallVector<scf::ForallOp> loops;
+    for (auto function : module.getOps<func::FuncOp>())
+      function.walk<WalkOrder::PreOrder>([&](scf::ForallOp loop) {
+        loops.push_back(loop);
+        return WalkResult::skip();
+      });
+    SymbolTable symbols(module);
+    SymbolTable kernels(createKernelModule(module, symbols));
+    for (scf::ForallOp loop : loops)
+      if (failed(lowerLoop(loop, *target->gpu, kernels)))
+        return signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace attn

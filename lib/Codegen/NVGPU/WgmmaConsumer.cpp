@@ -1,0 +1,261 @@
+// The key loop of a Hopper warpgroup. wgmma is asynchronous, so the aim is to
+// keep the tensor cores busy while softmax runs: with this warpgroup's previous
+// product (`overlap`), and with the other warpgroups' products (`ping_pong`).
+
+#include "lib/Codegen/NVGPU/Instructions.h"
+#include "lib/Codegen/NVGPU/WarpRows.h"
+#include "lib/Codegen/NVGPU/WgmmaRoles.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+namespace {
+
+/// Names a tile in shared memory to wgmma.
+class Descriptor {
+public:
+  Descriptor(Expr offset, SwizzledLayout layout) {
+    Builder &b = offset.builder();
+    Expr address(b, LLVM::PtrToIntOp::create(b, b.getI32Type(),
+                                             sharedPointer(offset).value()));
+    low = (address >> 4) + (layout.panelSize() >> 4 << 16);
+  }
+
+  /// The descriptor of the part that starts `bytes` into the tile.
+  Value at(int bytes) const {
+    constexpr int64_t groupOfRows =
+        int64_t{SwizzledLayout::period} * SwizzledLayout::panelBytes;
+    constexpr int64_t swizzle128 = int64_t{1} << 62;
+    Builder &b = low.builder();
+    Expr wide(b, arith::ExtUIOp::create(b, b.getI64Type(),
+                                        (low + (bytes >> 4)).value()));
+    return wide | (swizzle128 | groupOfRows >> 4 << 32);
+  }
+
+private:
+  /// The address and the distance between panels, both in units of 16 bytes.
+  Expr low;
+};
+
+/// Lets the warpgroups issue their products in turn, with one named barrier
+/// each. Left alone they fall into step, and all wait for the same unit.
+class Turns {
+public:
+  Turns(const TileShape &shape, Expr group)
+      : group(group), groups(shape.warps / 4),
+        enabled(shape.schedule.pingPong) {}
+
+  void open() const {
+    ifThen(equal(group, groups - 1), {}, [&] { pass(); });
+  }
+  void close() const {
+    ifThen(equal(group, 0), {}, [&] { take(); });
+  }
+  void take() const {
+    if (enabled)
+      NVVM::BarrierOp::create(group.builder(), Type(), group + 1, pair(), {},
+                              {});
+  }
+  void pass() const {
+    if (enabled)
+      NVVM::BarrierArriveOp::create(
+          group.builder(), select(equal(group, groups - 1), 1, group + 2),
+          pair());
+  }
+
+private:
+  Value pair() const { return group.like(2 * warpgroupSize); }
+
+  Expr group;
+  int groups;
+  bool enabled;
+};
+
+class Consumer {
+public:
+  Consumer(Builder &b, const TileShape &shape, Rings rings, Expr warp)
+      : turns(shape, warp / 4), b(b), shape(shape), rings(rings),
+        type(shape.problem.elementType), warp(warp),
+        lane(threadIndex(b) % warpSize) {}
+
+  void emitTask(PartialOp op);
+  Carried carried() { return {rings}; }
+
+  Turns turns;
+
+private:
+  void emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps);
+  void emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps);
+
+  void receiveQueries();
+  Fragment startScores(Expr step);
+  void finishScores(Fragment &scores, Expr step, int pending);
+  void startOutput(Fragment &output, ArrayRef<Expr> weights, Expr step);
+  void finishOutput(Fragment &output, Expr step);
+  void wait(Fragment &result, int pending);
+  void release(const Ring &ring, Expr tile);
+  void releaseQueries();
+
+  Builder &b;
+  const TileShape &shape;
+  Rings rings;
+  Type type;
+  Expr warp, lane;
+  /// By key step. Empty if wgmma reads Q from shared memory.
+  SmallVector<Exprs> heldQueries;
+};
+
+} // namespace
+
+void Consumer::emitTask(PartialOp op) {
+  Operands operands(b, op);
+  WarpRows rows(op, operands, warp * 16, 16, lane);
+  Expr steps = Expr(b, op.getSteps()).toI32();
+  ifThen(steps > 0, {rows, rings}, [&] {
+    receiveQueries();
+    if (shape.schedule.overlap)
+      emitOverlappedLoop(op, rows, steps);
+    else
+      emitPlainLoop(op, rows, steps);
+    rings.endTask(steps);
+  });
+  rows.finish();
+}
+
+void Consumer::emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps) {
+  forLoop(b, 0, steps, 1, rows, [&](Expr step) {
+    turns.take();
+    Fragment scores = startScores(step);
+    turns.pass();
+    finishScores(scores, step, /*pending=*/0);
+    rows.output.scaleRows(rows.softmax(scores, inlineKeys(op, step)));
+    startOutput(rows.output, scores.pack(type), step);
+    finishOutput(rows.output, step);
+  });
+  releaseQueries();
+}
+
+/// Each round starts this tile's scores and the previous tile's output, and
+/// runs softmax on the first while the second is still in flight.
+void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
+  Expr zero = steps.like(0);
+  Fragment first = startScores(zero);
+  finishScores(first, zero, /*pending=*/0);
+  rows.softmax(first, inlineKeys(op, zero));
+  Exprs weights = first.pack(type);
+
+  forLoop(b, 1, steps, 1, {rows, weights}, [&](Expr step) {
+    turns.take();
+    Fragment scores = startScores(step);
+    startOutput(rows.output, weights, step - 1);
+    turns.pass();
+
+    finishScores(scores, step, /*pending=*/1);
+    Rows factors = rows.softmax(scores, inlineKeys(op, step));
+
+    finishOutput(rows.output, step - 1);
+    llvm::copy(scores.pack(type), weights.begin());
+    rows.output.scaleRows(factors);
+  });
+
+  releaseQueries();
+  startOutput(rows.output, weights, steps - 1);
+  finishOutput(rows.output, steps - 1);
+}
+
+void Consumer::receiveQueries() {
+  rings.queries.waitUntilFull(rings.queryTile);
+
+  // In registers, Q costs no shared-memory bandwidth and frees its stage early.
+  constexpr int otherRegisters = 44;
+  int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
+               shape.paddedValueWidth() / 2 + otherRegisters;
+  heldQueries.clear();
+  if (needed > consumerRegisters(shape) || getenv("X_NOHOLD"))
+    return;
+  Position<Expr> chunk = rowsFirstChunk(lane);
+  chunk.row = chunk.row + warp * 16;
+  for (int k = 0; k < shape.keySteps(); ++k)
+    heldQueries.push_back(loadMatrices(
+        sharedPointer(shape.queries().offsetOf(chunk, {0, 2 * k}))));
+}
+
+void Consumer::releaseQueries() { release(rings.queries, rings.queryTile); }
+
+Fragment Consumer::startScores(Expr step) {
+  Expr tile = rings.firstKeyTile + step;
+  Descriptor queries(warp / 4 * (64 * SwizzledLayout::panelBytes),
+                     shape.queries());
+  Descriptor keys(rings.keys.offsetOf(tile), shape.keys());
+  auto startOf = [](SwizzledLayout layout, int k) {
+    return layout.offsetOf<int>({0, 0}, {0, 2 * k});
+  };
+
+  rings.keys.waitUntilFull(tile);
+  NVVM::WgmmaFenceAlignedOp::create(b);
+  Fragment scores(b, 16, shape.keyTile);
+  SmallVector<Type> types(scores.registers.size(), b.getF32Type());
+  ValueRange sum;
+  for (int k = 0; k < shape.keySteps(); ++k) {
+    SmallVector<Value> lhs =
+        heldQueries.empty()
+            ? SmallVector<Value>{queries.at(startOf(shape.queries(), k))}
+            : unwrap(heldQueries[k]);
+    sum = WgmmaOp::create(b, types, lhs, keys.at(startOf(shape.keys(), k)), sum,
+                          type, /*rhs_rows_are_k=*/false)
+              .getResults();
+  }
+  NVVM::WgmmaGroupSyncAlignedOp::create(b);
+  scores.carried().rebind(sum);
+  return scores;
+}
+
+void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
+                           Expr step) {
+  Expr tile = rings.firstKeyTile + step;
+  Descriptor values(rings.values.offsetOf(tile), shape.values());
+
+  rings.values.waitUntilFull(tile);
+  NVVM::WgmmaFenceAlignedOp::create(b);
+  for (int key = 0; key < shape.keyTile; key += 16) {
+    SmallVector<Value> sum = unwrap(output.registers);
+    auto product = WgmmaOp::create(
+        b, ValueRange(sum).getTypes(), unwrap(weights.slice(key / 4, 4)),
+        values.at(key * SwizzledLayout::panelBytes), sum, type,
+        /*rhs_rows_are_k=*/true);
+    output.carried().rebind(product.getResults());
+  }
+  NVVM::WgmmaGroupSyncAlignedOp::create(b);
+}
+
+void Consumer::finishScores(Fragment &scores, Expr step, int pending) {
+  wait(scores, pending);
+  release(rings.keys, rings.firstKeyTile + step);
+}
+
+void Consumer::finishOutput(Fragment &output, Expr step) {
+  wait(output, /*pending=*/0);
+  release(rings.values, rings.firstKeyTile + step);
+}
+
+void Consumer::wait(Fragment &result, int pending) {
+  SmallVector<Value> inFlight = unwrap(result.registers);
+  result.carried().rebind(
+      WgmmaWaitOp::create(b, ValueRange(inFlight).getTypes(), inFlight, pending)
+          .getResults());
+}
+
+void Consumer::release(const Ring &ring, Expr tile) {
+  ifThen(equal(lane, 0), {}, [&] { ring.empty(tile).arrive(); });
+}
+
+void emitConsumer(Builder &b, const TileShape &shape, Rings rings, Expr warp,
+                  TaskEmitter forEachTask) {
+  Consumer consumer(b, shape, rings, warp);
+  consumer.turns.open();
+  forEachTask(consumer, [&](PartialOp op) { consumer.emitTask(op); });
+  consumer.turns.close();
+}
+
+} // namespace attn::nvgpu

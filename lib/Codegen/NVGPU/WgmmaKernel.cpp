@@ -1,0 +1,63 @@
+// The frame of a Hopper kernel: barriers, then the split into roles.
+
+#include "lib/Codegen/NVGPU/Instructions.h"
+#include "lib/Codegen/NVGPU/WgmmaRoles.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+
+Rings::Rings(Builder &b, const TileShape &shape)
+    : queries{0, shape.barriersOffset(), shape.queries().size(), 1},
+      keys{shape.keysOffset(), queries.barriersEnd(), shape.keys().size(),
+           shape.stages},
+      values{shape.valuesOffset(), keys.barriersEnd(), shape.values().size(),
+             shape.stages},
+      producerBarrier(values.barriersEnd()), queryTile(i32Constant(b, 0)),
+      firstKeyTile(queryTile) {}
+
+void Rings::endTask(Expr steps) {
+  queryTile = queryTile + 1;
+  firstKeyTile = firstKeyTile + steps;
+}
+
+// A multiprocessor has 512 registers for each thread of a warpgroup. The
+// producer needs few, and gives the rest to the consumers.
+static int producerRegisters(const TileShape &shape) {
+  return shape.warps == 8 ? 24 : 32;
+}
+int consumerRegisters(const TileShape &shape) {
+  return shape.warps == 8 ? 240 : 160;
+}
+
+void emitWgmmaKernel(Builder &b, PartialOp op, const TensorMaps &maps,
+                     TaskEmitter forEachTask) {
+  TileShape shape(op);
+  Rings rings(b, shape);
+  Expr thread = threadIndex(b);
+  ifThen(equal(thread, 0), {}, [&] {
+    for (const Ring &ring : {rings.queries, rings.keys, rings.values})
+      ring.init(b, shape.warps);
+    MBarrier(i32Constant(b, rings.producerBarrier)).init(1);
+    NVVM::FenceMbarrierInitOp::create(b);
+  });
+  syncBlock(b);
+
+  Expr warp = uniform(thread / warpSize);
+  ifThen(
+      warp < 4, {},
+      [&] {
+        NVVM::SetMaxRegisterOp::create(b, producerRegisters(shape),
+                                       NVVM::SetMaxRegisterAction::decrease);
+        ifThen(equal(warp, 0), {},
+               [&] { emitProducer(b, rings, maps, forEachTask); });
+      },
+      [&] {
+        NVVM::SetMaxRegisterOp::create(b, consumerRegisters(shape),
+                                       NVVM::SetMaxRegisterAction::increase);
+        emitConsumer(b, shape, rings, warp - 4, forEachTask);
+      });
+}
+
+} // namespace attn::nvgpu
