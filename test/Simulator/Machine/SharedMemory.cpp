@@ -101,5 +101,7 @@ std::byte *SharedMemory::write(uint64_t address, unsigned size, Access access,
     history.write = access;
     history.reads.clear();
   }
+  if (size == chunkSize)
+    chunks[(address - sharedBase) / chunkSize].resize(1);
   return &bytes[address - sharedBase];
 }

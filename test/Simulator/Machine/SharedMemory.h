@@ -38,7 +38,8 @@ private:
     Access write;
     std::vector<Access> reads;
   };
-  /// A chunk is split evenly, as finely as its narrowest access has needed.
+  /// A chunk is split evenly, as finely as accesses have needed since it was
+  /// last written whole.
   using Chunk = std::vector<History>;
 
   std::span<History> histories(uint64_t address, unsigned size);
