@@ -11,7 +11,7 @@ static Action decodeBarrier(Statement &s) {
   if (s.take("warp")) {
     s.require({"sync"});
     s.setCollective(s.scalar());
-    return [](Warp &) {};
+    return [](Warp &warp) { warp.synchronizeLanes(); };
   }
   s.ignore({"cta", "aligned"});
   s.setCollective();
@@ -51,15 +51,19 @@ static Action decodeArrive(Statement &s, Space space) {
   Address address = s.address(space);
   Operand value =
       expectsBytes || s.hasArgument() ? s.scalar() : Operand::immediate(1);
-  Action arrive = onMBarrier(
-      address, value, [=](Warp &warp, MBarrier &mbarrier, uint32_t number) {
-        if (expectsBytes)
-          mbarrier.expectBytes(number);
-        mbarrier.arrive(expectsBytes ? 1 : number, warp.clock);
-      });
   return [=](Warp &warp) {
-    arrive(warp);
-    warp.tick();
+    Lanes<uint64_t> addresses = mbarrierAddresses(warp, address);
+    Lanes<uint32_t> values = warp.read32(value);
+    Lanes<MBarrier *> mbarriers{};
+    forEachLane(warp.active, [&](unsigned lane) {
+      mbarriers[lane] = &warp.block.findMBarrier(warp, addresses[lane]);
+    });
+    Clock released = warp.release();
+    forEachLane(warp.active, [&](unsigned lane) {
+      if (expectsBytes)
+        mbarriers[lane]->expectBytes(values[lane]);
+      mbarriers[lane]->arrive(expectsBytes ? 1 : values[lane], released);
+    });
   };
 }
 

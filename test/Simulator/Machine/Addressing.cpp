@@ -69,10 +69,12 @@ std::byte *sim::locate(Warp &warp, const Request &request, unsigned lane,
   uint64_t address = request.addresses[lane];
   unsigned size = request.size;
   Block &block = warp.block;
-  if (request.space == Space::Shared)
-    return direction == Direction::Read
-               ? block.shared.read(address, size, warp.access(), warp.clock)
-               : block.shared.write(address, size, warp.access(), warp.clock);
+  if (request.space == Space::Shared) {
+    if (direction == Direction::Read)
+      return block.shared.read(address, size, warp.access(), warp.clock);
+    warp.noteSharedStore();
+    return block.shared.write(address, size, warp.access(), warp.clock);
+  }
 
   checkAlignment(address, size);
   if (request.space == Space::Global)

@@ -101,8 +101,7 @@ void Block::arrive(Warp &warp, uint64_t id, std::optional<uint64_t> threads,
   barrier.threads = threads;
   barrier.arrived |= bit;
   barrier.waiting |= waits ? bit : 0;
-  barrier.clock.learn(warp.clock);
-  warp.tick();
+  barrier.clock.learn(warp.release());
   warp.asleep = waits;
   releaseIfFull(barrier);
 }

@@ -61,6 +61,12 @@ public:
       fenced[id] = std::max(fenced[id], other.fenced[id]);
     }
   }
+  /// Forgets `event` and all that its agent did later.
+  void forget(Event event) {
+    unsigned id = event.agent.id();
+    seen[id] = std::min(seen[id], event.time - 1);
+    fenced[id] = std::min(fenced[id], seen[id]);
+  }
   void fenceProxy() { fenced = seen; }
 
 private:

@@ -93,6 +93,23 @@ void Warp::joinPaths() {
   std::erase_if(paths, [](Path path) { return path.lanes == 0; });
 }
 
+void Warp::noteSharedStore() {
+  if (unsynchronized == 0) {
+    tick();
+    firstUnsynchronized = clock.latest(self());
+  }
+  unsynchronized |= active;
+}
+
+Clock Warp::release() {
+  Clock released = clock;
+  synchronizeLanes();
+  if (unsynchronized != 0)
+    released.forget(firstUnsynchronized);
+  tick();
+  return released;
+}
+
 std::string Warp::describeWait() const {
   std::string text;
   for (Path path : paths) {

@@ -39,6 +39,13 @@ public:
   /// of.
   void tick() { clock.learn({self(), clock.latest(self()).time + 1}); }
 
+  /// A lane's arrival vouches for another lane's stores only after a barrier
+  /// between the two.
+  void noteSharedStore();
+  void synchronizeLanes() { unsynchronized &= ~active; }
+  /// What an arrival by the active lanes tells those who wait for it.
+  Clock release();
+
   Block &block;
   const uint8_t index;
   Clock clock;
@@ -66,6 +73,10 @@ private:
   const Kernel &kernel;
   std::vector<Path> paths;
   LaneMask live;
+  /// The lanes with stores that the others cannot vouch for, and the first
+  /// such.
+  LaneMask unsynchronized = 0;
+  Event firstUnsynchronized;
   const Instruction *current = nullptr;
   bool stalled = false;
 };

@@ -87,6 +87,23 @@ def test_mbarrier_ring_without(device, line, message):
         device.run(without(RING, line), threads=64)
 
 
+def test_one_lane_can_arrive_for_a_synchronised_warp(device):
+    body = f"""
+        @%leader mbarrier.init.shared.b64 [%smem+1024], 1;
+        bar.sync 0;
+        @%warp0 st.shared.b32 [%slot], %t;
+        bar.warp.sync -1;
+        @%leader mbarrier.arrive.shared.b64 _, [%smem+1024];
+        @%warp0 ret;
+        {wait(1024, 0)}
+        ld.shared.b32 %r0, [%slot+-128];
+        st.global.b32 [%mine], %r0;
+    """
+    assert (device.run(body, threads=64)[32:64] == np.arange(32)).all()
+    with pytest.raises(DriverError, match="race"):
+        device.run(without(body, "bar.warp"), threads=64)
+
+
 def test_try_wait_can_give_up(device):
     body = """
         mbarrier.init.shared.b64 [%smem], 1;
