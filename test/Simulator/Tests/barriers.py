@@ -145,7 +145,11 @@ def test_setmaxnreg(device):
         ("@%leader bar.sync 0;", "execute a collective"),
         ("@%leader bra other; bar.sync 0; ret; other: bar.sync 0;", "deadlock"),
         ("@%leader ret; shfl.sync.idx.b32 %r0, %t, 0, 31, -1;", "takes no part"),
-        ("@%leader ret; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%smem];", "only lanes"),
+        (
+            "setp.eq.u32 %p0, %laneid, 0; @%p0 ret;"
+            "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%smem];",
+            "only lanes",
+        ),
         ("mbarrier.arrive.shared.b64 _, [%smem];", "no mbarrier is initialised"),
         ("@%leader mbarrier.init.shared.b64 [%smem], 0;", "cannot count 0"),
         (
