@@ -6,6 +6,16 @@
 using namespace mlir;
 using namespace attn;
 
+/// As an index. A coordinate has no sign to extend, which makes a GPU's 64-bit
+/// products cheaper.
+static Expr widen(Expr coordinate) {
+  if (!coordinate.type().isInteger())
+    return coordinate.toIndex();
+  attn::Builder &b = coordinate.builder();
+  return {b, b.createOrFold<arith::IndexCastUIOp>(b.getIndexType(),
+                                                  coordinate.value())};
+}
+
 Strided::Strided(Builder &b, Value memref) {
   auto metadata = memref::ExtractStridedMetadataOp::create(b, memref);
   auto materialize = [&](OpFoldResult number) {
@@ -23,7 +33,7 @@ Strided::Strided(Builder &b, Value memref) {
 Expr Strided::offsetOf(ArrayRef<Expr> coordinates) const {
   Expr sum = offset;
   for (auto [coordinate, stride] : llvm::zip_first(coordinates, strides))
-    sum = sum + coordinate.toIndex() * stride;
+    sum = sum + widen(coordinate) * stride;
   return sum;
 }
 
@@ -40,13 +50,13 @@ Value Strided::flat() const {
 
 Operands::Operands(Builder &b, PartialOp op)
     : query(b, op.getQuery()), key(b, op.getKey()), value(b, op.getValue()),
-      output(b, op.getOutput()), queries(Expr(b, op.getQueries()).toI32()),
-      hasHeads(op.getHeads()) {
+      output(b, op.getOutput()), pageTable(op.getPageTable()),
+      queries(Expr(b, op.getQueries()).toI32()), hasHeads(op.getHeads()) {
   for (Value coordinate : op.getOrigin())
     origin.push_back(Expr(b, coordinate).toI32());
   rows = hasHeads ? queries * Expr(b, op.getHeads()).toI32() : queries;
-  keyHead = key.offsetOf(batchIn(key, origin));
-  valueHead = value.offsetOf(batchIn(value, origin));
+  keyHead = headOffset(key);
+  valueHead = headOffset(value);
 }
 
 Exprs Operands::coordinatesOf(Expr row) const {
@@ -60,15 +70,19 @@ Exprs Operands::coordinatesOf(Expr row) const {
   return coordinates;
 }
 
+Expr Operands::coordinateIn(const Strided &operand, size_t dimension,
+                            ArrayRef<Expr> row) const {
+  size_t inOutput = output.sizes.size() - operand.sizes.size() + dimension;
+  Expr size = operand.sizes[dimension];
+  if (size.asConstant() == 1)
+    return i32Constant(size.builder(), 0);
+  return row[inOutput] / (output.sizes[inOutput].toI32() / size.toI32());
+}
+
 Exprs Operands::batchIn(const Strided &operand, ArrayRef<Expr> row) const {
-  size_t skipped = output.sizes.size() - operand.sizes.size();
   Exprs batch;
-  for (size_t i = 0; i + 2 < operand.sizes.size(); ++i) {
-    Expr size = operand.sizes[i], whole = output.sizes[skipped + i];
-    batch.push_back(size.asConstant() == 1
-                        ? i32Constant(size.builder(), 0)
-                        : row[skipped + i] / (whole.toI32() / size.toI32()));
-  }
+  for (size_t i = 0; i + 2 < operand.sizes.size(); ++i)
+    batch.push_back(coordinateIn(operand, i, row));
   return batch;
 }
 
@@ -78,14 +92,30 @@ Expr Operands::queryOffset(ArrayRef<Expr> row) const {
   return query.offsetOf(coordinates);
 }
 
-static Expr rowStride(const Strided &matrices) {
-  return matrices.strides[matrices.strides.size() - 2];
+Expr Operands::headOffset(const Strided &operand) const {
+  if (!pageTable)
+    return operand.offsetOf(batchIn(operand, origin));
+  return operand.offsetOf({queries.like(0), coordinateIn(operand, 1, origin)});
+}
+
+Expr Operands::offsetInHead(const Strided &operand, Expr position) const {
+  Expr rowStride = operand.strides[operand.strides.size() - 2];
+  if (!pageTable)
+    return widen(position) * rowStride;
+  Builder &b = position.builder();
+  Expr key = position.toI32(), pageSize = operand.sizes[2].toI32();
+  Expr batch = origin[origin.size() - 3];
+  Expr entry(
+      b, memref::LoadOp::create(b, pageTable,
+                                unwrap({widen(batch), widen(key / pageSize)})));
+  Expr page = clamp(entry, 0, operand.sizes[0].toI32() - 1);
+  return widen(page) * operand.strides[0] + widen(key % pageSize) * rowStride;
 }
 
 Expr Operands::keyOffset(Expr position) const {
-  return keyHead + position.toIndex() * rowStride(key);
+  return keyHead + offsetInHead(key, position);
 }
 
 Expr Operands::valueOffset(Expr position) const {
-  return valueHead + position.toIndex() * rowStride(value);
+  return valueHead + offsetInHead(value, position);
 }

@@ -41,7 +41,7 @@ public:
   /// The offset of a row of Q, given that row's coordinates.
   Expr queryOffset(llvm::ArrayRef<Expr> row) const;
 
-  /// The offset of one key's row of K or of V.
+  /// The offset of one key's row of K or of V, in its page if they are paged.
   Expr keyOffset(Expr position) const;
   Expr valueOffset(Expr position) const;
 
@@ -52,6 +52,13 @@ public:
   Expr rows;
 
 private:
+  Expr coordinateIn(const Strided &operand, size_t dimension,
+                    llvm::ArrayRef<Expr> row) const;
+  Expr headOffset(const Strided &operand) const;
+  Expr offsetInHead(const Strided &operand, Expr position) const;
+
+  /// Null unless K and V are paged.
+  mlir::Value pageTable;
   Expr queries, keyHead, valueHead;
   bool hasHeads;
 };

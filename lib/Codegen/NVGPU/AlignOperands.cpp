@@ -54,7 +54,8 @@ Expr Aligner::isAligned() const {
        llvm::zip(ArrayRef(memory.sizes).drop_back(), memory.strides))
     aligned =
         aligned & ((size <= 1) | ((stride >= 0) & equal(stride % chunk, 0)));
-  return aligned;
+  Expr rowStride = memory.strides[memory.strides.size() - 2];
+  return aligned & (rowStride <= nvgpu::maxRowStride);
 }
 
 Value Aligner::view(Value base, Expr offset, ArrayRef<Expr> strides) const {

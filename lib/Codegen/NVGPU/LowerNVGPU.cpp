@@ -205,8 +205,6 @@ void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
                       TypeAttr::get(tensorMapType(b.getContext())));
     kernel.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
                       b.getI64IntegerAttr(64));
-    kernel.setArgAttr(i, NVVM::NVVMDialect::getGridConstantAttrName(),
-                      b.getUnitAttr());
   }
 
   b.setInsertionPoint(launch);

@@ -25,7 +25,12 @@ public:
         lane(thread % warpSize),
         firstRow(thread / warpSize * shape.rowsPerWarp()),
         rowBlocks(shape.rowsPerWarp() / 16),
-        steps(Expr(b, op.getSteps()).toI32()) {}
+        steps(Expr(b, op.getSteps()).toI32()) {
+    for (Strided *operand : {&operands.key, &operands.value}) {
+      Expr &rowStride = operand->strides[operand->strides.size() - 2];
+      rowStride = rowStride & maxRowStride;
+    }
+  }
 
   void emit();
 

@@ -21,6 +21,13 @@ FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
   if (!module)
     return failure();
 
+  // TMA reads a tensor map where the launch put it, so it must not be copied.
+  // Upstream has an attribute for this, but refuses it on a gpu.func.
+  for (Function &kernel : *module)
+    for (Argument &argument : kernel.args())
+      if (argument.hasByValAttr())
+        argument.addAttr(Attribute::get(context, "nvvm.grid_constant"));
+
   Triple triple("nvptx64-nvidia-cuda");
   std::string problem;
   const llvm::Target *backEnd = TargetRegistry::lookupTarget(triple, problem);
