@@ -78,6 +78,8 @@ std::string TileShape::whyNotOn(const Chip &chip) const {
       return "warps must be 8 or 12";
     if (queryTile != 16 * warps)
       return "query_tile must be 16 times warps";
+    if (schedule.overlap && stages < 2)
+      return "overlap needs two stages or more";
   } else {
     return "key_loop must be mma or wgmma";
   }

@@ -14,15 +14,12 @@ void MBarrier::init(int arrivals) const {
   NVVM::MBarrierInitOp::create(b, pointer, i32Constant(b, arrivals), Value());
 }
 
-void MBarrier::arrive() const {
-  NVVM::MBarrierArriveOp::create(pointer.builder(), Type(), pointer, Value());
-}
-
-void MBarrier::arriveAndExpect(int copiedBytes) const {
+void MBarrier::arriveIf(Expr condition, int expectedBytes) const {
   Builder &b = pointer.builder();
-  NVVM::MBarrierArriveExpectTxOp::create(
-      b, Type(), pointer, i32Constant(b, copiedBytes), NVVM::MemScopeKind::CTA,
-      /*relaxed=*/false, /*predicate=*/Value());
+  NVVM::MBarrierArriveExpectTxOp::create(b, Type(), pointer,
+                                         i32Constant(b, expectedBytes),
+                                         NVVM::MemScopeKind::CTA,
+                                         /*relaxed=*/false, condition);
 }
 
 void MBarrier::wait(Expr parity) const {

@@ -89,6 +89,9 @@ private:
   void emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps);
 
   void receiveQueries();
+  void receive(const Ring &ring, Expr step) {
+    ring.waitUntilFull(rings.firstKeyTile + step);
+  }
   Fragment startScores(Expr step);
   void finishScores(Fragment &scores, Expr step, int pending);
   void startOutput(Fragment &output, ArrayRef<Expr> weights, Expr step);
@@ -125,12 +128,15 @@ void Consumer::emitTask(PartialOp op) {
 
 void Consumer::emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps) {
   forLoop(b, 0, steps, 1, rows, [&](Expr step) {
+    receive(rings.keys, step);
     turns.take();
     Fragment scores = startScores(step);
     turns.pass();
     finishScores(scores, step, /*pending=*/0);
     rows.output.scaleRows(rows.softmax(scores, inlineKeys(op, step)));
-    startOutput(rows.output, scores.pack(type), step);
+    Exprs weights = scores.pack(type);
+    receive(rings.values, step);
+    startOutput(rows.output, weights, step);
     finishOutput(rows.output, step);
   });
   releaseQueries();
@@ -140,10 +146,16 @@ void Consumer::emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps) {
 /// runs softmax on the first while the second is still in flight.
 void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
   Expr zero = steps.like(0);
+  auto receiveNext = [&](Expr step) {
+    receive(rings.values, step);
+    ifThen(step + 1 < steps, {}, [&] { receive(rings.keys, step + 1); });
+  };
+  receive(rings.keys, zero);
   Fragment first = startScores(zero);
   finishScores(first, zero, /*pending=*/0);
   rows.softmax(first, inlineKeys(op, zero));
   Exprs weights = first.pack(type);
+  receiveNext(zero);
 
   forLoop(b, 1, steps, 1, {rows, weights}, [&](Expr step) {
     turns.take();
@@ -153,6 +165,9 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
 
     finishScores(scores, step, /*pending=*/1);
     Rows factors = rows.softmax(scores, inlineKeys(op, step));
+    // This also ends a basic block. Within one, ptxas would move the next wait
+    // above softmax, and nothing would overlap.
+    receiveNext(step);
 
     finishOutput(rows.output, step - 1);
     llvm::copy(scores.pack(type), weights.begin());
@@ -172,7 +187,7 @@ void Consumer::receiveQueries() {
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
   heldQueries.clear();
-  if (needed > consumerRegisters(shape) || getenv("X_NOHOLD"))
+  if (needed > consumerRegisters(shape))
     return;
   Position<Expr> chunk = rowsFirstChunk(lane);
   chunk.row = chunk.row + warp * 16;
@@ -192,7 +207,6 @@ Fragment Consumer::startScores(Expr step) {
     return layout.offsetOf<int>({0, 0}, {0, 2 * k});
   };
 
-  rings.keys.waitUntilFull(tile);
   NVVM::WgmmaFenceAlignedOp::create(b);
   Fragment scores(b, 16, shape.keyTile);
   SmallVector<Type> types(scores.registers.size(), b.getF32Type());
@@ -216,7 +230,6 @@ void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
   Expr tile = rings.firstKeyTile + step;
   Descriptor values(rings.values.offsetOf(tile), shape.values());
 
-  rings.values.waitUntilFull(tile);
   NVVM::WgmmaFenceAlignedOp::create(b);
   for (int key = 0; key < shape.keyTile; key += 16) {
     SmallVector<Value> sum = unwrap(output.registers);
@@ -247,7 +260,7 @@ void Consumer::wait(Fragment &result, int pending) {
 }
 
 void Consumer::release(const Ring &ring, Expr tile) {
-  ifThen(equal(lane, 0), {}, [&] { ring.empty(tile).arrive(); });
+  ring.empty(tile).arriveIf(equal(lane, 0));
 }
 
 void emitConsumer(Builder &b, const TileShape &shape, Rings rings, Expr warp,

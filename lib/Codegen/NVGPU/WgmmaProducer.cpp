@@ -25,8 +25,9 @@ struct Source {
     Type clusterPointer = LLVM::LLVMPointerType::get(
         b.getContext(),
         static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
-    ifThen(electOne(b), {}, [&] {
-      done.arriveAndExpect(layout.size());
+    Expr isElected = electOne(b);
+    done.arriveIf(isElected, layout.size());
+    ifThen(isElected, {}, [&] {
       for (int panel = 0; panel < layout.panels(); ++panel) {
         SmallVector<Value> at{offset.like(panel * panelColumns), firstRow};
         llvm::append_range(at, llvm::reverse(batch));
@@ -120,7 +121,7 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
       b, NVVM::ProxyKind::async_shared,
       b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
   syncWarp(b);
-  ifThen(electOne(b), {}, [&] { rings.values.full(tile).arrive(); });
+  rings.values.full(tile).arriveIf(electOne(b));
 }
 
 void emitProducer(Builder &b, Rings rings, const TensorMaps &maps,
