@@ -1,5 +1,8 @@
+add_subdirectory(Analysis)
 add_subdirectory(Codegen)
+add_subdirectory(Conversion)
 add_subdirectory(Driver)
 add_subdirectory(Pipelines)
 add_subdirectory(Runner)
 add_subdirectory(Runtime)
+add_subdirectory(Transforms)

@@ -5,4 +5,5 @@ add_attn_library(AttnPipelines
   AttnCodegenCPU
   AttnCodegenHost
   AttnCodegenNVGPU
+  AttnTransforms
 )

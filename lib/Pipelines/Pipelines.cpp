@@ -24,16 +24,25 @@ static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createSelectEntriesPass({.entry = options.entry}));
 }
 
-static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {}
-
-static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
+static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createSetTargetPass({.target = options.target,
                                   .mcpu = options.mcpu,
                                   .mtriple = options.mtriple}));
+  pm.addPass(createCheckShapesPass());
+  if (options.reference)
+    pm.addPass(createLowerReferencePass());
+  else if (options.fuse)
+    pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
+  pm.addPass(createLowerGraphPass());
+  addCleanup(pm);
+}
+
+static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createBufferizePass());
   addCleanup(pm);
   if (isGpu(options))
     pm.addPass(createAlignOperandsPass());
+  pm.addPass(createTilePass({.schedule = options.schedule}));
 }
 
 // From here on nothing canonicalises: upstream would inline a parallel loop of

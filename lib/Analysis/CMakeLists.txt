@@ -1,0 +1,6 @@
+add_attn_library(AttnAnalysis
+  MaskAnalysis.cpp
+  RangeEmitter.cpp
+  RegionValues.cpp
+  LINKS AttnCodegenCommon
+)

@@ -1,0 +1,53 @@
+// What is known at compile time about the values of a score or mask region.
+
+#ifndef ATTN_ANALYSIS_REGIONVALUES_H
+#define ATTN_ANALYSIS_REGIONVALUES_H
+
+#include "dialect/AttnDialect.h"
+#include "mlir/Interfaces/InferIntRangeInterface.h"
+
+namespace attn {
+
+/// The ABI refuses a dimension above this, so coordinates fit in 32 bits with
+/// room for sums of a few.
+constexpr int64_t kMaxSize = int64_t{1} << 29;
+
+class RegionValues {
+public:
+  /// `region` belongs to an attn.attention with `rank` coordinates.
+  RegionValues(mlir::Region &region, unsigned rank);
+
+  llvm::ArrayRef<mlir::BlockArgument> getCoordinates() const {
+    return coordinates;
+  }
+  mlir::Value getQuery() const { return coordinates.end()[-2]; }
+  mlir::Value getKey() const { return coordinates.back(); }
+  /// What the op passes for `value`, if that is the argument of a capture.
+  mlir::Value getCapture(mlir::Value value) const;
+
+  bool uses(mlir::Value value, mlir::Value argument);
+  bool usesKey(mlir::Value value) { return uses(value, getKey()); }
+  bool usesScore(mlir::Value value) { return score && uses(value, score); }
+
+  /// Whether `value` is read from a table with a float for each head, query and
+  /// key. Scanning that for hidden tiles would cost as much as using it.
+  bool isDenseBias(mlir::Value value) const;
+
+  /// Bounds on an integer of the region, or on one that it captures.
+  mlir::ConstantIntRanges getBounds(mlir::Value value);
+  /// Whether an integer is strictly between the least and the greatest i32.
+  bool fitsI32(mlir::Value value);
+
+private:
+  mlir::ConstantIntRanges inferBounds(mlir::Value value);
+
+  mlir::Region &region;
+  mlir::Value score;
+  llvm::ArrayRef<mlir::BlockArgument> coordinates;
+  llvm::DenseMap<std::pair<mlir::Value, mlir::Value>, bool> dependences;
+  llvm::DenseMap<mlir::Value, mlir::ConstantIntRanges> bounds;
+};
+
+} // namespace attn
+
+#endif // ATTN_ANALYSIS_REGIONVALUES_H

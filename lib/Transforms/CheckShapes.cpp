@@ -1,0 +1,360 @@
+// Writes an attn.require for each constraint on sizes that types leave open.
+
+#include "attn/Passes.h"
+#include "lib/Analysis/RegionValues.h"
+#include "lib/Transforms/Sizes.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Affine/Utils.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+#include <fmt/format.h>
+
+namespace attn {
+#define GEN_PASS_DEF_CHECKSHAPESPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+
+/// The extent that `extent` takes its size from, one op further up.
+static std::optional<Extent> findSource(Extent extent) {
+  Operation *op = extent.tensor.getDefiningOp();
+  if (!op)
+    return std::nullopt;
+  if (auto matmul = dyn_cast<MatmulOp>(op))
+    return matmul.getSourceOf(extent.dimension);
+  if (auto paged = dyn_cast<PagedOp>(op); paged && extent.dimension != 2)
+    return Extent(op->getOperand(extent.dimension == 0), extent.dimension);
+  if (isa<ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp>(op))
+    return Extent(op->getOperand(0), extent.dimension);
+  if (isElementwiseOnTensors(op))
+    return Extent(op->getOperands().back(), extent.dimension);
+  if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
+    return Extent(transpose.getInput(),
+                  transpose.getPermutation()[extent.dimension]);
+  if (auto dps = dyn_cast<DestinationStyleOpInterface>(op))
+    return Extent(dps.getTiedOpOperand(cast<OpResult>(extent.tensor))->get(),
+                  extent.dimension);
+  if (!isa<tensor::EmptyOp, tensor::GenerateOp>(op) ||
+      ShapedType::isStatic(extent.staticSize()))
+    return std::nullopt;
+  auto dim = op->getOperand(extent.type().getDynamicDimIndex(extent.dimension))
+                 .getDefiningOp<tensor::DimOp>();
+  if (!dim || !dim.getConstantIndex())
+    return std::nullopt;
+  return Extent(dim.getSource(), *dim.getConstantIndex());
+}
+
+static std::string describe(Value tensor) {
+  auto argument = dyn_cast<BlockArgument>(tensor);
+  if (!argument)
+    return fmt::format("the result of {}",
+                       tensor.getDefiningOp()->getName().getStringRef().str());
+  auto function = dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp());
+  StringAttr name = function ? function.getArgAttrOfType<StringAttr>(
+                                   argument.getArgNumber(), "attn.name")
+                             : nullptr;
+  if (!name)
+    return fmt::format("argument {}", argument.getArgNumber());
+  // A `{}` in a name must not read as a place for a value.
+  return "'" + llvm::join(llvm::split(name.getValue(), "{}"), "{ }") + "'";
+}
+
+/// Names the dimension of an argument that a size comes from, if there is one.
+static std::string describe(Extent extent) {
+  while (std::optional<Extent> source = findSource(extent))
+    extent = *source;
+  return fmt::format("dimension {} of {}", extent.dimension,
+                     describe(extent.tensor));
+}
+
+namespace {
+
+/// Emits the checks of one op in front of it.
+class Checker {
+public:
+  explicit Checker(Operation *op) : op(op), b(op->getLoc(), op) {}
+  void run();
+
+private:
+  void check(MatmulOp matmul);
+  void check(MaskOp mask);
+  void check(SoftmaxOp softmax);
+  void check(MergeOp merge);
+  void check(PagedOp paged);
+  void check(AttentionOp attention);
+  void check(linalg::LinalgOp linalg);
+  void check(tensor::ExtractOp extract);
+  void check(tensor::ExtractSliceOp slice);
+  void check(tensor::ExpandShapeOp expand);
+  void check(tensor::ConcatOp concat);
+
+  void require(Expr condition, const Twine &message, ArrayRef<Expr> values);
+  void requireEqual(Extent lhs, Extent rhs);
+  void requireDivides(Extent part, Extent whole);
+  void requireBroadcast(Value from, Value to, int64_t skipped);
+  void requireSameSizes(Value lhs, Value rhs);
+  void requireElements(Extent table, Expr unused);
+  void requireDeclared(int64_t dimension, Expr size);
+  Expr isEmpty(Value tensor);
+  Expr valueOf(OpFoldResult number) {
+    return {b, getValueOrCreateConstantIndexOp(b, b.getLoc(), number)};
+  }
+
+  Operation *op;
+  Builder b;
+};
+
+} // namespace
+
+void Checker::require(Expr condition, const Twine &message,
+                      ArrayRef<Expr> values) {
+  RequireOp::create(b, condition,
+                    (op->getName().getStringRef() + ": " + message).str(),
+                    unwrap(values));
+}
+
+void Checker::requireEqual(Extent lhs, Extent rhs) {
+  Exprs sizes = {sizeOf(b, lhs), sizeOf(b, rhs)};
+  require(equal(sizes[0], sizes[1]),
+          describe(lhs) + " is {}, but " + describe(rhs) + " is {}", sizes);
+}
+
+void Checker::requireDivides(Extent part, Extent whole) {
+  Exprs sizes = {sizeOf(b, part), sizeOf(b, whole)};
+  Expr quotient = sizes[1] / max(sizes[0], 1);
+  require(equal(quotient * sizes[0], sizes[1]),
+          describe(part) + " is {}, which does not divide " + describe(whole) +
+              ", which is {}",
+          sizes);
+}
+
+/// `from` lines up with `to` without its last `skipped` dimensions.
+void Checker::requireBroadcast(Value from, Value to, int64_t skipped) {
+  for (int64_t i = -cast<ShapedType>(from.getType()).getRank(); i < 0; ++i)
+    if (Extent(from, i).staticSize() != 1)
+      requireEqual({from, i}, {to, i - skipped});
+}
+
+/// Compares as many leading dimensions as `lhs` has.
+void Checker::requireSameSizes(Value lhs, Value rhs) {
+  for (int64_t i : llvm::seq(cast<ShapedType>(lhs.getType()).getRank()))
+    requireEqual({lhs, i}, {rhs, i});
+}
+
+/// A clamped index needs an element to be clamped to.
+void Checker::requireElements(Extent table, Expr unused) {
+  require(unused | (sizeOf(b, table) > 0),
+          describe(table) + " is 0, so there is no element to read", {});
+}
+
+/// A result type may be more precise than the operands'.
+void Checker::requireDeclared(int64_t dimension, Expr size) {
+  int64_t declared = Extent(op->getResult(0), dimension).staticSize();
+  if (ShapedType::isStatic(declared))
+    require(equal(size, declared),
+            fmt::format("dimension {} of the result is declared as {}, but is "
+                        "{{}}",
+                        dimension, declared),
+            size);
+}
+
+Expr Checker::isEmpty(Value tensor) {
+  Expr empty = constant(b, b.getI1Type(), 0);
+  for (Expr size : sizesOf(b, tensor))
+    empty = empty | equal(size, 0);
+  return empty;
+}
+
+void Checker::check(MatmulOp matmul) {
+  for (auto [lhs, rhs] : matmul.getEqualExtents())
+    requireEqual(lhs, rhs);
+  if (matmul.getGrouped())
+    requireDivides({matmul.getRhs(), -3}, {matmul.getLhs(), -3});
+  for (int64_t i : llvm::seq(matmul.getType().getRank()))
+    requireDeclared(i, sizeOf(b, matmul.getSourceOf(i)));
+}
+
+void Checker::check(MaskOp mask) {
+  if (!mask.isCausal())
+    requireBroadcast(mask.getRule(), mask.getInput(), 0);
+}
+
+void Checker::check(SoftmaxOp softmax) {
+  if (softmax.getSink())
+    requireBroadcast(softmax.getSink(), softmax.getInput(), 2);
+}
+
+void Checker::check(MergeOp merge) {
+  requireSameSizes(merge.getLhs(), merge.getRhs());
+  requireSameSizes(merge.getLhsLse(), merge.getLhs());
+  requireSameSizes(merge.getRhsLse(), merge.getLhs());
+}
+
+void Checker::check(PagedOp paged) {
+  Exprs cache = sizesOf(b, paged.getCache());
+  Exprs table = sizesOf(b, paged.getTable());
+  Expr tokens = table[1] * cache[2];
+  requireElements({paged.getCache(), 0}, isEmpty(paged.getTable()));
+  require(tokens <= kMaxSize, "{} tokens are more than a sequence can have",
+          tokens);
+  for (auto [i, size] :
+       llvm::enumerate(Exprs{table[0], cache[1], tokens, cache[3]}))
+    requireDeclared(i, size);
+}
+
+void Checker::check(AttentionOp attention) {
+  using Layout = std::optional<ArrayRef<int64_t>>;
+  auto view = [](Value operand, Layout layout) {
+    SmallVector<Extent> extents;
+    for (int64_t i : llvm::seq(cast<ShapedType>(operand.getType()).getRank()))
+      extents.emplace_back(operand, layout ? (*layout)[i] : i);
+    return extents;
+  };
+  Value output = attention.getOutputs()[0];
+  auto q = view(attention.getQuery(), attention.getQueryLayout());
+  auto k = view(attention.getKey(), attention.getKeyLayout());
+  auto v = view(attention.getValue(), attention.getValueLayout());
+  auto o = view(output, attention.getOutputLayout());
+  requireEqual(q.back(), k.back());
+  requireEqual(k.end()[-2], v.end()[-2]);
+  requireEqual(q.end()[-2], o.end()[-2]);
+  requireEqual(v.back(), o.back());
+  if (Value table = attention.getPageTable()) {
+    requireEqual(k[0], v[0]);
+    requireElements(k[0], isEmpty(table));
+    requireEqual({table, 0}, o[0]);
+    k[0] = v[0] = o[0];
+  }
+  for (ArrayRef<Extent> operand : {q, k, v})
+    for (auto [part, whole] :
+         llvm::zip(operand.drop_back(2), ArrayRef(o).take_back(operand.size())))
+      requireDivides(part, whole);
+  for (Value logSumExp : attention.getOutputs().drop_front())
+    for (auto [i, row] : llvm::enumerate(ArrayRef(o).drop_back()))
+      requireEqual(Extent(logSumExp, i), row);
+
+  Expr noKeys = equal(sizeOf(b, k.end()[-2]), 0);
+  Expr unused = noKeys | isEmpty(output);
+  for (Value capture : attention.getCaptures())
+    if (isa<ShapedType>(capture.getType()))
+      for (Extent extent : view(capture, std::nullopt))
+        requireElements(extent, unused);
+}
+
+void Checker::check(linalg::LinalgOp linalg) {
+  SmallVector<std::optional<Extent>> loops(linalg.getNumLoops());
+  SmallVector<std::pair<Extent, AffineExpr>> computed;
+  for (OpOperand &operand : op->getOpOperands())
+    for (auto [i, index] : llvm::enumerate(
+             linalg.getMatchingIndexingMap(&operand).getResults())) {
+      Extent extent(operand.get(), i);
+      auto loop = dyn_cast<AffineDimExpr>(index);
+      if (!loop)
+        computed.push_back({extent, index});
+      else if (loops[loop.getPosition()])
+        requireEqual(*loops[loop.getPosition()], extent);
+      else
+        loops[loop.getPosition()] = extent;
+    }
+
+  // As upstream's verifier does, look at the last point of the loops.
+  SmallVector<Value> last;
+  Expr unused = constant(b, b.getI1Type(), 0);
+  for (std::optional<Extent> loop : loops) {
+    last.push_back(sizeOf(b, *loop) - 1);
+    unused = unused | (Expr(b, last.back()) < 0);
+  }
+  for (auto [extent, index] : computed) {
+    Expr size = sizeOf(b, extent);
+    Expr at(b, affine::expandAffineExpr(b, b.getLoc(), index, last, {}));
+    require(unused | equal(clamp(at, 0, size), min(at, size - 1)),
+            describe(extent) + " is {}, but is indexed at {}", {size, at});
+  }
+}
+
+void Checker::check(tensor::ExtractOp extract) {
+  Expr unused = constant(b, b.getI1Type(), 0);
+  if (Operation *parent = op->getParentOp();
+      isa<linalg::LinalgOp, tensor::GenerateOp>(parent)) {
+    b.setInsertionPoint(parent);
+    unused = isEmpty(parent->getResult(0));
+  }
+  for (int64_t i : llvm::seq(extract.getTensor().getType().getRank()))
+    requireElements({extract.getTensor(), i}, unused);
+}
+
+void Checker::check(tensor::ExtractSliceOp slice) {
+  for (auto [i, range] :
+       llvm::enumerate(getOrCreateRanges(slice, b, b.getLoc()))) {
+    Extent extent(slice.getSource(), i);
+    Expr size = sizeOf(b, extent);
+    Expr first = valueOf(range.offset), count = valueOf(range.size);
+    Expr last = (count - 1) * valueOf(range.stride) + first;
+    Expr fits = (count > 0) & (min(first, last) >= 0);
+    fits = fits & (max(first, last) < size);
+    require(fits | equal(count, 0),
+            describe(extent) + " is {}, but the slice takes {} from {} on",
+            {size, count, first});
+  }
+}
+
+void Checker::check(tensor::ExpandShapeOp expand) {
+  SmallVector<OpFoldResult> sizes = expand.getMixedOutputShape();
+  for (auto [i, group] : llvm::enumerate(expand.getReassociationIndices())) {
+    Extent extent(expand.getSrc(), i);
+    Expr size = sizeOf(b, extent), product = indexConstant(b, 1);
+    for (int64_t part : group)
+      product = product * valueOf(sizes[part]);
+    require(equal(size, product),
+            describe(extent) + " is {}, but is split into {} elements",
+            {size, product});
+  }
+}
+
+void Checker::check(tensor::ConcatOp concat) {
+  for (Value input : concat.getInputs().drop_front())
+    for (int64_t i : llvm::seq(concat.getRank()))
+      if (std::cmp_not_equal(i, concat.getDim()))
+        requireEqual({concat.getInputs()[0], i}, {input, i});
+}
+
+void Checker::run() {
+  TypeSwitch<Operation *>(op)
+      .Case<MatmulOp, MaskOp, SoftmaxOp, MergeOp, PagedOp, AttentionOp,
+            linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
+            tensor::ExpandShapeOp, tensor::ConcatOp>(
+          [&](auto typed) { check(typed); })
+      .Case<LogSumExpOp, tensor::CastOp>([&](auto) {
+        auto result = dyn_cast<RankedTensorType>(op->getResult(0).getType());
+        if (result && isa<RankedTensorType>(op->getOperand(0).getType()))
+          for (int64_t i : llvm::seq(result.getRank()))
+            requireDeclared(i, sizeOf(b, {op->getOperand(0), i}));
+      })
+      .Case([&](linalg::SoftmaxOp softmax) {
+        requireSameSizes(softmax.getInput(), softmax.getOutput());
+      })
+      .Default([&](Operation *) {
+        if (isElementwiseOnTensors(op))
+          for (Value operand : op->getOperands().drop_back())
+            if (isa<TensorType>(operand.getType()))
+              requireSameSizes(operand, op->getOperands().back());
+      });
+}
+
+namespace {
+
+struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
+  void runOnOperation() override {
+    getOperation().walk([](Operation *op) { Checker(op).run(); });
+    resolveSizes(getOperation());
+  }
+};
+
+} // namespace
+} // namespace attn

@@ -1,0 +1,33 @@
+// Rewrites of the score and mask regions of attn.attention.
+
+#ifndef ATTN_TRANSFORMS_SCALARREGIONS_H
+#define ATTN_TRANSFORMS_SCALARREGIONS_H
+
+#include "dialect/AttnDialect.h"
+
+namespace attn {
+
+/// Folds within the regions, and drops those and the captures that do nothing.
+void simplifyRegions(AttentionOp op);
+
+/// Moves the constant factors that the score meets first to the op's `scale`.
+void absorbScale(AttentionOp op);
+
+/// Multiplies `scale` by `factor`, if back ends can apply the product.
+bool tryScale(double &scale, double factor);
+
+/// Moves the conditions under which the score is −inf to the mask region. The
+/// op's result stays the same.
+void peelMask(AttentionOp op);
+
+/// A score or a bias this low stands for a mask.
+constexpr double kFiniteMask = -1e4;
+
+/// Moves the conditions under which the score meets a value of at most
+/// kFiniteMask to the mask region, and returns whether there were any. The
+/// result changes in rows whose other scores do not dominate that value.
+bool peelFiniteMask(AttentionOp op);
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_SCALARREGIONS_H

@@ -1,0 +1,255 @@
+#include "lib/Transforms/Scalarizer.h"
+
+#include "lib/Transforms/Sizes.h"
+#include "mlir/Dialect/Affine/Utils.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static bool isScalarBody(Block &body) {
+  return llvm::all_of(body.without_terminator(), [](Operation &op) {
+    if (auto dim = dyn_cast<tensor::DimOp>(op))
+      return dim.getConstantIndex().has_value();
+    return isa<linalg::IndexOp, tensor::ExtractOp>(op) ||
+           (isa<arith::ArithDialect, math::MathDialect>(op.getDialect()) &&
+            llvm::none_of(op.getResultTypes(), llvm::IsaPred<ShapedType>));
+  });
+}
+
+bool isPointwise(Operation *op) {
+  if (auto linalg = dyn_cast<linalg::LinalgOp>(op))
+    return op->getNumResults() == 1 && linalg.getNumReductionLoops() == 0 &&
+           linalg.getIndexingMapsArray().back().isPermutation() &&
+           isScalarBody(*linalg.getBlock());
+  if (auto generate = dyn_cast<tensor::GenerateOp>(op))
+    return isScalarBody(generate.getBody().front());
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return isa<SplatElementsAttr>(constant.getValue());
+  if (auto cast = dyn_cast<tensor::CastOp>(op))
+    return cast.getSource().getType().hasRank();
+  return isa<ScaleOp, MaskOp, tensor::SplatOp, tensor::ExpandShapeOp,
+             tensor::ExtractSliceOp>(op) ||
+         isElementwiseOnTensors(op);
+}
+
+Scalarizer::Scalarizer(Builder &outer, Region &region, Value dots,
+                       unsigned rank)
+    : outer(outer), b(outer.getLoc(), outer.getContext()),
+      block(b.createBlock(&region)), dots(dots) {
+  block->addArgument(b.getF32Type(), b.getLoc());
+  for (unsigned i = 0; i < rank; ++i)
+    coordinates.emplace_back(b,
+                             block->addArgument(b.getIndexType(), b.getLoc()));
+  zero = indexConstant(b, 0);
+}
+
+void Scalarizer::yield(Value scores) {
+  YieldOp::create(b, elementOf(scores, coordinates).toF32().value());
+}
+
+/// The point of `tensor` that broadcasts to `point`.
+Exprs Scalarizer::broadcast(Value tensor, Point point) {
+  ArrayRef<int64_t> shape = cast<ShapedType>(tensor.getType()).getShape();
+  Exprs own;
+  for (auto [size, index] : llvm::zip(shape, point.take_back(shape.size())))
+    own.push_back(size == 1 ? zero : index);
+  return own;
+}
+
+Expr Scalarizer::elementOf(Value tensor, Point point) {
+  Exprs own = broadcast(tensor, point);
+  std::vector<void *> key = {tensor.getAsOpaquePointer()};
+  for (Expr index : own)
+    key.push_back(index.value().getAsOpaquePointer());
+  if (auto found = known.find(key); found != known.end())
+    return found->second;
+
+  if (tensor == dots && own.size() <= coordinates.size() &&
+      unwrap(own) == unwrap(broadcast(dots, coordinates)))
+    return Expr(b, block->getArgument(0)).to(getElementTypeOrSelf(dots));
+  Operation *op = tensor.getDefiningOp();
+  return known[key] =
+             op && isPointwise(op) ? compute(op, own) : read(tensor, own);
+}
+
+Expr Scalarizer::compute(Operation *op, Point point) {
+  return TypeSwitch<Operation *, Expr>(op)
+      .Case([&](ScaleOp scale) { return computeScale(scale, point); })
+      .Case([&](MaskOp mask) { return computeMask(mask, point); })
+      .Case(
+          [&](linalg::LinalgOp linalg) { return computeLinalg(linalg, point); })
+      .Case([&](tensor::GenerateOp generate) {
+        IRMapping values;
+        values.map(generate.getBody().getArguments(), unwrap(point));
+        return inlineBody(generate.getBody().front(), values, point);
+      })
+      .Case([&](arith::ConstantOp constant) {
+        auto splat = cast<SplatElementsAttr>(constant.getValue());
+        return scalar(splat.getSplatValue<Attribute>());
+      })
+      .Case([&](tensor::SplatOp splat) { return scalar(splat.getInput()); })
+      .Case([&](tensor::CastOp cast) {
+        return elementOf(cast.getSource(), point);
+      })
+      .Case([&](tensor::ExpandShapeOp expand) {
+        return computeExpand(expand, point);
+      })
+      .Case([&](tensor::ExtractSliceOp slice) {
+        return computeSlice(slice, point);
+      })
+      .Default([&](Operation *) { return computeElementwise(op, point); });
+}
+
+Expr Scalarizer::computeScale(ScaleOp op, Point point) {
+  // In 16 bits the constant itself would be rounded.
+  Expr input = elementOf(op.getInput(), point);
+  Type type = input.type();
+  Expr wide = type.isF64() ? input : input.toF32();
+  if (op.getFactor())
+    return (wide * scalar(op.getFactor()).to(wide.type())).to(type);
+  return (wide * op.getConstant()->convertToDouble()).to(type);
+}
+
+/// `bias != −inf`. Looking through selects gives a bias that was made from a
+/// boolean its boolean back.
+static Expr isNotMinusInfinity(Expr bias) {
+  Builder &b = bias.builder();
+  auto choice = bias.value().getDefiningOp<arith::SelectOp>();
+  if (!choice)
+    return notEqual(bias, -INFINITY);
+  Expr ifTrue = isNotMinusInfinity({b, choice.getTrueValue()});
+  Expr ifFalse = isNotMinusInfinity({b, choice.getFalseValue()});
+  return select({b, choice.getCondition()}, ifTrue, ifFalse);
+}
+
+Expr Scalarizer::computeMask(MaskOp op, Point point) {
+  Expr score = elementOf(op.getInput(), point);
+  if (op.isCausal()) {
+    Expr query = point.end()[-2], key = point.back();
+    if (op.getAlignment() == Alignment::TopLeft)
+      return select(key <= query, score, -INFINITY);
+    Value offset = op.getRule();
+    if (!offset) {
+      Expr keys = sizeOf(outer, {op.getInput(), -1});
+      offset = keys - sizeOf(outer, {op.getInput(), -2});
+    }
+    return select(key - query <= scalar(offset), score, -INFINITY);
+  }
+  Expr rule = elementOf(op.getRule(), point);
+  if (op.isBoolean())
+    return select(rule, score, -INFINITY);
+  Expr visible = isNotMinusInfinity(rule);
+  return select(visible, score + rule.to(score.type()), -INFINITY);
+}
+
+Expr Scalarizer::computeElementwise(Operation *op, Point point) {
+  SmallVector<Value> operands;
+  for (Value operand : op->getOperands())
+    operands.push_back(isa<TensorType>(operand.getType())
+                           ? elementOf(operand, point)
+                           : scalar(operand));
+  Type element = getElementTypeOrSelf(op->getResult(0));
+  return {b, clone(b, op, element, operands)->getResult(0)};
+}
+
+Expr Scalarizer::computeLinalg(linalg::LinalgOp op, Point point) {
+  AffineMap toLoops = inversePermutation(op.getIndexingMapsArray().back());
+  Exprs loops;
+  for (unsigned loop = 0; loop < toLoops.getNumResults(); ++loop)
+    loops.push_back(point[toLoops.getDimPosition(loop)]);
+  IRMapping values;
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
+    BlockArgument argument = op.getMatchingBlockArgument(operand);
+    if (argument.use_empty())
+      continue;
+    Exprs own;
+    for (AffineExpr index : op.getMatchingIndexingMap(operand).getResults())
+      own.emplace_back(
+          b, affine::expandAffineExpr(b, b.getLoc(), index, unwrap(loops), {}));
+    Expr element = op.isScalar(operand) ? scalar(operand->get())
+                                        : elementOf(operand->get(), own);
+    values.map(argument, element.value());
+  }
+  return inlineBody(*op.getBlock(), values, loops);
+}
+
+Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
+  SmallVector<OpFoldResult> sizes = op.getMixedOutputShape();
+  Exprs source;
+  for (const ReassociationIndices &group : op.getReassociationIndices()) {
+    Expr position = zero;
+    for (int64_t i : group)
+      position = position * scalar(sizes[i]) + point[i];
+    source.push_back(position);
+  }
+  return elementOf(op.getSrc(), source);
+}
+
+Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
+  llvm::SmallBitVector dropped = op.getDroppedDims();
+  Exprs source;
+  for (auto [i, offset, stride] :
+       llvm::enumerate(op.getMixedOffsets(), op.getMixedStrides())) {
+    Expr step = (dropped[i] ? zero : point.consume_front()) * scalar(stride);
+    source.push_back(step + scalar(offset));
+  }
+  return elementOf(op.getSource(), source);
+}
+
+Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
+  auto inside = [&](Value value) {
+    return values.contains(value) ? Expr(b, values.lookup(value))
+                                  : scalar(value);
+  };
+  for (Operation &op : body.without_terminator()) {
+    if (auto index = dyn_cast<linalg::IndexOp>(op)) {
+      values.map(index.getResult(), point[index.getDim()].value());
+    } else if (auto dim = dyn_cast<tensor::DimOp>(op)) {
+      Expr size = sizeOf(outer, {dim.getSource(), *dim.getConstantIndex()});
+      values.map(dim.getResult(), scalar(size.value()).value());
+    } else if (auto extract = dyn_cast<tensor::ExtractOp>(op)) {
+      Exprs indices = llvm::map_to_vector<4>(extract.getIndices(), inside);
+      values.map(extract.getResult(),
+                 read(extract.getTensor(), indices).value());
+    } else {
+      for (Value operand : op.getOperands())
+        values.map(operand, inside(operand).value());
+      b.clone(op, values);
+    }
+  }
+  return inside(body.getTerminator()->getOperand(0));
+}
+
+Expr Scalarizer::scalar(OpFoldResult outside) {
+  auto value = dyn_cast<Value>(outside);
+  auto number = dyn_cast<Attribute>(outside);
+  if (number || matchPattern(value, m_Constant(&number)))
+    return {b, arith::ConstantOp::create(b, cast<TypedAttr>(number))};
+  // Host code cannot read a tensor that lives on a GPU.
+  if (auto extract = value.getDefiningOp<tensor::ExtractOp>())
+    return read(extract.getTensor(),
+                llvm::map_to_vector<4>(extract.getIndices(), [&](Value index) {
+                  return scalar(index);
+                }));
+  return {b, capture(value)};
+}
+
+Expr Scalarizer::read(Value tensor, Point point) {
+  return {b, ReadOp::create(b, capture(tensor), unwrap(point))};
+}
+
+Value Scalarizer::capture(Value outside) {
+  if (!captures.insert(outside))
+    return block->getArgument(
+        1 + coordinates.size() +
+        (llvm::find(captures, outside) - captures.begin()));
+  Type type = outside.getType();
+  if (auto tensor = dyn_cast<ShapedType>(type))
+    type = b.getType<TableType>(tensor.getRank(), tensor.getElementType());
+  return block->addArgument(type, outside.getLoc());
+}
+
+} // namespace attn

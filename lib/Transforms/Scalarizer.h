@@ -1,0 +1,66 @@
+// Turns a chain of tensor ops into the scalar code for one of its elements.
+
+#ifndef ATTN_TRANSFORMS_SCALARIZER_H
+#define ATTN_TRANSFORMS_SCALARIZER_H
+
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Expr.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/IR/IRMapping.h"
+
+#include <map>
+
+namespace attn {
+
+/// Whether each element of `op`'s result is scalar code on elements of its
+/// operands, which a Scalarizer can write.
+bool isPointwise(mlir::Operation *op);
+
+/// Fills the score region of an attention. The walk goes up from the softmax
+/// and stops at the first product, which is the region's first argument, and at
+/// whatever is not pointwise, which is captured.
+class Scalarizer {
+public:
+  /// `outer` writes the arithmetic on sizes that the region captures.
+  Scalarizer(Builder &outer, mlir::Region &region, mlir::Value dots,
+             unsigned rank);
+
+  /// Ends the region with the element of `scores` at its coordinates.
+  void yield(mlir::Value scores);
+
+  llvm::ArrayRef<mlir::Value> getCaptures() const {
+    return captures.getArrayRef();
+  }
+
+private:
+  using Point = llvm::ArrayRef<Expr>;
+
+  Exprs broadcast(mlir::Value tensor, Point point);
+  Expr elementOf(mlir::Value tensor, Point point);
+  Expr compute(mlir::Operation *op, Point point);
+  Expr computeScale(ScaleOp op, Point point);
+  Expr computeMask(MaskOp op, Point point);
+  Expr computeElementwise(mlir::Operation *op, Point point);
+  Expr computeLinalg(mlir::linalg::LinalgOp op, Point point);
+  Expr computeExpand(mlir::tensor::ExpandShapeOp op, Point point);
+  Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
+  Expr inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
+
+  Expr scalar(mlir::OpFoldResult outside);
+  Expr read(mlir::Value tensor, Point point);
+  mlir::Value capture(mlir::Value outside);
+
+  Builder &outer;
+  Builder b;
+  mlir::Block *block;
+  mlir::Value dots;
+  Exprs coordinates;
+  Expr zero;
+  llvm::SetVector<mlir::Value> captures;
+  /// The elements written so far, by tensor and point.
+  std::map<std::vector<void *>, Expr> known;
+};
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_SCALARIZER_H

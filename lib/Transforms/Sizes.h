@@ -1,0 +1,27 @@
+// The run-time sizes of tensors and memrefs.
+
+#ifndef ATTN_TRANSFORMS_SIZES_H
+#define ATTN_TRANSFORMS_SIZES_H
+
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Expr.h"
+
+namespace attn {
+
+Expr sizeOf(Builder &b, Extent extent);
+Exprs sizesOf(Builder &b, mlir::Value shaped);
+
+/// An uninitialised tensor of `type`. Its dynamic sizes come from `sizes`.
+mlir::Value createEmpty(Builder &b, mlir::Type type,
+                        llvm::ArrayRef<Expr> sizes);
+
+/// Whether `op` is an arith or math op on tensors.
+bool isElementwiseOnTensors(mlir::Operation *op);
+
+/// Rewrites the sizes of intermediate tensors in terms of the inputs', so that
+/// no tensor stays alive for its size alone. Also folds, and drops dead ops.
+void resolveSizes(mlir::Operation *root);
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_SIZES_H

@@ -1,0 +1,131 @@
+#include "lib/Transforms/Tiling/Grid.h"
+
+#include "lib/Transforms/Sizes.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static Value view(Builder &b, Value buffer,
+                  std::optional<ArrayRef<int64_t>> layout) {
+  if (!layout)
+    return buffer;
+  auto order = AffineMap::getPermutationMap(*layout, b.getContext());
+  return memref::TransposeOp::create(b, buffer, AffineMapAttr::get(order));
+}
+
+/// How many consecutive heads of the output read one head of `operand`.
+static Expr countSharers(Expr heads, Value operand) {
+  if (cast<MemRefType>(operand.getType()).getRank() < 3)
+    return max(heads, 1);
+  return max(heads / max(sizeOf(heads.builder(), {operand, -3}), 1), 1);
+}
+
+Buffers::Buffers(Builder &b, AttentionOp op)
+    : query(view(b, op.getQuery(), op.getQueryLayout())),
+      key(view(b, op.getKey(), op.getKeyLayout())),
+      value(view(b, op.getValue(), op.getValueLayout())),
+      output(view(b, op.getOutputs()[0], op.getOutputLayout())),
+      pageTable(op.getPageTable()), rows(sizesOf(b, output)),
+      keys(sizeOf(b, {key, -2})), groupSize(indexConstant(b, 1)) {
+  rows.pop_back();
+  if (op.getOutputs().size() == 2)
+    logSumExp = op.getOutputs()[1];
+  if (pageTable)
+    keys = keys * sizeOf(b, {pageTable, 1});
+  if (rows.size() < 2)
+    return;
+  Expr ofKey = countSharers(rows.end()[-2], key);
+  Expr ofValue = countSharers(rows.end()[-2], value);
+  Expr fewer = min(ofKey, ofValue);
+  groupSize = select(equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
+}
+
+void forEachTask(Expr count, function_ref<void(Expr)> body) {
+  Builder &b = count.builder();
+  auto loop = scf::ForallOp::create(b, getAsOpFoldResult(ValueRange{count}),
+                                    ValueRange(), std::nullopt);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(loop.getBody());
+  body({b, loop.getInductionVar(0)});
+}
+
+Expr product(ArrayRef<Expr> factors) {
+  Expr result = factors.front();
+  for (Expr factor : factors.drop_front())
+    result = result * factor;
+  return result;
+}
+
+Exprs delinearize(Expr position, ArrayRef<Expr> counts) {
+  Exprs coordinates(counts.size(), position);
+  for (size_t i = counts.size(); i > 1; --i) {
+    coordinates[i - 1] = coordinates[0] % counts[i - 1];
+    coordinates[0] = coordinates[0] / counts[i - 1];
+  }
+  return coordinates;
+}
+
+/// How many of the output's matrices have their K and V in `mebibytes`.
+static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
+  Builder &b = buffers.keys.builder();
+  if (mebibytes == 0)
+    return indexConstant(b, 1);
+  Expr width = sizeOf(b, {buffers.key, -1});
+  width = width + sizeOf(b, {buffers.value, -1});
+  Expr bytes = buffers.keys * width *
+               (getElementTypeOrSelf(buffers.key).getIntOrFloatBitWidth() / 8);
+  return max((mebibytes << 20) / max(bytes, 1), 1) * buffers.groupSize;
+}
+
+Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
+    : queries(buffers.rows.back()), groupSize(buffers.groupSize),
+      queryTile(schedule.getQueryTile()), counts(buffers.rows),
+      interleaved(countCached(buffers, schedule.getCacheMib())) {
+  counts.back() = ceilDiv(queries, queryTile);
+  if (!packsHeads || counts.size() < 2)
+    return;
+  headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
+  tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
+  counts.end()[-2] = counts.end()[-2] / groupSize * tilesPerGroup;
+}
+
+// Under a causal mask the last queries have the most keys. Running them first
+// leaves short tasks to fill the gaps at the end.
+Exprs Grid::tileAt(Expr position) const {
+  ArrayRef<Expr> batch = ArrayRef(counts).drop_back();
+  Expr tiles = counts.back(), last = tiles - 1;
+  if (batch.empty())
+    return {last - position};
+
+  Expr tasks = interleaved * tiles;
+  Expr first = position / tasks * interleaved, local = position % tasks;
+  Expr members = interleaved.asConstant() == 1
+                     ? interleaved
+                     : min(interleaved, product(batch) - first);
+  Exprs tile = delinearize(first + local % members, batch);
+  tile.push_back(last - local / members);
+  return tile;
+}
+
+Range Grid::headsOf(Expr index) const {
+  Expr group = index / tilesPerGroup * groupSize;
+  Expr first = index % tilesPerGroup * *headsPerTile;
+  Expr last = min(first + *headsPerTile, groupSize) - 1;
+  return {group + first, group + last};
+}
+
+Box Grid::rowsOf(ArrayRef<Expr> tile) const {
+  Box rows;
+  for (Expr index : tile.drop_back())
+    rows.push_back({index, index});
+  if (packsHeads())
+    rows.back() = headsOf(rows.back().low);
+  Expr first = tile.back() * queryTile;
+  rows.push_back({first, min(first + queryTile, queries) - 1});
+  return rows;
+}
+
+} // namespace attn

@@ -1,0 +1,25 @@
+#ifndef ATTN_TRANSFORMS_TILING_MERGESPLITS_H
+#define ATTN_TRANSFORMS_TILING_MERGESPLITS_H
+
+#include "lib/Codegen/Common/Expr.h"
+
+namespace attn {
+
+/// What attn.partial wrote for each split of the keys, which is the leading
+/// dimension.
+struct SplitResults {
+  mlir::Value output, rowMax, rowSum;
+};
+
+/// The results for all keys. `rowMax` and `logSumExp` may be null.
+struct MergedResults {
+  mlir::Value output, rowMax, logSumExp;
+};
+
+/// Averages the splits' outputs, each weighted by its sum of exponentials.
+void mergeSplits(Expr splits, const SplitResults &from,
+                 const MergedResults &to);
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_TILING_MERGESPLITS_H

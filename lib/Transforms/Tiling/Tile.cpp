@@ -1,0 +1,130 @@
+// Chooses the schedules of each attention and hands it to the tiler.
+
+#include "attn/Passes.h"
+#include "lib/Codegen/Common/Schedule.h"
+#include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/Tiling/Tiler.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Iterators.h"
+
+namespace attn {
+#define GEN_PASS_DEF_TILEPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+
+/// Moves an attention on tensors to buffers of its own. The pipeline has
+/// bufferized by now; this lets attn-tile follow attn-fuse directly.
+static AttentionOp moveToBuffers(AttentionOp op) {
+  if (op.getNumResults() == 0)
+    return op;
+  Builder b(op.getLoc(), op);
+  SmallVector<Value> operands(op->getOperands());
+  for (auto [use, operand] : llvm::zip(op->getOpOperands(), operands)) {
+    auto tensor = dyn_cast<RankedTensorType>(operand.getType());
+    if (!tensor)
+      continue;
+    auto type = MemRefType::get(tensor.getShape(), tensor.getElementType());
+    if (op.isDpsInit(&use))
+      operand = memref::AllocOp::create(
+          b, tensor::getMixedSizes(b, b.getLoc(), operand),
+          type.getElementType());
+    else
+      operand = bufferization::ToBufferOp::create(b, type, operand,
+                                                  /*read_only=*/true);
+  }
+  auto moved = AttentionOp::create(b, TypeRange(), operands, op->getAttrs());
+  moved.getScore().takeBody(op.getScore());
+  moved.getMask().takeBody(op.getMask());
+  for (auto [result, buffer] : llvm::zip(op.getResults(), moved.getOutputs()))
+    result.replaceAllUsesWith(bufferization::ToTensorOp::create(
+        b, result.getType(), buffer, /*restrict=*/true, /*writable=*/true));
+  op.erase();
+  return moved;
+}
+
+static Problem describe(AttentionOp op, bool decode) {
+  auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
+    return Extent(operand, layout ? layout->back() : -1).staticSize();
+  };
+  Problem problem;
+  problem.elementType = getElementTypeOrSelf(op.getQuery());
+  problem.keyWidth = widthOf(op.getKey(), op.getKeyLayout());
+  problem.valueWidth = widthOf(op.getValue(), op.getValueLayout());
+  problem.hasScore = !op.getScore().empty();
+  problem.hasMask = !op.getMask().empty();
+  problem.decode = decode;
+  problem.paged = op.getPageTable() != nullptr;
+  for (Type type : op->getOperands().take_front(3).getTypes())
+    problem.rank =
+        std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());
+  return problem;
+}
+
+/// Fields such as `decode.key_tile=32` are for the decode schedule; the others,
+/// and a schedule that the op carries, are for prefill. Null after an error.
+static ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
+                                   StringRef overrides, bool decode) {
+  Problem problem = describe(op, decode);
+  Schedule schedule = target.gpu ? chooseGpuSchedule(problem, *target.gpu)
+                                 : chooseCpuSchedule(problem, target);
+  if (!decode && op.getSchedule())
+    schedule = Schedule::from(*op.getSchedule());
+  for (StringRef field : llvm::split(overrides, ',')) {
+    field = field.trim();
+    if (field.consume_front("decode.") != decode)
+      continue;
+    if (llvm::Error error = schedule.override(field)) {
+      emitError(op.getLoc(), llvm::toString(std::move(error)));
+      return {};
+    }
+  }
+  return schedule.toAttr(op.getLoc());
+}
+
+/// Emitters write some values that turn out not to be needed. Canonicalising
+/// would also inline a loop of one task into host code.
+static void eraseDeadOps(Operation *root) {
+  root->walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+    if (isOpTriviallyDead(op))
+      op->erase();
+  });
+}
+
+namespace {
+
+struct TilePass : impl::TilePassBase<TilePass> {
+  using Base::Base;
+
+  LogicalResult tile(AttentionOp op, const Target &target) {
+    TilingOptions options = {.forGpu = target.gpu != nullptr};
+    options.prefill = chooseSchedule(op, target, schedule, /*decode=*/false);
+    if (!options.prefill)
+      return failure();
+    options.decode = chooseSchedule(op, target, schedule, /*decode=*/true);
+    if (!options.decode)
+      return failure();
+    tileAttention(moveToBuffers(op), options);
+    return success();
+  }
+
+  void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    SmallVector<AttentionOp> ops;
+    getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
+    for (AttentionOp op : ops)
+      if (failed(tile(op, *target)))
+        return signalPassFailure();
+    eraseDeadOps(getOperation());
+  }
+};
+
+} // namespace
+} // namespace attn

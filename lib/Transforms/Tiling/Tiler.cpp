@@ -1,0 +1,235 @@
+#include "lib/Transforms/Tiling/Tiler.h"
+
+#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/ScalarRegions.h"
+#include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/Tiling/KeyPlan.h"
+#include "lib/Transforms/Tiling/MergeSplits.h"
+#include "lib/Transforms/Tiling/NarrowRegion.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+
+namespace attn {
+
+/// Beside a score this high, a key under a finite mask has no weight.
+static constexpr double kDominantScore = kFiniteMask / 10;
+
+namespace {
+
+/// How much parallel work a target wants. None of it depends on the number of
+/// threads, so neither does the result.
+struct Appetite {
+  /// Keys are split until there are about this many tasks...
+  int64_t tasks;
+  /// ...but no split gets fewer keys than this.
+  int64_t keysPerSplit;
+  /// The tasks that share the tile tests of one tile of queries.
+  unsigned testers;
+};
+constexpr Appetite kCpu = {.tasks = 64, .keysPerSplit = 1024, .testers = 1};
+constexpr Appetite kGpu = {.tasks = 528, .keysPerSplit = 256, .testers = 128};
+
+/// Where partials write. With `splits`, each buffer has the split as one more
+/// leading dimension.
+struct Destination {
+  Value output, rowMax, rowSum;
+  std::optional<Expr> splits;
+};
+
+class Tiler {
+public:
+  Tiler(AttentionOp op, const TilingOptions &options)
+      : op(op), options(options), appetite(options.forGpu ? kGpu : kCpu),
+        b(op.getLoc(), op), buffers(b, op) {}
+
+  void run();
+
+private:
+  void emitPrefill(AttentionOp variant, Value rowMax);
+  void emitDecode(AttentionOp variant, Value rowMax);
+  void emitRedo(Value rowMax);
+  void emitTasks(AttentionOp variant, ScheduleAttr schedule, const Grid &grid,
+                 const Destination &to,
+                 function_ref<Expr(ArrayRef<Range>)> isNeeded = nullptr);
+  void emitPartial(AttentionOp variant, ScheduleAttr schedule,
+                   const Destination &to, ArrayRef<Expr> origin,
+                   ArrayRef<Expr> extents, const KeyTiles &tiles);
+  Value allocate(Value model, ArrayRef<Expr> leading, size_t dropped);
+  Value allocateRows() { return allocate(buffers.output, {}, 1); }
+
+  AttentionOp op;
+  const TilingOptions &options;
+  Appetite appetite;
+  Builder b;
+  Buffers buffers;
+};
+
+} // namespace
+
+/// An f32 buffer with the sizes `leading`, then those of `model` but its last
+/// `dropped`.
+Value Tiler::allocate(Value model, ArrayRef<Expr> leading, size_t dropped) {
+  SmallVector<OpFoldResult> sizes;
+  for (Expr size : leading)
+    sizes.push_back(size.value());
+  llvm::append_range(sizes, memref::getMixedSizes(b, b.getLoc(), model));
+  sizes.pop_back_n(dropped);
+  return memref::AllocOp::create(b, sizes, b.getF32Type());
+}
+
+/// `extents` holds the number of queries, and then of heads if there are
+/// several.
+void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
+                        const Destination &to, ArrayRef<Expr> origin,
+                        ArrayRef<Expr> extents, const KeyTiles &tiles) {
+  auto partial = PartialOp::create(
+      b, buffers.query, buffers.key, buffers.value, buffers.pageTable,
+      variant.getCaptures(), to.output, to.rowMax, to.rowSum, unwrap(origin),
+      extents[0], extents.size() > 1 ? extents[1].value() : Value(),
+      tiles.count.toIndex(), variant.getScaleAttr(), schedule);
+
+  narrowRegion(variant.getScore(), partial.getScore());
+  narrowRegion(variant.getMask(), partial.getMask());
+  if (to.splits)
+    for (auto [region, position] :
+         {std::pair(&partial.getScore(), 1U), {&partial.getMask(), 0U}})
+      if (!region->empty())
+        region->insertArgument(position, b.getI32Type(), b.getLoc());
+
+  OpBuilder::InsertionGuard guard(b);
+  Block *keys =
+      b.createBlock(&partial.getKeys(), {}, b.getI32Type(), b.getLoc());
+  KeyTile tile = tiles.at({b, keys->getArgument(0)});
+  YieldOp::create(b, tile.carried().values());
+}
+
+/// One of `splits` equal shares of the steps.
+static KeyTiles takeShare(const KeyTiles &tiles, Expr split, Expr splits) {
+  Expr share = ceilDiv(tiles.count, splits.toI32());
+  Expr first = min(split.toI32() * share, tiles.count);
+  return {min(share, tiles.count - first),
+          [=](Expr step) { return tiles.at(step + first); }};
+}
+
+void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
+                      const Grid &grid, const Destination &to,
+                      function_ref<Expr(ArrayRef<Range>)> isNeeded) {
+  KeyPlan plan(variant, grid, buffers.keys, schedule.getKeyTile(),
+               appetite.testers);
+  Expr splits = to.splits.value_or(indexConstant(b, 1));
+  forEachTask(product(grid.getCounts()) * splits, [&](Expr task) {
+    Exprs tile = grid.tileAt(task / splits), origin;
+    Box rows = grid.rowsOf(tile);
+    KeyTiles tiles = plan.tilesOf(tile);
+    if (to.splits) {
+      origin.push_back(task % splits);
+      tiles = takeShare(tiles, origin.front(), splits);
+    }
+    for (const Range &range : rows)
+      origin.push_back(range.low);
+    Exprs extents;
+    for (const Range &range :
+         llvm::reverse(ArrayRef(rows).take_back(grid.packsHeads() ? 2 : 1)))
+      extents.push_back(range.high - range.low + 1);
+
+    ifThen(isNeeded ? isNeeded(rows) : constant(b, b.getI1Type(), 1), {},
+           [&] { emitPartial(variant, schedule, to, origin, extents, tiles); });
+  });
+}
+
+/// Writes the op's results, and each row's highest score to `rowMax` if given.
+void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
+  Destination to = {buffers.output};
+  if (rowMax || buffers.logSumExp) {
+    to.rowMax = rowMax ? rowMax : allocateRows();
+    to.rowSum = allocateRows();
+  }
+  emitTasks(variant, options.prefill,
+            Grid(buffers, options.prefill, /*packsHeads=*/false), to);
+  if (buffers.logSumExp)
+    mapTensors(
+        b, {whole(to.rowMax), whole(to.rowSum)}, whole(buffers.logSumExp),
+        [](ArrayRef<Expr> x) { return (x[0] + log(x[1])).to(x[2].type()); });
+}
+
+/// The same for few queries, whose tiles alone would not keep the machine busy.
+void Tiler::emitDecode(AttentionOp variant, Value rowMax) {
+  Grid grid(buffers, options.decode, /*packsHeads=*/true);
+  Expr wanted = appetite.tasks / max(product(grid.getCounts()), 1);
+  Expr splits = clamp(wanted, 1, buffers.keys / appetite.keysPerSplit);
+  if (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp)
+    return emitTasks(variant, options.decode, grid, {buffers.output});
+
+  Destination parts = {allocate(buffers.output, splits, 0),
+                       allocate(buffers.output, splits, 1),
+                       allocate(buffers.output, splits, 1), splits};
+  emitTasks(variant, options.decode, grid, parts);
+  mergeSplits(*parts.splits, {parts.output, parts.rowMax, parts.rowSum},
+              {buffers.output, rowMax, buffers.logSumExp});
+}
+
+/// Recomputes, with the finite mask as plain arithmetic, each tile that has a
+/// row whose scores did not dominate it. A left-padded batch has such rows.
+void Tiler::emitRedo(Value rowMax) {
+  Destination to = {buffers.output};
+  if (buffers.logSumExp)
+    to = {buffers.output, allocateRows(), allocateRows()};
+  auto hasLowRow = [&](ArrayRef<Range> rows) {
+    Exprs at = llvm::map_to_vector<4>(rows, [](Range row) { return row.low; });
+    Expr found = constant(b, b.getI1Type(), 0);
+    forLoop(b, rows.back().low, rows.back().high + 1, 1, found,
+            [&](Expr query) {
+              at.back() = query;
+              found = found | (load(rowMax, at) < kDominantScore);
+            });
+    return found;
+  };
+  emitTasks(op, options.prefill,
+            Grid(buffers, options.prefill, /*packsHeads=*/false), to,
+            hasLowRow);
+  if (buffers.logSumExp)
+    mapTensors(b, {whole(rowMax), whole(to.rowMax), whole(to.rowSum)},
+               whole(buffers.logSumExp), [](ArrayRef<Expr> x) {
+                 Expr redone = (x[1] + log(x[2])).to(x[3].type());
+                 return select(x[0] < kDominantScore, redone, x[3]);
+               });
+}
+
+static StringRef describeSkipping(const MaskAnalysis &mask) {
+  if (mask.hasIntervals() && mask.needsTileTests())
+    return "skips the key tiles outside the mask's intervals, and those inside "
+           "that a test at run time finds hidden";
+  if (mask.hasIntervals())
+    return "skips the key tiles outside the mask's intervals";
+  if (mask.needsTileTests())
+    return "skips the key tiles that a test at run time finds hidden";
+  return "skips no key tiles: the mask has a float for each head, query and "
+         "key, so testing a tile would cost as much as computing it";
+}
+
+void Tiler::run() {
+  // This copy hides the keys that a finite mask value only outweighs.
+  OwningOpRef<AttentionOp> relaxed = op.clone();
+  Value rowMax = peelFiniteMask(*relaxed) ? allocateRows() : Value();
+  if (!relaxed->getMask().empty())
+    emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
+
+  ifThen(
+      buffers.rows.back() <= options.decode.getQueryTile(), {},
+      [&] { emitDecode(*relaxed, rowMax); },
+      [&] { emitPrefill(*relaxed, rowMax); });
+  if (rowMax) {
+    emitRemark(op.getLoc())
+        << "takes scores of " << static_cast<int64_t>(kFiniteMask)
+        << " and below for a mask, and redoes the rows that it covers wholly";
+    emitRedo(rowMax);
+  }
+  op.erase();
+}
+
+void tileAttention(AttentionOp op, const TilingOptions &options) {
+  Tiler(op, options).run();
+}
+
+} // namespace attn

@@ -1,0 +1,21 @@
+// Writes the loops of tasks that stand for one attn.attention.
+
+#ifndef ATTN_TRANSFORMS_TILING_TILER_H
+#define ATTN_TRANSFORMS_TILING_TILER_H
+
+#include "dialect/AttnDialect.h"
+
+namespace attn {
+
+struct TilingOptions {
+  /// For calls whose queries fit one tile of `decode`, and for all others.
+  ScheduleAttr decode, prefill;
+  bool forGpu = false;
+};
+
+/// Replaces `op`, which is on memrefs. Remarks say which tiles are skipped.
+void tileAttention(AttentionOp op, const TilingOptions &options);
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_TILING_TILER_H
