@@ -94,15 +94,30 @@ Value Aligner::choose(bool isOutput) {
       view(memory.base, memory.offset, memory.strides));
 }
 
+/// Replaces an operand that has a layout by a transposed view without one.
+void applyLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr layout) {
+  if (layout)
+    operand.set(memref::TransposeOp::create(
+        b, operand.get(),
+        AffineMapAttr::get(AffineMap::getPermutationMap(layout.asArrayRef(),
+                                                        b.getContext()))));
+}
+
 void align(AttentionOp op) {
   Builder b(op.getLoc(), op);
+  OpOperand &output = op.getOutputsMutable()[0];
+  auto &layouts = op.getProperties();
+  applyLayout(b, op.getQueryMutable(), std::exchange(layouts.query_layout, {}));
+  applyLayout(b, op.getKeyMutable(), std::exchange(layouts.key_layout, {}));
+  applyLayout(b, op.getValueMutable(), std::exchange(layouts.value_layout, {}));
+  applyLayout(b, output, std::exchange(layouts.output_layout, {}));
+
   for (OpOperand *input :
        {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()}) {
     Aligner aligner(b, input->get());
     input->set(aligner.choose(/*isOutput=*/false));
     aligner.copyIn();
   }
-  OpOperand &output = op.getOutputsMutable()[0];
   Aligner aligner(b, output.get());
   output.set(aligner.choose(/*isOutput=*/true));
   b.setInsertionPointAfter(op);
