@@ -16,9 +16,6 @@ struct TensorMaps {
   mlir::Value query, key, value;
 };
 
-/// The opaque bytes of one, which a kernel takes by value.
-mlir::Type tensorMapType(mlir::MLIRContext *context);
-
 /// Emits host code that describes the operands of `op` to TMA.
 TensorMaps emitTensorMaps(Builder &b, PartialOp op);
 

@@ -12,6 +12,8 @@ constexpr int warpSize = 32;
 /// What one cp.async copies, and one row of an ldmatrix.
 constexpr int chunkBytes = 16;
 
+constexpr int tensorMapBytes = 128, tensorMapAlignment = 64;
+
 /// The largest distance between two rows of an operand, in elements. Kernels
 /// find a row with one 32-bit multiplication.
 constexpr int maxRowStride = (1 << 30) - 1;

@@ -198,14 +198,10 @@ void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
   if (redistributesRegisters)
     kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
                     b.getI32IntegerAttr(1));
-  for (auto [i, operand] : llvm::enumerate(operands)) {
-    if (!isa<LLVM::LLVMPointerType>(operand.getType()))
-      continue;
-    kernel.setArgAttr(i, LLVM::LLVMDialect::getByValAttrName(),
-                      TypeAttr::get(tensorMapType(b.getContext())));
-    kernel.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
-                      b.getI64IntegerAttr(64));
-  }
+  for (auto [i, operand] : llvm::enumerate(operands))
+    if (isa<LLVM::LLVMPointerType>(operand.getType()))
+      kernel.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
+                        b.getI64IntegerAttr(tensorMapAlignment));
 
   b.setInsertionPoint(launch);
   gpu::LaunchFuncOp::create(b, kernel, launch.getGridSizeOperandValues(),

@@ -1,6 +1,7 @@
 #include "lib/Codegen/NVGPU/Ptx.h"
 
 #include "lib/Codegen/Common/MachineCode.h"
+#include "lib/Codegen/NVGPU/Layout.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/FileUtilities.h"
@@ -13,6 +14,20 @@ using namespace llvm;
 
 namespace attn::nvgpu {
 
+/// Upstream refuses or drops these two attributes on a gpu.func, so a tensor
+/// map arrives here as the only kind of parameter that states its alignment.
+static void passTensorMapsByValue(Module &module) {
+  LLVMContext &context = module.getContext();
+  Type *type = ArrayType::get(Type::getInt8Ty(context), tensorMapBytes);
+  for (Function &kernel : module)
+    for (Argument &argument : kernel.args())
+      if (!kernel.isDeclaration() && argument.getType()->isPointerTy() &&
+          argument.getParamAlign() == Align(tensorMapAlignment)) {
+        argument.addAttr(Attribute::getWithByValType(context, type));
+        argument.addAttr(Attribute::get(context, "nvvm.grid_constant"));
+      }
+}
+
 FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
                                     const Chip &chip) {
   LLVMContext context;
@@ -21,12 +36,7 @@ FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
   if (!module)
     return failure();
 
-  // TMA reads a tensor map where the launch put it, so it must not be copied.
-  // Upstream has an attribute for this, but refuses it on a gpu.func.
-  for (Function &kernel : *module)
-    for (Argument &argument : kernel.args())
-      if (argument.hasByValAttr())
-        argument.addAttr(Attribute::get(context, "nvvm.grid_constant"));
+  passTensorMapsByValue(*module);
 
   Triple triple("nvptx64-nvidia-cuda");
   std::string problem;

@@ -11,10 +11,6 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
-Type tensorMapType(MLIRContext *context) {
-  return LLVM::LLVMArrayType::get(IntegerType::get(context, 8), 128);
-}
-
 static Value emitTensorMap(Builder &b, Value memref, int tileRows) {
   Strided memory(b, memref);
   auto inI64 = [&](const Exprs &numbers) {
@@ -24,7 +20,8 @@ static Value emitTensorMap(Builder &b, Value memref, int tileRows) {
   };
   Expr base(b, memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base));
   Expr address = base + memory.offset * 2;
-  Value map = createStackSlot(b, tensorMapType(b.getContext()));
+  Value map = createStackSlot(
+      b, LLVM::LLVMArrayType::get(b.getI8Type(), tensorMapBytes));
   callRuntime(b, "attn_rt_tensor_map", {},
               {map, address, i32Constant(b, std::ssize(memory.sizes)),
                inI64(memory.sizes), inI64(memory.strides),
