@@ -1,5 +1,6 @@
 #include "lib/Codegen/Host/LinalgTasks.h"
 
+#include "lib/Codegen/Common/Expr.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -8,12 +9,13 @@
 
 using namespace mlir;
 
-/// Evaluations of the op's body that make a CPU task worth handing out.
-static constexpr int64_t kTaskWork = 1 << 15;
-/// Keeps a task's innermost loop long enough to vectorise.
-static constexpr int64_t kMinTaskElements = 64;
-
+namespace attn {
 namespace {
+
+/// Evaluations of the op's body that make a CPU task worth handing out.
+constexpr int64_t kTaskWork = 1 << 15;
+/// Keeps a task's innermost loop long enough to vectorise.
+constexpr int64_t kMinTaskElements = 64;
 
 /// Emits the loops of one op. Its parallel dimensions number the output's
 /// elements in row-major order, and the last of them runs along a row.
@@ -25,101 +27,96 @@ public:
   void emitRunTasks();
 
 private:
-  using Values = SmallVector<Value>;
+  Expr countPoints(ArrayRef<unsigned> dims);
+  void setPoint(ArrayRef<unsigned> dims, Expr position);
+  Expr enterTasks(Expr count);
+  void forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
+                    function_ref<void()> body);
 
-  Value constant(int64_t value) {
-    return arith::ConstantIndexOp::create(b, value);
-  }
-  template <typename OpT>
-  Value apply(Value lhs, Value rhs) {
-    return b.createOrFold<OpT>(lhs, rhs);
-  }
-  Value countPoints(ArrayRef<unsigned> dims);
-  void setPoint(ArrayRef<unsigned> dims, Value position);
-  Value enterTasks(Value count);
-  Value enterLoop(Value begin, Value end);
-
-  Values getIndices(OpOperand &operand);
-  Values loadOutputs();
-  void storeOutputs(ValueRange values);
-  Values emitBody(ValueRange outputs);
-  Values emitReduction(ArrayRef<unsigned> dims, ValueRange outputs);
-  void emitElement() { storeOutputs(emitReduction(reductions, loadOutputs())); }
-  void emitRow(Value begin, Value end);
+  SmallVector<Value> getIndices(OpOperand &operand);
+  Exprs loadOutputs();
+  void storeOutputs(const Exprs &outputs);
+  void evaluate(Exprs &outputs);
+  void emitElement();
+  bool reducesAcrossRows();
+  void emitRow(Expr begin, Expr end);
 
   linalg::LinalgOp op;
-  ImplicitLocOpBuilder b;
+  Builder b;
   SmallVector<unsigned> parallels, reductions;
   /// The size of each dimension, and the current coordinate in it.
-  Values sizes, point;
+  Exprs sizes, point;
 };
-
-} // namespace
 
 TaskEmitter::TaskEmitter(linalg::LinalgOp op)
     : op(op), b(op.getLoc(), op), point(op.getNumLoops()) {
   op.getParallelDims(parallels);
   op.getReductionDims(reductions);
   for (const Range &range : op.createLoopRanges(b, op.getLoc()))
-    sizes.push_back(
-        getValueOrCreateConstantIndexOp(b, op.getLoc(), range.size));
+    sizes.emplace_back(
+        b, getValueOrCreateConstantIndexOp(b, op.getLoc(), range.size));
 }
 
-Value TaskEmitter::countPoints(ArrayRef<unsigned> dims) {
-  Value count = constant(1);
+Expr TaskEmitter::countPoints(ArrayRef<unsigned> dims) {
+  Expr count = indexConstant(b, 1);
   for (unsigned dim : dims)
-    count = apply<arith::MulIOp>(count, sizes[dim]);
+    count = count * sizes[dim];
   return count;
 }
 
 /// Sets the coordinates in `dims` from a row-major position among them.
-void TaskEmitter::setPoint(ArrayRef<unsigned> dims, Value position) {
+void TaskEmitter::setPoint(ArrayRef<unsigned> dims, Expr position) {
   if (dims.empty())
     return;
   for (unsigned dim : llvm::reverse(dims.drop_front())) {
-    point[dim] = apply<arith::RemUIOp>(position, sizes[dim]);
-    position = apply<arith::DivUIOp>(position, sizes[dim]);
+    point[dim] = position % sizes[dim];
+    position = position / sizes[dim];
   }
   point[dims.front()] = position;
 }
 
-Value TaskEmitter::enterTasks(Value count) {
-  auto loop = scf::ForallOp::create(b, getAsOpFoldResult(ValueRange(count)),
-                                    ValueRange(), std::nullopt);
+Expr TaskEmitter::enterTasks(Expr count) {
+  auto loop =
+      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
+                            ValueRange(), std::nullopt);
   b.setInsertionPointToStart(loop.getBody());
-  return loop.getInductionVar(0);
+  return {b, loop.getInductionVar(0)};
 }
 
-Value TaskEmitter::enterLoop(Value begin, Value end) {
-  auto loop = scf::ForOp::create(b, begin, end, constant(1));
-  b.setInsertionPointToStart(loop.getBody());
-  return loop.getInductionVar();
+void TaskEmitter::forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
+                               function_ref<void()> body) {
+  if (dims.empty())
+    return body();
+  forLoop(b, 0, sizes[dims.front()], 1, carried, [&](Expr coordinate) {
+    point[dims.front()] = coordinate;
+    forEachPoint(dims.drop_front(), carried, body);
+  });
 }
 
-TaskEmitter::Values TaskEmitter::getIndices(OpOperand &operand) {
+SmallVector<Value> TaskEmitter::getIndices(OpOperand &operand) {
   return llvm::map_to_vector(
       op.getMatchingIndexingMap(&operand).getResults(), [&](AffineExpr expr) {
-        return affine::expandAffineExpr(b, b.getLoc(), expr, point, {});
+        return affine::expandAffineExpr(b, b.getLoc(), expr, unwrap(point), {});
       });
 }
 
-TaskEmitter::Values TaskEmitter::loadOutputs() {
-  Values values;
-  for (OpOperand &output : op.getDpsInitsMutable())
-    values.push_back(
-        memref::LoadOp::create(b, output.get(), getIndices(output)));
-  return values;
+Exprs TaskEmitter::loadOutputs() {
+  Exprs outputs;
+  for (OpOperand &init : op.getDpsInitsMutable())
+    outputs.emplace_back(
+        b, memref::LoadOp::create(b, init.get(), getIndices(init)));
+  return outputs;
 }
 
-void TaskEmitter::storeOutputs(ValueRange values) {
-  for (auto [value, output] : llvm::zip_equal(values, op.getDpsInitsMutable()))
-    memref::StoreOp::create(b, value, output.get(), getIndices(output));
+void TaskEmitter::storeOutputs(const Exprs &outputs) {
+  for (auto [output, init] : llvm::zip_equal(outputs, op.getDpsInitsMutable()))
+    memref::StoreOp::create(b, output, init.get(), getIndices(init));
 }
 
-/// Evaluates the op's region at the current point.
-TaskEmitter::Values TaskEmitter::emitBody(ValueRange outputs) {
+/// Updates `outputs` by the op's region at the current point.
+void TaskEmitter::evaluate(Exprs &outputs) {
   IRMapping values;
-  values.map(op.getRegionOutputArgs(), outputs);
+  values.map(op.getRegionOutputArgs(), unwrap(outputs));
   for (OpOperand *input : op.getDpsInputOperands()) {
     Value value = input->get();
     if (!op.isScalar(input))
@@ -130,53 +127,52 @@ TaskEmitter::Values TaskEmitter::emitBody(ValueRange outputs) {
   op.getBlock()->walk([&](linalg::IndexOp index) {
     if (index->getParentOfType<linalg::LinalgOp>() != op)
       return;
-    index.replaceAllUsesWith(point[index.getDim()]);
+    index.replaceAllUsesWith(point[index.getDim()].value());
     index.erase();
   });
   for (Operation &inner : op.getBlock()->without_terminator())
     b.clone(inner, values);
-  return llvm::map_to_vector(
-      op.getBlock()->getTerminator()->getOperands(),
-      [&](Value value) { return values.lookupOrDefault(value); });
+  for (auto [output, yielded] :
+       llvm::zip_equal(outputs, op.getBlock()->getTerminator()->getOperands()))
+    output = {b, values.lookupOrDefault(yielded)};
 }
 
-/// Loops over `dims`, carrying the outputs in registers.
-TaskEmitter::Values TaskEmitter::emitReduction(ArrayRef<unsigned> dims,
-                                               ValueRange outputs) {
-  if (dims.empty())
-    return emitBody(outputs);
-  Value zero = constant(0);
-  auto loop =
-      scf::ForOp::create(b, zero, sizes[dims.front()], constant(1), outputs);
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToStart(loop.getBody());
-  point[dims.front()] = loop.getInductionVar();
-  scf::YieldOp::create(
-      b, emitReduction(dims.drop_front(), loop.getRegionIterArgs()));
-  return loop.getResults();
+/// Computes the element at the current point, reducing in registers.
+void TaskEmitter::emitElement() {
+  Exprs outputs = loadOutputs();
+  forEachPoint(reductions, outputs, [&] { evaluate(outputs); });
+  storeOutputs(outputs);
 }
 
-/// Computes part of a row. The innermost loop runs along memory: along the row
-/// if an input does, as V does in P·V, and else along the reduction.
-void TaskEmitter::emitRow(Value begin, Value end) {
-  unsigned column = parallels.back();
-  bool isRowInnermost =
-      llvm::any_of(op.getDpsInputOperands(), [&](OpOperand *input) {
-        ArrayRef<AffineExpr> exprs =
-            op.getMatchingIndexingMap(input).getResults();
-        return !exprs.empty() && exprs.back().isFunctionOfDim(column) &&
-               llvm::any_of(reductions, [&](unsigned dim) {
-                 return op.getMatchingIndexingMap(input).isFunctionOfDim(dim);
-               });
-      });
-  if (!isRowInnermost) {
-    point[column] = enterLoop(begin, end);
-    return emitElement();
-  }
-  for (unsigned dim : reductions)
-    point[dim] = enterLoop(constant(0), sizes[dim]);
-  point[column] = enterLoop(begin, end);
-  storeOutputs(emitBody(loadOutputs()));
+/// Whether an input's rows lie along the output's and are what is reduced, as
+/// those of V are in P·V.
+bool TaskEmitter::reducesAcrossRows() {
+  return llvm::any_of(op.getDpsInputOperands(), [&](OpOperand *input) {
+    AffineMap map = op.getMatchingIndexingMap(input);
+    return map.getNumResults() > 0 &&
+           map.getResults().back().isFunctionOfDim(parallels.back()) &&
+           llvm::any_of(reductions,
+                        [&](unsigned dim) { return map.isFunctionOfDim(dim); });
+  });
+}
+
+/// Computes part of a row, with the innermost loop running along memory.
+void TaskEmitter::emitRow(Expr begin, Expr end) {
+  auto forEachColumn = [&](function_ref<void()> body) {
+    forLoop(b, begin, end, 1, {}, [&](Expr column) {
+      point[parallels.back()] = column;
+      body();
+    });
+  };
+  if (!reducesAcrossRows())
+    return forEachColumn([&] { emitElement(); });
+  forEachPoint(reductions, {}, [&] {
+    forEachColumn([&] {
+      Exprs outputs = loadOutputs();
+      evaluate(outputs);
+      storeOutputs(outputs);
+    });
+  });
 }
 
 void TaskEmitter::emitElementTasks() {
@@ -187,29 +183,26 @@ void TaskEmitter::emitElementTasks() {
 void TaskEmitter::emitRunTasks() {
   if (parallels.empty())
     return emitElementTasks();
-  Value elements = countPoints(parallels);
-  Value depth = countPoints(reductions);
-  depth = apply<arith::MaxUIOp>(depth, constant(1));
-  Value length = apply<arith::DivUIOp>(constant(kTaskWork), depth);
-  length = apply<arith::MaxUIOp>(length, constant(kMinTaskElements));
+  Expr elements = countPoints(parallels);
+  Expr depth = max(countPoints(reductions), 1);
+  Expr length = max(kTaskWork / depth, kMinTaskElements);
 
-  // A task exists only if there are elements, so no size below is zero.
-  Value task = enterTasks(apply<arith::CeilDivUIOp>(elements, length));
-  Value begin = apply<arith::MulIOp>(task, length);
-  Value end =
-      apply<arith::MinUIOp>(apply<arith::AddIOp>(begin, length), elements);
-  Value width = sizes[parallels.back()];
-  Value firstRow = apply<arith::DivUIOp>(begin, width);
-  Value row = enterLoop(firstRow, apply<arith::CeilDivUIOp>(end, width));
-  setPoint(ArrayRef(parallels).drop_back(), row);
-  Value rowStart = apply<arith::MulIOp>(row, width);
-  Value from =
-      apply<arith::SubIOp>(apply<arith::MaxUIOp>(begin, rowStart), rowStart);
-  emitRow(from,
-          apply<arith::MinUIOp>(apply<arith::SubIOp>(end, rowStart), width));
+  // A task exists only if there are elements, so the width is not zero.
+  Expr begin = enterTasks(ceilDiv(elements, length)) * length;
+  Expr end = min(begin + length, elements);
+  Expr width = sizes[parallels.back()];
+  Expr firstRow = begin / width;
+  forLoop(b, firstRow, ceilDiv(end, width), 1, {}, [&](Expr row) {
+    setPoint(ArrayRef(parallels).drop_back(), row);
+    Expr start = row * width;
+    Expr firstColumn = max(begin - start, 0);
+    emitRow(firstColumn, min(end - start, width));
+  });
 }
 
-void attn::replaceWithTasks(linalg::LinalgOp op, bool perElement) {
+} // namespace
+
+void replaceWithTasks(linalg::LinalgOp op, bool perElement) {
   TaskEmitter emitter(op);
   if (perElement)
     emitter.emitElementTasks();
@@ -217,3 +210,5 @@ void attn::replaceWithTasks(linalg::LinalgOp op, bool perElement) {
     emitter.emitRunTasks();
   op->erase();
 }
+
+} // namespace attn

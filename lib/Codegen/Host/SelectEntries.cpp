@@ -1,6 +1,7 @@
 // Reduces a module to the functions to compile, and refuses what the later
 // passes cannot handle, so that they need not check again.
 #include "attn/Passes.h"
+#include "dialect/AttnDialect.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -23,7 +24,8 @@ static bool isSupported(Operation *op) {
           scf::IfOp, scf::ForOp, scf::YieldOp, affine::AffineApplyOp,
           affine::AffineMinOp, affine::AffineMaxOp, func::ReturnOp>(op))
     return true;
-  if (isa<tensor::GatherOp, tensor::ScatterOp, tensor::ReshapeOp>(op))
+  if (isa<tensor::GatherOp, tensor::InsertOp, tensor::ReshapeOp,
+          tensor::ScatterOp>(op))
     return false;
   return llvm::is_contained({"attn", "arith", "math", "tensor", "index"},
                             op->getName().getDialectNamespace());
@@ -53,6 +55,33 @@ static LogicalResult checkTypes(Location loc, TypeRange types) {
              << type << " has a dimension larger than " << ATTN_MAX_SIZE;
   }
   return success();
+}
+
+/// Whether `op` runs once for each element of a tensor.
+static bool isElementLevel(Operation *op) {
+  Operation *owner = op->getParentOp();
+  while (isa<scf::IfOp, scf::ForOp>(owner))
+    owner = owner->getParentOp();
+  return !isa<func::FuncOp>(owner);
+}
+
+static LogicalResult checkOp(Operation *op) {
+  auto refuse = [&] {
+    return emitError(op->getLoc())
+           << "cannot compile '" << op->getName() << "'";
+  };
+  if (!isSupported(op))
+    return refuse();
+  bool makesTensor =
+      llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
+  if ((makesTensor || isa<RequireOp>(op)) && isElementLevel(op))
+    return refuse() << " inside an op's scalar region";
+  if (auto dim = dyn_cast<tensor::DimOp>(op)) {
+    int64_t axis = dim.getConstantIndex().value_or(-1);
+    if (axis < 0 || axis >= dim.getSource().getType().getRank())
+      return refuse() << " unless its axis is a constant within the rank";
+  }
+  return checkTypes(op->getLoc(), op->getResultTypes());
 }
 
 static LogicalResult checkSignature(func::FuncOp function) {
@@ -95,13 +124,8 @@ static LogicalResult checkFunction(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return emitError(function.getLoc())
            << "@" << function.getName() << " must have exactly one block";
-  WalkResult result =
-      function.getBody().walk<WalkOrder::PreOrder>([](Operation *op) {
-        if (!isSupported(op))
-          return WalkResult(emitError(op->getLoc())
-                            << "cannot compile '" << op->getName() << "'");
-        return WalkResult(checkTypes(op->getLoc(), op->getResultTypes()));
-      });
+  WalkResult result = function.getBody().walk<WalkOrder::PreOrder>(
+      [](Operation *op) { return WalkResult(checkOp(op)); });
   return failure(result.wasInterrupted());
 }
 
