@@ -25,6 +25,7 @@ config.environment.update(
 # These come before lit's own, so %simulate is not read as %s.
 config.substitutions += [
     ("%python", config.python),
+    ("%pytest", f"{config.python} -B -m pytest -q -p no:cacheprovider"),
     ("%root", str(source)),
     ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
     ("%simulate", f"env LD_LIBRARY_PATH={build}/simulator"),

@@ -1,0 +1,38 @@
+// RUN: attn-opt %s --attn-free-buffers --split-input-file --verify-diagnostics \
+// RUN:   | FileCheck %s --implicit-check-not=memref.dealloc
+
+// A view keeps its buffer alive, and a task's scratch is not the host's to free.
+
+// CHECK-LABEL: func.func @last_use
+// CHECK:         %[[FIRST:.*]] = memref.alloc
+// CHECK:         %[[SECOND:.*]] = memref.alloc
+// CHECK:         linalg.copy
+// CHECK-NEXT:    memref.dealloc %[[FIRST]]
+// CHECK:         scf.forall
+// CHECK:         }
+// CHECK-NEXT:    memref.dealloc %[[SECOND]]
+func.func @last_use() {
+  %first = memref.alloc() : memref<4xf32>
+  %second = memref.alloc() : memref<4xf32>
+  %view = memref.cast %second : memref<4xf32> to memref<?xf32>
+  linalg.copy ins(%first : memref<4xf32>) outs(%second : memref<4xf32>)
+  scf.forall (%task) in (4) {
+    %scratch = memref.alloc() : memref<f32>
+    %x = memref.load %view[%task] : memref<?xf32>
+    memref.store %x, %scratch[] : memref<f32>
+  }
+  return
+}
+
+// -----
+
+func.func @escape(%condition: i1, %other: memref<4xf32>) {
+  %chosen = scf.if %condition -> memref<4xf32> {
+    // expected-error @below {{a tensor made inside control flow cannot leave it}}
+    %buffer = memref.alloc() : memref<4xf32>
+    scf.yield %buffer : memref<4xf32>
+  } else {
+    scf.yield %other : memref<4xf32>
+  }
+  return
+}
