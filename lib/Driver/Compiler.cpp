@@ -10,6 +10,7 @@
 #include "lib/Driver/Jit.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
+#include "llvm/TargetParser/Host.h"
 
 #include <fmt/format.h>
 
@@ -200,8 +201,10 @@ Expected<Kernel> Graph::jit() && {
         llvm::join(llvm::map_range(state->entries,
                                    [](const Signature &s) { return s.name; }),
                    ", "));
-  if (Error error = checkRunsHere(state->target))
-    return error;
+  if (llvm::Triple(state->target.triple).getArch() !=
+      llvm::Triple(llvm::sys::getProcessTriple()).getArch())
+    return llvm::createStringError("this machine cannot run code for " +
+                                   state->target.triple);
   Expected<std::string> object =
       state->compile(Format::Object, /*forJit=*/true);
   if (!object)

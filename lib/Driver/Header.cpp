@@ -28,7 +28,7 @@ static bool isReservedWord(StringRef name) {
       "unsigned|using|virtual|void|volatile|while|xor|xor_eq|"
       "main|std|linux|unix|errno|NULL|offsetof|.*_t|[A-Z0-9_]+_(MIN|MAX|WIDTH)|"
       "ATTN_[A-Z0-9_]+|attn_(dtype|tensor|worker|context|code|status)|"
-      "dl(open|sym|error|close))$");
+      "getauxval|dl(open|sym|error|close))$");
   return reserved.match(name);
 }
 

@@ -72,15 +72,19 @@ static Error linkRuntime(Module &module) {
   return Error::success();
 }
 
-/// Compiles everything, the runtime too, for the machine's CPU.
-static void setTargetAttributes(Module &module) {
+/// The entry points check that the CPU has what the kernels use, so they, like
+/// the runtime, use nothing beyond the architecture's baseline.
+static void setFunctionAttributes(Module &module, const StringSet<> &exports) {
   for (Function &function : module) {
-    // With no minimum stated, x86 keeps 512-bit vectors whole.
-    for (StringRef name : {"target-cpu", "tune-cpu", "target-features",
-                           "min-legal-vector-width"})
-      function.removeFnAttr(name);
-    if (!function.isDeclaration())
-      function.setUWTableKind(UWTableKind::Default);
+    if (function.isDeclaration())
+      continue;
+    function.setUWTableKind(UWTableKind::Default);
+    bool isRuntime = function.hasFnAttribute("target-cpu");
+    if (!isRuntime && !exports.contains(function.getName()))
+      continue;
+    function.addFnAttr("target-cpu",
+                       module.getTargetTriple().isX86() ? "x86-64" : "generic");
+    function.addFnAttr("target-features", "");
   }
 }
 
@@ -90,7 +94,7 @@ Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
   module.setDataLayout(machine.createDataLayout());
   if (Error error = linkRuntime(module))
     return error;
-  setTargetAttributes(module);
+  setFunctionAttributes(module, exports);
   internalizeModule(module, [&](const GlobalValue &value) {
     return exports.contains(value.getName());
   });

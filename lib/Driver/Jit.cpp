@@ -3,8 +3,6 @@
 #include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
-#include "llvm/Support/Regex.h"
-#include "llvm/TargetParser/Host.h"
 
 #include <fmt/format.h>
 
@@ -16,25 +14,6 @@ using PackedEntry = void(attn_status *, const attn_context *,
 
 static constexpr StringLiteral kPackedRun = "packed.run";
 static constexpr StringLiteral kPackedShapes = "packed.shapes";
-
-Error attn::checkRunsHere(const attn::Target &target) {
-  if (Triple(target.triple).getArch() !=
-      Triple(sys::getProcessTriple()).getArch())
-    return createStringError(
-        fmt::format("this machine cannot run code for {}", target.triple));
-  if (target.cpu == sys::getHostCPUName() && !target.features.empty())
-    return Error::success();
-  // Only the vector extensions matter: a CPU's name also implies system
-  // instructions, which no kernel uses and virtual machines hide.
-  for (const auto &[feature, isPresent] : sys::getHostCPUFeatures())
-    if (!isPresent &&
-        Regex("^(avx|amx|fma|f16c|xop|sse4a|sve|bf16)").match(feature) &&
-        target.has(feature))
-      return createStringError(
-          fmt::format("this machine cannot run code for {}, as it lacks {}",
-                      target.cpu, feature.str()));
-  return Error::success();
-}
 
 static void addPackedEntry(Function &entry, StringRef name, bool takesContext,
                            const Signature &signature) {

@@ -2,16 +2,12 @@
 #ifndef ATTN_DRIVER_JIT_H
 #define ATTN_DRIVER_JIT_H
 
-#include "lib/Codegen/Common/Target.h"
 #include "lib/Driver/Compiler.h"
 
 #include "llvm/ADT/StringSet.h"
 #include "llvm/IR/Module.h"
 
 namespace attn {
-
-/// Refuses a target whose code this machine cannot execute.
-llvm::Error checkRunsHere(const Target &target);
 
 /// Adds entry points that take arrays of descriptors, since C++ cannot make a
 /// call whose number of arguments is known only at run time. Returns their

@@ -17,6 +17,7 @@ constexpr int kResolveNow = 2;
 extern "C" {
 void *aligned_alloc(size_t alignment, size_t bytes);
 void free(void *memory);
+unsigned long getauxval(unsigned long type);
 int snprintf(char *buffer, size_t size, const char *format, ...);
 int vsnprintf(char *buffer, size_t size, const char *format, va_list values);
 int pthread_mutex_lock(Mutex *mutex);

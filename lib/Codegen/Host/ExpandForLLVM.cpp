@@ -3,6 +3,9 @@
 #include "lib/Codegen/Common/Target.h"
 
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
@@ -12,6 +15,13 @@ namespace attn {
 } // namespace attn
 
 using namespace mlir;
+
+template <typename OpT, llvm::FPClassTest Classes>
+static LogicalResult lowerClassTest(OpT op, PatternRewriter &rewriter) {
+  rewriter.replaceOpWithNewOp<LLVM::IsFPClass>(op, op.getType(),
+                                               op.getOperand(), Classes);
+  return success();
+}
 
 namespace {
 
@@ -24,6 +34,9 @@ struct ExpandForLLVMPass
     RewritePatternSet patterns(&getContext());
     memref::populateExpandStridedMetadataPatterns(patterns);
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+    math::populateExpansionPatterns(patterns, {"clampf"});
+    patterns.add(lowerClassTest<math::IsInfOp, llvm::fcInf>);
+    patterns.add(lowerClassTest<math::IsNormalOp, llvm::fcNormal>);
     if (!target->has("avx512bf16") && !target->has("bf16"))
       arith::populateExpandBFloat16Patterns(patterns);
     (void)applyPatternsGreedily(getOperation(), std::move(patterns));

@@ -1,12 +1,15 @@
 // Gives each kernel its two C entry points. docs/abi.md describes them.
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Target.h"
 #include "lib/Codegen/Host/KernelABI.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
+#include "lib/Runtime/CpuFeatures.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/TargetParser/Triple.h"
 
 #include <fmt/format.h>
 
@@ -40,11 +43,12 @@ class EntryBuilder {
 public:
   EntryBuilder(func::FuncOp kernel, const Twine &name, bool takesContext);
 
-  void buildRun();
-  void buildShapes();
+  void buildRun(uint32_t cpuFeatures);
+  void buildShapes(uint32_t cpuFeatures);
 
 private:
   void declare(const Twine &name, bool takesContext);
+  void checkCpu(uint32_t features);
   void continueIfOk();
   void checkData(const Parameter &parameter, StringRef check);
   void passType(StringRef callee, const Parameter &parameter,
@@ -110,6 +114,12 @@ void EntryBuilder::declare(const Twine &name, bool takesContext) {
              b.getI64Type(),
              llvm::divideCeil(sizeof(runtime::Call), sizeof(int64_t))));
   callExternal(b, "attn_rt_begin", nullptr, {call, status, context});
+}
+
+void EntryBuilder::checkCpu(uint32_t features) {
+  if (features != 0)
+    callExternal(b, "attn_rt_check_cpu", nullptr,
+                 {call, constant(features, 32)});
 }
 
 /// Makes the rest of the entry point depend on the checks so far.
@@ -203,7 +213,8 @@ ValueRange EntryBuilder::callWith(func::FuncOp callee,
   return func::CallOp::create(b, callee, arguments).getResults();
 }
 
-void EntryBuilder::buildRun() {
+void EntryBuilder::buildRun(uint32_t cpuFeatures) {
+  checkCpu(cpuFeatures);
   checkInputTypes();
   for (const Parameter &input : inputs)
     checkData(input, "attn_rt_check_readable");
@@ -216,7 +227,8 @@ void EntryBuilder::buildRun() {
 }
 
 /// Shapes may depend on scalars, but on no tensor's data.
-void EntryBuilder::buildShapes() {
+void EntryBuilder::buildShapes(uint32_t cpuFeatures) {
+  checkCpu(cpuFeatures);
   checkInputTypes();
   for (const Parameter &input : inputs)
     if (input.isScalar())
@@ -225,10 +237,26 @@ void EntryBuilder::buildShapes() {
   passOutputTypes("attn_rt_describe");
 }
 
+/// The features of `target`, as a mask over the runtime's table.
+static uint32_t getFeatureMask(const Target &target) {
+  ArrayRef<runtime::CpuFeature> table = runtime::kArmFeatures;
+  if (llvm::Triple(target.triple).isX86())
+    table = runtime::kX86Features;
+  uint32_t mask = 0;
+  for (auto [position, feature] : llvm::enumerate(table))
+    if (target.has(feature.name))
+      mask |= 1U << position;
+  return mask;
+}
+
 namespace {
 
 struct WrapABIPass : attn::impl::WrapABIPassBase<WrapABIPass> {
   void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    uint32_t features = getFeatureMask(*target);
     for (auto kernel : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       if (!kernel->hasAttr(kShapesAttr))
         continue;
@@ -236,9 +264,9 @@ struct WrapABIPass : attn::impl::WrapABIPassBase<WrapABIPass> {
       kernel.setName(name + ".body");
       kernel.setPrivate();
       getCallState(kernel);
-      EntryBuilder(kernel, name, /*takesContext=*/true).buildRun();
+      EntryBuilder(kernel, name, /*takesContext=*/true).buildRun(features);
       EntryBuilder(kernel, name + kShapesSuffix, /*takesContext=*/false)
-          .buildShapes();
+          .buildShapes(features);
       kernel->removeAttr(kShapesAttr);
       kernel.removeArgAttrsAttr();
     }

@@ -92,6 +92,15 @@ func.func @gather(%table: !row, %indices: tensor<?xi32>) -> !row {
   return %y : !row
 }
 
+func.func @classify(%x: !row) -> (tensor<?xi1>, tensor<?xi1>, !row) {
+  %infinite = math.isinf %x : !row
+  %normal = math.isnormal %x : !row
+  %negated = arith.negf %x : !row
+  %floor = math.floor %x : !row
+  %clamped = math.clampf %x to [%negated, %floor] : !row
+  return %infinite, %normal, %clamped : tensor<?xi1>, tensor<?xi1>, !row
+}
+
 func.func @double_repeatedly(%x: !row, %times: index) -> !row {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
