@@ -101,12 +101,12 @@ func.func @classify(%x: !row) -> (tensor<?xi1>, tensor<?xi1>, !row) {
   return %infinite, %normal, %clamped : tensor<?xi1>, tensor<?xi1>, !row
 }
 
-func.func @double_repeatedly(%x: !row, %times: index) -> !row {
+func.func @double_repeatedly(%x: tensor<7xf32>, %times: index) -> tensor<7xf32> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  %y = scf.for %time = %c0 to %times step %c1 iter_args(%z = %x) -> !row {
-    %doubled = linalg.add ins(%z, %z : !row, !row) outs(%z : !row) -> !row
-    scf.yield %doubled : !row
+  %y = scf.for %time = %c0 to %times step %c1 iter_args(%z = %x) -> tensor<7xf32> {
+    %doubled = linalg.add ins(%z, %z : tensor<7xf32>, tensor<7xf32>) outs(%z : tensor<7xf32>) -> tensor<7xf32>
+    scf.yield %doubled : tensor<7xf32>
   }
-  return %y : !row
+  return %y : tensor<7xf32>
 }
