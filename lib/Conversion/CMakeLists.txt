@@ -1,6 +1,5 @@
 add_attn_library(AttnConversion
   LowerGraph.cpp
   LowerReference.cpp
-  MapTensors.cpp
-  LINKS AttnCodegenCommon AttnTransforms
+  LINKS AttnTransforms
 )

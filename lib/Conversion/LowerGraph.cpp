@@ -2,7 +2,7 @@
 // reference, so it is deliberately plain.
 
 #include "attn/Passes.h"
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"

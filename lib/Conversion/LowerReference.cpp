@@ -2,7 +2,7 @@
 // computes in f64. attn-lower-graph takes it from there.
 
 #include "attn/Passes.h"
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/WidenFloats.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"

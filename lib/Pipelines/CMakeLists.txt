@@ -5,5 +5,6 @@ add_attn_library(AttnPipelines
   AttnCodegenCPU
   AttnCodegenHost
   AttnCodegenNVGPU
+  AttnConversion
   AttnTransforms
 )

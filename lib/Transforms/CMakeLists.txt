@@ -1,6 +1,7 @@
 add_attn_library(AttnTransforms
   CheckShapes.cpp
   Fuse.cpp
+  MapTensors.cpp
   MatchAttention.cpp
   ScalarRegions.cpp
   Scalarizer.cpp
@@ -12,5 +13,5 @@ add_attn_library(AttnTransforms
   Tiling/Tile.cpp
   Tiling/Tiler.cpp
   WidenFloats.cpp
-  LINKS AttnAnalysis AttnConversion AttnCodegenCPU AttnCodegenNVGPU
+  LINKS AttnAnalysis AttnCodegenCPU AttnCodegenNVGPU
 )

@@ -4,7 +4,7 @@
 // keeps the original ops alive, and they compute it beside the fused op.
 
 #include "attn/Passes.h"
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Scalarizer.h"

@@ -1,6 +1,6 @@
 #include "lib/Transforms/Tiling/MergeSplits.h"
 
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 
 using namespace mlir;
 

@@ -1,6 +1,6 @@
 #include "lib/Transforms/Tiling/Tiler.h"
 
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/Tiling/KeyPlan.h"

@@ -1,7 +1,7 @@
 // A short way to write a linalg.generic.
 
-#ifndef ATTN_CONVERSION_MAPTENSORS_H
-#define ATTN_CONVERSION_MAPTENSORS_H
+#ifndef ATTN_TRANSFORMS_MAPTENSORS_H
+#define ATTN_TRANSFORMS_MAPTENSORS_H
 
 #include "lib/Codegen/Common/Expr.h"
 
@@ -43,4 +43,4 @@ Expr log(Expr operand);
 
 } // namespace attn
 
-#endif // ATTN_CONVERSION_MAPTENSORS_H
+#endif // ATTN_TRANSFORMS_MAPTENSORS_H

@@ -1,4 +1,4 @@
-#include "lib/Conversion/MapTensors.h"
+#include "lib/Transforms/MapTensors.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
