@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import pitfalls
+from harness import chains, pitfalls
 from harness.arrays import Array, store
 from harness.graphs import sdpa
 from harness.problems import Check, Problem
@@ -156,4 +156,11 @@ def all_checks() -> list[Check]:
         for variant in EXAMPLES
         for dtype in ("f32", "bf16")
     ]
-    return [*pitfalls.checks(), *_shape_checks(), *_mask_checks(), *_graph_checks(), *examples]
+    return [
+        *pitfalls.checks(),
+        *chains.checks(),
+        *_shape_checks(),
+        *_mask_checks(),
+        *_graph_checks(),
+        *examples,
+    ]
