@@ -3,11 +3,14 @@
 import argparse
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from harness.catalog import VARIANTS, alibi_slopes, bottom_right, causal
 from harness.graphs import Graph
 from harness.sampling import Shape
-from harness.variants import VARIANTS, Inputs, Variant, bottom_right, causal
+from harness.variants import Inputs, Variant
 
 CPU_PEERS = ["sdpa", "ort", "flex"]
 GPU_PEERS = ["cudnn", "flash", "flex"]
@@ -23,6 +26,8 @@ class Case:
     #: Query heads for each head of K and V.
     group: int = 1
     extras: Inputs = field(default_factory=dict)
+    #: False for a case that is there to be compared with another of ours.
+    has_peers: bool = True
 
     @property
     def graph(self) -> Graph:
@@ -52,30 +57,71 @@ def _square(batch: int, heads: int, tokens: int) -> Shape:
     return Shape(batch, heads, tokens, tokens)
 
 
+def _decode(name: str, batch: int, keys: int, dtype: str, page_size: int = 0) -> Case:
+    """One token for 32 heads, over a cache of 8."""
+    extras = {"page_size": np.array(page_size), "lengths": np.full(batch, keys, np.int32)}
+    variant = VARIANTS["paged" if page_size else "grouped"]
+    return Case(name, variant, Shape(batch, 32, 1, keys), 128, dtype, 4, extras)
+
+
+def _window_scaling(dtype: str) -> Iterator[Case]:
+    """The window case again, with ten times the tokens, and with the last tenth as padding."""
+    for name, variant, tokens in [
+        ("window-10x", "window", 40_960),
+        ("padded-window", "padded_window", 4096),
+        ("padded-window-10x", "padded_window", 40_960),
+    ]:
+        real = (np.arange(tokens) < 0.9 * tokens).reshape(1, 1, 1, tokens)
+        extras = {"window": np.array(512), "real": real}
+        yield Case(name, VARIANTS[variant], _square(1, 4, tokens), 64, dtype, 1, extras, False)
+
+
 def cpu_cases(dtype: str) -> list[Case]:
-    plain, triangle = VARIANTS["plain"], VARIANTS["causal"]
+    plain, long = VARIANTS["plain"], _square(1, 4, 4096)
     return [
         Case("bert", plain, _square(4, 12, 512), 64, dtype),
         Case("vit", plain, _square(8, 12, 197), 64, dtype),
-        Case("gpt2", triangle, _square(1, 12, 1024), 64, dtype),
-        Case("llama", triangle, _square(1, 8, 2048), 128, dtype),
+        Case("gpt2", VARIANTS["causal"], _square(1, 12, 1024), 64, dtype),
+        Case("llama", VARIANTS["grouped"], _square(1, 8, 2048), 128, dtype, group=4),
         Case("small", plain, _square(1, 8, 32), 64, dtype),
+        _decode("decode", 1, 8192, dtype),
+        replace(_decode("paged", 1, 8192, dtype, page_size=16), has_peers=False),
+        Case("softcap", VARIANTS["softcap"], long, 64, dtype),
+        Case("window", VARIANTS["window"], long, 64, dtype, extras={"window": np.array(512)}),
+        *_window_scaling(dtype),
     ]
 
 
-def _gpu_cases() -> Iterator[Case]:
+def _gpu_prefill(name: str, width: int, thousands: int) -> Case:
     """As in FlashAttention's charts: 16k tokens in a batch, and heads 2048 wide in all."""
+    shape = _square(16 // thousands, 2048 // width, 1024 * thousands)
+    starts = np.random.default_rng(0).random((shape.batch, shape.keys)) < 1 / 2048
+    extras = {
+        "window": {"window": np.array(1024)},
+        "alibi": alibi_slopes(shape.heads),
+        "documents": {"document": starts.cumsum(1, dtype=np.int32)},
+    }
+    label = f"{name}-bf16-d{width}-{thousands}k"
+    return Case(label, VARIANTS[name], shape, width, extras=extras.get(name, {}))
 
-    def case(name: str, width: int, thousands: int) -> Case:
-        shape = _square(16 // thousands, 2048 // width, 1024 * thousands)
-        return Case(f"{name}-bf16-d{width}-{thousands}k", VARIANTS[name], shape, width)
 
-    for width in (64, 128, 256):
-        for name in ("plain", "causal"):
-            yield from (case(name, width, thousands) for thousands in (1, 2, 4, 8, 16))
-
-
-GPU_CASES = list(_gpu_cases())
+GPU_CASES = [
+    *(
+        _gpu_prefill(name, width, thousands)
+        for width in (64, 128, 256)
+        for name in ("plain", "causal")
+        for thousands in (1, 2, 4, 8, 16)
+    ),
+    *(
+        _gpu_prefill(name, width, thousands)
+        for name in ("window", "softcap", "alibi", "documents")
+        for width, thousands in [(64, 16), (128, 4), (128, 16)]
+    ),
+    _decode("decode-bf16-d128-1x64k", 1, 65_536, "bf16"),
+    _decode("decode-bf16-d128-16x8k", 16, 8192, "bf16"),
+    _decode("decode-bf16-d128-128x1k", 128, 1024, "bf16"),
+    replace(_decode("paged-bf16-d128-16x8k", 16, 8192, "bf16", page_size=16), has_peers=False),
+]
 
 
 def regex(text: str) -> re.Pattern[str]:

@@ -29,6 +29,7 @@ from harness.graphs import CompileError
 
 OURS, LIMIT = "attnc", "limit"
 TURN_SECONDS = 0.03
+RELATED = [("paged", "decode"), ("window-10x", "window"), ("padded-window-10x", "padded-window")]
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Bench:
                 work.case.graph.compile(library, [f"--schedule={schedule}"])
             yield schedule or OURS, work.ours(str(library), abi.Context(threads))
 
-    def _peers(self, work: Workload) -> Iterator[tuple[str, Contender]]:
-        case, peers = work.case, self._options.peers
+    def _torch_peers(self, work: Workload, peers: list[str]) -> Iterator[tuple[str, Contender]]:
+        case = work.case
         if "sdpa" in peers and not case.variant.score:
             yield "sdpa", work.sdpa()
         if "flex" in peers and (case.masked or case.variant.score or self._options.flex_everywhere):
@@ -108,10 +109,11 @@ class Bench:
 
     def measure(self, work: Workload, threads: int) -> Result:
         torch.set_num_threads(threads)
-        contenders = dict([*self._ours(work, threads), *self._peers(work)])
+        peers = self._options.peers if work.case.has_peers else []
+        contenders = dict([*self._ours(work, threads), *self._torch_peers(work, peers)])
         spelling = ""
         # ONNX Runtime has no bf16 attention on the CPU.
-        if "ort" in self._options.peers and work.case.dtype == "f32":
+        if "ort" in peers and work.case.dtype == "f32":
             spelling, contenders["ort"] = self._fastest_ort(work, threads)
         for name, contender in contenders.items():
             try:
@@ -159,6 +161,9 @@ def show(results: list[Result], dtype: str, threads: int) -> None:
     if len(ratios := [ratio for ratio in prefill if ratio]) == 4:
         mean = statistics.geometric_mean(ratios)
         print(f"\nGeometric mean over bert, vit, gpt2 and llama: {mean:.2f}.")
+    ours = {result.case.name: result.seconds[OURS] for result in chosen}
+    if pairs := [f"{a} / {b} {ours[a] / ours[b]:.2f}" for a, b in RELATED if {a, b} <= set(ours)]:
+        print(f"\nRatios of our own times: {', '.join(pairs)}.")
     if spellings := [f"{r.case.name} {r.ort_spelling}" for r in chosen if r.ort_spelling]:
         print(f"\nONNX Runtime's fastest spellings: {', '.join(spellings)}.")
 

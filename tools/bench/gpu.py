@@ -20,7 +20,7 @@ COPY = "copy"
 
 
 def can_run(peer: str, case: Case) -> bool:
-    return peer == "flex" or not (case.masked or case.variant.score)
+    return case.has_peers and (peer == "flex" or not (case.masked or case.variant.score))
 
 
 def seconds_per_call(contender: Contender, calls: int) -> float:

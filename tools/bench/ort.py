@@ -10,7 +10,7 @@ import torch
 from onnx import helper
 
 from bench.workload import Contender, Workload
-from harness.variants import SOFTCAP
+from harness.catalog import SOFTCAP
 
 MICROSOFT = "com.microsoft"
 

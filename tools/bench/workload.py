@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import byref
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from harness import abi
 from harness.arrays import STORAGE, Array
 from harness.graphs import scale_for
 from harness.oracle import require_accurate
+from harness.sampling import Effort, Sampler
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 VERIFIED_ROWS = 48
@@ -24,6 +26,12 @@ def to_numpy(tensor: Any) -> Array:
     if tensor.dtype == torch.bfloat16:
         return to_numpy(tensor.view(torch.int16)).view(STORAGE["bf16"])
     return np.asarray(tensor.cpu().numpy())
+
+
+def from_numpy(array: Array) -> Any:
+    if array.dtype == STORAGE["bf16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def describe(tensor: Any) -> abi.Tensor:
@@ -44,7 +52,7 @@ class Workload:
         self.scale = scale_for(case.width)
         self._output = torch.empty_like(self.q)
         #: What the variant's functions read.
-        self._others: dict[str, Any] = {"offset": shape.keys - shape.queries} | {
+        self._others: dict[str, Any] = {"queries": shape.queries, "keys": shape.keys} | {
             name: torch.from_numpy(array).to(device) if array.ndim else array.item()
             for name, array in case.extras.items()
         }
@@ -58,7 +66,7 @@ class Workload:
         kv = (b, h // self.case.group)
         parts = {"q": self.q[index], "k": self.k[kv], "v": self.v[kv]}
         inputs = {name: to_numpy(part)[None, None] for name, part in parts.items()}
-        known = {"offset": shape.keys - shape.queries, **self.case.extras, **inputs}
+        known = {"queries": shape.queries, "keys": shape.keys, **self.case.extras, **inputs}
         at = (np.array(b), np.array(h), rows[:, None], np.arange(shape.keys))
         exact, unfused = (self.case.variant.evaluate(known, e, at).output for e in (True, False))
         return index, exact[0, 0], unfused[0, 0]
@@ -71,7 +79,7 @@ class Workload:
         if not bool(output.isfinite().all()):
             raise AssertionError("the output has elements that are unwritten or not finite")
 
-    def visible(self, batch: int) -> Any:
+    def visible(self, batch: int, rows: slice = slice(None)) -> Any:
         """The [queries, keys] mask of a batch element, which no timed variant varies by head."""
         shape = self.case.shape
         i, j = (
@@ -79,29 +87,38 @@ class Workload:
             for n in (shape.queries, shape.keys)
         )
         assert self.case.variant.visible
-        mask = self.case.variant.visible(self._others, batch, 0, i[:, None], j)
-        return mask.expand(shape.queries, shape.keys)
+        mask = self.case.variant.visible(self._others, batch, 0, i[rows, None], j)
+        return mask.expand(len(i[rows]), shape.keys)
 
     def flops(self) -> int:
         """Useful work only: 4 d for each visible pair."""
         shape = self.case.shape
         pairs = shape.batch * shape.queries * shape.keys
         if self.case.variant.visible:
-            pairs = sum(int(self.visible(b).count_nonzero()) for b in range(shape.batch))
+            pairs = sum(
+                int(self.visible(b, slice(first, first + 1024)).count_nonzero())
+                for b in range(shape.batch)
+                for first in range(0, shape.queries, 1024)
+            )
         return 4 * self.case.width * shape.heads * pairs
 
-    def cache_bytes(self) -> int:
-        return int(self.k.nbytes + self.v.nbytes)
+    @cached_property
+    def _arguments(self) -> list[Any]:
+        """What the graph takes. Scalars stay on the host."""
+        case = self.case
+        tensors, arrays = {"q": self.q, "k": self.k, "v": self.v}, case.extras
+        if case.variant.arrange:
+            sampler = Sampler(np.random.default_rng(0), Effort(0, 0))
+            whole = arrays | {name: to_numpy(tensor) for name, tensor in tensors.items()}
+            arrays = case.variant.arrange(sampler, whole)
+        for name in arrays.keys() & case.graph.arguments:
+            tensors[name] = from_numpy(arrays[name]).to(self.device if arrays[name].ndim else "cpu")
+        return [tensors[name] for name in case.graph.arguments]
 
     def ours(self, library: str, context: abi.Context) -> Contender:
-        graph = self.case.graph
-        named = {"q": self.q, "k": self.k, "v": self.v} | {
-            name: self._others[name] if array.ndim else torch.from_numpy(array)
-            for name, array in self.case.extras.items()
-        }
-        tensors = [*(named[name] for name in graph.arguments), self._output]
+        tensors = [*self._arguments, self._output]
         arguments = [byref(context), *(byref(describe(tensor)) for tensor in tensors)]
-        entry = abi.function(library, graph.entry)
+        entry = abi.function(library, self.case.graph.entry)
 
         def call() -> Any:
             entry(*arguments).check()

@@ -16,6 +16,6 @@ class Candidate:
 
 CANDIDATES = [
     Candidate("sm_80", "sm_80"),
-    Candidate("sm_90a", "sm_90a"),
+    Candidate("sm_90a", "sm_90a", graphs="f16"),
     Candidate("64x64", "sm_80", "query_tile=64,key_tile=64,warps=4", "(plain|causal).*d(64|128)"),
 ]

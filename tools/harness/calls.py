@@ -69,7 +69,7 @@ class Output:
         layout = self._layout
         view: Array = np.ndarray(layout.shape, layout.dtype, image, GUARD_BYTES, layout.strides)
         result = view.copy()
-        view[...] = np.frombuffer(POISON * layout.itemsize, layout.dtype)[0]
+        view.view(f"i{layout.itemsize}")[...] = -1
         if image != POISON * self._size:
             raise AssertionError("the kernel wrote outside its output")
         return result

@@ -8,10 +8,11 @@ import numpy as np
 
 from harness import chains, pitfalls
 from harness.arrays import Array, store
+from harness.catalog import EXAMPLES, VARIANTS
 from harness.graphs import sdpa
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape, lay_out
-from harness.variants import EXAMPLES, VARIANTS, Inputs, Variant
+from harness.variants import Inputs, Variant
 
 # Mask, type, dk, dv.
 WIDTHS = [
@@ -47,15 +48,18 @@ def draw(sampler: Sampler, variant: Variant, shape: Shape, dtype: str, dk: int, 
         "v": sampler.normal((shape.batch, kv_heads, shape.keys, dv), dtype),
         **variant.extras(sampler, shape),
     }
-    layouts = {name: sampler.layout() for name in dense}
+    arranged = variant.arrange(sampler, dense) if variant.arrange else dense
+    layouts = {name: sampler.layout() for name, array in arranged.items() if array.ndim > 1}
     strided_results = sampler.integer(0, 7) == 0
     notes = [f"{name} {layout}" for name, layout in layouts.items() if layout != "dense"]
+    notes += [f"{name} {array}" for name, array in dense.items() if array.ndim == 0]
     notes += ["large scores"] * (deviation > 1) + ["strided results"] * strided_results
     return Problem(
         ", ".join([str(shape), *notes]),
-        {name: lay_out(array, layouts[name]) for name, array in dense.items()},
-        lambda exact: [variant.evaluate(dense, exact).output],
+        arranged | {name: lay_out(arranged[name], layout) for name, layout in layouts.items()},
+        lambda exact: variant.results(variant.evaluate(dense, exact)),
         strided_results,
+        largest_score=3 * deviation,
     )
 
 
@@ -96,7 +100,8 @@ def _draw_mask(kind: str, mask_shape: str, sampler: Sampler, shape: Shape) -> In
     visible = sampler.rng.random(sizes) < density[..., blocks[0], blocks[1]]
     if kind == "boolean":
         return {"mask": visible}
-    return {"mask": np.where(visible, sampler.normal(tuple(sizes)), np.float32(-np.inf))}
+    hidden = sampler.rng.choice(np.array([-np.inf, np.finfo(np.float32).min], np.float32))
+    return {"mask": np.where(visible, sampler.normal(tuple(sizes)), hidden)}
 
 
 def _mask_checks() -> Iterator[Check]:
@@ -134,7 +139,8 @@ def _at_rank(rank: int, sampler: Sampler) -> Iterator[Problem]:
         leading = () if rank == 2 else (2, 3, 2)
         problem = draw(sampler, VARIANTS["causal"], shape, "f32", 32, 32)
         inputs = {name: a.reshape(*leading, *a.shape[2:]) for name, a in problem.inputs.items()}
-        yield Problem(problem.label, inputs, partial(_reshaped, problem, inputs["q"].shape))
+        expected = partial(_reshaped, problem, inputs["q"].shape)
+        yield replace(problem, inputs=inputs, expected=expected)
 
 
 def _reshaped(problem: Problem, shape: tuple[int, ...], exact: bool) -> list[Array]:

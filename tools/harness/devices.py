@@ -63,7 +63,7 @@ class Host(Device):
 class Emulated(Device):
     """Another process, which maps the same sparse file and makes calls on request."""
 
-    ARENA_BYTES = 32 << 30
+    ARENA_BYTES = 1 << 30
 
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()

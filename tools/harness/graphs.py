@@ -61,6 +61,17 @@ def example(name: str, dtype: str, width: int) -> Graph:
     return Graph(f"{name}-{dtype}-d{width}", text)
 
 
+def padded_window(name: str, dtype: str, width: int) -> Graph:
+    """The sliding window of examples/, with a mask for padding keys as well."""
+    keep = "tensor<?x1x1x?xi1>"
+    text = example("window", dtype, width).text.replace("index) ->", f"index, %real: {keep}) ->")
+    text = text.replace(
+        "%weights = attn.softmax %masked",
+        f"%kept = attn.mask %masked where %real : !scores, {keep}\n%weights = attn.softmax %kept",
+    )
+    return Graph(f"{name}-{dtype}-d{width}", text)
+
+
 MASKS = {
     "plain": ("", ""),
     "causal": ("", "causal top_left : !scores"),

@@ -55,12 +55,18 @@ def _errors(values: Array, exact: Array) -> Array:
     return np.where(np.isnan(errors), np.inf, errors)
 
 
-def require_accurate(result: Array, exact: Array, unfused: Array) -> float:
-    """Allows twice the unfused graph's error, plus a floor. Returns the share used."""
+def require_accurate(
+    result: Array, exact: Array, unfused: Array, largest_score: float = 0
+) -> float:
+    """Allows twice the unfused graph's error, plus a floor. Returns the share used.
+
+    The floor is one rounding of the result, a few of the f32 accumulator, and one of the largest
+    score, which exp turns into a relative error of the weights.
+    """
     if result.shape != exact.shape:
         raise MismatchError(f"shape {result.shape}, expected {exact.shape}")
     largest = np.abs(exact).max(where=np.isfinite(exact), initial=0)
-    floor = (EPSILON[type_of(result)] + 16 * EPSILON["f32"]) * largest
+    floor = (EPSILON[type_of(result)] + (16 + largest_score) * EPSILON["f32"]) * largest
     allowed = 2 * _errors(unfused, exact).max(initial=0) + floor
     if not np.isfinite(allowed):
         raise MismatchError("the unfused graph overflows, so the case proves nothing")

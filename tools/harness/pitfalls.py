@@ -13,12 +13,14 @@ import numpy as np
 
 from harness.arrays import STORAGE, Array, store
 from harness.devices import MAP_NORESERVE
-from harness.graphs import sdpa
+from harness.graphs import example, sdpa
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, lay_out
 from harness.variants import Inputs
 
 WIDTH = 64
+# Few queries and many take different kernels, so small problems also run with their rows repeated.
+COPIES = (1, 40)
 
 
 def _rows(values: Sequence[float] | Array, dtype: str) -> Array:
@@ -46,22 +48,28 @@ def _far_apart(rows: Array) -> Array:
     return spread
 
 
+def _offsets(dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    for queries in COPIES:
+        inputs = _inputs(dtype, queries, 3)
+        far = {"k": _far_apart(inputs["k"]), "v": _far_apart(inputs["v"])}
+        yield _problem("offsets past 32 bits", inputs | far, [1] * queries)
+
+
 def _plain(dtype: str, sampler: Sampler) -> Iterator[Problem]:
     for length in (1, 7, 129):
         inputs = _inputs(dtype, length, length)
         yield _problem(f"length {length}", inputs, [(length - 1) / 2] * length)
-    yield _problem("no keys", _inputs(dtype, 2, 0), [0, 0])
+    for n in COPIES:
+        yield _problem("no keys", _inputs(dtype, 2 * n, 0), [0, 0] * n)
+        hundreds = _inputs(dtype, n, 1024) | {"v": _rows([100] * 1024, dtype)}
+        yield _problem("a sum past f16's range", hundreds, [100] * n)
     yield _problem("no queries", _inputs(dtype, 0, 3), [])
     empty = {name: array[:0] for name, array in _inputs(dtype, 2, 3).items()}
     yield Problem("no batch", empty, lambda exact: [np.zeros((0, 1, 2, WIDTH))])
 
     inputs = _inputs(dtype, 1, 3)
-    far = {"k": _far_apart(inputs["k"]), "v": _far_apart(inputs["v"])}
-    yield _problem("offsets past 32 bits", inputs | far, [1])
     transposed = {name: lay_out(array, "transposed") for name, array in inputs.items()}
     yield _problem("transposed views", transposed, [1])
-    hundreds = {"v": _rows([100] * 1024, dtype)}
-    yield _problem("a sum past f16's range", _inputs(dtype, 1, 1024) | hundreds, [100])
 
     six_values = _inputs(dtype, 2, 5) | {"v": _rows(range(6), dtype)}
     yield Problem("5 keys, 6 values", six_values, re.compile(r"\b5\b.*\b6\b|\b6\b.*\b5\b"))
@@ -85,17 +93,25 @@ def _boolean(dtype: str, sampler: Sampler) -> Iterator[Problem]:
     def masked(rows: Sequence[Sequence[bool]]) -> Inputs:
         return _inputs(dtype, len(rows), len(rows[0])) | {"mask": np.array([[rows]])}
 
-    yield _problem("a wholly masked row", masked([[True] * 3, [False] * 3]), [1, 0])
-    yield _problem("masked first tiles", masked([[False] * 255 + [True] * 2]), [255.5])
-    inputs = masked([[True, True, False]])
-    inputs["k"][:, :, 2] = np.nan
-    yield _problem("NaN behind the mask", inputs, [0.5])
+    for n in COPIES:
+        yield _problem("a wholly masked row", masked([[True] * 3, [False] * 3] * n), [1, 0] * n)
+        yield _problem("masked first tiles", masked([[False] * 255 + [True] * 2] * n), [255.5] * n)
+        inputs = masked([[True, True, False]] * n)
+        inputs["k"][:, :, 2] = np.nan
+        yield _problem("NaN behind the mask", inputs, [0.5] * n)
 
 
 def _additive(dtype: str, sampler: Sampler) -> Iterator[Problem]:
     for value, result in [(-1e9, 1), (np.finfo(np.float32).min, 1), (-np.inf, 0)]:
-        mask = np.array([[[[0] * 3, [value] * 3]]], np.float32)
-        yield _problem(f"a row of {value:g}", _inputs(dtype, 2, 3) | {"mask": mask}, [1, result])
+        for n in COPIES:
+            mask = np.array([[[[0] * 3, [value] * 3] * n]], np.float32)
+            inputs = _inputs(dtype, 2 * n, 3) | {"mask": mask}
+            yield _problem(f"a row of {value:g}", inputs, [1, result] * n)
+
+
+def _window(sampler: Sampler) -> Iterator[Problem]:
+    inputs = _inputs("f32", 4, 4) | {"window": np.array(2)}
+    yield _problem("4 tokens, window 2", inputs, [0, 0.5, 1.5, 2.5])
 
 
 def checks() -> Iterator[Check]:
@@ -110,3 +126,7 @@ def checks() -> Iterator[Check]:
         for mask, problems in masks.items():
             graph = sdpa(mask, dtype, WIDTH)
             yield Check(f"pitfalls/{graph.name}", graph, partial(problems, dtype))
+        graph = sdpa("plain", dtype, WIDTH)
+        yield Check(f"offsets/{graph.name}", graph, partial(_offsets, dtype))
+    graph = example("window", "f32", WIDTH)
+    yield Check(f"pitfalls/{graph.name}", graph, _window)

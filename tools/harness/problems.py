@@ -24,6 +24,7 @@ class Problem:
     #: A pattern means that the kernel must refuse the inputs with such a message.
     expected: Callable[[bool], Sequence[Array]] | re.Pattern[str]
     strided_results: bool = False
+    largest_score: float = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _solve(device: Device, library: str, graph: Graph, problem: Problem, effort:
     call = prepare()
     results = call.run()
     oracles = zip(results, problem.expected(True), problem.expected(False), strict=True)
-    share = max(require_accurate(*triple) for triple in oracles)
+    share = max(require_accurate(*triple, problem.largest_score) for triple in oracles)
     for threads in effort.repeats:
         _require_same_bits(results, call.run(threads), f"in a repeat with threads={threads}")
     if effort.capture and isinstance(device, Cuda):

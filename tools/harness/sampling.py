@@ -38,7 +38,7 @@ LAYOUTS = ("dense", "tokens first", "padded", "transposed", "unaligned", "revers
 
 def lay_out(array: Array, layout: str) -> Array:
     """The same elements with other strides."""
-    if layout == "dense" or array.ndim < 2:
+    if layout == "dense":
         return array
     if layout in ("tokens first", "transposed"):
         axes = (-1, -2) if layout == "transposed" or array.ndim == 2 else (-2, -3)

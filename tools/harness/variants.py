@@ -1,7 +1,8 @@
-"""Each kind of attention, written a second time as arithmetic on coordinates.
+"""A kind of attention, written a second time as arithmetic on coordinates.
 
-`score` and `visible` take the graph's other inputs by name, then batch, head, query and key.
-They work on NumPy arrays, for the oracle, and on PyTorch's, for FlexAttention.
+`score` and `visible` take the graph's other inputs by name, with the numbers of "queries" and
+"keys", and then batch, head, query and key. They work on NumPy arrays, for the oracle, and
+on PyTorch's, for FlexAttention.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,11 +12,9 @@ from typing import Any
 import numpy as np
 
 from harness.arrays import Array
-from harness.graphs import Graph, example, scale_for, sdpa
+from harness.graphs import Graph, example, scale_for
 from harness.oracle import Attention, attend
 from harness.sampling import Sampler, Shape
-
-SOFTCAP = 30.0
 
 Inputs = dict[str, Array]
 Coordinates = tuple[Array, Array, Array, Array]
@@ -30,9 +29,15 @@ class Variant:
     extras: Callable[[Sampler, Shape], Inputs] = lambda sampler, shape: {}
     #: Whether K and V may have fewer heads than Q.
     grouped: bool = False
+    #: The input that holds a sink logit for each head.
+    sink: str = ""
+    #: Turns [batch, heads, tokens, d] tensors and the extras into what the graph takes.
+    arrange: Callable[[Sampler, Inputs], Inputs] | None = None
+    results: Callable[[Attention], list[Array]] = lambda attention: [attention.output]
+    source: Callable[[str, str, int], Graph] = example
 
     def graph(self, dtype: str, width: int) -> Graph:
-        return (sdpa if self in BASIC else example)(self.name, dtype, width)
+        return self.source(self.name, dtype, width)
 
     def evaluate(
         self, inputs: Mapping[str, Any], exact: bool, at: Coordinates | None = None
@@ -41,7 +46,7 @@ class Variant:
         q, k, v = inputs["q"], inputs["k"], inputs["v"]
         if k.shape[1] != q.shape[1]:
             k, v = (np.repeat(array, q.shape[1] // k.shape[1], axis=1) for array in (k, v))
-        others = {"offset": k.shape[2] - q.shape[2], **inputs}
+        others = {"queries": q.shape[2], "keys": k.shape[2], **inputs}
         b, h, i, j = at or np.indices((*q.shape[:3], k.shape[2]), sparse=True)
 
         def modify(products: Array) -> Array:
@@ -52,17 +57,5 @@ class Variant:
                 scores = np.where(self.visible(others, b, h, i, j), scores, -np.inf)
             return scores
 
-        return attend(q, k, v, exact=exact, modify=modify)
-
-
-def causal(x: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-    return j <= i
-
-
-def bottom_right(x: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-    return j <= i + x["offset"]
-
-
-BASIC = [Variant("plain"), Variant("causal", causal), Variant("bottom_right", bottom_right)]
-EXAMPLES: list[Variant] = []
-VARIANTS = {variant.name: variant for variant in BASIC + EXAMPLES}
+        sink = inputs[self.sink][h] if self.sink else None
+        return attend(q, k, v, exact=exact, modify=modify, sink=sink)
