@@ -92,7 +92,10 @@ private:
   void check(tensor::ExtractOp extract);
   void check(tensor::ExtractSliceOp slice);
   void check(tensor::ExpandShapeOp expand);
+  void check(tensor::InsertSliceOp slice);
+  void check(tensor::CollapseShapeOp collapse);
   void check(tensor::ConcatOp concat);
+  void check(tensor::PadOp pad);
 
   void require(Expr condition, const Twine &message, ArrayRef<Expr> values);
   void requireEqual(Extent lhs, Extent rhs);
@@ -101,6 +104,8 @@ private:
   void requireSameSizes(Value lhs, Value rhs);
   void requireElements(Extent table, Expr unused);
   void requireDeclared(int64_t dimension, Expr size);
+  void requireSize(Expr size);
+  void requireSliceFits(OffsetSizeAndStrideOpInterface slice, Value whole);
   Expr isEmpty(Value tensor);
   Expr valueOf(OpFoldResult number) {
     return {b, getValueOrCreateConstantIndexOp(b, b.getLoc(), number)};
@@ -162,6 +167,18 @@ void Checker::requireDeclared(int64_t dimension, Expr size) {
                         "{{}}",
                         dimension, declared),
             size);
+}
+
+static Expr isWithin(Expr value, Term lowest, Term highest) {
+  Expr isHighEnough = value >= lowest;
+  return isHighEnough & (value <= highest);
+}
+
+/// A number that is to be a size. One that is another tensor's already is.
+void Checker::requireSize(Expr size) {
+  if (!size.value().getDefiningOp<tensor::DimOp>())
+    require(isWithin(size, 0, kMaxSize),
+            fmt::format("{{}} is not a size from 0 to {}", kMaxSize), size);
 }
 
 Expr Checker::isEmpty(Value tensor) {
@@ -289,18 +306,40 @@ void Checker::check(tensor::ExtractOp extract) {
     requireElements({extract.getTensor(), i}, unused);
 }
 
-void Checker::check(tensor::ExtractSliceOp slice) {
+void Checker::requireSliceFits(OffsetSizeAndStrideOpInterface slice,
+                               Value whole) {
   for (auto [i, range] :
        llvm::enumerate(getOrCreateRanges(slice, b, b.getLoc()))) {
-    Extent extent(slice.getSource(), i);
-    Expr size = sizeOf(b, extent);
+    Extent extent(whole, i);
+    Expr size = sizeOf(b, extent), step = valueOf(range.stride);
     Expr first = valueOf(range.offset), count = valueOf(range.size);
-    Expr last = (count - 1) * valueOf(range.stride) + first;
-    Expr fits = (count > 0) & (min(first, last) >= 0);
-    fits = fits & (max(first, last) < size);
+    Expr last = (count - 1) * step + first;
+    // Small factors, so that `last` has not wrapped around.
+    Expr fits = isWithin(count, 1, kMaxSize);
+    fits = fits & isWithin(step, -kMaxSize, kMaxSize);
+    for (Expr end : {first, last})
+      fits = fits & isWithin(end, 0, size - 1);
     require(fits | equal(count, 0),
             describe(extent) + " is {}, but the slice takes {} from {} on",
             {size, count, first});
+  }
+}
+
+void Checker::check(tensor::ExtractSliceOp slice) {
+  requireSliceFits(slice, slice.getSource());
+}
+
+void Checker::check(tensor::InsertSliceOp slice) {
+  requireSliceFits(slice, slice.getDest());
+  llvm::SmallBitVector dropped = slice.getDroppedDims();
+  int64_t next = 0;
+  for (auto [i, count] : llvm::enumerate(slice.getMixedSizes())) {
+    if (dropped[i])
+      continue;
+    Extent extent(slice.getSource(), next++);
+    Exprs sizes = {sizeOf(b, extent), valueOf(count)};
+    require(equal(sizes[0], sizes[1]),
+            describe(extent) + " is {}, but the slice takes {}", sizes);
   }
 }
 
@@ -309,32 +348,75 @@ void Checker::check(tensor::ExpandShapeOp expand) {
   for (auto [i, group] : llvm::enumerate(expand.getReassociationIndices())) {
     Extent extent(expand.getSrc(), i);
     Expr size = sizeOf(b, extent), product = indexConstant(b, 1);
-    for (int64_t part : group)
+    for (int64_t part : group) {
+      requireSize(valueOf(sizes[part]));
+      // Saturates, so that no product wraps around to the right size.
+      product = min(product, kMaxSize + 1);
       product = product * valueOf(sizes[part]);
+    }
     require(equal(size, product),
             describe(extent) + " is {}, but is split into {} elements",
             {size, product});
   }
 }
 
+void Checker::check(tensor::CollapseShapeOp collapse) {
+  Exprs sizes = sizesOf(b, collapse.getSrc());
+  for (const ReassociationIndices &group : collapse.getReassociationIndices()) {
+    if (group.size() == 1)
+      continue;
+    Expr product = indexConstant(b, 1);
+    for (int64_t part : group)
+      product = min(product, kMaxSize + 1) * sizes[part];
+    requireSize(product);
+  }
+}
+
 void Checker::check(tensor::ConcatOp concat) {
-  for (Value input : concat.getInputs().drop_front())
-    for (int64_t i : llvm::seq(concat.getRank()))
+  Value first = concat.getInputs()[0];
+  for (int64_t i : llvm::seq(concat.getRank())) {
+    Expr size = sizeOf(b, {first, i});
+    for (Value input : concat.getInputs().drop_front()) {
       if (std::cmp_not_equal(i, concat.getDim()))
-        requireEqual({concat.getInputs()[0], i}, {input, i});
+        requireEqual({first, i}, {input, i});
+      else
+        requireSize(size = size + sizeOf(b, {input, i}));
+    }
+    requireDeclared(i, size);
+  }
+}
+
+void Checker::check(tensor::PadOp pad) {
+  for (auto [i, low, high] :
+       llvm::enumerate(pad.getMixedLowPad(), pad.getMixedHighPad())) {
+    Expr size = sizeOf(b, Extent(pad.getSource(), i));
+    for (Expr padding : {valueOf(low), valueOf(high)}) {
+      requireSize(padding);
+      size = size + padding;
+    }
+    requireSize(size);
+    requireDeclared(i, size);
+  }
 }
 
 void Checker::run() {
   TypeSwitch<Operation *>(op)
       .Case<MatmulOp, MaskOp, SoftmaxOp, MergeOp, PagedOp, AttentionOp,
             linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
-            tensor::ExpandShapeOp, tensor::ConcatOp>(
+            tensor::InsertSliceOp, tensor::ExpandShapeOp,
+            tensor::CollapseShapeOp, tensor::ConcatOp, tensor::PadOp>(
           [&](auto typed) { check(typed); })
       .Case<LogSumExpOp, tensor::CastOp>([&](auto) {
         auto result = dyn_cast<RankedTensorType>(op->getResult(0).getType());
         if (result && isa<RankedTensorType>(op->getOperand(0).getType()))
           for (int64_t i : llvm::seq(result.getRank()))
             requireDeclared(i, sizeOf(b, {op->getOperand(0), i}));
+      })
+      .Case<tensor::EmptyOp, tensor::GenerateOp, tensor::SplatOp>([&](auto) {
+        // A splat's value comes before its sizes.
+        for (Value size :
+             op->getOperands().drop_front(isa<tensor::SplatOp>(op)))
+          requireSize({b, size});
       })
       .Case([&](linalg::SoftmaxOp softmax) {
         requireSameSizes(softmax.getInput(), softmax.getOutput());

@@ -82,9 +82,14 @@ def test_loop():
 @pytest.mark.parametrize(
     "entry, inputs, message",
     [
-        ("coordinates", [-1, 2], "-1"),
+        ("coordinates", [-1, 2], "tensor.generate: -1 is not a size"),
         ("slice", [ROW, 3, 3], "tensor.extract_slice: .* is 7"),
         ("slice", [ROW, -1, 1], "tensor.extract_slice: .* is 7"),
+        ("slice", [ROW, 0, 1 - (1 << 63)], "tensor.extract_slice: .* is 7"),
+        ("overwrite", [ROW, ROW[:2], 6], "tensor.insert_slice: .* is 7, but .* 2 from 6"),
+        ("pad", [ROW, -1, ROW[0]], "tensor.pad: -1 is not a size"),
+        ("pad", [ROW, 1 << 29, ROW[0]], "tensor.pad: 536870920 is not a size"),
+        ("reshape", [MATRIX, -4], "tensor.expand_shape: -4 is not a size"),
         ("concat", [MATRIX, MATRIX.T], "tensor.concat: .* is 4, but .* is 3"),
         ("reshape", [MATRIX, 5], "tensor.expand_shape: .* is 12, but .* 15"),
         ("cast", [ROW], "tensor.cast: .* 4, but is 7"),
