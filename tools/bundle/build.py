@@ -33,7 +33,8 @@ sys.exit(main(Path(__file__).resolve().parent))
 
 def plan(graphs: dict[str, Graph]) -> Iterator[Kernel]:
     checks = bundled_checks().values()
-    for index, candidate in enumerate(CANDIDATES):
+    for candidate in CANDIDATES:
+        stem = "-".join(re.findall(r"\w+", f"{candidate.target} {candidate.schedule}"))
         for name in filter(re.compile(candidate.graphs).search, graphs):
             cases = [case.name for case in GPU_CASES if case.graph.name == name]
             if cases or not candidate.schedule:
@@ -42,7 +43,7 @@ def plan(graphs: dict[str, Graph]) -> Iterator[Kernel]:
                     candidate.target,
                     candidate.schedule,
                     name,
-                    f"kernels/{index}-{name}.so",
+                    f"kernels/{stem}-{name}.so",
                     [check.name for check in checks if check.graph.name == name],
                     cases,
                 )

@@ -79,5 +79,5 @@ def show(kernels: list[Kernel], peers: list[str], outcomes: dict[str, Outcome]) 
         header += [*peers, "best / peer"]
         rows += [_timing_row(case, labels, peers, outcomes) for case in timed]
         print("\nTFLOP/s of useful work; for decode, the share of a copy's bandwidth.")
-    print(f"\n{markdown(header, rows)}\n\n{len(failures)} failures")
+    print(f"\n{markdown(header, rows)}\n\n{len(failures)} failure{'s' * (len(failures) != 1)}")
     return not failures
