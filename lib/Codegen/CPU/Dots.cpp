@@ -147,7 +147,8 @@ public:
     Normalizer normalizer = task.normalizer(b.getF32Type());
     forEachRow([&](Expr row) { start(row); });
 
-    task.forEachKeyTile([&](Keys keys, Keys next) {
+    task.forEachStep([&](const Step &step) {
+      const Keys &keys = step.keys, &next = step.next;
       keyRows.locate(keys);
       valueRows.locate(keys);
       forEachBlock(

@@ -37,7 +37,7 @@ bool needsExpansion(Operation *op, const Simd &simd) {
 
 } // namespace
 
-Expr exp2OfNegative(Expr x, Type roundedTo, const Simd &simd) {
+Expr exp2OfNegative(Expr x, Type roundedTo) {
   Builder &b = x.builder();
   // Adding this leaves round(x), as a biased exponent, in the lowest bits.
   constexpr double rounder = 0x1.8p23 + 127;

@@ -12,7 +12,7 @@ namespace attn::cpu {
 /// 2^x for x ≤ 0, exactly 1 at 0, and NaN for NaN. Results too small to matter
 /// beside 1 are 0, which keeps denormals out of the products. `roundedTo` is
 /// the type that the result is going to be used in.
-Expr exp2OfNegative(Expr x, mlir::Type roundedTo, const Simd &simd);
+Expr exp2OfNegative(Expr x, mlir::Type roundedTo);
 
 /// Expands the ops under `root` that the CPU has no vector instruction for.
 mlir::LogicalResult expandFunctions(mlir::Operation *root, const Simd &simd);

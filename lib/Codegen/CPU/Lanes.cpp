@@ -88,10 +88,10 @@ struct Workspace {
 class Panel : public ScoreTile {
 public:
   Panel(const Workspace &space, Blocking blocking, Expr firstGroup,
-        const Keys &keys)
+        const Step &step)
       : space(space), task(space.task), packed(space.packed), b(task.b),
         lanes(task.simd.lanes), blocking(blocking), firstGroup(firstGroup),
-        keys(keys),
+        step(step), keys(step.keys),
         range(space.visibility.rangeOf(keys, firstGroup, blocking.groups)),
         seesKeys(range.begin < range.end) {
     range.begin = range.begin / space.narrow.rows * space.narrow.rows;
@@ -99,11 +99,17 @@ public:
 
   Expr seesAnyKey() const { return seesKeys; }
 
-  /// scores = Q Kᵀ. Meanwhile fetches this panel's share of the `next` tile.
-  void multiplyKeys(const Keys &next) {
+  void packQueries() const {
+    forLoop(b, firstGroup, firstGroup + blocking.groups, 1, {},
+            [&](Expr group) { packed.packQueries(group); });
+  }
+
+  /// scores = Q Kᵀ
+  void multiplyKeys() {
     resetTop();
     forLoop(b, range.begin, range.end, blocking.rows, {top}, [&](Expr slot) {
-      prefetch(next, slot);
+      prefetchKeys(slot);
+      prefetchRows(slot);
       RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
       tile.accumulate(
           0, packed.depth, 1,
@@ -244,7 +250,8 @@ private:
 
   /// The panels divide each block of slots among them, so that requests are
   /// spread evenly over the step.
-  void prefetch(const Keys &next, Expr slot) const {
+  void prefetchKeys(Expr slot) const {
+    const Keys &next = step.next;
     auto shareOf = [&](Expr group) {
       return slot + (group * blocking.rows).toI32().toIndex() / space.groups;
     };
@@ -256,6 +263,27 @@ private:
     });
   }
 
+  /// The first step asks for the next panel's queries, and the last one for
+  /// this panel's rows of the output.
+  void prefetchRows(Expr slot) const {
+    int64_t height = blocking.groups * lanes;
+    auto forShare = [&](Expr firstRow, function_ref<void(Expr)> fetch) {
+      auto rowAt = [&](Expr at) {
+        Expr passed = min((at * height).toI32() / range.end.toI32(), height);
+        return min(firstRow + passed.toIndex(), task.rows);
+      };
+      forLoop(b, rowAt(slot), rowAt(slot + blocking.rows), 1, {}, fetch);
+    };
+    ifThen(step.isFirst, {}, [&] {
+      forShare(firstGroup * lanes + height,
+               [&](Expr row) { task.query.prefetch(task.queryRow(row)); });
+    });
+    ifThen(equal(step.next.count, 0), {}, [&] {
+      forShare(firstGroup * lanes,
+               [&](Expr row) { task.output.prefetch(task.outputRow(row)); });
+    });
+  }
+
   const Workspace &space;
   const Task &task;
   const PackedOperands &packed;
@@ -263,7 +291,8 @@ private:
   int64_t lanes;
   Blocking blocking;
   Expr firstGroup;
-  Keys keys;
+  const Step &step;
+  const Keys &keys;
   SlotRange range;
   Expr seesKeys;
   /// Each row's highest score, kept up while scores are in registers.
@@ -303,20 +332,21 @@ void emitLanesLoop(const Task &task) {
   Normalizer normalizer = task.normalizer(space.packed.format.elementType(b));
 
   forLoop(b, 0, space.groups, 1, {}, [&](Expr group) {
-    space.packed.packQueries(group);
+    space.packed.clearOutputs(group);
     Type lanes = VectorType::get(task.simd.lanes, b.getF32Type());
     space.storeState(Normalizer::init(b, lanes, 1), group);
   });
 
-  task.forEachKeyTile([&](Keys keys, Keys next) {
-    space.packed.packKeys(keys);
-    Expr finite = space.packed.packValues(keys);
-    space.visibility.evaluate(keys);
+  task.forEachStep([&](const Step &step) {
+    space.packed.packKeys(step.keys);
+    Expr finite = space.packed.packValues(step.keys);
+    space.visibility.evaluate(step.keys);
 
     forEachPanel(space, [&](Blocking blocking, Expr firstGroup) {
-      Panel panel(space, blocking, firstGroup, keys);
+      Panel panel(space, blocking, firstGroup, step);
+      ifThen(step.isFirst, {}, [&] { panel.packQueries(); });
       ifThen(panel.seesAnyKey(), {}, [&] {
-        panel.multiplyKeys(next);
+        panel.multiplyKeys();
         panel.applyScore();
         panel.applyMask();
         SoftmaxState state = space.loadState(firstGroup, blocking.groups);

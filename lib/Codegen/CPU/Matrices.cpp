@@ -5,6 +5,7 @@ using namespace mlir;
 namespace attn::cpu {
 
 constexpr int64_t cacheLineBits = 512;
+constexpr int64_t mostUnrolled = 16;
 
 Expr gather(const Buffer &memory, int64_t lanes,
             function_ref<Expr(int64_t)> offsetOf) {
@@ -19,10 +20,28 @@ Expr gather(const Buffer &memory, int64_t lanes,
 Matrix::Matrix(const Strided &operand, const Simd &simd)
     : elementType(operand.elementType), width(operand.sizes.back()),
       flat({width.builder(), operand.flat()}), stride(operand.strides.back()),
-      simd(simd) {}
+      contiguous(equal(stride, 1)), simd(simd) {}
+
+void Matrix::branchOnStride(const Carried &carried,
+                            function_ref<void(const Matrix &)> body) const {
+  Matrix dense = *this, strided = *this;
+  dense.stride = stride.like(1);
+  dense.contiguous = contiguous.like(1);
+  strided.contiguous = contiguous.like(0);
+  ifThen(contiguous, carried, [&] { body(dense); }, [&] { body(strided); });
+}
+
+void Matrix::forEachColumn(int64_t count, const Carried &carried,
+                           function_ref<void(Expr)> body) const {
+  std::optional<int64_t> known = width.asConstant();
+  if (!known || *known > count * mostUnrolled || contiguous.asConstant() == 0)
+    return forLoop(width.builder(), 0, width, count, carried, body);
+  for (int64_t column = 0; column < *known; column += count)
+    body(width.like(column));
+}
 
 Expr Matrix::isRegular() const {
-  return equal(stride, 1) & equal(width % simd.lanes, 0);
+  return contiguous & equal(width % simd.lanes, 0);
 }
 
 Expr Matrix::inside(Expr column, int64_t count) const {
@@ -34,8 +53,8 @@ Expr Matrix::inside(Expr column, int64_t count) const {
 
 Expr Matrix::isWhole(Expr column, int64_t count) const {
   if ((width % count).asConstant() == 0)
-    return equal(stride, 1);
-  return equal(stride, 1) & (column + count <= width);
+    return contiguous;
+  return contiguous & (column + count <= width);
 }
 
 Expr Matrix::loadBits(Expr row, Expr column, int64_t count) const {
@@ -60,7 +79,7 @@ Expr Matrix::loadBits(Expr row, Expr column, int64_t count) const {
   };
   ifThen(isWhole(column, count), {bits}, loadWhole, [&] {
     if (simd.hasMasks && (width % count).asConstant() != 0)
-      ifThen(equal(stride, 1), {bits}, loadMasked, loadEach);
+      ifThen(contiguous, {bits}, loadMasked, loadEach);
     else
       loadEach();
   });
@@ -86,8 +105,7 @@ void Matrix::store(Expr values, Expr row, Expr column) const {
 
 void Matrix::prefetch(Expr row) const {
   int64_t line = cacheLineBits / elementType.getIntOrFloatBitWidth();
-  forLoop(width.builder(), 0, width, line, {},
-          [&](Expr column) { flat.prefetch({row + column}); });
+  forEachColumn(line, {}, [&](Expr column) { flat.prefetch({row + column}); });
 }
 
 } // namespace attn::cpu

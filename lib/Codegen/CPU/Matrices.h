@@ -24,6 +24,15 @@ public:
   void store(Expr values, Expr row, Expr column) const;
   void prefetch(Expr row) const;
 
+  /// Emits `body` twice, for a matrix whose rows are known to be contiguous and
+  /// for one whose rows are not, so that loops within do not have to ask.
+  void branchOnStride(const Carried &carried,
+                      llvm::function_ref<void(const Matrix &)> body) const;
+
+  /// Visits a row `count` columns at a time, unrolled where that is short.
+  void forEachColumn(int64_t count, const Carried &carried,
+                     llvm::function_ref<void(Expr column)> body) const;
+
   /// Whether every row is a whole number of contiguous vectors.
   Expr isRegular() const;
 
@@ -37,7 +46,7 @@ private:
   /// Which of them exist.
   Expr inside(Expr column, int64_t count) const;
 
-  Expr stride;
+  Expr stride, contiguous;
   Simd simd;
 };
 

@@ -36,19 +36,28 @@ PackedOperands::PackedOperands(const Task &task, int64_t block)
 }
 
 Expr PackedOperands::loadWords(const Matrix &matrix, Expr row,
-                               Expr word) const {
+                               Expr column) const {
   if (format.elements() == 1)
-    return matrix.load(row, word);
-  return bitcast(matrix.loadBits(row, word * 2, lanes * 2), b.getF32Type());
+    return matrix.load(row, column);
+  return bitcast(matrix.loadBits(row, column, lanes * 2), b.getF32Type());
+}
+
+void PackedOperands::clearOutputs(Expr group) const {
+  forLoop(b, 0, columns, 1, {}, [&](Expr column) {
+    outputs.store(floatVector(b, lanes, 0), {group, column, 0});
+  });
 }
 
 void PackedOperands::packQueries(Expr group) const {
-  forLoop(b, 0, lanes, 1, {}, [&](Expr lane) {
-    Expr row = task.queryRow(group * lanes + lane);
-    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
-      Expr words = loadWords(task.query, row, word);
-      staging.store(format.elements() == 1 ? words * task.scale : words,
-                    {lane, word});
+  int64_t perWord = format.elements();
+  task.query.branchOnStride({}, [&](const Matrix &query) {
+    forLoop(b, 0, lanes, 1, {}, [&](Expr lane) {
+      Expr row = task.queryRow(group * lanes + lane);
+      query.forEachColumn(lanes * perWord, {}, [&](Expr column) {
+        Expr words = loadWords(query, row, column);
+        staging.store(perWord == 1 ? words * task.scale : words,
+                      {lane, column / perWord});
+      });
     });
   });
   forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
@@ -56,27 +65,28 @@ void PackedOperands::packQueries(Expr group) const {
         lanes, [&](int64_t i) { return staging.load({i, word}, lanes); },
         [&](int64_t i, Expr x) { queries.store(x, {group, word + i, 0}); });
   });
-  forLoop(b, 0, columns, 1, {}, [&](Expr column) {
-    outputs.store(floatVector(b, lanes, 0), {group, column, 0});
-  });
 }
 
 void PackedOperands::packKeys(const Keys &tile) const {
-  // Copies of the last key fill the last block; they change no maximum.
-  forLoop(b, 0, roundUp(tile.count, block), 1, {}, [&](Expr slot) {
-    Expr row = task.operands.keyOffset(tile.at(slot));
-    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
-      keys.store(loadWords(task.key, row, word), {slot, word});
+  int64_t perWord = format.elements();
+  task.key.branchOnStride({}, [&](const Matrix &key) {
+    // Copies of the last key fill the last block; they change no maximum.
+    forLoop(b, 0, roundUp(tile.count, block), 1, {}, [&](Expr slot) {
+      Expr row = task.operands.keyOffset(tile.at(slot));
+      key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
+        keys.store(loadWords(key, row, column), {slot, column / perWord});
+      });
     });
   });
 }
 
-Expr PackedOperands::loadValueWords(const Keys &tile, ArrayRef<Expr> rows,
-                                    Expr slot, Expr column) const {
+Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,
+                                    ArrayRef<Expr> rows, Expr slot,
+                                    Expr column) const {
   if (format.elements() == 1)
-    return task.value.load(rows[0], column);
+    return value.load(rows[0], column);
   auto loadHalves = [&](Expr row) {
-    return zeroExtend(task.value.loadBits(row, column, lanes), b.getI32Type());
+    return zeroExtend(value.loadBits(row, column, lanes), b.getI32Type());
   };
   Expr low = loadHalves(rows[0]), high = loadHalves(rows[1]) << 16;
   Expr kept = select(slot + 1 < tile.count, i32Constant(b, -1), 0);
@@ -90,20 +100,24 @@ Expr PackedOperands::packValues(const Keys &tile) const {
   int64_t magnitude = llvm::maxIntN(bits), infinity = 0x7f800000 >> (32 - bits);
   Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
 
-  forLoop(b, 0, tile.count, format.elements(), {greatest}, [&](Expr slot) {
+  auto packWord = [&](const Matrix &value, Expr slot) {
     Exprs rows;
     for (int64_t i = 0; i < format.elements(); ++i)
       rows.push_back(task.operands.valueOffset(tile.at(slot + i)));
     Expr word = slot / format.elements();
-    forLoop(b, 0, task.value.width, lanes, {greatest}, [&](Expr column) {
-      Expr words = loadValueWords(tile, rows, slot, column);
+    value.forEachColumn(lanes, {greatest}, [&](Expr column) {
+      Expr words = loadValueWords(value, tile, rows, slot, column);
       values.store(words, {word, column});
       greatest = max(greatest, bitcast(words, integer) & magnitude);
     });
-    forLoop(b, roundUp(task.value.width, lanes), columns, lanes, {},
+    forLoop(b, roundUp(value.width, lanes), columns, lanes, {},
             [&](Expr column) {
               values.store(floatVector(b, lanes, 0), {word, column});
             });
+  };
+  task.value.branchOnStride({greatest}, [&](const Matrix &value) {
+    forLoop(b, 0, tile.count, format.elements(), {greatest},
+            [&](Expr slot) { packWord(value, slot); });
   });
   return allOf(greatest < infinity);
 }
@@ -119,10 +133,12 @@ void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
         [&](int64_t i, Expr x) { staging.store(x, {i, column}); });
   });
   Expr first = group * lanes;
-  forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
-    Expr row = task.outputRow(first + lane);
-    forLoop(b, 0, width, lanes, {}, [&](Expr column) {
-      task.output.store(staging.load({lane, column}, lanes), row, column);
+  task.output.branchOnStride({}, [&](const Matrix &output) {
+    forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
+      Expr row = task.outputRow(first + lane);
+      output.forEachColumn(lanes, {}, [&](Expr column) {
+        output.store(staging.load({lane, column}, lanes), row, column);
+      });
     });
   });
 }

@@ -18,7 +18,8 @@ public:
   /// `block`.
   PackedOperands(const Task &task, int64_t block);
 
-  /// Transposes a group of Q, and clears its outputs.
+  void clearOutputs(Expr group) const;
+  /// Transposes a group of Q.
   void packQueries(Expr group) const;
   void packKeys(const Keys &tile) const;
   /// Returns whether every value is finite.
@@ -39,10 +40,10 @@ public:
 
 private:
   /// One register of a row of Q or K.
-  Expr loadWords(const Matrix &matrix, Expr row, Expr word) const;
+  Expr loadWords(const Matrix &matrix, Expr row, Expr column) const;
   /// One register of V's rows for the word that starts at `slot`.
-  Expr loadValueWords(const Keys &tile, llvm::ArrayRef<Expr> rows, Expr slot,
-                      Expr column) const;
+  Expr loadValueWords(const Matrix &value, const Keys &tile,
+                      llvm::ArrayRef<Expr> rows, Expr slot, Expr column) const;
 
   const Task &task;
   Builder &b;

@@ -18,7 +18,7 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       hasMask(!op.getMask().empty()),
       scale(op.getScale().convertToDouble() * (hasScore ? 1 : log2e)) {}
 
-void Task::forEachKeyTile(function_ref<void(Keys, Keys)> body) const {
+void Task::forEachStep(function_ref<void(const Step &)> body) const {
   auto keysOf = [&](Expr step) {
     KeyTile tile = inlineKeys(op, step);
     return Keys{tile.begin, (tile.end - tile.begin).toIndex(),
@@ -29,7 +29,7 @@ void Task::forEachKeyTile(function_ref<void(Keys, Keys)> body) const {
     Keys keys = keysOf(step);
     Keys next = keysOf(min(step + 1, steps - 1));
     next.count = select(step + 1 < steps, next.count, 0);
-    body(keys, next);
+    body({keys, next, equal(step, 0)});
   });
 }
 
@@ -46,9 +46,8 @@ Expr Task::outputRow(Expr row) const {
 }
 
 Normalizer Task::normalizer(Type weightType) const {
-  return {.toLog2 = hasScore ? log2e : 1,
-          .power = [weightType, simd = simd](Expr x) {
-            return exp2OfNegative(x, weightType, simd);
+  return {.toLog2 = hasScore ? log2e : 1, .power = [weightType](Expr x) {
+            return exp2OfNegative(x, weightType);
           }};
 }
 

@@ -23,13 +23,18 @@ struct Keys {
   Expr masked;
 };
 
+struct Step {
+  Keys keys;
+  /// The tile after this one, which has no keys on the last step.
+  Keys next;
+  /// i1
+  Expr isFirst;
+};
+
 struct Task {
   Task(Builder &b, PartialOp op, const Simd &simd);
 
-  /// Runs `body` on each key tile and the one after it, which has no keys after
-  /// the last step.
-  void
-  forEachKeyTile(llvm::function_ref<void(Keys keys, Keys next)> body) const;
+  void forEachStep(llvm::function_ref<void(const Step &)> body) const;
 
   /// The coordinates of a row or a vector of rows. The last row fills any
   /// places past the end, so that padding needs no mask.
