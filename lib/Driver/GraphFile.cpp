@@ -65,6 +65,25 @@ decode(std::unique_ptr<llvm::MemoryBuffer> file) {
                                               file->getBufferIdentifier());
 }
 
+/// Refuses what the parser would answer with binary noise, or would overflow
+/// its stack on.
+static llvm::Error checkText(const llvm::MemoryBuffer &file) {
+  constexpr int kMaxDepth = 500;
+  std::string name = file.getBufferIdentifier().str();
+  if (file.getBuffer().contains('\0'))
+    return llvm::createStringError(
+        fmt::format("'{}' is neither MLIR text nor MLIR bytecode", name));
+  int depth = 0;
+  for (char c : file.getBuffer()) {
+    depth +=
+        (c == '(' || c == '[' || c == '{') - (c == ')' || c == ']' || c == '}');
+    if (depth > kMaxDepth)
+      return llvm::createStringError(fmt::format(
+          "'{}' nests brackets more than {} deep", name, kMaxDepth));
+  }
+  return llvm::Error::success();
+}
+
 static void nameArguments(func::FuncOp function, const AsmParserState &source) {
   const AsmParserState::BlockDefinition *block =
       function.isExternal() ? nullptr : source.getBlockDef(&function.front());
@@ -102,7 +121,11 @@ llvm::Expected<OwningOpRef<ModuleOp>> GraphFile::read(StringRef path) {
   if (!file)
     return llvm::createStringError(fmt::format(
         "cannot read '{}': {}", path.str(), file.getError().message()));
-  sources.AddNewSourceBuffer(decode(std::move(*file)), SMLoc());
+  std::unique_ptr<llvm::MemoryBuffer> source = decode(std::move(*file));
+  if (!isBytecode(*source))
+    if (llvm::Error error = checkText(*source))
+      return error;
+  sources.AddNewSourceBuffer(std::move(source), SMLoc());
   if (OwningOpRef<ModuleOp> module = parse())
     return module;
   return takeError();

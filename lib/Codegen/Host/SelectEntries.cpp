@@ -8,6 +8,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
 #include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -76,6 +77,9 @@ static LogicalResult checkOp(Operation *op) {
       llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
   if ((makesTensor || isa<RequireOp>(op)) && isElementLevel(op))
     return refuse() << " inside an op's scalar region";
+  if (auto blob = op->getAttrOfType<DenseResourceElementsAttr>("value");
+      blob && !blob.getRawHandle().getBlob())
+    return refuse() << ", since the file does not hold its data";
   if (auto dim = dyn_cast<tensor::DimOp>(op)) {
     int64_t axis = dim.getConstantIndex().value_or(-1);
     if (axis < 0 || axis >= dim.getSource().getType().getRank())
@@ -127,6 +131,23 @@ static LogicalResult checkFunction(func::FuncOp function) {
   WalkResult result = function.getBody().walk<WalkOrder::PreOrder>(
       [](Operation *op) { return WalkResult(checkOp(op)); });
   return failure(result.wasInterrupted());
+}
+
+/// Exporters leave attributes that upstream's lowerings would act on, such as
+/// a data layout or a linkage. Only names mean something to a kernel.
+static void keepOnlyNames(func::FuncOp function) {
+  auto nameIn = [&](DictionaryAttr attributes) {
+    NamedAttrList kept;
+    if (Attribute name = attributes.get(kNameAttr))
+      kept.set(kNameAttr, name);
+    return kept.getDictionary(function.getContext());
+  };
+  SmallVector<DictionaryAttr> arguments, results;
+  function.getAllArgAttrs(arguments);
+  function.getAllResultAttrs(results);
+  function.setAllArgAttrs(llvm::map_to_vector(arguments, nameIn));
+  function.setAllResultAttrs(llvm::map_to_vector(results, nameIn));
+  function->setDiscardableAttrs(ArrayRef<NamedAttribute>());
 }
 
 namespace {
@@ -215,6 +236,8 @@ struct SelectEntriesPass
       if (failed(inliner.inlineAll(function)) ||
           failed(checkFunction(function)))
         return signalPassFailure();
+    llvm::for_each(*entries, keepOnlyNames);
+    getOperation()->setDiscardableAttrs(ArrayRef<NamedAttribute>());
     for (Operation &op : llvm::make_early_inc_range(*getOperation().getBody()))
       if (!llvm::is_contained(*entries, dyn_cast<func::FuncOp>(op))) {
         op.dropAllUses();

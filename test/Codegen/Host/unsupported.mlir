@@ -109,3 +109,11 @@ func.func @branch_on_data(%flag: tensor<i1>, %x: tensor<4xf32>, %y: f32) -> tens
   }
   return %result : tensor<4xf32>
 }
+
+// -----
+
+func.func @elided() -> tensor<2xf32> {
+  // expected-error @below {{the file does not hold its data}}
+  %weights = arith.constant dense_resource<__elided__> : tensor<2xf32>
+  return %weights : tensor<2xf32>
+}

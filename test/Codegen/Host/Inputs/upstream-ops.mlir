@@ -92,15 +92,6 @@ func.func @gather(%table: !row, %indices: tensor<?xi32>) -> !row {
   return %y : !row
 }
 
-func.func @classify(%x: !row) -> (tensor<?xi1>, tensor<?xi1>, !row) {
-  %infinite = math.isinf %x : !row
-  %normal = math.isnormal %x : !row
-  %negated = arith.negf %x : !row
-  %floor = math.floor %x : !row
-  %clamped = math.clampf %x to [%negated, %floor] : !row
-  return %infinite, %normal, %clamped : tensor<?xi1>, tensor<?xi1>, !row
-}
-
 func.func @double_repeatedly(%x: tensor<7xf32>, %times: index) -> tensor<7xf32> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
@@ -110,3 +101,12 @@ func.func @double_repeatedly(%x: tensor<7xf32>, %times: index) -> tensor<7xf32> 
   }
   return %y : tensor<7xf32>
 }
+
+func.func @exported(%x: tensor<2xf32> {bufferize.result}) -> tensor<2xf32>
+    attributes {llvm.emit_c_interface, llvm.linkage = #llvm.linkage<internal>} {
+  %weights = arith.constant dense_resource<one_two> : tensor<2xf32>
+  %y = arith.addf %x, %weights : tensor<2xf32>
+  return %y : tensor<2xf32>
+}
+
+{-# dialect_resources: {builtin: {one_two: "0x040000000000803F00000040"}} #-}

@@ -68,11 +68,15 @@ def test_indices_are_clamped():
     same(run("gather", ROW, np.int32([3, -1, 7, 1 << 30])), np.float32([4, 1, 7, 7]))
 
 
-def test_math_that_upstream_does_not_lower():
+def test_cpu_only_math():
     x = np.float32([0, 1.5, np.inf])
     expected = [False, False, True], [False, True, False], np.floor(x)
     for pair in zip(run("classify", x, results=3), expected, strict=True):
         same(*pair)
+
+
+def test_what_exporters_add():
+    same(run("exported", ROW[:2]), np.float32([2, 4]))
 
 
 def test_loop():
