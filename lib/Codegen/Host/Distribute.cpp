@@ -96,7 +96,18 @@ static LogicalResult replaceWithLoops(linalg::LinalgOp op) {
   return success();
 }
 
+/// On a GPU, only kernels know a constant's address. One of them copies it to a
+/// temporary, of which host code can then make views and tensor maps.
+static void copyToTemporary(memref::GetGlobalOp constant) {
+  ImplicitLocOpBuilder b(constant.getLoc(), constant->getNextNode());
+  Value temporary = memref::AllocOp::create(b, constant.getType());
+  constant.replaceAllUsesWith(temporary);
+  linalg::CopyOp::create(b, constant.getResult(), temporary);
+}
+
 static LogicalResult distribute(func::FuncOp function, bool perElement) {
+  if (perElement)
+    function.walk(copyToTemporary);
   function.walk<WalkOrder::PreOrder>([&](linalg::LinalgOp op) {
     if (!getTaskLoop(op))
       attn::replaceWithTasks(op, perElement);
