@@ -19,6 +19,7 @@ static void startCopy(Warp &warp, const Address &to, const Address &from,
     if (sourceSizes[lane] > size)
       fail("a source size of {} exceeds the copy's {}", sourceSizes[lane],
            size);
+    access.lane = lane;
     destinations[lane] = warp.block.shared.write(write.addresses[lane], size,
                                                  access, warp.clock);
     if (sourceSizes[lane] == 0) {

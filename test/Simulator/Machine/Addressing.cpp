@@ -71,9 +71,10 @@ std::byte *sim::locate(Warp &warp, const Request &request, unsigned lane,
   Block &block = warp.block;
   if (request.space == Space::Shared) {
     if (direction == Direction::Read)
-      return block.shared.read(address, size, warp.access(), warp.clock);
+      return block.shared.read(address, size, warp.laneAccess(lane),
+                               warp.clock);
     warp.noteSharedStore();
-    return block.shared.write(address, size, warp.access(), warp.clock);
+    return block.shared.write(address, size, warp.laneAccess(lane), warp.clock);
   }
 
   checkAlignment(address, size);

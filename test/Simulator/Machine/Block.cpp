@@ -102,6 +102,8 @@ void Block::arrive(Warp &warp, uint64_t id, std::optional<uint64_t> threads,
   barrier.arrived |= bit;
   barrier.waiting |= waits ? bit : 0;
   barrier.clock.learn(warp.release());
+  if (waits)
+    warp.synchronizeLanes();
   warp.asleep = waits;
   releaseIfFull(barrier);
 }

@@ -69,8 +69,21 @@ public:
   }
   void fenceProxy() { fenced = seen; }
 
+  /// A warp has one clock, but a lane's writes reach its other lanes only at a
+  /// barrier.
+  void synchronizeLanes(uint8_t warp) {
+    knownToAllLanes = {latest({Agent::Threads, warp}),
+                       latest({Agent::Copies, warp})};
+  }
+  bool isKnownToOneLane(Event event) const {
+    return std::ranges::any_of(knownToAllLanes, [&](Event known) {
+      return known.agent == event.agent && known.time < event.time;
+    });
+  }
+
 private:
   std::array<uint32_t, size_t{Agent::kinds} * Agent::perKind> seen{}, fenced{};
+  std::array<Event, 2> knownToAllLanes;
 };
 
 } // namespace sim

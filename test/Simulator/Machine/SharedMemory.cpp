@@ -80,6 +80,9 @@ std::byte *SharedMemory::read(uint64_t address, unsigned size, Access access,
       fail("read of unwritten shared memory at offset {}",
            address - sharedBase);
     checkAfterWrite(address, history.write, access, clock);
+    if (access.lane && access.lane != history.write.lane &&
+        clock.isKnownToOneLane(history.write.event))
+      reportRace(address, history.write, "write");
     auto earlier = std::ranges::find_if(history.reads, [&](Access read) {
       return read.event.agent == access.event.agent;
     });

@@ -6,6 +6,7 @@
 #include "Machine/Clock.h"
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,8 @@ namespace sim {
 struct Access {
   Event event;
   uint32_t line = 0;
+  /// Set for an access that is one lane's own.
+  std::optional<uint8_t> lane;
 };
 
 /// Refuses accesses that are out of bounds, misaligned, unordered with another

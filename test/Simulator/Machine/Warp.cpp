@@ -17,7 +17,7 @@ Warp::Warp(Block &block, uint8_t index, LaneMask lanes,
       localMemory(size_t{block.launch.kernel.localBytes} * warpSize),
       registerBudget(block.launch.registersPerThread()),
       kernel(block.launch.kernel), paths{{0, lanes}}, live(lanes) {
-  tick();
+  synchronizeLanes();
 }
 
 bool Warp::run() {
@@ -101,9 +101,15 @@ void Warp::noteSharedStore() {
   unsynchronized |= active;
 }
 
+void Warp::synchronizeLanes() {
+  unsynchronized &= ~active;
+  clock.synchronizeLanes(index);
+  tick();
+}
+
 Clock Warp::release() {
   Clock released = clock;
-  synchronizeLanes();
+  unsynchronized &= ~active;
   if (unsynchronized != 0)
     released.forget(firstUnsynchronized);
   tick();

@@ -35,6 +35,9 @@ public:
   /// An access by the current instruction, as `event` or as the warp itself.
   Access access(Event event) const { return {event, current->line}; }
   Access access() const { return access(clock.latest(self())); }
+  Access laneAccess(unsigned lane) const {
+    return {clock.latest(self()), current->line, lane};
+  }
   /// Starts a new time, which those who copied the clock so far know nothing
   /// of.
   void tick() { clock.learn({self(), clock.latest(self()).time + 1}); }
@@ -42,7 +45,7 @@ public:
   /// A lane's arrival vouches for another lane's stores only after a barrier
   /// between the two.
   void noteSharedStore();
-  void synchronizeLanes() { unsynchronized &= ~active; }
+  void synchronizeLanes();
   /// What an arrival by the active lanes tells those who wait for it.
   Clock release();
 

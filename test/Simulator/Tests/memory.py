@@ -77,6 +77,26 @@ def test_races_are_found_in_any_order(seed):
         device.run("st.shared.b32 [%smem], %t;", threads=64)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        "st.shared.b32 [%slot], %t;",
+        "cp.async.ca.shared.global [%slot], [%mine], 4; cp.async.wait_all;",
+    ],
+)
+def test_lanes_need_a_barrier_to_see_each_others_writes(device, write):
+    body = f"""
+        {write}
+        bar.warp.sync -1;
+        xor.b32 %r1, %slot, 4;
+        ld.shared.b32 %r0, [%r1];
+        st.global.b32 [%mine], %r0;
+    """
+    assert (device.run(body)[:32] == np.arange(32) ^ 1).all()
+    with pytest.raises(DriverError, match=r"race.*warp 0 on line 2"):
+        device.run(without(body, "bar.warp"))
+
+
 def test_neighbouring_bytes_do_not_race(device):
     body = """
         shr.u32 %r0, %t, 5;
