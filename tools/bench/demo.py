@@ -1,9 +1,11 @@
 """Takes one graph through attn-compile and attn-run, on tensors that it makes up."""
 
 import json
+import re
 import shlex
 import subprocess
 import tempfile
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,11 @@ from harness.graphs import EXAMPLES
 HEADS, TOKENS, WIDTH = 12, 1024, 64  # GPT-2's
 
 
-def show(title: str, folder: str, *command: str) -> str:
+def run(title: str, folder: str, *command: str) -> str:
     print(f"\n== {title}\n$ {shlex.join(command)}", flush=True)
     done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise SystemExit(done.returncode)
-    print(done.stdout.rstrip())
     return done.stdout
 
 
@@ -32,13 +33,20 @@ def main() -> None:
             tensor = random.standard_normal((1, HEADS, TOKENS, WIDTH), np.float32)
             np.save(Path(folder, f"{name}.npy"), tensor)
 
-        show("What was fused", folder, "attn-compile", "causal.mlir", "--emit=fused", "-o", "-")
-        report = show(
+        fused = run(
+            "What was fused",
+            folder,
+            *["attn-compile", "causal.mlir", "--remarks", "--emit=fused", "-o", "-"],
+        )
+        for op in re.findall(r"^ *%\w+ = attn\.attention.*?^ *\} ->.*?$", fused, re.M | re.S):
+            print(f"...\n{textwrap.dedent(op)}\n...")
+        report = run(
             f"Its error and speed, on {HEADS} heads of {TOKENS} random tokens",
             folder,
             *["attn-run", "causal.mlir", "-i", "q.npy", "k.npy", "v.npy"],
-            *["--remarks", "--check", "--benchmark"],
+            *["--check", "--benchmark"],
         )
+    print(report, end="")
     timing = json.loads(report.splitlines()[-1])
     flops = 4 * WIDTH * HEADS * TOKENS * (TOKENS + 1) / 2
     print(

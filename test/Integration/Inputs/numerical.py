@@ -36,7 +36,7 @@ def open_target(name, folder):
         emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
         device = emulated("aarch64-linux-gnu-gcc", emulator, folder)
         return device, ["--mtriple=aarch64-linux-gnu", "--mcpu=neoverse-n1"], slow
-    return Cuda(), [f"--target={name}"], slow
+    return Cuda(), [f"--target={name}"], Effort(shapes=5, scores=400_000)
 
 
 def main(folder):
