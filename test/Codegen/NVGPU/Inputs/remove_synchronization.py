@@ -1,0 +1,66 @@
+"""Removes each barrier, wait, fence and arrival from a library in turn, and runs what is left.
+
+Each removal must make the simulator fault, but for the few that --spare names.
+"""
+
+import argparse
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from kernels import Case, Problem, embedded_ptx
+
+from harness.abi import KernelError
+from harness.devices import Cuda
+
+SYNCHRONIZATION = re.compile(
+    r"\b(bar\.|barrier\.|mbarrier\.(arrive|try_wait)|fence\.proxy|wgmma\.fence"
+    r"|\S*(commit|wait)_group)[^;]*;"
+)
+
+
+def removed(instruction):
+    """Text of the same length that does nothing. A wait succeeds at once."""
+    wait = re.match(r"mbarrier\.try_wait\S*\s+(\S+),", instruction)
+    return (f"mov.pred {wait[1]}, 1;" if wait else "").ljust(len(instruction))
+
+
+def faults(device, library, problems):
+    try:
+        for problem in problems:
+            problem.solve(device, library)
+    except KernelError as error:
+        assert "launch failure" in str(error), error
+        return True
+    return False
+
+
+def unneeded(case, folder):
+    """Yields the opcode of each instruction that the kernels can do without."""
+    device = Cuda()
+    library = case.compile(folder)
+    # Decode; prefill that reuses every stage and has ragged ends; many tasks of one tile.
+    problems = [Problem(case, 1, 16, 500), Problem(case, 2, 450, 500), Problem(case, 12, 40, 40)]
+    assert not faults(device, library, problems)
+
+    ptx = embedded_ptx(library)
+    matches = list(SYNCHRONIZATION.finditer(ptx))
+    assert len(matches) > 10
+    for match in matches:
+        changed = ptx[: match.start()] + removed(match[0]) + ptx[match.end() :]
+        mutant = folder / f"without-{match.start()}.so"
+        mutant.write_bytes(library.read_bytes().replace(ptx.encode(), changed.encode()))
+        if not faults(device, mutant, problems):
+            line = ptx.count("\n", 0, match.start()) + 1
+            print(f"{case} runs without line {line}: {match[0]}")
+            yield re.match(r"\w+(\.async)?\.\w+", match[0])[0]
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("case", type=Case.parse)
+parser.add_argument("--spare", nargs="*", default=[], help="an opcode for each such instruction")
+options = parser.parse_args()
+with tempfile.TemporaryDirectory() as scratch:
+    unexpected = Counter(unneeded(options.case, Path(scratch))) - Counter(options.spare)
+assert not unexpected, unexpected
