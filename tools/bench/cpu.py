@@ -105,7 +105,7 @@ class Bench:
 
             return scan, data.nbytes, data.nbytes
         multiply = partial(self._limits.multiply, threads, work.case.dtype == "bf16")
-        return multiply, multiply(), work.flops()
+        return multiply, multiply(), work.flops
 
     def measure(self, work: Workload, threads: int) -> Result:
         torch.set_num_threads(threads)

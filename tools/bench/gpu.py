@@ -46,7 +46,7 @@ class Race:
     def prepare(self) -> None:
         warnings.simplefilter("ignore")
         self._workload = Workload(self.case, "cuda")
-        self._flops = self._workload.flops()
+        self._flops = self._workload.flops
         torch.cuda.empty_cache()
 
     def _enter(self, name: str, contender: Contender) -> None:

@@ -90,6 +90,7 @@ class Workload:
         mask = self.case.variant.visible(self._others, batch, 0, i[rows, None], j)
         return mask.expand(len(i[rows]), shape.keys)
 
+    @cached_property
     def flops(self) -> int:
         """Useful work only: 4 d for each visible pair."""
         shape = self.case.shape
