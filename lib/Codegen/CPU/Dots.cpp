@@ -13,33 +13,33 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// One tile of K or of V, as rows of whole, contiguous vectors. Only rows that
-/// are not like that in memory are copied.
+/// The current and the next tile of K or of V, as rows of whole, contiguous
+/// vectors. Only rows that are not like that in memory are copied.
 class TileRows {
 public:
-  TileRows(const Task &task, const Matrix &matrix,
-           std::function<Expr(Expr key)> rowOfKey)
-      : b(task.b), matrix(matrix), rowOfKey(std::move(rowOfKey)),
-        lanes(task.simd.lanes), pitch(roundUp(matrix.width, lanes)),
-        inPlace(matrix.isRegular()) {
-    int64_t slots = llvm::alignTo(task.schedule.keyTile, lanes);
-    offsets = Buffer::scratch(b, b.getIndexType(), {slots});
-    Buffer rows = Buffer::scratch(b, matrix.elementType, {pitch * slots});
-    copy = Buffer({b, Strided(b, rows.memref).flat()});
-    memory = Buffer(select(inPlace, matrix.flat.memref, copy.memref));
+  TileRows(const Task &task, const Matrix &matrix)
+      : b(task.b), matrix(matrix), lanes(task.simd.lanes),
+        slots(llvm::alignTo(task.schedule.keyTile, lanes)),
+        pitch(roundUp(matrix.width, lanes)), inPlace(matrix.isRegular()),
+        offsets(Buffer::scratch(b, b.getIndexType(), {2, slots})),
+        copy(Buffer::scratch(b, matrix.elementType, {pitch * slots})) {
+    Expr flatCopy(b, Strided(b, copy.memref).flat());
+    memory = Buffer(select(inPlace, matrix.flat.memref, flatCopy));
   }
 
-  void locate(const Keys &keys) const {
-    Expr slots = roundUp(keys.count, lanes);
-    auto findRows = [&] {
+  void setRow(Expr step, Expr slot, Expr offset) const {
+    offsets.store(offset, {step % 2, slot});
+  }
+
+  Expr rowOf(Expr step, Expr slot) const {
+    return offsets.load({step % 2, slot});
+  }
+
+  void makeRegular(Expr step) const {
+    ifThen(!inPlace, {}, [&] {
       forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
-        offsets.store(rowOfKey(keys.at(slot)), {slot});
-      });
-    };
-    ifThen(inPlace, {}, findRows, [&] {
-      forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
-        Expr from = rowOfKey(keys.at(slot)), to = slot * pitch;
-        offsets.store(to, {slot});
+        Expr from = rowOf(step, slot), to = slot * pitch;
+        setRow(step, slot, to);
         forLoop(b, 0, matrix.width, lanes, {}, [&](Expr column) {
           Expr bits = matrix.loadBits(from, column, lanes);
           copy.store(bitcast(bits, matrix.elementType), {to + column});
@@ -48,24 +48,28 @@ public:
     });
   }
 
-  Expr rowOf(Expr slot) const { return offsets.load({slot}); }
-
   Expr load(Expr row, Expr column) const {
     return memory.load({row + column}, lanes).toF32();
   }
 
-  /// Asks for `count` rows of a later tile, as far as it has them.
-  void prefetch(const Keys &keys, Expr slot, int64_t count) const {
-    forLoop(b, slot, min(slot + count, keys.count), 1, {}, [&](Expr fetched) {
-      matrix.prefetch(rowOfKey(keys.begin + fetched.toI32()));
-    });
+  /// Asks for `count` vectors of the tile after `step`, from the `first` in the
+  /// order of memory. One request for each load keeps memory evenly busy.
+  void prefetch(Expr step, Expr first, int64_t count) const {
+    int64_t bits = lanes * matrix.elementType.getIntOrFloatBitWidth();
+    Expr perRow = vectorsPerRow().toI32();
+    for (int64_t i = 0; i < count; i += cacheLineBits / bits) {
+      Expr vector = first.toI32() + i;
+      Expr row = rowOf(step + 1, vector / perRow);
+      matrix.flat.prefetch({row + (vector % perRow * lanes).toIndex()});
+    }
   }
+
+  Expr vectorsPerRow() const { return pitch / lanes; }
 
 private:
   Builder &b;
   const Matrix &matrix;
-  std::function<Expr(Expr)> rowOfKey;
-  int64_t lanes;
+  int64_t lanes, slots;
   Expr pitch, inPlace;
   Buffer offsets, copy, memory;
 };
@@ -125,12 +129,8 @@ class DotsLoop {
 public:
   explicit DotsLoop(const Task &task)
       : task(task), b(task.b), lanes(task.simd.lanes),
-        span(task.simd.registers / 8),
-        keyRows(task, task.key,
-                [&task](Expr key) { return task.operands.keyOffset(key); }),
-        valueRows(task, task.value, [&task](Expr key) {
-          return task.operands.valueOffset(key);
-        }) {
+        span(task.simd.registers / 8), keyRows(task, task.key),
+        valueRows(task, task.value) {
     auto perRow = [&](Term size) {
       return Buffer::scratch(b, b.getF32Type(),
                              {task.schedule.queryTile, size});
@@ -148,21 +148,22 @@ public:
     forEachRow([&](Expr row) { start(row); });
 
     task.forEachStep([&](const Step &step) {
-      const Keys &keys = step.keys, &next = step.next;
-      keyRows.locate(keys);
-      valueRows.locate(keys);
+      ifThen(step.isFirst, {}, [&] { locate(step.keys, step.number); });
+      locate(step.next, step.number + 1);
+      keyRows.makeRegular(step.number);
+      valueRows.makeRegular(step.number);
+
       forEachBlock(
-          [&](Expr row, int64_t rows) { multiplyKeys(row, rows, keys, next); });
+          [&](Expr row, int64_t rows) { multiplyKeys(row, rows, step); });
       forEachRow([&](Expr row) {
-        ScoreRow tile(task, scores, row, keys);
+        ScoreRow tile(task, scores, row, step.keys);
         tile.applyScoreAndMask();
         SoftmaxState state = loadState(row);
         rescale.store(normalizer.step(tile, state).front(), {row, 0});
         storeState(state, row);
       });
-      forEachBlock([&](Expr row, int64_t rows) {
-        multiplyValues(row, rows, keys, next);
-      });
+      forEachBlock(
+          [&](Expr row, int64_t rows) { multiplyValues(row, rows, step); });
     });
 
     forEachRow([&](Expr row) { finish(row); });
@@ -201,13 +202,21 @@ private:
     storeState(Normalizer::init(b, zeros.type(), 1), row);
   }
 
-  void multiplyKeys(Expr first, int64_t rows, const Keys &keys,
-                    const Keys &next) const {
-    forLoop(b, 0, roundUp(keys.count, lanes), span, {}, [&](Expr slot) {
-      ifThen(equal(first, 0), {}, [&] { keyRows.prefetch(next, slot, span); });
+  /// Finds the rows of a step, so that a page table is read once for each key.
+  void locate(const Keys &keys, Expr step) const {
+    int64_t slots = llvm::alignTo(task.schedule.keyTile, lanes);
+    forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
+      keyRows.setRow(step, slot, task.operands.keyOffset(keys.at(slot)));
+      valueRows.setRow(step, slot, task.operands.valueOffset(keys.at(slot)));
+    });
+  }
+
+  void multiplyKeys(Expr first, int64_t rows, const Step &step) const {
+    forLoop(b, 0, roundUp(step.keys.count, lanes), span, {}, [&](Expr slot) {
       Exprs starts;
       for (int64_t i = 0; i < span; ++i)
-        starts.push_back(keyRows.rowOf(slot + i));
+        starts.push_back(keyRows.rowOf(step.number, slot + i));
+      Expr loaded = slot * keyRows.vectorsPerRow();
       RegisterTile tile(b, rows, span, lanes);
       tile.accumulate(
           0, task.key.width, lanes,
@@ -215,6 +224,9 @@ private:
             return queries.load({first + i, column}, lanes);
           },
           [&](int64_t i, Expr column) {
+            if (i == 0)
+              keyRows.prefetch(step.number, loaded + column / lanes * span,
+                               span);
             return keyRows.load(starts[i], column);
           },
           [](Expr query, Expr key, Expr sum) { return fma(query, key, sum); });
@@ -233,20 +245,19 @@ private:
     }
   }
 
-  void multiplyValues(Expr first, int64_t rows, const Keys &keys,
-                      const Keys &next) const {
+  void multiplyValues(Expr first, int64_t rows, const Step &step) const {
     auto multiply = [&](RegisterTile::MultiplyAdd multiplyAdd) {
       Expr width = roundUp(task.value.width, lanes);
       Expr whole = width / (span * lanes) * (span * lanes);
       forLoop(b, 0, whole, span * lanes, {}, [&](Expr column) {
-        addValues(first, rows, column, span, keys, next, multiplyAdd);
+        addValues(first, rows, column, span, step, multiplyAdd);
       });
       forLoop(b, whole, width, lanes, {}, [&](Expr column) {
-        addValues(first, rows, column, 1, keys, next, multiplyAdd);
+        addValues(first, rows, column, 1, step, multiplyAdd);
       });
     };
     ifThen(
-        task.hasScore ? keys.masked.like(1) : keys.masked, {},
+        task.hasScore ? step.keys.masked.like(1) : step.keys.masked, {},
         [&] {
           // A NaN in V must not reach the rows that cannot see it.
           multiply([](Expr weight, Expr value, Expr sum) {
@@ -261,17 +272,18 @@ private:
   }
 
   void addValues(Expr first, int64_t rows, Expr column, int64_t vectors,
-                 const Keys &keys, const Keys &next,
+                 const Step &step,
                  RegisterTile::MultiplyAdd multiplyAdd) const {
+    Expr loaded = column / lanes * step.keys.count;
     RegisterTile tile(b, rows, vectors, lanes);
     tile.accumulate(
-        0, keys.count, 1,
+        0, step.keys.count, 1,
         [&](int64_t i, Expr slot) { return scores.load({first + i, slot}); },
         [&](int64_t i, Expr slot) {
           if (i == 0)
-            ifThen(equal(first, 0) & equal(column, 0), {},
-                   [&] { valueRows.prefetch(next, slot, 1); });
-          return valueRows.load(valueRows.rowOf(slot), column + i * lanes);
+            valueRows.prefetch(step.number, loaded + slot * vectors, vectors);
+          return valueRows.load(valueRows.rowOf(step.number, slot),
+                                column + i * lanes);
         },
         multiplyAdd);
     tile.forEach([&](int64_t i, int64_t vector, Expr added) {

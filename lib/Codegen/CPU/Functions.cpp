@@ -22,10 +22,10 @@ constexpr double leastExponent = -100;
 
 /// Upstream's sine and cosine lose their digits on large arguments, and are
 /// left to the C library.
-bool hasPolynomial(StringRef mnemonic) {
+bool hasPolynomial(StringRef name) {
   return llvm::is_contained({"exp", "expm1", "log", "log2", "log1p", "tanh",
                              "erf", "erfc", "atan", "atan2", "asin", "acos"},
-                            mnemonic);
+                            name.split('.').second);
 }
 
 bool needsExpansion(Operation *op, const Simd &simd) {

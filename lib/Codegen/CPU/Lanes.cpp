@@ -108,8 +108,7 @@ public:
   void multiplyKeys() {
     resetTop();
     forLoop(b, range.begin, range.end, blocking.rows, {top}, [&](Expr slot) {
-      prefetchKeys(slot);
-      prefetchRows(slot);
+      prefetch(slot);
       RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
       tile.accumulate(
           0, packed.depth, 1,
@@ -248,40 +247,46 @@ private:
     });
   }
 
-  /// The panels divide each block of slots among them, so that requests are
-  /// spread evenly over the step.
-  void prefetchKeys(Expr slot) const {
-    const Keys &next = step.next;
-    auto shareOf = [&](Expr group) {
-      return slot + (group * blocking.rows).toI32().toIndex() / space.groups;
-    };
-    Expr end = min(shareOf(firstGroup + blocking.groups), next.count);
-    forLoop(b, shareOf(firstGroup), end, 1, {}, [&](Expr fetched) {
-      Expr key = next.begin + fetched.toI32();
-      task.key.prefetch(task.operands.keyOffset(key));
-      task.value.prefetch(task.operands.valueOffset(key));
+  /// Spreads the requests for what is needed next evenly over the products.
+  void prefetch(Expr slot) const {
+    Expr firstRow = firstGroup * lanes;
+    ifThen(step.isFirst, {}, [&] {
+      forShareOfRows(firstRow + blocking.groups * lanes, slot, [&](Expr row) {
+        task.query.prefetch(task.queryRow(row));
+      });
     });
+    ifThen(
+        step.isLast, {},
+        [&] {
+          forShareOfRows(firstRow, slot, [&](Expr row) {
+            task.output.prefetch(task.outputRow(row));
+          });
+        },
+        [&] {
+          forShareOfNextKeys(slot, [&](Expr key) {
+            task.key.prefetch(task.operands.keyOffset(key));
+            task.value.prefetch(task.operands.valueOffset(key));
+          });
+        });
   }
 
-  /// The first step asks for the next panel's queries, and the last one for
-  /// this panel's rows of the output.
-  void prefetchRows(Expr slot) const {
+  /// The blocks of slots divide a panel's rows among them.
+  void forShareOfRows(Expr first, Expr slot,
+                      function_ref<void(Expr)> visit) const {
     int64_t height = blocking.groups * lanes;
-    auto forShare = [&](Expr firstRow, function_ref<void(Expr)> fetch) {
-      auto rowAt = [&](Expr at) {
-        Expr passed = min((at * height).toI32() / range.end.toI32(), height);
-        return min(firstRow + passed.toIndex(), task.rows);
-      };
-      forLoop(b, rowAt(slot), rowAt(slot + blocking.rows), 1, {}, fetch);
+    auto rowAt = [&](Expr at) {
+      return min(first + min(at * height / range.end, height), task.rows);
     };
-    ifThen(step.isFirst, {}, [&] {
-      forShare(firstGroup * lanes + height,
-               [&](Expr row) { task.query.prefetch(task.queryRow(row)); });
-    });
-    ifThen(equal(step.next.count, 0), {}, [&] {
-      forShare(firstGroup * lanes,
-               [&](Expr row) { task.output.prefetch(task.outputRow(row)); });
-    });
+    forLoop(b, rowAt(slot), rowAt(slot + blocking.rows), 1, {}, visit);
+  }
+
+  /// The panels divide each block of slots among them.
+  void forShareOfNextKeys(Expr slot, function_ref<void(Expr)> visit) const {
+    auto slotAt = [&](Expr group) {
+      return min(slot + group * blocking.rows / space.groups, step.next.count);
+    };
+    forLoop(b, slotAt(firstGroup), slotAt(firstGroup + blocking.groups), 1, {},
+            [&](Expr next) { visit(step.next.begin + next.toI32()); });
   }
 
   const Workspace &space;

@@ -4,7 +4,6 @@ using namespace mlir;
 
 namespace attn::cpu {
 
-constexpr int64_t cacheLineBits = 512;
 constexpr int64_t mostUnrolled = 16;
 
 Expr gather(const Buffer &memory, int64_t lanes,

@@ -19,16 +19,40 @@ cpu::Simd cpu::Simd::of(const Target &target) {
           .hasFma = target.has("fma")};
 }
 
+/// Dynamic widths get the schedule of large ones.
+static int64_t greatestWidth(const Problem &problem) {
+  if (mlir::ShapedType::isDynamic(problem.keyWidth) ||
+      mlir::ShapedType::isDynamic(problem.valueWidth))
+    return 256;
+  return std::max<int64_t>({problem.keyWidth, problem.valueWidth, 1});
+}
+
+static Schedule chooseDots(const Problem &problem, const cpu::Simd &simd) {
+  // A tile is also the distance at which K and V are prefetched.
+  constexpr int64_t tileBits = 128 * cpu::cacheLineBits;
+  int64_t rowBits =
+      greatestWidth(problem) * problem.elementType.getIntOrFloatBitWidth();
+  auto keys = static_cast<unsigned>(tileBits / rowBits);
+  return {.keyLoop = KeyLoop::Dots,
+          .queryTile = simd.lanes == 16 ? 16U : 8U,
+          .keyTile = llvm::bit_floor(std::clamp(keys, 16U, 64U)),
+          .registerRows = 4};
+}
+
+static Schedule chooseLanes(const Problem &problem, const cpu::Simd &simd) {
+  // Sixteen registers are best used by panels of three groups.
+  if (simd.registers == 16)
+    return {.queryTile = 144, .keyTile = 64, .registerRows = 4};
+  if (simd.lanes < 16)
+    return {.queryTile = 128, .keyTile = 64, .registerRows = 4};
+  // Larger tiles pay for their copies better, while they fit the second cache.
+  if (greatestWidth(problem) > 128)
+    return {.queryTile = 128, .keyTile = 64, .registerRows = 8};
+  return {.queryTile = 256, .keyTile = 128, .registerRows = 8};
+}
+
 Schedule attn::chooseCpuSchedule(const Problem &problem, const Target &target) {
-  if (problem.decode)
-    return {.keyLoop = KeyLoop::Dots,
-            .queryTile = 8,
-            .keyTile = 32,
-            .registerRows = 4};
   cpu::Simd simd = cpu::Simd::of(target);
-  // Sixteen registers are best used by three vectors of queries.
-  return {.keyLoop = KeyLoop::Lanes,
-          .queryTile = simd.registers == 16 ? 144U : 128U,
-          .keyTile = 64,
-          .registerRows = simd.lanes == 16 ? 8U : 4U};
+  return problem.decode ? chooseDots(problem, simd)
+                        : chooseLanes(problem, simd);
 }

@@ -7,6 +7,8 @@
 
 namespace attn::cpu {
 
+constexpr int64_t cacheLineBits = 512;
+
 struct Simd {
   static Simd of(const Target &target);
 

@@ -28,8 +28,7 @@ void Task::forEachStep(function_ref<void(const Step &)> body) const {
   forLoop(b, 0, steps, 1, {}, [&](Expr step) {
     Keys keys = keysOf(step);
     Keys next = keysOf(min(step + 1, steps - 1));
-    next.count = select(step + 1 < steps, next.count, 0);
-    body({keys, next, equal(step, 0)});
+    body({keys, next, step, equal(step, 0), equal(step, steps - 1)});
   });
 }
 

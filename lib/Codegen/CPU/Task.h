@@ -25,10 +25,12 @@ struct Keys {
 
 struct Step {
   Keys keys;
-  /// The tile after this one, which has no keys on the last step.
+  /// The tile after this one; on the last step, this one again.
   Keys next;
+  /// index
+  Expr number;
   /// i1
-  Expr isFirst;
+  Expr isFirst, isLast;
 };
 
 struct Task {

@@ -27,7 +27,7 @@ struct Appetite {
   /// The tasks that share the tile tests of one tile of queries.
   unsigned testers;
 };
-constexpr Appetite kCpu = {.tasks = 64, .keysPerSplit = 1024, .testers = 1};
+constexpr Appetite kCpu = {.tasks = 32, .keysPerSplit = 1024, .testers = 1};
 constexpr Appetite kGpu = {.tasks = 528, .keysPerSplit = 256, .testers = 128};
 
 /// Where partials write. With `splits`, each buffer has the split as one more
