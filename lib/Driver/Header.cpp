@@ -62,7 +62,7 @@ static std::string declareParameters(const Signature &kernel,
   auto declare = [&](const TensorSpec &tensor, StringRef qualifier) {
     std::string name = toIdentifier(tensor.name, "arg");
     while (isReservedWord(name) || !taken.insert(name).second)
-      name = name + "_arg";
+      name += "_arg";
     text += fmt::format("\n    {}attn_tensor *{} /* {} */{}", qualifier.str(),
                         name, tensor.type, --remaining ? "," : "");
   };

@@ -59,7 +59,8 @@ Expected<std::string> attn::linkSharedLibrary(StringRef bytes) {
   if (std::error_code code = sys::fs::createUniqueDirectory("attn", temporary))
     return createStringError("cannot create a temporary folder: " +
                              code.message());
-  scope_exit cleanUp([&] { (void)sys::fs::remove_directories(temporary); });
+  scope_exit cleanUp(
+      [&] { std::ignore = sys::fs::remove_directories(temporary); });
   auto pathOf = [&](StringRef name) { return (temporary + "/" + name).str(); };
 
   std::vector<std::string> files = {pathOf("kernel.o")};

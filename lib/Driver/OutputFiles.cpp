@@ -37,7 +37,7 @@ Error attn::writeAllOrNone(ArrayRef<OutputFile> files) {
   std::vector<std::pair<std::string, const OutputFile *>> staged;
   scope_exit cleanUp([&] {
     for (const auto &[temporary, file] : staged)
-      (void)sys::fs::remove(temporary);
+      std::ignore = sys::fs::remove(temporary);
   });
 
   for (const OutputFile &file : files) {

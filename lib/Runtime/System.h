@@ -14,6 +14,7 @@ struct alignas(8) Mutex {
 /// RTLD_NOW
 constexpr int kResolveNow = 2;
 
+// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 void *aligned_alloc(size_t alignment, size_t bytes);
 void free(void *memory);
@@ -32,5 +33,6 @@ void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,
 int omp_get_max_threads();
 int omp_get_thread_num();
 }
+// NOLINTEND(readability-identifier-naming)
 
 #endif // ATTN_RUNTIME_SYSTEM_H

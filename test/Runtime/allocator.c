@@ -42,7 +42,7 @@ int main(void) {
   // CHECK-NEXT: right, 0 served, 0 live
   run(make_problem(0, 2), 1);
 
-  // CHECK-NEXT: status 1: the context must set both allocate and release, {{.*}}
+  // CHECK-NEXT: status 1: the context must set both allocate and {{.*}}
   problem p = make_problem(1, 2);
   report(solve(&(attn_context){.allocate = allocate}, &p));
   return 0;

@@ -9,6 +9,8 @@ using namespace attn;
 
 namespace {
 
+// An external model overrides by hiding.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
 struct AttentionModel
     : DstBufferizableOpInterfaceExternalModel<AttentionModel, AttentionOp> {
   /// Every element of a destination is overwritten.
@@ -39,6 +41,7 @@ struct AttentionModel
     return success();
   }
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 } // namespace
 

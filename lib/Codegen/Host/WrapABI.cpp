@@ -151,7 +151,7 @@ void EntryBuilder::passType(StringRef callee, const Parameter &parameter,
   callExternal(b, callee, nullptr,
                {call, parameter.descriptor,
                 createString(b, parameter.description),
-                constant(getDtype(parameter.type).value_or(attn_dtype()), 32),
+                constant(*getDtype(parameter.type), 32),
                 constant(static_cast<int64_t>(shape.size()), 32), sizes});
 }
 

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+
 from harness.arrays import load, store
 from harness.calls import Call
 from harness.devices import Host

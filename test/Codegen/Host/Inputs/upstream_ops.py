@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+
 from harness import devices
 from harness.abi import KernelError
 from harness.calls import Call
