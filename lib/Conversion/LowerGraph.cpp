@@ -10,6 +10,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Matchers.h"
 
 namespace attn {
 #define GEN_PASS_DEF_LOWERGRAPHPASS
@@ -255,7 +256,7 @@ static Value lowerElementwise(Builder &b, Operation *op) {
 }
 
 static void lowerOp(Operation *op) {
-  Builder b(op->getLoc(), op);
+  Builder b(op->getLoc(), op->getNextNode());
   SmallVector<Value> results;
   TypeSwitch<Operation *>(op)
       .Case<MatmulOp, ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, PagedOp>(
@@ -276,6 +277,15 @@ static void clampIndices(tensor::ExtractOp op) {
     index.set(clamp(Expr(b, index.get()), 0, size - 1));
 }
 
+/// A division by zero would stop the process. This one gives a number instead.
+static void guardDivisor(Operation *op) {
+  if (!isIntegerDivision(op) || isElementwiseOnTensors(op) || matchPattern(op->getOperand(1), m_NonZero()))
+    return;
+  Builder b(op->getLoc(), op);
+  Expr divisor(b, op->getOperand(1));
+  op->setOperand(1, select(equal(divisor, 0), 1, divisor));
+}
+
 namespace {
 
 struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
@@ -292,6 +302,7 @@ struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
       lowerOp(op);
     getOperation().walk(clampIndices);
     resolveSizes(getOperation());
+    getOperation().walk(guardDivisor);
   }
 };
 

@@ -86,6 +86,7 @@ private:
   void check(MaskOp mask);
   void check(SoftmaxOp softmax);
   void check(MergeOp merge);
+  void checkDivisor();
   void check(PagedOp paged);
   void check(AttentionOp attention);
   void check(linalg::LinalgOp linalg);
@@ -211,6 +212,17 @@ void Checker::check(MergeOp merge) {
   requireSameSizes(merge.getLhs(), merge.getRhs());
   requireSameSizes(merge.getLhsLse(), merge.getLhs());
   requireSameSizes(merge.getRhsLse(), merge.getLhs());
+}
+
+/// Only a divisor that the caller passes is known before the kernel runs.
+void Checker::checkDivisor() {
+  auto divisor = dyn_cast<BlockArgument>(op->getOperand(1));
+  if (!divisor || !divisor.getType().isIntOrIndex() ||
+      !isa<func::FuncOp>(divisor.getOwner()->getParentOp()))
+    return;
+  b.setInsertionPointToStart(divisor.getOwner());
+  require(notEqual(Expr(b, divisor), 0),
+          "cannot divide by " + describe(divisor) + ", which is 0", {});
 }
 
 void Checker::check(PagedOp paged) {
@@ -400,6 +412,8 @@ void Checker::check(tensor::PadOp pad) {
 }
 
 void Checker::run() {
+  if (isIntegerDivision(op))
+    checkDivisor();
   TypeSwitch<Operation *>(op)
       .Case<MatmulOp, MaskOp, SoftmaxOp, MergeOp, PagedOp, AttentionOp,
             linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,

@@ -164,6 +164,8 @@ private:
 
   /// Why each softmax that is left did not fuse.
   DenseMap<Location, std::string> reasons;
+  /// The products that make scores of a fused softmax. Most are erased.
+  DenseSet<Operation *> fusedProducts;
 };
 
 } // namespace
@@ -187,7 +189,7 @@ LogicalResult FusePass::checkNothingIsStored() {
       return check(op, op->getResult(0));
     if (isa<LogSumExpOp>(op))
       return check(op, op->getOperand(0));
-    if (isa<MatmulOp>(op) && op->removeAttr("attn.scores"))
+    if (isa<MatmulOp>(op) && fusedProducts.contains(op))
       return check(op, op->getResult(0));
     return WalkResult::advance();
   });
@@ -199,6 +201,8 @@ void FusePass::runOnOperation() {
   if (failed(target))
     return signalPassFailure();
   resolveSizes(getOperation());
+  reasons.clear();
+  fusedProducts.clear();
 
   SmallVector<SoftmaxOp> softmaxes;
   getOperation().walk([&](SoftmaxOp op) { softmaxes.push_back(op); });
@@ -207,10 +211,8 @@ void FusePass::runOnOperation() {
       std::string &reason = reasons[softmax.getLoc()];
       reason = llvm::toString(std::move(error));
       emitRemark(softmax.getLoc()) << "not fused: " << reason;
-    } else if (requireFusion) {
-      // Marks the products that should be dead now.
-      for (MatmulOp dots : findProductsBehind(softmax.getInput()))
-        dots->setAttr("attn.scores", UnitAttr::get(&getContext()));
+    } else {
+      fusedProducts.insert_range(findProductsBehind(softmax.getInput()));
     }
   }
   resolveSizes(getOperation());

@@ -38,6 +38,12 @@ bool isElementwiseOnTensors(Operation *op) {
          isa<RankedTensorType>(op->getResult(0).getType());
 }
 
+bool isIntegerDivision(Operation *op) {
+  return isa<arith::DivSIOp, arith::DivUIOp, arith::FloorDivSIOp,
+             arith::CeilDivSIOp, arith::CeilDivUIOp, arith::RemSIOp,
+             arith::RemUIOp>(op);
+}
+
 /// Upstream knows the sizes of every producer but an elementwise op.
 static LogicalResult skipElementwise(tensor::DimOp op,
                                      PatternRewriter &rewriter) {

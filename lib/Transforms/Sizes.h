@@ -18,6 +18,9 @@ mlir::Value createEmpty(Builder &b, mlir::Type type,
 /// Whether `op` is an arith or math op on tensors.
 bool isElementwiseOnTensors(mlir::Operation *op);
 
+/// Whether `op` gives the quotient or the remainder of two integers.
+bool isIntegerDivision(mlir::Operation *op);
+
 /// Rewrites the sizes of intermediate tensors in terms of the inputs', so that
 /// no tensor stays alive for its size alone. Also folds, and drops dead ops.
 void resolveSizes(mlir::Operation *root);

@@ -103,7 +103,7 @@ CHAINS = [
         "%mask: tensor<?x1x1x?xf32>, %offset: index",
         """%past = attn.mask %dots causal offset %offset : !scores
            %scores = attn.mask %past add %mask : !scores, tensor<?x1x1x?xf32>""",
-        lambda x, s: np.where(np.tri(*s.shape[2:], 90, bool), s + x["mask"], -np.inf),
+        lambda x, s: np.where(np.tri(s.shape[2], s.shape[3], 90, bool), s + x["mask"], -np.inf),
         lambda real: {
             "mask": _per_key(np.where(real, 0.5, -np.inf).astype(np.float32)),
             "offset": np.array(90),

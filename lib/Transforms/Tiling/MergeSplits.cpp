@@ -1,6 +1,7 @@
 #include "lib/Transforms/Tiling/MergeSplits.h"
 
 #include "lib/Transforms/MapTensors.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
@@ -17,11 +18,15 @@ public:
   Expr findHighest();
   Expr computeLogSumExp();
   Expr computeOutput();
+  Expr replaceSumsWithShares();
+  Expr addShares();
 
 private:
   /// The indices of the current row in a split.
   Exprs rowIn(Expr split);
+  Expr loadPart(Expr split);
   Expr weigh(Expr split, Expr highest);
+  Expr sumWeights(Expr highest);
 
   Builder &b;
   Expr splits;
@@ -53,36 +58,71 @@ Expr Merger::weigh(Expr split, Expr highest) {
   return factor * load(from.rowSum, row);
 }
 
-Expr Merger::computeLogSumExp() {
-  Expr highest = findHighest(), sum = f32Constant(b, 0);
+Expr Merger::sumWeights(Expr highest) {
+  Expr sum = f32Constant(b, 0);
   forLoop(b, 0, splits, 1, sum,
           [&](Expr split) { sum = sum + weigh(split, highest); });
-  return highest + log(sum);
+  return sum;
+}
+
+Expr Merger::loadPart(Expr split) {
+  Exprs element = rowIn(split);
+  element.push_back(loopIndex(b, rowRank));
+  return load(from.output, element);
+}
+
+Expr Merger::computeLogSumExp() {
+  Expr highest = findHighest();
+  return highest + log(sumWeights(highest));
+}
+
+static Expr divideUnlessZero(Expr part, Expr sum) {
+  Expr quotient = part / sum;
+  return select(equal(sum, 0), 0, quotient);
 }
 
 Expr Merger::computeOutput() {
   Expr highest = findHighest(), sum = f32Constant(b, 0), output = sum;
   forLoop(b, 0, splits, 1, {sum, output}, [&](Expr split) {
     Expr weight = weigh(split, highest);
-    Exprs element = rowIn(split);
-    element.push_back(loopIndex(b, rowRank));
-    output = output + weight * load(from.output, element);
+    output = output + weight * loadPart(split);
     sum = sum + weight;
   });
-  Expr average = output / sum;
-  return select(equal(sum, 0), 0, average);
+  return divideUnlessZero(output, sum);
 }
 
-void mergeSplits(Expr splits, const SplitResults &from,
-                 const MergedResults &to) {
+/// Returns the row's highest score.
+Expr Merger::replaceSumsWithShares() {
+  Expr highest = findHighest(), sum = sumWeights(highest);
+  forLoop(b, 0, splits, 1, {}, [&](Expr split) {
+    Expr share = divideUnlessZero(weigh(split, highest), sum);
+    memref::StoreOp::create(b, share, from.rowSum, unwrap(rowIn(split)));
+  });
+  return highest;
+}
+
+Expr Merger::addShares() {
+  Expr output = f32Constant(b, 0);
+  forLoop(b, 0, splits, 1, output, [&](Expr split) {
+    Expr share = load(from.rowSum, rowIn(split));
+    output = output + share * loadPart(split);
+  });
+  return output;
+}
+
+void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
+                 bool byRows) {
   Merger merger(splits, from);
-  for (auto [buffer, compute] : {std::pair(to.output, &Merger::computeOutput),
-                                 {to.rowMax, &Merger::findHighest},
-                                 {to.logSumExp, &Merger::computeLogSumExp}})
+  auto fill = [&](Value buffer, Expr (Merger::*compute)()) {
     if (buffer)
       mapTensors(splits.builder(), {}, whole(buffer), [&](ArrayRef<Expr> x) {
         return (merger.*compute)().to(x[0].type());
       });
+  };
+  fill(to.logSumExp, &Merger::computeLogSumExp);
+  fill(to.rowMax,
+       byRows ? &Merger::replaceSumsWithShares : &Merger::findHighest);
+  fill(to.output, byRows ? &Merger::addShares : &Merger::computeOutput);
 }
 
 } // namespace attn

@@ -17,8 +17,12 @@ struct MergedResults {
 };
 
 /// Averages the splits' outputs, each weighted by its sum of exponentials.
-void mergeSplits(Expr splits, const SplitResults &from,
-                 const MergedResults &to);
+///
+/// With `byRows`, which needs `to.rowMax`, a first loop computes the weights of
+/// each row. Otherwise each element computes them again: on a GPU that costs
+/// less than another launch.
+void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
+                 bool byRows);
 
 } // namespace attn
 

@@ -10,6 +10,8 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
 #include "mlir/IR/Iterators.h"
 
 namespace attn {
@@ -87,9 +89,12 @@ static ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
   return schedule.toAttr(op.getLoc());
 }
 
-/// Emitters write some values that turn out not to be needed. Canonicalising
-/// would also inline a loop of one task into host code.
-static void eraseDeadOps(Operation *root) {
+/// Emitters repeat some values, and write others that turn out not to be
+/// needed. Canonicalising would also inline a loop of one task into host code.
+static void tidy(Operation *root) {
+  IRRewriter rewriter(root->getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, root);
   root->walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
     if (isOpTriviallyDead(op))
       op->erase();
@@ -122,7 +127,7 @@ struct TilePass : impl::TilePassBase<TilePass> {
     for (AttentionOp op : ops)
       if (failed(tile(op, *target)))
         return signalPassFailure();
-    eraseDeadOps(getOperation());
+    tidy(getOperation());
   }
 };
 

@@ -165,8 +165,11 @@ void Tiler::emitDecode(AttentionOp variant, Value rowMax) {
                        allocate(buffers.output, splits, 1),
                        allocate(buffers.output, splits, 1), splits};
   emitTasks(variant, options.decode, grid, parts);
+  bool byRows = !options.forGpu;
+  if (byRows && !rowMax)
+    rowMax = allocateRows();
   mergeSplits(*parts.splits, {parts.output, parts.rowMax, parts.rowSum},
-              {buffers.output, rowMax, buffers.logSumExp});
+              {buffers.output, rowMax, buffers.logSumExp}, byRows);
 }
 
 /// Recomputes, with the finite mask as plain arithmetic, each tile that has a

@@ -1,0 +1,160 @@
+// Each function breaks the constraint of Spec.md that it is named after.
+// RUN: attn-opt %s --split-input-file --verify-diagnostics
+
+func.func @attention_c1(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf16>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{needs Q, K and V of one element type}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf16>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c2_width(%q: tensor<2x3x8xf32>, %k: tensor<2x5x4xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{has widths that differ: Q is [2, 3, 8], K [2, 5, 4], V [2, 5, 8] and the output [2, 3, 8]}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x4xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c2_length(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x6x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{has lengths that differ}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x6x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c2_rank(%q: tensor<2x3x8xf32>, %k: tensor<8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{needs matrices}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c3(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>, %t: tensor<3x4xi32>) {
+  // expected-error @+1 {{needs four dimensions with a page table}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      pages(%t : tensor<3x4xi32>) outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c4(%q: tensor<2x3x8xf32>, %k: tensor<3x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{has a batch size that does not divide the output's}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<3x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c5(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>, %l: tensor<2x5xf32>) {
+  // expected-error @+1 {{needs a log-sum-exp of [2, 3], not [2, 5]}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o, %l : tensor<2x3x8xf32>, tensor<2x5xf32>) -> tensor<2x3x8xf32>, tensor<2x5xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c6(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{has a layout that does not permute its operand}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) {key_layout = array<i64: 0, 0, 2>} -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c7_arguments(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{needs a score region that takes 'f32', 'index', 'index', 'index'}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) score {
+  ^bb0(%s: f32):
+    attn.yield %s : f32
+  } -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c7_result(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{needs a mask region that yields 'i1'}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) mask {
+  ^bb0(%h: index, %i: index, %j: index):
+    attn.yield %i : index
+  } -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c8(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) score {
+  ^bb0(%s: f32, %h: index, %i: index, %j: index):
+    // expected-error @+1 {{is not allowed in a score region}}
+    %t = tensor.empty() : tensor<f32>
+    attn.yield %s : f32
+  } -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c9(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>, %x: f32) {
+  // expected-note @+1 {{required by region isolation}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) score {
+  ^bb0(%s: f32, %h: index, %i: index, %j: index):
+    // expected-error @+1 {{using value defined outside the region}}
+    attn.yield %x : f32
+  } -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @attention_c10(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
+    %v: tensor<2x5x8xf32>, %o: tensor<2x3x8xf32>) {
+  // expected-error @+1 {{needs a positive finite scale}}
+  attn.attention ins(%q, %k, %v : tensor<2x3x8xf32>, tensor<2x5x8xf32>, tensor<2x5x8xf32>)
+      outs(%o : tensor<2x3x8xf32>) {scale = -1.0} -> tensor<2x3x8xf32>
+  return
+}
+
+// -----
+
+func.func @read_c1(%t: !attn.table<2, f32>, %i: index) {
+  // expected-error @+1 {{needs 2 indices, not 1}}
+  attn.read %t[%i : index] : !attn.table<2, f32>
+  return
+}
+
+// -----
+
+func.func @require_c1(%c: i1) {
+  // expected-error @+1 {{needs one value for each}}
+  attn.require %c, "{} keys"
+  return
+}

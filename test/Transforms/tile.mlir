@@ -1,0 +1,73 @@
+// RUN: attn-opt %s --attn-fuse --attn-tile=schedule=query_tile=32,key_tile=16,decode.query_tile=4 \
+// RUN:   | FileCheck %s
+
+!q = tensor<2x64x8xf32>
+!k = tensor<2x?x8xf32>
+!s = tensor<2x64x?xf32>
+
+// Static sizes decide against decoding. Without a mask every tile is unmasked.
+// CHECK-LABEL: @plain
+// CHECK-NOT: scf.if
+// CHECK: scf.forall (%{{.*}}) in (4) {
+// CHECK: attn.partial {{.*}} query_tile = 32, key_tile = 16
+// CHECK: attn.yield %{{.*}}, %{{.*}}, %true
+// CHECK-NOT: attn.partial
+func.func @plain(%q: !q, %k: !k, %v: !k) -> !q {
+  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
+  %p = attn.softmax %dots : !s
+  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  return %out : !q
+}
+
+// Intervals need no table, and the mask is computed in 32 bits.
+// CHECK-LABEL: @causal
+// CHECK: scf.forall
+// CHECK-NOT: memref.load
+// CHECK: attn.partial
+// CHECK: %[[END:.*]] = arith.minsi
+// CHECK-NEXT: %[[UNMASKED:.*]] = arith.cmpi sle, %[[END]]
+// CHECK-NEXT: attn.yield %{{.*}}, %[[END]], %[[UNMASKED]]
+// CHECK-NEXT: } mask {
+// CHECK-NOT: i64
+// CHECK: arith.subi {{.*}} : i32
+// CHECK: arith.cmpi sle, {{.*}} : i32
+// CHECK-NOT: scf.forall
+func.func @causal(%q: !q, %k: !k, %v: !k) -> !q {
+  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
+  %masked = attn.mask %dots causal bottom_right : !s
+  %p = attn.softmax %masked : !s
+  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  return %out : !q
+}
+
+// One list of tiles serves both heads and both tiles of queries.
+// CHECK-LABEL: @padding
+// CHECK: %[[LISTS:.*]] = memref.alloc(%c1{{.*}}) : memref<?x?x2xi32>
+// CHECK: scf.forall (%{{.*}}) in (1) {
+// CHECK: memref.store %{{.*}}, %[[LISTS]]
+// CHECK: scf.forall (%{{.*}}) in (4) {
+// CHECK: attn.partial
+// CHECK: memref.load %[[LISTS]]
+func.func @padding(%q: !q, %k: !k, %v: !k, %keep: tensor<?xi1>) -> !q {
+  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
+  %masked = attn.mask %dots where %keep : !s, tensor<?xi1>
+  %p = attn.softmax %masked : !s
+  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  return %out : !q
+}
+
+// With few queries, heads share a tile and the keys are split and merged.
+!x = tensor<?x?x8xf32>
+// CHECK-LABEL: @decode
+// CHECK: %[[FEW:.*]] = arith.cmpi sle, %{{.*}}, %c4
+// CHECK: scf.if %[[FEW]] {
+// CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x?x8xf32>) statistics({{.*}} heads {{.*}} query_tile = 4
+// CHECK: linalg.generic
+// CHECK: } else {
+// CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x8xf32>) at{{.*}} query_tile = 32
+func.func @decode(%q: !x, %k: !x, %v: !x) -> !x {
+  %dots = attn.matmul %q, %k transpose_rhs grouped : (!x, !x) -> tensor<?x?x?xf32>
+  %p = attn.softmax %dots : tensor<?x?x?xf32>
+  %out = attn.matmul %p, %v grouped : (tensor<?x?x?xf32>, !x) -> !x
+  return %out : !x
+}
