@@ -184,9 +184,14 @@ LogicalResult FusePass::checkNothingIsStored() {
       error << "'" << user->getName() << "' needs all of it";
     return failure();
   };
+  // Softmaxes go first, since they have a reason to tell.
   WalkResult result = getOperation().walk([&](Operation *op) {
-    if (isa<SoftmaxOp, linalg::SoftmaxOp>(op))
-      return check(op, op->getResult(0));
+    return isa<SoftmaxOp, linalg::SoftmaxOp>(op) ? check(op, op->getResult(0))
+                                                 : WalkResult::advance();
+  });
+  if (result.wasInterrupted())
+    return failure();
+  result = getOperation().walk([&](Operation *op) {
     if (isa<LogSumExpOp>(op))
       return check(op, op->getOperand(0));
     if (isa<MatmulOp>(op) && fusedProducts.contains(op))

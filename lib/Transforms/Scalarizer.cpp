@@ -182,7 +182,7 @@ Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
   for (const ReassociationIndices &group : op.getReassociationIndices()) {
     Expr position = zero;
     for (int64_t i : group)
-      position = position * scalar(sizes[i]) + point[i];
+      position = position * scalar(sizes[i]).toIndex() + point[i];
     source.push_back(position);
   }
   return elementOf(op.getSrc(), source);

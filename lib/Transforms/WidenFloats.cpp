@@ -76,7 +76,9 @@ void widenFloats(Region &region, FloatType wide) {
   });
 
   for (auto [use, type] : expected) {
-    Builder b(use->getOwner()->getLoc(), use->getOwner());
+    // The use may be in a scalar body, which is no place to convert a tensor.
+    Builder b(use->getOwner()->getLoc(), region.getContext());
+    b.setInsertionPointAfterValue(use->get());
     use->set(convertFloats(b, use->get(), getElementTypeOrSelf(type)));
   }
   region.walk([](Operation *op) {

@@ -85,10 +85,10 @@ func.func @symmetric(%q: !x, %k: !x, %v: !x) -> !x {
 !s = tensor<?x?xf32>
 func.func @row_statistic(%q: !x, %k: !x, %v: !x) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  // expected-error @+1 {{a score matrix would be stored: 'attn.logsumexp' needs all of it}}
   %rows = attn.logsumexp %dots : !s -> tensor<?xf32>
   %spread = linalg.broadcast ins(%rows : tensor<?xf32>) outs(%dots : !s) dimensions = [1]
   %shifted = arith.subf %dots, %spread : !s
+  // expected-error @+2 {{a score matrix would be stored: the scores pass through}}
   // expected-remark @+1 {{not fused: the scores pass through 'attn.logsumexp', which is not elementwise}}
   %p = attn.softmax %shifted : !s
   %out = attn.matmul %p, %v : (!s, !x) -> !x
