@@ -202,12 +202,30 @@ private:
     storeState(Normalizer::init(b, zeros.type(), 1), row);
   }
 
-  /// Finds the rows of a step, so that a page table is read once for each key.
+  /// Finds the rows of a step, reading a page table once for each page.
   void locate(const Keys &keys, Expr step) const {
+    const Operands &operands = task.operands;
+    Expr left = i32Constant(b, 0);
+    Expr keyRow = indexConstant(b, 0), valueRow = keyRow;
+    Carried cursor(left, keyRow, valueRow);
     int64_t slots = llvm::alignTo(task.schedule.keyTile, lanes);
-    forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
-      keyRows.setRow(step, slot, task.operands.keyOffset(keys.at(slot)));
-      valueRows.setRow(step, slot, task.operands.valueOffset(keys.at(slot)));
+    forLoop(b, 0, slots, 1, cursor, [&](Expr slot) {
+      ifThen(
+          (left > 1) & (slot < keys.count), cursor,
+          [&] {
+            left = left - 1;
+            keyRow = keyRow + operands.key.strides.end()[-2];
+            valueRow = valueRow + operands.value.strides.end()[-2];
+          },
+          [&] {
+            Expr key = keys.at(slot);
+            left = operands.evenlySpacedKeys(key);
+            keyRow = operands.keyOffset(key);
+            valueRow = operands.valueOffset(key);
+            if (getenv("EARLY")) { task.key.flat.prefetch({keyRow}); task.value.flat.prefetch({valueRow}); task.key.flat.prefetch({keyRow+1024}); task.value.flat.prefetch({valueRow+1024}); }
+          });
+      keyRows.setRow(step, slot, keyRow);
+      valueRows.setRow(step, slot, valueRow);
     });
   }
 

@@ -119,3 +119,8 @@ Expr Operands::keyOffset(Expr position) const {
 Expr Operands::valueOffset(Expr position) const {
   return valueHead + offsetInHead(value, position);
 }
+
+Expr Operands::evenlySpacedKeys(Expr position) const {
+  Expr rowsOfMatrix = key.sizes[key.sizes.size() - 2].toI32();
+  return rowsOfMatrix - (pageTable ? position % rowsOfMatrix : position);
+}

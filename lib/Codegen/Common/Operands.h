@@ -45,6 +45,9 @@ public:
   Expr keyOffset(Expr position) const;
   Expr valueOffset(Expr position) const;
 
+  /// How many keys, from this one on, are sure to lie one row stride apart.
+  Expr evenlySpacedKeys(Expr position) const;
+
   Strided query, key, value, output;
   /// The coordinates of the tile's first row.
   Exprs origin;
