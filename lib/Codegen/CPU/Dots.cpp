@@ -210,23 +210,28 @@ private:
     Carried cursor(left, keyRow, valueRow);
     int64_t slots = llvm::alignTo(task.schedule.keyTile, lanes);
     forLoop(b, 0, slots, 1, cursor, [&](Expr slot) {
-      ifThen(
-          (left > 1) & (slot < keys.count), cursor,
-          [&] {
-            left = left - 1;
-            keyRow = keyRow + operands.key.strides.end()[-2];
-            valueRow = valueRow + operands.value.strides.end()[-2];
-          },
-          [&] {
-            Expr key = keys.at(slot);
-            left = operands.evenlySpacedKeys(key);
-            keyRow = operands.keyOffset(key);
-            valueRow = operands.valueOffset(key);
-            if (getenv("EARLY")) { task.key.flat.prefetch({keyRow}); task.value.flat.prefetch({valueRow}); task.key.flat.prefetch({keyRow+1024}); task.value.flat.prefetch({valueRow+1024}); }
-          });
+      ifThen((left > 1) & (slot < keys.count), cursor,
+             [&] {
+               left = left - 1;
+               keyRow = keyRow + operands.key.strides.end()[-2];
+               valueRow = valueRow + operands.value.strides.end()[-2];
+             },
+             [&] {
+               Expr key = keys.at(slot);
+               left = operands.evenlySpacedKeys(key);
+               keyRow = operands.keyOffset(key);
+               valueRow = operands.valueOffset(key);
+             });
       keyRows.setRow(step, slot, keyRow);
       valueRows.setRow(step, slot, valueRow);
     });
+    // The hardware cannot foresee the next page, so a few early requests start
+    // its address translation and its own prefetcher.
+    if (task.op.getPageTable())
+      for (int64_t slot = 0; slot < slots; slot += slots / 2) {
+        task.key.flat.prefetch({keyRows.rowOf(step, step.like(slot))});
+        task.value.flat.prefetch({valueRows.rowOf(step, step.like(slot))});
+      }
   }
 
   void multiplyKeys(Expr first, int64_t rows, const Step &step) const {

@@ -45,6 +45,9 @@ Expr Task::outputRow(Expr row) const {
 }
 
 Normalizer Task::normalizer(Type weightType) const {
+  // The statistics are f32, and sum the weights before any rounding.
+  if (op.getRowSum())
+    weightType = b.getF32Type();
   return {.toLog2 = hasScore ? log2e : 1, .power = [weightType](Expr x) {
             return exp2OfNegative(x, weightType);
           }};
