@@ -279,7 +279,8 @@ static void clampIndices(tensor::ExtractOp op) {
 
 /// A division by zero would stop the process. This one gives a number instead.
 static void guardDivisor(Operation *op) {
-  if (!isIntegerDivision(op) || isElementwiseOnTensors(op) || matchPattern(op->getOperand(1), m_NonZero()))
+  if (!isIntegerDivision(op) || isElementwiseOnTensors(op) ||
+      matchPattern(op->getOperand(1), m_NonZero()))
     return;
   Builder b(op->getLoc(), op);
   Expr divisor(b, op->getOperand(1));

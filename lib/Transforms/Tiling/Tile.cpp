@@ -11,8 +11,8 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
-#include "mlir/Transforms/CSE.h"
 #include "mlir/IR/Iterators.h"
+#include "mlir/Transforms/CSE.h"
 
 namespace attn {
 #define GEN_PASS_DEF_TILEPASS
