@@ -29,6 +29,8 @@ def open_target(name, folder):
     if name == "cpu":
         return Host(), [], Effort(shapes=8, scores=1_500_000, repeats=(1, 3))
     slow = Effort(shapes=2, scores=100_000)
+    if name == "sse2":
+        return Host(), ["--mcpu=x86-64"], slow
     if name == "avx2":
         device = emulated("gcc", ["qemu-x86_64", "-cpu", "Haswell,check=off"], folder)
         return device, ["--mcpu=haswell"], slow
@@ -41,7 +43,7 @@ def open_target(name, folder):
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", help="cpu, avx2, neon, or a chip such as sm_80")
+    parser.add_argument("target", help="cpu, sse2, avx2, neon, or a chip such as sm_80")
     parser.add_argument("filter", nargs="*", help="regular expressions; each must name a check")
     parser.add_argument("--schedule", default="")
     parser.add_argument("--shapes", type=int, help="random shapes for each check")
