@@ -193,8 +193,9 @@ Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
   Exprs source;
   for (auto [i, offset, stride] :
        llvm::enumerate(op.getMixedOffsets(), op.getMixedStrides())) {
-    Expr step = (dropped[i] ? zero : point.consume_front()) * scalar(stride);
-    source.push_back(step + scalar(offset));
+    Expr step =
+        (dropped[i] ? zero : point.consume_front()) * scalar(stride).toIndex();
+    source.push_back(step + scalar(offset).toIndex());
   }
   return elementOf(op.getSource(), source);
 }
