@@ -2,6 +2,7 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 find_program(ATTN_LIT lit HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 add_subdirectory(Simulator)
+add_executable(attn-layout-test Unit/LayoutTest.cpp)
 
 # Build everything first.
 add_custom_target(check-attn

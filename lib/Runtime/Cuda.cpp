@@ -164,8 +164,8 @@ Kernel *findKernel(Call &call, Device &device, const char *name,
 extern "C" [[gnu::noinline]] void
 attn_rt_launch(Call &call, const char *name, int64_t blocks, int64_t threads,
                int32_t sharedBytes, void **parameters) {
-  if (blocks > INT32_MAX)
-    fail(call, ATTN_INVALID_ARGUMENT, "%s needs more than 2^31 blocks", name);
+  if (blocks > 1 << 30)
+    fail(call, ATTN_INVALID_ARGUMENT, "%s needs more than 2^30 blocks", name);
   Device *device = blocks > 0 ? currentDevice(call) : nullptr;
   Kernel *kernel =
       device ? findKernel(call, *device, name, sharedBytes) : nullptr;

@@ -7,6 +7,7 @@ add_attn_library(AttnCodegenNVGPU
   Instructions.cpp
   LowerNVGPU.cpp
   MmaKeyLoop.cpp
+  PrepareScore.cpp
   Ptx.cpp
   Resources.cpp
   Ring.cpp

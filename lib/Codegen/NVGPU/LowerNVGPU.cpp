@@ -5,8 +5,8 @@
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/KeyLoops.h"
+#include "lib/Codegen/NVGPU/PrepareScore.h"
 #include "lib/Codegen/NVGPU/Resources.h"
-#include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/GPU/Utils/GPUUtils.h"
@@ -15,7 +15,10 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/Dominance.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace attn::nvgpu;
@@ -27,6 +30,7 @@ namespace attn {
 namespace {
 
 constexpr int threadsForElements = 256;
+constexpr int maxTasks = 1 << 30;
 
 bool holdsPartial(Operation &op) {
   return op.walk([](PartialOp) { return WalkResult::interrupt(); })
@@ -69,27 +73,6 @@ private:
   scf::ForallOp loop;
 };
 
-/// Lets the arithmetic on a score use the chip's fast instructions. What does
-/// not depend on the score, such as the index of a bucket, stays exact.
-void relaxScoreArithmetic(PartialOp op) {
-  if (op.getScore().empty())
-    return;
-  using Flags = arith::FastMathFlags;
-  bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
-  SetVector<Operation *> users;
-  getForwardSlice(op.getScore().getArgument(0), &users);
-  for (Operation *user : users) {
-    Flags flags = Flags::contract;
-    if (isa<arith::MulFOp, arith::DivFOp>(user))
-      flags = flags | Flags::arcp;
-    if (!isF32)
-      flags = flags | Flags::afn;
-    if (auto fast = dyn_cast<arith::ArithFastMathInterface>(user))
-      user->setAttr(fast.getFastMathAttrName(),
-                    arith::FastMathFlagsAttr::get(op.getContext(), flags));
-  }
-}
-
 LogicalResult checkPartial(PartialOp op, scf::ForallOp loop, const Chip &chip) {
   for (Operation *at = op->getParentOp(); at != loop; at = at->getParentOp())
     if (auto branch = dyn_cast<scf::IfOp>(at); !branch || branch.elseBlock())
@@ -106,6 +89,35 @@ LogicalResult checkPartial(PartialOp op, scf::ForallOp loop, const Chip &chip) {
            << "the schedule " << op.getSchedule() << " cannot run on "
            << chip.name << ": " << obstacle;
   return success();
+}
+
+bool isIntegerArithmetic(Operation *op) {
+  // A widening cast stays, to tell LLVM that the upper bits are zero.
+  return isa<arith::ConstantOp, arith::AddIOp, arith::SubIOp, arith::MulIOp,
+             arith::DivUIOp, arith::MinSIOp, arith::MaxSIOp, arith::IndexCastOp,
+             memref::DimOp, memref::ExtractStridedMetadataOp,
+             memref::ExtractAlignedPointerAsIndexOp>(op);
+}
+
+/// Leaves to the host what is the same for the whole launch. As a parameter it
+/// costs the kernel neither an instruction nor a register.
+void hoistToHost(gpu::LaunchOp launch) {
+  Builder b(launch.getLoc(), launch);
+  launch.walk([&](Operation *op) {
+    if (!isIntegerArithmetic(op) ||
+        !areValuesDefinedAbove(op->getOperands(), launch.getBody()))
+      return;
+    // The host also gets here when there are no tasks, and sizes are zero.
+    if (auto division = dyn_cast<arith::DivUIOp>(op)) {
+      Expr divisor(b, division.getRhs());
+      division.getRhsMutable().assign(select(equal(divisor, 0), 1, divisor));
+    }
+    op->moveBefore(launch);
+  });
+  IRRewriter rewriter(b);
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance,
+                                launch->getParentOfType<func::FuncOp>());
 }
 
 class KernelBuilder {
@@ -130,7 +142,7 @@ private:
   TaskBody body;
   Expr tasks;
   gpu::LaunchOp launch;
-  bool redistributesRegisters = false;
+  bool isAttention = false;
 };
 
 void KernelBuilder::beginLaunch(Expr blocks, int threads, int sharedBytes) {
@@ -149,7 +161,8 @@ void KernelBuilder::emitElementwise() {
 }
 
 void KernelBuilder::emitAttention(PartialOp op) {
-  relaxScoreArithmetic(op);
+  isAttention = true;
+  prepareScore(op);
   TileShape shape(op);
   if (shape.schedule.keyLoop == KeyLoop::Wgmma) {
     emitHopper(op, shape);
@@ -160,13 +173,14 @@ void KernelBuilder::emitAttention(PartialOp op) {
 }
 
 void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
-  redistributesRegisters = true;
   TensorMaps maps = emitTensorMaps(b, op);
   Expr blocks = tasks;
   if (shape.schedule.persistent) {
     Expr multiprocessors(
         b, callRuntime(b, "attn_rt_multiprocessors", b.getI32Type(), {}));
-    blocks = min(tasks, multiprocessors.toIndex());
+    // Tasks are counted in 32 bits; the launch refuses more.
+    blocks =
+        select(tasks > maxTasks, tasks, min(tasks, multiprocessors.toIndex()));
   }
   beginLaunch(blocks, shape.threads(), shape.sharedBytes());
 
@@ -187,6 +201,7 @@ void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
 
 void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
   loop.erase();
+  hoistToHost(launch);
   (void)sinkOperationsIntoLaunchOp(launch, [](Operation *op) {
     return op->hasTrait<OpTrait::ConstantLike>();
   });
@@ -194,8 +209,8 @@ void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
   gpu::GPUFuncOp kernel = outlineKernelFunc(launch, name.str(), operands);
   kernels.insert(kernel);
 
-  // Without this, ptxas ignores setmaxnreg.
-  if (redistributesRegisters)
+  // Without this, ptxas ignores setmaxnreg, and spills to fit more blocks.
+  if (isAttention)
     kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
                     b.getI32IntegerAttr(1));
   for (auto [i, operand] : llvm::enumerate(operands))

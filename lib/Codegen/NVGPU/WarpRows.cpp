@@ -10,17 +10,11 @@ using namespace mlir;
 namespace attn::nvgpu {
 namespace {
 
-/// Whether the products must be scaled one by one. If not, their maximum is
-/// taken as they are and the scale joins the exponent's multiplication.
-bool scalesEachScore(PartialOp op) {
-  return !op.getScore().empty() || op.getScale().convertToDouble() <= 0;
-}
-
 Normalizer normalizerFor(PartialOp op) {
-  if (scalesEachScore(op))
-    return {.toLog2 = std::numbers::log2e};
+  // A score region may give finite mask values, which rule out fusing.
+  bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
   return {.toLog2 = op.getScale().convertToDouble() * std::numbers::log2e,
-          .fuseScale = !getElementTypeOrSelf(op.getQuery()).isF32()};
+          .fuseScale = !isF32 && op.getScore().empty()};
 }
 
 /// Transposes a 4 × 4 matrix that has one row in each of four adjacent lanes.
@@ -48,35 +42,33 @@ WarpRows::WarpRows(PartialOp op, const Operands &operands, Expr first,
   for (int i = 0; i < output.layout.rows; ++i) {
     Expr row = origin + FragmentLayout::rowOffset(i);
     exists.push_back(row < operands.rows);
-    coordinates.push_back(operands.coordinatesOf(min(row, operands.rows - 1)));
+    coordinates.push_back(operands.coordinatesOf(row));
   }
 }
 
-void WarpRows::applyScore(Fragment &scores, Expr firstKey) {
-  Expr origin = firstKey + FragmentLayout::originOf(lane).column;
-  scores.map([&](Expr product, int row, int column) {
-    Expr key = origin + FragmentLayout::columnOffset(column);
-    return inlineScore(op, product * op.getScale().convertToDouble(),
-                       coordinates[row], key);
-  });
-}
-
-void WarpRows::applyMask(Fragment &scores, const KeyTile &keys) {
-  Expr origin = keys.begin + FragmentLayout::originOf(lane).column;
-  Expr remaining = keys.end - origin;
-  scores.map([&](Expr score, int row, int column) {
-    int offset = FragmentLayout::columnOffset(column);
-    Expr visible = inlineMask(op, coordinates[row], origin + offset);
-    return select(visible & (offset < remaining), score, -INFINITY);
-  });
-}
-
 Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
-  if (scalesEachScore(op))
-    applyScore(products, keys.begin);
-  Expr isShort = keys.end - keys.begin < op.getSchedule().getKeyTile();
-  ifThen(isShort | !keys.unmasked, products,
-         [&] { applyMask(products, keys); });
+  Expr firstKey = keys.begin + FragmentLayout::originOf(lane).column;
+  auto keyOf = [&](int column) {
+    return firstKey + FragmentLayout::columnOffset(column);
+  };
+
+  if (!op.getScore().empty())
+    products.map([&](Expr product, int row, int column) {
+      return inlineScore(op, product, coordinates[row], keyOf(column));
+    });
+  ifThen(!keys.unmasked, products, [&] {
+    products.map([&](Expr score, int row, int column) {
+      Expr visible = inlineMask(op, coordinates[row], keyOf(column));
+      return select(visible, score, -INFINITY);
+    });
+  });
+  ifThen(keys.end - keys.begin < op.getSchedule().getKeyTile(), products, [&] {
+    Expr remaining = keys.end - firstKey;
+    products.map([&](Expr score, int, int column) {
+      Expr inTile = FragmentLayout::columnOffset(column) < remaining;
+      return select(inTile, score, -INFINITY);
+    });
+  });
   return normalizer.step(products, state);
 }
 

@@ -12,7 +12,8 @@ namespace attn::nvgpu {
 
 class WarpRows {
 public:
-  /// The warp owns `count` rows of the tile, from `first` on.
+  /// The warp owns `count` rows of the tile, from `first` on. The op has been
+  /// through `prepareScore`.
   WarpRows(PartialOp op, const Operands &operands, Expr first, int count,
            Expr lane);
 
@@ -28,8 +29,6 @@ public:
   Fragment output;
 
 private:
-  void applyScore(Fragment &scores, Expr firstKey);
-  void applyMask(Fragment &scores, const KeyTile &keys);
   void storeRow(int row);
   void storeStatistics(int row);
 
@@ -38,8 +37,8 @@ private:
   Expr lane;
   Normalizer normalizer;
   SoftmaxState state;
-  /// For each of the thread's rows. One past the tile's end repeats the last
-  /// row's coordinates, and is not stored.
+  /// For each of the thread's rows. One past the tile's end is computed, as
+  /// regions clamp what they read, but not stored.
   llvm::SmallVector<Exprs> coordinates;
   Exprs exists;
 };

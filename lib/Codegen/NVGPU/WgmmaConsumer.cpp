@@ -76,8 +76,7 @@ class Consumer {
 public:
   Consumer(Builder &b, const TileShape &shape, Rings rings, Expr warp)
       : turns(shape, warp / 4), b(b), shape(shape), rings(rings),
-        type(shape.problem.elementType), warp(warp),
-        lane(threadIndex(b) % warpSize) {}
+        type(shape.problem.elementType), warp(warp) {}
 
   void emitTask(PartialOp op);
   Carried carried() { return {rings}; }
@@ -113,6 +112,9 @@ private:
 
 void Consumer::emitTask(PartialOp op) {
   Operands operands(b, op);
+  // Read through a shuffle, which LLVM cannot hoist out of the loop over tasks.
+  // Otherwise every address that the store needs would hold a register.
+  lane = shuffleXor(threadIndex(b) % warpSize, 0) % warpSize;
   WarpRows rows(op, operands, warp * 16, 16, lane);
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, {rows, rings}, [&] {
@@ -163,8 +165,9 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
     startOutput(rows.output, weights, step - 1);
     turns.pass();
 
+    KeyTile keys = inlineKeys(op, step);
     finishScores(scores, step, /*pending=*/1);
-    Rows factors = rows.softmax(scores, inlineKeys(op, step));
+    Rows factors = rows.softmax(scores, keys);
     // This also ends a basic block. Within one, ptxas would move the next wait
     // above softmax, and nothing would overlap.
     receiveNext(step);
@@ -183,7 +186,7 @@ void Consumer::receiveQueries() {
   rings.queries.waitUntilFull(rings.queryTile);
 
   // In registers, Q costs no shared-memory bandwidth and frees its stage early.
-  constexpr int otherRegisters = 44;
+  constexpr int otherRegisters = 40;
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
   heldQueries.clear();

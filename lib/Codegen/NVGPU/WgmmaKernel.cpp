@@ -25,10 +25,10 @@ void Rings::endTask(Expr steps) {
 // A multiprocessor has 512 registers for each thread of a warpgroup. The
 // producer needs few, and gives the rest to the consumers.
 static int producerRegisters(const TileShape &shape) {
-  return shape.warps == 8 ? 24 : 32;
+  return shape.warps == 8 ? 40 : 32;
 }
 int consumerRegisters(const TileShape &shape) {
-  return shape.warps == 8 ? 240 : 160;
+  return shape.warps == 8 ? 232 : 160;
 }
 
 void emitWgmmaKernel(Builder &b, PartialOp op, const TensorMaps &maps,

@@ -95,19 +95,23 @@ Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
 // Under a causal mask the last queries have the most keys. Running them first
 // leaves short tasks to fill the gaps at the end.
 Exprs Grid::tileAt(Expr position) const {
-  ArrayRef<Expr> batch = ArrayRef(counts).drop_back();
-  Expr tiles = counts.back(), last = tiles - 1;
+  Exprs batch;
+  for (Expr count : counts)
+    batch.push_back(count.to(position.type()));
+  Expr tiles = batch.pop_back_val(), last = tiles - 1;
   if (batch.empty())
-    return {last - position};
+    return {(last - position).toIndex()};
 
-  Expr tasks = interleaved * tiles;
-  Expr first = position / tasks * interleaved, local = position % tasks;
-  Expr members = interleaved.asConstant() == 1
-                     ? interleaved
-                     : min(interleaved, product(batch) - first);
+  Expr matrices = product(batch), group = position.like(1), members = group;
+  if (interleaved.asConstant() != 1)
+    group = min(interleaved, matrices.toIndex()).to(position.type());
+  Expr tasks = group * tiles;
+  Expr first = position / tasks * group, local = position % tasks;
+  if (interleaved.asConstant() != 1)
+    members = min(group, matrices - first);
   Exprs tile = delinearize(first + local % members, batch);
   tile.push_back(last - local / members);
-  return tile;
+  return llvm::map_to_vector<4>(tile, std::mem_fn(&Expr::toIndex));
 }
 
 Range Grid::headsOf(Expr index) const {

@@ -119,11 +119,15 @@ void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
                appetite.testers);
   Expr splits = to.splits.value_or(indexConstant(b, 1));
   forEachTask(product(grid.getCounts()) * splits, [&](Expr task) {
-    Exprs tile = grid.tileAt(task / splits), origin;
+    // A launch has at most 2^30 blocks, and 64-bit division is slow there.
+    if (options.forGpu)
+      task = task.toI32();
+    Expr parts = splits.to(task.type());
+    Exprs tile = grid.tileAt(task / parts), origin;
     Box rows = grid.rowsOf(tile);
     KeyTiles tiles = plan.tilesOf(tile);
     if (to.splits) {
-      origin.push_back(task % splits);
+      origin.push_back((task % parts).toIndex());
       tiles = takeShare(tiles, origin.front(), splits);
     }
     for (const Range &range : rows)
