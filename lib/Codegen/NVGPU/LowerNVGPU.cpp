@@ -203,7 +203,14 @@ void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
   loop.erase();
   hoistToHost(launch);
   (void)sinkOperationsIntoLaunchOp(launch, [](Operation *op) {
-    return op->hasTrait<OpTrait::ConstantLike>();
+    return op->hasTrait<OpTrait::ConstantLike>() ||
+           isa<memref::GetGlobalOp>(op);
+  });
+  launch.walk([&](memref::GetGlobalOp use) {
+    if (!kernels.lookup(use.getName()))
+      kernels.insert(
+          SymbolTable::lookupNearestSymbolFrom(use, use.getNameAttr())
+              ->clone());
   });
   SmallVector<Value> operands;
   gpu::GPUFuncOp kernel = outlineKernelFunc(launch, name.str(), operands);
