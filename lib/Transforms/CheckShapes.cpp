@@ -103,6 +103,7 @@ private:
   void requireDivides(Extent part, Extent whole);
   void requireBroadcast(Value from, Value to, int64_t skipped);
   void requireSameSizes(Value lhs, Value rhs);
+  void requirePages(Extent pages, Value table, Expr tokens);
   void requireElements(Extent table, Expr unused);
   void requireDeclared(int64_t dimension, Expr size);
   void requireSize(Expr size);
@@ -157,6 +158,12 @@ void Checker::requireSameSizes(Value lhs, Value rhs) {
 void Checker::requireElements(Extent table, Expr unused) {
   require(unused | (sizeOf(b, table) > 0),
           describe(table) + " is 0, so there is no element to read", {});
+}
+
+void Checker::requirePages(Extent pages, Value table, Expr tokens) {
+  requireElements(pages, isEmpty(table));
+  require(tokens <= kMaxSize, "{} tokens are more than a sequence can have",
+          tokens);
 }
 
 /// A result type may be more precise than the operands'.
@@ -229,9 +236,7 @@ void Checker::check(PagedOp paged) {
   Exprs cache = sizesOf(b, paged.getCache());
   Exprs table = sizesOf(b, paged.getTable());
   Expr tokens = table[1] * cache[2];
-  requireElements({paged.getCache(), 0}, isEmpty(paged.getTable()));
-  require(tokens <= kMaxSize, "{} tokens are more than a sequence can have",
-          tokens);
+  requirePages({paged.getCache(), 0}, paged.getTable(), tokens);
   for (auto [i, size] :
        llvm::enumerate(Exprs{table[0], cache[1], tokens, cache[3]}))
     requireDeclared(i, size);
@@ -255,8 +260,10 @@ void Checker::check(AttentionOp attention) {
   requireEqual(q.end()[-2], o.end()[-2]);
   requireEqual(v.back(), o.back());
   if (Value table = attention.getPageTable()) {
-    requireEqual(k[0], v[0]);
-    requireElements(k[0], isEmpty(table));
+    Expr tokens = sizeOf(b, {table, 1});
+    tokens = tokens * sizeOf(b, k[2]);
+    requirePages(k[0], table, tokens);
+    requirePages(v[0], table, tokens);
     requireEqual({table, 0}, o[0]);
     k[0] = v[0] = o[0];
   }

@@ -50,3 +50,15 @@ func.func @gather(%table: tensor<?xf32>, %block: index) -> tensor<9xf32> {
   } : tensor<9xf32>
   return %0 : tensor<9xf32>
 }
+
+// CHECK-LABEL: @fused_pages
+// CHECK: attn.require {{.*}} "attn.attention: dimension 0 of argument 1 is 0, so there is no element to read"
+// CHECK: attn.require {{.*}} "attn.attention: {} tokens are more than a sequence can have"
+// CHECK-COUNT-2: attn.require
+!q = tensor<1x1x1x8xf32>
+!cache = tensor<?x1x16x8xf32>
+func.func @fused_pages(%q: !q, %cache: !cache, %table: tensor<1x?xi32>) -> !q {
+  %0 = attn.attention ins(%q, %cache, %cache : !q, !cache, !cache)
+      pages(%table : tensor<1x?xi32>) outs(%q : !q) -> !q
+  return %0 : !q
+}
