@@ -99,11 +99,6 @@ public:
 
   Expr seesAnyKey() const { return seesKeys; }
 
-  void packQueries() const {
-    forLoop(b, firstGroup, firstGroup + blocking.groups, 1, {},
-            [&](Expr group) { packed.packQueries(group); });
-  }
-
   /// scores = Q Kᵀ
   void multiplyKeys() {
     resetTop();
@@ -167,17 +162,22 @@ public:
                            {range.end, group, 0});
     // Summing each tile from zero keeps the error of long rows small.
     Rows added(sums.size(), floatVector(b, lanes, 0));
-    forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
-      for (int64_t group = 0; group < blocking.groups; ++group) {
-        Exprs weights;
-        for (int64_t i = 0; i < perWord; ++i) {
-          weights.push_back(weigh(loadScore(slot + i, group), group));
-          added[group] = added[group] + weights.back();
-        }
-        space.scores.store(packed.format.pack(weights),
-                           {slot / perWord, group, 0});
+    auto weighWord = [&](Expr slot, int64_t group) {
+      Exprs weights;
+      for (int64_t i = 0; i < perWord; ++i) {
+        weights.push_back(weigh(loadScore(slot + i, group), group));
+        added[group] = added[group] + weights.back();
       }
-    });
+      space.scores.store(packed.format.pack(weights),
+                         {slot / perWord, group, 0});
+    };
+    // The constants of exp2 leave sixteen registers room for only one group.
+    int64_t together = task.simd.registers > 16 ? blocking.groups : 1;
+    for (int64_t first = 0; first < blocking.groups; first += together)
+      forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
+        for (int64_t group = first; group < first + together; ++group)
+          weighWord(slot, group);
+      });
     for (auto [total, before] : llvm::zip_equal(added, sums))
       total = total + before;
     return added;
@@ -304,15 +304,22 @@ private:
   Rows top;
 };
 
+/// Covers the groups with wide panels, and those left over with narrow ones.
+/// `prepare` gets each group just before its panel runs.
 void forEachPanel(const Workspace &space,
+                  function_ref<void(Expr group)> prepare,
                   function_ref<void(Blocking, Expr firstGroup)> body) {
   Builder &b = space.task.b;
-  Expr whole = space.groups / space.wide.groups * space.wide.groups;
-  forLoop(b, 0, whole, space.wide.groups, {},
-          [&](Expr group) { body(space.wide, group); });
-  if (space.wide.groups > 1)
-    forLoop(b, whole, space.groups, 1, {},
-            [&](Expr group) { body(space.narrow, group); });
+  int64_t width = space.wide.groups;
+  Expr whole = space.groups / width * width;
+  forLoop(b, 0, space.groups, 1, {}, [&](Expr group) {
+    prepare(group);
+    if (width == 1)
+      return body(space.wide, group);
+    ifThen(equal(group % width, width - 1), {},
+           [&] { body(space.wide, group - (width - 1)); });
+    ifThen(group >= whole, {}, [&] { body(space.narrow, group); });
+  });
 }
 
 void finishGroup(const Workspace &space, Expr group) {
@@ -347,9 +354,12 @@ void emitLanesLoop(const Task &task) {
     Expr finite = space.packed.packValues(step.keys);
     space.visibility.evaluate(step.keys);
 
-    forEachPanel(space, [&](Blocking blocking, Expr firstGroup) {
+    // Q is packed late, so that fetching it overlaps the earlier panels.
+    auto packQueries = [&](Expr group) {
+      ifThen(step.isFirst, {}, [&] { space.packed.packQueries(group); });
+    };
+    forEachPanel(space, packQueries, [&](Blocking blocking, Expr firstGroup) {
       Panel panel(space, blocking, firstGroup, step);
-      ifThen(step.isFirst, {}, [&] { panel.packQueries(); });
       ifThen(panel.seesAnyKey(), {}, [&] {
         panel.multiplyKeys();
         panel.applyScore();

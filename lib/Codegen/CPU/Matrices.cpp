@@ -43,17 +43,24 @@ Expr Matrix::isRegular() const {
   return contiguous & equal(width % simd.lanes, 0);
 }
 
-Expr Matrix::inside(Expr column, int64_t count) const {
-  Builder &b = width.builder();
-  if ((width % count).asConstant() == 0)
-    return constant(b, VectorType::get(count, b.getI1Type()), 1);
-  return laneNumbers(b, count) < (width - column).toI32();
-}
-
 Expr Matrix::isWhole(Expr column, int64_t count) const {
   if ((width % count).asConstant() == 0)
     return contiguous;
   return contiguous & (column + count <= width);
+}
+
+Expr Matrix::loadEach(Expr row, Expr column, int64_t count) const {
+  Builder &b = width.builder();
+  Expr first = row + column * stride;
+  if ((width % count).asConstant() == 0)
+    return gather(flat, count,
+                  [&](int64_t lane) { return first + stride * lane; });
+  Buffer lanes = Buffer::scratch(b, elementType, {count});
+  lanes.store(constant(b, VectorType::get(count, elementType), 0), {0});
+  forLoop(b, 0, min(width - column, count), 1, {}, [&](Expr lane) {
+    lanes.store(flat.load({first + stride * lane}), {lane});
+  });
+  return lanes.load({0}, count);
 }
 
 Expr Matrix::loadBits(Expr row, Expr column, int64_t count) const {
@@ -61,26 +68,22 @@ Expr Matrix::loadBits(Expr row, Expr column, int64_t count) const {
   Type integer = b.getIntegerType(elementType.getIntOrFloatBitWidth());
   auto type = VectorType::get(count, elementType);
   Expr bits = constant(b, type.clone(integer), 0);
-  auto loadWhole = [&] {
+  auto whole = [&] {
     bits = bitcast(flat.load({row + column}, count), integer);
   };
-  auto loadMasked = [&] {
-    Expr mask = inside(column, count), zeros = constant(b, type, 0);
+  auto each = [&] { bits = bitcast(loadEach(row, column, count), integer); };
+  auto masked = [&] {
+    Expr inside = laneNumbers(b, count) < (width - column).toI32();
+    Expr zeros = constant(b, type, 0);
     Value elements = vector::MaskedLoadOp::create(
-        b, type, flat.memref, (row + column).value(), mask, zeros);
+        b, type, flat.memref, (row + column).value(), inside, zeros);
     bits = bitcast({b, elements}, integer);
   };
-  auto loadEach = [&] {
-    Expr elements = gather(flat, count, [&](int64_t lane) {
-      return row + min(column + lane, width - 1) * stride;
-    });
-    bits = select(inside(column, count), bitcast(elements, integer), 0);
-  };
-  ifThen(isWhole(column, count), {bits}, loadWhole, [&] {
+  ifThen(isWhole(column, count), {bits}, whole, [&] {
     if (simd.hasMasks && (width % count).asConstant() != 0)
-      ifThen(contiguous, {bits}, loadMasked, loadEach);
+      ifThen(contiguous, {bits}, masked, each);
     else
-      loadEach();
+      each();
   });
   return bits;
 }

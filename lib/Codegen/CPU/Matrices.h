@@ -43,8 +43,8 @@ public:
 private:
   /// Whether `count` elements from `column` on are one vector in memory.
   Expr isWhole(Expr column, int64_t count) const;
-  /// Which of them exist.
-  Expr inside(Expr column, int64_t count) const;
+  /// The elements that exist, read one at a time.
+  Expr loadEach(Expr row, Expr column, int64_t count) const;
 
   Expr stride, contiguous;
   Simd simd;

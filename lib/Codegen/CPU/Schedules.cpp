@@ -42,7 +42,9 @@ static Schedule chooseDots(const Problem &problem, const cpu::Simd &simd) {
 static Schedule chooseLanes(const Problem &problem, const cpu::Simd &simd) {
   // Sixteen registers are best used by panels of three groups.
   if (simd.registers == 16)
-    return {.queryTile = 144, .keyTile = 64, .registerRows = 4};
+    return {.queryTile = greatestWidth(problem) > 64 ? 144U : 240U,
+            .keyTile = 64,
+            .registerRows = 4};
   if (simd.lanes < 16)
     return {.queryTile = 128, .keyTile = 64, .registerRows = 4};
   // Larger tiles pay for their copies better, while they fit the second cache.

@@ -66,7 +66,7 @@ struct Task {
   double scale;
 };
 
-// The key loops. Each replaces nothing: it emits before the op.
+// The two key loops.
 void emitLanesLoop(const Task &task);
 void emitDotsLoop(const Task &task);
 

@@ -225,6 +225,9 @@ void forLoop(Builder &b, Term begin, Term end, Term step,
   if (!begin.expr() && !end.expr() && !step.expr())
     begin = begin.materialize(b, b.getIndexType());
   Exprs bounds = unify({begin, end, step});
+  if (std::optional<int64_t> first = bounds[0].asConstant();
+      first && first == bounds[1].asConstant())
+    return;
   auto loop = scf::ForOp::create(
       b, bounds[0].value(), bounds[1].value(), bounds[2].value(),
       carried.values(), [](OpBuilder &, Location, Value, ValueRange) {});
