@@ -162,22 +162,17 @@ public:
                            {range.end, group, 0});
     // Summing each tile from zero keeps the error of long rows small.
     Rows added(sums.size(), floatVector(b, lanes, 0));
-    auto weighWord = [&](Expr slot, int64_t group) {
-      Exprs weights;
-      for (int64_t i = 0; i < perWord; ++i) {
-        weights.push_back(weigh(loadScore(slot + i, group), group));
-        added[group] = added[group] + weights.back();
+    forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
+      for (int64_t group = 0; group < blocking.groups; ++group) {
+        Exprs weights;
+        for (int64_t i = 0; i < perWord; ++i) {
+          weights.push_back(weigh(loadScore(slot + i, group), group));
+          added[group] = added[group] + weights.back();
+        }
+        space.scores.store(packed.format.pack(weights),
+                           {slot / perWord, group, 0});
       }
-      space.scores.store(packed.format.pack(weights),
-                         {slot / perWord, group, 0});
-    };
-    // The constants of exp2 leave sixteen registers room for only one group.
-    int64_t together = task.simd.registers > 16 ? blocking.groups : 1;
-    for (int64_t first = 0; first < blocking.groups; first += together)
-      forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
-        for (int64_t group = first; group < first + together; ++group)
-          weighWord(slot, group);
-      });
+    });
     for (auto [total, before] : llvm::zip_equal(added, sums))
       total = total + before;
     return added;
