@@ -13,6 +13,9 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
+/// How many tiles ahead memory is first touched.
+constexpr int64_t touchDistance = 4;
+
 /// The current and the next tile of K or of V, as rows of whole, contiguous
 /// vectors. Only rows that are not like that in memory are copied.
 class TileRows {
@@ -150,6 +153,7 @@ public:
     task.forEachStep([&](const Step &step) {
       ifThen(step.isFirst, {}, [&] { locate(step.keys, step.number); });
       locate(step.next, step.number + 1);
+      touch(task.keysAt(step.number + touchDistance));
       keyRows.makeRegular(step.number);
       valueRows.makeRegular(step.number);
 
@@ -225,13 +229,16 @@ private:
       keyRows.setRow(step, slot, keyRow);
       valueRows.setRow(step, slot, valueRow);
     });
-    // The hardware cannot foresee the next page, so a few early requests start
-    // its address translation and its own prefetcher.
-    if (task.op.getPageTable())
-      for (int64_t slot = 0; slot < slots; slot += slots / 2) {
-        task.key.flat.prefetch({keyRows.rowOf(step, step.like(slot))});
-        task.value.flat.prefetch({valueRows.rowOf(step, step.like(slot))});
-      }
+  }
+
+  /// Asks for a few lines of a tile further on, about one in each 4 KiB. This
+  /// starts the address translation, and the hardware's own prefetcher.
+  void touch(const Keys &keys) const {
+    for (int64_t slot : {0U, task.schedule.keyTile / 2}) {
+      Expr key = keys.at(indexConstant(b, slot));
+      task.key.flat.prefetch({task.operands.keyOffset(key)});
+      task.value.flat.prefetch({task.operands.valueOffset(key)});
+    }
   }
 
   void multiplyKeys(Expr first, int64_t rows, const Step &step) const {

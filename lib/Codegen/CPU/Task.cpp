@@ -14,21 +14,22 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
     : b(b), op(op), simd(simd), schedule(Schedule::from(op.getSchedule())),
       operands(b, op), query(operands.query, simd), key(operands.key, simd),
       value(operands.value, simd), output(operands.output, simd),
-      rows(operands.rows.toIndex()), hasScore(!op.getScore().empty()),
-      hasMask(!op.getMask().empty()),
+      rows(operands.rows.toIndex()),
+      firstQueryRow(operands.queryOffset(operands.origin)),
+      hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
       scale(op.getScale().convertToDouble() * (hasScore ? 1 : log2e)) {}
 
+Keys Task::keysAt(Expr step) const {
+  KeyTile tile = inlineKeys(op, min(step, Expr(b, op.getSteps()) - 1));
+  return {tile.begin, (tile.end - tile.begin).toIndex(),
+          hasMask ? !tile.unmasked : constant(b, b.getI1Type(), 0)};
+}
+
 void Task::forEachStep(function_ref<void(const Step &)> body) const {
-  auto keysOf = [&](Expr step) {
-    KeyTile tile = inlineKeys(op, step);
-    return Keys{tile.begin, (tile.end - tile.begin).toIndex(),
-                hasMask ? !tile.unmasked : constant(b, b.getI1Type(), 0)};
-  };
   Expr steps(b, op.getSteps());
   forLoop(b, 0, steps, 1, {}, [&](Expr step) {
-    Keys keys = keysOf(step);
-    Keys next = keysOf(min(step + 1, steps - 1));
-    body({keys, next, step, equal(step, 0), equal(step, steps - 1)});
+    body({keysAt(step), keysAt(step + 1), step, equal(step, 0),
+          equal(step, steps - 1)});
   });
 }
 
@@ -37,6 +38,10 @@ Exprs Task::coordinatesOf(Expr row) const {
 }
 
 Expr Task::queryRow(Expr row) const {
+  // Within one head, the divisions that find the head need not be repeated.
+  if (!op.getHeads())
+    return firstQueryRow +
+           min(row, rows - 1) * operands.query.strides.end()[-2];
   return operands.queryOffset(coordinatesOf(row));
 }
 

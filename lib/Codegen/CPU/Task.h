@@ -36,6 +36,8 @@ struct Step {
 struct Task {
   Task(Builder &b, PartialOp op, const Simd &simd);
 
+  /// The keys of a step; those of the last step for any later one.
+  Keys keysAt(Expr step) const;
   void forEachStep(llvm::function_ref<void(const Step &)> body) const;
 
   /// The coordinates of a row or a vector of rows. The last row fills any
@@ -59,7 +61,7 @@ struct Task {
   Operands operands;
   Matrix query, key, value, output;
   /// index
-  Expr rows;
+  Expr rows, firstQueryRow;
   bool hasScore, hasMask;
   /// What products of Q and K are multiplied by. Unless a score region needs
   /// them in the graph's units, it takes them straight to powers of two.
