@@ -1,5 +1,6 @@
 """Requires that ptxas has no complaint about each case, and gives it tensor-core instructions."""
 
+import argparse
 import re
 import subprocess
 import sys
@@ -16,14 +17,16 @@ def output_of(*command):
     return done.stdout + done.stderr
 
 
-def complaints(case, folder):
+def complaints(case, folder, spill_limit):
     source, cubin = folder / "kernels.ptx", folder / "kernels.cubin"
     ptx = embedded_ptx(case.compile(folder))
     source.write_text(ptx)
     log = output_of("ptxas", "-v", f"-arch={case.target}", source, "-o", cubin)
     spills = re.findall(r"for (\w+)\n.* (\d+) bytes spill stores", log)
     assert len(spills) == ptx.count(".entry"), log
-    yield from (f"{kernel} spills {size} bytes" for kernel, size in spills if size != "0")
+    for kernel, size in spills:
+        if int(size) > spill_limit:
+            yield f"{kernel} spills {size} bytes"
     # A serialised wgmma and an ignored setmaxnreg are only numbered remarks, such as (C7508).
     yield from re.findall(r".*(?:warning|\(C\d+\)).*", log)
 
@@ -33,7 +36,14 @@ def complaints(case, folder):
     yield from (f"the SASS has no {name}" for name in wanted if name not in sass)
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("cases", type=Case.parse, nargs="+")
+parser.add_argument("--spill-limit", type=int, default=0, help="bytes for each thread")
+options = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
-    cases = map(Case.parse, sys.argv[1:])
-    found = [f"{case}: {text}" for case in cases for text in complaints(case, Path(scratch))]
+    found = [
+        f"{case}: {text}"
+        for case in options.cases
+        for text in complaints(case, Path(scratch), options.spill_limit)
+    ]
 sys.exit("\n".join(found) or 0)
