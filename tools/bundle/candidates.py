@@ -14,8 +14,18 @@ class Candidate:
     graphs: str = ""
 
 
+PREFILL = "^(plain|causal)-bf16-d"
+
 CANDIDATES = [
     Candidate("sm_80", "sm_80"),
-    Candidate("sm_90a", "sm_90a", graphs="f16"),
-    Candidate("64x64", "sm_80", "query_tile=64,key_tile=64,warps=4", "(plain|causal).*d(64|128)"),
+    Candidate("sm_80 b", "sm_80", "key_tile=128,stages=1", PREFILL + "64$"),
+    Candidate("sm_80 b", "sm_80", "key_tile=64,stages=1", PREFILL + "128$"),
+    Candidate("sm_80 c", "sm_80", "key_tile=64,warps=8", PREFILL + "(64|128)$"),
+    Candidate("sm_90a", "sm_90a"),
+    Candidate("wide", "sm_90a", "query_tile=128,warps=8,key_tile=192", PREFILL + "64$"),
+    Candidate("wide", "sm_90a", "key_tile=176", PREFILL + "128$"),
+    Candidate("wide", "sm_90a", "key_tile=80", PREFILL + "256$"),
+    Candidate("-persistent", "sm_90a", "persistent=false", PREFILL + "(64|128|256)$"),
+    Candidate("-ping_pong", "sm_90a", "ping_pong=false", PREFILL + "(64|128|256)$"),
+    Candidate("-overlap", "sm_90a", "overlap=false", PREFILL + "(64|128|256)$"),
 ]

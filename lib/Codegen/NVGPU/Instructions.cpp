@@ -61,6 +61,8 @@ Expr anyLane(Expr condition) {
                                       NVVM::VoteSyncKind::any)};
 }
 
+Expr unhoistable(Expr value) { return shuffleXor(value, 0); }
+
 Expr electOne(Builder &b) {
   return {b, NVVM::ElectSyncOp::create(b, b.getI1Type(), Value())};
 }

@@ -18,6 +18,9 @@ Expr shuffleXor(Expr value, int laneMask);
 /// Lane 0's value. It tells ptxas that the whole warp has the same one.
 Expr uniform(Expr value);
 Expr anyLane(Expr condition);
+/// The value itself, by way of a shuffle. What is computed from it stays in its
+/// loop, where LLVM would hoist it and so tie up a register for each result.
+Expr unhoistable(Expr value);
 /// True in exactly one lane.
 Expr electOne(Builder &b);
 void syncWarp(Builder &b);

@@ -83,7 +83,10 @@ LogicalResult checkPartial(PartialOp op, scf::ForallOp loop, const Chip &chip) {
         loop.getRegion().isAncestor(operand.getParentRegion()))
       return op.emitOpError(
           "needs the operands that attn-align-operands gives");
-  std::string obstacle = TileShape(op).whyNotOn(chip);
+  TileShape shape(op);
+  if (const char *reason = whyNotWgmma(shape.problem); reason && chip.hasWgmma)
+    emitRemark(op.getLoc()) << "uses mma.sync rather than wgmma: " << reason;
+  std::string obstacle = shape.whyNotOn(chip);
   if (!obstacle.empty())
     return emitError(op.getLoc())
            << "the schedule " << op.getSchedule() << " cannot run on "

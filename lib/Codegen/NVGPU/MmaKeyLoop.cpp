@@ -47,8 +47,9 @@ private:
   MmaOperand split(ArrayRef<Expr> registers) const;
   void multiplyAdd(MutableArrayRef<Expr> sum, const MmaOperand &lhs,
                    const MmaOperand &rhs) const;
-  Exprs loadQueries(int rowBlock, int keyStep) const;
+  Exprs loadQueries(int rowBlock, Expr panel, int keyStep) const;
   void holdQueriesIfFew();
+  void addScores(Fragment &scores, Expr step, Expr panel, int keyStep);
   Fragment multiplyQueriesByKeys(Expr step);
   void addWeightedValues(Fragment &output, Fragment &weights, Expr step);
   void addWeightedF32Values(Fragment &output, Fragment &weights, Expr step);
@@ -87,7 +88,7 @@ void MmaKeyLoop::emit() {
 
     waitForOldestTile();
     copyKeys(step + shape.stages);
-    rows.output.scaleRows(rows.softmax(scores, inlineKeys(op, step)));
+    rows.rescale(rows.softmax(scores, inlineKeys(op, step)));
     addWeightedValues(rows.output, scores, step);
   });
   rows.finish();
@@ -212,12 +213,13 @@ void MmaKeyLoop::multiplyAdd(MutableArrayRef<Expr> sum, const MmaOperand &lhs,
     total = total + term;
 }
 
-Exprs MmaKeyLoop::loadQueries(int rowBlock, int keyStep) const {
+Exprs MmaKeyLoop::loadQueries(int rowBlock, Expr panel, int keyStep) const {
   if (!heldQueries.empty())
     return heldQueries[keyStep * rowBlocks + rowBlock];
   Position<Expr> chunk = rowsFirstChunk(lane);
   chunk.row = chunk.row + firstRow;
   return loadMatrices(sharedPointer(
+      panel * shape.queries().panelSize() +
       shape.queries().offsetOf(chunk, {16 * rowBlock, 2 * keyStep})));
 }
 
@@ -233,32 +235,47 @@ void MmaKeyLoop::holdQueriesIfFew() {
     waitForOldestTile();
     for (auto [i, registers] : llvm::enumerate(held)) {
       int index = static_cast<int>(i);
-      llvm::copy(loadQueries(index % rowBlocks, index / rowBlocks),
-                 registers.begin());
+      llvm::copy(
+          loadQueries(index % rowBlocks, lane.like(0), index / rowBlocks),
+          registers.begin());
     }
   });
   heldQueries = held;
 }
 
-Fragment MmaKeyLoop::multiplyQueriesByKeys(Expr step) {
-  Fragment scores(b, shape.rowsPerWarp(), shape.keyTile);
-  Expr tile = keysAt(step);
+/// Covers the 32 bytes of each row that lie `keyStep` steps after `panel`.
+void MmaKeyLoop::addScores(Fragment &scores, Expr step, Expr panel,
+                           int keyStep) {
+  SmallVector<MmaOperand> queries;
+  for (int m = 0; m < rowBlocks; ++m)
+    queries.push_back(split(loadQueries(m, panel, keyStep)));
+  Expr tile = keysAt(step) + panel * shape.keys().panelSize();
   Position<Expr> chunk = columnsFirstChunk(lane);
-  for (int k = 0; k < shape.keySteps(); ++k) {
-    SmallVector<MmaOperand> queries;
-    for (int m = 0; m < rowBlocks; ++m)
-      queries.push_back(split(loadQueries(m, k)));
-    for (int n = 0; n < shape.keyTile / 8; n += 2) {
-      Exprs pair = loadMatrices(
-          sharedPointer(tile + shape.keys().offsetOf(chunk, {8 * n, 2 * k})));
-      for (int half : {0, 1}) {
-        MmaOperand keys = split(half ? ArrayRef(pair).take_back(2)
-                                     : ArrayRef(pair).take_front(2));
-        for (int m = 0; m < rowBlocks; ++m)
-          multiplyAdd(scores.block(m, n + half), queries[m], keys);
-      }
+  for (int n = 0; n < shape.keyTile / 8; n += 2) {
+    Exprs pair = loadMatrices(sharedPointer(
+        tile + shape.keys().offsetOf(chunk, {8 * n, 2 * keyStep})));
+    MmaOperand first = split({pair[0], pair[1]}),
+               second = split({pair[2], pair[3]});
+    for (int m = 0; m < rowBlocks; ++m) {
+      multiplyAdd(scores.block(m, n), queries[m], first);
+      multiplyAdd(scores.block(m, n + 1), queries[m], second);
     }
   }
+}
+
+Fragment MmaKeyLoop::multiplyQueriesByKeys(Expr step) {
+  Fragment scores(b, shape.rowsPerWarp(), shape.keyTile);
+  // The products of f32 do not wait for each other. Unrolled, ptxas starts so
+  // many at once that it spills.
+  constexpr int stepsInPanel = SwizzledLayout::chunksInPanel / 2;
+  int looped = type.isF32() ? shape.keySteps() / stepsInPanel : 0;
+  if (looped > 0)
+    forLoop(b, step.like(0), looped, 1, scores, [&](Expr panel) {
+      for (int k = 0; k < stepsInPanel; ++k)
+        addScores(scores, step, panel, k);
+    });
+  for (int k = looped * stepsInPanel; k < shape.keySteps(); ++k)
+    addScores(scores, step, step.like(0), k);
   return scores;
 }
 

@@ -45,7 +45,7 @@ const char *whyNotWgmma(const Problem &problem) {
   if (problem.elementType.isF32())
     return "its operands are f32";
   if (problem.decode)
-    return "it has few queries";
+    return "this kernel is for calls with few queries";
   if (problem.paged)
     return "its keys are paged";
   if (problem.rank > 5)

@@ -72,6 +72,13 @@ Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
   return normalizer.step(products, state);
 }
 
+void WarpRows::rescale(const Rows &factors) {
+  Expr changed = notEqual(factors.front(), 1);
+  for (Expr factor : ArrayRef(factors).drop_front())
+    changed = changed | notEqual(factor, 1);
+  ifThen(anyLane(changed), output, [&] { output.scaleRows(factors); });
+}
+
 void WarpRows::storeRow(int row) {
   Type type = operands.output.elementType;
   int width = TileShape(op).valueWidth;

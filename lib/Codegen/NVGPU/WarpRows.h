@@ -21,6 +21,10 @@ public:
   /// factors that `output` must take before these weights are added to it.
   Rows softmax(Fragment &products, const KeyTile &keys);
 
+  /// Applies such factors, unless all of the warp's are 1. The branch also
+  /// keeps ptxas from mixing this with the next product, which makes it spill.
+  void rescale(const Rows &factors);
+
   /// Normalises `output` and writes the op's results.
   void finish();
 

@@ -112,9 +112,7 @@ private:
 
 void Consumer::emitTask(PartialOp op) {
   Operands operands(b, op);
-  // Read through a shuffle, which LLVM cannot hoist out of the loop over tasks.
-  // Otherwise every address that the store needs would hold a register.
-  lane = shuffleXor(threadIndex(b) % warpSize, 0) % warpSize;
+  lane = unhoistable(threadIndex(b)) % warpSize;
   WarpRows rows(op, operands, warp * 16, 16, lane);
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, {rows, rings}, [&] {
