@@ -23,12 +23,12 @@ namespace attn {
 
 namespace {
 
-Expr callIntrinsic(StringRef name, Expr operand) {
-  Builder &b = operand.builder();
-  return {b, LLVM::CallIntrinsicOp::create(b, operand.type(),
-                                           b.getStringAttr(name),
-                                           ValueRange(operand.value()))
-                 .getResult(0)};
+Expr callIntrinsic(StringRef name, ArrayRef<Expr> operands) {
+  Builder &b = operands.front().builder();
+  return {b,
+          LLVM::CallIntrinsicOp::create(b, operands.front().type(),
+                                        b.getStringAttr(name), unwrap(operands))
+              .getResult(0)};
 }
 
 /// e^x = 2^n · e^r with |r| ≤ ln 2 / 2, where 13 terms of the series suffice.
@@ -82,12 +82,39 @@ Expr expandFastTanh(math::TanhOp op, Expr x) {
   return {b, LLVM::TanhOp::create(b, x.value(), LLVM::FastmathFlags::afn)};
 }
 
-bool isOneInstruction(Operation *op) {
-  return isa<math::AbsFOp, math::AbsIOp, math::CeilOp, math::CopySignOp,
-             math::CountLeadingZerosOp, math::CountTrailingZerosOp,
-             math::CtPopOp, math::FloorOp, math::FmaOp, math::IsFiniteOp,
-             math::IsNaNOp, math::RoundEvenOp, math::RoundOp, math::RsqrtOp,
-             math::SqrtOp, math::TruncOp>(op);
+Expr expandRsqrt(math::RsqrtOp, Expr x) {
+  Expr wide = x.type().isF64() ? x : x.toF32();
+  return (1 / callIntrinsic("llvm.sqrt", wide)).to(x.type());
+}
+
+Expr expandLog10(math::Log10Op, Expr x) {
+  Builder &b = x.builder();
+  return Expr(b, math::LogOp::create(b, x.value())) / std::numbers::ln10;
+}
+
+Expr expandIsInf(math::IsInfOp, Expr x) {
+  return equal(callIntrinsic("llvm.fabs", x), INFINITY);
+}
+
+/// The chip has instructions for these, but upstream's conversion refuses the
+/// LLVM dialect's ops for them. It lets a call of the intrinsic pass.
+template <typename Op>
+LogicalResult replaceByIntrinsic(Op op, PatternRewriter &rewriter) {
+  Builder b(op.getLoc(), rewriter);
+  StringRef name =
+      isa<math::AbsFOp>(*op) ? "fabs" : op->getName().stripDialect();
+  rewriter.replaceOp(
+      op, callIntrinsic(("llvm." + name).str(), wrap(b, op->getOperands()))
+              .value());
+  return success();
+}
+
+bool isSupported(Operation *op) {
+  if (!isa<math::MathDialect>(op->getDialect()))
+    return !isa<arith::RemFOp>(op);
+  return isa<math::AbsIOp, math::CountLeadingZerosOp,
+             math::CountTrailingZerosOp, math::CtPopOp, math::FmaOp,
+             math::IsFiniteOp, math::IsNaNOp, math::TruncOp>(op);
 }
 
 RewritePatternSet expansions(MLIRContext *context) {
@@ -97,6 +124,16 @@ RewritePatternSet expansions(MLIRContext *context) {
   patterns.add(replaceUnary<math::ExpOp, expandExp>, beforeUpstream);
   patterns.add(replaceUnary<math::Exp2Op, expandExp2>, beforeUpstream);
   patterns.add(replaceUnary<math::TanhOp, expandFastTanh>, beforeUpstream);
+  patterns.add(replaceUnary<math::RsqrtOp, expandRsqrt>);
+  patterns.add(replaceUnary<math::Log10Op, expandLog10>);
+  patterns.add(replaceUnary<math::IsInfOp, expandIsInf>);
+  patterns.add(replaceByIntrinsic<math::AbsFOp>);
+  patterns.add(replaceByIntrinsic<math::CeilOp>);
+  patterns.add(replaceByIntrinsic<math::CopySignOp>);
+  patterns.add(replaceByIntrinsic<math::FloorOp>);
+  patterns.add(replaceByIntrinsic<math::RoundEvenOp>);
+  patterns.add(replaceByIntrinsic<math::RoundOp>);
+  patterns.add(replaceByIntrinsic<math::SqrtOp>);
 
   auto isApproximated = [](StringRef name) {
     return !llvm::is_contained({"math.exp", "math.exp2", "math.rsqrt"}, name);
@@ -116,7 +153,7 @@ struct ExpandNVGPU : impl::ExpandNVGPUPassBase<ExpandNVGPU> {
     for (auto kernels : getOperation().getOps<gpu::GPUModuleOp>()) {
       (void)applyPatternsGreedily(kernels, expansions(&getContext()));
       WalkResult result = kernels.walk([](Operation *op) -> WalkResult {
-        if (!isa<math::MathDialect>(op->getDialect()) || isOneInstruction(op))
+        if (isSupported(op))
           return WalkResult::advance();
         return emitError(op->getLoc())
                << op->getName() << " on " << op->getOperand(0).getType()

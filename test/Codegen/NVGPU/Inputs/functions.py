@@ -1,0 +1,67 @@
+"""Compiles one graph that applies each of the math dialect's functions, and runs it."""
+
+import math
+
+import numpy as np
+import pytest
+
+from harness.calls import Call
+from harness.devices import Cuda
+from harness.graphs import CompileError, Graph
+
+EXACT = {
+    "absf %x": np.abs,
+    "ceil %x": np.ceil,
+    "floor %x": np.floor,
+    "trunc %x": np.trunc,
+    "roundeven %x": np.rint,
+    "round %x": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "copysign %size, %x": lambda x: x,
+    "sqrt %size": lambda x: np.sqrt(abs(x)),
+    "rsqrt %size": lambda x: abs(x) ** -0.5,
+    "exp %x": np.exp,
+    "exp2 %x": np.exp2,
+}
+APPROXIMATE = {
+    **{f"{name} %x": getattr(np, name) for name in ["sin", "cos", "tanh", "cosh", "cbrt", "expm1"]},
+    **{f"{name} %size": lambda x, f=getattr(np, name): f(abs(x)) for name in ["log", "log10"]},
+    "atan %x": np.arctan,
+    "erf %x": np.vectorize(math.erf),
+    "powf %size, %x": lambda x: abs(x) ** x,
+}
+
+
+def compile_all(calls, dtype, library):
+    row = f"tensor<?x{dtype}>"
+    body = "\n".join(f"%r{i} = math.{call} : {row}" for i, call in enumerate(calls))
+    types = ", ".join([row] * len(calls))
+    text = f"""func.func @all(%x: {row}) -> ({types}) {{
+      %size = math.absf %x : {row}
+      {body}
+      return {", ".join(f"%r{i}" for i in range(len(calls)))} : {types}
+    }}"""
+    Graph("all", text).compile(library, ["--target=sm_80"])
+
+
+@pytest.mark.parametrize(
+    "dtype, storage, functions, tolerance",
+    [
+        ("f16", np.float16, EXACT | APPROXIMATE, 4e-3),
+        ("f32", np.float32, EXACT | APPROXIMATE, 4e-6),
+        ("f64", np.float64, EXACT, 1e-14),
+    ],
+)
+def test_functions(dtype, storage, functions, tolerance, tmp_path):
+    compile_all(functions, dtype, tmp_path / "all.so")
+    x = np.array([-3.75, -2.5, -0.5, -0.01, 0.25, 0.5, 1, 1.5, 4.125], storage)
+    device = Cuda()
+    with device.scope():
+        results = Call(device, str(tmp_path / "all.so"), "all", [x], len(functions)).run()
+    for (call, function), result in zip(functions.items(), results, strict=True):
+        expected = function(x.astype(np.float64))
+        np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=call)
+
+
+def test_refusal(tmp_path):
+    with pytest.raises(CompileError, match="math.sin on 'f64' is not supported on a GPU"):
+        compile_all(["sin %x"], "f64", tmp_path / "all.so")
