@@ -1,5 +1,6 @@
 import platform
 import shutil
+import subprocess
 from os import environ, pathsep
 from pathlib import Path
 
@@ -34,3 +35,6 @@ config.substitutions += [
 config.available_features.add(platform.machine())
 tools = ["ptxas", "cuobjdump", "nvdisasm", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]
 config.available_features.update(filter(shutil.which, tools))
+find_torch = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
+if subprocess.run([config.python, "-c", find_torch]).returncode == 0:
+    config.available_features.add("torch")
