@@ -5,9 +5,12 @@ add_attn_library(AttnDriver
   Header.cpp
   HostCodegen.cpp
   Jit.cpp
+  KernelCache.cpp
   OutputFiles.cpp
   LINKS AttnPipelines
 )
+# The cache tells compilers apart by this.
+target_link_options(AttnDriver INTERFACE LINKER:--build-id=sha1)
 
 set(header ${PROJECT_SOURCE_DIR}/include/attn/Runtime.h)
 set(runtime ${PROJECT_BINARY_DIR}/lib/Runtime)

@@ -8,6 +8,7 @@
 #include "lib/Driver/Header.h"
 #include "lib/Driver/HostCodegen.h"
 #include "lib/Driver/Jit.h"
+#include "lib/Driver/KernelCache.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/TargetParser/Host.h"
@@ -27,8 +28,10 @@ struct Graph::State {
   Expected<std::string> print(Stage stage);
   Expected<std::string> compile(Format format, bool forJit);
   Expected<std::string> compileKernels(Format format);
+  Expected<std::string> compileForJit();
 
   PipelineOptions options;
+  const CompileOptions request;
   Target target;
   MLIRContext context;
   GraphFile file;
@@ -46,8 +49,8 @@ Graph::State::State(const DialectRegistry &registry,
               .requireFusion = options.requireFusion,
               .reference = options.reference,
               .fuse = options.fuse},
-      context(registry, MLIRContext::Threading::DISABLED),
-      file(context, options.remarks) {}
+      request(options), context(registry, MLIRContext::Threading::DISABLED),
+      file(context, options.remarks, *options.notes) {}
 
 Error Graph::State::runStages(Stage first, Stage last) {
   auto pm = PassManager::on<ModuleOp>(&context);
@@ -150,19 +153,50 @@ Expected<std::string> Graph::State::compileKernels(Format format) {
   return ptx.str();
 }
 
+Expected<std::string> Graph::State::compileForJit() {
+  // Only compiling gives remarks.
+  if (request.cache.empty() || request.remarks)
+    return compile(Format::Object, /*forJit=*/true);
+  CacheEntry entry(request, target, *module, entries.front());
+  if (std::optional<std::string> object = entry.read())
+    return std::move(*object);
+  Expected<std::string> object = compile(Format::Object, /*forJit=*/true);
+  if (object)
+    if (Error error = entry.write(*object))
+      *request.notes << "warning: the kernel is not cached: "
+                     << toString(std::move(error)) << "\n";
+  return object;
+}
+
 Graph::Graph(std::unique_ptr<State> state) : state(std::move(state)) {}
 Graph::Graph(Graph &&) noexcept = default;
 Graph &Graph::operator=(Graph &&) noexcept = default;
 Graph::~Graph() = default;
 
+Expected<std::unique_ptr<llvm::MemoryBuffer>> attn::readSource(StringRef path) {
+  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!file)
+    return llvm::createStringError(fmt::format(
+        "cannot read '{}': {}", path.str(), file.getError().message()));
+  return std::move(*file);
+}
+
 Expected<Graph> Graph::load(StringRef path, const CompileOptions &options) {
+  Expected<std::unique_ptr<llvm::MemoryBuffer>> source = readSource(path);
+  if (!source)
+    return source.takeError();
+  return parse(std::move(*source), options);
+}
+
+Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
+                             const CompileOptions &options) {
   DialectRegistry registry;
   registerDialects(registry);
   auto state = std::make_unique<State>(registry, options);
   if (Error error = Target::get(options.target, options.mcpu, options.mtriple)
                         .moveInto(state->target))
     return error;
-  if (Error error = state->file.read(path).moveInto(state->module))
+  if (Error error = state->file.read(std::move(source)).moveInto(state->module))
     return error;
   if (Error error = state->runStages(Stage::Graph, Stage::Graph))
     return error;
@@ -205,8 +239,7 @@ Expected<Kernel> Graph::jit() && {
       llvm::Triple(llvm::sys::getProcessTriple()).getArch())
     return llvm::createStringError("this machine cannot run code for " +
                                    state->target.triple);
-  Expected<std::string> object =
-      state->compile(Format::Object, /*forJit=*/true);
+  Expected<std::string> object = state->compileForJit();
   if (!object)
     return object.takeError();
   return loadKernel(*object, state->entries.front(),

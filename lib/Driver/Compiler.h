@@ -13,6 +13,7 @@
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
+#include "llvm/Support/MemoryBuffer.h"
 
 #include <memory>
 
@@ -37,8 +38,12 @@ struct CompileOptions {
   bool reference = false;
   /// When false, every op of the graph runs by itself, in its own types.
   bool fuse = true;
-  /// Prints optimisation remarks to standard error.
+  /// Prints optimisation remarks.
   bool remarks = false;
+  /// Takes warnings and remarks. It must outlive the graph.
+  llvm::raw_ostream *notes = &llvm::errs();
+  /// The folder where `Graph::jit` keeps kernels. Empty means none.
+  std::string cache;
 };
 
 /// The forms in which a graph can be written out, from first stage to last.
@@ -72,6 +77,13 @@ public:
                   llvm::ArrayRef<attn_tensor> inputs,
                   llvm::ArrayRef<attn_tensor> outputs) const;
 
+  /// `inferOutputs` and `run`, with the kernel's own status.
+  attn_status callShapes(llvm::ArrayRef<attn_tensor> inputs,
+                         llvm::MutableArrayRef<attn_tensor> outputs) const;
+  attn_status call(const attn_context *context,
+                   llvm::ArrayRef<attn_tensor> inputs,
+                   llvm::ArrayRef<attn_tensor> outputs) const;
+
 private:
   Signature entry;
   std::shared_ptr<llvm::orc::LLJIT> jit;
@@ -85,6 +97,9 @@ public:
   /// Reads MLIR text or bytecode; `-` is standard input.
   static llvm::Expected<Graph> load(llvm::StringRef path,
                                     const CompileOptions &options);
+  /// The same from memory. Diagnostics name the buffer's identifier.
+  static llvm::Expected<Graph> parse(std::unique_ptr<llvm::MemoryBuffer> source,
+                                     const CompileOptions &options);
   Graph(Graph &&) noexcept;
   Graph &operator=(Graph &&) noexcept;
   ~Graph();
@@ -104,6 +119,10 @@ private:
 
   std::unique_ptr<State> state;
 };
+
+/// The bytes of a graph file; `-` is standard input.
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
+readSource(llvm::StringRef path);
 
 /// Prints `error` to standard error: a located diagnostic as it is, anything
 /// else after `tool: error: `.

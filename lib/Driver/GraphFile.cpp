@@ -14,10 +14,11 @@ using namespace attn;
 
 char LocatedError::ID;
 
-GraphFile::GraphFile(MLIRContext &context, bool printRemarks)
+GraphFile::GraphFile(MLIRContext &context, bool printRemarks,
+                     raw_ostream &notes)
     : context(context), printer(sources, &context, stream),
       handler(&context, [this](Diagnostic &diagnostic) { report(diagnostic); }),
-      printRemarks(printRemarks) {
+      printRemarks(printRemarks), notes(notes) {
   context.printOpOnDiagnostic(false);
 }
 
@@ -39,7 +40,7 @@ void GraphFile::report(Diagnostic &diagnostic) {
   if (severity == DiagnosticSeverity::Error)
     errors += text;
   else
-    llvm::errs() << text;
+    notes << text;
   text.clear();
 }
 
@@ -116,12 +117,9 @@ OwningOpRef<ModuleOp> GraphFile::parse() {
       FileLineColLoc::get(&context, file.getBufferIdentifier(), 0, 0));
 }
 
-llvm::Expected<OwningOpRef<ModuleOp>> GraphFile::read(StringRef path) {
-  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
-  if (!file)
-    return llvm::createStringError(fmt::format(
-        "cannot read '{}': {}", path.str(), file.getError().message()));
-  std::unique_ptr<llvm::MemoryBuffer> source = decode(std::move(*file));
+llvm::Expected<OwningOpRef<ModuleOp>>
+GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
+  std::unique_ptr<llvm::MemoryBuffer> source = decode(std::move(file));
   if (!isBytecode(*source))
     if (llvm::Error error = checkText(*source))
       return error;

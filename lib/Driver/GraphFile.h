@@ -19,14 +19,16 @@ public:
 };
 
 /// Holds a graph's source and takes its context's diagnostics. Errors are kept
-/// for `takeError`; warnings, and remarks if asked for, go to standard error.
+/// for `takeError`; warnings, and remarks if asked for, go to `notes`.
 class GraphFile {
 public:
-  GraphFile(mlir::MLIRContext &context, bool printRemarks);
+  GraphFile(mlir::MLIRContext &context, bool printRemarks,
+            llvm::raw_ostream &notes);
 
   /// Parses and verifies MLIR text or bytecode. In text, an argument that has
   /// no `attn.name` takes its SSA name.
-  llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>> read(llvm::StringRef path);
+  llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>>
+  read(std::unique_ptr<llvm::MemoryBuffer> file);
 
   /// The errors reported so far. Call it after a step has failed.
   llvm::Error takeError();
@@ -43,6 +45,7 @@ private:
   mlir::ScopedDiagnosticHandler handler;
   std::string errors;
   bool printRemarks;
+  llvm::raw_ostream &notes;
 };
 
 } // namespace attn

@@ -73,19 +73,37 @@ Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> jit, void *run,
     : entry(std::move(signature)), jit(std::move(jit)), packedRun(run),
       packedShapes(shapes) {}
 
-static Error callPacked(void *function, const Signature &signature,
-                        const attn_context *context,
-                        ArrayRef<attn_tensor> inputs,
-                        ArrayRef<attn_tensor> outputs) {
-  if (inputs.size() != signature.inputs.size() ||
-      outputs.size() != signature.outputs.size())
-    return createStringError(
-        fmt::format("@{} has {} inputs and {} outputs, not {} and {}",
-                    signature.name, signature.inputs.size(),
-                    signature.outputs.size(), inputs.size(), outputs.size()));
-  attn_status status;
-  reinterpret_cast<PackedEntry *>(function)(&status, context, inputs.data(),
-                                            outputs.data());
+static attn_status callPacked(void *function, const Signature &signature,
+                              const attn_context *context,
+                              ArrayRef<attn_tensor> inputs,
+                              ArrayRef<attn_tensor> outputs) {
+  attn_status status = {};
+  if (inputs.size() == signature.inputs.size() &&
+      outputs.size() == signature.outputs.size()) {
+    reinterpret_cast<PackedEntry *>(function)(&status, context, inputs.data(),
+                                              outputs.data());
+    return status;
+  }
+  status.code = ATTN_INVALID_ARGUMENT;
+  fmt::format_to_n(status.message, sizeof(status.message) - 1,
+                   "@{} has {} inputs and {} outputs, not {} and {}",
+                   signature.name, signature.inputs.size(),
+                   signature.outputs.size(), inputs.size(), outputs.size());
+  return status;
+}
+
+attn_status Kernel::callShapes(ArrayRef<attn_tensor> inputs,
+                               MutableArrayRef<attn_tensor> outputs) const {
+  return callPacked(packedShapes, entry, nullptr, inputs, outputs);
+}
+
+attn_status Kernel::call(const attn_context *context,
+                         ArrayRef<attn_tensor> inputs,
+                         ArrayRef<attn_tensor> outputs) const {
+  return callPacked(packedRun, entry, context, inputs, outputs);
+}
+
+static Error toError(const attn_status &status) {
   if (status.code != ATTN_OK)
     return createStringError(Twine(status.message));
   return Error::success();
@@ -94,12 +112,12 @@ static Error callPacked(void *function, const Signature &signature,
 Expected<std::vector<attn_tensor>>
 Kernel::inferOutputs(ArrayRef<attn_tensor> inputs) const {
   std::vector<attn_tensor> outputs(entry.outputs.size());
-  if (Error error = callPacked(packedShapes, entry, nullptr, inputs, outputs))
+  if (Error error = toError(callShapes(inputs, outputs)))
     return error;
   return outputs;
 }
 
 Error Kernel::run(const attn_context *context, ArrayRef<attn_tensor> inputs,
                   ArrayRef<attn_tensor> outputs) const {
-  return callPacked(packedRun, entry, context, inputs, outputs);
+  return toError(call(context, inputs, outputs));
 }

@@ -1,0 +1,193 @@
+// The C API, over lib/Driver.
+#include "attn/Compiler.h"
+#include "lib/Driver/Compiler.h"
+
+#include "llvm/ADT/StringSwitch.h"
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+using namespace llvm;
+using namespace attn;
+
+using Source = std::unique_ptr<MemoryBuffer>;
+
+struct attn_kernel { // NOLINT(readability-identifier-naming)
+  Error compile(Expected<Source> graph, const char *const *flags);
+  Expected<Graph> parse(raw_ostream &notes) const;
+
+  CompileOptions options;
+  Source source;
+  std::string error, diagnostics;
+  std::optional<Kernel> code;
+  std::vector<attn_parameter> inputs, outputs;
+  attn_signature signature;
+
+  mutable std::mutex stagesMutex;
+  mutable std::map<Format, std::string> stages;
+};
+
+static Error setOption(CompileOptions &options, StringRef flag) {
+  auto [name, value] = flag.split('=');
+  std::string *text = StringSwitch<std::string *>(name)
+                          .Case("entry", &options.entry)
+                          .Case("target", &options.target)
+                          .Case("mcpu", &options.mcpu)
+                          .Case("schedule", &options.schedule)
+                          .Case("cache", &options.cache)
+                          .Default(nullptr);
+  if (text && flag.contains('='))
+    *text = value;
+  else if (flag == "require-fusion")
+    options.requireFusion = true;
+  else if (flag == "remarks")
+    options.remarks = true;
+  else
+    return createStringError(
+        "unknown option '" + flag +
+        "'; the options are entry=, target=, mcpu=, schedule=, cache=, "
+        "require-fusion and remarks");
+  return Error::success();
+}
+
+static std::vector<attn_parameter> describe(ArrayRef<TensorSpec> specs) {
+  static_assert(ATTN_DYNAMIC == TensorSpec::kDynamic);
+  std::vector<attn_parameter> parameters;
+  for (const TensorSpec &spec : specs) {
+    parameters.push_back({.name = spec.name.c_str(),
+                          .type = spec.type.c_str(),
+                          .dtype = spec.dtype,
+                          .rank = static_cast<int32_t>(spec.shape.size()),
+                          .is_scalar = spec.isScalar});
+    copy(spec.shape, parameters.back().sizes);
+  }
+  return parameters;
+}
+
+/// Compiling consumes a graph, so each stage starts again from the source.
+Expected<Graph> attn_kernel::parse(raw_ostream &notes) const {
+  CompileOptions request = options;
+  request.notes = &notes;
+  return Graph::parse(MemoryBuffer::getMemBuffer(*source), request);
+}
+
+Error attn_kernel::compile(Expected<Source> graph, const char *const *flags) {
+  if (!graph)
+    return graph.takeError();
+  // The caller may free its text, or change the file that this one maps.
+  source = MemoryBuffer::getMemBufferCopy((*graph)->getBuffer(),
+                                          (*graph)->getBufferIdentifier());
+  for (; flags && *flags; ++flags)
+    if (Error problem = setOption(options, *flags))
+      return problem;
+
+  raw_string_ostream notes(diagnostics);
+  Expected<Graph> parsed = parse(notes);
+  if (!parsed)
+    return parsed.takeError();
+  if (Error problem = std::move(*parsed).jit().moveInto(code))
+    return problem;
+  inputs = describe(code->signature().inputs);
+  outputs = describe(code->signature().outputs);
+  signature = {code->signature().name.c_str(), inputs.size(), inputs.data(),
+               outputs.size(), outputs.data()};
+  return Error::success();
+}
+
+static attn_kernel *create(Expected<Source> graph, const char *const *options) {
+  auto *kernel = new attn_kernel();
+  kernel->error = toString(kernel->compile(std::move(graph), options));
+  return kernel;
+}
+
+static attn_status reject(const Twine &message) {
+  attn_status status = {.code = ATTN_INVALID_ARGUMENT};
+  message.str().copy(status.message, sizeof(status.message) - 1);
+  return status;
+}
+
+static attn_status rejectKernel() {
+  return reject("the kernel did not compile; see attn_kernel_error");
+}
+
+attn_kernel *attn_kernel_compile(const char *graph, size_t size,
+                                 const char *const *options) {
+  if (!graph)
+    return create(createStringError("the graph is null"), options);
+  return create(MemoryBuffer::getMemBuffer({graph, size}, "<graph>",
+                                           /*RequiresNullTerminator=*/false),
+                options);
+}
+
+attn_kernel *attn_kernel_compile_file(const char *path,
+                                      const char *const *options) {
+  if (!path)
+    return create(createStringError("the path is null"), options);
+  // A library has no claim to standard input.
+  return create(readSource(StringRef(path) == "-" ? "./-" : path), options);
+}
+
+const char *attn_kernel_error(const attn_kernel *kernel) {
+  return kernel->code ? nullptr : kernel->error.c_str();
+}
+
+const char *attn_kernel_diagnostics(const attn_kernel *kernel) {
+  return kernel->diagnostics.c_str();
+}
+
+const attn_signature *attn_kernel_signature(const attn_kernel *kernel) {
+  return kernel->code ? &kernel->signature : nullptr;
+}
+
+attn_status attn_kernel_ir(const attn_kernel *kernel, const char *stage,
+                           const char **text) {
+  *text = nullptr;
+  if (!kernel->code)
+    return rejectKernel();
+  auto format = StringSwitch<std::optional<Format>>(stage)
+                    .Case("graph", Format::Graph)
+                    .Case("fused", Format::Fused)
+                    .Case("tiled", Format::Tiled)
+                    .Case("vector", Format::Vector)
+                    .Case("llvm", Format::LLVM)
+                    .Case("asm", Format::Assembly)
+                    .Case("ptx", Format::Ptx)
+                    .Default(std::nullopt);
+  if (!format)
+    return reject("unknown stage '" + StringRef(stage) +
+                  "'; the stages are graph, fused, tiled, vector, llvm, asm "
+                  "and ptx");
+
+  std::scoped_lock lock(kernel->stagesMutex);
+  std::string &known = kernel->stages[*format];
+  if (known.empty()) {
+    raw_null_ostream repeatedNotes;
+    Expected<Graph> graph = kernel->parse(repeatedNotes);
+    if (Error error = graph ? std::move(*graph).emit(*format).moveInto(known)
+                            : graph.takeError())
+      return reject(toString(std::move(error)));
+  }
+  *text = known.c_str();
+  return {};
+}
+
+attn_status attn_kernel_shapes(const attn_kernel *kernel,
+                               const attn_tensor *inputs, size_t inputCount,
+                               attn_tensor *outputs, size_t outputCount) {
+  if (!kernel->code)
+    return rejectKernel();
+  return kernel->code->callShapes({inputs, inputCount}, {outputs, outputCount});
+}
+
+attn_status attn_kernel_run(const attn_kernel *kernel,
+                            const attn_context *context,
+                            const attn_tensor *inputs, size_t inputCount,
+                            const attn_tensor *outputs, size_t outputCount) {
+  if (!kernel->code)
+    return rejectKernel();
+  return kernel->code->call(context, {inputs, inputCount},
+                            {outputs, outputCount});
+}
+
+void attn_kernel_free(attn_kernel *kernel) { delete kernel; }
