@@ -17,6 +17,7 @@ add_attn_library(AttnDialect
   Canonicalize.cpp
   FusedOps.cpp
   GraphOps.cpp
+  RetentionOps.cpp
   Shapes.cpp
   TiledOps.cpp
   Verify.cpp

@@ -1,5 +1,6 @@
 add_attn_library(AttnConversion
   LowerGraph.cpp
   LowerReference.cpp
+  LowerRetentionGraph.cpp
   LINKS AttnTransforms
 )

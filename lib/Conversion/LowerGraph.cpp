@@ -2,6 +2,7 @@
 // reference, so it is deliberately plain.
 
 #include "attn/Passes.h"
+#include "lib/Conversion/LowerRetentionGraph.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -261,6 +262,8 @@ static void lowerOp(Operation *op) {
   TypeSwitch<Operation *>(op)
       .Case<MatmulOp, ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, PagedOp>(
           [&](auto typed) { results = {lower(b, typed)}; })
+      .Case<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(
+          [&](auto typed) { results = {lowerRetentionOp(b, typed)}; })
       .Case([&](MergeOp merge) { results = lower(b, merge); })
       .Default([&](Operation *) { results = {lowerElementwise(b, op)}; });
   // Destinations ask the op for its sizes, so it stays until they are resolved.
@@ -295,6 +298,7 @@ struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
     getOperation().walk([&](Operation *op) {
       if (isa<MatmulOp, ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp,
               PagedOp>(op) ||
+          isa<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(op) ||
           isElementwiseOnTensors(op))
         ops.push_back(op);
     });

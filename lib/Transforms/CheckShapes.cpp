@@ -2,6 +2,7 @@
 
 #include "attn/Passes.h"
 #include "lib/Analysis/RegionValues.h"
+#include "lib/Transforms/Decay.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Affine/Utils.h"
@@ -31,6 +32,8 @@ static std::optional<Extent> findSource(Extent extent) {
   if (auto paged = dyn_cast<PagedOp>(op); paged && extent.dimension != 2)
     return Extent(op->getOperand(extent.dimension == 0), extent.dimension);
   if (isa<ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp>(op))
+    return Extent(op->getOperand(0), extent.dimension);
+  if (isa<DecayOp, GroupNormOp>(op))
     return Extent(op->getOperand(0), extent.dimension);
   if (isElementwiseOnTensors(op))
     return Extent(op->getOperands().back(), extent.dimension);
@@ -89,6 +92,11 @@ private:
   void checkDivisor();
   void check(PagedOp paged);
   void check(AttentionOp attention);
+  void checkGamma(Value gamma, Value matrices);
+  void check(DecayOp decay) { checkGamma(decay.getGamma(), decay.getInput()); }
+  void check(ReadStateOp read);
+  void check(UpdateStateOp update);
+  void check(GroupNormOp norm);
   void check(linalg::LinalgOp linalg);
   void check(tensor::ExtractOp extract);
   void check(tensor::ExtractSliceOp slice);
@@ -283,6 +291,50 @@ void Checker::check(AttentionOp attention) {
         requireElements(extent, unused);
 }
 
+/// Host code cannot read a tensor. A wrong γ in one gives NaN.
+void Checker::checkGamma(Value gamma, Value matrices) {
+  if (isa<TensorType>(gamma.getType()))
+    requireBroadcast(gamma, matrices, 2);
+  else
+    require(isValidGamma({b, gamma}),
+            "gamma, which is " + describe(gamma) + ", is not in (0, 1]", {});
+}
+
+void Checker::check(ReadStateOp read) {
+  Value query = read.getQuery(), state = read.getState();
+  int64_t rank = read.getType().getRank();
+  checkGamma(read.getGamma(), query);
+  requireEqual({query, -1}, {state, -2});
+  for (int64_t i : llvm::seq(rank)) {
+    if (i < rank - 2)
+      requireEqual({query, i}, {state, i});
+    requireDeclared(i, sizeOf(b, {i < rank - 1 ? query : state, i}));
+  }
+}
+
+void Checker::check(UpdateStateOp update) {
+  Value key = update.getKey(), value = update.getValue();
+  int64_t rank = update.getType().getRank();
+  checkGamma(update.getGamma(), key);
+  for (int64_t i : llvm::seq(rank)) {
+    if (i < rank - 1)
+      requireEqual({key, i}, {value, i});
+    Extent source(i < rank - 1 ? key : value, i < rank - 2 ? i : -1);
+    requireDeclared(i, sizeOf(b, source));
+    if (update.getState())
+      requireEqual(source, {update.getState(), i});
+  }
+}
+
+void Checker::check(GroupNormOp norm) {
+  Extent channels(norm.getInput(), norm.getAxes().front());
+  Exprs sizes = {sizeOf(b, channels), indexConstant(b, norm.getGroups())};
+  require(equal(sizes[0] % sizes[1], 0),
+          describe(channels) + " is {}, which {} groups do not divide", sizes);
+  for (Value operand : op->getOperands().drop_front())
+    requireBroadcast(operand, norm.getInput(), 0);
+}
+
 void Checker::check(linalg::LinalgOp linalg) {
   SmallVector<std::optional<Extent>> loops(linalg.getNumLoops());
   SmallVector<std::pair<Extent, AffineExpr>> computed;
@@ -426,6 +478,8 @@ void Checker::run() {
             linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
             tensor::InsertSliceOp, tensor::ExpandShapeOp,
             tensor::CollapseShapeOp, tensor::ConcatOp, tensor::PadOp>(
+          [&](auto typed) { check(typed); })
+      .Case<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(
           [&](auto typed) { check(typed); })
       .Case<LogSumExpOp, tensor::CastOp>([&](auto) {
         auto result = dyn_cast<RankedTensorType>(op->getResult(0).getType());

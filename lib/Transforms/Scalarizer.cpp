@@ -1,5 +1,6 @@
 #include "lib/Transforms/Scalarizer.h"
 
+#include "lib/Transforms/Decay.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -30,7 +31,7 @@ bool isPointwise(Operation *op) {
     return isa<SplatElementsAttr>(constant.getValue());
   if (auto cast = dyn_cast<tensor::CastOp>(op))
     return cast.getSource().getType().hasRank();
-  return isa<ScaleOp, MaskOp, tensor::SplatOp, tensor::ExpandShapeOp,
+  return isa<ScaleOp, MaskOp, DecayOp, tensor::SplatOp, tensor::ExpandShapeOp,
              tensor::ExtractSliceOp>(op) ||
          isElementwiseOnTensors(op);
 }
@@ -78,6 +79,7 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
 Expr Scalarizer::compute(Operation *op, Point point) {
   return TypeSwitch<Operation *, Expr>(op)
       .Case([&](ScaleOp scale) { return computeScale(scale, point); })
+      .Case([&](DecayOp decay) { return computeDecay(decay, point); })
       .Case([&](MaskOp mask) { return computeMask(mask, point); })
       .Case(
           [&](linalg::LinalgOp linalg) { return computeLinalg(linalg, point); })
@@ -143,6 +145,21 @@ Expr Scalarizer::computeMask(MaskOp op, Point point) {
     return select(rule, score, -INFINITY);
   Expr visible = isNotMinusInfinity(rule);
   return select(visible, score + rule.to(score.type()), -INFINITY);
+}
+
+Expr Scalarizer::computeDecay(DecayOp op, Point point) {
+  Expr score = elementOf(op.getInput(), point);
+  Expr gamma = isa<TensorType>(op.getGamma().getType())
+                   ? elementOf(op.getGamma(), point.drop_back(2))
+                   : scalar(op.getGamma());
+  Expr age = point.end()[-2] - point.back();
+  if (op.getAlignment() == Alignment::BottomRight) {
+    Expr keys = sizeOf(outer, {op.getInput(), -1});
+    age = age + scalar((keys - sizeOf(outer, {op.getInput(), -2})).value());
+  }
+  Expr wide = score.type().isF64() ? score : score.toF32();
+  Expr decayed = wide * decayFactor(gamma, age, wide.type());
+  return select(age >= 0, decayed, 0).to(score.type());
 }
 
 Expr Scalarizer::computeElementwise(Operation *op, Point point) {

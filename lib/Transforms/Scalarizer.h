@@ -40,6 +40,7 @@ private:
   Expr compute(mlir::Operation *op, Point point);
   Expr computeScale(ScaleOp op, Point point);
   Expr computeMask(MaskOp op, Point point);
+  Expr computeDecay(DecayOp op, Point point);
   Expr computeElementwise(mlir::Operation *op, Point point);
   Expr computeLinalg(mlir::linalg::LinalgOp op, Point point);
   Expr computeExpand(mlir::tensor::ExpandShapeOp op, Point point);

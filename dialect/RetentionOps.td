@@ -1,0 +1,88 @@
+// Level 1: retention as its paper writes it. Spec.md has each op's semantics
+// and numbered constraints.
+
+#ifndef ATTN_RETENTION_OPS_TD
+#define ATTN_RETENTION_OPS_TD
+
+include "dialect/GraphOps.td"
+
+// In 16 bits, the γ of most heads would round to 1.
+def Attn_Gamma : AnyTypeOf<[F32, F64, RankedTensorOf<[F32, F64]>]>;
+
+def Attn_DecayOp : Attn_GraphOp<"decay", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "multiplies each score by γ to the power of its key's age";
+  let description = [{
+    The score of a key that lies after its query becomes 0. `gamma` is a scalar,
+    or broadcasts to the batch dimensions, so `[heads]` gives each head its own.
+
+    ```mlir
+    attn.decay %dots by %gamma causal top_left : !scores, tensor<8xf64>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, Attn_Gamma:$gamma,
+                       Attn_Alignment:$alignment);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $input `by` $gamma `causal` $alignment attr-dict
+    `:` type($input) `,` type($gamma)
+  }];
+}
+
+def Attn_ReadStateOp : Attn_GraphOp<"read_state", [Attn_InfersShape]> {
+  let summary = "what the tokens before this piece add to retention's output";
+  let description = [{
+    Row i of the result is γ^(i + 1) · `query`[i] · `state`.
+  }];
+  let arguments = (ins Attn_Tensor:$query, Attn_Tensor:$state,
+                       Attn_Gamma:$gamma);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $query `,` $state `by` $gamma attr-dict
+    `:` functional-type(operands, results)
+  }];
+}
+
+def Attn_UpdateStateOp : Attn_GraphOp<"update_state", [Attn_InfersShape]> {
+  let summary = "retention's state after this piece of a sequence";
+  let description = [{
+    Applies S ← γ · S + `key`[j]ᵀ · `value`[j] for each token in turn, starting
+    from `state`, or from zeros.
+  }];
+  let arguments = (ins Attn_Tensor:$key, Attn_Tensor:$value, Attn_Gamma:$gamma,
+                       Optional<Attn_Tensor>:$state);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $key `,` $value `by` $gamma (`from` $state^)? attr-dict
+    `:` functional-type(operands, results)
+  }];
+}
+
+def Attn_GroupNormOp : Attn_GraphOp<"group_norm", [AttrSizedOperandSegments,
+    AllTypesMatch<["input", "result"]>]> {
+  let summary = "normalises each group of elements to mean 0 and variance 1";
+  let description = [{
+    A group spans `axes`. The first of those holds the channels, and is cut into
+    `groups` equal parts. With `rms` no mean is subtracted. `weight` and `bias`
+    broadcast to the input.
+
+    ```mlir
+    attn.group_norm %x axes [2] groups 8 weight(%w : tensor<512xf32>)
+        bias(%b : tensor<512xf32>) : tensor<?x?x512xf32>
+    attn.group_norm rms %q axes [3] {epsilon = 1.0e-6} : tensor<?x8x?x64xf16>
+    ```
+  }];
+  let arguments = (ins
+    Attn_Tensor:$input, Optional<Attn_Tensor>:$weight,
+    Optional<Attn_Tensor>:$bias, DenseI64ArrayAttr:$axes,
+    DefaultValuedAttr<I64Attr, "1">:$groups,
+    DefaultValuedAttr<F64Attr, "1.0e-5">:$epsilon, UnitAttr:$rms
+  );
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    (`rms` $rms^)? $input `axes` $axes (`groups` $groups^)?
+    (`weight` `(` $weight^ `:` type($weight) `)`)?
+    (`bias` `(` $bias^ `:` type($bias) `)`)? attr-dict `:` type($input)
+  }];
+}
+
+#endif // ATTN_RETENTION_OPS_TD
