@@ -48,6 +48,10 @@ def LowerGraphPass : GraphPass<"attn-lower-graph"> {
   let summary = "Lowers graph ops and elementwise ops on tensors to linalg";
 }
 
+def FuseElementwisePass : GraphPass<"attn-fuse-elementwise"> {
+  let summary = "internal: computes elementwise ops inside the ops that read them";
+}
+
 def LowerReferencePass : GraphPass<"attn-lower-reference"> {
   let summary = "Rewrites graphs and fused ops as plain graphs in f64";
 }
@@ -152,9 +156,12 @@ def DistributePass : Pass<"attn-distribute", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"perElement", "per-element", "bool", "false",
-           "Make a task of each output element, as a GPU wants">
+           "Make a task of each output element, as a GPU wants">,
+    Option<"vectorize", "vectorize", "bool", "false",
+           "Use the CPU's vectors, and take each row through several ops">
   ];
   let dependentDialects = [
+    "::mlir::math::MathDialect", "::mlir::vector::VectorDialect",
     "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
     "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
   ];

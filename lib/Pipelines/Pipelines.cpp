@@ -34,6 +34,8 @@ static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
   else if (options.fuse)
     pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
   pm.addPass(createLowerGraphPass());
+  if (!options.reference)
+    pm.addPass(createFuseElementwisePass());
   addCleanup(pm);
 }
 
@@ -50,7 +52,9 @@ static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
 static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
   if (!isGpu(options))
     pm.addPass(createLowerCpuPass());
-  pm.addPass(createDistributePass({.perElement = isGpu(options)}));
+  pm.addPass(createDistributePass(
+      {.perElement = isGpu(options),
+       .vectorize = !isGpu(options) && !options.reference}));
   pm.addPass(createFreeBuffersPass());
   if (isGpu(options))
     pm.addPass(createLowerNVGPUPass());

@@ -1,6 +1,7 @@
 add_attn_library(AttnTransforms
   CheckShapes.cpp
   Fuse.cpp
+  FuseElementwise.cpp
   MapTensors.cpp
   MatchAttention.cpp
   ScalarRegions.cpp

@@ -9,6 +9,7 @@ add_attn_library(AttnCodegenCPU
   Schedules.cpp
   Tables.cpp
   Task.cpp
+  VectorBody.cpp
   Vectors.cpp
   Visibility.cpp
   LINKS AttnCodegenCommon

@@ -8,8 +8,9 @@ add_attn_library(AttnCodegenHost
   LinalgTasks.cpp
   LowerHost.cpp
   OutlineTasks.cpp
+  RowGroups.cpp
   RuntimeCalls.cpp
   SelectEntries.cpp
   WrapABI.cpp
-  LINKS AttnCodegenCommon
+  LINKS AttnCodegenCPU
 )

@@ -3,6 +3,7 @@
 // Host code runs on after a failed check or allocation, and on a GPU it cannot
 // reach the data at all, so all that it may do is arithmetic on sizes.
 #include "attn/Passes.h"
+#include "lib/Codegen/CPU/Functions.h"
 #include "lib/Codegen/Host/LinalgTasks.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -105,14 +106,43 @@ static void copyToTemporary(memref::GetGlobalOp constant) {
   linalg::CopyOp::create(b, constant.getResult(), temporary);
 }
 
-static LogicalResult distribute(func::FuncOp function, bool perElement) {
+static SmallVector<linalg::LinalgOp> findHostOps(func::FuncOp function) {
+  SmallVector<linalg::LinalgOp> ops;
+  function.walk([&](linalg::LinalgOp op) {
+    if (!getTaskLoop(op))
+      ops.push_back(op);
+  });
+  return ops;
+}
+
+static void distributeRowGroups(func::FuncOp function,
+                                const attn::cpu::Simd &simd) {
+  DenseSet<Operation *> replaced;
+  for (linalg::LinalgOp op : findHostOps(function)) {
+    if (replaced.contains(op))
+      continue;
+    attn::RowGroup group = attn::findRowGroup(op);
+    if (group.ops.size() == 1)
+      continue;
+    replaced.insert_range(group.ops);
+    attn::replaceWithRowTasks(group, simd);
+  }
+}
+
+static LogicalResult distribute(func::FuncOp function, bool perElement,
+                                std::optional<attn::cpu::Simd> simd) {
   if (perElement)
     function.walk(copyToTemporary);
-  function.walk<WalkOrder::PreOrder>([&](linalg::LinalgOp op) {
-    if (!getTaskLoop(op))
-      attn::replaceWithTasks(op, perElement);
-    return WalkResult::skip();
-  });
+  if (simd)
+    distributeRowGroups(function, *simd);
+  for (linalg::LinalgOp op : findHostOps(function)) {
+    if (perElement)
+      attn::replaceWithElementTasks(op);
+    else
+      attn::replaceWithRunTasks(op, simd);
+  }
+  if (simd && failed(attn::cpu::expandFunctions(function, *simd)))
+    return failure();
   WalkResult result = function.walk(
       [](linalg::LinalgOp op) { return WalkResult(replaceWithLoops(op)); });
   if (result.wasInterrupted())
@@ -126,8 +156,14 @@ struct DistributePass : attn::impl::DistributePassBase<DistributePass> {
   using Base::Base;
 
   void runOnOperation() override {
+    FailureOr<attn::Target> target = attn::Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    std::optional<attn::cpu::Simd> simd;
+    if (vectorize)
+      simd = attn::cpu::Simd::of(*target);
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (failed(distribute(function, perElement)))
+      if (failed(distribute(function, perElement, simd)))
         return signalPassFailure();
   }
 };

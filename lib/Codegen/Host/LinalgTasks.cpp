@@ -1,6 +1,7 @@
 #include "lib/Codegen/Host/LinalgTasks.h"
 
-#include "lib/Codegen/Common/Expr.h"
+#include "lib/Codegen/CPU/VectorBody.h"
+#include "lib/Codegen/CPU/Vectors.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -14,22 +15,37 @@ namespace {
 
 /// Evaluations of the op's body that make a CPU task worth handing out.
 constexpr int64_t kTaskWork = 1 << 15;
-/// Keeps a task's innermost loop long enough to vectorise.
-constexpr int64_t kMinTaskElements = 64;
+/// A run begins at a multiple of this, and so at a whole vector on any target.
+constexpr int64_t kRunAlignment = 64;
+/// A loop that is known to be shorter stays scalar.
+constexpr int64_t kMinVectorLoop = 4;
+
+Expr enterTasks(Expr count) {
+  Builder &b = count.builder();
+  auto loop =
+      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
+                            ValueRange(), std::nullopt);
+  b.setInsertionPointToStart(loop.getBody());
+  return {b, loop.getInductionVar(0)};
+}
 
 /// Emits the loops of one op. Its parallel dimensions number the output's
 /// elements in row-major order, and the last of them runs along a row.
 class TaskEmitter {
 public:
-  explicit TaskEmitter(linalg::LinalgOp op);
+  TaskEmitter(Builder &b, linalg::LinalgOp op, std::optional<cpu::Simd> simd);
 
   void emitElementTasks();
   void emitRunTasks();
 
+  /// For a RowGroup, whose rows are the first `depth` parallel dimensions.
+  Expr countRows(size_t depth);
+  Expr countWorkPerRow(size_t depth);
+  void emitGroupRow(size_t depth, Expr row);
+
 private:
   Expr countPoints(ArrayRef<unsigned> dims);
   void setPoint(ArrayRef<unsigned> dims, Expr position);
-  Expr enterTasks(Expr count);
   void forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
                     function_ref<void()> body);
 
@@ -37,24 +53,36 @@ private:
   Exprs loadOutputs();
   void storeOutputs(const Exprs &outputs);
   void evaluate(Exprs &outputs);
-  void emitElement();
+  bool canVectorize(unsigned dim);
+  bool reducesInVectors();
   bool reducesAcrossRows();
+  void emitElement();
+  void emitVectorReduction();
   void emitRow(Expr begin, Expr end);
+  void emitVectorRow(Expr begin, Expr end);
 
   linalg::LinalgOp op;
-  Builder b;
+  Builder &b;
+  std::optional<cpu::Simd> simd;
+  /// These leave out the dimensions of static size 1.
   SmallVector<unsigned> parallels, reductions;
   /// The size of each dimension, and the current coordinate in it.
   Exprs sizes, point;
 };
 
-TaskEmitter::TaskEmitter(linalg::LinalgOp op)
-    : op(op), b(op.getLoc(), op), point(op.getNumLoops()) {
-  op.getParallelDims(parallels);
-  op.getReductionDims(reductions);
+TaskEmitter::TaskEmitter(Builder &b, linalg::LinalgOp op,
+                         std::optional<cpu::Simd> simd)
+    : op(op), b(b), simd(simd), point(op.getNumLoops(), indexConstant(b, 0)) {
+  SmallVector<utils::IteratorType> kinds = op.getIteratorTypesArray();
+  for (unsigned dim : getLongLoops(op))
+    (kinds[dim] == utils::IteratorType::parallel ? parallels : reductions)
+        .push_back(dim);
   for (const Range &range : op.createLoopRanges(b, op.getLoc()))
     sizes.emplace_back(
         b, getValueOrCreateConstantIndexOp(b, op.getLoc(), range.size));
+  for (auto [size, known] : llvm::zip_equal(sizes, op.getStaticLoopRanges()))
+    if (ShapedType::isStatic(known))
+      size = indexConstant(b, known);
 }
 
 Expr TaskEmitter::countPoints(ArrayRef<unsigned> dims) {
@@ -73,14 +101,6 @@ void TaskEmitter::setPoint(ArrayRef<unsigned> dims, Expr position) {
     position = position / sizes[dim];
   }
   point[dims.front()] = position;
-}
-
-Expr TaskEmitter::enterTasks(Expr count) {
-  auto loop =
-      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
-                            ValueRange(), std::nullopt);
-  b.setInsertionPointToStart(loop.getBody());
-  return {b, loop.getInductionVar(0)};
 }
 
 void TaskEmitter::forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
@@ -137,8 +157,41 @@ void TaskEmitter::evaluate(Exprs &outputs) {
     output = {b, values.lookupOrDefault(yielded)};
 }
 
+bool TaskEmitter::canVectorize(unsigned dim) {
+  return simd && cpu::VectorBody::supports(op) &&
+         sizes[dim].asConstant().value_or(kMinVectorLoop) >= kMinVectorLoop;
+}
+
+bool TaskEmitter::reducesInVectors() {
+  return !reductions.empty() && canVectorize(reductions.back()) &&
+         cpu::VectorBody::findCombiner(op);
+}
+
+/// Each lane reduces its share of the terms, and then the lanes are combined.
+void TaskEmitter::emitVectorReduction() {
+  cpu::VectorBody body(b, op, reductions.back(), *simd, point);
+  Expr width = sizes[reductions.back()];
+  Exprs partial = {body.neutral()};
+  // What the lanes share may read a table that is empty if the row is.
+  ifThen(width > 0, partial, [&] {
+    forEachPoint(ArrayRef(reductions).drop_back(), partial, [&] {
+      body.evaluateShared();
+      body.forEachVector(width.like(0), width, partial, [&] {
+        Expr old = partial[0];
+        body.evaluate(partial);
+        partial[0] = body.whereActive(partial[0], old);
+      });
+    });
+  });
+  Value total = vector::ReductionOp::create(
+      b, *cpu::VectorBody::findCombiner(op), partial[0], loadOutputs()[0]);
+  storeOutputs({Expr(b, total)});
+}
+
 /// Computes the element at the current point, reducing in registers.
 void TaskEmitter::emitElement() {
+  if (reducesInVectors())
+    return emitVectorReduction();
   Exprs outputs = loadOutputs();
   forEachPoint(reductions, outputs, [&] { evaluate(outputs); });
   storeOutputs(outputs);
@@ -156,8 +209,31 @@ bool TaskEmitter::reducesAcrossRows() {
   });
 }
 
+/// Each lane computes one element of the row.
+void TaskEmitter::emitVectorRow(Expr begin, Expr end) {
+  cpu::VectorBody body(b, op, parallels.back(), *simd, point);
+  if (reductions.empty())
+    body.evaluateShared();
+  body.forEachVector(begin, end, {}, [&] {
+    Exprs outputs;
+    for (OpOperand &init : op.getDpsInitsMutable())
+      outputs.push_back(body.load(init));
+    forEachPoint(reductions, outputs, [&] {
+      if (!reductions.empty())
+        body.evaluateShared();
+      body.evaluate(outputs);
+    });
+    for (auto [output, init] :
+         llvm::zip_equal(outputs, op.getDpsInitsMutable()))
+      body.store(output, init);
+  });
+}
+
 /// Computes part of a row, with the innermost loop running along memory.
 void TaskEmitter::emitRow(Expr begin, Expr end) {
+  if (canVectorize(parallels.back()) &&
+      (!reducesInVectors() || reducesAcrossRows()))
+    return emitVectorRow(begin, end);
   auto forEachColumn = [&](function_ref<void()> body) {
     forLoop(b, begin, end, 1, {}, [&](Expr column) {
       point[parallels.back()] = column;
@@ -183,32 +259,72 @@ void TaskEmitter::emitElementTasks() {
 void TaskEmitter::emitRunTasks() {
   if (parallels.empty())
     return emitElementTasks();
-  Expr elements = countPoints(parallels);
   Expr depth = max(countPoints(reductions), 1);
-  Expr length = max(kTaskWork / depth, kMinTaskElements);
-
-  // A task exists only if there are elements, so the width is not zero.
-  Expr begin = enterTasks(ceilDiv(elements, length)) * length;
-  Expr end = min(begin + length, elements);
+  Expr length = cpu::roundUp(max(kTaskWork / depth, 1), kRunAlignment);
   Expr width = sizes[parallels.back()];
-  Expr firstRow = begin / width;
-  forLoop(b, firstRow, ceilDiv(end, width), 1, {}, [&](Expr row) {
+  Expr rows = countPoints(ArrayRef(parallels).drop_back());
+
+  // A task takes several whole rows, or one piece of a long one.
+  Expr pieces = ceilDiv(width, length);
+  Expr height = max(length / max(width, 1), 1);
+  Expr task = enterTasks(ceilDiv(rows, height) * pieces);
+  Expr firstRow = task / pieces * height;
+  Expr begin = task % pieces * length;
+  Expr end = min(begin + length, width);
+  forLoop(b, firstRow, min(firstRow + height, rows), 1, {}, [&](Expr row) {
     setPoint(ArrayRef(parallels).drop_back(), row);
-    Expr start = row * width;
-    Expr firstColumn = max(begin - start, 0);
-    emitRow(firstColumn, min(end - start, width));
+    emitRow(begin, end);
   });
+}
+
+Expr TaskEmitter::countRows(size_t depth) {
+  return countPoints(ArrayRef(parallels).take_front(depth));
+}
+
+Expr TaskEmitter::countWorkPerRow(size_t depth) {
+  Expr elements = countPoints(ArrayRef(parallels).drop_front(depth));
+  return elements * countPoints(reductions);
+}
+
+void TaskEmitter::emitGroupRow(size_t depth, Expr row) {
+  setPoint(ArrayRef(parallels).take_front(depth), row);
+  if (parallels.size() == depth)
+    return emitElement();
+  Expr width = sizes[parallels.back()];
+  ifThen(width > 0, {}, [&] { emitRow(width.like(0), width); });
 }
 
 } // namespace
 
-void replaceWithTasks(linalg::LinalgOp op, bool perElement) {
-  TaskEmitter emitter(op);
-  if (perElement)
-    emitter.emitElementTasks();
-  else
-    emitter.emitRunTasks();
+void replaceWithElementTasks(linalg::LinalgOp op) {
+  Builder b(op.getLoc(), op);
+  TaskEmitter(b, op, std::nullopt).emitElementTasks();
   op->erase();
+}
+
+void replaceWithRunTasks(linalg::LinalgOp op, std::optional<cpu::Simd> simd) {
+  Builder b(op.getLoc(), op);
+  TaskEmitter(b, op, simd).emitRunTasks();
+  op->erase();
+}
+
+void replaceWithRowTasks(const RowGroup &group, const cpu::Simd &simd) {
+  Builder b(group.ops.back()->getLoc(), group.ops.back());
+  SmallVector<TaskEmitter, 0> emitters;
+  Expr work = indexConstant(b, 1);
+  for (linalg::LinalgOp op : group.ops)
+    work =
+        work + emitters.emplace_back(b, op, simd).countWorkPerRow(group.depth);
+  Expr rows = emitters.front().countRows(group.depth);
+  Expr height = max(kTaskWork / work, 1);
+  Expr firstRow = enterTasks(ceilDiv(rows, height)) * height;
+  Expr endRow = min(firstRow + height, rows);
+  // Op by op, so that one row's reduction overlaps with the next row's.
+  for (TaskEmitter &emitter : emitters)
+    forLoop(b, firstRow, endRow, 1, {},
+            [&](Expr row) { emitter.emitGroupRow(group.depth, row); });
+  for (linalg::LinalgOp op : group.ops)
+    op->erase();
 }
 
 } // namespace attn

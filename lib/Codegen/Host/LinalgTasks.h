@@ -1,15 +1,24 @@
+// Replaces linalg ops on buffers by one-dimensional scf.forall loops. Each
+// element is reduced by one task in a fixed order, so no result depends on the
+// number of threads.
+
 #ifndef ATTN_CODEGEN_HOST_LINALGTASKS_H
 #define ATTN_CODEGEN_HOST_LINALGTASKS_H
 
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "lib/Codegen/CPU/Simd.h"
+#include "lib/Codegen/Host/RowGroups.h"
 
 namespace attn {
 
-/// Replaces a linalg op on buffers by a one-dimensional scf.forall. A task
-/// computes one output element if `perElement`, and else a run of them. Each
-/// element is reduced in order by one task, so no result depends on the number
-/// of threads.
-void replaceWithTasks(mlir::linalg::LinalgOp op, bool perElement);
+/// A task computes one output element, as a GPU wants.
+void replaceWithElementTasks(mlir::linalg::LinalgOp op);
+
+/// A task computes a run of output elements, in vectors if there is a `simd`.
+void replaceWithRunTasks(mlir::linalg::LinalgOp op,
+                         std::optional<cpu::Simd> simd);
+
+/// A task takes a few rows through all the ops of the group.
+void replaceWithRowTasks(const RowGroup &group, const cpu::Simd &simd);
 
 } // namespace attn
 

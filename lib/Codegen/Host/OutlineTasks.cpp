@@ -1,5 +1,6 @@
 // Turns each scf.forall into a task function and a call of the runtime's
-// parallel-for.
+// parallel-for. Loops that differ only in what they capture, as those of a
+// model's layers do, share one function.
 #include "attn/Passes.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
@@ -27,6 +28,28 @@ struct ScratchLayout {
   SmallVector<Value> offsets;
   Value bytes;
 };
+
+/// Compares task functions by their bodies.
+struct SameTask : DenseMapInfo<Operation *> {
+  static unsigned getHashValue(const Operation *task) {
+    llvm::hash_code hash(0);
+    const_cast<Operation *>(task)->walk(
+        [&](Operation *op) { hash = llvm::hash_combine(hash, op->getName()); });
+    return hash;
+  }
+  static bool isEqual(const Operation *lhs, const Operation *rhs) {
+    for (const Operation *key : {getEmptyKey(), getTombstoneKey()})
+      if (lhs == key || rhs == key)
+        return lhs == rhs;
+    return OperationEquivalence::isRegionEquivalentTo(
+        &const_cast<Operation *>(lhs)->getRegion(0),
+        &const_cast<Operation *>(rhs)->getRegion(0),
+        OperationEquivalence::IgnoreLocations);
+  }
+};
+
+/// The thunk of each task function so far.
+using Thunks = DenseMap<Operation *, LLVM::LLVMFuncOp, SameTask>;
 
 } // namespace
 
@@ -144,10 +167,11 @@ static Value createStruct(ImplicitLocOpBuilder &b, ValueRange values) {
   return result;
 }
 
-/// Whether the task should repeat `op`, and so keep what it says to LLVM.
+/// Whether the task should repeat `op`, and so keep what it says to LLVM. A
+/// weight's address is not repeated, since it would tell two layers apart.
 static bool isWorthRepeating(Operation *op) {
   return op->hasTrait<OpTrait::ConstantLike>() ||
-         isa<memref::DimOp, memref::GetGlobalOp, memref::CastOp>(op);
+         isa<memref::DimOp, memref::CastOp>(op);
 }
 
 /// Turns the values that `body` uses from outside into its further arguments,
@@ -173,7 +197,8 @@ static SmallVector<Value> isolate(Region &body) {
   return captures.takeVector();
 }
 
-static LogicalResult outline(scf::ForallOp loop, StringRef name) {
+static LogicalResult outline(scf::ForallOp loop, StringRef name,
+                             Thunks &thunks) {
   if (loop.getRank() != 1 || !loop.isNormalized() || loop.getNumResults() != 0)
     return loop.emitError("expected one dimension, from 0 in steps of 1, and "
                           "no results");
@@ -192,8 +217,12 @@ static LogicalResult outline(scf::ForallOp loop, StringRef name) {
   ImplicitLocOpBuilder top(loop.getLoc(),
                            loop->getParentOfType<func::FuncOp>());
   func::FuncOp task = createTask(top, name, loop.getRegion(), *scratch);
-  LLVM::LLVMFuncOp thunk = createThunk(
-      top, task, cast<LLVM::LLVMStructType>(closure.getType()), captureCount);
+  LLVM::LLVMFuncOp &thunk = thunks[task];
+  if (thunk)
+    task.erase();
+  else
+    thunk = createThunk(
+        top, task, cast<LLVM::LLVMStructType>(closure.getType()), captureCount);
 
   callRuntime(b, "attn_rt_parallel_for", nullptr,
               {loop.getUpperBound(b).front(),
@@ -206,6 +235,7 @@ namespace {
 
 struct OutlineTasksPass : attn::impl::OutlineTasksPassBase<OutlineTasksPass> {
   void runOnOperation() override {
+    Thunks thunks;
     for (auto host : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       SmallVector<scf::ForallOp> loops;
       host.walk<WalkOrder::PreOrder>([&](scf::ForallOp loop) {
@@ -213,8 +243,8 @@ struct OutlineTasksPass : attn::impl::OutlineTasksPassBase<OutlineTasksPass> {
         return WalkResult::skip();
       });
       for (auto [index, loop] : llvm::enumerate(loops))
-        if (failed(
-                outline(loop, (host.getName() + ".task" + Twine(index)).str())))
+        if (failed(outline(
+                loop, (host.getName() + ".task" + Twine(index)).str(), thunks)))
           return signalPassFailure();
     }
   }
