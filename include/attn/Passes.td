@@ -68,6 +68,11 @@ def TilePass : GraphPass<"attn-tile"> {
   ];
 }
 
+def DetachPass : Pass<"attn-detach", "::mlir::ModuleOp"> {
+  let summary = "internal: turns checks into cf.assert, and drops the target";
+  let dependentDialects = ["::mlir::cf::ControlFlowDialect"];
+}
+
 //===----------------------------------------------------------------------===//
 // The CPU back end (internal)
 //===----------------------------------------------------------------------===//
@@ -81,7 +86,7 @@ def LowerCpuPass : Pass<"attn-lower-cpu", "::mlir::ModuleOp"> {
 //===----------------------------------------------------------------------===//
 
 def AlignOperandsPass : Pass<"attn-align-operands", "::mlir::ModuleOp"> {
-  let summary = "Gives each attention operands whose rows are dense and aligned";
+  let summary = "internal: gives each attention operands whose rows are dense and aligned";
   let description = [{
     An operand that is so already, as nearly all are, is used in place. Any
     other goes through a copy; which it is, is decided at each call.
@@ -93,7 +98,7 @@ def AlignOperandsPass : Pass<"attn-align-operands", "::mlir::ModuleOp"> {
 }
 
 def LowerNVGPUPass : Pass<"attn-lower-nvgpu", "::mlir::ModuleOp"> {
-  let summary = "Turns parallel loops into kernels, and attn.partial into nvvm";
+  let summary = "internal: turns parallel loops into kernels, and attn.partial into nvvm";
   let dependentDialects = [
     "::attn::AttnDialect", "::mlir::arith::ArithDialect",
     "::mlir::gpu::GPUDialect", "::mlir::LLVM::LLVMDialect",
@@ -104,7 +109,7 @@ def LowerNVGPUPass : Pass<"attn-lower-nvgpu", "::mlir::ModuleOp"> {
 }
 
 def ExpandNVGPUPass : Pass<"attn-expand-nvgpu", "::mlir::ModuleOp"> {
-  let summary = "Expands wgmma, and math that would need libdevice, in kernels";
+  let summary = "internal: expands wgmma, and math that would need libdevice, in kernels";
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
     "::mlir::math::MathDialect", "::mlir::vector::VectorDialect"
@@ -112,7 +117,7 @@ def ExpandNVGPUPass : Pass<"attn-expand-nvgpu", "::mlir::ModuleOp"> {
 }
 
 def EmbedPtxPass : Pass<"attn-embed-ptx", "::mlir::ModuleOp"> {
-  let summary = "Replaces the kernels by their PTX, and launches by runtime calls";
+  let summary = "internal: replaces the kernels by their PTX, and launches by runtime calls";
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect"
   ];
@@ -123,10 +128,11 @@ def EmbedPtxPass : Pass<"attn-embed-ptx", "::mlir::ModuleOp"> {
 //===----------------------------------------------------------------------===//
 
 def SelectEntriesPass : Pass<"attn-select-entries", "::mlir::ModuleOp"> {
-  let summary = "Keeps the functions to compile, with their calls inlined";
+  let summary = "internal: keeps the functions to compile, with their calls inlined";
   let description = [{
     Refuses, with a located error, any op or type that the later passes cannot
-    compile.
+    compile. Marks the module `attn.standalone`, which lets those passes change
+    every op in it.
   }];
   let options = [
     Option<"entry", "entry", "std::string", [{""}],
@@ -135,7 +141,7 @@ def SelectEntriesPass : Pass<"attn-select-entries", "::mlir::ModuleOp"> {
 }
 
 def BufferizePass : Pass<"attn-bufferize", "::mlir::ModuleOp"> {
-  let summary = "Moves each public function from tensors to the caller's buffers";
+  let summary = "internal: moves each public function from tensors to the caller's buffers";
   let description = [{
     Arguments become memrefs with dynamic strides, and results become further
     arguments that are written in place. The checks of the inputs and the
@@ -150,7 +156,7 @@ def BufferizePass : Pass<"attn-bufferize", "::mlir::ModuleOp"> {
 }
 
 def DistributePass : Pass<"attn-distribute", "::mlir::ModuleOp"> {
-  let summary = "Turns linalg ops on buffers into one-dimensional parallel loops";
+  let summary = "internal: turns linalg ops on buffers into one-dimensional parallel loops";
   let description = [{
     Afterwards every access to a buffer's data is inside an `scf.forall`.
   }];
@@ -168,11 +174,11 @@ def DistributePass : Pass<"attn-distribute", "::mlir::ModuleOp"> {
 }
 
 def FreeBuffersPass : Pass<"attn-free-buffers", "::mlir::ModuleOp"> {
-  let summary = "Frees each temporary of host code after its last use";
+  let summary = "internal: frees each temporary of host code after its last use";
 }
 
 def OutlineTasksPass : Pass<"attn-outline-tasks", "::mlir::ModuleOp"> {
-  let summary = "Hands each parallel loop to the runtime, as a task function";
+  let summary = "internal: hands each parallel loop to the runtime, as a task function";
   let description = [{
     A `memref.alloc` inside a loop becomes scratch memory of the worker, so its
     size must not depend on the task.
@@ -183,7 +189,7 @@ def OutlineTasksPass : Pass<"attn-outline-tasks", "::mlir::ModuleOp"> {
 }
 
 def LowerHostPass : Pass<"attn-lower-host", "::mlir::ModuleOp"> {
-  let summary = "Turns host code's checks and allocations into runtime calls";
+  let summary = "internal: turns host code's checks and allocations into runtime calls";
   let options = [
     Option<"device", "device", "bool", "false", "Allocate on the GPU">
   ];
@@ -194,7 +200,7 @@ def LowerHostPass : Pass<"attn-lower-host", "::mlir::ModuleOp"> {
 }
 
 def WrapABIPass : Pass<"attn-wrap-abi", "::mlir::ModuleOp"> {
-  let summary = "Gives each kernel its C entry points, which check descriptors";
+  let summary = "internal: gives each kernel its C entry points, which check descriptors";
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
     "::mlir::scf::SCFDialect"
@@ -202,7 +208,7 @@ def WrapABIPass : Pass<"attn-wrap-abi", "::mlir::ModuleOp"> {
 }
 
 def ExpandForLLVMPass : Pass<"attn-expand-for-llvm", "::mlir::ModuleOp"> {
-  let summary = "Expands views, and ops that the CPU has no instruction for";
+  let summary = "internal: expands views, and ops that the CPU has no instruction for";
   let dependentDialects = [
     "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
     "::mlir::memref::MemRefDialect"

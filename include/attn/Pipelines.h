@@ -38,8 +38,15 @@ enum class Stage {
 void buildPipeline(mlir::OpPassManager &pm, const PipelineOptions &options,
                    Stage first, Stage last);
 
-/// Registers `attn-to-fused`, `attn-to-tiled`, `attn-to-vector` and
-/// `attn-to-llvm`, each of which starts from a graph.
+/// Adds passes that replace the attn ops of any module by fused CPU kernels in
+/// upstream dialects. Other ops, and every function's signature, stay as they
+/// are. Of the options, `mcpu`, `mtriple`, `schedule` and `requireFusion`
+/// apply.
+void buildUpstreamPipeline(mlir::OpPassManager &pm,
+                           const PipelineOptions &options = {});
+
+/// Registers `attn-to-fused`, `attn-to-tiled`, `attn-to-vector`, `attn-to-llvm`
+/// and `attn-to-upstream`, each of which starts from a graph.
 void registerPipelines();
 
 /// Adds the dialects and the interface models that the pipelines use.

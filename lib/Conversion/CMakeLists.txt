@@ -1,4 +1,5 @@
 add_attn_library(AttnConversion
+  Detach.cpp
   LowerGraph.cpp
   LowerReference.cpp
   LowerRetentionGraph.cpp

@@ -294,8 +294,9 @@ namespace {
 
 struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
   void runOnOperation() override {
+    Scope scope(getOperation());
     SmallVector<Operation *> ops;
-    getOperation().walk([&](Operation *op) {
+    llvm::for_each(scope.getOps(), [&](Operation *op) {
       if (isa<MatmulOp, ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp,
               PagedOp>(op) ||
           isa<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(op) ||
@@ -305,9 +306,11 @@ struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
     // Users first, so that each op still sees what produces its operands.
     for (Operation *op : llvm::reverse(ops))
       lowerOp(op);
-    getOperation().walk(clampIndices);
-    resolveSizes(getOperation());
-    getOperation().walk(guardDivisor);
+    for (Operation *op : scope.getOps())
+      if (auto extract = dyn_cast<tensor::ExtractOp>(op))
+        clampIndices(extract);
+    resolveSizes(scope);
+    llvm::for_each(scope.getOps(), guardDivisor);
   }
 };
 

@@ -111,3 +111,15 @@ void attn::buildPipeline(OpPassManager &pm, const PipelineOptions &options,
     if (first <= stage && stage <= last)
       add(pm, options);
 }
+
+void attn::buildUpstreamPipeline(OpPassManager &pm,
+                                 const PipelineOptions &options) {
+  pm.addPass(
+      createSetTargetPass({.mcpu = options.mcpu, .mtriple = options.mtriple}));
+  pm.addPass(createCheckShapesPass());
+  pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
+  pm.addPass(createLowerGraphPass());
+  pm.addPass(createTilePass({.schedule = options.schedule}));
+  pm.addPass(createLowerCpuPass());
+  pm.addPass(createDetachPass());
+}

@@ -14,25 +14,28 @@ using namespace attn;
 
 namespace {
 
-struct Flags : PassPipelineOptions<Flags> {
+struct CpuFlags : PassPipelineOptions<CpuFlags> {
   template <typename T>
   Option<T> flag(StringRef name, StringRef help, const T &initial = T()) {
     return Option<T>(*this, name, llvm::cl::desc(help),
                      llvm::cl::init(initial));
   }
 
-  Option<std::string> target =
-      flag<std::string>("target", "cpu, or an NVIDIA chip", "cpu");
   Option<std::string> mcpu =
       flag<std::string>("mcpu", "LLVM's name of the CPU");
   Option<std::string> mtriple =
       flag<std::string>("mtriple", "The CPU's triple");
-  Option<std::string> entry =
-      flag<std::string>("entry", "The one function to compile");
   Option<std::string> schedule =
       flag<std::string>("schedule", "Overrides the schedule");
   Option<bool> requireFusion =
       flag<bool>("require-fusion", "Fail rather than store a score matrix");
+};
+
+struct Flags : CpuFlags {
+  Option<std::string> target =
+      flag<std::string>("target", "cpu, or an NVIDIA chip", "cpu");
+  Option<std::string> entry =
+      flag<std::string>("entry", "The one function to compile");
   Option<bool> reference = flag<bool>("reference", "Compile the f64 reference");
   Option<bool> fuse = flag<bool>("fuse", "Fuse attention", true);
 };
@@ -62,6 +65,15 @@ void attn::registerPipelines() {
                    Stage::Vector);
   registerPipeline("attn-to-llvm", "Lowers a graph to the LLVM dialect",
                    Stage::LLVM);
+  PassPipelineRegistration<CpuFlags>(
+      "attn-to-upstream",
+      "Replaces attn ops by CPU kernels in upstream dialects, in any module",
+      [](OpPassManager &pm, const CpuFlags &flags) {
+        buildUpstreamPipeline(pm, {.mcpu = flags.mcpu,
+                                   .mtriple = flags.mtriple,
+                                   .schedule = flags.schedule,
+                                   .requireFusion = flags.requireFusion});
+      });
 }
 
 void attn::registerDialects(DialectRegistry &registry) {

@@ -508,8 +508,10 @@ namespace {
 
 struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
   void runOnOperation() override {
-    getOperation().walk([](Operation *op) { Checker(op).run(); });
-    resolveSizes(getOperation());
+    Scope scope(getOperation());
+    for (Operation *op : scope.getOps())
+      Checker(op).run();
+    resolveSizes(scope);
   }
 };
 

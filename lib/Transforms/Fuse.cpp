@@ -99,6 +99,9 @@ static llvm::Expected<AttentionOp> fuse(AttentionMatch &match) {
   peelMask(op);
   absorbScale(op);
   simplifyRegions(op);
+  absorbLocations(op, match.output.tensor);
+  if (match.logSumExp)
+    absorbLocations(op, match.logSumExp.getResult());
 
   match.output.tensor.replaceAllUsesWith(
       match.softmax.getSink() ? applySink(b, op, match) : op.getResult(0));
@@ -205,7 +208,8 @@ void FusePass::runOnOperation() {
   FailureOr<Target> target = Target::of(getOperation());
   if (failed(target))
     return signalPassFailure();
-  resolveSizes(getOperation());
+  Scope scope(getOperation());
+  resolveSizes(scope);
   reasons.clear();
   fusedProducts.clear();
 
@@ -220,7 +224,7 @@ void FusePass::runOnOperation() {
       fusedProducts.insert_range(findProductsBehind(softmax.getInput()));
     }
   }
-  resolveSizes(getOperation());
+  resolveSizes(scope);
   if (requireFusion && failed(checkNothingIsStored()))
     signalPassFailure();
 }

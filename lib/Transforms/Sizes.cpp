@@ -56,12 +56,20 @@ static LogicalResult skipElementwise(tensor::DimOp op,
   return success();
 }
 
-void resolveSizes(Operation *root) {
-  RewritePatternSet patterns(root->getContext());
+void resolveSizes(Scope &scope) {
+  RewritePatternSet patterns(scope.getModule().getContext());
   memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
   patterns.add(skipElementwise);
   patterns.add(&RequireOp::canonicalize);
-  (void)applyPatternsGreedily(root, std::move(patterns));
+  if (scope.isStandalone()) {
+    (void)applyPatternsGreedily(scope.getModule(), std::move(patterns));
+    return;
+  }
+  (void)applyOpPatternsGreedily(
+      scope.getOps(), std::move(patterns),
+      GreedyRewriteConfig().setStrictness(
+          GreedyRewriteStrictness::ExistingAndNewOps));
+  scope.eraseUnused();
 }
 
 } // namespace attn

@@ -5,6 +5,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Expr.h"
+#include "lib/Codegen/Common/Scope.h"
 
 namespace attn {
 
@@ -23,7 +24,7 @@ bool isIntegerDivision(mlir::Operation *op);
 
 /// Rewrites the sizes of intermediate tensors in terms of the inputs', so that
 /// no tensor stays alive for its size alone. Also folds, and drops dead ops.
-void resolveSizes(mlir::Operation *root);
+void resolveSizes(Scope &scope);
 
 } // namespace attn
 

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-lower-graph | FileCheck %s --implicit-check-not=attn.
+// RUN: attn-opt %s --attn-select-entries --attn-lower-graph | FileCheck %s --implicit-check-not="= attn."
 
 // CHECK-LABEL: @accumulates_in_f32
 // CHECK: linalg.fill {{.*}} -> tensor<2x4xf32>

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-check-shapes | FileCheck %s --implicit-check-not=attn.require
+// RUN: attn-opt %s --attn-select-entries --attn-check-shapes | FileCheck %s --implicit-check-not=attn.require
 
 !x = tensor<?x?x8xf32>
 !s = tensor<?x?x?xf32>

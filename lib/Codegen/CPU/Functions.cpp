@@ -54,19 +54,16 @@ Expr exp2OfNegative(Expr x, Type roundedTo) {
   return select(x < leastExponent, 0, result);
 }
 
-LogicalResult expandFunctions(Operation *root, const Simd &simd) {
-  RewritePatternSet patterns(root->getContext());
+LogicalResult expandFunctions(const Scope &scope, const Simd &simd) {
+  RewritePatternSet patterns(scope.getModule().getContext());
   populateMathF32ExpansionPatterns(patterns, hasPolynomial);
   populateMathPolynomialApproximationPatterns(patterns, hasPolynomial);
   math::populateExpansionPatterns(patterns, {"exp2", "sinh", "cosh"});
   if (!simd.hasFma)
     math::populateExpansionPatterns(patterns, {"fma"});
 
-  SmallVector<Operation *> ops;
-  root->walk([&](Operation *op) {
-    if (needsExpansion(op, simd))
-      ops.push_back(op);
-  });
+  SmallVector<Operation *> ops = scope.getOps();
+  llvm::erase_if(ops, [&](Operation *op) { return !needsExpansion(op, simd); });
   return applyOpPatternsGreedily(
       ops, std::move(patterns),
       GreedyRewriteConfig().setStrictness(

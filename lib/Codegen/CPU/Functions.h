@@ -6,6 +6,7 @@
 
 #include "lib/Codegen/CPU/Simd.h"
 #include "lib/Codegen/Common/Expr.h"
+#include "lib/Codegen/Common/Scope.h"
 
 namespace attn::cpu {
 
@@ -14,8 +15,8 @@ namespace attn::cpu {
 /// the type that the result is going to be used in.
 Expr exp2OfNegative(Expr x, mlir::Type roundedTo);
 
-/// Expands the ops under `root` that the CPU has no vector instruction for.
-mlir::LogicalResult expandFunctions(mlir::Operation *root, const Simd &simd);
+/// Expands the ops in `scope` that the CPU has no vector instruction for.
+mlir::LogicalResult expandFunctions(const Scope &scope, const Simd &simd);
 
 } // namespace attn::cpu
 

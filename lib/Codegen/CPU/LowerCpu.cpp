@@ -59,10 +59,10 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
     if (failed(target))
       return signalPassFailure();
     cpu::Simd simd = cpu::Simd::of(*target);
+    Scope scope(getOperation());
     WalkResult result = getOperation().walk(
         [&](PartialOp op) -> WalkResult { return lower(op, simd); });
-    if (result.wasInterrupted() ||
-        failed(cpu::expandFunctions(getOperation(), simd)))
+    if (result.wasInterrupted() || failed(cpu::expandFunctions(scope, simd)))
       signalPassFailure();
   }
 };

@@ -5,6 +5,7 @@ add_attn_library(AttnCodegenCommon
   Operands.cpp
   Regions.cpp
   Schedule.cpp
+  Scope.cpp
   Target.cpp
   LINKS AttnDialect
 )

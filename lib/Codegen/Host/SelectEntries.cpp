@@ -2,6 +2,7 @@
 // passes cannot handle, so that they need not check again.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Scope.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -237,7 +238,8 @@ struct SelectEntriesPass
           failed(checkFunction(function)))
         return signalPassFailure();
     llvm::for_each(*entries, keepOnlyNames);
-    getOperation()->setDiscardableAttrs(ArrayRef<NamedAttribute>());
+    getOperation()->setDiscardableAttrs(
+        {NamedAttribute(kStandaloneAttr, UnitAttr::get(&getContext()))});
     for (Operation &op : llvm::make_early_inc_range(*getOperation().getBody()))
       if (!llvm::is_contained(*entries, dyn_cast<func::FuncOp>(op))) {
         op.dropAllUses();

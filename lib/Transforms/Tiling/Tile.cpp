@@ -11,7 +11,6 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
-#include "mlir/IR/Iterators.h"
 #include "mlir/Transforms/CSE.h"
 
 namespace attn {
@@ -91,14 +90,16 @@ static ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
 
 /// Emitters repeat some values, and write others that turn out not to be
 /// needed. Canonicalising would also inline a loop of one task into host code.
-static void tidy(Operation *root) {
-  IRRewriter rewriter(root->getContext());
+static void tidy(Scope &scope) {
+  IRRewriter rewriter(scope.getModule().getContext());
   DominanceInfo dominance;
-  eliminateCommonSubExpressions(rewriter, dominance, root);
-  root->walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-    if (isOpTriviallyDead(op))
-      op->erase();
+  scope.getModule().walk<WalkOrder::PreOrder>([&](Operation *op) {
+    if (!scope.contains(op))
+      return WalkResult::advance();
+    eliminateCommonSubExpressions(rewriter, dominance, op);
+    return WalkResult::skip();
   });
+  scope.eraseUnused();
 }
 
 namespace {
@@ -122,12 +123,13 @@ struct TilePass : impl::TilePassBase<TilePass> {
     FailureOr<Target> target = Target::of(getOperation());
     if (failed(target))
       return signalPassFailure();
+    Scope scope(getOperation());
     SmallVector<AttentionOp> ops;
     getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
     for (AttentionOp op : ops)
       if (failed(tile(op, *target)))
         return signalPassFailure();
-    tidy(getOperation());
+    tidy(scope);
   }
 };
 
