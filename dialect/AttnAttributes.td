@@ -11,6 +11,13 @@ def Attn_Alignment : I32EnumAttr<"Alignment", "corner of a causal mask", [
   let cppNamespace = "::attn";
 }
 
+def Attn_Pairing : I32EnumAttr<"Pairing", "which channels rotate together", [
+  I32EnumAttrCase<"Interleaved", 0, "interleaved">,
+  I32EnumAttrCase<"HalfSplit", 1, "half_split">
+]> {
+  let cppNamespace = "::attn";
+}
+
 def Attn_KeyLoop : I32EnumAttr<"KeyLoop", "the emitter of a key loop", [
   // CPU: queries lie along the vector lanes.
   I32EnumAttrCase<"Lanes", 0, "lanes">,

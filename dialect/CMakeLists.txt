@@ -17,6 +17,8 @@ add_attn_library(AttnDialect
   Canonicalize.cpp
   FusedOps.cpp
   GraphOps.cpp
+  LayerOps.cpp
+  ProductOps.cpp
   RetentionOps.cpp
   Shapes.cpp
   TiledOps.cpp

@@ -1,28 +1,9 @@
 // Verifiers and syntax of the graph level. The labels are Spec.md's.
 
-#include "dialect/Verify.h"
+#include "dialect/Shapes.h"
 
 using namespace mlir;
 using namespace attn;
-
-static Shape shapeOf(Value value) {
-  return cast<ShapedType>(value.getType()).getShape();
-}
-
-/// Checks the declared result against the inferred one.
-template <typename Op>
-static LogicalResult verifyResultShape(Op op) {
-  SmallVector<ShapedTypeComponents> inferred;
-  if (failed(Op::inferReturnTypeComponents(
-          op.getContext(), op.getLoc(), op->getOperands(),
-          op->getRawDictionaryAttrs(), op->getPropertiesStorage(),
-          op->getRegions(), inferred)))
-    return failure();
-  if (failed(verifyCompatibleShape(inferred[0].getDims(), shapeOf(op))))
-    return op.emitOpError() << "gives " << toString(inferred[0].getDims())
-                            << ", not " << toString(shapeOf(op));
-  return success();
-}
 
 // Shape inference checks C1 to C4.
 LogicalResult MatmulOp::verify() { return verifyResultShape(*this); } // C5

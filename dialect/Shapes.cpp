@@ -1,16 +1,13 @@
 // The shapes of the graph ops' results: as types, and as values at run time.
 
-#include "dialect/Verify.h"
+#include "dialect/Shapes.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 using namespace attn;
-
-static Shape shapeOf(Value value) {
-  return cast<ShapedType>(value.getType()).getShape();
-}
 
 /// The size of a dimension counted from the end; 1 if there is none.
 static int64_t sizeFromEnd(Value tensor, int64_t dimension) {
@@ -22,10 +19,23 @@ static OpFoldResult reify(OpBuilder &b, Location loc, Extent extent) {
   return tensor::getMixedSize(b, loc, extent.tensor, extent.dimension);
 }
 
-/// Gives the sizes of `result`: static where its type is, else `sizeOf`'s.
-static LogicalResult reifyAs(OpBuilder &b, Value result,
-                             ReifiedRankedShapedTypeDims &shapes,
-                             function_ref<OpFoldResult(int64_t)> sizeOf) {
+LogicalResult attn::verifyResultShape(Operation *op) {
+  SmallVector<ShapedTypeComponents> inferred;
+  if (failed(cast<InferShapedTypeOpInterface>(op).inferReturnTypeComponents(
+          op->getContext(), op->getLoc(), op->getOperands(),
+          op->getRawDictionaryAttrs(), op->getPropertiesStorage(),
+          op->getRegions(), inferred)))
+    return failure();
+  Shape declared = shapeOf(op->getResult(0));
+  if (failed(verifyCompatibleShape(inferred[0].getDims(), declared)))
+    return op->emitOpError() << "gives " << toString(inferred[0].getDims())
+                             << ", not " << toString(declared);
+  return success();
+}
+
+LogicalResult attn::reifyAs(OpBuilder &b, Value result,
+                            ReifiedRankedShapedTypeDims &shapes,
+                            function_ref<OpFoldResult(int64_t)> sizeOf) {
   SmallVector<OpFoldResult> &sizes = shapes.emplace_back();
   for (auto [dimension, size] : llvm::enumerate(shapeOf(result))) {
     if (ShapedType::isStatic(size))
@@ -37,8 +47,8 @@ static LogicalResult reifyAs(OpBuilder &b, Value result,
   return success();
 }
 
-static LogicalResult reifyLike(OpBuilder &b, Value result, Value model,
-                               ReifiedRankedShapedTypeDims &shapes) {
+LogicalResult attn::reifyLike(OpBuilder &b, Value result, Value model,
+                              ReifiedRankedShapedTypeDims &shapes) {
   return reifyAs(b, result, shapes, [&](int64_t dimension) {
     return reify(b, result.getLoc(), {model, dimension});
   });

@@ -26,8 +26,7 @@ bool attn::mayBroadcast(Shape from, Shape to) {
                      });
 }
 
-/// Whether each batch size of `operand` can divide that of `output`.
-static bool mayServe(Shape operand, Shape output) {
+bool attn::mayServe(Shape operand, Shape output) {
   if (operand.size() > output.size())
     return false;
   return llvm::equal(
@@ -123,4 +122,17 @@ LogicalResult attn::verifyScalarRegions(Region &score, Region &mask,
     return failure();
   return verifyScalarRegion(mask, "mask", ArrayRef(arguments).drop_front(),
                             b.getI1Type());
+}
+
+void attn::getBufferEffects(
+    DestinationStyleOpInterface op,
+    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isa<MemRefType>(operand.get().getType()))
+      continue;
+    if (op.isDpsInit(&operand))
+      effects.emplace_back(MemoryEffects::Write::get(), &operand);
+    else
+      effects.emplace_back(MemoryEffects::Read::get(), &operand);
+  }
 }

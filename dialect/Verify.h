@@ -18,6 +18,14 @@ bool mayEqual(int64_t lhs, int64_t rhs);
 /// Whether `from`, lined up at the right, has 1 wherever it differs from `to`.
 bool mayBroadcast(Shape from, Shape to);
 
+/// Whether each batch size of `operand` can divide that of `output`.
+bool mayServe(Shape operand, Shape output);
+
+/// A fused op writes its destinations and reads its other memrefs.
+void getBufferEffects(
+    mlir::DestinationStyleOpInterface op,
+    llvm::SmallVectorImpl<mlir::MemoryEffects::EffectInstance> &effects);
+
 /// The shapes of an attention's operands, in its own order of dimensions.
 struct AttentionShapes {
   llvm::SmallVector<int64_t> query, key, value, output;

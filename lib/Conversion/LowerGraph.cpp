@@ -2,7 +2,9 @@
 // reference, so it is deliberately plain.
 
 #include "attn/Passes.h"
+#include "lib/Conversion/LowerLayerGraph.h"
 #include "lib/Conversion/LowerRetentionGraph.h"
+#include "lib/Transforms/ExpandLayers.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -19,16 +21,6 @@ namespace attn {
 
 using namespace mlir;
 using Elements = ArrayRef<Expr>;
-
-/// The type that `op` computes in: f32, or f64 if it touches one.
-static Type getComputeType(Operation *op) {
-  auto isF64 = [](Type type) { return getElementTypeOrSelf(type).isF64(); };
-  Builder b(op->getLoc(), op->getContext());
-  if (llvm::any_of(op->getOperandTypes(), isF64) ||
-      llvm::any_of(op->getResultTypes(), isF64))
-    return b.getF64Type();
-  return b.getF32Type();
-}
 
 static Value emptyLike(Builder &b, Value tensor) {
   return createEmpty(b, tensor.getType(), sizesOf(b, tensor));
@@ -265,6 +257,8 @@ static void lowerOp(Operation *op) {
       .Case<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(
           [&](auto typed) { results = {lowerRetentionOp(b, typed)}; })
       .Case([&](MergeOp merge) { results = lower(b, merge); })
+      .Case([&](RotateOp rotate) { results = {lowerRotation(b, rotate)}; })
+      .Case([&](AppendOp append) { results = {lowerAppend(b, append)}; })
       .Default([&](Operation *) { results = {lowerElementwise(b, op)}; });
   // Destinations ask the op for its sizes, so it stays until they are resolved.
   op->replaceUsesWithIf(results, [](OpOperand &use) {
@@ -295,10 +289,11 @@ namespace {
 struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
   void runOnOperation() override {
     Scope scope(getOperation());
+    expandLayerOps(scope);
     SmallVector<Operation *> ops;
     llvm::for_each(scope.getOps(), [&](Operation *op) {
       if (isa<MatmulOp, ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp,
-              PagedOp>(op) ||
+              PagedOp, RotateOp, AppendOp>(op) ||
           isa<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(op) ||
           isElementwiseOnTensors(op))
         ops.push_back(op);

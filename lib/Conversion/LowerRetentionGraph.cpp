@@ -47,7 +47,7 @@ static Indexed along(Value matrices, int64_t rows, int64_t columns) {
 }
 
 Value lowerRetentionOp(Builder &b, DecayOp op) {
-  Type type = getComputeType(op);
+  Type type = getComputeType(op.getResult());
   Exprs sizes = sizesOf(b, op.getInput());
   Expr offset = op.getAlignment() == Alignment::BottomRight
                     ? sizes.back() - sizes.end()[-2]
@@ -63,7 +63,7 @@ Value lowerRetentionOp(Builder &b, DecayOp op) {
 }
 
 Value lowerRetentionOp(Builder &b, ReadStateOp op) {
-  Type type = getComputeType(op);
+  Type type = getComputeType(op.getResult());
   int64_t inner = op.getType().getRank(), row = inner - 2, column = inner - 1;
   Value sums = mapTensors(
       b,
@@ -81,7 +81,7 @@ Value lowerRetentionOp(Builder &b, ReadStateOp op) {
 }
 
 Value lowerRetentionOp(Builder &b, UpdateStateOp op) {
-  Type type = getComputeType(op);
+  Type type = getComputeType(op.getResult());
   int64_t token = op.getType().getRank(), row = token - 2, column = token - 1;
   Expr tokens = sizeOf(b, {op.getKey(), -2});
   Indexed gamma(op.getGamma(), batchOf(op));
@@ -134,7 +134,7 @@ static Value splitChannels(Builder &b, Value tensor, int64_t axis,
 }
 
 Value lowerRetentionOp(Builder &b, GroupNormOp op) {
-  Type type = getComputeType(op);
+  Type type = getComputeType(op.getResult());
   int64_t channel = op.getAxes().front(), groups = op.getGroups();
   Value split = groups == 1 ? op.getInput()
                             : splitChannels(b, op.getInput(), channel, groups);

@@ -4,6 +4,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Host/BufferizableAttention.h"
+#include "lib/Codegen/Host/Caches.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -82,4 +83,5 @@ void attn::registerDialects(DialectRegistry &registry) {
   registerAllToLLVMIRTranslations(registry);
   registry.insert<AttnDialect>();
   registerBufferizableAttention(registry);
+  registerBufferizableAppend(registry);
 }

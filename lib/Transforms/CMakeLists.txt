@@ -1,5 +1,6 @@
 add_attn_library(AttnTransforms
   CheckShapes.cpp
+  ExpandLayers.cpp
   Fuse.cpp
   FuseElementwise.cpp
   MapTensors.cpp

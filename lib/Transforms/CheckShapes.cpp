@@ -22,6 +22,18 @@ namespace attn {
 
 using namespace mlir;
 
+static std::optional<Extent> findSourceInLayer(Operation *op,
+                                               int64_t dimension) {
+  int64_t fromEnd =
+      dimension - cast<ShapedType>(op->getResultTypes()[0]).getRank();
+  if (auto linear = dyn_cast<LinearOp>(op); linear && fromEnd == -1)
+    return linear.getOutputWidth();
+  if (isa<SplitHeadsOp, ConcatHeadsOp>(op) &&
+      (fromEnd == -1 || (fromEnd == -3 && isa<SplitHeadsOp>(op))))
+    return std::nullopt;
+  return Extent(op->getOperand(0), fromEnd == -2 ? -2 : dimension);
+}
+
 /// The extent that `extent` takes its size from, one op further up.
 static std::optional<Extent> findSource(Extent extent) {
   Operation *op = extent.tensor.getDefiningOp();
@@ -37,6 +49,8 @@ static std::optional<Extent> findSource(Extent extent) {
     return Extent(op->getOperand(0), extent.dimension);
   if (isElementwiseOnTensors(op))
     return Extent(op->getOperands().back(), extent.dimension);
+  if (isa<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp>(op))
+    return findSourceInLayer(op, extent.dimension);
   if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
     return Extent(transpose.getInput(),
                   transpose.getPermutation()[extent.dimension]);
@@ -105,15 +119,22 @@ private:
   void check(tensor::CollapseShapeOp collapse);
   void check(tensor::ConcatOp concat);
   void check(tensor::PadOp pad);
+  void check(LinearOp linear);
+  void check(SplitHeadsOp split);
+  void check(ConcatHeadsOp concat);
+  void check(RopeOp rope);
+  void check(AppendOp append);
 
   void require(Expr condition, const Twine &message, ArrayRef<Expr> values);
   void requireEqual(Extent lhs, Extent rhs);
   void requireDivides(Extent part, Extent whole);
   void requireBroadcast(Value from, Value to, int64_t skipped);
+  void requireLeads(Value from, Value to, int64_t count);
   void requireSameSizes(Value lhs, Value rhs);
   void requirePages(Extent pages, Value table, Expr tokens);
   void requireElements(Extent table, Expr unused);
   void requireDeclared(int64_t dimension, Expr size);
+  void requireAllDeclared(ArrayRef<Expr> sizes);
   void requireSize(Expr size);
   void requireSliceFits(OffsetSizeAndStrideOpInterface slice, Value whole);
   Expr isEmpty(Value tensor);
@@ -470,6 +491,86 @@ void Checker::check(tensor::PadOp pad) {
   }
 }
 
+/// The first `count` dimensions of `from` broadcast to those of `to`.
+void Checker::requireLeads(Value from, Value to, int64_t count) {
+  for (int64_t i : llvm::seq(count))
+    if (Extent(from, i).staticSize() != 1)
+      requireEqual({from, i}, {to, i});
+}
+
+void Checker::requireAllDeclared(ArrayRef<Expr> sizes) {
+  for (auto [i, size] : llvm::enumerate(sizes))
+    requireDeclared(i, size);
+}
+
+void Checker::check(LinearOp linear) {
+  requireEqual({linear.getInput(), -1}, linear.getInputWidth());
+  if (linear.getBias())
+    requireEqual({linear.getBias(), 0}, linear.getOutputWidth());
+  Exprs sizes = sizesOf(b, linear.getInput());
+  sizes.back() = sizeOf(b, linear.getOutputWidth());
+  requireAllDeclared(sizes);
+}
+
+void Checker::check(SplitHeadsOp split) {
+  Exprs sizes = sizesOf(b, split.getInput());
+  Expr width = sizes.back(),
+       heads = indexConstant(b, split.getHeadsAttr().getInt());
+  require(equal(width % heads, 0),
+          describe({split.getInput(), -1}) +
+              " is {}, which {} heads do not divide",
+          {width, heads});
+  sizes.back() = width / heads;
+  sizes.insert(sizes.end() - 2, heads);
+  requireAllDeclared(sizes);
+}
+
+void Checker::check(ConcatHeadsOp concat) {
+  Exprs sizes = sizesOf(b, concat.getInput());
+  sizes.back() = sizes.back() * sizes.end()[-3];
+  sizes.erase(sizes.end() - 3);
+  requireSize(sizes.back());
+  requireAllDeclared(sizes);
+}
+
+void Checker::check(RopeOp rope) {
+  Extent channels(rope.getInput(), -1);
+  Exprs sizes = {sizeOf(b, channels), indexConstant(b, rope.getRotatedWidth())};
+  require(sizes[0] >= sizes[1],
+          describe(channels) + " is {}, but {} channels are rotated", sizes);
+  if (Value frequencies = rope.getFrequencies()) {
+    sizes = {sizeOf(b, {frequencies, 0}), sizes[1] / 2};
+    require(equal(sizes[0], sizes[1]),
+            describe({frequencies, 0}) + " is {}, but {} pairs are rotated",
+            sizes);
+  }
+  if (Value positions = rope.getPositions();
+      positions && !positions.getType().isIndex()) {
+    Extent tokens(positions, -1);
+    requireLeads(positions, rope.getInput(), tokens.dimension);
+    requireEqual(tokens, {rope.getInput(), -2});
+  }
+}
+
+void Checker::check(AppendOp append) {
+  Value rows = append.getRows(), cache = append.getCache();
+  Extent capacity(cache, -2);
+  for (int64_t i : llvm::seq(append.getType().getRank()))
+    if (i != capacity.dimension)
+      requireEqual({rows, i}, {cache, i});
+  Value positions = append.getPositions();
+  Expr first = indexConstant(b, 0);
+  if (auto type = dyn_cast<ShapedType>(positions.getType()))
+    requireLeads(positions, cache, type.getRank());
+  else
+    first = {b, positions};
+  Exprs sizes = {sizeOf(b, capacity), sizeOf(b, {rows, -2}), first};
+  require(isWithin(first, 0, sizes[0] - sizes[1]),
+          describe(capacity) +
+              " is {}, which has no room for {} rows from {} on",
+          sizes);
+}
+
 void Checker::run() {
   if (isIntegerDivision(op))
     checkDivisor();
@@ -493,6 +594,8 @@ void Checker::run() {
              op->getOperands().drop_front(isa<tensor::SplatOp>(op)))
           requireSize({b, size});
       })
+      .Case<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp, AppendOp>(
+          [&](auto typed) { check(typed); })
       .Case([&](linalg::SoftmaxOp softmax) {
         requireSameSizes(softmax.getInput(), softmax.getOutput());
       })

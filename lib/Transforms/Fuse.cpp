@@ -4,6 +4,7 @@
 // keeps the original ops alive, and they compute it beside the fused op.
 
 #include "attn/Passes.h"
+#include "lib/Transforms/ExpandLayers.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
 #include "lib/Transforms/ScalarRegions.h"
@@ -209,6 +210,7 @@ void FusePass::runOnOperation() {
   if (failed(target))
     return signalPassFailure();
   Scope scope(getOperation());
+  expandLayerOps(scope);
   resolveSizes(scope);
   reasons.clear();
   fusedProducts.clear();

@@ -32,6 +32,15 @@ Value createEmpty(Builder &b, Type type, ArrayRef<Expr> sizes) {
   return tensor::EmptyOp::create(b, type, dynamicSizes);
 }
 
+Type getComputeType(Operation *op) {
+  auto isF64 = [](Type type) { return getElementTypeOrSelf(type).isF64(); };
+  Builder b(op->getLoc(), op->getContext());
+  if (llvm::any_of(op->getOperandTypes(), isF64) ||
+      llvm::any_of(op->getResultTypes(), isF64))
+    return b.getF64Type();
+  return b.getF32Type();
+}
+
 bool isElementwiseOnTensors(Operation *op) {
   return OpTrait::hasElementwiseMappableTraits(op) &&
          op->getNumResults() == 1 &&

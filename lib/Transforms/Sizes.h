@@ -16,6 +16,9 @@ Exprs sizesOf(Builder &b, mlir::Value shaped);
 mlir::Value createEmpty(Builder &b, mlir::Type type,
                         llvm::ArrayRef<Expr> sizes);
 
+/// The type that `op` computes in: f32, or f64 if it touches one.
+mlir::Type getComputeType(mlir::Operation *op);
+
 /// Whether `op` is an arith or math op on tensors.
 bool isElementwiseOnTensors(mlir::Operation *op);
 

@@ -5,6 +5,7 @@
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/Caches.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -206,7 +207,8 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
         return signalPassFailure();
     }
     if (failed(bufferizeBodies(module)))
-      signalPassFailure();
+      return signalPassFailure();
+    skipCopiesOfCachesInPlace(module);
   }
 };
 

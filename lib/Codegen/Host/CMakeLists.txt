@@ -1,6 +1,7 @@
 add_attn_library(AttnCodegenHost
   BufferizableAttention.cpp
   Bufferize.cpp
+  Caches.cpp
   Distribute.cpp
   ExpandForLLVM.cpp
   FreeBuffers.cpp

@@ -1,0 +1,133 @@
+// Level 1: what surrounds the attention in a layer. Spec.md has each op's
+// semantics and numbered constraints.
+
+#ifndef ATTN_LAYER_OPS_TD
+#define ATTN_LAYER_OPS_TD
+
+include "dialect/GraphOps.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
+
+def Attn_Positions : AnyTypeOf<[Index, RankedTensorOf<[I32, I64, Index]>]>;
+
+def Attn_LinearOp : Attn_GraphOp<"linear", [Attn_InfersShape]> {
+  let summary = "projects the last dimension: x Wᵀ + bias";
+  let description = [{
+    The weight is `[out, in]`, as in PyTorch, or `[in, out]` with `transposed`.
+
+    ```mlir
+    %q = attn.linear %x, %w, %bias
+        : (tensor<?x?x512xf32>, tensor<256x512xf32>, tensor<256xf32>)
+        -> tensor<?x?x256xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, Attn_Tensor:$weight,
+                       Optional<Attn_Tensor>:$bias, UnitAttr:$transposed);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $input `,` $weight (`,` $bias^)? (`transposed` $transposed^)? attr-dict
+    `:` functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    Extent getInputWidth() { return {getWeight(), getTransposed() ? 0 : 1}; }
+    Extent getOutputWidth() { return {getWeight(), getTransposed() ? 1 : 0}; }
+  }];
+}
+
+def Attn_SplitHeadsOp : Attn_GraphOp<"split_heads", [Attn_InfersShape,
+    AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "views [..., tokens, heads · d] as [..., heads, tokens, d]";
+  let description = [{
+    ```mlir
+    %heads = attn.split_heads %q into 8
+        : tensor<?x?x512xf32> -> tensor<?x8x?x64xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, I64Attr:$heads);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $input `into` $heads attr-dict `:` type($input) `->` type($result)
+  }];
+}
+
+def Attn_ConcatHeadsOp : Attn_GraphOp<"concat_heads", [Attn_InfersShape,
+    AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "views [..., heads, tokens, d] as [..., tokens, heads · d]";
+  let description = [{
+    ```mlir
+    %joined = attn.concat_heads %heads
+        : tensor<?x8x?x64xf32> -> tensor<?x?x512xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Attn_RopeOp : Attn_GraphOp<"rope", [AttrSizedOperandSegments,
+    AllTypesMatch<["input", "result"]>]> {
+  let summary = "rotates pairs of channels by an angle that grows with position";
+  let description = [{
+    The input is `[..., tokens, d]`. Pair i of the first `width` channels turns
+    by position · base^(−2i / width), or by position · `frequencies[i]`. `at`
+    is the position of the first token, or a tensor such as `[batch, tokens]`.
+
+    ```mlir
+    attn.rope %q half_split : !heads
+    attn.rope %q interleaved at(%past : index) {base = 5.0e5, width = 32} : !heads
+    attn.rope %q half_split at(%positions : tensor<?x?xi64>)
+        frequencies(%f : tensor<32xf32>) : !heads
+    ```
+  }];
+  let arguments = (ins
+    Attn_Tensor:$input,
+    Optional<Attn_Positions>:$positions,
+    Optional<Attn_Tensor>:$frequencies,
+    Attn_Pairing:$pairing,
+    OptionalAttr<F64Attr>:$base,
+    OptionalAttr<I64Attr>:$width
+  );
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $input $pairing (`at` `(` $positions^ `:` type($positions) `)`)?
+    (`frequencies` `(` $frequencies^ `:` type($frequencies) `)`)?
+    attr-dict `:` type($input)
+  }];
+  let extraClassDeclaration = [{
+    /// `width`, or else the whole of the last dimension.
+    int64_t getRotatedWidth() {
+      return getWidthAttr() ? getWidthAttr().getInt()
+                            : getType().getShape().back();
+    }
+  }];
+}
+
+def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
+    AllTypesMatch<["cache", "result"]>,
+    AllElementTypesMatch<["rows", "cache"]>]> {
+  let summary = "writes new keys or values into a cache";
+  let description = [{
+    Gives the whole cache, `[..., capacity, d]`, with `rows` in place of its
+    rows from `at` on. `at` is one position, or a tensor such as `[batch]`. If
+    the cache is an argument and the result is returned, the caller may pass
+    the same memory for both, and only the new rows are written.
+
+    ```mlir
+    %keys = attn.append %new to %cache at(%past : index)
+        : tensor<?x8x1x64xf16>, tensor<?x8x?x64xf16>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$rows, Attn_Tensor:$cache,
+                       Attn_Positions:$positions);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $rows `to` $cache `at` `(` $positions `:` type($positions) `)` attr-dict
+    `:` type($rows) `,` type($cache)
+  }];
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getCacheMutable();
+    }
+  }];
+}
+
+#endif // ATTN_LAYER_OPS_TD

@@ -1,0 +1,100 @@
+// Level 2, internal: matrix products outside an attention.
+
+#ifndef ATTN_PRODUCT_OPS_TD
+#define ATTN_PRODUCT_OPS_TD
+
+include "dialect/FusedOps.td"
+include "dialect/GraphOps.td"
+
+def Attn_RotateOp : Attn_GraphOp<"rotate",
+    [AllTypesMatch<["input", "result"]>]> {
+  let summary = "internal: attn.rope, given its cosines and sines";
+  let description = [{
+    A row of the input, `[..., tokens, n]`, holds heads of `head_width`
+    channels, or one head if that is 0. The table is `[..., tokens, 2, w]`; its
+    batch lines up with the input's at the left, and a static 1 broadcasts.
+    Channel c of a head stays as it is from w on, and else becomes
+
+        x[c] · table[..., 0, c] + x[partner of c] · table[..., 1, c]
+
+    The partner is c xor 1 if pairs are interleaved, and else (c + w/2) mod w.
+  }];
+  let arguments = (ins Attn_Tensor:$input, RankedTensorOf<[F32, F64]>:$table,
+                       Attn_Pairing:$pairing, I64Attr:$head_width);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = [{
+    $input $pairing `by` $table attr-dict `:` type($input) `,` type($table)
+  }];
+}
+
+def Attn_ProductOp : Attn_Op<"product", [
+    AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "internal: one input times several weights, with epilogues";
+  let description = [{
+    `outputs[i] = rotate(epilogues[i](input · weights[i]))`, computed in f32.
+
+    The input is `[..., m, k]` and output i is `[..., m, nᵢ]`. Weight i is
+    `[..., k, nᵢ]`, or `[..., nᵢ, k]` with `transpose_weights`. The weights
+    have one element type, and only a single one may have a batch. Batches
+    broadcast and group as those of `attn.attention` do.
+
+    An epilogue is like a score region: it takes the f32 sum, an `index` for
+    each dimension of the output and then the captures, and yields an f32. A
+    bias is one of its reads. An empty region changes nothing.
+
+    With `rotation`, each output whose entry in `head_widths` is not 0 then
+    goes through `attn.rotate` with that table.
+
+    With `packed`, `attn-pack-weights` has laid the weights out in the panels
+    that the CPU kernel reads.
+  }];
+  let arguments = (ins
+    Attn_Matrices:$input,
+    Variadic<Attn_Matrices>:$weights,
+    Optional<AnyTypeOf<[RankedTensorOf<[F32]>, MemRefOf<[F32]>]>>:$rotation,
+    Variadic<AnyType>:$captures,
+    Variadic<Attn_Matrices>:$outputs,
+    UnitAttr:$transpose_weights,
+    UnitAttr:$packed,
+    OptionalAttr<Attn_Pairing>:$pairing,
+    OptionalAttr<DenseI64ArrayAttr>:$head_widths
+  );
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region VariadicRegion<MaxSizedRegion<1>>:$epilogues);
+  let assemblyFormat = [{
+    `ins` `(` $input `:` type($input) `)`
+    `weights` `(` $weights `:` type($weights) `)`
+    (`rotation` `(` $pairing `by` $rotation^ `:` type($rotation) `)`)?
+    (`captures` `(` $captures^ `:` type($captures) `)`)?
+    `outs` `(` $outputs `:` type($outputs) `)` attr-dict
+    `epilogues` $epilogues (`->` type($results)^)?
+  }];
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getOutputsMutable();
+    }
+    /// The number of coordinates that the epilogues take.
+    unsigned getRank() {
+      return ::llvm::cast<::mlir::ShapedType>(getOutputs()[0].getType())
+          .getRank();
+    }
+    /// 0 if the output is not rotated.
+    int64_t getHeadWidth(unsigned output) {
+      return getRotation() ? (*getHeadWidths())[output] : 0;
+    }
+  }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+}
+
+def Attn_ThreadsOp : Attn_Op<"threads", [Pure]> {
+  let summary = "internal: the most threads that this call may use on a CPU";
+  let description = [{
+    It may decide how work is shared out, but never the order of a sum.
+  }];
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+#endif // ATTN_PRODUCT_OPS_TD
