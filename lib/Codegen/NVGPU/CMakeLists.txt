@@ -12,6 +12,7 @@ add_attn_library(AttnCodegenNVGPU
   Resources.cpp
   Ring.cpp
   Schedules.cpp
+  SharedTile.cpp
   TensorMaps.cpp
   WarpRows.cpp
   WgmmaConsumer.cpp

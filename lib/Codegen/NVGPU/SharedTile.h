@@ -1,0 +1,70 @@
+// A matrix in shared memory: how a block fills it, and how a warp multiplies by
+// it with mma.sync.
+
+#ifndef ATTN_CODEGEN_NVGPU_SHAREDTILE_H
+#define ATTN_CODEGEN_NVGPU_SHAREDTILE_H
+
+#include "lib/Codegen/NVGPU/Fragment.h"
+
+namespace attn::nvgpu {
+
+struct SharedTile {
+  /// Starts the block's copy of each row from the address that `rowPointer`
+  /// gives. A row for which `exists` is false becomes zeros.
+  void copyAsync(int threads, llvm::function_ref<Expr(Expr row)> rowPointer,
+                 llvm::function_ref<Expr(Expr row)> exists = nullptr) const;
+
+  /// The address of any element.
+  Expr pointerTo(Expr row, Expr column) const;
+
+  /// One product covers 32 bytes of a row.
+  int steps() const { return (layout.rowBytes + 31) / 32; }
+
+  SwizzledLayout layout;
+  /// In bytes, i32.
+  Expr offset;
+  mlir::Type type;
+};
+
+class WarpProducts {
+public:
+  /// With `tf32`, an f32 operand is rounded, for one product in place of three.
+  WarpProducts(Expr lane, bool tf32) : lane(lane), tf32(tf32) {}
+
+  /// The A operand of one block of 16 rows, `step` steps after `panel`.
+  using LoadOperand =
+      llvm::function_ref<Exprs(int rowBlock, Expr panel, int step)>;
+
+  /// Such an operand out of the rows of `tile` from `firstRow` on.
+  Exprs loadOperand(const SharedTile &tile, Expr firstRow, int rowBlock,
+                    Expr panel, int step) const;
+
+  /// lhs · rhsᵀ, for a left side of `rows` rows.
+  Fragment multiplyTransposed(int rows, LoadOperand lhs,
+                              const SharedTile &rhs) const;
+
+  /// sums += lhs · rhs. The left side is rounded to the right side's type.
+  void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;
+
+private:
+  /// The registers of one operand of mma.sync. An f32 is split into two tf32
+  /// numbers, `high` and the `low` that rounding left over.
+  struct Operand {
+    Exprs high, low;
+  };
+
+  Operand split(mlir::Type type, llvm::ArrayRef<Expr> registers) const;
+  static void multiplyAdd(mlir::Type type, llvm::MutableArrayRef<Expr> sum,
+                          const Operand &lhs, const Operand &rhs);
+  void addStep(Fragment &sums, LoadOperand lhs, const SharedTile &rhs,
+               Expr panel, int step) const;
+  void addF32Product(Fragment &sums, Fragment &lhs,
+                     const SharedTile &rhs) const;
+
+  Expr lane;
+  bool tf32;
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_CODEGEN_NVGPU_SHAREDTILE_H
