@@ -24,7 +24,8 @@ EXACT = {
 }
 APPROXIMATE = {
     **{f"{name} %x": getattr(np, name) for name in ["sin", "cos", "tanh", "cosh", "cbrt", "expm1"]},
-    **{f"{name} %size": lambda x, f=getattr(np, name): f(abs(x)) for name in ["log", "log10"]},
+    "log %size": lambda x: np.log(abs(x)),
+    "log10 %size": lambda x: np.log10(abs(x)),
     "atan %x": np.arctan,
     "erf %x": np.vectorize(math.erf),
     "powf %size, %x": lambda x: abs(x) ** x,
@@ -63,5 +64,5 @@ def test_functions(dtype, storage, functions, tolerance, tmp_path):
 
 
 def test_refusal(tmp_path):
-    with pytest.raises(CompileError, match="math.sin on 'f64' is not supported on a GPU"):
+    with pytest.raises(CompileError, match=r"math\.sin on 'f64' is not supported on a GPU"):
         compile_all(["sin %x"], "f64", tmp_path / "all.so")
