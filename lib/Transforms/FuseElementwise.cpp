@@ -108,7 +108,8 @@ struct FuseElementwisePass
     populateMathAlgebraicSimplificationPatterns(patterns);
     (void)applyPatternsGreedily(getOperation(), std::move(patterns),
                                 GreedyRewriteConfig().setUseTopDownTraversal());
-    resolveSizes(getOperation());
+    Scope scope(getOperation());
+    resolveSizes(scope);
   }
 };
 

@@ -141,7 +141,8 @@ static LogicalResult distribute(func::FuncOp function, bool perElement,
     else
       attn::replaceWithRunTasks(op, simd);
   }
-  if (simd && failed(attn::cpu::expandFunctions(function, *simd)))
+  attn::Scope scope(function->getParentOfType<ModuleOp>());
+  if (simd && failed(attn::cpu::expandFunctions(scope, *simd)))
     return failure();
   WalkResult result = function.walk(
       [](linalg::LinalgOp op) { return WalkResult(replaceWithLoops(op)); });
