@@ -4,6 +4,7 @@ add_attn_tool(attn-lsp-server attn-lsp-server/attn-lsp-server.cpp
               LINKS AttnDialect)
 add_attn_tool(attn-opt attn-opt/attn-opt.cpp LINKS AttnPipelines)
 add_attn_tool(attn-run attn-run/attn-run.cpp LINKS AttnRunner)
+add_attn_tool(attn-translate attn-translate/attn-translate.cpp LINKS AttnDriver)
 
 add_library(AttnPlugin MODULE plugin/AttnPlugin.cpp)
 target_link_libraries(AttnPlugin PRIVATE AttnPipelines)

@@ -7,7 +7,7 @@ add_attn_library(AttnDriver
   Jit.cpp
   KernelCache.cpp
   OutputFiles.cpp
-  LINKS AttnPipelines
+  LINKS AttnImport AttnPipelines
 )
 # The cache tells compilers apart by this.
 target_link_options(AttnDriver INTERFACE LINKER:--build-id=sha1)

@@ -1,5 +1,6 @@
 #include "lib/Driver/GraphFile.h"
 #include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Import/ImportOnnx.h"
 
 #include "mlir/AsmParser/AsmParser.h"
 #include "mlir/AsmParser/AsmParserState.h"
@@ -22,20 +23,29 @@ GraphFile::GraphFile(MLIRContext &context, bool printRemarks,
   context.printOpOnDiagnostic(false);
 }
 
+void GraphFile::print(Diagnostic &diagnostic) {
+  // The file as a whole is on line 0, and so are the named nodes of a model.
+  Location location = diagnostic.getLocation();
+  auto place = location->findInstanceOf<FileLineColLoc>();
+  if (!place || place.getLine() != 0)
+    return printer.emitDiagnostic(location, diagnostic.str(),
+                                  diagnostic.getSeverity());
+  constexpr StringLiteral kSeverities[] = {"note", "warning", "error",
+                                           "remark"};
+  stream << place.getFilename().getValue() << ": "
+         << kSeverities[llvm::to_underlying(diagnostic.getSeverity())] << ": ";
+  if (auto node = location->findInstanceOf<NameLoc>())
+    stream << node.getName().getValue() << ": ";
+  stream << diagnostic << "\n";
+}
+
 void GraphFile::report(Diagnostic &diagnostic) {
   DiagnosticSeverity severity = diagnostic.getSeverity();
   if (severity == DiagnosticSeverity::Remark && !printRemarks)
     return;
-  // The file as a whole is on line 0.
-  auto place = dyn_cast<FileLineColLoc>(diagnostic.getLocation());
-  if (place && place.getLine() == 0 && severity == DiagnosticSeverity::Error)
-    stream << place.getFilename().getValue() << ": error: " << diagnostic
-           << "\n";
-  else
-    printer.emitDiagnostic(diagnostic.getLocation(), diagnostic.str(),
-                           severity);
+  print(diagnostic);
   for (Diagnostic &note : diagnostic.getNotes())
-    printer.emitDiagnostic(note.getLocation(), note.str(), note.getSeverity());
+    print(note);
 
   if (severity == DiagnosticSeverity::Error)
     errors += text;
@@ -119,6 +129,11 @@ OwningOpRef<ModuleOp> GraphFile::parse() {
 
 llvm::Expected<OwningOpRef<ModuleOp>>
 GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
+  if (isOnnx(*file)) {
+    if (OwningOpRef<ModuleOp> module = importOnnx(*file, context))
+      return module;
+    return takeError();
+  }
   std::unique_ptr<llvm::MemoryBuffer> source = decode(std::move(file));
   if (!isBytecode(*source))
     if (llvm::Error error = checkText(*source))

@@ -25,8 +25,8 @@ public:
   GraphFile(mlir::MLIRContext &context, bool printRemarks,
             llvm::raw_ostream &notes);
 
-  /// Parses and verifies MLIR text or bytecode. In text, an argument that has
-  /// no `attn.name` takes its SSA name.
+  /// Parses and verifies MLIR text or bytecode, or imports an ONNX model. In
+  /// text, an argument that has no `attn.name` takes its SSA name.
   llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>>
   read(std::unique_ptr<llvm::MemoryBuffer> file);
 
@@ -34,6 +34,7 @@ public:
   llvm::Error takeError();
 
 private:
+  void print(mlir::Diagnostic &diagnostic);
   void report(mlir::Diagnostic &diagnostic);
   mlir::OwningOpRef<mlir::ModuleOp> parse();
 

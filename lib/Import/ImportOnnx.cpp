@@ -1,0 +1,269 @@
+// Walks a model's nodes, and inlines its functions and its branches.
+
+#include "lib/Import/ImportOnnx.h"
+
+#include "attn/Runtime.h"
+#include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Import/Model.h"
+#include "lib/Import/Weights.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace attn;
+using namespace attn::import;
+
+namespace {
+
+/// The names that a graph, a branch or a function can see.
+struct Scope {
+  Scope *outer = nullptr;
+  /// Those of the call that a function is inlined for.
+  Attributes attributes;
+  llvm::StringMap<Tensor> tensors;
+  llvm::StringMap<const onnx::TensorProto *> initializers;
+};
+
+class Importer {
+public:
+  Importer(const Model &model, func::FuncOp function, StringRef path,
+           Location &place)
+      : model(model), function(function), place(place),
+        emit(place, *function.addEntryBlock()), weights(emit, path) {}
+
+  void run();
+
+private:
+  void moveTo(const Twine &name);
+  void addInput(const onnx::ValueInfoProto &input, Scope &scope);
+  Tensor lookUp(const std::string &name, Scope &scope);
+  void importNodes(const Nodes &nodes, Scope &scope);
+  Tensors importGraph(const onnx::GraphProto &graph, Scope &scope);
+  Tensors inlineBranch(const Node &node, Scope &scope);
+  Tensors inlineCall(const onnx::FunctionProto &callee, const Node &node);
+
+  const Model &model;
+  func::FuncOp function;
+  /// Where a refusal is reported.
+  Location &place;
+  Emitter emit;
+  Weights weights;
+  llvm::StringMap<Size> namedSizes;
+  SmallVector<StringRef> inputNames;
+  int64_t depth = 0;
+};
+
+} // namespace
+
+void Importer::moveTo(const Twine &name) {
+  place = NameLoc::get(emit.b.getStringAttr(name), function.getLoc());
+  emit.setLoc(place);
+}
+
+void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
+  moveTo("input '" + input.name() + "'");
+  const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
+  if (!declared.has_shape())
+    refuse("it must be a tensor of a known rank");
+  Type element = getElementType(emit.b, declared.elem_type());
+  const auto &dimensions = declared.shape().dim();
+  // Some converters write −1 for a dynamic size.
+  auto isStatic = [](const auto &dimension) {
+    return dimension.has_dim_value() && dimension.dim_value() >= 0;
+  };
+  SmallVector<int64_t> sizes;
+  for (const auto &dimension : dimensions)
+    sizes.push_back(isStatic(dimension) ? dimension.dim_value()
+                                        : ShapedType::kDynamic);
+  if (sizes.size() > ATTN_MAX_RANK)
+    refuse("it has {} dimensions; the limit is {}", sizes.size(),
+           ATTN_MAX_RANK);
+  Value argument = function.front().addArgument(
+      RankedTensorType::get(sizes, element), place);
+
+  Shape shape;
+  for (auto [i, dimension] : llvm::enumerate(dimensions)) {
+    if (isStatic(dimension)) {
+      shape.push_back(dimension.dim_value());
+      continue;
+    }
+    const std::string &name = dimension.dim_param();
+    bool isNamed = !llvm::is_contained({"", "?", "None", "-1"}, name);
+    Expr value(emit.prologue, tensor::DimOp::create(emit.prologue, argument,
+                                                    static_cast<int64_t>(i)));
+    Size size =
+        emit.symbols.declare(value, fmt::format("{}[{}]", input.name(), i));
+    if (isNamed)
+      size = emit.symbols.requireEqual(
+          namedSizes.try_emplace(name, size).first->second, size,
+          "the sizes named '" + withoutPlaceholders(name) + "'");
+    shape.push_back(size);
+  }
+  if (!scope.tensors.try_emplace(input.name(), emit.withShape(argument, shape))
+           .second)
+    refuse("two inputs have this name");
+}
+
+Tensor Importer::lookUp(const std::string &name, Scope &scope) {
+  for (Scope *at = &scope; at; at = at->outer) {
+    if (auto found = at->tensors.find(name); found != at->tensors.end()) {
+      if (found->second.value)
+        found->second = emit.refresh(found->second);
+      return found->second;
+    }
+    if (const onnx::TensorProto *initializer = at->initializers.lookup(name))
+      return at->tensors[name] = weights.load(*initializer);
+  }
+  refuse("nothing computes '{}'", name);
+}
+
+static Tensors convert(const Operator &entry, const Node &node) {
+  if (node.inputs.size() > entry.maxInputs)
+    refuse("it takes at most {} inputs, but has {}", entry.maxInputs,
+           node.inputs.size());
+  for (StringRef name : node.attributes.keys())
+    if (!llvm::is_contained(llvm::split(entry.attributes, ' '), name))
+      refuse("the attribute '{}' is not supported", name.str());
+  bool copies = entry.source == Source::FirstInput;
+  for (const Tensor &input : node.inputs)
+    if (input.isUnsigned && !copies && entry.name != "Cast" &&
+        entry.name != "Shape")
+      refuse("UINT8 tensors can only be rearranged and cast");
+
+  Tensors results = entry.convert(node);
+  auto hasSign = [](const Tensor &input) { return input.isNonNegative; };
+  for (Tensor &result : results) {
+    result.isNonNegative |= copies ? hasSign(node[0])
+                                   : entry.source == Source::MonotonicInputs &&
+                                         llvm::all_of(node.inputs, hasSign);
+    if (copies)
+      result.isUnsigned = node[0].isUnsigned;
+  }
+  return results;
+}
+
+Tensors Importer::inlineBranch(const Node &node, Scope &scope) {
+  const Tensor &condition = node[0];
+  std::optional<int64_t> taken;
+  if (condition.isBoolean() && condition.known && condition.known->size() == 1)
+    taken = emit.symbols.sizeOf(condition.known->front()).asConstant();
+  if (!taken)
+    refuse("its condition must be the same for all inputs");
+  const onnx::AttributeProto *branch =
+      node.attributes.lookup(*taken ? "then_branch" : "else_branch");
+  if (!branch)
+    refuse("a branch is missing");
+  Scope inner = {.outer = &scope, .attributes = scope.attributes};
+  return importGraph(branch->g(), inner);
+}
+
+Tensors Importer::inlineCall(const onnx::FunctionProto &callee,
+                             const Node &node) {
+  Scope scope = {.attributes = node.attributes};
+  std::vector<onnx::AttributeProto> defaults = getDefaultAttributes(callee);
+  for (const onnx::AttributeProto &attribute : defaults)
+    scope.attributes.try_emplace(attribute.name(), &attribute);
+  for (auto [i, name] : llvm::enumerate(callee.input()))
+    scope.tensors[name] = node.has(i) ? node[i] : Tensor();
+  importNodes(callee.node(), scope);
+  return llvm::map_to_vector<1>(callee.output(), [&](const std::string &name) {
+    return lookUp(name, scope);
+  });
+}
+
+void Importer::importNodes(const Nodes &nodes, Scope &scope) {
+  if (depth > kMaxNesting)
+    refuse("branches and functions nest more than {} deep", kMaxNesting);
+  llvm::SaveAndRestore deeper(depth, depth + 1);
+  for (const onnx::NodeProto *proto : sortNodes(nodes)) {
+    moveTo(proto->op_type() + " '" + getName(*proto) + "'");
+    Node node = {.emit = emit, .weights = weights, .opset = model.opset()};
+    for (const std::string &name : proto->input())
+      node.inputs.push_back(name.empty() ? Tensor() : lookUp(name, scope));
+    for (const std::string &name : proto->output())
+      node.outputs.push_back(!name.empty());
+    for (const onnx::AttributeProto &attribute : proto->attribute())
+      if (const onnx::AttributeProto *value =
+              attribute.ref_attr_name().empty()
+                  ? &attribute
+                  : scope.attributes.lookup(attribute.ref_attr_name()))
+        node.attributes[attribute.name()] = value;
+
+    Tensors results;
+    if (const onnx::FunctionProto *callee = model.findFunction(*proto))
+      results = inlineCall(*callee, node);
+    else if (isBranch(*proto))
+      results = inlineBranch(node, scope);
+    else
+      results = convert(*findOperator(*proto), node);
+    for (auto [i, name] : llvm::enumerate(proto->output())) {
+      if (name.empty())
+        continue;
+      if (i >= results.size() || !results[i].value)
+        refuse("it has no output {}", i);
+      scope.tensors[name] = results[i];
+    }
+  }
+}
+
+Tensors Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
+  if (graph.sparse_initializer_size() > 0)
+    refuse("sparse initializers are not supported");
+  for (const onnx::TensorProto &initializer : graph.initializer())
+    scope.initializers[initializer.name()] = &initializer;
+  if (!scope.outer)
+    for (const onnx::ValueInfoProto &input : graph.input())
+      if (!scope.initializers.contains(input.name())) {
+        addInput(input, scope);
+        inputNames.push_back(input.name());
+      }
+  importNodes(graph.node(), scope);
+  Tensors results;
+  for (const onnx::ValueInfoProto &output : graph.output()) {
+    moveTo("output '" + output.name() + "'");
+    results.push_back(lookUp(output.name(), scope));
+    if (!scope.outer && results.back().isUnsigned)
+      refuse("the data type UINT8 is not supported");
+  }
+  return results;
+}
+
+void Importer::run() {
+  Scope scope;
+  Tensors results = importGraph(model.graph(), scope);
+  emit.setLoc(place = function.getLoc());
+  if (results.empty())
+    refuse("the model has no outputs");
+  emit.finish(results);
+  for (auto [i, name] : llvm::enumerate(inputNames))
+    function.setArgAttr(i, kNameAttr, emit.b.getStringAttr(name));
+  for (auto [i, output] : llvm::enumerate(model.graph().output()))
+    function.setResultAttr(i, kNameAttr, emit.b.getStringAttr(output.name()));
+}
+
+OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
+                                       MLIRContext &context) {
+  context.loadDialect<AttnDialect, arith::ArithDialect, func::FuncDialect,
+                      linalg::LinalgDialect, math::MathDialect,
+                      tensor::TensorDialect>();
+  StringRef path = file.getBufferIdentifier();
+  Location place = FileLineColLoc::get(&context, path, 0, 0);
+  OwningOpRef<ModuleOp> module = ModuleOp::create(place);
+  auto b = OpBuilder::atBlockEnd(module->getBody());
+  StringRef name = llvm::sys::path::stem(path);
+  auto function = func::FuncOp::create(
+      b, place, name.empty() || name == "<stdin>" ? "model" : name,
+      b.getFunctionType({}, {}));
+  try {
+    Model model(file.getBuffer());
+    Importer(model, function, path, place).run();
+  } catch (const Refusal &refusal) {
+    emitError(place, refusal.what());
+    return nullptr;
+  }
+  return succeeded(verify(*module)) ? std::move(module) : nullptr;
+}

@@ -1,0 +1,262 @@
+#include "lib/Import/Symbols.h"
+
+#include "dialect/AttnDialect.h"
+#include "lib/Import/Refuse.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace attn::import {
+
+std::string withoutPlaceholders(StringRef name) {
+  return llvm::join(llvm::split(name, "{}"), "{ }");
+}
+
+Size Symbols::declare(Expr size, std::string name) {
+  symbols.push_back({size, std::move(name), /*isNonNegative=*/true});
+  return sizes[size] = Size::symbol(symbols.size() - 1);
+}
+
+Size Symbols::resolve(const Size &size) {
+  Size result;
+  for (const auto &[monomial, coefficient] : size.terms()) {
+    Size term = coefficient;
+    for (unsigned number : monomial) {
+      std::optional<Size> &solution = symbols[number].solution;
+      if (solution)
+        solution = resolve(*solution);
+      term = term * solution.value_or(Size::symbol(number));
+    }
+    result = result + term;
+  }
+  return result;
+}
+
+bool Symbols::isNonNegative(const Size &size) {
+  return llvm::all_of(resolve(size).terms(), [&](const auto &term) {
+    return term.second > 0 && llvm::all_of(term.first, [&](unsigned number) {
+             return symbols[number].isNonNegative;
+           });
+  });
+}
+
+std::string Symbols::print(const Size &size) {
+  SmallVector<std::string> terms;
+  for (const auto &[monomial, coefficient] : size.terms()) {
+    SmallVector<std::string> factors;
+    if (coefficient != 1 || monomial.empty())
+      factors.push_back(std::to_string(coefficient));
+    for (unsigned number : monomial) {
+      if (symbols[number].name.empty())
+        return "a computed size";
+      factors.push_back(symbols[number].name);
+    }
+    terms.push_back(llvm::join(factors, " * "));
+  }
+  return terms.empty() ? "0" : llvm::join(terms, " + ");
+}
+
+Expr Symbols::valueOf(const Size &size) {
+  Size resolved = resolve(size);
+  auto [entry, isNew] = values.try_emplace(resolved);
+  if (!isNew)
+    return entry->second;
+  Expr sum = indexConstant(b, 0);
+  for (const auto &[monomial, coefficient] : resolved.terms()) {
+    Expr term = indexConstant(b, coefficient);
+    for (unsigned number : monomial)
+      term = symbols[number].value * term;
+    sum = term + sum;
+  }
+  sizes[sum] = resolved;
+  return entry->second = sum;
+}
+
+std::optional<bool> Symbols::isLess(const Size &lhs, const Size &rhs) {
+  if (isNonNegative(lhs - rhs))
+    return false;
+  if (isNonNegative(rhs - lhs - 1))
+    return true;
+  return std::nullopt;
+}
+
+std::optional<Size> Symbols::simplify(Operation *op, ArrayRef<Size> x) {
+  using Result = std::optional<Size>;
+  auto truth = [](std::optional<bool> known, bool negate) -> Result {
+    return known ? Result(*known != negate) : std::nullopt;
+  };
+  auto choose = [&](const Size &ifLess, const Size &otherwise) -> Result {
+    if (isNonNegative(x[1] - x[0]))
+      return ifLess;
+    return isNonNegative(x[0] - x[1]) ? Result(otherwise) : std::nullopt;
+  };
+  return TypeSwitch<Operation *, Result>(op)
+      .Case([&](arith::AddIOp) { return x[0] + x[1]; })
+      .Case([&](arith::SubIOp) { return x[0] - x[1]; })
+      .Case([&](arith::MulIOp) { return x[0] * x[1]; })
+      .Case<arith::DivSIOp, arith::DivUIOp>(
+          [&](auto) { return x[0].dividedBy(x[1]); })
+      .Case<arith::RemSIOp, arith::RemUIOp>(
+          [&](auto) { return x[0].dividedBy(x[1]) ? Result(0) : std::nullopt; })
+      .Case([&](arith::MinSIOp) { return choose(x[0], x[1]); })
+      .Case([&](arith::MaxSIOp) { return choose(x[1], x[0]); })
+      .Case([&](arith::AndIOp) {
+        return x[0] == 0 || x[1] == 0 ? Result(0) : std::nullopt;
+      })
+      .Case([&](arith::SelectOp) -> Result {
+        if (x[0].asConstant() || x[1] == x[2])
+          return x[0] == 0 ? x[2] : x[1];
+        return std::nullopt;
+      })
+      .Case([&](arith::CmpIOp compare) -> Result {
+        using enum arith::CmpIPredicate;
+        arith::CmpIPredicate kind = compare.getPredicate();
+        if (kind == slt || kind == sge)
+          return truth(isLess(x[0], x[1]), kind == sge);
+        if (kind == sgt || kind == sle)
+          return truth(isLess(x[1], x[0]), kind == sle);
+        if (x[0] == x[1])
+          return kind == eq;
+        if (isLess(x[0], x[1]) == true || isLess(x[1], x[0]) == true)
+          return kind == ne;
+        return std::nullopt;
+      })
+      .Default(std::nullopt);
+}
+
+Size Symbols::symbolFor(Value scalar, ArrayRef<Size> operands) {
+  Operation *op = scalar.getDefiningOp();
+  const void *kind = operands.empty() ? scalar.getAsOpaquePointer()
+                                      : op->getName().getAsOpaquePointer();
+  auto [entry, isNew] = ops.try_emplace(
+      {kind, op->getAttrDictionary().getAsOpaquePointer(), operands.vec()},
+      Size::symbol(symbols.size()));
+  if (!isNew)
+    return entry->second;
+
+  auto hasSign = [&](const Size &size) { return isNonNegative(size); };
+  bool isNonNegative = scalar.getType().isInteger(1);
+  if (isa<arith::MaxSIOp>(op))
+    isNonNegative = llvm::any_of(operands, hasSign);
+  else if (isa<arith::MinSIOp, arith::DivSIOp, arith::DivUIOp, arith::RemSIOp,
+               arith::RemUIOp, arith::SelectOp>(op))
+    isNonNegative = !operands.empty() && llvm::all_of(operands, hasSign);
+  symbols.push_back({Expr(b, scalar).toIndex(), "", isNonNegative});
+  return entry->second;
+}
+
+/// Whether arithmetic on `size` is safe. Exporters write "to the end" as
+/// 2⁶³ − 1.
+static bool isModest(const Size &size) {
+  return llvm::all_of(size.terms(), [](const auto &term) {
+    return llvm::isInt<32>(term.second);
+  });
+}
+
+Size Symbols::sizeOf(Value scalar) {
+  if (std::optional<int64_t> number = Expr(b, scalar).asConstant())
+    return *number;
+  if (auto found = sizes.find(scalar); found != sizes.end())
+    return resolve(found->second);
+
+  // In fewer bits, sizes wrap around.
+  auto holdsSizes = [](Type type) {
+    return type.isIndex() || type.isInteger(64) || type.isInteger(32) ||
+           type.isInteger(1);
+  };
+  Operation *op = scalar.getDefiningOp();
+  Shape operands;
+  if (holdsSizes(scalar.getType()) &&
+      llvm::all_of(op->getOperandTypes(), holdsSizes))
+    for (Value operand : op->getOperands())
+      operands.push_back(sizeOf(operand));
+  std::optional<Size> size;
+  if (!operands.empty() && isa<CastOpInterface>(op))
+    size = operands[0];
+  else if (!operands.empty() && llvm::all_of(operands, isModest))
+    size = simplify(op, operands);
+  if (!size)
+    size = symbolFor(scalar, operands);
+  sizes[scalar] = *size;
+  return resolve(*size);
+}
+
+void Symbols::require(Expr condition, const Twine &message,
+                      ArrayRef<Size> shown) {
+  Size known = sizeOf(condition);
+  if (known == 1)
+    return;
+  std::string text = message.str();
+  if (known == 0) {
+    for (const Size &size : shown)
+      text.replace(text.find("{}"), 2,
+                   withoutPlaceholders(print(resolve(size))));
+    refuse("{}", text);
+  }
+  if (auto node = dyn_cast<NameLoc>(b.getLoc()))
+    text = withoutPlaceholders(node.getName()) + ": " + text;
+  RequireOp::create(b, condition, text,
+                    llvm::map_to_vector(shown, [&](const Size &size) {
+                      return valueOf(size).value();
+                    }));
+}
+
+/// Eliminates one symbol from the equation `zero = 0`, if it is linear in one.
+void Symbols::solve(const Size &zero) {
+  // A computed size goes before an input's, and `total = past + tokens` is
+  // better than `past = total − tokens`.
+  std::optional<std::pair<std::tuple<bool, bool, unsigned>, Size>> best;
+  for (const auto &[monomial, coefficient] : zero.terms()) {
+    if (monomial.size() != 1)
+      continue;
+    unsigned number = monomial[0];
+    Size rest = Size::symbol(number) * coefficient - zero;
+    std::optional<Size> solution = rest.dividedBy(coefficient);
+    if (!solution || llvm::any_of(rest.terms(), [&](const auto &term) {
+          return llvm::is_contained(term.first, number);
+        }))
+      continue;
+    std::tuple rank(symbols[number].name.empty(), isNonNegative(*solution),
+                    number);
+    if (!best || best->first < rank)
+      best = {rank, *solution};
+  }
+  if (best)
+    symbols[std::get<unsigned>(best->first)].solution = best->second;
+}
+
+Size Symbols::requireEqual(const Size &lhs, const Size &rhs,
+                           const Twine &what) {
+  Size left = resolve(lhs), right = resolve(rhs);
+  if (left == right)
+    return left;
+  auto describe = [&](const Size &size) {
+    return size.asConstant() ? "{}"
+                             : withoutPlaceholders(print(size)) + " = {}";
+  };
+  Expr first = valueOf(left);
+  Expr condition = equal(first, valueOf(right));
+  bool isKnown = sizeOf(condition) == 0;
+  require(
+      condition,
+      what + " must be equal, but are " +
+          (isKnown ? "{} and {}" : describe(left) + " and " + describe(right)),
+      {left, right});
+  solve(left - right);
+  return resolve(right.asConstant() ? right : left);
+}
+
+void Symbols::unifyUses() {
+  Operation *end = &*b.getInsertionPoint();
+  SmallVector<std::pair<Value, Value>> replacements;
+  for (const auto &[size, value] : std::map(values))
+    if (resolve(size) != size)
+      replacements.emplace_back(value, valueOf(size));
+  for (auto [from, to] : replacements)
+    from.replaceUsesWithIf(to, [&](OpOperand &use) {
+      Operation *user = use.getOwner();
+      return user->getBlock() != end->getBlock() || end->isBeforeInBlock(user);
+    });
+}
+
+} // namespace attn::import
