@@ -29,6 +29,7 @@ config.substitutions += [
     ("%pytest", f"{config.python} -B -m pytest -q -p no:cacheprovider"),
     ("%root", str(source)),
     ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
+    ("%layers", f"{config.python} {source}/test/Integration/Inputs/layer_checks.py"),
     ("%simulate", f"env LD_LIBRARY_PATH={build}/simulator"),
 ]
 

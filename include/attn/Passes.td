@@ -77,8 +77,20 @@ def DetachPass : Pass<"attn-detach", "::mlir::ModuleOp"> {
 // The CPU back end (internal)
 //===----------------------------------------------------------------------===//
 
+def PackWeightsPass : Pass<"attn-pack-weights", "::mlir::ModuleOp"> {
+  let summary = "internal: lays constant weights out as CPU kernels read them";
+}
+
+def PlanWorkspacePass : Pass<"attn-plan-workspace", "::mlir::ModuleOp"> {
+  let summary = "internal: makes a function's temporaries parts of one buffer";
+  let description = [{
+    Temporaries whose lifetimes do not overlap share their memory.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
 def LowerCpuPass : Pass<"attn-lower-cpu", "::mlir::ModuleOp"> {
-  let summary = "internal: lowers attn.partial to loops over vector registers";
+  let summary = "internal: lowers attn.partial and attn.product to vector loops";
 }
 
 //===----------------------------------------------------------------------===//

@@ -6,6 +6,7 @@
 #include "lib/Conversion/LowerRetentionGraph.h"
 #include "lib/Transforms/ExpandLayers.h"
 #include "lib/Transforms/MapTensors.h"
+#include "lib/Transforms/MatchAttention.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -64,13 +65,6 @@ static Expr readGrouped(Builder &b, const Indexed &rhs, Expr groupSize) {
     indices.push_back(size == 1 ? indexConstant(b, 0) : loopIndex(b, loop));
   indices.end()[-3] = indices.end()[-3] / groupSize;
   return {b, extract(b, rhs.operand, indices)};
-}
-
-static bool isWeights(Value tensor) {
-  while (
-      isa_and_present<arith::ExtFOp, arith::TruncFOp>(tensor.getDefiningOp()))
-    tensor = tensor.getDefiningOp()->getOperand(0);
-  return tensor.getDefiningOp<SoftmaxOp>();
 }
 
 static Value lower(Builder &b, MatmulOp op) {

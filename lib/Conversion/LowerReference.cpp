@@ -129,6 +129,38 @@ static void expand(AttentionOp op) {
   op.erase();
 }
 
+static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
+  Exprs batch = sizesOf(b, op.getOutputs()[output]);
+  batch.pop_back_n(2);
+  Value input = repeat(b, op.getInput(), batch);
+  Value sums = MatmulOp::create(
+      b, dynamicTensor(op.getRank(), b.getF32Type()), input,
+      repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
+  if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
+    sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
+      SmallVector<Value> arguments = {x[0]};
+      for (int64_t loop : loopsOf(sums))
+        arguments.push_back(loopIndex(b, loop));
+      llvm::append_range(arguments, op.getCaptures());
+      return inlineRegion(b, epilogue, arguments);
+    });
+  if (int64_t headWidth = op.getHeadWidth(output))
+    return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
+                            headWidth);
+  return sums;
+}
+
+static void expand(ProductOp op) {
+  Builder b(op.getLoc(), op);
+  for (OpResult result : op->getResults()) {
+    Value exact = expandOutput(b, op, result.getResultNumber());
+    result.replaceAllUsesWith(tensor::CastOp::create(
+        b, result.getType(),
+        convertFloats(b, exact, getElementTypeOrSelf(result))));
+  }
+  op.erase();
+}
+
 namespace {
 
 struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
@@ -136,6 +168,15 @@ struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
     WalkResult result = getOperation().walk([](AttentionOp op) -> WalkResult {
       if (!op.hasPureTensorSemantics())
         return op.emitOpError("has a reference only on tensors");
+      expand(op);
+      return success();
+    });
+    if (result.wasInterrupted())
+      return signalPassFailure();
+    result = getOperation().walk([](ProductOp op) -> WalkResult {
+      if (!op.hasPureTensorSemantics() || op.getPacked())
+        return op.emitOpError(
+            "has a reference only on tensors that are not packed");
       expand(op);
       return success();
     });

@@ -1,5 +1,6 @@
 #include "lib/Driver/Embedded.h"
 
+// The assembler reads these files, so CMake lists them as dependencies.
 #define ATTN_EMBED(name, path)                                                 \
   asm(".pushsection .rodata\n"                                                 \
       ".balign 16\n" #name "Begin:\n"                                          \

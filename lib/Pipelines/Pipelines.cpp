@@ -40,6 +40,8 @@ static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
 }
 
 static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
+  if (!isGpu(options))
+    pm.addPass(createPackWeightsPass());
   pm.addPass(createBufferizePass());
   addCleanup(pm);
   if (isGpu(options))
@@ -56,6 +58,7 @@ static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
       {.perElement = isGpu(options),
        .vectorize = !isGpu(options) && !options.reference}));
   pm.addPass(createFreeBuffersPass());
+  pm.addPass(createPlanWorkspacePass());
   if (isGpu(options))
     pm.addPass(createLowerNVGPUPass());
   pm.addPass(createCSEPass());

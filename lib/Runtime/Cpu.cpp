@@ -68,6 +68,10 @@ static void work(void *closure, int32_t worker) {
 
 static void workInTeam(void *loop) { work(loop, omp_get_thread_num()); }
 
+extern "C" int64_t attn_rt_threads(const Call &call) {
+  return call.context.threads ? call.context.threads : omp_get_max_threads();
+}
+
 /// Runs `task` for each index below `tasks`. Each worker has `scratchBytes`, a
 /// multiple of the alignment, to itself.
 extern "C" [[gnu::noinline]] void attn_rt_parallel_for(Call &call,
@@ -77,7 +81,7 @@ extern "C" [[gnu::noinline]] void attn_rt_parallel_for(Call &call,
   if (call.failed() || tasks <= 0)
     return;
   const attn_context &context = call.context;
-  int32_t threads = context.threads ? context.threads : omp_get_max_threads();
+  auto threads = static_cast<int32_t>(attn_rt_threads(call));
   int32_t workers = tasks < threads ? static_cast<int32_t>(tasks) : threads;
 
   uint64_t allBytes = 0;

@@ -3,6 +3,7 @@ add_attn_library(AttnTransforms
   ExpandLayers.cpp
   Fuse.cpp
   FuseElementwise.cpp
+  FuseProducts.cpp
   MapTensors.cpp
   MatchAttention.cpp
   ScalarRegions.cpp

@@ -5,6 +5,7 @@
 
 #include "attn/Passes.h"
 #include "lib/Transforms/ExpandLayers.h"
+#include "lib/Transforms/FuseProducts.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
 #include "lib/Transforms/ScalarRegions.h"
@@ -228,7 +229,8 @@ void FusePass::runOnOperation() {
   }
   resolveSizes(scope);
   if (requireFusion && failed(checkNothingIsStored()))
-    signalPassFailure();
+    return signalPassFailure();
+  fuseProducts(scope, *target);
 }
 
 } // namespace attn

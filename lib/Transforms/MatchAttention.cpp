@@ -42,6 +42,13 @@ SmallVector<MatmulOp> findProductsBehind(Value scores) {
   return products;
 }
 
+bool isWeights(Value tensor) {
+  while (
+      isa_and_present<arith::ExtFOp, arith::TruncFOp>(tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor.getDefiningOp<SoftmaxOp>();
+}
+
 SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax) {
   SmallVector<MatmulOp> products;
   SmallVector<Value> stack = {softmax};

@@ -40,6 +40,9 @@ struct AttentionMatch {
 /// first operands first.
 llvm::SmallVector<MatmulOp> findProductsBehind(mlir::Value scores);
 
+/// Whether `tensor` is the result of a softmax, perhaps in another type.
+bool isWeights(mlir::Value tensor);
+
 /// The products whose left side is the softmax, perhaps in another type.
 llvm::SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax);
 

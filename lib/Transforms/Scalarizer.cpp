@@ -72,8 +72,8 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
       unwrap(own) == unwrap(broadcast(dots, coordinates)))
     return Expr(b, block->getArgument(0)).to(getElementTypeOrSelf(dots));
   Operation *op = tensor.getDefiningOp();
-  return known[key] =
-             op && isPointwise(op) ? compute(op, own) : read(tensor, own);
+  bool isInlined = op && isPointwise(op) && (!inlines || inlines(op));
+  return known[key] = isInlined ? compute(op, own) : read(tensor, own);
 }
 
 Expr Scalarizer::compute(Operation *op, Point point) {

@@ -28,6 +28,9 @@ public:
   /// Ends the region with the element of `scores` at its coordinates.
   void yield(mlir::Value scores);
 
+  /// If set, a pointwise op that this refuses is captured too.
+  std::function<bool(mlir::Operation *)> inlines;
+
   llvm::ArrayRef<mlir::Value> getCaptures() const {
     return captures.getArrayRef();
   }

@@ -89,7 +89,7 @@ func.func @half(%q: !h, %kt: !h, %v: !h) -> !h {
 
 // Returned weights are computed beside the fused op.
 // CHECK-LABEL: @weights
-// CHECK: attn.matmul
+// CHECK: attn.product
 // CHECK: %[[P:.*]] = attn.softmax
 // CHECK: %[[FUSED:.*]]:2 = attn.attention
 // CHECK: return %[[FUSED]]#0, %[[FUSED]]#1, %[[P]]

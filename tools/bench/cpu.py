@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,13 +21,14 @@ from pathlib import Path
 import torch
 
 from bench.cases import CPU_PEERS, Case, cpu_cases, names_among, regex
+from bench.layers import layer_cases, measure_layers
 from bench.tables import markdown
+from bench.timing import take_turn
 from bench.workload import Contender, Workload
 from harness import abi
 from harness.graphs import CompileError
 
 OURS, LIMIT = "attnc", "limit"
-TURN_SECONDS = 0.03
 RELATED = [("paged", "decode"), ("window-10x", "window"), ("padded-window-10x", "padded-window")]
 
 
@@ -43,33 +43,14 @@ class Result:
     ort_spelling: str
 
 
-def settle() -> None:
-    """Waits until the last contender's idle threads have stopped spinning."""
-    for _ in range(500):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return
-
-
-def take_turn(contender: Contender) -> float:
-    """The least time of a call. Short calls repeat, so that their threads are awake."""
-    settle()
-    least, deadline = math.inf, time.perf_counter() + TURN_SECONDS
-    while (begin := time.perf_counter()) < deadline:
-        contender()
-        least = min(least, time.perf_counter() - begin)
-    return least
-
-
 class Bench:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._options, self._folder = options, folder
         source, library = Path(__file__).with_name("limits.c"), folder / "limits.so"
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run(["gcc", *flags, source, "-o", library], check=True)
-        self._limits = ctypes.CDLL(str(library))
-        self._limits.multiply.restype = ctypes.c_double
+        self.limits = ctypes.CDLL(str(library))
+        self.limits.multiply.restype = ctypes.c_double
 
     def _ours(self, work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:
         for index, schedule in enumerate(["", *self._options.schedule]):
@@ -101,10 +82,10 @@ class Bench:
             size = ctypes.c_size_t(data.nbytes)
 
             def scan() -> None:
-                self._limits.scan(threads, ctypes.c_void_p(data.data_ptr()), size)
+                self.limits.scan(threads, ctypes.c_void_p(data.data_ptr()), size)
 
             return scan, data.nbytes, data.nbytes
-        multiply = partial(self._limits.multiply, threads, work.case.dtype == "bf16")
+        multiply = partial(self.limits.multiply, threads, work.case.dtype == "bf16")
         return multiply, multiply(), work.flops
 
     def measure(self, work: Workload, threads: int) -> Result:
@@ -200,7 +181,8 @@ def main() -> None:
     cases = [
         c for dtype in options.dtypes for c in cpu_cases(dtype) if options.filter.search(c.name)
     ]
-    if not cases or options.rounds < 1:
+    layers = [c for t in options.dtypes for c in layer_cases(t) if options.filter.search(c.name)]
+    if not (cases or layers) or options.rounds < 1:
         raise SystemExit("error: the options leave nothing to do")
     warnings.simplefilter("ignore")
     results = []
@@ -213,10 +195,13 @@ def main() -> None:
                 results += [bench.measure(work, threads) for threads in options.threads]
             except CompileError as error:
                 raise SystemExit(str(error)) from error
+        layer_table = measure_layers(layers, options, Path(folder), bench.limits.multiply)
     print(describe_machine())
-    for dtype in options.dtypes:
+    for dtype in options.dtypes if cases else []:
         for threads in options.threads:
             show(results, dtype, threads)
+    if layers:
+        print(f"\n### Whole layers: milliseconds\n\n{layer_table}")
 
 
 if __name__ == "__main__":

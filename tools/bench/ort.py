@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from bench.workload import Contender, Workload
 from harness.catalog import SOFTCAP
@@ -103,12 +103,17 @@ def _declare(tensors: dict[str, Any]) -> list[Any]:
     ]
 
 
-def _contender(spelling: Spelling, work: Workload, threads: int) -> Contender:
-    inputs = spelling.inputs
-    out = torch.empty_like(inputs["q"])
-    outputs = {"out": out}
-    outputs |= {name: inputs[name.removeprefix("new_")] for name in spelling.nodes[-1].output[1:]}
-    graph = helper.make_graph(spelling.nodes, "attention", _declare(inputs), _declare(outputs))
+def bind(
+    nodes: Sequence[Any],
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    result: Any,
+    threads: int,
+    weights: dict[str, Any] | None = None,
+) -> Contender:
+    """A call that runs the nodes on these tensors, and returns `result`."""
+    constants = [numpy_helper.from_array(x.numpy(), name) for name, x in (weights or {}).items()]
+    graph = helper.make_graph(nodes, "attention", _declare(inputs), _declare(outputs), constants)
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid(MICROSOFT, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
@@ -117,20 +122,28 @@ def _contender(spelling: Spelling, work: Workload, threads: int) -> Contender:
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     binding = session.io_binding()
-    for bind, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
+    for attach, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
         for name, tensor in tensors.items():
-            bind(name, "cpu", 0, tensor.numpy().dtype.type, tensor.shape, tensor.data_ptr())
-    if out.ndim == 3:
-        view = out.unflatten(2, (work.case.shape.heads, -1)).transpose(1, 2)
-    else:
-        view = out.view(work.q.shape)
-    borrowed = (inputs, view)  # the binding holds only addresses
+            attach(name, "cpu", 0, tensor.numpy().dtype.type, tensor.shape, tensor.data_ptr())
+    borrowed = (inputs, result)  # the binding holds only addresses
 
     def call() -> Any:
         session.run_with_iobinding(binding)
         return borrowed[1]
 
     return call
+
+
+def _contender(spelling: Spelling, work: Workload, threads: int) -> Contender:
+    inputs = spelling.inputs
+    out = torch.empty_like(inputs["q"])
+    outputs = {"out": out}
+    outputs |= {name: inputs[name.removeprefix("new_")] for name in spelling.nodes[-1].output[1:]}
+    if out.ndim == 3:
+        view = out.unflatten(2, (work.case.shape.heads, -1)).transpose(1, 2)
+    else:
+        view = out.view(work.q.shape)
+    return bind(spelling.nodes, inputs, outputs, view, threads)
 
 
 def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:

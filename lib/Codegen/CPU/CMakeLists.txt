@@ -5,6 +5,11 @@ add_attn_library(AttnCodegenCPU
   LowerCpu.cpp
   Matrices.cpp
   Packing.cpp
+  Product/Epilogue.cpp
+  Product/Factors.cpp
+  Product/PackWeights.cpp
+  Product/Plan.cpp
+  Product/Product.cpp
   RegisterTile.cpp
   Schedules.cpp
   Tables.cpp

@@ -1,7 +1,10 @@
 #include "attn/Passes.h"
 #include "lib/Codegen/CPU/Functions.h"
+#include "lib/Codegen/CPU/Product/Product.h"
 #include "lib/Codegen/CPU/Task.h"
+#include "lib/Codegen/Common/Buffers.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -47,11 +50,24 @@ LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
   return success();
 }
 
+void lower(ProductOp op, const cpu::Simd &simd, const Scope &scope) {
+  // Someone else's module has no runtime of ours to ask.
+  constexpr int64_t likelyThreads = 8;
+  op = cast<ProductOp>(moveToBuffers(op));
+  Builder b(op.getLoc(), op);
+  cpu::emitProduct(op, simd,
+                   scope.isStandalone()
+                       ? Expr(b, ThreadsOp::create(b, b.getIndexType()))
+                       : indexConstant(b, likelyThreads));
+  op.erase();
+}
+
 struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
   void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<arith::ArithDialect, LLVM::LLVMDialect, math::MathDialect,
-                    memref::MemRefDialect, scf::SCFDialect,
-                    vector::VectorDialect, x86vector::X86VectorDialect>();
+    registry.insert<arith::ArithDialect, bufferization::BufferizationDialect,
+                    LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
+                    scf::SCFDialect, vector::VectorDialect,
+                    x86vector::X86VectorDialect>();
   }
 
   void runOnOperation() override {
@@ -60,6 +76,7 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
       return signalPassFailure();
     cpu::Simd simd = cpu::Simd::of(*target);
     Scope scope(getOperation());
+    getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
     WalkResult result = getOperation().walk(
         [&](PartialOp op) -> WalkResult { return lower(op, simd); });
     if (result.wasInterrupted() || failed(cpu::expandFunctions(scope, simd)))

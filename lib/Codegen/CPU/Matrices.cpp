@@ -43,8 +43,17 @@ Expr Matrix::isRegular() const {
   return contiguous & equal(width % simd.lanes, 0);
 }
 
+Matrix Matrix::assumeRegular() const {
+  Matrix regular = *this;
+  regular.stride = stride.like(1);
+  regular.contiguous = contiguous.like(1);
+  regular.hasWholeVectors = true;
+  return regular;
+}
+
 Expr Matrix::isWhole(Expr column, int64_t count) const {
-  if ((width % count).asConstant() == 0)
+  if ((hasWholeVectors && count == simd.lanes) ||
+      (width % count).asConstant() == 0)
     return contiguous;
   return contiguous & (column + count <= width);
 }

@@ -35,6 +35,8 @@ public:
 
   /// Whether every row is a whole number of contiguous vectors.
   Expr isRegular() const;
+  /// For code that runs only where that is so.
+  Matrix assumeRegular() const;
 
   mlir::Type elementType;
   Expr width;
@@ -47,6 +49,7 @@ private:
   Expr loadEach(Expr row, Expr column, int64_t count) const;
 
   Expr stride, contiguous;
+  bool hasWholeVectors = false;
   Simd simd;
 };
 

@@ -17,9 +17,12 @@ constexpr int64_t prefetchDistance = 64;
 bool isVector(Expr value) { return isa<VectorType>(value.type()); }
 
 Value keyArgument(ReadOp read) {
-  auto partial = read->getParentOfType<PartialOp>();
+  auto product = dyn_cast<ProductOp>(read->getParentOp());
+  ValueRange captures = product
+                            ? product.getCaptures()
+                            : read->getParentOfType<PartialOp>().getCaptures();
   Block::BlockArgListType arguments = read->getBlock()->getArguments();
-  return arguments.drop_back(partial.getCaptures().size()).back();
+  return arguments.drop_back(captures.size()).back();
 }
 
 bool isScore(BlockArgument argument) {

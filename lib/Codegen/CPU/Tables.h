@@ -7,7 +7,7 @@
 
 namespace attn::cpu {
 
-/// A TableReader for lanes that are consecutive keys of one row.
+/// A TableReader for lanes that are consecutive keys, or columns, of one row.
 struct KeyLanesReader {
   Expr operator()(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices) const;
 

@@ -1,4 +1,5 @@
 add_attn_library(AttnCodegenCommon
+  Buffers.cpp
   Expr.cpp
   MachineCode.cpp
   Normalizer.cpp

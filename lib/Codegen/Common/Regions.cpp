@@ -48,9 +48,9 @@ Exprs inlineRegion(Builder &b, Region &region, ValueRange arguments,
   return operandsOf(*region.front().getTerminator());
 }
 
-Expr inlineScalarRegion(PartialOp op, Region &region,
-                        SmallVector<Value> leading, ArrayRef<Expr> row,
-                        Expr key, TableReader reader) {
+template <typename Op>
+Expr inlineScalarRegion(Op op, Region &region, SmallVector<Value> leading,
+                        ArrayRef<Expr> row, Expr key, TableReader reader) {
   llvm::append_range(leading, row);
   leading.push_back(key);
   llvm::append_range(leading, op.getCaptures());
@@ -96,6 +96,14 @@ Expr inlineScore(PartialOp op, Expr score, ArrayRef<Expr> row, Expr key,
   if (op.getScore().empty())
     return score;
   return inlineScalarRegion(op, op.getScore(), {score}, row, key, reader);
+}
+
+Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum, ArrayRef<Expr> row,
+                    Expr column, TableReader reader) {
+  Region &region = op.getEpilogues()[output];
+  if (region.empty())
+    return sum;
+  return inlineScalarRegion(op, region, {sum}, row, column, reader);
 }
 
 Expr inlineMask(PartialOp op, ArrayRef<Expr> row, Expr key,

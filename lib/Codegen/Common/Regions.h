@@ -41,6 +41,11 @@ Expr inlineScore(PartialOp op, Expr score, llvm::ArrayRef<Expr> row, Expr key,
 Expr inlineMask(PartialOp op, llvm::ArrayRef<Expr> row, Expr key,
                 TableReader reader = readTable);
 
+/// What a product stores, given the sum at `row` and `column`, before rotation.
+Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum,
+                    llvm::ArrayRef<Expr> row, Expr column,
+                    TableReader reader = readTable);
+
 } // namespace attn
 
 #endif // ATTN_CODEGEN_COMMON_REGIONS_H

@@ -1,6 +1,7 @@
 #include "lib/Codegen/Host/BufferizableAttention.h"
 
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Buffers.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
 
 using namespace mlir;
@@ -11,15 +12,15 @@ namespace {
 
 // An external model overrides by hiding.
 // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
-struct AttentionModel
-    : DstBufferizableOpInterfaceExternalModel<AttentionModel, AttentionOp> {
+template <typename Op>
+struct FusedOpModel
+    : DstBufferizableOpInterfaceExternalModel<FusedOpModel<Op>, Op> {
   /// Every element of a destination is overwritten.
   bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
                               const AnalysisState &) const {
-    return !cast<AttentionOp>(op).isDpsInit(&operand);
+    return !cast<Op>(op).isDpsInit(&operand);
   }
 
-  /// The regions see captures as tables, so they move over unchanged.
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
                           const BufferizationOptions &options,
                           BufferizationState &state) const {
@@ -32,12 +33,8 @@ struct AttentionModel
         return failure();
       operand = *buffer;
     }
-    auto bufferized = AttentionOp::create(rewriter, op->getLoc(), TypeRange(),
-                                          operands, op->getAttrs());
-    for (auto [from, to] :
-         llvm::zip_equal(op->getRegions(), bufferized->getRegions()))
-      rewriter.inlineRegionBefore(from, to, to.end());
-    replaceOpWithBufferizedValues(rewriter, op, bufferized.getOutputs());
+    replaceOpWithBufferizedValues(
+        rewriter, op, rebuildOnBuffers(rewriter, op, operands).getDpsInits());
     return success();
   }
 };
@@ -47,6 +44,7 @@ struct AttentionModel
 
 void attn::registerBufferizableAttention(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
-    AttentionOp::attachInterface<AttentionModel>(*context);
+    AttentionOp::attachInterface<FusedOpModel<AttentionOp>>(*context);
+    ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
   });
 }

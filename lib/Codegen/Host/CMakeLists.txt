@@ -10,6 +10,7 @@ add_attn_library(AttnCodegenHost
   LowerHost.cpp
   OutlineTasks.cpp
   RowGroups.cpp
+  PlanWorkspace.cpp
   RuntimeCalls.cpp
   SelectEntries.cpp
   WrapABI.cpp

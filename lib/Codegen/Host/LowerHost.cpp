@@ -50,6 +50,13 @@ static void lowerRequire(RequireOp op) {
   op.erase();
 }
 
+static void lowerThreads(ThreadsOp op) {
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  Value threads = callRuntime(b, "attn_rt_threads", b.getI64Type(), {});
+  op.replaceAllUsesWith(fromLLVMValue(b, threads, op.getType()));
+  op.erase();
+}
+
 /// Lowers `alloc` and its deallocations, given the prefix of the runtime's pair
 /// of functions.
 static void lowerAlloc(memref::AllocOp alloc, const std::string &prefix) {
@@ -79,6 +86,7 @@ struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
     SmallVector<memref::AllocOp> allocs;
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       function.walk(lowerRequire);
+      function.walk(lowerThreads);
       function.walk([&](memref::AllocOp alloc) { allocs.push_back(alloc); });
     }
     for (memref::AllocOp alloc : allocs)

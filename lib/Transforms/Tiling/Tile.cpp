@@ -1,6 +1,7 @@
 // Chooses the schedules of each attention and hands it to the tiler.
 
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Buffers.h"
 #include "lib/Codegen/Common/Schedule.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/Tiling/Tiler.h"
@@ -18,36 +19,6 @@ namespace attn {
 #include "attn/Passes.h.inc"
 
 using namespace mlir;
-
-/// Moves an attention on tensors to buffers of its own. The pipeline has
-/// bufferized by now; this lets attn-tile follow attn-fuse directly.
-static AttentionOp moveToBuffers(AttentionOp op) {
-  if (op.getNumResults() == 0)
-    return op;
-  Builder b(op.getLoc(), op);
-  SmallVector<Value> operands(op->getOperands());
-  for (auto [use, operand] : llvm::zip(op->getOpOperands(), operands)) {
-    auto tensor = dyn_cast<RankedTensorType>(operand.getType());
-    if (!tensor)
-      continue;
-    auto type = MemRefType::get(tensor.getShape(), tensor.getElementType());
-    if (op.isDpsInit(&use))
-      operand = memref::AllocOp::create(
-          b, tensor::getMixedSizes(b, b.getLoc(), operand),
-          type.getElementType());
-    else
-      operand = bufferization::ToBufferOp::create(b, type, operand,
-                                                  /*read_only=*/true);
-  }
-  auto moved = AttentionOp::create(b, TypeRange(), operands, op->getAttrs());
-  moved.getScore().takeBody(op.getScore());
-  moved.getMask().takeBody(op.getMask());
-  for (auto [result, buffer] : llvm::zip(op.getResults(), moved.getOutputs()))
-    result.replaceAllUsesWith(bufferization::ToTensorOp::create(
-        b, result.getType(), buffer, /*restrict=*/true, /*writable=*/true));
-  op.erase();
-  return moved;
-}
 
 static Problem describe(AttentionOp op, bool decode) {
   auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
@@ -115,7 +86,7 @@ struct TilePass : impl::TilePassBase<TilePass> {
     options.decode = chooseSchedule(op, target, schedule, /*decode=*/true);
     if (!options.decode)
       return failure();
-    tileAttention(moveToBuffers(op), options);
+    tileAttention(cast<AttentionOp>(moveToBuffers(op)), options);
     return success();
   }
 
