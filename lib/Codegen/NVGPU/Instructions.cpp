@@ -77,6 +77,12 @@ Expr sharedPointer(Expr byteOffset) {
   return advance({b, base}, byteOffset);
 }
 
+Expr sharedAddress(Expr byteOffset) {
+  Builder &b = byteOffset.builder();
+  return {b, LLVM::PtrToIntOp::create(b, b.getI32Type(),
+                                      sharedPointer(byteOffset).value())};
+}
+
 Expr globalPointer(const Strided &memory, Expr elementOffset) {
   Builder &b = elementOffset.builder();
   Expr address(b,

@@ -29,6 +29,8 @@ void syncBlock(Builder &b);
 // Memory
 
 Expr sharedPointer(Expr byteOffset);
+/// That pointer as an i32.
+Expr sharedAddress(Expr byteOffset);
 Expr globalPointer(const Strided &memory, Expr elementOffset);
 Expr advance(Expr pointer, Term bytes);
 Expr load(Expr pointer, mlir::Type type);

@@ -193,11 +193,12 @@ void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
     // Tasks come longest first. Dealing them out there and back again gives
     // each block nearly the same work, with no counter to reset between calls.
     Expr count = tasks.toI32(), stride = blocks.toI32(), seat = block().toI32();
-    forLoop(b, 0, count, stride, {variables, seat}, [&](Expr first) {
-      Expr task = first + seat;
+    Expr rounds = ceilDiv(tasks, blocks).toI32();
+    forLoop(b, 0, rounds, 1, variables, [&](Expr round) {
+      Expr task =
+          round * stride + select(equal(round & 1, 0), seat, stride - 1 - seat);
       ifThen(task < count, variables,
              [&] { body.emit(task, variables, lower); });
-      seat = stride - 1 - seat;
     });
   });
 }

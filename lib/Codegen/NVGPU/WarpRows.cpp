@@ -46,6 +46,41 @@ WarpRows::WarpRows(PartialOp op, const Operands &operands, Expr first,
   }
 }
 
+/// Unrolled, a mask's loads would all start at once, in registers that are not
+/// to spare. So a loop gathers its answers, 32 to a register.
+void WarpRows::maskThroughBits(Fragment &scores, Expr firstKey) {
+  constexpr int wordBits = 32, atOnce = 4;
+  FragmentLayout layout = scores.layout;
+  SmallVector<Exprs> rows = coordinates;
+  for (Exprs &row : rows)
+    row.back() = unhoistable(row.back());
+  for (int first = 0; first < layout.columns; first += wordBits) {
+    int count = std::min(wordBits, layout.columns - first);
+    Exprs words(layout.rows, lane.like(0));
+    forLoop(lane.builder(), lane.like(0), count, atOnce, words, [&](Expr bit) {
+      Expr start =
+          firstKey +
+          (bit + first) * (FragmentLayout::columnOffset(atOnce) / atOnce);
+      for (auto [word, row] : llvm::zip(words, rows)) {
+        Expr answers = lane.like(0);
+        for (int i = 0; i < atOnce; ++i)
+          answers = answers |
+                    inlineMask(op, row, start + FragmentLayout::columnOffset(i))
+                            .toI32()
+                        << i;
+        word = word | answers << bit;
+      }
+    });
+    for (int row = 0; row < layout.rows; ++row)
+      for (int bit = 0; bit < count; ++bit) {
+        Expr &score = scores.at(row, first + bit);
+        score =
+            select(notEqual(words[row] & static_cast<int32_t>(1U << bit), 0),
+                   score, -INFINITY);
+      }
+  }
+}
+
 Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
   Expr firstKey = keys.begin + FragmentLayout::originOf(lane).column;
   auto keyOf = [&](int column) {
@@ -57,6 +92,8 @@ Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
       return inlineScore(op, product, coordinates[row], keyOf(column));
     });
   ifThen(!keys.unmasked, products, [&] {
+    if (!op.getMask().getOps<ReadOp>().empty())
+      return maskThroughBits(products, firstKey);
     products.map([&](Expr score, int row, int column) {
       Expr visible = inlineMask(op, coordinates[row], keyOf(column));
       return select(visible, score, -INFINITY);

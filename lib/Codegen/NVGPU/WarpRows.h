@@ -33,6 +33,7 @@ public:
   Fragment output;
 
 private:
+  void maskThroughBits(Fragment &scores, Expr firstKey);
   void storeRow(int row);
   void storeStatistics(int row);
 

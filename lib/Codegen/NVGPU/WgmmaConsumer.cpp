@@ -15,12 +15,8 @@ namespace {
 /// Names a tile in shared memory to wgmma.
 class Descriptor {
 public:
-  Descriptor(Expr offset, SwizzledLayout layout) {
-    Builder &b = offset.builder();
-    Expr address(b, LLVM::PtrToIntOp::create(b, b.getI32Type(),
-                                             sharedPointer(offset).value()));
-    low = (address >> 4) + (layout.panelSize() >> 4 << 16);
-  }
+  Descriptor(Expr offset, SwizzledLayout layout)
+      : low((sharedAddress(offset) >> 4) + (layout.panelSize() >> 4 << 16)) {}
 
   /// The descriptor of the part that starts `bytes` into the tile.
   Value at(int bytes) const {
@@ -87,7 +83,7 @@ private:
   void emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps);
   void emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps);
 
-  void receiveQueries();
+  void receiveQueries(PartialOp op);
   void receive(const Ring &ring, Expr step) {
     ring.waitUntilFull(rings.firstKeyTile + step);
   }
@@ -116,7 +112,7 @@ void Consumer::emitTask(PartialOp op) {
   WarpRows rows(op, operands, warp * 16, 16, lane);
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, {rows, rings}, [&] {
-    receiveQueries();
+    receiveQueries(op);
     if (shape.schedule.overlap)
       emitOverlappedLoop(op, rows, steps);
     else
@@ -180,11 +176,11 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
   finishOutput(rows.output, steps - 1);
 }
 
-void Consumer::receiveQueries() {
+void Consumer::receiveQueries(PartialOp op) {
   rings.queries.waitUntilFull(rings.queryTile);
 
   // In registers, Q costs no shared-memory bandwidth and frees its stage early.
-  constexpr int otherRegisters = 40;
+  int otherRegisters = op.getCaptures().empty() ? 40 : 56;
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
   heldQueries.clear();
@@ -201,7 +197,10 @@ void Consumer::releaseQueries() { release(rings.queries, rings.queryTile); }
 
 Fragment Consumer::startScores(Expr step) {
   Expr tile = rings.firstKeyTile + step;
-  Descriptor queries(warp / 4 * (64 * SwizzledLayout::panelBytes),
+  // A wide Q has more descriptors than the uniform registers can keep, so
+  // they are made anew for each tile.
+  Expr group = (shape.keySteps() > 8 ? uniform(warp) : warp) / 4;
+  Descriptor queries(group * (64 * SwizzledLayout::panelBytes),
                      shape.queries());
   Descriptor keys(rings.keys.offsetOf(tile), shape.keys());
   auto startOf = [](SwizzledLayout layout, int k) {

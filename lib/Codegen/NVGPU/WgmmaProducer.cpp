@@ -31,9 +31,11 @@ struct Source {
       for (int panel = 0; panel < layout.panels(); ++panel) {
         SmallVector<Value> at{offset.like(panel * panelColumns), firstRow};
         llvm::append_range(at, llvm::reverse(batch));
-        Value target = LLVM::AddrSpaceCastOp::create(
+        // A block's own addresses are also its cluster's. A cast would get
+        // there by way of a generic pointer.
+        Value target = LLVM::IntToPtrOp::create(
             b, clusterPointer,
-            sharedPointer(offset + panel * layout.panelSize()).value());
+            sharedAddress(offset + panel * layout.panelSize()).value());
         NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
             b, target, map, at, done.pointer, /*im2colOffsets=*/{},
             /*multicastMask=*/{}, /*l2CacheHint=*/{}, NVVM::TMALoadMode::TILE,
@@ -109,13 +111,13 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
   received.wait(ownParity);
   ownParity = ownParity ^ 1;
 
-  Expr first = (keys.end - keys.begin) * SwizzledLayout::panelBytes +
-               threadIndex(b) * chunkBytes;
-  int panelSize = values.layout.panelSize();
-  forLoop(b, first, panelSize, warpSize * chunkBytes, {}, [&](Expr byte) {
+  // All lanes take the same branches, so ptxas keeps the producer's values in
+  // uniform registers.
+  forLoop(b, keys.end - keys.begin, values.layout.rows, 1, {}, [&](Expr row) {
+    Expr word = offset + row * SwizzledLayout::panelBytes + threadIndex(b) * 4;
     for (int panel = 0; panel < values.layout.panels(); ++panel)
-      store(sharedPointer(offset + byte + panel * panelSize),
-            Exprs(4, byte.like(0)));
+      store(sharedPointer(word + panel * values.layout.panelSize()),
+            row.like(0));
   });
   NVVM::FenceProxyOp::create(
       b, NVVM::ProxyKind::async_shared,
