@@ -5,7 +5,6 @@
 #include "llvm/IR/InstIterator.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Support/TargetSelect.h"
 #include "llvm/Transforms/IPO/Internalize.h"
 #include "llvm/Transforms/Utils/ModuleUtils.h"
 
@@ -22,11 +21,7 @@ attn::createHostMachine(const attn::Target &target) {
         fmt::format("unsupported triple '{}'; use x86_64-linux-gnu or "
                     "aarch64-linux-gnu",
                     target.triple));
-  InitializeAllTargetInfos();
-  InitializeAllTargets();
-  InitializeAllTargetMCs();
-  InitializeAllAsmPrinters();
-  InitializeAllAsmParsers();
+  initializeTargets();
   std::string problem;
   const llvm::Target *backEnd = TargetRegistry::lookupTarget(triple, problem);
   if (!backEnd)

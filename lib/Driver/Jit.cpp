@@ -1,5 +1,6 @@
 #include "lib/Driver/Jit.h"
 
+#include "lib/Codegen/Common/Target.h"
 #include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
@@ -52,6 +53,8 @@ Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
   if (needsOpenMP &&
       sys::DynamicLibrary::LoadLibraryPermanently("libgomp.so.1", &problem))
     return createStringError("cannot load the OpenMP runtime: " + problem);
+  // An object from the cache comes without a compile, which would do this.
+  initializeTargets();
   Expected<std::unique_ptr<orc::LLJIT>> jit = orc::LLJITBuilder().create();
   if (!jit)
     return jit.takeError();

@@ -28,13 +28,7 @@ constexpr Chip chips[] = {
 std::unique_ptr<llvm::MCSubtargetInfo> subtarget(const llvm::Triple &triple,
                                                  StringRef cpu = "",
                                                  StringRef features = "") {
-  static std::once_flag initialized;
-  std::call_once(initialized, [] {
-    llvm::InitializeAllTargetInfos();
-    llvm::InitializeAllTargets();
-    llvm::InitializeAllTargetMCs();
-    llvm::InitializeAllAsmPrinters();
-  });
+  initializeTargets();
   std::string error;
   return std::unique_ptr<llvm::MCSubtargetInfo>(
       llvm::TargetRegistry::lookupTarget(triple, error)
@@ -79,6 +73,17 @@ struct SetTarget : impl::SetTargetPassBase<SetTarget> {
 };
 
 } // namespace
+
+void initializeTargets() {
+  static std::once_flag initialized;
+  std::call_once(initialized, [] {
+    llvm::InitializeAllTargetInfos();
+    llvm::InitializeAllTargets();
+    llvm::InitializeAllTargetMCs();
+    llvm::InitializeAllAsmPrinters();
+    llvm::InitializeAllAsmParsers();
+  });
+}
 
 llvm::Expected<Target> Target::get(StringRef target, StringRef mcpu,
                                    StringRef mtriple) {

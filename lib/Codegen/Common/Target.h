@@ -8,6 +8,9 @@
 
 namespace attn {
 
+/// Registers LLVM's back ends, once, whichever threads ask.
+void initializeTargets();
+
 /// An NVIDIA chip that we generate code for.
 struct Chip {
   llvm::StringLiteral name;

@@ -1,0 +1,26 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind REQUIRED CONFIG)
+
+nanobind_add_module(AttnPython NB_SUPPRESS_WARNINGS Module.cpp)
+target_link_libraries(AttnPython PRIVATE AttnC fmt::fmt)
+target_compile_definitions(AttnPython PRIVATE ATTN_VERSION="${PROJECT_VERSION}")
+
+# build/python can be imported from as it stands.
+set(package ${PROJECT_BINARY_DIR}/python/attnc)
+set_target_properties(AttnPython PROPERTIES
+  OUTPUT_NAME _core
+  LIBRARY_OUTPUT_DIRECTORY ${package}
+  INSTALL_RPATH $ORIGIN)
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/torch)
+foreach(source ${sources})
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# Only the wheel asks for this component.
+install(TARGETS AttnC AttnPython
+        LIBRARY DESTINATION attnc COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)

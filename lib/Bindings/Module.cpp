@@ -1,0 +1,280 @@
+// attnc._core: the C API, with DLPack arrays for descriptors. What differs from
+// one array library to the next is in Python.
+#include "attn/Compiler.h"
+
+#include <fmt/format.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+
+namespace nb = nanobind;
+using nb::dlpack::dtype_code;
+
+namespace {
+
+/// Messages quote the graph and its path, which need not be UTF-8.
+nb::str decode(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(
+      text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+[[noreturn]] void raise(nb::handle type, std::string_view message) {
+  PyErr_SetObject(type.ptr(), decode(message).ptr());
+  throw nb::python_error();
+}
+
+void check(const attn_status &status) {
+  if (status.code != ATTN_OK)
+    raise(status.code == ATTN_INVALID_ARGUMENT ? PyExc_ValueError
+          : status.code == ATTN_OUT_OF_MEMORY  ? PyExc_MemoryError
+                                               : PyExc_RuntimeError,
+          status.message);
+}
+
+template <typename Function>
+auto withoutGil(Function function) {
+  nb::gil_scoped_release release;
+  return function();
+}
+
+struct Dtype {
+  attn_dtype ours;
+  dtype_code code;
+  uint8_t bits;
+  const char *name;
+};
+
+constexpr Dtype kDtypes[] = {
+    {ATTN_F32, dtype_code::Float, 32, "float32"},
+    {ATTN_F16, dtype_code::Float, 16, "float16"},
+    {ATTN_BF16, dtype_code::Bfloat, 16, "bfloat16"},
+    {ATTN_F64, dtype_code::Float, 64, "float64"},
+    {ATTN_BOOL, dtype_code::Bool, 8, "bool"},
+    {ATTN_I8, dtype_code::Int, 8, "int8"},
+    {ATTN_I16, dtype_code::Int, 16, "int16"},
+    {ATTN_I32, dtype_code::Int, 32, "int32"},
+    {ATTN_I64, dtype_code::Int, 64, "int64"},
+};
+
+const char *nameOf(int32_t dtype) {
+  return std::ranges::find(kDtypes, dtype, &Dtype::ours)->name;
+}
+
+/// NumPy cannot export bfloat16, so it comes as 16-bit integers in this box.
+struct BFloat16Bits {
+  nb::object array;
+};
+
+nb::tuple toTuple(const int64_t *sizes, int32_t rank) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(rank));
+  for (int32_t axis = 0; axis < rank; ++axis)
+    PyTuple_SET_ITEM(tuple.ptr(), axis, PyLong_FromLongLong(sizes[axis]));
+  return tuple;
+}
+
+nb::list toList(std::span<const attn_parameter> parameters) {
+  nb::list list;
+  for (const attn_parameter &p : parameters)
+    list.append(nb::make_tuple(decode(p.name), nameOf(p.dtype),
+                               toTuple(p.sizes, p.rank), p.is_scalar != 0));
+  return list;
+}
+
+class Kernel {
+public:
+  template <typename Compile>
+  Kernel(const std::vector<std::string> &options, bool onGpu, Compile compile)
+      : onGpu(onGpu) {
+    std::vector<const char *> list(options.size() + 1);
+    std::ranges::transform(options, list.begin(), &std::string::c_str);
+    handle.reset(withoutGil([&] { return compile(list.data()); }));
+  }
+
+  const attn_kernel *get() const { return handle.get(); }
+  const attn_signature &signature() const {
+    if (const char *error = attn_kernel_error(get()))
+      raise(PyExc_ValueError, error);
+    return *attn_kernel_signature(get());
+  }
+
+  const bool onGpu;
+
+private:
+  std::unique_ptr<attn_kernel, void (*)(attn_kernel *)> handle{
+      nullptr, attn_kernel_free};
+};
+
+/// One call of a kernel. It holds the inputs while Python allocates outputs.
+class Call {
+public:
+  Call(const Kernel &kernel, const nb::list &arrays)
+      : kernel(kernel), signature(kernel.signature()) {
+    owners.reserve(signature.input_count + signature.output_count);
+    inputs = describeAll<nb::ndarray<nb::ro>>(
+        arrays, {signature.inputs, signature.input_count}, "input");
+  }
+
+  nb::list outputShapes() const {
+    std::vector<attn_tensor> outputs(signature.output_count);
+    check(attn_kernel_shapes(kernel.get(), inputs.data(), inputs.size(),
+                             outputs.data(), outputs.size()));
+    nb::list shapes;
+    for (const attn_tensor &output : outputs)
+      shapes.append(toTuple(output.sizes, output.rank));
+    return shapes;
+  }
+
+  void run(const nb::list &arrays, int32_t threads, uintptr_t stream) {
+    std::vector<attn_tensor> outputs = describeAll<nb::ndarray<>>(
+        arrays, {signature.outputs, signature.output_count}, "output");
+    attn_context context = {.threads = threads,
+                            .stream = reinterpret_cast<void *>(stream)};
+    check(withoutGil([&] {
+      return attn_kernel_run(kernel.get(), &context, inputs.data(),
+                             inputs.size(), outputs.data(), outputs.size());
+    }));
+  }
+
+private:
+  template <typename Array>
+  std::vector<attn_tensor>
+  describeAll(const nb::list &arrays,
+              std::span<const attn_parameter> parameters, const char *role) {
+    if (arrays.size() != parameters.size())
+      raise(PyExc_TypeError,
+            fmt::format("@{} has {} {}s, not {}", signature.name,
+                        parameters.size(), role, arrays.size()));
+    std::vector<attn_tensor> tensors(parameters.size());
+    for (size_t i = 0; i < parameters.size(); ++i)
+      describe<Array>(arrays[i], parameters[i], role, tensors[i]);
+    return tensors;
+  }
+
+  template <typename Array>
+  void describe(nb::handle object, const attn_parameter &parameter,
+                const char *role, attn_tensor &tensor) {
+    auto refuse = [&](nb::handle type, std::string_view why) {
+      raise(type, fmt::format("{} '{}' {}", role, parameter.name, why));
+    };
+    bool isBoxed = nb::isinstance<BFloat16Bits>(object);
+    if (isBoxed)
+      object = nb::inst_ptr<BFloat16Bits>(object)->array;
+    Array array;
+    if (!nb::try_cast(object, array, /*convert=*/false))
+      refuse(PyExc_TypeError,
+             fmt::format("must be {} array that DLPack can describe, not {}",
+                         std::is_same_v<Array, nb::ndarray<>> ? "a writable"
+                                                              : "an",
+                         nb::inst_name(object).c_str()));
+
+    const Dtype *dtype = std::ranges::find_if(kDtypes, [&](const Dtype &d) {
+      return isBoxed ? d.ours == ATTN_BF16
+                     : array.dtype() ==
+                           nb::dlpack::dtype{static_cast<uint8_t>(d.code),
+                                             d.bits, 1};
+    });
+    if (dtype == std::end(kDtypes))
+      refuse(PyExc_ValueError,
+             fmt::format("has an unsupported dtype; expected {}",
+                         nameOf(parameter.dtype)));
+    if (array.ndim() > ATTN_MAX_RANK)
+      refuse(PyExc_ValueError, fmt::format("has rank {}; expected {}",
+                                           array.ndim(), parameter.rank));
+    if (const char *problem = checkDevice(
+            array.device_type(), array.device_id(), parameter.is_scalar))
+      refuse(PyExc_ValueError, problem);
+
+    tensor.data = const_cast<void *>(array.data());
+    tensor.dtype = dtype->ours;
+    tensor.rank = static_cast<int32_t>(array.ndim());
+    std::copy_n(array.shape_ptr(), tensor.rank, tensor.sizes);
+    std::copy_n(array.stride_ptr(), tensor.rank, tensor.strides);
+    owners.emplace_back(array);
+  }
+
+  /// A kernel cannot tell what kind of memory a pointer is to, so we must.
+  const char *checkDevice(int type, int id, bool isScalar) {
+    bool isManaged = type == nb::device::cuda_managed::value;
+    if (isScalar || !kernel.onGpu) {
+      if (type == nb::device::cpu::value ||
+          type == nb::device::cuda_host::value)
+        return nullptr;
+      return isScalar ? "is a scalar, and must be in host memory"
+                      : "is not in host memory, but the kernel is for the CPU";
+    }
+    if (type != nb::device::cuda::value && !isManaged)
+      return "is not on a CUDA device, but the kernel is for a GPU";
+    if (device < 0)
+      device = id;
+    return id == device ? nullptr : "is on another GPU than the first input";
+  }
+
+  const Kernel &kernel;
+  const attn_signature &signature;
+  std::vector<attn_tensor> inputs;
+  std::vector<nb::ndarray<nb::ro>> owners;
+  int device = -1;
+};
+
+using Options = std::vector<std::string>;
+
+void defineKernel(nb::module_ &module) {
+  nb::class_<Kernel>(module, "Kernel")
+      .def("__init__",
+           [](Kernel *self, const nb::bytes &graph, const Options &options,
+              bool onGpu) {
+             std::string_view text(graph.c_str(), graph.size());
+             new (self) Kernel(options, onGpu, [&](const char *const *list) {
+               return attn_kernel_compile(text.data(), text.size(), list);
+             });
+           })
+      .def("__init__",
+           [](Kernel *self, const std::filesystem::path &path,
+              const Options &options, bool onGpu) {
+             new (self) Kernel(options, onGpu, [&](const char *const *list) {
+               return attn_kernel_compile_file(path.c_str(), list);
+             });
+           })
+      .def("error",
+           [](const Kernel &self) {
+             const char *error = attn_kernel_error(self.get());
+             return decode(error ? error : "");
+           })
+      .def("diagnostics",
+           [](const Kernel &self) {
+             return decode(attn_kernel_diagnostics(self.get()));
+           })
+      .def("signature",
+           [](const Kernel &self) {
+             const attn_signature &s = self.signature();
+             return nb::make_tuple(decode(s.name),
+                                   toList({s.inputs, s.input_count}),
+                                   toList({s.outputs, s.output_count}));
+           })
+      .def("ir", [](const Kernel &self, const char *stage) {
+        const char *text = nullptr;
+        check(withoutGil(
+            [&] { return attn_kernel_ir(self.get(), stage, &text); }));
+        return decode(text);
+      });
+}
+
+} // namespace
+
+NB_MODULE(_core, module) {
+  // Kernels may live in caches until the process ends.
+  nb::set_leak_warnings(false);
+  module.attr("version") = ATTN_VERSION;
+  defineKernel(module);
+  nb::class_<BFloat16Bits>(module, "BFloat16Bits").def(nb::init<nb::object>());
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<const Kernel &, const nb::list &>(), nb::keep_alive<1, 2>())
+      .def("output_shapes", &Call::outputShapes)
+      .def("run", &Call::run);
+}

@@ -1,0 +1,111 @@
+"""What differs between array libraries: exporting, allocating, threads and streams."""
+
+import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from attnc._core import BFloat16Bits
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DLPACK_CUDA_DEVICES = (2, 13)
+_DLPACK_DEFAULT_STREAM = 1
+
+NO_GRADIENTS = (
+    "attnc has no backward pass, but an input needs gradients; "
+    "call it under torch.no_grad() or torch.inference_mode()"
+)
+
+
+class Library:
+    """Any library that speaks DLPack."""
+
+    allocates_on_gpu = False
+
+    def export(self, array: Any, stream: int | None) -> object:
+        """What `_core.Call` takes for `array`. `stream` is None on the CPU."""
+        device = getattr(array, "__dlpack_device__", None)
+        if stream is not None and device and device()[0] in _DLPACK_CUDA_DEVICES:
+            # The library makes our stream wait for its own work on the array.
+            return array.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        return np.empty(shape, dtype)
+
+    def threads(self) -> int:
+        """0 is OpenMP's count."""
+        return 0
+
+    @contextmanager
+    def on_device_of(self, array: Any) -> Iterator[int]:
+        """Makes the array's GPU current, and gives the stream to work on."""
+        yield 0
+
+
+class NumPy(Library):
+    def export(self, array: Any, stream: int | None) -> object:
+        return BFloat16Bits(array.view(np.uint16)) if array.dtype == _BFLOAT16 else array
+
+
+class PyTorch(Library):
+    allocates_on_gpu = True
+
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch
+        # Several times as fast as `__dlpack__`, and we run on PyTorch's own stream.
+        self._to_dlpack = torch.utils.dlpack.to_dlpack
+
+    def export(self, array: Any, stream: int | None) -> object:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise NotImplementedError(NO_GRADIENTS)
+        if array.is_neg():
+            raise ValueError("a lazily negated tensor cannot be shared; call resolve_neg() on it")
+        return self._to_dlpack(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+
+    def threads(self) -> int:
+        # One OpenMP runtime serves both, so a team of the same size reuses PyTorch's threads.
+        count: int = self._torch.get_num_threads()
+        return count
+
+    @contextmanager
+    def on_device_of(self, array: Any) -> Iterator[int]:
+        if not array.is_cuda:
+            yield 0  # `_core.Call` refuses it by name.
+            return
+        with self._torch.cuda.device(array.device):
+            yield self._torch.cuda.current_stream().cuda_stream
+
+
+class _Libraries(dict[type, Library]):
+    def __missing__(self, kind: type) -> Library:
+        torch = sys.modules.get("torch")
+        if torch and issubclass(kind, torch.Tensor):
+            return self.setdefault(kind, PyTorch())
+        return self.setdefault(kind, NumPy() if issubclass(kind, np.ndarray) else Library())
+
+
+#: The library of each type of array.
+LIBRARIES = _Libraries()
+
+
+def to_array(value: Any, dtype: str, name: str) -> Any:
+    """A number as an array of rank 0. Anything else is left to be exported as an array."""
+    if not isinstance(value, (int, float, np.generic)):
+        return value
+    if "float" in dtype:
+        return np.array(value, dtype)
+    if dtype == "bool" and isinstance(value, (bool, np.bool_)):
+        return np.array(value)
+    if dtype != "bool" and isinstance(value, (int, np.integer)):
+        return np.array(operator.index(value), dtype)
+    raise TypeError(f"input '{name}' must be {dtype}, not {type(value).__name__}")

@@ -1,0 +1,172 @@
+"""Compiling a graph, and calling the result."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from attnc import _core
+from attnc._arrays import LIBRARIES, to_array
+
+Stage = Literal["graph", "fused", "tiled", "vector", "llvm", "asm", "ptx"]
+
+
+class CompileError(Exception):
+    """The compiler's message, with the place in the graph."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or an output of a kernel."""
+
+    name: str
+    #: NumPy's and PyTorch's name, such as "bfloat16".
+    dtype: str
+    #: None stands for a size that each call chooses.
+    shape: tuple[int | None, ...]
+    #: Whether it is an input that takes a Python number, on every target.
+    is_scalar: bool
+
+
+def _describe(name: str, dtype: str, sizes: tuple[int, ...], is_scalar: bool) -> Parameter:
+    return Parameter(name, dtype, tuple(None if size < 0 else size for size in sizes), is_scalar)
+
+
+class Kernel:
+    """A compiled graph function, made by `attnc.compile`. Threads may share one."""
+
+    def __init__(self, code: _core.Kernel, target: str) -> None:
+        name, inputs, outputs = code.signature()
+        self.name = name
+        self.target = target
+        self.inputs = tuple(_describe(*fields) for fields in inputs)
+        self.outputs = tuple(_describe(*fields) for fields in outputs)
+        #: The compiler's warnings, and its remarks if they were asked for.
+        self.diagnostics = code.diagnostics()
+        self._code = code
+        self._numbers = [(i, p) for i, p in enumerate(self.inputs) if not p.shape]
+        self._first_array = next((i for i, p in enumerate(self.inputs) if not p.is_scalar), None)
+
+    def __repr__(self) -> str:
+        names = ", ".join(parameter.name for parameter in self.inputs)
+        return f"<attnc.Kernel {self.name}({names}) for {self.target}>"
+
+    def ir(self, stage: Stage = "fused") -> str:
+        """The kernel at one stage of the compiler."""
+        return self._code.ir(stage)
+
+    def __call__(
+        self,
+        /,
+        *arguments: Any,
+        out: Any = None,
+        threads: int = 0,
+        stream: int | None = None,
+        **named: Any,
+    ) -> Any:
+        """Runs the graph, and returns its one output or a tuple of them.
+
+        Outputs are PyTorch tensors if the first array is one, and otherwise NumPy arrays.
+
+        Args:
+            out: An array to write to, or one for each output.
+            threads: The most threads to use. The default is PyTorch's count, or OpenMP's.
+            stream: A `CUstream`. The default is PyTorch's current one, or the default stream.
+        """
+        if named or len(arguments) != len(self.inputs):
+            arguments = self._bind(arguments, named)
+        like = None if self._first_array is None else arguments[self._first_array]
+        if self.target == "cpu":
+            return self._run(arguments, like, out, threads, None)
+        with LIBRARIES[type(like)].on_device_of(like) as current:
+            return self._run(arguments, like, out, threads, current if stream is None else stream)
+
+    def _bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        rest = [parameter.name for parameter in self.inputs[len(arguments) :]]
+        if len(arguments) > len(self.inputs) or set(rest) != set(named):
+            given = [f"{len(arguments)} by position", *named]
+            raise TypeError(
+                f"@{self.name} takes {', '.join(p.name for p in self.inputs) or 'no inputs'}; "
+                f"got {', '.join(given)}"
+            )
+        return (*arguments, *(named[name] for name in rest))
+
+    # On the path of every call, so it has plain loops and few calls of its own.
+    def _run(
+        self, arguments: tuple[Any, ...], like: Any, out: Any, threads: int, stream: int | None
+    ) -> Any:
+        arrays = list(arguments)
+        for index, parameter in self._numbers:
+            arrays[index] = to_array(arrays[index], parameter.dtype, parameter.name)
+        for index, array in enumerate(arrays):
+            arrays[index] = LIBRARIES[type(array)].export(array, stream)
+        call = _core.Call(self._code, arrays)
+
+        library = LIBRARIES[type(like)]
+        if out is not None:
+            results = list(out) if isinstance(out, (tuple, list)) else [out]
+        elif stream is not None and not library.allocates_on_gpu:
+            raise TypeError("on a GPU, only PyTorch's outputs are allocated for you; pass out=")
+        else:
+            results = call.output_shapes()
+            for index, parameter in enumerate(self.outputs):
+                results[index] = library.empty(results[index], parameter.dtype, like)
+        exported = []
+        for result in results:
+            exported.append(LIBRARIES[type(result)].export(result, stream))
+        call.run(exported, threads or library.threads(), stream or 0)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _cache_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return os.environ.get("ATTNC_CACHE_DIR", f"{home}/attnc")
+
+
+def _source(graph: str | bytes | os.PathLike[str]) -> bytes | Path:
+    if isinstance(graph, bytes):
+        return graph
+    # Every function has a brace. Unlike Path.exists, this takes a name of any length.
+    if isinstance(graph, str) and "{" in graph and not os.path.exists(graph):  # noqa: PTH110
+        return graph.encode()
+    return Path(graph)
+
+
+def compile(
+    graph: str | bytes | os.PathLike[str],
+    entry: str | None = None,
+    target: str = "cpu",
+    *,
+    mcpu: str | None = None,
+    schedule: str | None = None,
+    require_fusion: bool = False,
+    remarks: bool = False,
+    cache: bool = True,
+) -> Kernel:
+    """Compiles one function of a graph into this process.
+
+    Args:
+        graph: The path of a graph file, MLIR text, or the bytes of text or bytecode.
+        entry: The function's name, if the graph has several.
+        target: "cpu", or an NVIDIA chip such as "sm_80".
+        mcpu: The CPU to compile for, if not this one.
+        schedule: Overrides of the schedule, such as "query_tile=64".
+        require_fusion: Whether to fail rather than store a matrix of scores.
+        remarks: Whether `Kernel.diagnostics` says what fused. The cache is then not used.
+        cache: Whether to keep the kernel in $ATTNC_CACHE_DIR, by default ~/.cache/attnc.
+
+    Raises:
+        CompileError: The graph or an option is wrong.
+    """
+    folder = _cache_folder() if cache else None
+    values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
+    options = [f"{name}={value}" for name, value in values.items() if value is not None]
+    options += ["require-fusion"] * require_fusion + ["remarks"] * remarks
+    code = _core.Kernel(_source(graph), options, target != "cpu")
+    if error := code.error():
+        raise CompileError(error)
+    kernel = Kernel(code, target)
+    if kernel.diagnostics and not remarks:
+        warnings.warn(kernel.diagnostics.rstrip(), RuntimeWarning, stacklevel=2)
+    return kernel

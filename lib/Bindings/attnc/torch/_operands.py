@@ -1,0 +1,78 @@
+"""What both drop-ins do to Q, K and V. Dynamo traces all of it."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from attnc._arrays import NO_GRADIENTS
+
+#: How many kernels each drop-in keeps loaded.
+LOADED_KERNELS = 256
+
+
+def refuse_gradients(tensors: Iterable[Tensor | None]) -> None:
+    backward = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if backward and tensor.requires_grad:
+            raise NotImplementedError(NO_GRADIENTS)
+        if unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("attnc has no derivative, but an input has a tangent")
+
+
+def prepare(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...]:
+    """Gives all three one dtype and one batch, with at least four dimensions."""
+    device = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if not (query.dtype == key.dtype == value.dtype and query.dtype.is_floating_point):
+        raise TypeError(
+            "query, key and value must have one floating-point dtype, "
+            f"not {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    q, k, v = query.shape, key.shape, value.shape
+    is_plain = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0]
+    if is_plain and (grouped or q[1] == k[1] == v[1]):
+        return query, key, value
+    return _broadcast((query, key, value), grouped)
+
+
+def _broadcast(tensors: tuple[Tensor, ...], grouped: bool) -> tuple[Tensor, ...]:
+    if min(tensor.dim() for tensor in tensors) < 2:
+        raise ValueError("query, key and value must have at least two dimensions")
+    rank = max(4, *[tensor.dim() for tensor in tensors])
+    query, key, value = [with_rank(tensor, rank) for tensor in tensors]
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    counts = [tensor.shape[-3] for tensor in (query, key, value)]
+    heads = counts[0] if grouped or counts[0] != 1 else max(counts)
+    if not grouped and any(count != 1 and count != heads for count in counts):
+        raise ValueError(
+            f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads; "
+            "pass enable_gqa=True to share keys and values among heads"
+        )
+    return (
+        query.expand(*batch, heads, -1, -1),
+        key.expand(*batch, -1, -1, -1),
+        value.expand(*batch, -1, -1, -1),
+    )
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def resolve_scale(scale: float | None, query: Tensor) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+
+
+def empty_output(query: Tensor, value: Tensor) -> Tensor:
+    """Heads lie within tokens if the query's do, so that joining them needs no copy."""
+    *batch, heads, tokens, _ = query.shape
+    if query.stride(-3) < query.stride(-2):
+        return query.new_empty((*batch, tokens, heads, value.shape[-1])).transpose(-3, -2)
+    return query.new_empty((*batch, heads, tokens, value.shape[-1]))

@@ -1,0 +1,127 @@
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as theirs
+
+from attnc.torch import scaled_dot_product_attention as ours
+from attnc.torch._graph import chip_for
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def check(q, k, v, mask=None, function=ours, **options):
+    result = function(q, k, v, mask, **options)
+    exact_mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+    expected = theirs(q.double(), k.double(), v.double(), exact_mask, **options)
+    assert result.dtype == q.dtype
+    torch.testing.assert_close(result.double(), expected, atol=TOLERANCES[q.dtype], rtol=0)
+    return result
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_dtypes(dtype):
+    check(*random(3, 2, 3, 40, 16, dtype=dtype), is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v"),
+    [
+        [(5, 16), (7, 16), (7, 16)],
+        [(3, 5, 16), (3, 7, 16), (3, 7, 16)],
+        [(2, 3, 1, 16), (2, 3, 300, 16), (2, 3, 300, 16)],
+        [(2, 3, 5, 16), (1, 1, 7, 16), (3, 7, 16)],
+        [(1, 1, 5, 16), (2, 3, 7, 16), (2, 3, 7, 16)],
+        [(2, 2, 3, 5, 16), (2, 1, 3, 7, 16), (2, 2, 3, 7, 24)],
+        [(0, 3, 5, 16), (0, 3, 7, 16), (0, 3, 7, 16)],
+        [(2, 3, 0, 16), (2, 3, 7, 16), (2, 3, 7, 16)],
+        [(2, 3, 5, 16), (2, 3, 0, 16), (2, 3, 0, 16)],
+    ],
+)
+def test_shapes(q, k, v):
+    check(random(*q), random(*k), random(*v))
+
+
+def test_grouped_heads_and_scales():
+    q, k, v = random(2, 6, 20, 16), random(2, 2, 33, 16), random(2, 2, 33, 16)
+    check(q, k, v, enable_gqa=True, is_causal=True)
+    check(q, k, v, enable_gqa=True, scale=-0.5)
+    check(q, k, v, enable_gqa=True, scale=0.0)
+    with pytest.raises(ValueError, match="6, 2 and 2 heads; pass enable_gqa=True"):
+        ours(q, k, v)
+
+
+@pytest.mark.parametrize("shape", [(20, 33), (2, 1, 20, 33), (2, 1, 1, 33), (3, 20, 1), (1, 33)])
+def test_masks(shape):
+    q, k, v = random(2, 3, 20, 16), random(2, 3, 33, 16), random(2, 3, 33, 16)
+    keep = random(*shape) > 0
+    check(q, k, v, keep)
+    check(q, k, v, keep.expand(2, 3, 20, 33))
+    check(q, k, v, random(*shape).masked_fill(~keep, -torch.inf))
+
+
+def test_causal_bias():
+    q, k, v = random(1, 2, 3, 16), random(1, 2, 9, 16), random(1, 2, 9, 16)
+    keep = torch.ones(3, 9, dtype=torch.bool, device=DEVICE).tril(6)
+    torch.testing.assert_close(ours(q, k, v, causal_lower_right(3, 9)), theirs(q, k, v, keep))
+
+
+def test_the_layout_follows_the_query():
+    q, k, v = random(3, 2, 20, 3, 16).transpose(2, 3)
+    assert check(q, k, v).transpose(1, 2).is_contiguous()
+    assert check(q.contiguous(), k, v).is_contiguous()
+
+
+def test_autocast():
+    q, k, v = random(3, 2, 3, 40, 16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result, expected = (f(q, k, v.bfloat16(), is_causal=True) for f in (ours, theirs))
+    torch.testing.assert_close(result, expected, atol=3e-2, rtol=0)
+
+
+def test_refusals():
+    q, k, v = random(3, 1, 2, 5, 16)
+    for error, message, arguments in [
+        (NotImplementedError, "no dropout", (q, k, v, None, 0.1)),
+        (NotImplementedError, "no backward pass", (q, k, v.clone().requires_grad_())),
+        (NotImplementedError, "no backward pass", (q, k, v, random(5, 5).requires_grad_())),
+        (TypeError, "one floating-point dtype", (q, k.half(), v)),
+        (TypeError, "boolean or floating-point", (q, k, v, random(5, 5).int())),
+        (ValueError, r"mask of \[1, 1, 5, 4\] does not broadcast", (q, k, v, random(5, 4))),
+        (ValueError, r"\b5\b.*\b4\b|\b4\b.*\b5\b", (q, k, v[:, :, :4])),
+    ]:
+        with pytest.raises(error, match=message):
+            ours(*arguments)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):
+        ours(forward_ad.make_dual(q, q), k, v)
+    with pytest.raises(Exception, match="no backward pass"):
+        torch.compile(ours, backend="aot_eager")(q.clone().requires_grad_(), k, v)
+
+
+def test_torch_compile():
+    def layer(q, k, v, mask):
+        return ours(q + 1, k, v, mask).transpose(1, 2).flatten(2) * 2
+
+    compiled = torch.compile(layer, fullgraph=True)
+    for tokens in (20, 33, 50):
+        q, k, v = random(3, 2, tokens, 3, 16).transpose(2, 3)
+        mask = random(2, 1, 1, tokens) > 0
+        torch.testing.assert_close(compiled(q, k, v, mask), layer(q, k, v, mask))
+    op = torch.ops.attnc.scaled_dot_product_attention.default
+    torch.library.opcheck(op, (q, k, v, [mask], None, "top_left", 0.25, None))
+
+
+def test_chips():
+    capabilities = [(7, 5), (8, 6), (8, 7), (9, 0), (10, 3), (12, 1)]
+    expected = ["sm_80", "sm_86", "sm_80", "sm_90a", "sm_100", "sm_120"]
+    assert list(map(chip_for, capabilities)) == expected
