@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -30,7 +31,7 @@ def time_calls() -> list[list[str]]:
     kernel = attnc.compile(GRAPH)
     q, k, v = tensors = torch.randn(3, 1, 1, 1, 64).unbind()
     arrays = [tensor.numpy() for tensor in tensors]
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "kernel(q, k, v), NumPy": lambda: kernel(*arrays),
         "kernel(q, k, v), PyTorch": lambda: kernel(q, k, v),
         "attnc's scaled_dot_product_attention": lambda: attnc.torch.scaled_dot_product_attention(
