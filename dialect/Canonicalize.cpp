@@ -91,6 +91,41 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
   return failure();
 }
 
+namespace {
+
+/// Reads past a cast that only forgets sizes. Upstream's pattern for this
+/// crashes on an op with an empty region, so this one comes first.
+struct SkipCasts : OpInterfaceRewritePattern<DestinationStyleOpInterface> {
+  using OpInterfaceRewritePattern::OpInterfaceRewritePattern;
+
+  LogicalResult matchAndRewrite(DestinationStyleOpInterface op,
+                                PatternRewriter &rewriter) const override {
+    if (!isa<AttnDialect>(op->getDialect()) || op->getNumRegions() == 0 ||
+        !tensor::hasFoldableTensorCastOperand(op))
+      return failure();
+    SmallVector<Type> types(op->getResultTypes());
+    Operation *copy = rewriter.clone(*op);
+    copy->setOperands(tensor::getUpdatedOperandsAfterCastOpFolding(op, types));
+    SmallVector<Value> results;
+    for (auto [result, type] : llvm::zip_equal(copy->getResults(), types)) {
+      Type declared = result.getType();
+      result.setType(type);
+      results.push_back(
+          rewriter.createOrFold<tensor::CastOp>(op.getLoc(), declared, result));
+    }
+    rewriter.replaceOp(op, results);
+    return success();
+  }
+};
+
+} // namespace
+
+void AttentionOp::getCanonicalizationPatterns(RewritePatternSet &patterns,
+                                              MLIRContext *context) {
+  patterns.add(canonicalize);
+  patterns.add<SkipCasts>(context, /*benefit=*/2);
+}
+
 LogicalResult RequireOp::canonicalize(RequireOp op, PatternRewriter &rewriter) {
   if (!matchPattern(op.getCondition(), m_One()))
     return failure();

@@ -61,6 +61,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
   let hasVerifier = 1;
   let hasRegionVerifier = 1;
   let hasCanonicalizeMethod = 1;
+  let hasCanonicalizer = 1;
 }
 
 def Attn_ReadOp : Attn_Op<"read", [Pure,

@@ -31,6 +31,15 @@ def CheckShapesPass : GraphPass<"attn-check-shapes"> {
   let summary = "Checks at run time the sizes that the types leave open";
 }
 
+def RaisePass : GraphPass<"attn-raise"> {
+  let summary = "Finds the graph ops in upstream linalg and in imported models";
+  let description = [{
+    Contractions become `attn.matmul` and normalised exponentials
+    `attn.softmax`. The reshapes, transposes and broadcasts that exporters put
+    between them move out of the way of `attn-fuse`.
+  }];
+}
+
 def FusePass : GraphPass<"attn-fuse"> {
   let summary = "Turns each matmul, softmax, matmul into one attn.attention";
   let description = [{
@@ -138,6 +147,10 @@ def EmbedPtxPass : Pass<"attn-embed-ptx", "::mlir::ModuleOp"> {
 //===----------------------------------------------------------------------===//
 // Host code (internal)
 //===----------------------------------------------------------------------===//
+
+def ConvertForeignPass : Pass<"attn-convert-foreign", "::mlir::ModuleOp"> {
+  let summary = "internal: rewrites TOSA, and what other compilers leave, as linalg";
+}
 
 def SelectEntriesPass : Pass<"attn-select-entries", "::mlir::ModuleOp"> {
   let summary = "internal: keeps the functions to compile, with their calls inlined";

@@ -21,6 +21,7 @@ static void addCleanup(OpPassManager &pm) {
 }
 
 static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createConvertForeignPass());
   pm.addPass(createSelectEntriesPass({.entry = options.entry}));
 }
 
@@ -29,9 +30,9 @@ static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
                                   .mcpu = options.mcpu,
                                   .mtriple = options.mtriple}));
   pm.addPass(createCheckShapesPass());
-  if (options.reference)
-    pm.addPass(createLowerReferencePass());
-  else if (options.fuse)
+  pm.addPass(options.reference ? createLowerReferencePass()
+                               : createRaisePass());
+  if (!options.reference && options.fuse)
     pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
   pm.addPass(createLowerGraphPass());
   if (!options.reference)

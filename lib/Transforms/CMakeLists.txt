@@ -6,6 +6,14 @@ add_attn_library(AttnTransforms
   FuseProducts.cpp
   MapTensors.cpp
   MatchAttention.cpp
+  Raise/ConvertForeign.cpp
+  Raise/Element.cpp
+  Raise/Products.cpp
+  Raise/Raise.cpp
+  Raise/SizeAlgebra.cpp
+  Raise/Softmax.cpp
+  Raise/Unfold.cpp
+  Raise/Views.cpp
   ScalarRegions.cpp
   Scalarizer.cpp
   Sizes.cpp

@@ -22,51 +22,6 @@ namespace attn {
 
 using namespace mlir;
 
-static std::optional<Extent> findSourceInLayer(Operation *op,
-                                               int64_t dimension) {
-  int64_t fromEnd =
-      dimension - cast<ShapedType>(op->getResultTypes()[0]).getRank();
-  if (auto linear = dyn_cast<LinearOp>(op); linear && fromEnd == -1)
-    return linear.getOutputWidth();
-  if (isa<SplitHeadsOp, ConcatHeadsOp>(op) &&
-      (fromEnd == -1 || (fromEnd == -3 && isa<SplitHeadsOp>(op))))
-    return std::nullopt;
-  return Extent(op->getOperand(0), fromEnd == -2 ? -2 : dimension);
-}
-
-/// The extent that `extent` takes its size from, one op further up.
-static std::optional<Extent> findSource(Extent extent) {
-  Operation *op = extent.tensor.getDefiningOp();
-  if (!op)
-    return std::nullopt;
-  if (auto matmul = dyn_cast<MatmulOp>(op))
-    return matmul.getSourceOf(extent.dimension);
-  if (auto paged = dyn_cast<PagedOp>(op); paged && extent.dimension != 2)
-    return Extent(op->getOperand(extent.dimension == 0), extent.dimension);
-  if (isa<ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp>(op))
-    return Extent(op->getOperand(0), extent.dimension);
-  if (isa<DecayOp, GroupNormOp>(op))
-    return Extent(op->getOperand(0), extent.dimension);
-  if (isElementwiseOnTensors(op))
-    return Extent(op->getOperands().back(), extent.dimension);
-  if (isa<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp>(op))
-    return findSourceInLayer(op, extent.dimension);
-  if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
-    return Extent(transpose.getInput(),
-                  transpose.getPermutation()[extent.dimension]);
-  if (auto dps = dyn_cast<DestinationStyleOpInterface>(op))
-    return Extent(dps.getTiedOpOperand(cast<OpResult>(extent.tensor))->get(),
-                  extent.dimension);
-  if (!isa<tensor::EmptyOp, tensor::GenerateOp>(op) ||
-      ShapedType::isStatic(extent.staticSize()))
-    return std::nullopt;
-  auto dim = op->getOperand(extent.type().getDynamicDimIndex(extent.dimension))
-                 .getDefiningOp<tensor::DimOp>();
-  if (!dim || !dim.getConstantIndex())
-    return std::nullopt;
-  return Extent(dim.getSource(), *dim.getConstantIndex());
-}
-
 static std::string describe(Value tensor) {
   auto argument = dyn_cast<BlockArgument>(tensor);
   if (!argument)

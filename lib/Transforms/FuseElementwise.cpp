@@ -89,6 +89,19 @@ static LogicalResult inlineUniformInputs(linalg::GenericOp op,
   return failure();
 }
 
+/// Upstream copies a strided buffer to collapse it, but not to slice it.
+static LogicalResult sliceUnits(tensor::CollapseShapeOp op,
+                                PatternRewriter &rewriter) {
+  if (isRankReducedType(op.getSrcType(), op.getType()) !=
+          SliceVerificationResult::Success ||
+      !isOfUnits(op.getSrc(), op.getReassociationIndices()))
+    return failure();
+  rewriter.replaceOp(
+      op, tensor::createCanonicalRankReducingExtractSliceOp(
+              rewriter, op.getLoc(), op.getSrc(), op.getResultType()));
+  return success();
+}
+
 static LogicalResult generalize(linalg::TransposeOp op,
                                 PatternRewriter &rewriter) {
   return linalg::generalizeNamedOp(rewriter, op);
@@ -103,6 +116,7 @@ struct FuseElementwisePass
     patterns.add(fuseProducer, /*benefit=*/0);
     patterns.add(inlineUniformInputs);
     patterns.add(generalize);
+    patterns.add(sliceUnits);
     linalg::populateEraseUnusedOperandsAndResultsPatterns(patterns);
     // Among these, a power with a small constant exponent becomes products.
     populateMathAlgebraicSimplificationPatterns(patterns);

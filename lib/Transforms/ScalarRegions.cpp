@@ -20,6 +20,71 @@ static std::optional<double> asNumber(Value value) {
   return FloatAttr::getValueAsDouble(number);
 }
 
+/// The condition of a choice among constants, such as a mask of 0 and 1.
+static Value findChoice(Value value, int depth = 3) {
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<arith::ExtUIOp, arith::UIToFPOp>(op) &&
+      op->getOperand(0).getType().isInteger(1))
+    return op->getOperand(0);
+  auto select = dyn_cast_if_present<arith::SelectOp>(op);
+  if (!select || depth == 0 ||
+      !llvm::all_of(select->getOperands().drop_front(), [&](Value arm) {
+        return matchPattern(arm, m_Constant()) || findChoice(arm, depth - 1);
+      }))
+    return {};
+  return select.getCondition();
+}
+
+namespace {
+
+/// f(c ? x : y) = c ? f(x) : f(y) for constants. Exporters turn a condition
+/// into numbers, compute with those, and compare; this gives the condition
+/// back.
+struct FoldThroughChoice : OpTraitRewritePattern<OpTrait::Elementwise> {
+  using OpTraitRewritePattern::OpTraitRewritePattern;
+
+  LogicalResult matchAndRewrite(Operation *op,
+                                PatternRewriter &rewriter) const override {
+    auto isChoice = [](Value operand) {
+      return findChoice(operand) != nullptr;
+    };
+    auto choice = llvm::find_if(op->getOperands(), isChoice);
+    if (choice == op->operand_end() || op->getNumResults() != 1 ||
+        isa<arith::SelectOp>(op) ||
+        !llvm::all_of(op->getOperands(), [&](Value operand) {
+          return matchPattern(operand, m_Constant()) || isChoice(operand);
+        }))
+      return failure();
+    Builder b(op->getLoc(), rewriter);
+    auto select = (*choice).getDefiningOp<arith::SelectOp>();
+    auto evaluate = [&](bool holds) {
+      IRMapping values;
+      values.map(*choice,
+                 select ? select->getOperand(holds ? 1 : 2)
+                        : constant(b, (*choice).getType(), int{holds}).value());
+      return b.clone(*op, values)->getResult(0);
+    };
+    Value ifTrue = evaluate(true), ifFalse = evaluate(false);
+    rewriter.replaceOpWithNewOp<arith::SelectOp>(op, findChoice(*choice),
+                                                 ifTrue, ifFalse);
+    return success();
+  }
+};
+
+} // namespace
+
+/// The mask analysis reads and, or and not.
+static LogicalResult selectAsLogic(arith::SelectOp op,
+                                   PatternRewriter &rewriter) {
+  if (!op.getType().isInteger(1))
+    return failure();
+  Builder b(op.getLoc(), rewriter);
+  Exprs x = wrap(b, op->getOperands());
+  Expr first = x[0] & x[1];
+  rewriter.replaceOp(op, (first | ((!x[0]) & x[2])).value());
+  return success();
+}
+
 void simplifyRegions(AttentionOp op) {
   MLIRContext *context = op.getContext();
   PatternRewriter rewriter(context);
@@ -30,6 +95,8 @@ void simplifyRegions(AttentionOp op) {
   arith::SelectOp::getCanonicalizationPatterns(patterns, context);
   arith::XOrIOp::getCanonicalizationPatterns(patterns, context);
   arith::IndexCastOp::getCanonicalizationPatterns(patterns, context);
+  patterns.add<FoldThroughChoice>(context);
+  patterns.add(selectAsLogic);
   (void)applyPatternsGreedily(op, std::move(patterns));
   eliminateCommonSubExpressions(rewriter, dominance, op);
   while (succeeded(AttentionOp::canonicalize(op, rewriter))) {
@@ -114,6 +181,8 @@ Value Peeler::peel(Value score) {
   else if (isa<arith::AddFOp>(producer))
     result = peelOperands(producer, 2);
   else if (isa<arith::SubFOp, arith::ExtFOp>(producer) ||
+           (isa<arith::MaximumFOp, arith::MaxNumFOp>(producer) &&
+            asNumber(producer->getOperand(1)).value_or(0) <= limit) ||
            (isExact && getFactor(producer).value_or(0) > 0))
     result = peelOperands(producer, 1);
   else if (!isExact && mayBeFiniteMask(score))

@@ -32,8 +32,30 @@ bool isPointwise(Operation *op) {
   if (auto cast = dyn_cast<tensor::CastOp>(op))
     return cast.getSource().getType().hasRank();
   return isa<ScaleOp, MaskOp, DecayOp, tensor::SplatOp, tensor::ExpandShapeOp,
-             tensor::ExtractSliceOp>(op) ||
+             tensor::CollapseShapeOp, tensor::ExtractSliceOp>(op) ||
          isElementwiseOnTensors(op);
+}
+
+/// Whether `op` joins tensors that come from coordinates alone, as the two
+/// parts of a causal mask with a past do. Each part is evaluated at every
+/// point, so none may read a table, which could be empty.
+static bool isComputedConcat(Operation *op) {
+  if (!isa<tensor::ConcatOp>(op))
+    return false;
+  SetVector<Value> sources(op->operand_begin(), op->operand_end());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    Operation *producer = sources[i].getDefiningOp();
+    if (isa_and_present<tensor::EmptyOp>(producer))
+      continue;
+    if (!producer || !isPointwise(producer))
+      return false;
+    producer->walk([&](Operation *inner) {
+      for (Value operand : inner->getOperands())
+        if (isa<TensorType>(operand.getType()) && !isa<tensor::DimOp>(inner))
+          sources.insert(operand);
+    });
+  }
+  return true;
 }
 
 Scalarizer::Scalarizer(Builder &outer, Region &region, Value dots,
@@ -72,7 +94,8 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
       unwrap(own) == unwrap(broadcast(dots, coordinates)))
     return Expr(b, block->getArgument(0)).to(getElementTypeOrSelf(dots));
   Operation *op = tensor.getDefiningOp();
-  bool isInlined = op && isPointwise(op) && (!inlines || inlines(op));
+  bool isInlined = op && (isPointwise(op) || isComputedConcat(op)) &&
+                   (!inlines || inlines(op));
   return known[key] = isInlined ? compute(op, own) : read(tensor, own);
 }
 
@@ -99,6 +122,11 @@ Expr Scalarizer::compute(Operation *op, Point point) {
       .Case([&](tensor::ExpandShapeOp expand) {
         return computeExpand(expand, point);
       })
+      .Case([&](tensor::CollapseShapeOp collapse) {
+        return computeCollapse(collapse, point);
+      })
+      .Case(
+          [&](tensor::ConcatOp concat) { return computeConcat(concat, point); })
       .Case([&](tensor::ExtractSliceOp slice) {
         return computeSlice(slice, point);
       })
@@ -205,6 +233,53 @@ Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
   return elementOf(op.getSrc(), source);
 }
 
+Expr Scalarizer::size(Value tensor, int64_t dimension) {
+  return scalar(sizeOf(outer, {tensor, dimension}).value());
+}
+
+Expr Scalarizer::computeCollapse(tensor::CollapseShapeOp op, Point point) {
+  Exprs source(op.getSrcType().getRank(), zero);
+  for (auto [group, at] :
+       llvm::zip_equal(op.getReassociationIndices(), point)) {
+    llvm::erase_if(
+        group, [&](int64_t i) { return op.getSrcType().getDimSize(i) == 1; });
+    Expr position = at;
+    while (group.size() > 1) {
+      Expr length = size(op.getSrc(), group.back());
+      source[group.pop_back_val()] = position % length;
+      position = position / length;
+    }
+    if (!group.empty())
+      source[group.front()] = position;
+  }
+  return elementOf(op.getSrc(), source);
+}
+
+Expr Scalarizer::computeConcat(tensor::ConcatOp op, Point point) {
+  Exprs source(point);
+  Expr &position = source[op.getDim()];
+  Expr element = elementOf(op.getInputs().front(), source);
+  for (auto [before, part] :
+       llvm::zip(op.getInputs(), op.getInputs().drop_front())) {
+    position = position - size(before, op.getDim());
+    Expr isInPart = position >= 0;
+    element = select(isInPart, elementOf(part, source), element);
+  }
+  return element;
+}
+
+/// A table that is computed, and may be as large as the scores, is not built.
+Expr Scalarizer::gather(Value table, Point point) {
+  Operation *op = table.getDefiningOp();
+  if (!op || !isPointwise(op) ||
+      cast<ShapedType>(table.getType()).getNumDynamicDims() < 2)
+    return read(table, point);
+  Exprs clamped;
+  for (auto [i, index] : llvm::enumerate(point))
+    clamped.push_back(clamp(index, 0, size(table, i) - 1));
+  return elementOf(table, clamped);
+}
+
 Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
   llvm::SmallBitVector dropped = op.getDroppedDims();
   Exprs source;
@@ -226,12 +301,12 @@ Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
     if (auto index = dyn_cast<linalg::IndexOp>(op)) {
       values.map(index.getResult(), point[index.getDim()].value());
     } else if (auto dim = dyn_cast<tensor::DimOp>(op)) {
-      Expr size = sizeOf(outer, {dim.getSource(), *dim.getConstantIndex()});
-      values.map(dim.getResult(), scalar(size.value()).value());
+      values.map(dim.getResult(),
+                 size(dim.getSource(), *dim.getConstantIndex()).value());
     } else if (auto extract = dyn_cast<tensor::ExtractOp>(op)) {
       Exprs indices = llvm::map_to_vector<4>(extract.getIndices(), inside);
       values.map(extract.getResult(),
-                 read(extract.getTensor(), indices).value());
+                 gather(extract.getTensor(), indices).value());
     } else {
       for (Value operand : op.getOperands())
         values.map(operand, inside(operand).value());

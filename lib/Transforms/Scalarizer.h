@@ -47,10 +47,14 @@ private:
   Expr computeElementwise(mlir::Operation *op, Point point);
   Expr computeLinalg(mlir::linalg::LinalgOp op, Point point);
   Expr computeExpand(mlir::tensor::ExpandShapeOp op, Point point);
+  Expr computeCollapse(mlir::tensor::CollapseShapeOp op, Point point);
+  Expr computeConcat(mlir::tensor::ConcatOp op, Point point);
   Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
   Expr inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
   Expr scalar(mlir::OpFoldResult outside);
+  Expr size(mlir::Value tensor, int64_t dimension);
+  Expr gather(mlir::Value table, Point point);
   Expr read(mlir::Value tensor, Point point);
   mlir::Value capture(mlir::Value outside);
 

@@ -6,11 +6,19 @@
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Expr.h"
 #include "lib/Codegen/Common/Scope.h"
+#include "mlir/Dialect/Utils/ReshapeOpsUtils.h"
 
 namespace attn {
 
 Expr sizeOf(Builder &b, Extent extent);
 Exprs sizesOf(Builder &b, mlir::Value shaped);
+
+/// The extent that `extent` takes its size from, one op further up.
+std::optional<Extent> findSource(Extent extent);
+
+/// Whether a reshape to or from `fine` only adds or drops units.
+bool isOfUnits(mlir::Value fine,
+               llvm::ArrayRef<mlir::ReassociationIndices> groups);
 
 /// An uninitialised tensor of `type`. Its dynamic sizes come from `sizes`.
 mlir::Value createEmpty(Builder &b, mlir::Type type,

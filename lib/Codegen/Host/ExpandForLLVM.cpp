@@ -1,8 +1,10 @@
 // Expands the ops that LLVM lacks, or would turn into a call for each element.
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Operands.h"
 #include "lib/Codegen/Common/Target.h"
 
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
@@ -23,6 +25,27 @@ static LogicalResult lowerClassTest(OpT op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Upstream's expansion assumes that a dimension is cut into at most one
+/// dynamic size, and a batch times a length is two.
+static void expandReshape(memref::ExpandShapeOp op) {
+  attn::Builder b(op.getLoc(), op);
+  attn::Strided source(b, op.getSrc());
+  SmallVector<OpFoldResult> sizes = op.getMixedOutputShape();
+  SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
+  for (auto [group, step] :
+       llvm::zip_equal(op.getReassociationIndices(), source.strides))
+    for (int64_t i : llvm::reverse(group)) {
+      strides[i] = step.value();
+      step = step * attn::Expr(b, getValueOrCreateConstantIndexOp(
+                                      b, op.getLoc(), sizes[i]));
+    }
+  auto view = memref::ReinterpretCastOp::create(
+      b, source.base, source.offset.value(), sizes, strides);
+  op.replaceAllUsesWith(
+      memref::CastOp::create(b, op.getType(), view).getResult());
+  op.erase();
+}
+
 namespace {
 
 struct ExpandForLLVMPass
@@ -31,6 +54,7 @@ struct ExpandForLLVMPass
     FailureOr<attn::Target> target = attn::Target::of(getOperation());
     if (failed(target))
       return signalPassFailure();
+    getOperation().walk(expandReshape);
     RewritePatternSet patterns(&getContext());
     memref::populateExpandStridedMetadataPatterns(patterns);
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);

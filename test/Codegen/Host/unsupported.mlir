@@ -54,8 +54,8 @@ func.func @twins(%x: f32) -> (f32 {attn.name = "out1"}, f32) {
 // -----
 
 func.func @foreign(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{cannot compile 'tosa.abs'}}
-  %y = tosa.abs %x : (tensor<4xf32>) -> tensor<4xf32>
+  // expected-error @below {{cannot compile 'bufferization.alloc_tensor'}}
+  %y = bufferization.alloc_tensor() copy(%x) : tensor<4xf32>
   return %y : tensor<4xf32>
 }
 

@@ -19,12 +19,17 @@ func.func @scaled_sum(%a: !matrix, %b: !matrix, %factor: f32) -> (!matrix {attn.
     linalg.yield %z : f32
   } -> tensor<4x?xf32>
 
+  // A computed index keeps the two loops from fusing.
+  %last = arith.constant 3 : index
   %empty = tensor.empty(%rows) : !matrix
   %scaled = linalg.generic {
-      indexing_maps = [affine_map<(i, j) -> (j, i)>, affine_map<(i, j) -> (i, j)>],
-      iterator_types = ["parallel", "parallel"]}
-      ins(%sum : tensor<4x?xf32>) outs(%empty : !matrix) {
-  ^bb0(%x: f32, %unused: f32):
+      indexing_maps = [affine_map<(i, j) -> (i, j)>], iterator_types = ["parallel", "parallel"]}
+      outs(%empty : !matrix) {
+  ^bb0(%unused: f32):
+    %i = linalg.index 0 : index
+    %j = linalg.index 1 : index
+    %column = arith.minsi %j, %last : index
+    %x = tensor.extract %sum[%column, %i] : tensor<4x?xf32>
     %z = arith.mulf %x, %factor : f32
     linalg.yield %z : f32
   } -> !matrix

@@ -1,0 +1,115 @@
+// Rewrites what other compilers hand over in the ops that the later passes
+// know: TOSA, assertions, and reshapes whose shape is a tensor.
+
+#include "attn/Passes.h"
+#include "lib/Transforms/Raise/Patterns.h"
+#include "mlir/Conversion/TosaToArith/TosaToArith.h"
+#include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
+#include "mlir/Conversion/TosaToTensor/TosaToTensor.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/Dialect/Tosa/Transforms/Passes.h"
+
+namespace attn {
+#define GEN_PASS_DEF_CONVERTFOREIGNPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+
+/// An assertion in a scalar region guards an index, and those are clamped.
+static void convertAssertion(cf::AssertOp op) {
+  Builder b(op.getLoc(), op);
+  if (!op->getParentOfType<linalg::LinalgOp>() &&
+      !op->getParentOfType<tensor::GenerateOp>())
+    RequireOp::create(b, op.getArg(),
+                      llvm::join(llvm::split(op.getMsg(), "{}"), "{ }"),
+                      ValueRange());
+  op.erase();
+}
+
+/// Goes through one dimension. attn-raise finds the direct way.
+static void convertReshape(tensor::ReshapeOp op) {
+  auto type = dyn_cast<RankedTensorType>(op.getType());
+  auto source = dyn_cast<RankedTensorType>(op.getSource().getType());
+  if (!type || !source || type.getRank() == 0 || source.getRank() == 0)
+    return;
+  Builder b(op.getLoc(), op);
+  SmallVector<OpFoldResult> sizes;
+  for (auto [i, size] : llvm::enumerate(type.getShape())) {
+    if (ShapedType::isStatic(size)) {
+      sizes.push_back(b.getIndexAttr(size));
+      continue;
+    }
+    Value at = indexConstant(b, i);
+    sizes.push_back(
+        Expr(b, b.createOrFold<tensor::ExtractOp>(op.getShape(), at))
+            .toIndex()
+            .value());
+  }
+  Value flat = b.createOrFold<tensor::CollapseShapeOp>(
+      op.getSource(), ReassociationIndices(loopsOf(op.getSource())));
+  op.replaceAllUsesWith(
+      expand(b, flat, ReassociationIndices(loopsOf(op)), sizes));
+  op.erase();
+}
+
+/// TOSA's lowering copies an operand if a dynamic dimension is 1 at run time.
+/// Here only a static 1 broadcasts, and sizes that differ are an error.
+static void dropDynamicBroadcast(scf::IfOp op) {
+  op.replaceAllUsesWith(op.elseYield().getOperands());
+  op.erase();
+}
+
+namespace {
+
+class ConvertForeignPass
+    : public impl::ConvertForeignPassBase<ConvertForeignPass> {
+public:
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<AttnDialect>();
+    getTosaPipeline().getDependentDialects(registry);
+  }
+
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (failed(convertTosa(function)))
+        return signalPassFailure();
+    getOperation().walk(convertAssertion);
+    getOperation().walk(convertReshape);
+  }
+
+private:
+  static OpPassManager getTosaPipeline() {
+    OpPassManager pm(func::FuncOp::getOperationName());
+    pm.addPass(tosa::createTosaToLinalgNamed());
+    pm.addPass(tosa::createTosaToLinalg());
+    pm.addPass(createTosaToArithPass());
+    pm.addPass(createTosaToTensorPass());
+    return pm;
+  }
+
+  LogicalResult convertTosa(func::FuncOp function) {
+    auto isTosa = [](Operation &op) {
+      return isa_and_present<tosa::TosaDialect>(op.getDialect());
+    };
+    if (llvm::none_of(function.getOps(), isTosa))
+      return success();
+    DenseSet<Operation *> own;
+    function.walk([&](scf::IfOp op) { own.insert(op); });
+    OpPassManager pm = getTosaPipeline();
+    if (failed(runPipeline(pm, function)))
+      return failure();
+    function.walk([&](Operation *op) {
+      if (isa<tosa::ConstShapeOp>(op) && op->use_empty())
+        op->erase();
+      else if (auto branch = dyn_cast<scf::IfOp>(op);
+               branch && !own.contains(op) &&
+               isa<TensorType>(op->getResultTypes().front()))
+        dropDynamicBroadcast(branch);
+    });
+    return success();
+  }
+};
+
+} // namespace
+} // namespace attn

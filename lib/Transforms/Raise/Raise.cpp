@@ -1,0 +1,83 @@
+// Turns what exporters write into the graph ops that attn-fuse looks for.
+
+#include "attn/Passes.h"
+#include "lib/Transforms/Raise/Patterns.h"
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Dialect/MemRef/Transforms/Transforms.h"
+#include "mlir/Dialect/Tensor/Transforms/Transforms.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+
+namespace attn {
+#define GEN_PASS_DEF_RAISEPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+
+linalg::GenericOp generalize(Operation *elementwise,
+                             PatternRewriter &rewriter) {
+  Builder b(elementwise->getLoc(), rewriter);
+  Value result = elementwise->getResult(0);
+  SmallVector<Indexed> inputs;
+  for (Value operand : elementwise->getOperands())
+    inputs.emplace_back(operand, loopsOf(result));
+  Value empty =
+      createEmpty(b, result.getType(), sizesOf(b, inputs.back().operand));
+  Value mapped = mapTensors(b, inputs, whole(empty), [&](ArrayRef<Expr> x) {
+    return Expr(b, clone(b, elementwise, getElementTypeOrSelf(result),
+                         unwrap(x.drop_back()))
+                       ->getResult(0));
+  });
+  rewriter.replaceOp(elementwise, mapped);
+  return mapped.getDefiningOp<linalg::GenericOp>();
+}
+
+static void simplify(func::FuncOp function, SizeAlgebra &sizes) {
+  MLIRContext *context = function.getContext();
+  RewritePatternSet patterns(context);
+  Rewrites rewrites(patterns, sizes);
+  addViewRewrites(rewrites);
+  addSoftmaxRewrites(rewrites);
+  addProductRewrites(rewrites);
+  addUnfoldingRewrites(rewrites);
+
+  linalg::populateEraseUnusedOperandsAndResultsPatterns(patterns);
+  linalg::TransposeOp::getCanonicalizationPatterns(patterns, context);
+  memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
+  tensor::populateFoldTensorEmptyPatterns(patterns);
+  tensor::ExpandShapeOp::getCanonicalizationPatterns(patterns, context);
+  tensor::CollapseShapeOp::getCanonicalizationPatterns(patterns, context);
+  patterns.add(&RequireOp::canonicalize);
+  (void)applyPatternsGreedily(function, std::move(patterns),
+                              GreedyRewriteConfig().setUseTopDownTraversal());
+}
+
+static void raise(func::FuncOp function) {
+  IRRewriter rewriter(function);
+  function.walk([&](linalg::LinalgOp op) {
+    rewriter.setInsertionPoint(op);
+    if (op.hasPureTensorSemantics() &&
+        !isa<linalg::FillOp, linalg::TransposeOp>(op))
+      (void)linalg::generalizeNamedOp(rewriter, op);
+  });
+  SizeAlgebra sizes(function);
+  sizes.simplify();
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, function);
+  simplify(function, sizes);
+  orientScores(function);
+  simplify(function, sizes);
+}
+
+namespace {
+
+struct RaisePass : impl::RaisePassBase<RaisePass> {
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (function.getBody().hasOneBlock())
+        raise(function);
+  }
+};
+
+} // namespace
+} // namespace attn
