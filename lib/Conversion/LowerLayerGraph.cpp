@@ -18,9 +18,11 @@ Value lowerRotation(Builder &b, RotateOp op) {
   return mapTensors(b, whole(input), whole(empty), [&](ArrayRef<Expr> x) {
     Exprs point = llvm::map_to_vector<4>(
         loopsOf(input), [&](int64_t loop) { return loopIndex(b, loop); });
-    Expr column = point.back();
+    // Vectors divide quickly only in 32 bits. Channels that stay as they are
+    // read the table too, and wrap around so that the reads stay consecutive.
+    Expr column = point.back().toI32();
     Expr channel = headWidth ? column % headWidth : column;
-    Expr own = min(channel, width - 1);
+    Expr own = channel % width;
     Expr partner = op.getPairing() == Pairing::Interleaved
                        ? own ^ 1
                        : (own + width / 2) % width;
@@ -28,10 +30,10 @@ Value lowerRotation(Builder &b, RotateOp op) {
       Exprs at;
       for (auto [size, index] : llvm::zip(table.drop_back(3), point))
         at.push_back(size == 1 ? indexConstant(b, 0) : index);
-      at.append({point.end()[-2], indexConstant(b, row), own});
+      at.append({point.end()[-2], indexConstant(b, row), own.toIndex()});
       return Expr(b, tensor::ExtractOp::create(b, op.getTable(), unwrap(at)));
     };
-    point.back() = column - channel + partner;
+    point.back() = (column - channel + partner).toIndex();
     Expr other(b, tensor::ExtractOp::create(b, input, unwrap(point)));
     Expr turned = x[0].to(type) * factor(0).to(type);
     turned = turned + other.to(type) * factor(1).to(type);

@@ -4,12 +4,25 @@
 
 using namespace attn::runtime;
 
+/// A large block comes fresh from the system in every call, and its faults on
+/// small pages would cost a fifth of a layer's time.
+static void *allocateOwn(uint64_t bytes) {
+  constexpr uint64_t hugePage = 2 << 20;
+  auto *memory = static_cast<char *>(aligned_alloc(kAlignment, bytes));
+  if (memory && bytes >= 8 * hugePage) {
+    char *first = __builtin_align_up(memory, hugePage);
+    madvise(first, __builtin_align_down(memory + bytes, hugePage) - first,
+            kUseHugePages);
+  }
+  return memory;
+}
+
 static void *allocateAligned(const attn_context &context, uint64_t bytes) {
   if (bytes > INT64_MAX)
     return nullptr;
   bytes = __builtin_align_up(bytes, kAlignment);
   return context.allocate ? context.allocate(context.user, bytes, kAlignment)
-                          : aligned_alloc(kAlignment, bytes);
+                          : allocateOwn(bytes);
 }
 
 /// Returns null for no bytes, and after a failure.

@@ -13,11 +13,14 @@ struct alignas(8) Mutex {
 
 /// RTLD_NOW
 constexpr int kResolveNow = 2;
+/// MADV_HUGEPAGE
+constexpr int kUseHugePages = 14;
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 void *aligned_alloc(size_t alignment, size_t bytes);
 void free(void *memory);
+int madvise(void *first, size_t bytes, int advice);
 unsigned long getauxval(unsigned long type);
 int snprintf(char *buffer, size_t size, const char *format, ...);
 int vsnprintf(char *buffer, size_t size, const char *format, va_list values);

@@ -167,16 +167,26 @@ void VectorBody::store(Expr vector, OpOperand &operand) {
 }
 
 /// Computed indices mostly turn out consecutive: in a row of an embedding
-/// table, or in a rotated half of a head.
+/// table, or in a rotated half of a head. In interleaved pairs they are
+/// swapped.
 Expr VectorBody::gather(memref::LoadOp load) {
   Strided memory(b, load.getMemRef());
   Expr offsets = memory.offsetOf(llvm::map_to_vector<4>(
       load.getIndices(), [&](Value index) { return lookUp(index); }));
+  Expr isSwapped =
+      equal(laneOf(offsets, int64_t{0}) - 1, laneOf(offsets, int64_t{1}));
+  isSwapped = isSwapped & equal(count % 2, 0);
+  auto unswap = [&](Expr x) -> Expr {
+    return {b, arith::SelectOp::create(b, isSwapped.value(),
+                                       swapPairs(x).value(), x.value())};
+  };
+  offsets = unswap(offsets);
   Expr first = laneOf(offsets, int64_t{0});
   Expr expected = first + laneNumbers(b, simd.lanes).toIndex();
   Expr consecutive = allOf(equal(whereActive(offsets, expected), expected));
-  return loadLanes(memory, first, consecutive & isContiguous(first.like(1)),
-                   [&](Expr lane) { return laneOf(offsets, lane); });
+  return unswap(loadLanes(memory, first,
+                          consecutive & isContiguous(first.like(1)),
+                          [&](Expr lane) { return laneOf(offsets, lane); }));
 }
 
 void VectorBody::evaluateShared() {

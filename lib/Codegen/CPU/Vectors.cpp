@@ -58,6 +58,11 @@ Expr slice(Expr vector, int64_t first, int64_t lanes) {
   return shuffle(vector, vector, lanes, [&](int64_t i) { return first + i; });
 }
 
+Expr swapPairs(Expr vector) {
+  return shuffle(vector, vector, lanesOf(vector),
+                 [](int64_t i) { return i ^ 1; });
+}
+
 Expr reduce(vector::CombiningKind kind, Expr vector) {
   Builder &b = vector.builder();
   return {b, vector::ReductionOp::create(b, kind, vector.value())};

@@ -19,6 +19,8 @@ Expr laneNumbers(Builder &b, int64_t lanes);
 Expr broadcast(Expr scalar, int64_t lanes);
 Expr laneOf(Expr vector, int64_t lane);
 Expr slice(Expr vector, int64_t first, int64_t lanes);
+/// Each even lane changes places with the next.
+Expr swapPairs(Expr vector);
 Expr reduce(mlir::vector::CombiningKind kind, Expr vector);
 Expr roundUp(Expr number, int64_t multiple);
 

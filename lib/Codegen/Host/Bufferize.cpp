@@ -66,6 +66,20 @@ static TypedValue<RankedTensorType> asTensor(ImplicitLocOpBuilder &b,
   return cast<TypedValue<RankedTensorType>>(value);
 }
 
+/// A result that joins dimensions, as of heads, is written through a view that
+/// splits them, so that its producer can still write in place.
+static void materialize(ImplicitLocOpBuilder &b, Value result, Value buffer) {
+  auto join = result.getDefiningOp<tensor::CollapseShapeOp>();
+  if (join && join.getType().getRank() > 0) {
+    result = join.getSrc();
+    buffer = memref::ExpandShapeOp::create(
+        b, join.getSrcType().getShape(), buffer, join.getReassociationIndices(),
+        tensor::getMixedSizes(b, b.getLoc(), result));
+  }
+  bufferization::MaterializeInDestinationOp::create(
+      b, TypeRange(), result, buffer, /*restrict=*/true, /*writable=*/true);
+}
+
 /// Makes `function` store its results in new arguments, and return their
 /// dynamic sizes instead.
 static void writeResultsToBuffers(func::FuncOp function) {
@@ -82,9 +96,7 @@ static void writeResultsToBuffers(func::FuncOp function) {
                             b.getStringAttr(getOutputName(function, index))),
              b.getNamedAttr(kOutputAttr, b.getUnitAttr())}),
         b.getLoc());
-    bufferization::MaterializeInDestinationOp::create(
-        b, TypeRange(), result, function.getArguments().back(),
-        /*restrict=*/true, /*writable=*/true);
+    materialize(b, result, function.getArguments().back());
     llvm::append_range(sizes,
                        tensor::createDynamicDimValues(b, b.getLoc(), result));
   }

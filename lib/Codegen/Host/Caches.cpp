@@ -120,6 +120,22 @@ static void skipIfInPlace(linalg::CopyOp copy) {
   copy.erase();
 }
 
-void skipCopiesOfCachesInPlace(Operation *root) { root->walk(skipIfInPlace); }
+/// New rows that were computed in their place leave a copy onto themselves.
+static bool copiesOntoItself(linalg::CopyOp copy) {
+  auto from = copy.getInputs()[0].getDefiningOp<memref::SubViewOp>();
+  auto to = copy.getOutputs()[0].getDefiningOp<memref::SubViewOp>();
+  return from && to &&
+         OperationEquivalence::isEquivalentTo(
+             from, to, OperationEquivalence::IgnoreLocations);
+}
+
+void skipCopiesOfCachesInPlace(Operation *root) {
+  root->walk([](linalg::CopyOp copy) {
+    if (copiesOntoItself(copy))
+      copy.erase();
+    else
+      skipIfInPlace(copy);
+  });
+}
 
 } // namespace attn

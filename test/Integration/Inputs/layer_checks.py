@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numerical import open_target
 
 from harness import abi
@@ -57,13 +58,8 @@ class Checker:
             raise
 
     def expect_error(self, graph, inputs, message):
-        try:
-            with self.device.scope():
-                Call(self.device, self.compile(graph), graph.entry, inputs, graph.results).run()
-        except abi.KernelError as error:
-            assert message in str(error), error
-        else:
-            raise AssertionError(f"no error: {message}")
+        with self.device.scope(), pytest.raises(abi.KernelError, match=re.escape(message)):
+            Call(self.device, self.compile(graph), graph.entry, inputs, graph.results).run()
 
 
 def strided(array):
@@ -85,10 +81,16 @@ def example(name, dtype, c):
 
 def product_shapes(c):
     """Batch, rows, depth and width: around each path's edge, empty, and ragged everywhere."""
-    shapes = [(1, 1, 37, 21), (2, 2, 64, 64), (1, 5, 33, 70), (2, 7, 48, 17), (1, 3, 0, 5)]
-    shapes += [(1, 9, 0, 5), (1, 0, 3, 4), (2, 3, 4, 0)]
+    shapes = [(1, 1, 37, 21), (2, 2, 64, 64), (1, 23, 33, 70), (2, 9, 48, 17), (1, 3, 0, 5)]
+    shapes += [(1, 19, 0, 5), (1, 0, 3, 4), (2, 3, 4, 0)]
     if c.is_fast:
-        shapes += [(1, 1, 1100, 2100), (1, 4, 264, 1200), (3, 200, 65, 130), (1, 11, 2500, 67)]
+        shapes += [
+            (1, 1, 1100, 2100),
+            (1, 4, 264, 1200),
+            (2, 8, 70, 160),
+            (3, 200, 65, 130),
+            (1, 17, 2500, 67),
+        ]
     return shapes
 
 
@@ -261,6 +263,48 @@ def decode_in_place(c):
     c.expect_error(graph, list(arguments.values()), message)
 
 
+def cache_read_twice(c):
+    """A graph that also reads the old cache is right apart, and refuses to work in place."""
+    t = "tensor<?x4xf32>"
+    text = f"""func.func @f(%new: {t}, %cache: {t}, %at: index) -> ({t}, {t}) {{
+      %y = attn.append %new to %cache at(%at : index) : {t}, {t}
+      %z = arith.subf %y, %cache : {t}
+      return %y, %z : {t}, {t}
+    }}"""
+    graph, inputs = Graph("twice", text), [c.normal("f32", n, 4) for n in (1, 3)] + [np.array(2)]
+
+    def twin(_, new, cache, at):
+        after = np.concatenate([cache[:at], new])
+        return [after, after - cache]
+
+    c.compare(graph, inputs, twin, "f32")
+    with c.device.scope():
+        new, cache, at, z = (upload(c.device, x) for x in [*inputs, inputs[1]])
+        with pytest.raises(abi.KernelError, match="'cache' cannot be updated in place"):
+            c.device.call(c.compile(graph), "f", [abi.Context(), new, cache, at, cache, z])
+
+
+def pytorch(name, c):
+    """torch.nn.MultiheadAttention, in float64, on its own weights."""
+    import torch
+
+    torch.manual_seed(0)
+    module = torch.nn.MultiheadAttention(512, 8, batch_first=True).requires_grad_(False).eval()
+    module.in_proj_bias.normal_()
+    module.out_proj.bias.normal_()
+    pairs = zip(module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3), strict=True)
+    weights = [*(x for pair in pairs for x in pair), module.out_proj.weight, module.out_proj.bias]
+    sources = [torch.randn(2, n, 512) for n in ([5] if name == "multi_head" else [5, 3])]
+    inputs = [x.numpy().copy() for x in [*sources, *weights]]
+
+    def twin(ops, *_):
+        real = torch.float64 if ops.dtype == "f64" else torch.float32
+        x, memory = sources[0].to(real), sources[-1].to(real)
+        return [module.to(real)(x, memory, memory, need_weights=False)[0].numpy()]
+
+    c.compare(LAYERS[name].graph("f32"), inputs, twin, "f32")
+
+
 def heads_of_any_width(c):
     x, h = "tensor<?x?xf32>", "tensor<3x?x?xf32>"
     text = f"""func.func @f(%x: {x}) -> {h} {{
@@ -287,6 +331,8 @@ CHECKS = {
     "rope-half": partial(rope, "half_split", 80, 20),
     "rope-interleaved": partial(rope, "interleaved", 48, 48),
     "append": append_per_sequence,
+    "append-read-twice": cache_read_twice,
+    **{f"torch-{name}": partial(pytorch, name) for name in ("multi_head", "cross_attention")},
     "heads": heads_of_any_width,
 }
 

@@ -37,13 +37,8 @@ static void rotate(ProductOp op, int64_t headWidth, const Simd &simd,
     };
     forLoop(b, 0, span, lanes, {}, [&](Expr channel) {
       Expr own = row.sums.load({row.slot, head + channel}, lanes);
-      if (isInterleaved) {
-        auto swapped = llvm::map_to_vector(llvm::seq(lanes),
-                                           [](int64_t i) { return i ^ 1; });
-        return turn(channel, own,
-                    {b, vector::ShuffleOp::create(b, own.value(), own.value(),
-                                                  swapped)});
-      }
+      if (isInterleaved)
+        return turn(channel, own, swapPairs(own));
       Expr partner = row.sums.load({row.slot, head + channel + span}, lanes);
       turn(channel, own, partner);
       turn(channel + span, partner, own);

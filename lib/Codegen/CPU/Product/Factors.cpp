@@ -119,11 +119,13 @@ Expr Weights::loadAlong(Expr column, Expr word) const {
   return loadWords(matrix, panel, rowAt(min(column, last)), word);
 }
 
-Expr Weights::loadWhole(Expr column, Expr word, int64_t ahead) const {
-  Expr offset = rowAt(min(column, memory.sizes.end()[-2] - 1));
-  offset = offset + word * panel.format.elements();
-  matrix.flat.prefetch({offset + memory.strides.end()[-2] * ahead});
-  return loadWords(matrix.flat, panel, offset);
+Expr Weights::loadWhole(Expr column, Expr word) const {
+  Expr row = rowAt(min(column, memory.sizes.end()[-2] - 1));
+  return loadWords(matrix.flat, panel, row + word * panel.format.elements());
+}
+
+void Weights::prefetchAlong(Expr column, Expr word) const {
+  matrix.flat.prefetch({rowAt(column) + word * panel.format.elements()});
 }
 
 Expr Weights::countWholeWords() const {

@@ -54,10 +54,10 @@ public:
 
   /// For `[n, k]`: the words of one column, from `word` on.
   Expr loadAlong(Expr column, Expr word) const;
-  /// The same for the first `countWholeWords()`, which need no test. It also
-  /// prefetches for the column `ahead` further on.
-  Expr loadWhole(Expr column, Expr word, int64_t ahead) const;
+  /// The same for the first `countWholeWords()`, which need no test.
+  Expr loadWhole(Expr column, Expr word) const;
   Expr countWholeWords() const;
+  void prefetchAlong(Expr column, Expr word) const;
   /// For `[k, n]`: one word of each column, from `column` on.
   Expr loadAcross(const Matrix &rows, Expr word, Expr column) const;
 

@@ -15,7 +15,9 @@ constexpr int64_t mostPanelWords = 64 * 1024;
 constexpr int64_t mostBlockRows = 512, mostBlockWords = 1 << 20;
 /// Fewer rows would not pay for packing or loading a panel.
 constexpr int64_t leastBlockRows = 32;
-constexpr int64_t mostRowsInPlace = 4;
+/// Up to these numbers of rows, memory is the bound and packing only adds to
+/// it.
+constexpr int64_t mostRowsAlong = 4, mostRowsAcross = 16;
 /// Rows of `[k, n]` weights stream well in runs of this many columns.
 constexpr int64_t longRun = 1024;
 /// Multiply-adds that are worth a thread, and worth a spare task for balance.
@@ -77,7 +79,9 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   wanted = select(equal(threads, 1), 1, wanted);
 
   readsInPlace = op.getPacked() ? constant(b, b.getI1Type(), 0)
-                                : rowsOfGroup <= mostRowsInPlace;
+                                : rowsOfGroup <= (op.getTransposeWeights()
+                                                      ? mostRowsAlong
+                                                      : mostRowsAcross);
   stripColumns = indexConstant(b, strip);
   if (!op.getPacked() && !op.getTransposeWeights()) {
     Expr run = min(columns / (wanted * std::ssize(widths)), longRun);

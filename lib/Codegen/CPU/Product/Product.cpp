@@ -54,7 +54,7 @@ Unit::Unit(ProductOp op, const Simd &simd, const PanelShape &panel,
     : op(op), b(rows.builder()), simd(simd), panel(panel), plan(plan),
       input(input), rows(rows), output(findOutput(strip)),
       weights(op, simd, panel, plan, output, input.coordinatesOf(rows.like(0))),
-      keepsSums((plan.depthBlocks > 1) |
+      keepsSums(plan.readsInPlace | (plan.depthBlocks > 1) |
                 (plan.stripColumns > panel.columns())) {
   Expr slots = select(keepsSums, plan.blockRows, panel.rows);
   sums = Buffer::scratch(b, b.getF32Type(), {slots, plan.stripColumns});
@@ -122,8 +122,12 @@ void Unit::multiplyAlongColumns() {
       });
     };
     Expr first = firstColumn + offset, whole = weights.countWholeWords();
+    Expr share = row * whole / rows, step = ceilDiv(panel.lanes, rows);
     accumulate(0, whole, [&](int64_t i, Expr word) {
-      return weights.loadWhole(first + i, word, together);
+      // Each row fetches its share of the columns that come next.
+      weights.prefetchAlong(first + i + together,
+                            share + word / panel.lanes * step);
+      return weights.loadWhole(first + i, word);
     });
     accumulate(whole, plan.words, [&](int64_t i, Expr word) {
       if (i == 0)
@@ -154,18 +158,17 @@ void Unit::multiplyAcrossColumns() {
   });
   auto add = [&](const Matrix &matrix, Term begin, Term end, int64_t together) {
     forLoop(b, begin, end, together, {}, [&](Expr word) {
-      forEachRow([&](Expr row) {
+      forEachVector([&](Expr offset) {
         Exprs factors;
         for (int64_t i = 0; i < together; ++i)
           factors.push_back(
-              broadcast(input.words.load({row, word + i}), panel.lanes));
-        forEachVector([&](Expr offset) {
+              weights.loadAcross(matrix, word + i, firstColumn + offset));
+        forEachRow([&](Expr row) {
           Expr sum = sums.load({row, offset}, panel.lanes);
           for (auto [i, factor] : llvm::enumerate(factors))
             sum = multiplyAdd(
-                factor,
-                weights.loadAcross(matrix, word + i, firstColumn + offset),
-                sum);
+                broadcast(input.words.load({row, word + i}), panel.lanes),
+                factor, sum);
           sums.store(sum, {row, offset});
         });
       });
