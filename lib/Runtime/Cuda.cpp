@@ -18,12 +18,19 @@ struct Kernel {
   Kernel *next;
 };
 
+struct Constant {
+  const void *host;
+  void *copy;
+  Constant *next;
+};
+
 /// What this library has set up in one CUDA context.
 struct Device {
   unsigned long long contextId;
   int multiprocessors;
   Handle module, pool;
   Kernel *kernels;
+  Constant *constants;
   Device *next;
 };
 
@@ -207,6 +214,26 @@ extern "C" [[gnu::noinline]] void attn_rt_device_release(Call &call,
     call.context.release(call.context.user, memory);
   else
     CUDA(cuMemFreeAsync, memory, call.context.stream);
+}
+
+/// The device's copy of one of the graph's constants, made by the first call.
+extern "C" [[gnu::noinline]] void *
+attn_rt_device_constant(Call &call, const void *host, uint64_t bytes) {
+  Device *device = bytes > 0 ? currentDevice(call) : nullptr;
+  if (!device)
+    return nullptr;
+  Lock lock;
+  for (Constant *known = device->constants; known; known = known->next)
+    if (known->host == host)
+      return known->copy;
+  // The copy may return before its last bytes arrive, and other streams do not
+  // wait for it.
+  Constant constant{.host = host};
+  bool isReady = CUDA(cuMemAlloc_v2, &constant.copy, bytes) &&
+                 CUDA(cuMemcpyHtoD_v2, constant.copy, host, bytes) &&
+                 CUDA(cuStreamSynchronize, nullptr) &&
+                 prepend(call, device->constants, constant);
+  return isReady ? constant.copy : nullptr;
 }
 
 /// Describes matrices of 16-bit elements to TMA, which will copy them in

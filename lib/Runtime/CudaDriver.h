@@ -52,6 +52,9 @@ struct PoolProperties {
   F(cuFuncSetAttribute, Handle, int, int)                                      \
   F(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned,  \
     unsigned, unsigned, Handle, void **, void **)                              \
+  F(cuStreamSynchronize, Handle)                                               \
+  F(cuMemAlloc_v2, void **, size_t)                                            \
+  F(cuMemcpyHtoD_v2, void *, const void *, size_t)                             \
   F(cuMemPoolCreate, Handle *, const PoolProperties *)                         \
   F(cuMemPoolSetAttribute, Handle, int, void *)                                \
   F(cuMemAllocFromPoolAsync, void **, size_t, Handle, Handle)                  \

@@ -1,6 +1,7 @@
 #include "lib/Transforms/FuseProducts.h"
 
 #include "lib/Codegen/CPU/Product/Product.h"
+#include "lib/Codegen/NVGPU/Product.h"
 #include "lib/Transforms/MatchAttention.h"
 #include "lib/Transforms/Scalarizer.h"
 #include "lib/Transforms/Sizes.h"
@@ -30,9 +31,9 @@ static ArrayRef<int64_t> shapeOf(Value tensor) {
 }
 
 /// Whether the target has a kernel for the product.
-static bool hasKernel(MatmulOp op, const Target &target) {
+static bool hasKernel(MatmulOp op) {
   // Weights of a softmax must leave out the NaNs that they mask.
-  return !target.gpu && isStorable(op) && !isWeights(op.getLhs()) &&
+  return isStorable(op) && !isWeights(op.getLhs()) &&
          llvm::all_of(op->getOperands(), isStorable);
 }
 
@@ -100,7 +101,7 @@ static int64_t getHeadWidth(RotateOp op) {
                            : op.getType().getShape().back();
 }
 
-static RotateOp findRotation(Value tensor) {
+static RotateOp findRotation(Value tensor, const Target &target) {
   SmallVector<OpOperand *> uses = getRealUses(tensor);
   auto op =
       uses.size() == 1 ? dyn_cast<RotateOp>(uses[0]->getOwner()) : nullptr;
@@ -108,7 +109,9 @@ static RotateOp findRotation(Value tensor) {
       op->getBlock() != tensor.getParentBlock() || getComputeType(op).isF64())
     return {};
   int64_t headWidth = getHeadWidth(op);
-  return headWidth > 0 && headWidth <= kMaxRotatedHead ? op : nullptr;
+  bool fits =
+      target.gpu ? nvgpu::canRotate(headWidth) : headWidth <= kMaxRotatedHead;
+  return headWidth > 0 && fits ? op : nullptr;
 }
 
 /// Whether an epilogue should compute a side input rather than read it.
@@ -133,13 +136,23 @@ static void simplifyEpilogues(ProductOp op) {
   eliminateCommonSubExpressions(rewriter, dominance, op);
 }
 
-static void fuse(MatmulOp matmul) {
+/// Tensor cores take two factors of one type.
+static void widenToMatch(Builder &b, Value &lhs, Value &rhs) {
+  if (getElementTypeOrSelf(lhs) == getElementTypeOrSelf(rhs))
+    return;
+  for (Value *factor : {&lhs, &rhs})
+    if (auto type = cast<ShapedType>(factor->getType());
+        !type.getElementType().isF32())
+      *factor = arith::ExtFOp::create(b, type.clone(b.getF32Type()), *factor);
+}
+
+static void fuse(MatmulOp matmul, const Target &target) {
   PatternRewriter rewriter(matmul.getContext());
   while (succeeded(MatmulOp::canonicalize(matmul, rewriter))) {
   }
   SmallVector<Operation *> members = findEpilogue(matmul);
   Value last = members.back()->getResult(0);
-  RotateOp rotate = findRotation(last);
+  RotateOp rotate = findRotation(last, target);
   Value replaced = rotate ? rotate.getResult() : last;
   Builder b(matmul.getLoc(), replaced.getDefiningOp());
 
@@ -155,9 +168,12 @@ static void fuse(MatmulOp matmul) {
   Value empty = createEmpty(
       b, last.getType(),
       wrap(b, getValueOrCreateConstantIndexOp(b, b.getLoc(), shapes.front())));
+  Value lhs = skipWidening(matmul.getLhs()),
+        rhs = skipWidening(matmul.getRhs());
+  if (target.gpu)
+    widenToMatch(b, lhs, rhs);
   auto op = ProductOp::create(
-      b, last.getType(), skipWidening(matmul.getLhs()),
-      skipWidening(matmul.getRhs()), rotate ? rotate.getTable() : Value(),
+      b, last.getType(), lhs, rhs, rotate ? rotate.getTable() : Value(),
       scalarizer.getCaptures(), empty, matmul.getTransposeRhs(),
       /*packed=*/false, PairingAttr(), DenseI64ArrayAttr(),
       /*epiloguesCount=*/1);
@@ -271,12 +287,13 @@ static bool tryMerge(ProductOp &merged, ProductOp second) {
 void fuseProducts(Scope &scope, const Target &target) {
   SmallVector<MatmulOp> matmuls;
   scope.getModule().walk([&](MatmulOp op) {
-    if (hasKernel(op, target))
+    if (hasKernel(op))
       matmuls.push_back(op);
   });
   if (matmuls.empty())
     return;
-  llvm::for_each(matmuls, fuse);
+  for (MatmulOp op : matmuls)
+    fuse(op, target);
   resolveSizes(scope);
 
   SmallVector<ProductOp> products;

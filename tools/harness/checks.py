@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import chains, pitfalls
+from harness import chains, layers, pitfalls
 from harness.arrays import Array, store
 from harness.catalog import EXAMPLES, VARIANTS
 from harness.graphs import sdpa
@@ -169,4 +169,5 @@ def all_checks() -> list[Check]:
         *_mask_checks(),
         *_graph_checks(),
         *examples,
+        *layers.checks(),
     ]

@@ -1,13 +1,16 @@
 """The layers of examples/ in NumPy, with random arguments for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from harness.arrays import STORAGE, Array, load, store
 from harness.graphs import EXAMPLES, Graph
+from harness.problems import Check, Problem
+from harness.sampling import Sampler
 
 Arguments = dict[str, Array]
 
@@ -151,3 +154,18 @@ LAYERS = {
         Layer("qk_norm", qk_norm, 256, (256, 256)),
     ]
 }
+
+
+def _problems(layer: Layer, dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    def expected(arguments: Arguments, exact: bool) -> list[Array]:
+        return layer.evaluate(arguments, "f64" if exact else dtype)
+
+    for batch, tokens in [(2, 1), (2, 67), (0, 3)]:
+        arguments = layer.sample(sampler.rng, dtype, batch, tokens)
+        yield Problem(f"{batch} sequences of {tokens} tokens", arguments, partial(expected, arguments))
+
+
+def checks() -> Iterator[Check]:
+    for name, dtype in [*((name, "f32") for name in LAYERS), ("llama", "bf16"), ("qk_norm", "f16")]:
+        graph = LAYERS[name].graph(dtype)
+        yield Check(f"layers/{graph.name}", graph, partial(_problems, LAYERS[name], dtype))

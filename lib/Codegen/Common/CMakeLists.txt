@@ -8,5 +8,6 @@ add_attn_library(AttnCodegenCommon
   Schedule.cpp
   Scope.cpp
   Target.cpp
+  Tasks.cpp
   LINKS AttnDialect
 )

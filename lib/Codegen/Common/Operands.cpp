@@ -37,6 +37,46 @@ Expr Strided::offsetOf(ArrayRef<Expr> coordinates) const {
   return sum;
 }
 
+Strided Strided::choose(ValueRange operands, Expr which) {
+  Builder &b = which.builder();
+  Strided chosen(b, operands.front());
+  for (auto [i, operand] : llvm::drop_begin(llvm::enumerate(operands))) {
+    Strided other(b, operand);
+    Expr isThis = equal(which, i);
+    auto update = [&](Expr &field, Expr value) {
+      if (!field.asConstant() || field.asConstant() != value.asConstant())
+        field = select(isThis, value, field);
+    };
+    chosen.base = select(isThis, Expr(b, other.base), Expr(b, chosen.base));
+    update(chosen.offset, other.offset);
+    for (size_t dimension = 0; dimension < chosen.sizes.size(); ++dimension) {
+      update(chosen.sizes[dimension], other.sizes[dimension]);
+      update(chosen.strides[dimension], other.strides[dimension]);
+    }
+  }
+  return chosen;
+}
+
+Expr Strided::matrixOffset(ArrayRef<Expr> rowCounts, ArrayRef<Expr> row) const {
+  size_t rank = sizes.size() - 2;
+  Exprs batch;
+  for (auto [size, whole, coordinate] :
+       llvm::zip(sizes, rowCounts.drop_back().take_back(rank),
+                 row.drop_back().take_back(rank)))
+    batch.push_back(size.asConstant() == 1 ? size.like(0)
+                                           : coordinate / (whole / size));
+  return offsetOf(batch);
+}
+
+Expr attn::rotationOffset(const Strided &table, ArrayRef<Expr> row) {
+  Exprs at;
+  for (auto [size, coordinate] :
+       llvm::zip(ArrayRef(table.sizes).drop_back(3), row))
+    at.push_back(size.asConstant() == 1 ? size.like(0) : coordinate);
+  at.push_back(row.back());
+  return table.offsetOf(at);
+}
+
 Value Strided::flat() const {
   Builder &b = offset.builder();
   Expr last = offset;

@@ -12,10 +12,16 @@ namespace attn {
 /// Everything counts elements and has index type.
 struct Strided {
   Strided(Builder &b, mlir::Value memref);
+  /// The operand that `which` numbers. They all have one rank.
+  static Strided choose(mlir::ValueRange operands, Expr which);
 
   /// The offset from `base` of the element whose first coordinates are given
   /// and whose others are 0. They may be of any integer type, and vectors.
   Expr offsetOf(llvm::ArrayRef<Expr> coordinates) const;
+  /// The offset of the matrix that serves one row of a product's result, given
+  /// that result's sizes but the last. Batches broadcast and group.
+  Expr matrixOffset(llvm::ArrayRef<Expr> rowCounts,
+                    llvm::ArrayRef<Expr> row) const;
   /// The allocation as a memref of one dimension, which such offsets index.
   mlir::Value flat() const;
 
@@ -24,6 +30,9 @@ struct Strided {
   Expr offset;
   Exprs sizes, strides;
 };
+
+/// The offset of a row's cosines in a product's table of rotations.
+Expr rotationOffset(const Strided &table, llvm::ArrayRef<Expr> row);
 
 /// The operands of one attn.partial. Coordinates are i32.
 class Operands {

@@ -97,15 +97,6 @@ static LogicalResult replaceWithLoops(linalg::LinalgOp op) {
   return success();
 }
 
-/// On a GPU, only kernels know a constant's address. One of them copies it to a
-/// temporary, of which host code can then make views and tensor maps.
-static void copyToTemporary(memref::GetGlobalOp constant) {
-  ImplicitLocOpBuilder b(constant.getLoc(), constant->getNextNode());
-  Value temporary = memref::AllocOp::create(b, constant.getType());
-  constant.replaceAllUsesWith(temporary);
-  linalg::CopyOp::create(b, constant.getResult(), temporary);
-}
-
 static SmallVector<linalg::LinalgOp> findHostOps(func::FuncOp function) {
   SmallVector<linalg::LinalgOp> ops;
   function.walk([&](linalg::LinalgOp op) {
@@ -131,8 +122,6 @@ static void distributeRowGroups(func::FuncOp function,
 
 static LogicalResult distribute(func::FuncOp function, bool perElement,
                                 std::optional<attn::cpu::Simd> simd) {
-  if (perElement)
-    function.walk(copyToTemporary);
   if (simd)
     distributeRowGroups(function, *simd);
   for (linalg::LinalgOp op : findHostOps(function)) {

@@ -77,6 +77,17 @@ static void lowerAlloc(memref::AllocOp alloc, const std::string &prefix) {
   alloc.erase();
 }
 
+/// Gives the users of a constant its copy on the device.
+static void uploadConstant(memref::GetGlobalOp constant) {
+  ImplicitLocOpBuilder b(constant.getLoc(), constant->getNextNode());
+  auto address = memref::ExtractAlignedPointerAsIndexOp::create(b, constant);
+  Value copy = callRuntime(
+      b, "attn_rt_device_constant", b.getType<LLVM::LLVMPointerType>(),
+      {address, createByteSize(b, constant.getType(), {})});
+  constant.getResult().replaceAllUsesExcept(
+      createDenseMemRef(b, constant.getType(), copy, {}), address);
+}
+
 namespace {
 
 struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
@@ -87,6 +98,8 @@ struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       function.walk(lowerRequire);
       function.walk(lowerThreads);
+      if (device)
+        function.walk(uploadConstant);
       function.walk([&](memref::AllocOp alloc) { allocs.push_back(alloc); });
     }
     for (memref::AllocOp alloc : allocs)

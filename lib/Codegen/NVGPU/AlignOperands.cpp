@@ -94,6 +94,22 @@ Value Aligner::choose(bool isOutput) {
       view(memory.base, memory.offset, memory.strides));
 }
 
+void alignInput(Builder &b, OpOperand &input) {
+  Aligner aligner(b, input.get());
+  input.set(aligner.choose(/*isOutput=*/false));
+  aligner.copyIn();
+}
+
+/// A product stores its results element by element, wherever they lie.
+void alignFactors(ProductOp op) {
+  if (!op.hasPureBufferSemantics())
+    return;
+  Builder b(op.getLoc(), op);
+  alignInput(b, op.getInputMutable());
+  for (OpOperand &weight : op.getWeightsMutable())
+    alignInput(b, weight);
+}
+
 /// Replaces an operand that has a layout by a transposed view without one.
 void applyLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr layout) {
   if (layout)
@@ -113,11 +129,8 @@ void align(AttentionOp op) {
   applyLayout(b, output, std::exchange(layouts.output_layout, {}));
 
   for (OpOperand *input :
-       {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()}) {
-    Aligner aligner(b, input->get());
-    input->set(aligner.choose(/*isOutput=*/false));
-    aligner.copyIn();
-  }
+       {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})
+    alignInput(b, *input);
   Aligner aligner(b, output.get());
   output.set(aligner.choose(/*isOutput=*/true));
   b.setInsertionPointAfter(op);
@@ -126,6 +139,7 @@ void align(AttentionOp op) {
 
 struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
   void runOnOperation() override {
+    getOperation().walk(alignFactors);
     getOperation().walk([](AttentionOp op) {
       if (op.hasPureBufferSemantics())
         align(op);

@@ -8,6 +8,7 @@ add_attn_library(AttnCodegenNVGPU
   LowerNVGPU.cpp
   MmaKeyLoop.cpp
   PrepareScore.cpp
+  Product.cpp
   Ptx.cpp
   Resources.cpp
   Ring.cpp

@@ -6,6 +6,7 @@
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/KeyLoops.h"
 #include "lib/Codegen/NVGPU/PrepareScore.h"
+#include "lib/Codegen/NVGPU/Product.h"
 #include "lib/Codegen/NVGPU/Resources.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -131,9 +132,10 @@ public:
                      b, b.getLoc(), loop.getMixedUpperBound().front())) {}
 
   void emitElementwise();
+  void emitBlocks(int threads, int sharedBytes);
   void emitAttention(PartialOp op);
   /// Moves the kernel into `kernels`, and erases the loop.
-  void outline(SymbolTable &kernels, const Twine &name);
+  void outline(SymbolTable &kernels, StringRef kind);
 
 private:
   void beginLaunch(Expr blocks, int threads, int sharedBytes);
@@ -145,7 +147,7 @@ private:
   TaskBody body;
   Expr tasks;
   gpu::LaunchOp launch;
-  bool isAttention = false;
+  bool usesTensorCores = false;
 };
 
 void KernelBuilder::beginLaunch(Expr blocks, int threads, int sharedBytes) {
@@ -157,6 +159,12 @@ void KernelBuilder::beginLaunch(Expr blocks, int threads, int sharedBytes) {
   b.setInsertionPoint(gpu::TerminatorOp::create(b));
 }
 
+void KernelBuilder::emitBlocks(int threads, int sharedBytes) {
+  usesTensorCores = true;
+  beginLaunch(tasks, threads, sharedBytes);
+  body.emit(block());
+}
+
 void KernelBuilder::emitElementwise() {
   beginLaunch(ceilDiv(tasks, threadsForElements), threadsForElements, 0);
   Expr task = block() * threadsForElements + threadIndex(b).toIndex();
@@ -164,7 +172,7 @@ void KernelBuilder::emitElementwise() {
 }
 
 void KernelBuilder::emitAttention(PartialOp op) {
-  isAttention = true;
+  usesTensorCores = true;
   prepareScore(op);
   TileShape shape(op);
   if (shape.schedule.keyLoop == KeyLoop::Wgmma) {
@@ -203,25 +211,28 @@ void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
   });
 }
 
-void KernelBuilder::outline(SymbolTable &kernels, const Twine &name) {
+/// PTX takes fewer characters in a name than MLIR does.
+std::string kernelPrefix(func::FuncOp function) {
+  std::string prefix = "attn_";
+  for (char c : function.getName())
+    prefix += llvm::isAlnum(c) ? c : '_';
+  return prefix;
+}
+
+void KernelBuilder::outline(SymbolTable &kernels, StringRef kind) {
+  std::string name =
+      kernelPrefix(loop->getParentOfType<func::FuncOp>()) + "_" + kind.str();
   loop.erase();
   hoistToHost(launch);
   (void)sinkOperationsIntoLaunchOp(launch, [](Operation *op) {
-    return op->hasTrait<OpTrait::ConstantLike>() ||
-           isa<memref::GetGlobalOp>(op);
-  });
-  launch.walk([&](memref::GetGlobalOp use) {
-    if (!kernels.lookup(use.getName()))
-      kernels.insert(
-          SymbolTable::lookupNearestSymbolFrom(use, use.getNameAttr())
-              ->clone());
+    return op->hasTrait<OpTrait::ConstantLike>();
   });
   SmallVector<Value> operands;
-  gpu::GPUFuncOp kernel = outlineKernelFunc(launch, name.str(), operands);
+  gpu::GPUFuncOp kernel = outlineKernelFunc(launch, name, operands);
   kernels.insert(kernel);
 
   // Without this, ptxas ignores setmaxnreg, and spills to fit more blocks.
-  if (isAttention)
+  if (usesTensorCores)
     kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
                     b.getI32IntegerAttr(1));
   for (auto [i, operand] : llvm::enumerate(operands))
@@ -253,14 +264,6 @@ gpu::GPUModuleOp createKernelModule(ModuleOp module, SymbolTable &symbols) {
   return kernels;
 }
 
-/// PTX takes fewer characters in a name than MLIR does.
-std::string kernelPrefix(func::FuncOp function) {
-  std::string prefix = "attn_";
-  for (char c : function.getName())
-    prefix += llvm::isAlnum(c) ? c : '_';
-  return prefix;
-}
-
 LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
                         SymbolTable &kernels) {
   SmallVector<PartialOp> partials;
@@ -271,7 +274,6 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
   if (!partials.empty() && failed(checkPartial(partials.front(), loop, chip)))
     return failure();
 
-  std::string prefix = kernelPrefix(loop->getParentOfType<func::FuncOp>());
   StringRef kind = "elements";
   KernelBuilder kernel(loop);
   if (partials.empty()) {
@@ -280,7 +282,20 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
     kind = stringifyKeyLoop(partials.front().getSchedule().getKeyLoop());
     kernel.emitAttention(partials.front());
   }
-  kernel.outline(kernels, prefix + "_" + kind);
+  kernel.outline(kernels, kind);
+  return success();
+}
+
+LogicalResult lowerProduct(ProductOp op, const Chip &chip,
+                           SymbolTable &kernels) {
+  FailureOr<SmallVector<BlockLoop>> loops = expandProduct(op, chip);
+  if (failed(loops))
+    return failure();
+  for (const BlockLoop &blocks : *loops) {
+    KernelBuilder kernel(blocks.loop);
+    kernel.emitBlocks(blocks.threads, blocks.sharedBytes);
+    kernel.outline(kernels, blocks.kind);
+  }
   return success();
 }
 
@@ -305,6 +320,12 @@ struct LowerNVGPU : impl::LowerNVGPUPassBase<LowerNVGPU> {
     SymbolTable kernels(createKernelModule(module, symbols));
     for (scf::ForallOp loop : loops)
       if (failed(lowerLoop(loop, *target->gpu, kernels)))
+        return signalPassFailure();
+
+    SmallVector<ProductOp> products;
+    module.walk([&](ProductOp op) { products.push_back(op); });
+    for (ProductOp op : products)
+      if (failed(lowerProduct(op, *target->gpu, kernels)))
         return signalPassFailure();
   }
 };

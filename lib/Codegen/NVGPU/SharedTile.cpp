@@ -6,11 +6,20 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
+/// Eight adjacent threads copy one row of a panel.
+static constexpr int across = SwizzledLayout::chunksInPanel;
+
+Exprs SharedTile::rowsCopiedBy(Expr thread, int threads, int rows) {
+  Exprs copied;
+  for (int first = 0; first < rows; first += threads / across)
+    copied.push_back(thread / across + first);
+  return copied;
+}
+
 void SharedTile::copyAsync(int threads, function_ref<Expr(Expr)> rowPointer,
-                           function_ref<Expr(Expr)> exists) const {
+                           function_ref<Expr(Expr)> exists,
+                           std::optional<Expr> rowBytes) const {
   Builder &b = offset.builder();
-  // Eight adjacent threads copy one row of a panel.
-  constexpr int across = SwizzledLayout::chunksInPanel;
   int rowsAtOnce = threads / across;
   Expr thread = threadIndex(b);
   Position<Expr> own{thread / across, thread % across};
@@ -24,9 +33,10 @@ void SharedTile::copyAsync(int threads, function_ref<Expr(Expr)> rowPointer,
       Expr source = rowPointer(own.row + first);
       for (int panel = 0; panel < layout.panels(); ++panel) {
         // Columns past the width become zeros, which add nothing to a product.
-        int left = layout.rowBytes - panel * SwizzledLayout::panelBytes;
+        Expr left = rowBytes.value_or(thread.like(layout.rowBytes)) -
+                    panel * SwizzledLayout::panelBytes;
         Expr column = own.column * chunkBytes, bytes = thread.like(chunkBytes);
-        if (left < SwizzledLayout::panelBytes) {
+        if (left.asConstant().value_or(0) < SwizzledLayout::panelBytes) {
           bytes = clamp(left - column, 0, chunkBytes);
           column = select(column < left, column, 0);
         }
@@ -90,6 +100,17 @@ void WarpProducts::multiplyAdd(Type type, MutableArrayRef<Expr> sum,
     total = total + term;
 }
 
+/// Adds to the columns of blocks n and n + 1, whose right operands are `pair`.
+void WarpProducts::addToPair(Fragment &sums, int n, ArrayRef<Operand> left,
+                             Type type, ArrayRef<Expr> pair) const {
+  Operand first = split(type, pair.take_front(2));
+  Operand second = split(type, pair.take_back(2));
+  for (int m = 0; m < rowBlocksOf(sums); ++m) {
+    multiplyAdd(type, sums.block(m, n), left[m], first);
+    multiplyAdd(type, sums.block(m, n + 1), left[m], second);
+  }
+}
+
 Exprs WarpProducts::loadOperand(const SharedTile &tile, Expr firstRow,
                                 int rowBlock, Expr panel, int step) const {
   Position<Expr> chunk = rowsFirstChunk(lane);
@@ -107,16 +128,10 @@ void WarpProducts::addStep(Fragment &sums, LoadOperand lhs,
     left.push_back(split(rhs.type, lhs(m, panel, step)));
   Expr tile = rhs.offset + panel * rhs.layout.panelSize();
   Position<Expr> chunk = columnsFirstChunk(lane);
-  for (int n = 0; n < columnBlocksOf(sums); n += 2) {
-    Exprs pair = loadMatrices(
-        sharedPointer(tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step})));
-    Operand first = split(rhs.type, {pair[0], pair[1]});
-    Operand second = split(rhs.type, {pair[2], pair[3]});
-    for (int m = 0; m < rowBlocksOf(sums); ++m) {
-      multiplyAdd(rhs.type, sums.block(m, n), left[m], first);
-      multiplyAdd(rhs.type, sums.block(m, n + 1), left[m], second);
-    }
-  }
+  for (int n = 0; n < columnBlocksOf(sums); n += 2)
+    addToPair(sums, n, left, rhs.type,
+              loadMatrices(sharedPointer(
+                  tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step}))));
 }
 
 Fragment WarpProducts::multiplyTransposed(int rows, LoadOperand lhs,
@@ -158,6 +173,45 @@ void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
         multiplyAdd(rhs.type, sums.block(m, n + 1), left, {{pair[2], pair[3]}});
       }
     }
+}
+
+void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
+                                 const SharedTile &rhs, bool transposed,
+                                 Expr step) const {
+  auto loadAlongRows = [&](const SharedTile &tile, Position<Expr> chunk,
+                           int row) {
+    chunk.column = chunk.column + step * 2;
+    return loadMatrices(
+        sharedPointer(tile.offset + tile.layout.offsetOf(chunk, {row, 0})));
+  };
+  // The operands of blocks n and n + 1.
+  auto loadRight = [&](int n) {
+    if (transposed)
+      return loadAlongRows(rhs, columnsFirstChunk(lane), 8 * n);
+    Expr top =
+        rhs.offset + step * (rhs.layout.rows / 4 * SwizzledLayout::panelBytes);
+    if (!rhs.type.isF32())
+      return loadMatrices(
+          sharedPointer(top +
+                        rhs.layout.offsetOf(rowsFirstChunk(lane), {0, n})),
+          /*transposed=*/true);
+    Exprs elements;
+    for (int block : {n, n + 1})
+      for (int row : {0, 4}) {
+        Expr chunk = rhs.layout.offsetOf<Expr>({lane % 4 + row, lane / 16},
+                                               {0, 2 * block});
+        elements.push_back(
+            load(sharedPointer(top + chunk + lane / 4 % 4 * 4), rhs.type));
+      }
+    return elements;
+  };
+
+  SmallVector<Operand> left;
+  for (int m = 0; m < rowBlocksOf(sums); ++m)
+    left.push_back(
+        split(rhs.type, loadAlongRows(lhs, rowsFirstChunk(lane), 16 * m)));
+  for (int n = 0; n < columnBlocksOf(sums); n += 2)
+    addToPair(sums, n, left, rhs.type, loadRight(n));
 }
 
 /// A tf32 product wants a lane to hold columns t and t + 4 of the left side,

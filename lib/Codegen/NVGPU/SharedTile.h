@@ -10,9 +10,14 @@ namespace attn::nvgpu {
 
 struct SharedTile {
   /// Starts the block's copy of each row from the address that `rowPointer`
-  /// gives. A row for which `exists` is false becomes zeros.
+  /// gives. A row for which `exists` is false becomes zeros, and so does what
+  /// lies past `rowBytes`, which is the layout's unless given.
   void copyAsync(int threads, llvm::function_ref<Expr(Expr row)> rowPointer,
-                 llvm::function_ref<Expr(Expr row)> exists = nullptr) const;
+                 llvm::function_ref<Expr(Expr row)> exists = nullptr,
+                 std::optional<Expr> rowBytes = {}) const;
+
+  /// The rows that one thread asks `rowPointer` for, in order.
+  static Exprs rowsCopiedBy(Expr thread, int threads, int rows);
 
   /// The address of any element.
   Expr pointerTo(Expr row, Expr column) const;
@@ -46,6 +51,11 @@ public:
   /// sums += lhs · rhs. The left side is rounded to the right side's type.
   void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;
 
+  /// sums += lhs · rhs or lhs · rhsᵀ, over the 32 bytes of the left side's rows
+  /// that `step` numbers. They lie in its first panel.
+  void addSharedStep(Fragment &sums, const SharedTile &lhs,
+                     const SharedTile &rhs, bool transposed, Expr step) const;
+
 private:
   /// The registers of one operand of mma.sync. An f32 is split into two tf32
   /// numbers, `high` and the `low` that rounding left over.
@@ -56,6 +66,8 @@ private:
   Operand split(mlir::Type type, llvm::ArrayRef<Expr> registers) const;
   static void multiplyAdd(mlir::Type type, llvm::MutableArrayRef<Expr> sum,
                           const Operand &lhs, const Operand &rhs);
+  void addToPair(Fragment &sums, int n, llvm::ArrayRef<Operand> left,
+                 mlir::Type type, llvm::ArrayRef<Expr> pair) const;
   void addStep(Fragment &sums, LoadOperand lhs, const SharedTile &rhs,
                Expr panel, int step) const;
   void addF32Product(Fragment &sums, Fragment &lhs,

@@ -5,6 +5,7 @@
 #define ATTN_TRANSFORMS_TILING_GRID_H
 
 #include "lib/Analysis/RangeEmitter.h"
+#include "lib/Codegen/Common/Tasks.h"
 
 namespace attn {
 
@@ -21,14 +22,6 @@ struct Buffers {
   /// How many consecutive heads share their K and V; at least 1.
   Expr groupSize;
 };
-
-/// Emits `scf.forall (task) in (count)`.
-void forEachTask(Expr count, llvm::function_ref<void(Expr)> body);
-
-Expr product(llvm::ArrayRef<Expr> factors);
-
-/// The coordinates of `position` in row-major order among `counts`.
-Exprs delinearize(Expr position, llvm::ArrayRef<Expr> counts);
 
 /// A tile is named by one index for each batch dimension and one for its
 /// queries.

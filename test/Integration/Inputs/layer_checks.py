@@ -68,21 +68,10 @@ def strided(array):
     return wide[..., ::-1, :, 0]
 
 
-def example(name, dtype, c):
-    layer = LAYERS[name]
-    for batch, tokens in [(2, 1), (2, 67), (0, 3)] if c.is_fast else [(1, 5)]:
-        arguments = layer.sample(c.rng, dtype, batch, tokens)
-
-        def twin(ops, *inputs, names=tuple(arguments)):
-            return layer.twin(ops, dict(zip(names, inputs, strict=True)))
-
-        c.compare(layer.graph(dtype), list(arguments.values()), twin, dtype)
-
-
 def product_shapes(c):
     """Batch, rows, depth and width: around each path's edge, empty, and ragged everywhere."""
     shapes = [(1, 1, 37, 21), (2, 2, 64, 64), (1, 23, 33, 70), (2, 9, 48, 17), (1, 3, 0, 5)]
-    shapes += [(1, 19, 0, 5), (1, 0, 3, 4), (2, 3, 4, 0)]
+    shapes += [(1, 19, 0, 5), (1, 0, 3, 4), (2, 3, 4, 0), (1, 3, 600, 9), (2, 70, 270, 131)]
     if c.is_fast:
         shapes += [
             (1, 1, 1100, 2100),
@@ -153,7 +142,7 @@ def batches(c):
       %y = attn.matmul %a, %b grouped : ({a}, {b}) -> {b}
       return %y : {b}
     }}"""
-    for rows in (1, 9):
+    for rows in (1, 9, 67):
         inputs = [c.normal("f32", 1, 6, rows, 19), c.normal("f32", 2, 3, 19, 33)]
         c.compare(Graph("batches", text), inputs, lambda _, a, b: [a @ b.repeat(2, 1)], "f32")
 
@@ -203,7 +192,7 @@ def rope(pairing, head, width, c):
         fused = ops.rope(ops.split(ops.linear(x, w, b), 3), p[:, None], f, interleaved)
         return [ops.concat(fused), ops.rope(h, q, frequencies(width), interleaved)]
 
-    for tokens in (1, 7):
+    for tokens in (1, 35, 7):
         inputs = [c.normal("f32", *shape) for shape in [(2, tokens, 8), (3 * head, 8), [3 * head]]]
         inputs.append(c.rng.random(width // 2, np.float32))
         inputs.append(c.rng.integers(-9, 2_000_000, (2, tokens), np.int32))
@@ -318,8 +307,6 @@ def heads_of_any_width(c):
 
 
 CHECKS = {
-    **{f"example-{name}": partial(example, name, "f32") for name in LAYERS},
-    "bf16-llama": partial(example, "llama", "bf16"),
     "decode-in-place": decode_in_place,
     "product-f32": partial(any_size, "f32", "f32", False),
     "product-f32-transposed": partial(any_size, "f32", "f16", True),
@@ -330,6 +317,7 @@ CHECKS = {
     "feed-forward": feed_forward,
     "rope-half": partial(rope, "half_split", 80, 20),
     "rope-interleaved": partial(rope, "interleaved", 48, 48),
+    "rope-wide": partial(rope, "half_split", 200, 200),
     "append": append_per_sequence,
     "append-read-twice": cache_read_twice,
     **{f"torch-{name}": partial(pytorch, name) for name in ("multi_head", "cross_attention")},

@@ -15,12 +15,7 @@ static void rotate(ProductOp op, int64_t headWidth, const Simd &simd,
   Builder &b = row.slot.builder();
   Strided memory(b, op.getRotation());
   Matrix table(memory, simd);
-  Exprs at;
-  for (auto [size, coordinate] :
-       llvm::zip(ArrayRef(memory.sizes).drop_back(3), row.coordinates))
-    at.push_back(size.asConstant() == 1 ? size.like(0) : coordinate);
-  at.push_back(row.coordinates.back());
-  Expr cosines = memory.offsetOf(at);
+  Expr cosines = rotationOffset(memory, row.coordinates);
   Expr sines = cosines + memory.strides.end()[-2];
 
   bool isInterleaved = op.getPairing() == Pairing::Interleaved;

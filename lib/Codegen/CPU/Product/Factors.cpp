@@ -22,40 +22,6 @@ Expr loadWords(const Buffer &flat, const PanelShape &panel, Expr offset) {
                        : bitcast(vector, offset.builder().getF32Type());
 }
 
-/// The offset of the operand's matrix that serves a row of the outputs.
-Expr matrixOffset(const Strided &operand, const ProductPlan &plan,
-                  ArrayRef<Expr> row) {
-  size_t rank = operand.sizes.size() - 2;
-  Exprs batch;
-  for (auto [size, whole, coordinate] : llvm::zip(
-           operand.sizes, ArrayRef(plan.sizes).drop_back().take_back(rank),
-           row.drop_back().take_back(rank)))
-    batch.push_back(size.asConstant() == 1 ? size.like(0)
-                                           : coordinate / (whole / size));
-  return operand.offsetOf(batch);
-}
-
-/// The operand that `which` numbers. They all have one rank.
-Strided choose(ValueRange operands, Expr which) {
-  Builder &b = which.builder();
-  Strided chosen(b, operands.front());
-  for (auto [i, operand] : llvm::drop_begin(llvm::enumerate(operands))) {
-    Strided other(b, operand);
-    Expr isThis = equal(which, i);
-    auto update = [&](Expr &field, Expr value) {
-      if (!field.asConstant() || field.asConstant() != value.asConstant())
-        field = select(isThis, value, field);
-    };
-    chosen.base = select(isThis, Expr(b, other.base), Expr(b, chosen.base));
-    update(chosen.offset, other.offset);
-    for (size_t dimension = 0; dimension < chosen.sizes.size(); ++dimension) {
-      update(chosen.sizes[dimension], other.sizes[dimension]);
-      update(chosen.strides[dimension], other.strides[dimension]);
-    }
-  }
-  return chosen;
-}
-
 } // namespace
 
 InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
@@ -88,7 +54,7 @@ void InputBlock::pack(Expr first, Expr count) const {
       coordinates.store(at[i], {row, i});
       position = position / plan.sizes[i];
     }
-    Expr source = matrixOffset(memory, plan, at);
+    Expr source = memory.matrixOffset(plan.sizes, at);
     source = source + at.back() * memory.strides.end()[-2];
     matrix.branchOnStride({}, [&](const Matrix &rows) {
       forLoop(b, 0, plan.words, panel.lanes, {}, [&](Expr word) {
@@ -102,8 +68,8 @@ Weights::Weights(ProductOp op, const Simd &simd, const PanelShape &panel,
                  const ProductPlan &plan, Expr which, ArrayRef<Expr> row)
     : b(which.builder()), isPacked(op.getPacked()),
       isTransposed(op.getTransposeWeights()), panel(panel), plan(plan),
-      memory(choose(op.getWeights(), which)),
-      origin(matrixOffset(memory, plan, row)), matrix(memory, simd) {
+      memory(Strided::choose(op.getWeights(), which)),
+      origin(memory.matrixOffset(plan.sizes, row)), matrix(memory, simd) {
   if (!op.getPacked())
     copy =
         Buffer::scratch(b, b.getF32Type(), {plan.blockWords, panel.columns()});
