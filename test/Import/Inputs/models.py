@@ -1,0 +1,69 @@
+"""Writes, compiles and runs ONNX models for the importer's tests."""
+
+import subprocess
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx.parser
+
+from harness.calls import Call
+from harness.devices import Host
+from harness.graphs import CompileError
+
+
+def parse(text, opset=18, **weights):
+    """A model from a graph in ONNX's text format, with arrays as initializers."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "own" : 1]> {text}'
+    )
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
+    )
+    return model
+
+
+def save(model, folder):
+    if isinstance(model, Path):
+        return model
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def tool(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode == 1:
+        raise CompileError(done.stderr)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class Compiled:
+    """One compile of a model or of its path. A call takes and returns arrays by name."""
+
+    def __init__(self, model, folder, *flags):
+        path = save(model, folder)
+        self.entry, self.library = path.stem, str(folder / "model.so")
+        tool("attn-compile", path, "-o", self.library, *flags)
+        graph = onnx.load(path, load_external_data=False).graph
+        weights = {tensor.name for tensor in graph.initializer}
+        self.inputs = [value.name for value in graph.input if value.name not in weights]
+        self.outputs = [value.name for value in graph.output]
+
+    def __call__(self, inputs):
+        arrays = [np.asarray(inputs[name]) for name in self.inputs]
+        arrays = [x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x for x in arrays]
+        host = Host()
+        with host.scope():
+            results = Call(host, self.library, self.entry, arrays, len(self.outputs)).run()
+        results = [x.view(ml_dtypes.bfloat16) if x.dtype == np.uint16 else x for x in results]
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    """Within `tolerance` of the largest expected magnitude."""
+    assert got.shape == expected.shape
+    expected = expected.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(got.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
