@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
+from onnx.reference import ReferenceEvaluator
 
 from harness.calls import Call
 from harness.devices import Host
@@ -67,3 +68,27 @@ def assert_close(got, expected, tolerance=1e-4):
     expected = expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(got.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
+
+
+def draw_inputs(model, sizes):
+    """Normal floats. Integers and booleans are 0 or 1, and 1 at the start of each row."""
+    random = np.random.default_rng(0)
+    inputs = {}
+    for value in model.graph.input:
+        declared = value.type.tensor_type
+        shape = [sizes[d.dim_param] if d.dim_param else d.dim_value for d in declared.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        numbers = random.standard_normal(shape)
+        if dtype.kind != "f":
+            numbers = (numbers > -0.5) | (np.arange(shape[-1]) == 0)
+        inputs[value.name] = numbers.astype(dtype)
+    return inputs
+
+
+def assert_matches_reference(model, compiled, all_sizes):
+    for sizes in all_sizes:
+        inputs = draw_inputs(model, sizes)
+        with np.errstate(all="ignore"):
+            expected = ReferenceEvaluator(model).run(None, inputs)
+        for got, wanted in zip(compiled(inputs).values(), expected, strict=True):
+            assert_close(got, wanted)

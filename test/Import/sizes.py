@@ -1,0 +1,86 @@
+# Arithmetic on dynamic shapes, compared with the onnx package's reference.
+# RUN: %pytest %s
+
+import numpy as np
+import pytest
+from models import Compiled, assert_matches_reference, draw_inputs, parse, save, tool
+
+from harness.abi import KernelError
+
+END = 2**63 - 1
+
+
+def ints(*numbers):
+    return np.array(numbers, np.int64)
+
+
+def model_of(inputs, nodes, **arrays):
+    """Each of `nodes` gives an output."""
+    outputs = ", ".join(f"float[] y{i}" for i in range(len(nodes)))
+    body = " ".join(node.replace("$", f"y{i}") for i, node in enumerate(nodes))
+    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", **arrays)
+
+
+def test_chains_leave_only_views(tmp_path):
+    chain = """shape = Shape(x) b = Gather(shape, first) n = Gather(shape, second)
+        bn = Mul(b, n) rows = Concat<axis=0>(bn, rest) flat = Reshape(x, rows)
+        inferred = Equal(rows, rest) ones = Where(inferred, second, rows) same = Expand(flat, ones)
+        heads = Concat<axis=0>(b, n, rest, eight) $ = Reshape(same, heads)"""
+    arrays = {"first": ints(0), "second": ints(1), "rest": ints(-1), "eight": ints(8)}
+    path = save(model_of("float[b,n,32] x", [chain], **arrays), tmp_path)
+    text = tool("attn-translate", "--import-onnx", path)
+    assert "-> (tensor<?x?x4x8xf32>" in text
+    ops = {word for word in text.split() if word.startswith(("tensor.", "linalg.", "attn."))}
+    assert ops == {"tensor.dim", "tensor.collapse_shape", "tensor.expand_shape"}
+
+
+def test_slices(tmp_path):
+    bounds = [(1, END, 1), (0, -1, 1), (-3, END, 2), (2, 6, 3), (-1, -END, -1), (5, 1, -2)]
+    arrays = {"axis": ints(1), "zero": ints(0)}
+    for i, numbers in enumerate(bounds):
+        arrays |= {f"{name}{i}": ints(n) for name, n in zip("abc", numbers, strict=True)}
+    nodes = [f"$ = Slice(x, a{i}, b{i}, axis, c{i})" for i in range(len(bounds))]
+    nodes.append("m = Shape<end=1>(x) back = Neg(m) $ = Slice(x, back, b0, axis)")
+    model = model_of("float[m,n] x", nodes, **arrays)
+    sizes = [{"m": m, "n": n} for m in (1, 3) for n in (0, 1, 2, 4, 9)]
+    assert_matches_reference(model, Compiled(model, tmp_path), sizes)
+
+
+def test_reshapes(tmp_path):
+    shapes = [["m", "n", "rest"], ["n", "m", "rest"], ["rest"], ["one", "rest", "four", "one"]]
+    shapes += [["four", "rest", "n"], ["m", "two", "three", "n", "two"], ["rest", "eight"]]
+    nodes = [f"s{i} = Concat<axis=0>({', '.join(s)}) $ = Reshape(x, s{i})" for i, s in enumerate(shapes)]
+    nodes[0] = "m = Shape<end=1>(x) n = Shape<start=2,end=3>(x) " + nodes[0]
+    numbers = {"one": 1, "two": 2, "three": 3, "four": 4, "eight": 8, "rest": -1}
+    model = model_of("float[m,6,n,1,2] x", nodes, **{k: ints(n) for k, n in numbers.items()})
+    compiled = Compiled(model, tmp_path)
+    assert_matches_reference(model, compiled, [{"m": 2, "n": 3}, {"m": 1, "n": 4}])
+    with pytest.raises(KernelError, match="Reshape 'y6': .* 36 does not divide into 8"):
+        compiled(draw_inputs(model, {"m": 1, "n": 3}))
+
+
+def test_ranges_splits_and_pads(tmp_path):
+    nodes = [
+        "shape = Shape(x) n = Squeeze(shape) $ = Range(two, n, three)",
+        "down = Neg(three) $ = Range(n, two, down)",
+        "f = Cast<to=1>(n) $ = Range(half, f, half)",
+        "head, $ = Split<num_outputs=2>(x)",
+        "amounts = Concat<axis=0>(shape, less) $ = Pad(x, amounts, half)",
+        "root = Sqrt(f) $ = Div(x, root)",
+    ]
+    arrays = {"two": np.int64(2), "three": np.int64(3), "half": np.float32(0.5), "less": ints(1)}
+    model = model_of("float[n] x", nodes, **arrays)
+    assert_matches_reference(model, Compiled(model, tmp_path), [{"n": n} for n in (2, 5, 12)])
+
+
+def test_assumptions_are_checked_at_each_call(tmp_path):
+    nodes = ["n = Shape(x) part = Slice(table, zero, n) $ = Add(part, x)", "$ = Add(x, z)"]
+    arrays = {"table": np.ones(100, np.float32), "zero": ints(0)}
+    compiled = Compiled(model_of("float[n] x, float[n] w, float[m] z", nodes, **arrays), tmp_path)
+    for sizes, message in [
+        ((101, 101, 101), r"Add 'y0': sizes that are broadcast .* 100 and x\[0\] = 101"),
+        ((4, 5, 4), r"the sizes named 'n' must be equal, but are x\[0\] = 4 and w\[0\] = 5"),
+        ((4, 4, 1), r"Add 'y1': .* x\[0\] = 4 and z\[0\] = 1"),
+    ]:
+        with pytest.raises(KernelError, match=message):
+            compiled({k: np.ones(n, np.float32) for k, n in zip("xwz", sizes, strict=True)})
