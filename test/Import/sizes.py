@@ -49,7 +49,9 @@ def test_slices(tmp_path):
 def test_reshapes(tmp_path):
     shapes = [["m", "n", "rest"], ["n", "m", "rest"], ["rest"], ["one", "rest", "four", "one"]]
     shapes += [["four", "rest", "n"], ["m", "two", "three", "n", "two"], ["rest", "eight"]]
-    nodes = [f"s{i} = Concat<axis=0>({', '.join(s)}) $ = Reshape(x, s{i})" for i, s in enumerate(shapes)]
+    nodes = [
+        f"s{i} = Concat<axis=0>({', '.join(s)}) $ = Reshape(x, s{i})" for i, s in enumerate(shapes)
+    ]
     nodes[0] = "m = Shape<end=1>(x) n = Shape<start=2,end=3>(x) " + nodes[0]
     numbers = {"one": 1, "two": 2, "three": 3, "four": 4, "eight": 8, "rest": -1}
     model = model_of("float[m,6,n,1,2] x", nodes, **{k: ints(n) for k, n in numbers.items()})
