@@ -9,6 +9,7 @@ find_package(ONNX REQUIRED CONFIG)
 add_attn_library(AttnImport
   Emitter.cpp
   ImportOnnx.cpp
+  IndexFormula.cpp
   Model.cpp
   Node.cpp
   Operators/Attention.cpp

@@ -20,9 +20,10 @@ min mish mod mul neg not_ or_ pad pow rangeop reciprocal reducel1 reducel2 reduc
 reducemin reduceprod reducesum reducesumsquare relu reshape rmsnormalization rotaryembedding round
 shape sigmoid sign sin size slice softmax softplus split sqrt squeeze sub sum swiglu swish tanh
 tensorscatter tile transpose trilu unsqueeze where xor
+batch_normalization conv scatternd
 """
 CASES = node_cases.collect(*MODULES.split())
-LACKING = "data type .* not supported|operators are not supported|has opset|only inference"
+LACKING = "data type .* not supported|operators are not supported|has opset|only inference|a reduction"
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,5 +1,5 @@
 # Every case that the installed onnx package has for these operators. None contradicts the
-# specification, and none is left out. Up to onnx 1.21 some did: they applied softcap after the mask.
+# specification, and none is left out. Up to onnx 1.21 some did, by capping scores after the mask.
 # RUN: %pytest %s
 
 import node_cases

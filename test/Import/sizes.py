@@ -57,7 +57,7 @@ def test_reshapes(tmp_path):
     model = model_of("float[m,6,n,1,2] x", nodes, **{k: ints(n) for k, n in numbers.items()})
     compiled = Compiled(model, tmp_path)
     assert_matches_reference(model, compiled, [{"m": 2, "n": 3}, {"m": 1, "n": 4}])
-    with pytest.raises(KernelError, match="Reshape 'y6': .* 36 does not divide into 8"):
+    with pytest.raises(KernelError, match=r"Reshape 'y6': .* 36 does not divide into 8"):
         compiled(draw_inputs(model, {"m": 1, "n": 3}))
 
 

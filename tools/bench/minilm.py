@@ -1,5 +1,6 @@
 """Times a whole published model, as its ONNX file comes, beside ONNX Runtime."""
 
+import argparse
 import math
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
+from bench.cpu import counts
 from bench.tables import markdown
 from bench.timing import take_turn
 from harness import abi
@@ -40,11 +42,11 @@ class Batch:
 
 
 BATCHES = [
-    Batch("minilm-1x16", [16]),
-    Batch("minilm-1x128", [128]),
-    Batch("minilm-1x512", [512]),
-    Batch("minilm-8x128-padded", range(128, 16, -14)),
-    Batch("minilm-4x512-padded", range(512, 0, -128)),
+    Batch("1x16", [16]),
+    Batch("1x128", [128]),
+    Batch("1x512", [512]),
+    Batch("8x128-padded", range(128, 16, -14)),
+    Batch("4x512-padded", range(512, 0, -128)),
 ]
 
 
@@ -91,12 +93,23 @@ def _measure(model: str, library: Path, batch: Batch, threads: int, rounds: int)
     return [batch.name, str(threads), *times, f"{seconds[1] / seconds[0]:.2f}", f"{error:.0e}"]
 
 
-def report(batches: Sequence[Batch], thread_counts: Sequence[int], rounds: int) -> None:
-    model = download()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/dev bench minilm", description=__doc__)
+    parser.add_argument("--threads", type=counts, default="1,2")
+    parser.add_argument("--rounds", type=int, default=7, help="turns that each contender takes")
+    options, model = parser.parse_args(), download()
     with tempfile.TemporaryDirectory() as folder:
         library, begin = Path(folder) / "model.so", time.perf_counter()
         subprocess.run(["attn-compile", model, "--require-fusion", "-o", library], check=True)
         seconds = time.perf_counter() - begin
-        rows = [_measure(model, library, b, n, rounds) for n in thread_counts for b in batches]
+        rows = [
+            _measure(model, library, batch, threads, max(options.rounds, 1))
+            for threads in options.threads
+            for batch in BATCHES
+        ]
     print(f"\n### all-MiniLM-L6-v2, compiled in {seconds:.1f} s: milliseconds\n")
     print(markdown(["case", "threads", "attnc", "ort", "ort / attnc", "difference"], rows))
+
+
+if __name__ == "__main__":
+    main()

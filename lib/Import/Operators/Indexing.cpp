@@ -1,5 +1,6 @@
 // Operators whose elements come from computed positions.
 
+#include "lib/Import/IndexFormula.h"
 #include "lib/Import/Node.h"
 
 using namespace mlir;
@@ -31,9 +32,9 @@ static Tensors gather(const Node &node) {
   Emitter &emit = node.emit;
   const Tensor &data = node[0], &indices = node.indices(1);
   int64_t axis = normalize(node.integer("axis", 0), data.rank());
-  Shape shape = data.shape;
-  shape.insert(shape.erase(shape.begin() + axis), indices.shape.begin(),
-               indices.shape.end());
+  Shape shape(ArrayRef(data.shape).take_front(axis));
+  shape.append(indices.shape);
+  llvm::append_range(shape, ArrayRef(data.shape).drop_front(axis + 1));
   if (indices.known && indices.known->size() == 1)
     if (std::optional<int64_t> index = node.size(1).asConstant())
       return {takeOne(emit, data, axis, *index, shape)};
@@ -102,6 +103,127 @@ static Tensors gatherND(const Node &node) {
         llvm::append_range(at, point.drop_front(indices.rank() - 1));
         return emit.read(data, at);
       })};
+}
+
+namespace {
+
+/// A coordinate that runs along one axis of the indices, if along any.
+struct Ramp {
+  Span span;
+  std::optional<int64_t> axis;
+};
+
+} // namespace
+
+/// Exporters spell an assignment to a slice as a scatter, with a grid of ranges
+/// for its indices. Returns one ramp for each coordinate of such a grid.
+static std::optional<SmallVector<Ramp, 4>> findGrid(Emitter &emit,
+                                                    const Tensor &indices) {
+  constexpr unsigned kFirstFreeSymbol = 1U << 30;
+  Shape point;
+  for (const Size &size : indices.shape)
+    point.push_back(size == 1 ? 0
+                              : Size::symbol(kFirstFreeSymbol + point.size()));
+  Shape unused = point;
+  unused.back() = 0;
+  SmallVector<Ramp, 4> ramps;
+  for (int64_t i : llvm::seq(indices.size(-1).asConstant().value_or(0))) {
+    point.back() = i;
+    std::optional<Size> formula =
+        findFormula(emit.symbols, indices.value, point);
+    if (!formula)
+      return std::nullopt;
+    Ramp &ramp = ramps.emplace_back(Span{*formula, 1});
+    for (const auto &[monomial, step] : formula->terms()) {
+      if (monomial.empty() || monomial.back() < kFirstFreeSymbol)
+        continue;
+      int64_t axis = monomial.back() - kFirstFreeSymbol;
+      if (monomial.size() > 1 || step < 0 || ramp.axis || unused[axis] == 0)
+        return std::nullopt;
+      ramp = {{*formula - point[axis] * step, indices.shape[axis], step}, axis};
+      unused[axis] = 0;
+    }
+    if (!emit.symbols.isNonNegative(ramp.span.first))
+      return std::nullopt;
+  }
+  if (llvm::count(unused, 0) != std::ssize(unused))
+    return std::nullopt;
+  return ramps;
+}
+
+static Tensor assignToGrid(Emitter &emit, const Tensor &data,
+                           ArrayRef<Ramp> ramps, const Tensor &updates) {
+  int64_t gridRank = updates.rank() - data.rank() + std::ssize(ramps);
+  auto body = [&](Point point, Elements x) {
+    Expr isInside = constant(emit.scalars(), emit.b.getI1Type(), 1);
+    Exprs at(gridRank, emit.index(0));
+    for (auto [i, ramp] : llvm::enumerate(ramps)) {
+      const auto &[first, count, step] = ramp.span;
+      Expr distance = point[i] - emit.index(first);
+      if (first != 0)
+        isInside = (distance >= 0) & isInside;
+      if (!emit.symbols.isNonNegative(first + count * step - data.shape[i]))
+        isInside = (distance < emit.index(count * step)) & isInside;
+      isInside = equal(distance % step, 0) & isInside;
+      if (ramp.axis)
+        at[*ramp.axis] = distance / step;
+    }
+    llvm::append_range(at, point.drop_front(ramps.size()));
+    return select(isInside, emit.read(updates, at), x[0]);
+  };
+  return emit.compute(data.element(), data.shape,
+                      Operand{data, loopRange(0, data.rank())}, updates, body);
+}
+
+/// Each position searches the indices for the last update that names it.
+static Tensor assignBySearch(Emitter &emit, const Tensor &data,
+                             const Tensor &indices, const Tensor &updates) {
+  Size count = product(ArrayRef(indices.shape).drop_back());
+  int64_t length = indices.size(-1).asConstant().value_or(0);
+  Shape sizes(ArrayRef(data.shape).take_front(length)), rows = {count};
+  sizes.push_back(count);
+  llvm::append_range(rows, ArrayRef(data.shape).drop_front(length));
+  auto coordinates = unpackTuples(
+      emit, emit.reshape(indices, {count, length}), data.rank(), length);
+  Loops kept = loopRange(0, length);
+  Tensor last = emit.reduce(
+      emit.b.getI64Type(), sizes, coordinates, kept, -1, [&](Elements x) {
+        Expr found = loopIndex(emit.b, length).toI64();
+        for (int64_t i : kept) {
+          Expr named = locate(emit, indices, x[i], data.shape[i]);
+          found = select(equal(named, loopIndex(emit.b, i)), found, -1);
+        }
+        return max(x.back(), found);
+      });
+  Tensor table = emit.reshape(updates, rows);
+  return emit.compute(data.element(), data.shape,
+                      {{data, loopRange(0, data.rank())}, {last, kept}}, table,
+                      [&](Point point, Elements x) {
+                        Exprs at = {x[1].toIndex()};
+                        llvm::append_range(at, point.drop_front(length));
+                        Expr update = emit.read(table, at);
+                        return select(x[1] >= 0, update, x[0]);
+                      });
+}
+
+static Tensors scatterND(const Node &node) {
+  Emitter &emit = node.emit;
+  const Tensor &data = node[0], &indices = node.indices(1), &updates = node[2];
+  requireSameType({data, updates});
+  if (node.text("reduction", "none") != "none")
+    refuse("a reduction is not supported");
+  size_t length = unpackTuples(emit, indices, data.rank(), 0).size();
+  Shape shape(ArrayRef(indices.shape).drop_back());
+  llvm::append_range(shape, ArrayRef(data.shape).drop_front(length));
+  if (shape.size() != updates.shape.size())
+    refuse("the updates must have the shape {}", emit.print(shape));
+  for (auto [size, given] : llvm::zip_equal(shape, updates.shape))
+    emit.symbols.requireEqual(size, given, "the sizes of indices and updates");
+  if (product(shape) == 0)
+    return {data};
+  if (auto ramps = findGrid(emit, indices))
+    return {assignToGrid(emit, data, *ramps, updates)};
+  return {assignBySearch(emit, data, indices, updates)};
 }
 
 static Tensors trilu(const Node &node) {
@@ -216,6 +338,7 @@ ArrayRef<Operator> getIndexingOperators() {
       {"Gather", 2, gather, "axis", FirstInput},
       {"GatherElements", 2, gatherElements, "axis", FirstInput},
       {"GatherND", 2, gatherND, "batch_dims", FirstInput},
+      {"ScatterND", 3, scatterND, "reduction"},
       {"Trilu", 2, trilu, "upper", FirstInput},
       {"Pad", 4, pad, "mode"},
       {"TensorScatter", 3, tensorScatter, "axis mode"},

@@ -278,6 +278,21 @@ static Tensors instanceNormalization(const Node &node) {
                           /*isRms=*/false)};
 }
 
+static Tensors batchNormalization(const Node &node) {
+  if (node.integer("training_mode", 0))
+    refuse("only inference is supported; export the model in evaluation mode");
+  Tensors inputs = {node.floats(0, 2)};
+  for (size_t input : {1, 2, 3, 4})
+    inputs.push_back(alongChannels(node, input, 1));
+  Type type = inputs[0].element();
+  return {node.emit.map(type, inputs, [&](Elements given) {
+    Exprs x = llvm::map_to_vector<4>(
+        given, [&](Expr element) { return element.to(widened(type)); });
+    Expr deviation = apply<math::SqrtOp>(x[4] + node.real("epsilon", 1e-5F));
+    return ((x[0] - x[3]) / deviation * x[1] + x[2]).to(type);
+  })};
+}
+
 static Expr root(Expr sum, Expr) { return apply<math::SqrtOp>(sum); }
 
 static Tensors lpNormalization(const Node &node) {
@@ -320,6 +335,8 @@ ArrayRef<Operator> getReductionOperators() {
       {"GroupNormalization", 3, groupNormalization,
        "num_groups epsilon stash_type"},
       {"InstanceNormalization", 3, instanceNormalization, "epsilon"},
+      {"BatchNormalization", 5, batchNormalization,
+ "epsilon momentum training_mode"},
       {"LpNormalization", 1, lpNormalization, "axis p"},
   };
   return operators;
