@@ -114,7 +114,8 @@ Formula Finder::elementOf(Value tensor, ArrayRef<Size> point) {
         for (const ReassociationIndices &group : op.getReassociationIndices()) {
           Size &position = source.emplace_back();
           for (int64_t i : group)
-            position = position * sizeOf(op.getMixedOutputShape()[i]) + point[i];
+            position =
+                position * sizeOf(op.getMixedOutputShape()[i]) + point[i];
         }
         return elementOf(op.getSrc(), source);
       })
@@ -141,7 +142,8 @@ Formula Finder::elementOf(Value tensor, ArrayRef<Size> point) {
         source.assign(point.begin(), point.end());
         Size &x = source[op.getDim()];
         for (Value part : op.getInputs()) {
-          int64_t size = cast<ShapedType>(part.getType()).getShape()[op.getDim()];
+          int64_t size =
+              cast<ShapedType>(part.getType()).getShape()[op.getDim()];
           if (!x.asConstant() || ShapedType::isDynamic(size))
             break;
           if (x.asConstant() < size)

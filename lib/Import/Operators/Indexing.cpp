@@ -183,8 +183,8 @@ static Tensor assignBySearch(Emitter &emit, const Tensor &data,
   Shape sizes(ArrayRef(data.shape).take_front(length)), rows = {count};
   sizes.push_back(count);
   llvm::append_range(rows, ArrayRef(data.shape).drop_front(length));
-  auto coordinates = unpackTuples(
-      emit, emit.reshape(indices, {count, length}), data.rank(), length);
+  auto coordinates = unpackTuples(emit, emit.reshape(indices, {count, length}),
+                                  data.rank(), length);
   Loops kept = loopRange(0, length);
   Tensor last = emit.reduce(
       emit.b.getI64Type(), sizes, coordinates, kept, -1, [&](Elements x) {

@@ -178,7 +178,8 @@ static SmallVector<Window, 2> windowsOf(const Node &node) {
     Expr reach = symbols.valueOf((node[1].shape[i + 2] - 1) * dilations[i] + 1);
     Expr before = symbols.valueOf(pads[i]), total = before + pads[rank + i];
     if (padding == "SAME_UPPER" || padding == "SAME_LOWER") {
-      total = max((ceilDiv(size, strides[i]) - 1) * strides[i] + reach - size, 0);
+      total =
+          max((ceilDiv(size, strides[i]) - 1) * strides[i] + reach - size, 0);
       before = (total + (padding == "SAME_LOWER")) / 2;
     } else if (padding != "NOTSET" && padding != "VALID") {
       refuse("there is no padding '{}'", padding);
@@ -212,7 +213,8 @@ static Tensors convolution(const Node &node) {
   llvm::append_range(shape, ArrayRef(kernels.shape).drop_front());
   Tensor patches = emit.compute(
       input.element(), shape, {}, input, [&](Point point, Elements) {
-        Exprs at = {point[0], point[1] * emit.index(channels) + point[2 + rank]};
+        Exprs at = {point[0],
+                    point[1] * emit.index(channels) + point[2 + rank]};
         Expr isInside = constant(emit.scalars(), emit.b.getI1Type(), 1);
         for (auto [i, window] : llvm::enumerate(windows)) {
           Expr x = point[2 + i] * window.stride - emit.index(window.before);
@@ -251,7 +253,7 @@ ArrayRef<Operator> getProductOperators() {
       {"Gemm", 3, gemm, "alpha beta transA transB"},
       {"Einsum", kVariadic, einsum, "equation"},
       {"Conv", 3, convolution,
- "auto_pad dilations group kernel_shape pads strides"},
+       "auto_pad dilations group kernel_shape pads strides"},
   };
   return operators;
 }

@@ -336,7 +336,7 @@ ArrayRef<Operator> getReductionOperators() {
        "num_groups epsilon stash_type"},
       {"InstanceNormalization", 3, instanceNormalization, "epsilon"},
       {"BatchNormalization", 5, batchNormalization,
- "epsilon momentum training_mode"},
+       "epsilon momentum training_mode"},
       {"LpNormalization", 1, lpNormalization, "axis p"},
   };
   return operators;
