@@ -38,11 +38,11 @@ class Generation:
             self.tokens,
             attention_mask=self._mask,
             position_ids=positions,
-            past_key_values=self._cache,
+            cache=self._cache,
             logits_to_keep=1,
         )
         seconds = time.perf_counter() - begin
-        self._cache, self.tokens = result.past_key_values, result.logits.argmax(-1)
+        self._cache, self.tokens = result.cache, result.logits.argmax(-1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         return seconds
 
@@ -84,6 +84,12 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench models", description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="names on the hub, or folders")
+    parser.add_argument(
+        "--prompts",
+        type=lambda text: [positive(part) for part in text.split("+")],
+        action="append",
+        help="the lengths of one batch, such as 256+64; may repeat",
+    )
     parser.add_argument("--rounds", type=positive, default=5, help="timed prefills")
     parser.add_argument("--steps", type=positive, default=40, help="timed steps of decoding")
     options = parser.parse_args()
@@ -98,7 +104,9 @@ def main() -> None:
             raise SystemExit(f"error: cannot load {name}: {error}") from error
         tokenizer.pad_token = tokenizer.eos_token
         text = tokenizer(" ".join(TEXT.read_text().split()), truncation=True)["input_ids"]
-        for lengths in BATCHES:
+        for lengths in options.prompts or BATCHES:
+            if max(lengths) + options.steps + 1 > len(text):
+                raise SystemExit(f"error: prompt and steps exceed {name}'s {len(text)} tokens")
             prompts = tokenizer.pad({"input_ids": [text[:n] for n in lengths]}, return_tensors="pt")
             with torch.inference_mode():
                 figures = measure(model, prompts, options)

@@ -70,7 +70,8 @@ class PyTorch(Library):
         return self._to_dlpack(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
-        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+        # PyTorch parses sizes faster one by one than as a tuple.
+        return like.new_empty(*shape or [()], dtype=getattr(self._torch, dtype))
 
     def threads(self) -> int:
         # One OpenMP runtime serves both, so a team of the same size reuses PyTorch's threads.

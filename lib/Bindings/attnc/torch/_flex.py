@@ -12,6 +12,7 @@ from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
 from attnc.torch._operands import (
     LOADED_KERNELS,
     empty_output,
+    needs_dispatch,
     prepare,
     refuse_gradients,
     resolve_scale,
@@ -57,9 +58,11 @@ def flex_attention(
     real = _score_dtype(query)
     score = "" if score_mod is None else trace(score_mod, [real, *indices], query.device, captures)
     mask = "" if mask_mod is None else trace(mask_mod, indices, query.device, captures)
-    refuse_gradients((query, key, value, *captures.tensors))
+    tensors = (query, key, value, *captures.tensors)
+    refuse_gradients(tensors)
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
-    out, *lse = _OP(
+    run = _OP if needs_dispatch(tensors) else _run
+    out, *lse = run(
         query,
         key,
         value,

@@ -1,11 +1,12 @@
 """What both drop-ins do to Q, K and V. Dynamo traces all of it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import has_torch_function
 
 from attnc._arrays import NO_GRADIENTS
 
@@ -13,15 +14,23 @@ from attnc._arrays import NO_GRADIENTS
 LOADED_KERNELS = 256
 
 
-def refuse_gradients(tensors: Iterable[Tensor | None]) -> None:
+def refuse_gradients(tensors: Sequence[Tensor]) -> None:
     backward = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is None:
-            continue
         if backward and tensor.requires_grad:
             raise NotImplementedError(NO_GRADIENTS)
         if unpack_dual(tensor).tangent is not None:
             raise NotImplementedError("attnc has no derivative, but an input has a tangent")
+
+
+def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
+    """Whether anything is tracing or standing in for the tensors, and so must see our op.
+
+    Otherwise it is quicker to call the kernel than to have the dispatcher call back into Python.
+    """
+    if torch.compiler.is_compiling() or has_torch_function(tensors) or torch.jit.is_tracing():
+        return True
+    return type(tensors[0]) is not Tensor or tensors[0].is_meta
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...]:
@@ -73,6 +82,6 @@ def resolve_scale(scale: float | None, query: Tensor) -> float:
 def empty_output(query: Tensor, value: Tensor) -> Tensor:
     """Heads lie within tokens if the query's do, so that joining them needs no copy."""
     *batch, heads, tokens, _ = query.shape
-    if query.stride(-3) < query.stride(-2):
-        return query.new_empty((*batch, tokens, heads, value.shape[-1])).transpose(-3, -2)
-    return query.new_empty((*batch, heads, tokens, value.shape[-1]))
+    if tokens != 1 and query.stride(-3) < query.stride(-2):
+        return query.new_empty(*batch, tokens, heads, value.shape[-1]).transpose(-3, -2)
+    return query.new_empty(*batch, heads, tokens, value.shape[-1])

@@ -10,6 +10,7 @@ from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
 from attnc.torch._operands import (
     LOADED_KERNELS,
     empty_output,
+    needs_dispatch,
     prepare,
     refuse_gradients,
     resolve_scale,
@@ -56,13 +57,15 @@ def attend(
         raise NotImplementedError(
             f"attnc has no dropout, but the probability is {dropout}; put the model in eval mode"
         )
-    refuse_gradients((query, key, value, sinks, *masks))
+    tensors = (query, key, value, *masks) if sinks is None else (query, key, value, sinks, *masks)
+    refuse_gradients(tensors)
     rank = max(query.dim(), key.dim(), value.dim())
     for mask in masks:
         if mask.dim() > rank:
             raise ValueError(f"the mask has {mask.dim()} dimensions, but the scores have {rank}")
     query, key, value = prepare(query, key, value, grouped)
-    out = _OP(query, key, value, masks, sinks, causal, resolve_scale(scale, query), softcap)
+    run = _OP if needs_dispatch(tensors) else _run
+    out = run(query, key, value, masks, sinks, causal, resolve_scale(scale, query), softcap)
     return out if rank >= 4 else out[(0,) * (4 - rank)]
 
 
