@@ -15,6 +15,7 @@ add_public_tablegen_target(AttnDialectIncGen)
 add_attn_library(AttnDialect
   AttnDialect.cpp
   Canonicalize.cpp
+  ChunkOps.cpp
   FusedOps.cpp
   GraphOps.cpp
   LayerOps.cpp

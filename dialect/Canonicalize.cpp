@@ -81,9 +81,9 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
     if (uses(score) || uses(mask))
       continue;
     rewriter.modifyOpInPlace(op, [&] {
-      for (Region &region : op->getRegions())
-        if (!region.empty())
-          region.eraseArgument(position(region));
+      for (Region *region : {&score, &mask})
+        if (!region->empty())
+          region->eraseArgument(position(*region));
       op.getCapturesMutable().erase(capture);
     });
     return success();

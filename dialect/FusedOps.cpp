@@ -1,7 +1,6 @@
 // Verifiers of the fused level. The labels are Spec.md's.
 
 #include "dialect/Verify.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace attn;
@@ -16,21 +15,11 @@ LogicalResult AttentionOp::verify() {
     return emitOpError("needs one output, or two with the log-sum-exp");
 
   AttentionShapes shapes = {.paged = getPageTable() != nullptr};
-  auto view = [](Value operand, std::optional<Shape> layout,
-                 SmallVector<int64_t> &shape) {
-    shape.assign(shapeOf(operand));
-    if (!layout)
-      return true;
-    if (layout->size() != shape.size() || !isPermutationVector(*layout))
-      return false;
-    shape = applyPermutation(shape, *layout);
-    return true;
-  };
   // C6
-  if (!view(getQuery(), getQueryLayout(), shapes.query) ||
-      !view(getKey(), getKeyLayout(), shapes.key) ||
-      !view(getValue(), getValueLayout(), shapes.value) ||
-      !view(getOutputs()[0], getOutputLayout(), shapes.output))
+  if (!viewShape(getQuery(), getQueryLayout(), shapes.query) ||
+      !viewShape(getKey(), getKeyLayout(), shapes.key) ||
+      !viewShape(getValue(), getValueLayout(), shapes.value) ||
+      !viewShape(getOutputs()[0], getOutputLayout(), shapes.output))
     return emitOpError("has a layout that does not permute its operand");
   if (failed(verifyOperands(*this, shapes)))
     return failure();
@@ -44,10 +33,18 @@ LogicalResult AttentionOp::verify() {
   // C10
   if (!getScale().isFiniteNonZero() || getScale().isNegative())
     return emitOpError("needs a positive finite scale");
+  // C11
+  if (getUnnormalized() && getOutputs().size() == 2)
+    return emitOpError("has no log-sum-exp if it is unnormalized");
+  if (!getUnnormalized() && !getEpilogue().empty())
+    return emitOpError("may have an epilogue only if it is unnormalized");
   return success();
 }
 
 LogicalResult AttentionOp::verifyRegions() {
+  // C12
+  if (failed(verifyEpilogue(getEpilogue(), getRank(), getEpilogueCaptures())))
+    return failure();
   return verifyScalarRegions(getScore(), getMask(),
                              IndexType::get(getContext()), getRank(),
                              getCaptures());

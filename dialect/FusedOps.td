@@ -25,28 +25,40 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     An operand with a layout is seen transposed: its dimension `layout[i]` is
     the attention's dimension i. With `page_table`, K and V are caches that are
     read as by `attn.paged`.
+
+    The rest is internal. If the op is `unnormalized`, the scores are the
+    weights, and a hidden key's is 0. It may then have an `epilogue`, which
+    takes an f32 element of the result, an `index` for each of its dimensions
+    and the `epilogue_captures`, and yields the f32 to store. The region may
+    hold one `attn.normalize`.
   }];
   let arguments = (ins
     Attn_Matrices:$query, Attn_Matrices:$key, Attn_Matrices:$value,
     Optional<AnyTypeOf<[2DTensorOf<[I32]>, MemRefRankOf<[I32], [2]>]>>:$page_table,
     Variadic<AnyType>:$captures,
+    Variadic<AnyType>:$epilogue_captures,
     Variadic<Attn_Matrices>:$outputs,
     DefaultValuedAttr<F64Attr, "1.0">:$scale,
     OptionalAttr<DenseI64ArrayAttr>:$query_layout,
     OptionalAttr<DenseI64ArrayAttr>:$key_layout,
     OptionalAttr<DenseI64ArrayAttr>:$value_layout,
     OptionalAttr<DenseI64ArrayAttr>:$output_layout,
-    OptionalAttr<Attn_ScheduleAttr>:$schedule
+    OptionalAttr<Attn_ScheduleAttr>:$schedule,
+    UnitAttr:$unnormalized
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
-  let regions = (region MaxSizedRegion<1>:$score, MaxSizedRegion<1>:$mask);
+  let regions = (region MaxSizedRegion<1>:$score, MaxSizedRegion<1>:$mask,
+                        MaxSizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
     (`pages` `(` $page_table^ `:` type($page_table) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
+    (`epilogue_captures` `(` $epilogue_captures^
+        `:` type($epilogue_captures) `)`)?
     `outs` `(` $outputs `:` type($outputs) `)` attr-dict
-    (`score` $score^)? (`mask` $mask^)? (`->` type($results)^)?
+    (`score` $score^)? (`mask` $mask^)? (`epilogue` $epilogue^)?
+    (`->` type($results)^)?
   }];
   let extraClassDeclaration = [{
     ::mlir::MutableOperandRange getDpsInitsMutable() {

@@ -58,6 +58,9 @@ LogicalResult PartialOp::verifyRegions() {
     return emitOpError(
         "needs a keys region from a step to a begin, an end and an i1");
   // C1
+  if (failed(verifyEpilogue(getEpilogue(), getOutput().getType().getRank(),
+                            getEpilogueCaptures())))
+    return failure();
   return verifyScalarRegions(getScore(), getMask(),
                              IntegerType::get(getContext(), 32),
                              getOutput().getType().getRank(), getCaptures());

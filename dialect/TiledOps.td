@@ -35,6 +35,8 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     and optionally the row's highest score (−inf for such a row) and the sum of
     exp(score − highest). The two statistics are indexed like `output` without
     its last dimension.
+
+    `unnormalized` and `epilogue` are those of `attn.attention`.
   }];
   let arguments = (ins
     Arg<Attn_Buffer, "", [MemRead]>:$query,
@@ -42,6 +44,7 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     Arg<Attn_Buffer, "", [MemRead]>:$value,
     Arg<Optional<MemRefRankOf<[I32], [2]>>, "", [MemRead]>:$page_table,
     Variadic<AnyType>:$captures,
+    Variadic<AnyType>:$epilogue_captures,
     Arg<Attn_Buffer, "", [MemWrite]>:$output,
     Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_max,
     Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_sum,
@@ -50,20 +53,24 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     Optional<Index>:$heads,
     Index:$steps,
     F64Attr:$scale,
-    Attn_ScheduleAttr:$schedule
+    Attn_ScheduleAttr:$schedule,
+    UnitAttr:$unnormalized
   );
   let regions = (region SizedRegion<1>:$keys, MaxSizedRegion<1>:$score,
-                        MaxSizedRegion<1>:$mask);
+                        MaxSizedRegion<1>:$mask, MaxSizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
     (`pages` `(` $page_table^ `:` type($page_table) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
+    (`epilogue_captures` `(` $epilogue_captures^
+        `:` type($epilogue_captures) `)`)?
     `outs` `(` $output `:` type($output) `)`
     (`statistics` `(` $row_max^ `,` $row_sum
         `:` type($row_max) `,` type($row_sum) `)`)?
     `at` `[` $origin `]` `queries` $queries (`heads` $heads^)? `steps` $steps
     attr-dict `keys` $keys (`score` $score^)? (`mask` $mask^)?
+    (`epilogue` $epilogue^)?
   }];
   let hasVerifier = 1;
   let hasRegionVerifier = 1;

@@ -2,6 +2,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -34,6 +35,15 @@ bool attn::mayServe(Shape operand, Shape output) {
       [](int64_t size, int64_t whole) {
         return mayEqual(size, whole) || (size > 0 && whole % size == 0);
       });
+}
+
+bool attn::viewShape(Value operand, std::optional<Shape> layout,
+                     SmallVectorImpl<int64_t> &shape) {
+  Shape own = cast<ShapedType>(operand.getType()).getShape();
+  if (layout && (layout->size() != own.size() || !isPermutationVector(*layout)))
+    return false;
+  shape.assign(layout ? applyPermutation(own, *layout) : llvm::to_vector(own));
+  return true;
 }
 
 LogicalResult attn::verifyOperands(Operation *op,
@@ -78,11 +88,21 @@ static bool isScalarOp(Operation &op) {
           llvm::all_of(op.getResultTypes(), isScalar));
 }
 
-static LogicalResult verifyScalarRegion(Region &region, StringRef name,
-                                        ArrayRef<Type> arguments, Type result) {
+LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
+                                       ArrayRef<Type> leading,
+                                       ValueRange captures, Type result) {
   if (region.empty())
     return success();
   Operation *parent = region.getParentOp();
+  SmallVector<Type> arguments(leading);
+  for (Type type : captures.getTypes()) {
+    auto shaped = dyn_cast<ShapedType>(type);
+    arguments.push_back(shaped && shaped.hasRank()
+                            ? TableType::get(type.getContext(),
+                                             shaped.getRank(),
+                                             shaped.getElementType())
+                            : type);
+  }
   // C7
   if (!llvm::equal(region.getArgumentTypes(), arguments))
     return parent->emitOpError()
@@ -94,7 +114,8 @@ static LogicalResult verifyScalarRegion(Region &region, StringRef name,
 
   for (Operation &op : region.front()) {
     // C8
-    if (&op != yield && !isScalarOp(op))
+    if (&op != yield && !isScalarOp(op) &&
+        !(isa<NormalizeOp>(op) && name == "row epilogue"))
       return op.emitOpError() << "is not allowed in a " << name << " region";
     // C9. Folding moves constants out of a region that is not isolated.
     for (Value operand : op.getOperands())
@@ -111,17 +132,39 @@ LogicalResult attn::verifyScalarRegions(Region &score, Region &mask,
   mlir::Builder b(coordinate.getContext());
   SmallVector<Type> arguments = {b.getF32Type()};
   arguments.append(rank, coordinate);
-  for (Type type : captures.getTypes()) {
-    auto shaped = dyn_cast<ShapedType>(type);
-    arguments.push_back(
-        shaped && shaped.hasRank()
-            ? b.getType<TableType>(shaped.getRank(), shaped.getElementType())
-            : type);
-  }
-  if (failed(verifyScalarRegion(score, "score", arguments, b.getF32Type())))
+  if (failed(verifyScalarRegion(score, "score", arguments, captures,
+                                b.getF32Type())))
     return failure();
   return verifyScalarRegion(mask, "mask", ArrayRef(arguments).drop_front(),
-                            b.getI1Type());
+                            captures, b.getI1Type());
+}
+
+LogicalResult attn::verifyEpilogue(Region &epilogue, unsigned rank,
+                                   ValueRange captures) {
+  mlir::Builder b(epilogue.getParentOp()->getContext());
+  SmallVector<Type> arguments = {b.getF32Type()};
+  arguments.append(rank, b.getIndexType());
+  if (failed(verifyScalarRegion(epilogue, "row epilogue", arguments, captures,
+                                b.getF32Type())))
+    return failure();
+  if (epilogue.empty() || epilogue.getOps<NormalizeOp>().empty())
+    return success();
+
+  // Back ends overwrite a row as they normalise it.
+  DenseSet<Value> stale = {epilogue.getArgument(0)};
+  unsigned norms = 0;
+  for (Operation &op : epilogue.front())
+    if (isa<NormalizeOp>(op)
+            ? ++norms > 1
+            : llvm::any_of(op.getOperands(), [&](Value operand) {
+                return stale.contains(operand);
+              })) {
+      if (isa<NormalizeOp, YieldOp>(op))
+        return op.emitOpError("needs the element to pass through the one "
+                              "attn.normalize of its epilogue");
+      stale.insert_range(op.getResults());
+    }
+  return success();
 }
 
 void attn::getBufferEffects(

@@ -32,6 +32,11 @@ struct AttentionShapes {
   bool paged = false;
 };
 
+/// Sets `shape` to that of `operand` as `layout` sees it. False if the layout
+/// is no permutation of its dimensions.
+bool viewShape(mlir::Value operand, std::optional<Shape> layout,
+               llvm::SmallVectorImpl<int64_t> &shape);
+
 /// Constraints C1 to C4 of attn.attention, which attn.partial shares.
 mlir::LogicalResult verifyOperands(mlir::Operation *op,
                                    const AttentionShapes &shapes);
@@ -40,6 +45,17 @@ mlir::LogicalResult verifyOperands(mlir::Operation *op,
 mlir::LogicalResult verifyScalarRegions(mlir::Region &score, mlir::Region &mask,
                                         mlir::Type coordinate, unsigned rank,
                                         mlir::ValueRange captures);
+
+/// The same for one region, which takes `leading` and then the captures.
+mlir::LogicalResult verifyScalarRegion(mlir::Region &region,
+                                       llvm::StringRef name,
+                                       llvm::ArrayRef<mlir::Type> leading,
+                                       mlir::ValueRange captures,
+                                       mlir::Type result);
+
+/// Constraint C12 of attn.attention, which the ops of retention share.
+mlir::LogicalResult verifyEpilogue(mlir::Region &epilogue, unsigned rank,
+                                   mlir::ValueRange captures);
 
 } // namespace attn
 

@@ -2,6 +2,7 @@
 // computes in f64. attn-lower-graph takes it from there.
 
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Chunks.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/WidenFloats.h"
@@ -54,23 +55,49 @@ static Value repeat(Builder &b, Value operand, ArrayRef<Expr> batch) {
   });
 }
 
+static Expr extract(ReadOp, Expr tensor, ArrayRef<Expr> indices) {
+  Builder &b = tensor.builder();
+  Exprs at = llvm::map_to_vector<4>(indices, std::mem_fn(&Expr::toIndex));
+  return {b, tensor::ExtractOp::create(b, tensor.value(), unwrap(at))};
+}
+
 static Expr inlineRegion(Builder &b, Region &region, ValueRange arguments) {
   IRMapping values;
   values.map(region.getArguments(), arguments);
-  for (Operation &op : region.front().without_terminator()) {
-    auto read = dyn_cast<ReadOp>(op);
-    if (!read) {
-      b.clone(op, values);
-      continue;
-    }
-    SmallVector<Value> indices;
-    for (Value index : read.getIndices())
-      indices.push_back(Expr(b, values.lookup(index)).toIndex());
-    values.map(
-        read.getResult(),
-        tensor::ExtractOp::create(b, values.lookup(read.getTable()), indices));
-  }
-  return {b, values.lookup(region.front().getTerminator()->getOperand(0))};
+  return inlineValue(b, region, region.front().back().getOperand(0), values,
+                     extract);
+}
+
+/// Replaces each element by a function of it, its row's coordinates and its
+/// column.
+static Value
+mapElements(Builder &b, Value tensor,
+            function_ref<Expr(Expr, ArrayRef<Expr> row, Expr column)> body) {
+  return mapTensors(b, {}, whole(tensor), [&](ArrayRef<Expr> x) {
+    Exprs row;
+    for (int64_t loop : loopsOf(tensor))
+      row.push_back(loopIndex(b, loop));
+    Expr column = row.pop_back_val();
+    return body(x[0], row, column);
+  });
+}
+
+static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
+                           Value rows) {
+  auto apply = [&](auto part) {
+    rows = mapElements(b, rows, [&](Expr x, ArrayRef<Expr> row, Expr column) {
+      return (epilogue.*part)(x, row, column, extract);
+    });
+  };
+  if (epilogue.hasFirstPart())
+    apply(&RowEpilogue::inlineFirstPart);
+  if (NormalizeOp norm = epilogue.getNorm())
+    rows =
+        GroupNormOp::create(b, rows, Value(), Value(), loopsOf(rows).back(),
+                            norm.getGroups(), norm.getEpsilon(), norm.getRms());
+  if (epilogue.hasSecondPart())
+    apply(&RowEpilogue::inlineSecondPart);
+  return rows;
 }
 
 static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
@@ -86,19 +113,35 @@ static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
       return score;
     return select(
         inlineRegion(b, op.getMask(), ArrayRef(arguments).drop_front()), score,
-        -INFINITY);
+        op.getUnnormalized() ? 0 : -INFINITY);
   });
+}
+
+static Exprs batchOf(Builder &b, Value output, Layout layout) {
+  Exprs batch = sizesOf(b, output);
+  if (layout)
+    batch = applyPermutation(batch, *layout);
+  batch.pop_back_n(2);
+  return batch;
+}
+
+/// `results` begins with the product of weights and values.
+template <typename Op>
+static void replace(Builder &b, Op op, MutableArrayRef<Value> results) {
+  results[0] = applyEpilogue(b, {op.getEpilogue(), op.getEpilogueCaptures()},
+                             results[0]);
+  if (Layout layout = op.getOutputLayout())
+    results[0] = transpose(b, results[0], invertPermutationVector(*layout));
+  for (auto [result, value] : llvm::zip_equal(op.getResults(), results))
+    result.replaceAllUsesWith(tensor::CastOp::create(
+        b, result.getType(),
+        convertFloats(b, value, getElementTypeOrSelf(result))));
+  op.erase();
 }
 
 static void expand(AttentionOp op) {
   Builder b(op.getLoc(), op);
-  Exprs batch = sizesOf(b, op.getOutputs()[0]);
-  std::optional<SmallVector<int64_t>> inverse;
-  if (Layout layout = op.getOutputLayout()) {
-    batch = applyPermutation(batch, *layout);
-    inverse = invertPermutationVector(*layout);
-  }
-  batch.pop_back_n(2);
+  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
   auto prepare = [&](Value operand, Layout layout, Value table) {
     operand = transpose(b, operand, layout);
     if (table)
@@ -115,61 +158,79 @@ static void expand(AttentionOp op) {
   Value scaled = ScaleOp::create(b, dots, Value(),
                                  b.getFloatAttr(b.getF64Type(), op.getScale()));
   Value scores = applyRegions(b, op, scaled);
-  Value weights = SoftmaxOp::create(b, scores, Value());
-  Value output = MatmulOp::create(b, matrices, weights, v);
-  SmallVector<Value> results = {transpose(b, output, inverse)};
+  Value weights = op.getUnnormalized()
+                      ? scores
+                      : Value(SoftmaxOp::create(b, scores, Value()));
+  SmallVector<Value> results = {MatmulOp::create(b, matrices, weights, v)};
   if (op.getNumResults() == 2)
     results.push_back(LogSumExpOp::create(
         b, dynamicTensor(op.getRank() - 1, b.getF32Type()), scores));
-
-  for (auto [result, value] : llvm::zip_equal(op.getResults(), results))
-    result.replaceAllUsesWith(tensor::CastOp::create(
-        b, result.getType(),
-        convertFloats(b, value, getElementTypeOrSelf(result))));
-  op.erase();
+  replace(b, op, results);
 }
 
-static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
-  Exprs batch = sizesOf(b, op.getOutputs()[output]);
-  batch.pop_back_n(2);
-  Value input = repeat(b, op.getInput(), batch);
-  Value sums = MatmulOp::create(
-      b, dynamicTensor(op.getRank(), b.getF32Type()), input,
-      repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
-  if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
-    sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
-      SmallVector<Value> arguments = {x[0]};
-      for (int64_t loop : loopsOf(sums))
-        arguments.push_back(loopIndex(b, loop));
-      llvm::append_range(arguments, op.getCaptures());
-      return inlineRegion(b, epilogue, arguments);
-    });
-  if (int64_t headWidth = op.getHeadWidth(output))
-    return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
-                            headWidth);
-  return sums;
-}
-
-static void expand(ProductOp op) {
+/// The quadratic form, which needs no loop over positions.
+static void expand(RetentionOp op) {
   Builder b(op.getLoc(), op);
-  for (OpResult result : op->getResults()) {
-    Value exact = expandOutput(b, op, result.getResultNumber());
-    result.replaceAllUsesWith(tensor::CastOp::create(
-        b, result.getType(),
-        convertFloats(b, exact, getElementTypeOrSelf(result))));
+  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
+  auto prepare = [&](Value operand, Layout layout) {
+    Value matrices = repeat(b, transpose(b, operand, layout), batch);
+    return convertFloats(b, matrices, b.getF32Type());
+  };
+  Value q = prepare(op.getQuery(), op.getQueryLayout());
+  Value k = prepare(op.getKey(), op.getKeyLayout());
+  Value v = prepare(op.getValue(), op.getValueLayout());
+  Value state = op.getState() ? prepare(op.getState(), std::nullopt) : Value();
+  k = ScaleOp::create(b, k, Value(),
+                      b.getFloatAttr(b.getF64Type(), op.getScale()));
+  Expr keys = sizeOf(b, {k, -2}), offset(b, op.getOffset());
+
+  auto multiply = [&](Value lhs, Value rhs, bool transposed = false) -> Value {
+    return MatmulOp::create(b, q.getType(), lhs, rhs, transposed);
+  };
+  auto decay = [&](Value matrices, function_ref<Expr(Expr, Expr)> ageAt) {
+    return mapElements(
+        b, matrices, [&](Expr x, ArrayRef<Expr> row, Expr column) {
+          Expr age = ageAt(row.back(), column);
+          Expr power = inlineDecay(op.getDecay(), op.getCaptures(),
+                                   row.drop_back(), max(age, 0), extract);
+          Expr decayed = x * power;
+          return select(age >= 0, decayed, 0);
+        });
+  };
+
+  Value weights = decay(multiply(q, k, /*transposed=*/true),
+                        [&](Expr i, Expr j) { return i + offset - j; });
+  SmallVector<Value> results = {multiply(weights, v)};
+  if (state) {
+    Value earlier =
+        decay(multiply(q, state), [](Expr i, Expr) { return i + 1; });
+    results[0] = arith::AddFOp::create(b, results[0], earlier);
   }
-  op.erase();
+  if (op.getNumResults() == 2) {
+    Loops swapped = loopsOf(k);
+    std::swap(swapped.end()[-2], swapped.back());
+    Value aged = decay(k, [&](Expr j, Expr) { return keys - 1 - j; });
+    results.push_back(multiply(transpose(b, aged, swapped), v));
+    if (state)
+      results[1] = arith::AddFOp::create(
+          b, results[1], decay(state, [&](Expr, Expr) { return keys; }));
+  }
+  replace(b, op, results);
 }
 
 namespace {
 
 struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
   void runOnOperation() override {
-    WalkResult result = getOperation().walk([](AttentionOp op) -> WalkResult {
-      if (!op.hasPureTensorSemantics())
-        return op.emitOpError("has a reference only on tensors");
-      expand(op);
-      return success();
+    WalkResult result = getOperation().walk([](Operation *op) {
+      return TypeSwitch<Operation *, WalkResult>(op)
+          .Case<AttentionOp, RetentionOp>([](auto fused) -> WalkResult {
+            if (!fused.hasPureTensorSemantics())
+              return fused.emitOpError("has a reference only on tensors");
+            expand(fused);
+            return success();
+          })
+          .Default(WalkResult::advance());
     });
     if (result.wasInterrupted())
       return signalPassFailure();

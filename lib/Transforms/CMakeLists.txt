@@ -14,6 +14,10 @@ add_attn_library(AttnTransforms
   Raise/Softmax.cpp
   Raise/Unfold.cpp
   Raise/Views.cpp
+  Retention/Epilogue.cpp
+  Retention/FindDecay.cpp
+  Retention/FuseRetention.cpp
+  Retention/RowSums.cpp
   ScalarRegions.cpp
   Scalarizer.cpp
   Sizes.cpp
@@ -22,6 +26,7 @@ add_attn_library(AttnTransforms
   Tiling/MergeSplits.cpp
   Tiling/NarrowRegion.cpp
   Tiling/Tile.cpp
+  Tiling/TileRetention.cpp
   Tiling/Tiler.cpp
   WidenFloats.cpp
   LINKS AttnAnalysis AttnCodegenCPU AttnCodegenNVGPU

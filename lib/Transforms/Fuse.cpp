@@ -8,11 +8,11 @@
 #include "lib/Transforms/FuseProducts.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
+#include "lib/Transforms/Retention/FuseRetention.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Scalarizer.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/WidenFloats.h"
-#include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -28,23 +28,6 @@ namespace attn {
 #include "attn/Passes.h.inc"
 
 using namespace mlir;
-
-/// Reading a tensor made from the scores would keep all of them in memory.
-static llvm::Error checkCaptures(MatmulOp dots, ArrayRef<Value> captures) {
-  SetVector<Operation *> dependents;
-  getForwardSlice(dots.getResult(), &dependents);
-  for (Value capture : captures) {
-    Operation *producer = capture.getDefiningOp();
-    if (producer == dots)
-      return llvm::createStringError(
-          "a score depends on the product of another query and key");
-    if (isa<TensorType>(capture.getType()) && dependents.contains(producer))
-      return llvm::createStringError("the scores pass through '" +
-                                     producer->getName().getStringRef() +
-                                     "', which is not elementwise");
-  }
-  return llvm::Error::success();
-}
 
 static SmallVector<Value> createOutputs(Builder &b, AttentionMatch &match) {
   // In terms of the product's operands, since its result is about to go.
@@ -91,10 +74,11 @@ static llvm::Expected<AttentionOp> fuse(AttentionMatch &match) {
   SmallVector<Value> outputs = createOutputs(b, match);
   auto op = AttentionOp::create(
       b, ValueRange(outputs).getTypes(), match.query.tensor, match.key.tensor,
-      match.value.tensor, match.pageTable, scalarizer.getCaptures(), outputs,
-      b.getF64FloatAttr(match.scale), match.query.getLayoutAttr(),
-      match.key.getLayoutAttr(), match.value.getLayoutAttr(),
-      match.output.getLayoutAttr(), ScheduleAttr());
+      match.value.tensor, match.pageTable, scalarizer.getCaptures(),
+      ValueRange(), outputs, b.getF64FloatAttr(match.scale),
+      match.query.getLayoutAttr(), match.key.getLayoutAttr(),
+      match.value.getLayoutAttr(), match.output.getLayoutAttr(), ScheduleAttr(),
+      UnitAttr());
   op.getScore().takeBody(score);
   widenFloats(op.getScore(), b.getF32Type());
   simplifyRegions(op);
@@ -167,9 +151,9 @@ public:
 private:
   LogicalResult checkNothingIsStored();
 
-  /// Why each softmax that is left did not fuse.
-  DenseMap<Location, std::string> reasons;
-  /// The products that make scores of a fused softmax. Most are erased.
+  /// Why each softmax, or first product of a retention, did not fuse.
+  FusionReasons reasons;
+  /// The products that make scores of a fused op. Most are erased.
   DenseSet<Operation *> fusedProducts;
 };
 
@@ -199,7 +183,7 @@ LogicalResult FusePass::checkNothingIsStored() {
   result = getOperation().walk([&](Operation *op) {
     if (isa<LogSumExpOp>(op))
       return check(op, op->getOperand(0));
-    if (isa<MatmulOp>(op) && fusedProducts.contains(op))
+    if (isa<DecayOp>(op) || (isa<MatmulOp>(op) && fusedProducts.contains(op)))
       return check(op, op->getResult(0));
     return WalkResult::advance();
   });
@@ -227,6 +211,8 @@ void FusePass::runOnOperation() {
       fusedProducts.insert_range(findProductsBehind(softmax.getInput()));
     }
   }
+  resolveSizes(scope);
+  fusedProducts.insert_range(fuseRetentions(scope, *target, reasons));
   resolveSizes(scope);
   if (requireFusion && failed(checkNothingIsStored()))
     return signalPassFailure();

@@ -79,7 +79,7 @@ static void lookThrough(View &view, double *scale) {
   }
 }
 
-static View viewOf(Value operand, bool transposed, double *scale) {
+View viewOf(Value operand, bool transposed, double *scale) {
   View view(operand);
   if (transposed)
     std::swap(view.layout.end()[-2], view.layout.back());
@@ -148,7 +148,28 @@ static llvm::Error checkTypes(const AttentionMatch &match) {
   return llvm::Error::success();
 }
 
-static llvm::Error checkGpuWidth(const View &view, StringRef name) {
+SetVector<Operation *> findDependents(Operation *op) {
+  SetVector<Operation *> dependents;
+  getForwardSlice(op, &dependents, {std::not_fn(llvm::IsaPred<tensor::DimOp>)});
+  return dependents;
+}
+
+llvm::Error checkCaptures(MatmulOp dots, ArrayRef<Value> captures) {
+  SetVector<Operation *> dependents = findDependents(dots);
+  for (Value capture : captures) {
+    Operation *producer = capture.getDefiningOp();
+    if (producer == dots)
+      return llvm::createStringError(
+          "a score depends on the product of another query and key");
+    if (isa<TensorType>(capture.getType()) && dependents.contains(producer))
+      return llvm::createStringError("the scores pass through '" +
+                                     producer->getName().getStringRef() +
+                                     "', which is not elementwise");
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error checkGpuWidth(const View &view, StringRef name) {
   int64_t width = Extent(view.tensor, view.layout.back()).staticSize();
   if (ShapedType::isDynamic(width))
     return refuse("a GPU kernel needs the width of " + name + " to be static");

@@ -19,6 +19,20 @@ struct View {
   llvm::SmallVector<int64_t> layout;
 };
 
+/// An operand of a product, seen through transposes and, if `scale` is given,
+/// through the constant factors that it then takes.
+View viewOf(mlir::Value operand, bool transposed, double *scale);
+
+/// Refuses a width that a GPU's key loops cannot take.
+llvm::Error checkGpuWidth(const View &view, llvm::StringRef name);
+
+/// The ops that use the elements of `op`'s results, directly or not.
+llvm::SetVector<mlir::Operation *> findDependents(mlir::Operation *op);
+
+/// Refuses a captured tensor that is made from the scores, since reading it
+/// would keep all of them in memory.
+llvm::Error checkCaptures(MatmulOp dots, llvm::ArrayRef<mlir::Value> captures);
+
 struct AttentionMatch {
   /// Q Kᵀ, the softmax, and the weights times V.
   MatmulOp dots;

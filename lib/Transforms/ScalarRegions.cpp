@@ -154,7 +154,6 @@ private:
   Value peelSelect(arith::SelectOp select);
   Value peelOperands(Operation *producer, unsigned count);
   bool mayBeFiniteMask(Value term);
-  void addToMask();
 
   AttentionOp op;
   RegionValues values;
@@ -228,7 +227,8 @@ bool Peeler::mayBeFiniteMask(Value term) {
   return getFactor(term.getDefiningOp()).value_or(0) <= limit;
 }
 
-void Peeler::addToMask() {
+void addToMask(AttentionOp op, ArrayRef<Value> conditions) {
+  RegionValues values(op.getScore(), op.getRank());
   Block &score = op.getScore().front();
   auto shared = score.getArguments().drop_front();
   Builder inMask(op.getLoc(), op.getContext());
@@ -256,7 +256,7 @@ bool Peeler::run() {
   Operation *yield = op.getScore().front().getTerminator();
   yield->setOperand(0, peel(yield->getOperand(0)));
   if (!conditions.empty())
-    addToMask();
+    addToMask(op, conditions);
   simplifyRegions(op);
   return !conditions.empty();
 }

@@ -16,6 +16,10 @@ void absorbScale(AttentionOp op);
 /// Multiplies `scale` by `factor`, if back ends can apply the product.
 bool tryScale(double &scale, double factor);
 
+/// Hides the keys for which one of `conditions` is false. They are values of
+/// the score region that do not depend on the score.
+void addToMask(AttentionOp op, llvm::ArrayRef<mlir::Value> conditions);
+
 /// Moves the conditions under which the score is −inf to the mask region. The
 /// op's result stays the same.
 void peelMask(AttentionOp op);

@@ -82,11 +82,21 @@ Exprs Scalarizer::broadcast(Value tensor, Point point) {
   return own;
 }
 
-Expr Scalarizer::elementOf(Value tensor, Point point) {
-  Exprs own = broadcast(tensor, point);
-  std::vector<void *> key = {tensor.getAsOpaquePointer()};
+Scalarizer::Key Scalarizer::keyOf(Value tensor, Point own) {
+  Key key = {tensor.getAsOpaquePointer()};
   for (Expr index : own)
     key.push_back(index.value().getAsOpaquePointer());
+  return key;
+}
+
+void Scalarizer::bind(Value tensor, Point point, Expr element) {
+  known[keyOf(tensor, broadcast(tensor, point))] =
+      element.to(getElementTypeOrSelf(tensor));
+}
+
+Expr Scalarizer::elementOf(Value tensor, Point point) {
+  Exprs own = broadcast(tensor, point);
+  Key key = keyOf(tensor, own);
   if (auto found = known.find(key); found != known.end())
     return found->second;
 

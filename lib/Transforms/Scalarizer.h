@@ -35,11 +35,22 @@ public:
     return captures.getArrayRef();
   }
 
-private:
-  using Point = llvm::ArrayRef<Expr>;
+  // For a region that is more than one tensor's element.
 
-  Exprs broadcast(mlir::Value tensor, Point point);
+  using Point = llvm::ArrayRef<Expr>;
+  Expr getArgument() { return {b, block->getArgument(0)}; }
+  Point getCoordinates() const { return coordinates; }
   Expr elementOf(mlir::Value tensor, Point point);
+  /// Makes `element` stand for that of `tensor` at `point`.
+  void bind(mlir::Value tensor, Point point, Expr element);
+  /// A number from outside the region.
+  Expr scalar(mlir::OpFoldResult outside);
+
+private:
+  using Key = std::vector<void *>;
+
+  static Key keyOf(mlir::Value tensor, Point own);
+  Exprs broadcast(mlir::Value tensor, Point point);
   Expr compute(mlir::Operation *op, Point point);
   Expr computeScale(ScaleOp op, Point point);
   Expr computeMask(MaskOp op, Point point);
@@ -52,7 +63,6 @@ private:
   Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
   Expr inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
-  Expr scalar(mlir::OpFoldResult outside);
   Expr size(mlir::Value tensor, int64_t dimension);
   Expr gather(mlir::Value table, Point point);
   Expr read(mlir::Value tensor, Point point);
@@ -66,7 +76,7 @@ private:
   Expr zero;
   llvm::SetVector<mlir::Value> captures;
   /// The elements written so far, by tensor and point.
-  std::map<std::vector<void *>, Expr> known;
+  std::map<Key, Expr> known;
 };
 
 } // namespace attn

@@ -121,3 +121,66 @@ func.func @group_norm_c4(%x: tensor<?x12xf32>) {
   attn.group_norm rms %x axes [1] {epsilon = -1.0} : tensor<?x12xf32>
   return
 }
+
+// -----
+
+!m = tensor<4x4xf32>
+func.func @attention_c11(%x: !m, %rows: tensor<4xf32>) {
+  // expected-error @+1 {{has no log-sum-exp if it is unnormalized}}
+  attn.attention ins(%x, %x, %x : !m, !m, !m) outs(%x, %rows : !m, tensor<4xf32>) {unnormalized}
+      -> !m, tensor<4xf32>
+  return
+}
+
+// -----
+
+!m = tensor<4x4xf32>
+func.func @attention_c12(%x: !m) {
+  attn.attention ins(%x, %x, %x : !m, !m, !m) outs(%x : !m) {unnormalized} epilogue {
+  ^bb0(%element: f32, %i: index, %column: index):
+    %normed = attn.normalize %element {groups = 1, epsilon = 0.0}
+    %sum = arith.addf %normed, %element : f32
+    // expected-error @+1 {{needs the element to pass through the one attn.normalize}}
+    attn.yield %sum : f32
+  } -> !m
+  return
+}
+
+// -----
+
+!m = tensor<5x4xf32>
+func.func @retention_c2(%x: !m, %n: index) {
+  // expected-error @+1 {{needs f32 states of [4, 4], not 'tensor<5x4xf32>'}}
+  attn.retention ins(%x, %x, %x : !m, !m, !m) state(%x : !m) offset %n outs(%x : !m) decay {
+  ^bb0(%age: index):
+    %one = arith.constant 1.0 : f32
+    attn.yield %one : f32
+  } -> !m
+  return
+}
+
+// -----
+
+!m = tensor<5x4xf32>
+func.func @retention_c3(%x: !m, %n: index) {
+  // expected-error @+1 {{needs a decay region that takes 'index'}}
+  attn.retention ins(%x, %x, %x : !m, !m, !m) offset %n outs(%x : !m) decay {
+  ^bb0(%age: f32):
+    attn.yield %age : f32
+  } -> !m
+  return
+}
+
+// -----
+
+!m = memref<4x4xf32>
+func.func @chunks_c3(%x: !m, %n: index, %flag: i1) {
+  // expected-error @+1 {{needs a chunk that is a multiple of 16, or 1 and an output}}
+  attn.chunks ins(%x, %x, %x : !m, !m, !m) from(%x if %flag : !m) to(%x if %flag : !m)
+      positions [%n, %n] offset %n at [%n] {scale = 1.0, chunk = 24 : i32} decay {
+  ^bb0(%age: index):
+    %one = arith.constant 1.0 : f32
+    attn.yield %one : f32
+  }
+  return
+}

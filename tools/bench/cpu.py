@@ -22,6 +22,7 @@ import torch
 
 from bench.cases import CPU_PEERS, Case, cpu_cases, names_among, regex
 from bench.layers import layer_cases, measure_layers
+from bench.retention import measure_retention, retention_cases
 from bench.tables import markdown
 from bench.timing import take_turn
 from bench.workload import Contender, Workload
@@ -182,7 +183,13 @@ def main() -> None:
         c for dtype in options.dtypes for c in cpu_cases(dtype) if options.filter.search(c.name)
     ]
     layers = [c for t in options.dtypes for c in layer_cases(t) if options.filter.search(c.name)]
-    if not (cases or layers) or options.rounds < 1:
+    retentions = [
+        c
+        for dtype in options.dtypes
+        for c in retention_cases(dtype)
+        if options.filter.search(c.name)
+    ]
+    if not (cases or layers or retentions) or options.rounds < 1:
         raise SystemExit("error: the options leave nothing to do")
     warnings.simplefilter("ignore")
     results = []
@@ -196,12 +203,15 @@ def main() -> None:
             except CompileError as error:
                 raise SystemExit(str(error)) from error
         layer_table = measure_layers(layers, options, Path(folder), bench.limits.multiply)
+        retention_table = measure_retention(retentions, options, Path(folder))
     print(describe_machine())
     for dtype in options.dtypes if cases else []:
         for threads in options.threads:
             show(results, dtype, threads)
     if layers:
         print(f"\n### Whole layers: milliseconds\n\n{layer_table}")
+    if retentions:
+        print(f"\n### Retention: milliseconds\n\n{retention_table}")
 
 
 if __name__ == "__main__":

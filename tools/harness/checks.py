@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import chains, layers, pitfalls
+from harness import chains, layers, pitfalls, retention
 from harness.arrays import Array, store
 from harness.catalog import EXAMPLES, VARIANTS
 from harness.graphs import sdpa
@@ -170,4 +170,5 @@ def all_checks() -> list[Check]:
         *_graph_checks(),
         *examples,
         *layers.checks(),
+        *retention.checks(),
     ]

@@ -1,5 +1,7 @@
 add_attn_library(AttnCodegenCPU
+  Chunks.cpp
   Dots.cpp
+  Epilogue.cpp
   Functions.cpp
   Lanes.cpp
   LowerCpu.cpp

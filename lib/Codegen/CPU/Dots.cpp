@@ -4,6 +4,7 @@
 // a copy: K and V are read in place, once, with their width along the lanes.
 // The loop is bound by memory, so it keeps asking for the next tile.
 
+#include "lib/Codegen/CPU/Epilogue.h"
 #include "lib/Codegen/CPU/RegisterTile.h"
 #include "lib/Codegen/CPU/Tables.h"
 #include "lib/Codegen/CPU/Task.h"
@@ -93,10 +94,10 @@ public:
       KeyLanesReader reader{first, lanes};
       Expr score = inlineScore(task.op, scores.load({row, slot}, lanes),
                                coordinates, key, reader);
-      score = select(key < keys.begin + keys.count.toI32(), score, hiddenScore);
+      score = select(key < keys.begin + keys.count.toI32(), score, task.hidden);
       ifThen(keys.masked, {score}, [&] {
         score = select(inlineMask(task.op, coordinates, key, reader), score,
-                       hiddenScore);
+                       task.hidden);
       });
       scores.store(score, {row, slot});
       top = higher(top, score);
@@ -326,7 +327,10 @@ private:
   void finish(Expr row) const {
     SoftmaxState state = loadState(row);
     state.sum.front() = laneOf(sumEach(state.sum), 0);
-    Expr factor = Normalizer::finish(state).front(), to = task.outputRow(row);
+    Expr factor = task.normalizer(b.getF32Type()).finish(state).front();
+    applyEpilogue(task.epilogue, {outputs, row, task.output.width, lanes},
+                  task.coordinatesOf(row));
+    Expr to = task.outputRow(row);
     forLoop(b, 0, task.output.width, lanes, {}, [&](Expr column) {
       task.output.store(outputs.load({row, column}, lanes) * factor, to,
                         column);

@@ -141,7 +141,7 @@ public:
     ifThen(range.hidesKeys, {top}, [&] {
       rewriteScores([&](Expr score, Expr slot, int64_t group) {
         return select(space.visibility.isVisible(firstGroup + group, slot),
-                      score, hiddenScore);
+                      score, task.hidden);
       });
     });
   }
@@ -158,7 +158,7 @@ public:
     int64_t perWord = packed.format.elements();
     if (perWord > 1) // The last word may be half empty.
       for (int64_t group = 0; group < blocking.groups; ++group)
-        space.scores.store(floatVector(b, lanes, hiddenScore),
+        space.scores.store(floatVector(b, lanes, task.hidden),
                            {range.end, group, 0});
     // Summing each tile from zero keeps the error of long rows small.
     Rows added(sums.size(), floatVector(b, lanes, 0));
@@ -319,7 +319,8 @@ void forEachPanel(const Workspace &space,
 
 void finishGroup(const Workspace &space, Expr group) {
   const Task &task = space.task;
-  Rows factors = Normalizer::finish(space.loadState(group, 1));
+  Rows factors =
+      task.normalizer(task.b.getF32Type()).finish(space.loadState(group, 1));
   space.packed.unpackOutputs(group, factors.front());
   if (!task.op.getRowMax())
     return;

@@ -1,4 +1,5 @@
 #include "attn/Passes.h"
+#include "lib/Codegen/CPU/Chunks.h"
 #include "lib/Codegen/CPU/Functions.h"
 #include "lib/Codegen/CPU/Product/Product.h"
 #include "lib/Codegen/CPU/Task.h"
@@ -77,6 +78,11 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
     cpu::Simd simd = cpu::Simd::of(*target);
     Scope scope(getOperation());
     getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
+    getOperation().walk([&](ChunksOp op) {
+      Builder b(op.getLoc(), op);
+      cpu::emitChunks(b, op, simd);
+      op.erase();
+    });
     WalkResult result = getOperation().walk(
         [&](PartialOp op) -> WalkResult { return lower(op, simd); });
     if (result.wasInterrupted() || failed(cpu::expandFunctions(scope, simd)))

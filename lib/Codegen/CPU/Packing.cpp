@@ -1,5 +1,7 @@
 #include "lib/Codegen/CPU/Packing.h"
 
+#include "lib/Codegen/CPU/Epilogue.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
@@ -133,6 +135,11 @@ void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
         [&](int64_t i, Expr x) { staging.store(x, {i, column}); });
   });
   Expr first = group * lanes;
+  if (!task.op.getEpilogue().empty())
+    forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
+      applyEpilogue(task.epilogue, {staging, lane, width, lanes},
+                    task.coordinatesOf(first + lane));
+    });
   task.output.branchOnStride({}, [&](const Matrix &output) {
     forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
       Expr row = task.outputRow(first + lane);

@@ -4,6 +4,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -71,19 +72,19 @@ public:
     return memory.offsetOf(clamped);
   }
 
-  /// Consecutive elements of `dimension`, from `first`, which is not negative.
+  /// Consecutive elements of `dimension`, from `first` on.
   Expr loadRun(Expr row, size_t dimension, Expr first, int64_t lanes) const {
     Expr size = memory.sizes[dimension], stride = memory.strides[dimension];
     Expr run = constant(b, VectorType::get(lanes, memory.elementType), 0);
     ifThen(
-        equal(stride, 1) & (first + lanes <= size), {run},
+        equal(stride, 1) & (first >= 0) & (first + lanes <= size), {run},
         [&] {
           run = loadContiguous(row + first, lanes);
           flat.prefetch({row + first + prefetchDistance});
         },
         [&] {
           run = gather(flat, lanes, [&](int64_t lane) {
-            return row + min(first + lane, size - 1) * stride;
+            return row + clamp(first + lane, 0, size - 1) * stride;
           });
         });
     return run;
@@ -150,6 +151,24 @@ Expr fromWords(Expr words, Type element) {
                  element);
 }
 
+/// Whether `index` is the lanes' numbers plus what all lanes share.
+bool countsLanes(Value index) {
+  auto sum = index.getDefiningOp<arith::AddIOp>();
+  auto isShared = [](Value term) {
+    APInt splat;
+    return term.getDefiningOp<vector::BroadcastOp>() ||
+           matchPattern(term, m_ConstantInt(&splat));
+  };
+  if (sum)
+    return isShared(sum.getLhs())
+               ? countsLanes(sum.getRhs())
+               : isShared(sum.getRhs()) && countsLanes(sum.getLhs());
+  DenseIntElementsAttr numbers;
+  return matchPattern(index, m_Constant(&numbers)) &&
+         llvm::equal(numbers.getValues<APInt>(),
+                     llvm::seq<uint64_t>(numbers.size()));
+}
+
 bool fitsWord(Type element) {
   return element.isIntOrFloat() && element.getIntOrFloatBitWidth() <= 32;
 }
@@ -166,6 +185,19 @@ Expr KeyLanesReader::operator()(ReadOp read, Expr table,
     return memory.loadAny(indices, lanes);
   return memory.loadRun(memory.offsetOf(indices, *dimension), *dimension,
                         firstKey.toIndex(), lanes);
+}
+
+Expr ColumnLanesReader::operator()(ReadOp read, Expr table,
+                                   ArrayRef<Expr> indices) const {
+  const Expr *column = llvm::find_if(indices, isVector);
+  if (column == indices.end())
+    return readTable(read, table, indices);
+  Table memory(table);
+  if (llvm::count_if(indices, isVector) > 1 || !countsLanes(*column))
+    return memory.loadAny(indices, lanes);
+  size_t dimension = column - indices.begin();
+  return memory.loadRun(memory.offsetOf(indices, dimension), dimension,
+                        laneOf(*column, 0), lanes);
 }
 
 Expr RowLanesReader::operator()(ReadOp read, Expr table,

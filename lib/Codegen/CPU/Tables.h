@@ -27,6 +27,14 @@ struct RowLanesReader {
   int64_t lanes;
 };
 
+/// A TableReader for lanes that are consecutive columns of one row of an
+/// output.
+struct ColumnLanesReader {
+  Expr operator()(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices) const;
+
+  int64_t lanes;
+};
+
 } // namespace attn::cpu
 
 #endif // ATTN_CODEGEN_CPU_TABLES_H

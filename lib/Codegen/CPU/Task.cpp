@@ -17,7 +17,10 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       rows(operands.rows.toIndex()),
       firstQueryRow(operands.queryOffset(operands.origin)),
       hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
-      scale(op.getScale().convertToDouble() * (hasScore ? 1 : log2e)) {}
+      scale(op.getScale().convertToDouble() *
+            (hasScore || op.getUnnormalized() ? 1 : log2e)),
+      hidden(normalizer(b.getF32Type()).hiddenScore()),
+      epilogue(op.getEpilogue(), op.getEpilogueCaptures()) {}
 
 Keys Task::keysAt(Expr step) const {
   KeyTile tile = inlineKeys(op, min(step, Expr(b, op.getSteps()) - 1));
@@ -50,6 +53,8 @@ Expr Task::outputRow(Expr row) const {
 }
 
 Normalizer Task::normalizer(Type weightType) const {
+  if (op.getUnnormalized())
+    return {.plainScale = 1};
   // The statistics are f32, and sum the weights before any rounding.
   if (op.getRowSum())
     weightType = b.getF32Type();

@@ -5,7 +5,7 @@
 
 #include "lib/Codegen/CPU/Matrices.h"
 #include "lib/Codegen/Common/Normalizer.h"
-#include "lib/Codegen/Common/Regions.h"
+#include "lib/Codegen/Common/RowEpilogue.h"
 #include "lib/Codegen/Common/Schedule.h"
 
 namespace attn::cpu {
@@ -63,9 +63,12 @@ struct Task {
   /// index
   Expr rows, firstQueryRow;
   bool hasScore, hasMask;
-  /// What products of Q and K are multiplied by. Unless a score region needs
-  /// them in the graph's units, it takes them straight to powers of two.
+  /// What products of Q and K are multiplied by. If they go straight into a
+  /// softmax, it takes them to powers of two.
   double scale;
+  /// The score of a key that is not visible.
+  double hidden;
+  RowEpilogue epilogue;
 };
 
 // The two key loops.

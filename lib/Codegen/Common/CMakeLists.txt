@@ -1,10 +1,12 @@
 add_attn_library(AttnCodegenCommon
   Buffers.cpp
+  Chunks.cpp
   Expr.cpp
   MachineCode.cpp
   Normalizer.cpp
   Operands.cpp
   Regions.cpp
+  RowEpilogue.cpp
   Schedule.cpp
   Scope.cpp
   Target.cpp

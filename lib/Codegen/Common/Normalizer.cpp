@@ -8,6 +8,11 @@ using namespace attn;
 
 static constexpr double infinity = std::numeric_limits<double>::infinity();
 
+static Rows onesLike(const Rows &rows) {
+  Rows ones(rows.size(), rows.front().like(1));
+  return ones;
+}
+
 SoftmaxState Normalizer::init(Builder &b, Type type, size_t count) {
   return {Rows(count, constant(b, type, -infinity)),
           Rows(count, constant(b, type, 0))};
@@ -30,6 +35,11 @@ Expr Normalizer::rebase(Expr highest, Expr shift) const {
 }
 
 Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state) const {
+  if (plainScale) {
+    tile.weighAndSum(state.sum,
+                     [&](Expr score, size_t) { return score * *plainScale; });
+    return onesLike(state.sum);
+  }
   Rows highest = tile.maxOfRows(state.highest);
   Rows shifts, factors, sums;
   for (size_t i = 0; i < highest.size(); ++i) {
@@ -58,7 +68,9 @@ std::pair<Rows, Rows> Normalizer::merge(SoftmaxState &state,
   return {ours, theirs};
 }
 
-Rows Normalizer::finish(const SoftmaxState &state) {
+Rows Normalizer::finish(const SoftmaxState &state) const {
+  if (plainScale)
+    return onesLike(state.sum);
   return llvm::map_to_vector<4>(
       state.sum, [](Expr sum) { return select(equal(sum, 0), 0, 1 / sum); });
 }

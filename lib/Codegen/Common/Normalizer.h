@@ -15,7 +15,8 @@ namespace attn {
 /// few vectors on the CPU, the rows that a thread owns on a GPU.
 using Rows = Exprs;
 
-/// A tile of scores, wherever the back end keeps it. Hidden keys hold −inf.
+/// A tile of scores, wherever the back end keeps it. Hidden keys hold the
+/// normaliser's `hiddenScore`.
 class ScoreTile {
 public:
   virtual ~ScoreTile() = default;
@@ -46,6 +47,12 @@ struct Normalizer {
   bool fuseScale = false;
   /// 2^x. Unless the scale is fused, x is never positive.
   std::function<Expr(Expr)> power = [](Expr x) { return exp2(x); };
+  /// If set, there is no softmax: a weight is its score times this, and the
+  /// state and all factors stay as they are.
+  std::optional<double> plainScale;
+
+  /// The score that gives a key no weight.
+  double hiddenScore() const { return plainScale ? 0 : -INFINITY; }
 
   /// The state before any key, for `count` values of `type`.
   static SoftmaxState init(Builder &b, mlir::Type type, size_t count);
@@ -62,7 +69,7 @@ struct Normalizer {
 
   /// The factors that turn the accumulator into the result: 1 / sum, or 0 for
   /// a row that saw no key.
-  static Rows finish(const SoftmaxState &state);
+  Rows finish(const SoftmaxState &state) const;
 
   /// A highest score in the graph's own units.
   Expr toNatural(Expr highest) const;

@@ -3,7 +3,6 @@
 #include "lib/Codegen/Common/Operands.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 
@@ -17,35 +16,39 @@ VectorType findVectorType(ArrayRef<Expr> values) {
   return {};
 }
 
+Exprs operandsOf(Builder &b, Operation &op, const IRMapping &mapping) {
+  return llvm::map_to_vector<4>(op.getOperands(), [&](Value operand) {
+    return Expr(b, mapping.lookupOrDefault(operand));
+  });
+}
+
+void inlineOp(Builder &b, Operation &op, IRMapping &mapping,
+              TableReader reader) {
+  Exprs operands = operandsOf(b, op, mapping);
+  if (auto read = dyn_cast<ReadOp>(op)) {
+    Expr element = reader(read, operands[0], ArrayRef(operands).drop_front());
+    mapping.map(read.getResult(), element.value());
+    return;
+  }
+  Operation *clone = b.clone(op, mapping);
+  if (VectorType lanes = findVectorType(operands)) {
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPoint(clone);
+    for (auto [position, operand] : llvm::enumerate(operands))
+      clone->setOperand(position, operand.shapedAs(lanes));
+    for (Value result : clone->getResults())
+      result.setType(lanes.clone(result.getType()));
+  }
+}
+
 /// Clones the region's ops at the insertion point; returns what it yields.
 Exprs inlineRegion(Builder &b, Region &region, ValueRange arguments,
                    TableReader reader) {
   IRMapping mapping;
   mapping.map(region.getArguments(), arguments);
-  auto operandsOf = [&](Operation &op) {
-    return llvm::map_to_vector<4>(op.getOperands(), [&](Value operand) {
-      return Expr(b, mapping.lookupOrDefault(operand));
-    });
-  };
-
-  for (Operation &op : region.front().without_terminator()) {
-    Exprs operands = operandsOf(op);
-    if (auto read = dyn_cast<ReadOp>(op)) {
-      Expr element = reader(read, operands[0], ArrayRef(operands).drop_front());
-      mapping.map(read.getResult(), element.value());
-      continue;
-    }
-    Operation *clone = b.clone(op, mapping);
-    if (VectorType lanes = findVectorType(operands)) {
-      OpBuilder::InsertionGuard guard(b);
-      b.setInsertionPoint(clone);
-      for (auto [position, operand] : llvm::enumerate(operands))
-        clone->setOperand(position, operand.shapedAs(lanes));
-      for (Value result : clone->getResults())
-        result.setType(lanes.clone(result.getType()));
-    }
-  }
-  return operandsOf(*region.front().getTerminator());
+  for (Operation &op : region.front().without_terminator())
+    inlineOp(b, op, mapping, reader);
+  return operandsOf(b, *region.front().getTerminator(), mapping);
 }
 
 template <typename Op>
@@ -58,6 +61,23 @@ Expr inlineScalarRegion(Op op, Region &region, SmallVector<Value> leading,
 }
 
 } // namespace
+
+Expr inlineValue(Builder &b, Region &region, Value value, IRMapping &values,
+                 TableReader reader) {
+  DenseSet<Value> needed = {value};
+  SmallVector<Operation *> ops;
+  auto isMissing = [&](Value result) {
+    return needed.contains(result) && !values.contains(result);
+  };
+  for (Operation &op : llvm::reverse(region.front()))
+    if (llvm::any_of(op.getResults(), isMissing)) {
+      ops.push_back(&op);
+      needed.insert_range(op.getOperands());
+    }
+  for (Operation *op : llvm::reverse(ops))
+    inlineOp(b, *op, values, reader);
+  return {b, values.lookupOrDefault(value)};
+}
 
 KeyTile inlineKeys(PartialOp op, Expr step) {
   Value argument = step.to(op.getKeys().getArgument(0).getType());

@@ -6,6 +6,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Expr.h"
+#include "mlir/IR/IRMapping.h"
 
 namespace attn {
 
@@ -28,6 +29,10 @@ using TableReader = llvm::function_ref<Expr(ReadOp read, Expr table,
 /// A TableReader that loads one element, or gathers if an index is a vector.
 /// Booleans are bytes in memory.
 Expr readTable(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices);
+
+/// Clones the ops of `region` that `value` needs, back to those in `values`.
+Expr inlineValue(Builder &b, mlir::Region &region, mlir::Value value,
+                 mlir::IRMapping &values, TableReader reader);
 
 // `row` holds the batch coordinates and the query. Any of the arguments may be
 // a vector: an op is widened where one of its operands is, and the rest stay

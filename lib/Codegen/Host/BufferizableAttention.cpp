@@ -46,5 +46,6 @@ void attn::registerBufferizableAttention(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
     AttentionOp::attachInterface<FusedOpModel<AttentionOp>>(*context);
     ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
+    RetentionOp::attachInterface<FusedOpModel<RetentionOp>>(*context);
   });
 }

@@ -119,7 +119,10 @@ void applyLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr layout) {
                                                         b.getContext()))));
 }
 
-void align(AttentionOp op) {
+template <typename Op>
+void align(Op op) {
+  if (!op.hasPureBufferSemantics())
+    return;
   Builder b(op.getLoc(), op);
   OpOperand &output = op.getOutputsMutable()[0];
   auto &layouts = op.getProperties();
@@ -140,10 +143,8 @@ void align(AttentionOp op) {
 struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
   void runOnOperation() override {
     getOperation().walk(alignFactors);
-    getOperation().walk([](AttentionOp op) {
-      if (op.hasPureBufferSemantics())
-        align(op);
-    });
+    getOperation().walk(align<AttentionOp>);
+    getOperation().walk(align<RetentionOp>);
   }
 };
 

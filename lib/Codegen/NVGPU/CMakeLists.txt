@@ -1,5 +1,6 @@
 add_attn_library(AttnCodegenNVGPU
   AlignOperands.cpp
+  Chunks.cpp
   EmbedPtx.cpp
   ExpandNVGPU.cpp
   Fragment.cpp
@@ -7,6 +8,7 @@ add_attn_library(AttnCodegenNVGPU
   Instructions.cpp
   LowerNVGPU.cpp
   MmaKeyLoop.cpp
+  OutputRows.cpp
   PrepareScore.cpp
   Product.cpp
   Ptx.cpp

@@ -1,8 +1,9 @@
 // Turns each parallel loop into a kernel and its launch. A task that holds an
-// attn.partial takes a block; any other takes a thread.
+// attn.partial or an attn.chunks takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
+#include "lib/Codegen/NVGPU/Chunks.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/KeyLoops.h"
 #include "lib/Codegen/NVGPU/PrepareScore.h"
@@ -134,6 +135,7 @@ public:
   void emitElementwise();
   void emitBlocks(int threads, int sharedBytes);
   void emitAttention(PartialOp op);
+  void emitRetention(const BlockNeeds &needs);
   /// Moves the kernel into `kernels`, and erases the loop.
   void outline(SymbolTable &kernels, StringRef kind);
 
@@ -181,6 +183,14 @@ void KernelBuilder::emitAttention(PartialOp op) {
   }
   beginLaunch(tasks, shape.threads(), shape.sharedBytes());
   body.emit(block(), {}, [&](PartialOp copy) { emitMmaKeyLoop(b, copy); });
+}
+
+void KernelBuilder::emitRetention(const BlockNeeds &needs) {
+  beginLaunch(tasks, needs.threads, needs.sharedBytes);
+  body.emit(block());
+  ChunksOp op = *launch.getBody().getOps<ChunksOp>().begin();
+  emitChunks(b, op);
+  op.erase();
 }
 
 void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
@@ -276,7 +286,13 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
 
   StringRef kind = "elements";
   KernelBuilder kernel(loop);
-  if (partials.empty()) {
+  if (auto chunks = loop.getOps<ChunksOp>(); !chunks.empty()) {
+    FailureOr<BlockNeeds> needs = getBlockNeeds(*chunks.begin(), chip);
+    if (failed(needs))
+      return failure();
+    kind = (*chunks.begin()).isRecurrent() ? "recurrent" : "chunks";
+    kernel.emitRetention(*needs);
+  } else if (partials.empty()) {
     kernel.emitElementwise();
   } else {
     kind = stringifyKeyLoop(partials.front().getSchedule().getKeyLoop());

@@ -1,6 +1,7 @@
 #include "lib/Codegen/NVGPU/WarpRows.h"
 
 #include "lib/Codegen/NVGPU/Instructions.h"
+#include "lib/Codegen/NVGPU/OutputRows.h"
 #include "lib/Codegen/NVGPU/Resources.h"
 
 #include <numbers>
@@ -11,23 +12,12 @@ namespace attn::nvgpu {
 namespace {
 
 Normalizer normalizerFor(PartialOp op) {
+  if (op.getUnnormalized())
+    return {.plainScale = op.getScale().convertToDouble()};
   // A score region may give finite mask values, which rule out fusing.
   bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
   return {.toLog2 = op.getScale().convertToDouble() * std::numbers::log2e,
           .fuseScale = !isF32 && op.getScore().empty()};
-}
-
-/// Transposes a 4 × 4 matrix that has one row in each of four adjacent lanes.
-void transposeAcrossLanes(MutableArrayRef<Expr> row, Expr lane) {
-  for (int distance : {1, 2}) {
-    Expr isUpper = notEqual(lane & distance, 0);
-    for (int i : {0, 3 - distance}) {
-      Expr &low = row[i], &high = row[i + distance];
-      Expr received = shuffleXor(select(isUpper, low, high), distance);
-      low = select(isUpper, received, low);
-      high = select(isUpper, high, received);
-    }
-  }
 }
 
 } // namespace
@@ -96,20 +86,22 @@ Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
       return maskThroughBits(products, firstKey);
     products.map([&](Expr score, int row, int column) {
       Expr visible = inlineMask(op, coordinates[row], keyOf(column));
-      return select(visible, score, -INFINITY);
+      return select(visible, score, normalizer.hiddenScore());
     });
   });
   ifThen(keys.end - keys.begin < op.getSchedule().getKeyTile(), products, [&] {
     Expr remaining = keys.end - firstKey;
     products.map([&](Expr score, int, int column) {
       Expr inTile = FragmentLayout::columnOffset(column) < remaining;
-      return select(inTile, score, -INFINITY);
+      return select(inTile, score, normalizer.hiddenScore());
     });
   });
   return normalizer.step(products, state);
 }
 
 void WarpRows::rescale(const Rows &factors) {
+  if (normalizer.plainScale)
+    return;
   Expr changed = notEqual(factors.front(), 1);
   for (Expr factor : ArrayRef(factors).drop_front())
     changed = changed | notEqual(factor, 1);
@@ -117,41 +109,12 @@ void WarpRows::rescale(const Rows &factors) {
 }
 
 void WarpRows::storeRow(int row) {
-  Type type = operands.output.elementType;
-  int width = TileShape(op).valueWidth;
-  int bytes = static_cast<int>(type.getIntOrFloatBitWidth() / 8);
-  Expr start = globalPointer(operands.output,
-                             operands.output.offsetOf(coordinates[row]));
-  auto storeAt = [&](Expr origin, int offset, ArrayRef<Expr> values) {
-    ifThen(exists[row] & (origin < width - offset), {}, [&] {
-      store(advance(advance(start, origin * bytes), offset * bytes), values);
-    });
-  };
-
-  Expr origin = FragmentLayout::originOf(lane).column;
-  int columns = output.layout.columns;
-  if (width * bytes % chunkBytes != 0) {
-    for (int column = 0; column < columns; ++column)
-      storeAt(origin, FragmentLayout::columnOffset(column),
-              output.at(row, column).to(type));
-    return;
-  }
-  if (type.isF32()) {
-    for (int column = 0; column < columns; column += 2)
-      storeAt(origin, FragmentLayout::columnOffset(column),
-              {output.at(row, column), output.at(row, column + 1)});
-    return;
-  }
-  // Four lanes hold a quarter each of four chunks. They trade quarters, and
-  // each stores a whole chunk.
-  for (int first = 0; first < columns; first += 8) {
-    Exprs chunk(4, lane.like(0));
-    for (int column = first; column < std::min(first + 8, columns); column += 2)
-      chunk[(column - first) / 2] =
-          packPair(output.at(row, column), output.at(row, column + 1), type);
-    transposeAcrossLanes(chunk, lane);
-    storeAt(origin * 4, FragmentLayout::columnOffset(first), chunk);
-  }
+  OutputRow own = {output, row, TileShape(op).valueWidth, lane};
+  own.applyEpilogue({op.getEpilogue(), op.getEpilogueCaptures()},
+                    coordinates[row], lane.like(0));
+  own.store(globalPointer(operands.output,
+                          operands.output.offsetOf(coordinates[row])),
+            operands.output.elementType, exists[row]);
 }
 
 void WarpRows::storeStatistics(int row) {
@@ -168,7 +131,7 @@ void WarpRows::storeStatistics(int row) {
 void WarpRows::finish() {
   for (Expr &sum : state.sum)
     sum = Fragment::sumAcrossLanes(sum);
-  output.scaleRows(Normalizer::finish(state));
+  output.scaleRows(normalizer.finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
     storeRow(row);
     if (op.getRowMax())

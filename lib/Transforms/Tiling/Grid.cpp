@@ -8,7 +8,7 @@ using namespace mlir;
 
 namespace attn {
 
-static Value view(Builder &b, Value buffer,
+Value applyLayout(Builder &b, Value buffer,
                   std::optional<ArrayRef<int64_t>> layout) {
   if (!layout)
     return buffer;
@@ -24,10 +24,10 @@ static Expr countSharers(Expr heads, Value operand) {
 }
 
 Buffers::Buffers(Builder &b, AttentionOp op)
-    : query(view(b, op.getQuery(), op.getQueryLayout())),
-      key(view(b, op.getKey(), op.getKeyLayout())),
-      value(view(b, op.getValue(), op.getValueLayout())),
-      output(view(b, op.getOutputs()[0], op.getOutputLayout())),
+    : query(applyLayout(b, op.getQuery(), op.getQueryLayout())),
+      key(applyLayout(b, op.getKey(), op.getKeyLayout())),
+      value(applyLayout(b, op.getValue(), op.getValueLayout())),
+      output(applyLayout(b, op.getOutputs()[0], op.getOutputLayout())),
       pageTable(op.getPageTable()), rows(sizesOf(b, output)),
       keys(sizeOf(b, {key, -2})), groupSize(indexConstant(b, 1)) {
   rows.pop_back();

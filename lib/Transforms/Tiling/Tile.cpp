@@ -4,6 +4,7 @@
 #include "lib/Codegen/Common/Buffers.h"
 #include "lib/Codegen/Common/Schedule.h"
 #include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/Tiling/TileRetention.h"
 #include "lib/Transforms/Tiling/Tiler.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -99,6 +100,11 @@ struct TilePass : impl::TilePassBase<TilePass> {
     getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
     for (AttentionOp op : ops)
       if (failed(tile(op, *target)))
+        return signalPassFailure();
+    SmallVector<RetentionOp> retentions;
+    getOperation().walk([&](RetentionOp op) { retentions.push_back(op); });
+    for (RetentionOp op : retentions)
+      if (failed(tileRetention(cast<RetentionOp>(moveToBuffers(op)), *target)))
         return signalPassFailure();
     tidy(scope);
   }

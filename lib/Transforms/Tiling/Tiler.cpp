@@ -7,6 +7,7 @@
 #include "lib/Transforms/Tiling/MergeSplits.h"
 #include "lib/Transforms/Tiling/NarrowRegion.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 
@@ -85,12 +86,15 @@ void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
                         ArrayRef<Expr> extents, const KeyTiles &tiles) {
   auto partial = PartialOp::create(
       b, buffers.query, buffers.key, buffers.value, buffers.pageTable,
-      variant.getCaptures(), to.output, to.rowMax, to.rowSum, unwrap(origin),
-      extents[0], extents.size() > 1 ? extents[1].value() : Value(),
-      tiles.count.toIndex(), variant.getScaleAttr(), schedule);
+      variant.getCaptures(), op.getEpilogueCaptures(), to.output, to.rowMax,
+      to.rowSum, unwrap(origin), extents[0],
+      extents.size() > 1 ? extents[1].value() : Value(), tiles.count.toIndex(),
+      variant.getScaleAttr(), schedule, op.getUnnormalizedAttr());
 
   narrowRegion(variant.getScore(), partial.getScore());
   narrowRegion(variant.getMask(), partial.getMask());
+  IRMapping copies;
+  op.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
   if (to.splits)
     for (auto [region, position] :
          {std::pair(&partial.getScore(), 1U), {&partial.getMask(), 0U}})
@@ -162,7 +166,8 @@ void Tiler::emitDecode(AttentionOp variant, Value rowMax) {
   Grid grid(buffers, options.decode, /*packsHeads=*/true);
   Expr wanted = appetite.tasks / max(product(grid.getCounts()), 1);
   Expr splits = clamp(wanted, 1, buffers.keys / appetite.keysPerSplit);
-  if (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp)
+  if (op.getUnnormalized() ||
+      (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp))
     return emitTasks(variant, options.decode, grid, {buffers.output});
 
   Destination parts = {allocate(buffers.output, splits, 0),
@@ -218,7 +223,8 @@ static StringRef describeSkipping(const MaskAnalysis &mask) {
 void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
-  Value rowMax = peelFiniteMask(*relaxed) ? allocateRows() : Value();
+  bool hasFiniteMask = !op.getUnnormalized() && peelFiniteMask(*relaxed);
+  Value rowMax = hasFiniteMask ? allocateRows() : Value();
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
 

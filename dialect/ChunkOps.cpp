@@ -1,0 +1,86 @@
+// Verifiers of retention in linear time. The labels are Spec.md's.
+
+#include "dialect/Shapes.h"
+
+using namespace mlir;
+using namespace attn;
+
+static LogicalResult verifyDecay(Region &decay, unsigned batchRank,
+                                 ValueRange captures) {
+  mlir::Builder b(decay.getContext());
+  SmallVector<Type> leading(batchRank + 1, b.getIndexType());
+  return verifyScalarRegion(decay, "decay", leading, captures, b.getF32Type());
+}
+
+LogicalResult RetentionOp::verify() {
+  // C2
+  if (getOutputs().empty() || getOutputs().size() > 2)
+    return emitOpError("needs one output, or two with the state");
+  // C1
+  AttentionShapes shapes;
+  if (!viewShape(getQuery(), getQueryLayout(), shapes.query) ||
+      !viewShape(getKey(), getKeyLayout(), shapes.key) ||
+      !viewShape(getValue(), getValueLayout(), shapes.value) ||
+      !viewShape(getOutputs()[0], getOutputLayout(), shapes.output))
+    return emitOpError("has a layout that does not permute its operand");
+  if (failed(verifyOperands(*this, shapes)))
+    return failure();
+
+  // C2
+  SmallVector<int64_t> expected = shapes.output;
+  expected.end()[-2] = shapes.key.back();
+  SmallVector<Value> states(getOutputs().drop_front());
+  if (getState())
+    states.push_back(getState());
+  for (Value state : states)
+    if (!getElementTypeOrSelf(state).isF32() ||
+        failed(verifyCompatibleShape(shapeOf(state), expected)))
+      return emitOpError() << "needs f32 states of " << toString(expected)
+                           << ", not " << state.getType();
+  return success();
+}
+
+LogicalResult RetentionOp::verifyRegions() {
+  // C3
+  if (failed(verifyDecay(getDecay(), getRank() - 2, getCaptures())))
+    return failure();
+  return verifyEpilogue(getEpilogue(), getRank(), getEpilogueCaptures());
+}
+
+void RetentionOp::getEffects(
+    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  getBufferEffects(*this, effects);
+}
+
+LogicalResult ChunksOp::verify() {
+  // C1
+  Shape key = shapeOf(getKey()), value = shapeOf(getValue());
+  AttentionShapes shapes = {llvm::to_vector(shapeOf(getQuery())),
+                            llvm::to_vector(key),
+                            llvm::to_vector(value),
+                            {ShapedType::kDynamic, value[1]}};
+  if (getOutput())
+    shapes.output.assign(shapeOf(getOutput()));
+  if (failed(verifyOperands(*this, shapes)))
+    return failure();
+  // C2
+  for (Value state : {getInitial(), getFinal()})
+    if (failed(verifyCompatibleShape(shapeOf(state), {key[1], value[1]})))
+      return emitOpError() << "needs states of " << toString({key[1], value[1]})
+                           << ", not " << toString(shapeOf(state));
+  // C3
+  if (getOrigin().empty())
+    return emitOpError("needs the batch coordinates and a column");
+  if (isRecurrent() ? !getOutput() : getChunk() % 16 != 0)
+    return emitOpError("needs a chunk that is a multiple of 16, or 1 and an "
+                       "output");
+  return success();
+}
+
+LogicalResult ChunksOp::verifyRegions() {
+  // C1
+  unsigned batchRank = getOrigin().size() - 1;
+  if (failed(verifyDecay(getDecay(), batchRank, getCaptures())))
+    return failure();
+  return verifyEpilogue(getEpilogue(), batchRank + 2, getEpilogueCaptures());
+}
