@@ -1,5 +1,6 @@
 #include "lib/Conversion/LowerLayerGraph.h"
 
+#include "lib/Codegen/Common/Scope.h"
 #include "lib/Codegen/Host/Caches.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/Sizes.h"
@@ -9,6 +10,12 @@ using namespace mlir;
 
 namespace attn {
 
+/// Within the body of a map over `tensor`, the coordinates of its element.
+static Exprs getPoint(Builder &b, Value tensor) {
+  return llvm::map_to_vector<4>(
+      loopsOf(tensor), [&](int64_t loop) { return loopIndex(b, loop); });
+}
+
 Value lowerRotation(Builder &b, RotateOp op) {
   Value input = op.getInput();
   Type type = getComputeType(op);
@@ -16,8 +23,7 @@ Value lowerRotation(Builder &b, RotateOp op) {
   int64_t width = table.back(), headWidth = op.getHeadWidthAttr().getInt();
   Value empty = createEmpty(b, op.getType(), sizesOf(b, input));
   return mapTensors(b, whole(input), whole(empty), [&](ArrayRef<Expr> x) {
-    Exprs point = llvm::map_to_vector<4>(
-        loopsOf(input), [&](int64_t loop) { return loopIndex(b, loop); });
+    Exprs point = getPoint(b, input);
     // Vectors divide quickly only in 32 bits. Channels that stay as they are
     // read the table too, and wrap around so that the reads stay consecutive.
     Expr column = point.back().toI32();
@@ -41,11 +47,29 @@ Value lowerRotation(Builder &b, RotateOp op) {
   });
 }
 
+/// Chooses each element of the whole cache, which needs no scatter.
+static Value selectRows(Builder &b, AppendOp op) {
+  Expr count = sizeOf(b, {op.getRows(), -2});
+  return mapTensors(
+      b, whole(op.getPositions()), whole(op.getCache()), [&](ArrayRef<Expr> x) {
+        Exprs point = getPoint(b, op.getCache());
+        Expr &row = point.end()[-2];
+        row = row - x[0].toIndex();
+        Expr element = x[1], hasBegun = row >= 0;
+        ifThen(hasBegun & (row < count), {element}, [&] {
+          element = {b,
+                     tensor::ExtractOp::create(b, op.getRows(), unwrap(point))};
+        });
+        return element;
+      });
+}
+
 Value lowerAppend(Builder &b, AppendOp op) {
   Value cache = op.getCache();
+  bool isKernel = op->getParentOfType<ModuleOp>()->hasAttr(kStandaloneAttr);
   // An argument is read-only. This copy goes straight to the result's buffer,
   // and is skipped when the caller makes that the argument's.
-  if (isa<BlockArgument>(cache) &&
+  if (isKernel && isa<BlockArgument>(cache) &&
       isa<FunctionOpInterface>(cache.getParentBlock()->getParentOp())) {
     auto copy = linalg::CopyOp::create(
         b, cache, createEmpty(b, cache.getType(), sizesOf(b, cache)));
@@ -53,7 +77,9 @@ Value lowerAppend(Builder &b, AppendOp op) {
     cache = copy.getResult(0);
   }
   if (!op.getPositions().getType().isIndex())
-    return AppendOp::create(b, op.getRows(), cache, op.getPositions());
+    return isKernel
+               ? AppendOp::create(b, op.getRows(), cache, op.getPositions())
+               : selectRows(b, op);
 
   int64_t rank = op.getType().getRank();
   SmallVector<OpFoldResult> offsets(rank, b.getIndexAttr(0));

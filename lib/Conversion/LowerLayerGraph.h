@@ -10,8 +10,8 @@ namespace attn {
 
 mlir::Value lowerRotation(Builder &b, RotateOp op);
 
-/// With a position for each sequence the result is still an attn.append, since
-/// linalg has no scatter on tensors. Bufferization lowers that.
+/// In a kernel, one with a position for each sequence stays an attn.append,
+/// since linalg has no scatter on tensors. attn-bufferize lowers that.
 mlir::Value lowerAppend(Builder &b, AppendOp op);
 
 } // namespace attn

@@ -62,6 +62,13 @@ static bool isElementForElement(OpOperand *use) {
   auto linalg = dyn_cast<linalg::LinalgOp>(user);
   if (!linalg)
     return isa<ScaleOp, MaskOp>(user) || isElementwiseOnTensors(user);
+  // Control flow can only yield a tensor that it has updated in place.
+  Value destination = linalg.getDpsInits().front();
+  bool isLocal = destination == use->get() ||
+                 (destination.getDefiningOp<tensor::EmptyOp>() &&
+                  destination.getParentBlock() == user->getBlock());
+  if (!isLocal && !isa<FunctionOpInterface>(user->getParentOp()))
+    return false;
   for (auto [size, own, result] : llvm::zip_equal(
            shapeOf(use->get()), linalg.getMatchingIndexingMap(use).getResults(),
            linalg.getIndexingMapsArray().back().getResults()))

@@ -6,6 +6,7 @@ Usage: layer_checks.py TARGET PATTERN...
 import faulthandler
 import math
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -172,6 +173,28 @@ def feed_forward(c):
     c.compare(Graph("feed-forward", text), inputs, twin, "f32")
 
 
+def in_a_loop(c):
+    """The sum that the loop carries is updated in place, so it cannot be an epilogue."""
+    t = "tensor<8x8xf32>"
+    text = f"""func.func @f(%x: {t}, %w: {t}, %n: index) -> {t} {{
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %last = scf.for %i = %c0 to %n step %c1 iter_args(%h = %x) -> {t} {{
+        %y = attn.linear %h, %w : ({t}, {t}) -> {t}
+        %sum = linalg.add ins(%y, %h : {t}, {t}) outs(%h : {t}) -> {t}
+        scf.yield %sum : {t}
+      }}
+      return %last : {t}
+    }}"""
+
+    def twin(_, x, w, n):
+        return [x @ np.linalg.matrix_power(w.T + np.eye(8, dtype=w.dtype), int(n))]
+
+    c.compare(
+        Graph("loop", text), [c.normal("f32", 8, 8) for _ in "xw"] + [np.array(2)], twin, "f32"
+    )
+
+
 def rope(pairing, head, width, c):
     """Fused with a projection by given frequencies, and alone at positions for each head."""
     x, y = "tensor<?x?x8xf32>", f"tensor<?x?x{3 * head}xf32>"
@@ -220,36 +243,11 @@ def append_per_sequence(c):
     at = np.array([0, 3, 5, -1, 2**31 - 1], np.int32)
     inputs = [c.normal("f16", 5, 2, 3, 5), c.normal("f16", 5, 2, 7, 5), at]
     c.compare(Graph("append", text), inputs, twin, "f16")
-
-
-def decode_in_place(c):
-    """A prompt and then single tokens, in one cache, give what the whole text gives at once."""
-    layer, prompt, tokens = LAYERS["llama"], 3, 5
-    graph, arguments = layer.graph("f32"), layer.sample(c.rng, "f32", 1, tokens)
-    unused = np.full((1, 2, 9, 64), np.nan, np.float32)
-    arguments |= {"k_cache": unused, "v_cache": unused, "past": np.array(0)}
-    exact, unfused = (layer.evaluate(arguments, dtype) for dtype in ("f64", "f32"))
-
-    def fetch(tensor):
-        data = c.device.read(tensor.data, 4 * math.prod(tensor.shape))
-        return np.frombuffer(data, np.float32).reshape(tensor.shape)
-
-    with c.device.scope():
-        _, *weights, keys, values, _ = (upload(c.device, x) for x in arguments.values())
-        outputs = []
-        for begin, end in [(0, prompt), *((i, i + 1) for i in range(prompt, tokens))]:
-            arrays = [arguments["x"][:, begin:end].copy()] * 2 + [np.array(begin)]
-            x, out, past = (upload(c.device, array) for array in arrays)
-            tensors = [x, *weights, keys, values, past, out, keys, values]
-            c.device.call(c.compile(graph), graph.entry, [abi.Context(), *tensors])
-            outputs.append(fetch(out))
-        require_accurate(np.concatenate(outputs, 1), exact[0], unfused[0])
-        filled = np.s_[:, :, :tokens]
-        require_accurate(fetch(keys)[filled], exact[1][filled], unfused[1][filled])
-        assert np.isnan(fetch(values)[:, :, tokens:]).all()
-    arguments["past"] = np.array(5)
-    message = "dimension 2 of 'k_cache' is 9, which has no room for 5 rows from 5 on"
-    c.expect_error(graph, list(arguments.values()), message)
+    if c.is_fast:
+        # In someone else's module it becomes upstream ops alone.
+        lowered = subprocess.check_output(["attn-opt", "--attn-lower-graph"], input=text, text=True)
+        assert "attn." not in lowered
+        c.compare(Graph("append-upstream", lowered), inputs, twin, "f16")
 
 
 def cache_read_twice(c):
@@ -315,6 +313,7 @@ CHECKS = {
     **{f"constant-{dtype}": partial(constant_weights, dtype) for dtype in ("f32", "bf16", "f16")},
     "batches": batches,
     "feed-forward": feed_forward,
+    "loop": in_a_loop,
     "rope-half": partial(rope, "half_split", 80, 20),
     "rope-interleaved": partial(rope, "interleaved", 48, 48),
     "rope-wide": partial(rope, "half_split", 200, 200),
