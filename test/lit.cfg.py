@@ -27,6 +27,9 @@ config.environment.update(
 config.substitutions += [
     ("%python", config.python),
     ("%pytest", f"{config.python} -B -m pytest -q -p no:cacheprovider"),
+    ("%{dsl}", f"-std=c++20 -Wall -Wextra -Werror -I{source}/include"),
+    ("%{build}", str(build)),
+    ("%{llvm}", str(Path(config.llvm_tools_dir).parent)),
     ("%root", str(source)),
     ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
     ("%layers", f"{config.python} {source}/test/Integration/Inputs/layer_checks.py"),
@@ -35,6 +38,7 @@ config.substitutions += [
 
 config.available_features.add(platform.machine())
 tools = ["ptxas", "cuobjdump", "nvdisasm", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]
+tools += ["dpkg-shlibdeps"]
 config.available_features.update(filter(shutil.which, tools))
 find_torch = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
 if subprocess.run([config.python, "-c", find_torch]).returncode == 0:

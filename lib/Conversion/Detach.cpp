@@ -12,6 +12,10 @@ namespace attn {
 
 using namespace mlir;
 
+/// The host decides later how its parallel loops run, so work is cut for a
+/// machine of a common size. Results do not depend on it.
+static constexpr int64_t kThreads = 16;
+
 namespace {
 
 struct DetachPass : impl::DetachPassBase<DetachPass> {
@@ -21,6 +25,11 @@ struct DetachPass : impl::DetachPassBase<DetachPass> {
       // An assertion's message is fixed, so it cannot quote the sizes.
       cf::AssertOp::create(b, op.getCondition(),
                            llvm::join(llvm::split(op.getMessage(), "{}"), "?"));
+      op.erase();
+    });
+    getOperation().walk([](ThreadsOp op) {
+      Builder b(op.getLoc(), op);
+      op.replaceAllUsesWith(indexConstant(b, kThreads).value());
       op.erase();
     });
     getOperation()->removeAttr("attn.target");

@@ -1,5 +1,6 @@
 add_attn_library(AttnDriver
   Compiler.cpp
+  Dispatch.cpp
   Embedded.cpp
   GraphFile.cpp
   Header.cpp
@@ -7,7 +8,8 @@ add_attn_library(AttnDriver
   Jit.cpp
   KernelCache.cpp
   OutputFiles.cpp
-  LINKS AttnImport AttnPipelines
+  Wrapper.cpp
+  LINKS AttnInspect AttnImport AttnPipelines
 )
 # The cache tells compilers apart by this.
 target_link_options(AttnDriver INTERFACE LINKER:--build-id=sha1)

@@ -4,11 +4,13 @@
 #include "lib/Codegen/Common/Target.h"
 #include "lib/Codegen/Host/KernelABI.h"
 #include "lib/Codegen/NVGPU/Ptx.h"
+#include "lib/Driver/Dispatch.h"
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/Header.h"
 #include "lib/Driver/HostCodegen.h"
 #include "lib/Driver/Jit.h"
 #include "lib/Driver/KernelCache.h"
+#include "lib/Inspect/Inspect.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/TargetParser/Host.h"
@@ -26,12 +28,22 @@ struct Graph::State {
   Error runStages(Stage first, Stage last);
   Error describeEntries();
   Expected<std::string> print(Stage stage);
+  llvm::StringSet<> getExports() const;
+  Expected<std::unique_ptr<llvm::Module>>
+  compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
+               bool forJit);
   Expected<std::string> compile(Format format, bool forJit);
   Expected<std::string> compileKernels(Format format);
   Expected<std::string> compileForJit();
+  Error requireOneLevel() const;
+  Expected<std::string> withError(FailureOr<std::string> text) {
+    return failed(text) ? Expected<std::string>(file.takeError()) : *text;
+  }
 
   PipelineOptions options;
   const CompileOptions request;
+  /// The CPUs of `mcpu`, best first. `target` is the last of them.
+  std::vector<Target> levels;
   Target target;
   MLIRContext context;
   GraphFile file;
@@ -103,7 +115,16 @@ Error Graph::State::describeEntries() {
   return Error::success();
 }
 
+Error Graph::State::requireOneLevel() const {
+  if (levels.size() == 1)
+    return Error::success();
+  return llvm::createStringError("a list of CPUs is for an object or a shared "
+                                 "library; name one CPU here");
+}
+
 Expected<std::string> Graph::State::print(Stage stage) {
+  if (Error error = requireOneLevel())
+    return error;
   if (Error error = runStages(Stage::Fused, stage))
     return error;
   std::string text;
@@ -112,30 +133,55 @@ Expected<std::string> Graph::State::print(Stage stage) {
   return text;
 }
 
-Expected<std::string> Graph::State::compile(Format format, bool forJit) {
-  Expected<std::unique_ptr<llvm::TargetMachine>> machine =
-      createHostMachine(target);
-  if (!machine)
-    return machine.takeError();
-  if (Error error = runStages(Stage::Fused, Stage::LLVM))
-    return error;
-  llvm::LLVMContext llvmContext;
-  std::unique_ptr<llvm::Module> code =
-      translateModuleToLLVMIR(*module, llvmContext, "attn");
-  if (!code)
-    return file.takeError();
-
+llvm::StringSet<> Graph::State::getExports() const {
   llvm::StringSet<> exports;
   for (const Signature &entry : entries)
     exports.insert_range(
         std::array{entry.symbol, entry.symbol + kShapesSuffix.str()});
-  if (forJit)
-    exports = addPackedEntries(*code, entries.front());
-  if (Error error = linkAndOptimize(*code, **machine, exports))
+  return exports;
+}
+
+Expected<std::unique_ptr<llvm::Module>>
+Graph::State::compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
+                           bool forJit) {
+  Expected<std::unique_ptr<llvm::TargetMachine>> machine =
+      createHostMachine(level);
+  if (!machine)
+    return machine.takeError();
+  if (Error error = runStages(Stage::Fused, Stage::LLVM))
+    return error;
+  std::unique_ptr<llvm::Module> code =
+      translateModuleToLLVMIR(*module, llvmContext, "attn");
+  if (!code)
+    return file.takeError();
+  if (Error error = linkAndOptimize(
+          *code, **machine,
+          forJit ? addPackedEntries(*code, entries.front()) : getExports()))
+    return error;
+  return code;
+}
+
+Expected<std::string> Graph::State::compile(Format format, bool forJit) {
+  llvm::LLVMContext llvmContext;
+  std::vector<std::unique_ptr<llvm::Module>> modules;
+  OwningOpRef<ModuleOp> graph = std::move(module);
+  for (const Target &level : levels) {
+    module = graph->clone();
+    if (levels.size() > 1)
+      options.mcpu = level.features.empty() ? level.cpu : "native";
+    if (Error error = compileLevel(level, llvmContext, forJit)
+                          .moveInto(modules.emplace_back()))
+      return error;
+  }
+  std::unique_ptr<llvm::Module> code;
+  if (levels.size() == 1)
+    code = std::move(modules.front());
+  else if (Error error = joinLevels(levels, std::move(modules), getExports())
+                             .moveInto(code))
     return error;
   if (format == Format::LLVM)
     return llvm::to_string(*code);
-  return emitMachineCode(*code, **machine,
+  return emitMachineCode(*code, *cantFail(createHostMachine(target)),
                          format == Format::Assembly
                              ? llvm::CodeGenFileType::AssemblyFile
                              : llvm::CodeGenFileType::ObjectFile);
@@ -154,6 +200,8 @@ Expected<std::string> Graph::State::compileKernels(Format format) {
 }
 
 Expected<std::string> Graph::State::compileForJit() {
+  if (Error error = requireOneLevel())
+    return error;
   // Only compiling gives remarks.
   if (request.cache.empty() || request.remarks)
     return compile(Format::Object, /*forJit=*/true);
@@ -193,9 +241,10 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
   DialectRegistry registry;
   registerDialects(registry);
   auto state = std::make_unique<State>(registry, options);
-  if (Error error = Target::get(options.target, options.mcpu, options.mtriple)
-                        .moveInto(state->target))
+  if (Error error = getLevels(options.target, options.mcpu, options.mtriple)
+                        .moveInto(state->levels))
     return error;
+  state->target = state->levels.back();
   if (Error error = state->file.read(std::move(source)).moveInto(state->module))
     return error;
   if (Error error = state->runStages(Stage::Graph, Stage::Graph))
@@ -224,8 +273,21 @@ Expected<std::string> Graph::emit(Format format) && {
   case Format::Ptx:
   case Format::Cubin:
     return state->compileKernels(format);
+  case Format::Dot:
+    if (Error error = state->requireOneLevel())
+      return error;
+    return state->withError(drawGraph(*state->module, state->options));
+  case Format::Wrapper:
+    return createWrapper(state->entries, state->options.target);
   }
   llvm_unreachable("unknown format");
+}
+
+Expected<std::string> Graph::explain(const Question &question) {
+  if (Error error = state->requireOneLevel())
+    return error;
+  return state->withError(
+      explainGraph(*state->module, state->options, question));
 }
 
 Expected<Kernel> Graph::jit() && {

@@ -9,6 +9,7 @@
 #define ATTN_DRIVER_COMPILER_H
 
 #include "lib/Driver/Signature.h"
+#include "lib/Inspect/Question.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
@@ -27,6 +28,7 @@ struct CompileOptions {
   /// `cpu`, or an NVIDIA chip such as `sm_80`.
   std::string target = "cpu";
   /// The CPU that runs the kernel or its launcher. Empty means this machine's.
+  /// Host code that is compiled ahead of time may be for a list: `a,b`.
   std::string mcpu;
   std::string mtriple;
   /// The one function to compile. Empty means every public function.
@@ -58,6 +60,10 @@ enum class Format {
   /// For GPU targets.
   Ptx,
   Cubin,
+  /// A picture for Graphviz.
+  Dot,
+  /// A C++ header with typed functions.
+  Wrapper,
 };
 
 /// A graph function compiled into this process. Calls may be concurrent.
@@ -109,6 +115,9 @@ public:
 
   /// The bytes of the graph in `format`.
   llvm::Expected<std::string> emit(Format format) &&;
+
+  /// What fuses and what does not, and what one call costs, for people.
+  llvm::Expected<std::string> explain(const Question &question);
 
   /// Compiles the only entry. With several, the error lists their names.
   llvm::Expected<Kernel> jit() &&;

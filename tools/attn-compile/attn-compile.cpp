@@ -34,12 +34,15 @@ constexpr Product kProducts[] = {
     {"llvm", ".ll", Format::LLVM},      {"asm", ".s", Format::Assembly},
     {"obj", ".o", Format::Object},      {"so", ".so", Format::Object},
     {"nvvm", "", Format::Vector},       {"ptx", ".ptx", Format::Ptx},
-    {"cubin", ".cubin", Format::Cubin},
+    {"cubin", ".cubin", Format::Cubin}, {"hpp", ".hpp", Format::Wrapper},
+    {"dot", ".dot", Format::Dot},
 };
 
 struct Request {
   std::string input, output, emit;
   CompileOptions options;
+  bool explain;
+  Question question;
 };
 
 } // namespace
@@ -79,16 +82,29 @@ static void warnOfRenamedKernels(ArrayRef<Signature> kernels) {
 }
 
 static Error compile(const Request &request) {
-  const auto &[input, output, emit, options] = request;
-  if (input.empty() || output.empty())
+  const auto &[input, output, emit, options, explain, question] = request;
+  if (!explain && !(question.lengths + question.inputs).empty())
+    return createStringError("--lengths and --inputs go with --explain; a "
+                             "kernel serves every size");
+  bool onlyExplains = explain && output.empty() && emit.empty();
+  if (input.empty() || (output.empty() && !onlyExplains))
     return createStringError("expected a graph and an output, as in "
                              "'attn-compile graph.mlir -o kernel.so'");
-  Expected<Product> product = chooseProduct(emit, output);
+  Expected<Product> product =
+      onlyExplains ? Product() : chooseProduct(emit, output);
   if (!product)
     return product.takeError();
   Expected<Graph> graph = Graph::load(input, options);
   if (!graph)
     return graph.takeError();
+  if (explain) {
+    Expected<std::string> text = graph->explain(question);
+    if (!text)
+      return text.takeError();
+    (output == "-" ? errs() : outs()) << *text;
+    if (onlyExplains)
+      return Error::success();
+  }
   std::vector<Signature> kernels = graph->entries();
 
   Expected<std::string> bytes = std::move(*graph).emit(product->format);
@@ -128,7 +144,8 @@ static Request parseFlags(int argc, char **argv) {
   Text target("target", ours, cl::init("cpu"), cl::value_desc("name"),
               cl::desc("cpu (the default), or an NVIDIA chip such as sm_80"));
   Text mcpu("mcpu", ours, cl::value_desc("name"),
-            cl::desc("The CPU to compile for (default: this one)"));
+            cl::desc("The CPU to compile for (default: this one), or a list to "
+                     "choose from at run time"));
   Text mtriple("mtriple", ours, cl::value_desc("triple"),
                cl::desc("x86_64-linux-gnu or aarch64-linux-gnu"));
   Text entry("entry", ours, cl::value_desc("name"),
@@ -143,6 +160,12 @@ static Request parseFlags(int argc, char **argv) {
                    cl::desc("Compile the naive f64 reference instead"));
   Switch remarks("remarks", ours,
                  cl::desc("Say what was fused and skipped, or why not"));
+  Switch explain("explain", ours,
+                 cl::desc("Say what fuses, and what one call costs"));
+  Text lengths("lengths", ours, cl::value_desc("queries[,keys]"),
+               cl::desc("For --explain: the lengths to draw the tiles of"));
+  Text inputs("inputs", ours, cl::value_desc("name=2x8x512x64,name=128"),
+              cl::desc("For --explain: inputs' shapes and integer scalars"));
   cl::ParseCommandLineOptions(argc, argv, "Compiles an attention graph.\n");
 
   scope_exit forget(cl::ResetCommandLineParser);
@@ -156,7 +179,9 @@ static Request parseFlags(int argc, char **argv) {
                       .schedule = schedule,
                       .requireFusion = requireFusion,
                       .reference = reference,
-                      .remarks = remarks}};
+                      .remarks = remarks},
+          .explain = explain,
+          .question = {.lengths = lengths, .inputs = inputs}};
 }
 
 int main(int argc, char **argv) {

@@ -1,0 +1,10 @@
+add_attn_library(AttnInspect
+  Dot.cpp
+  Evaluator.cpp
+  Explain.cpp
+  Labels.cpp
+  Scenario.cpp
+  TileMap.cpp
+  Trace.cpp
+  LINKS AttnPipelines
+)

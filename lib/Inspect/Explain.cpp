@@ -1,0 +1,314 @@
+// Says what fused and what did not, and what one call costs.
+#include "lib/Codegen/Common/Target.h"
+#include "lib/Codegen/Host/Caches.h"
+#include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Inspect/Inspect.h"
+#include "lib/Inspect/Labels.h"
+#include "lib/Inspect/Scenario.h"
+#include "lib/Inspect/TileMap.h"
+#include "lib/Inspect/Trace.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/Support/ScopedPrinter.h"
+
+#include <fmt/format.h>
+
+using namespace mlir;
+
+namespace attn {
+
+/// An amount is NaN where it depends on a number that was not given.
+static constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
+
+static std::string formatAmount(double amount, double step,
+                                ArrayRef<const char *> units) {
+  if (std::isnan(amount))
+    return fmt::format("? {}", units.front());
+  for (; amount >= 999.5 && units.size() > 1; amount /= step)
+    units = units.drop_front();
+  return fmt::format("{:.3g} {}", amount, units.front());
+}
+
+static std::string formatBytes(double bytes) {
+  return formatAmount(bytes, 1024, {"B", "KiB", "MiB", "GiB", "TiB"});
+}
+
+static std::string formatWork(double flop, double bytes) {
+  return formatAmount(flop, 1000,
+                      {"FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"}) +
+         ", " + formatBytes(bytes) + " read and written";
+}
+
+/// The names of the ops among `sources`, in the graph's order.
+static std::string listOps(func::FuncOp function,
+                           const SetVector<Operation *> &sources) {
+  llvm::MapVector<StringRef, int> counts;
+  for (Operation &op : function.front())
+    if (sources.contains(&op) && computesTensor(&op))
+      ++counts[op.getName().stripDialect()];
+  SmallVector<std::string> items;
+  for (auto [name, count] : counts)
+    items.push_back(count == 1 ? name.str()
+                               : fmt::format("{} × {}", count, name.str()));
+  return llvm::join(items, ", ");
+}
+
+namespace {
+
+/// Explains one function.
+class Explainer {
+public:
+  Explainer(func::FuncOp function, Trace &trace, Evaluator numbers,
+            bool drawsTiles)
+      : function(function), fused(trace.at(Stage::Fused, function)),
+        trace(trace), numbers(std::move(numbers)), drawsTiles(drawsTiles) {}
+
+  std::string run(const Target &target);
+
+private:
+  void addLine(StringRef label, const Twine &content) {
+    text += fmt::format("  {:<10}{}\n", label.str(), content.str());
+  }
+  void addInputs();
+  void addFusion(const Trace::Fusion &fusion);
+  void addAttention(AttentionOp op, ScheduleAttr schedule);
+  void addTiles(const TileMap &tiles);
+  void addUnfused();
+  void addMemory(bool onGpu);
+  ScheduleAttr findSchedule(Operation *anchor);
+  double valueOf(Value size) {
+    Evaluator::Number number = numbers.valueOf(size);
+    return number ? static_cast<double>(*number) : kUnknown;
+  }
+  double sizeOf(Extent extent) {
+    Evaluator::Number number = numbers.sizeOf(extent);
+    return number ? static_cast<double>(*number) : kUnknown;
+  }
+  double countBytes(Operation *op);
+  double countFlop(Operation *op);
+
+  func::FuncOp function, fused;
+  Trace &trace;
+  Evaluator numbers;
+  bool drawsTiles;
+  SetVector<Operation *> explained;
+  std::string text;
+};
+
+} // namespace
+
+/// Each tensor that `op` reads or writes counts once.
+double Explainer::countBytes(Operation *op) {
+  SetVector<Value> tensors(op->result_begin(), op->result_end());
+  auto dps = dyn_cast<DestinationStyleOpInterface>(op);
+  for (OpOperand &use : op->getOpOperands())
+    if (!dps || !dps.isDpsInit(&use))
+      tensors.insert(use.get());
+  double bytes = 0;
+  for (Value tensor : tensors)
+    if (isa<TensorType>(tensor.getType()))
+      bytes += numbers.bytesOf(tensor).value_or(kUnknown);
+  return bytes;
+}
+
+double Explainer::countFlop(Operation *op) {
+  if (auto product = dyn_cast<ProductOp>(op)) {
+    double sums = 0;
+    for (Value output : product.getOutputs())
+      sums += numbers.elementsOf(output).value_or(kUnknown);
+    return 2 * sums * sizeOf({product.getInput(), -1});
+  }
+  auto linalg = dyn_cast<linalg::LinalgOp>(op);
+  if (!linalg)
+    return 0;
+  double flop = llvm::count_if(*linalg.getBlock(), [](Operation &scalar) {
+    return scalar.hasTrait<OpTrait::Elementwise>() &&
+           isa<FloatType>(scalar.getResult(0).getType()) &&
+           !isa<CastOpInterface, arith::SelectOp>(scalar);
+  });
+  for (unsigned loop : llvm::seq(linalg.getNumLoops())) {
+    Value operand;
+    unsigned axis = 0;
+    if (succeeded(linalg.mapIterationSpaceDimToOperandDim(loop, operand, axis)))
+      flop *= sizeOf({operand, axis});
+  }
+  return flop;
+}
+
+void Explainer::addInputs() {
+  constexpr size_t kMostShown = 8;
+  SmallVector<std::string> items;
+  for (BlockArgument input : fused.getArguments()) {
+    std::string name = getInputName(fused, input.getArgNumber());
+    if (auto tensor = dyn_cast<RankedTensorType>(input.getType())) {
+      auto sizes = llvm::map_range(llvm::seq(tensor.getRank()), [&](int64_t i) {
+        return std::to_string(*numbers.sizeOf({input, i}));
+      });
+      items.push_back(name + "=" + llvm::join(sizes, "x"));
+    } else if (Evaluator::Number number = numbers.valueOf(input)) {
+      items.push_back(name + "=" + std::to_string(*number));
+    }
+  }
+  if (size_t more = items.size() - kMostShown; items.size() > kMostShown) {
+    items.resize(kMostShown);
+    items.push_back(fmt::format("and {} more", more));
+  }
+  addLine("inputs", llvm::join(items, ", "));
+}
+
+/// A kernel holds a schedule for prefill and one for decoding. This is the one
+/// that these sizes reach.
+ScheduleAttr Explainer::findSchedule(Operation *anchor) {
+  ScheduleAttr schedule;
+  numbers.walkReached(trace.at(Stage::Tiled, function), [&](Operation *op) {
+    if (!schedule && Trace::anchorOf(op->getLoc()) == anchor)
+      schedule = op->getAttrOfType<ScheduleAttr>("schedule");
+  });
+  return schedule;
+}
+
+void Explainer::addTiles(const TileMap &tiles) {
+  addLine("tiles",
+          fmt::format("{} full (#), {} partial (+), {} skipped (.){}",
+                      tiles.full, tiles.partial, tiles.skipped,
+                      tiles.isTested ? "; the data may change a partial "
+                                       "tile to either"
+                                     : ""));
+  if (!drawsTiles || tiles.picture.empty())
+    return;
+  addLine("", fmt::format("each mark is {} queries down by {} keys across",
+                          tiles.cellQueries, tiles.cellKeys));
+  for (const std::string &row : tiles.picture)
+    addLine("", row);
+}
+
+void Explainer::addAttention(AttentionOp op, ScheduleAttr schedule) {
+  Builder b(op.getLoc(), op);
+  AttentionSizes sizes(b, op);
+  double perScore = 2 * valueOf(sizes.matrices) *
+                    (valueOf(sizes.keyWidth) + valueOf(sizes.valueWidth));
+  llvm::Expected<TileMap> tiles = TileMap::get(op, schedule, numbers);
+  double scores =
+      tiles ? tiles->scores : valueOf(sizes.queries) * valueOf(sizes.keys);
+  addLine("work", (tiles && !tiles->isTested ? "" : "at most ") +
+                      formatWork(perScore * scores, countBytes(op)));
+  if (tiles)
+    addTiles(*tiles);
+  else
+    addLine("tiles", "not counted: " + toString(tiles.takeError()));
+}
+
+void Explainer::addFusion(const Trace::Fusion &fusion) {
+  Operation *op = fusion.op;
+  Operation *anchor = Trace::anchorOf(op->getLoc());
+  std::string place = describePlace(op->getLoc());
+  text += fmt::format("\nfused {}{}\n", op->getName().stripDialect().str(),
+                      place.empty() ? "" : " at " + place);
+  addLine("ops", listOps(function, fusion.members));
+  explained.insert_range(fusion.members);
+  llvm::StringSet<> notes;
+  for (const Trace::Remark &remark : trace.getRemarks())
+    if (remark.source == anchor && !remark.text.starts_with("not fused") &&
+        notes.insert(remark.text).second)
+      addLine("note", remark.text);
+
+  ScheduleAttr schedule = findSchedule(anchor);
+  if (schedule) {
+    std::string fields = llvm::to_string(schedule);
+    addLine("schedule", StringRef(fields).split('<').second.drop_back());
+  }
+  if (auto attention = dyn_cast<AttentionOp>(op); attention && schedule)
+    addAttention(attention, schedule);
+  else
+    addLine("work", formatWork(countFlop(op), countBytes(op)));
+}
+
+void Explainer::addUnfused() {
+  SetVector<Operation *> sources;
+  double flop = 0, bytes = 0;
+  fused.walk([&](linalg::LinalgOp op) {
+    sources.insert_range(Trace::sourcesOf(op.getLoc()));
+    // A cache that is updated in place is not copied.
+    if (op->hasAttr(kCacheAttr))
+      return;
+    flop += countFlop(op);
+    bytes += countBytes(op);
+  });
+  if (sources.empty())
+    return;
+  text += "\nnot fused\n";
+  SetVector<Operation *> shared = sources;
+  sources.set_subtract(explained);
+  shared.set_subtract(sources);
+  if (!sources.empty())
+    addLine("ops", listOps(function, sources));
+  if (!shared.empty())
+    addLine("in part", listOps(function, shared));
+  for (auto [source, remark] : trace.getRemarks())
+    if (StringRef why = remark; source && source->getParentOp() == function &&
+                                why.consume_front("not fused: "))
+      addLine("why", describePlace(source->getLoc()) + ": " + why);
+  addLine("work", formatWork(flop, bytes));
+}
+
+void Explainer::addMemory(bool onGpu) {
+  auto keepLarger = [](double &most, double amount) {
+    most = std::isnan(amount) ? amount : std::max(most, amount);
+  };
+  double live = 0, peak = 0, scratch = 0;
+  DenseMap<Operation *, double> ofLoops;
+  numbers.walkReached(trace.at(Stage::Vector, function), [&](Operation *op) {
+    if (auto launch = dyn_cast<gpu::LaunchFuncOp>(op))
+      if (Value bytes = launch.getDynamicSharedMemorySize())
+        keepLarger(scratch, valueOf(bytes));
+    if (isa<memref::DeallocOp>(op))
+      live -= numbers.bytesOf(op->getOperand(0)).value_or(kUnknown);
+    if (!isa<memref::AllocOp>(op))
+      return;
+    double bytes = numbers.bytesOf(op->getResult(0)).value_or(kUnknown);
+    if (auto loop = op->getParentOfType<scf::ForallOp>())
+      keepLarger(scratch, ofLoops[loop] += bytes);
+    else
+      keepLarger(peak, live += bytes);
+  });
+  text += "\nmemory\n";
+  addLine("scratch",
+          formatBytes(scratch) + (onGpu ? " of shared memory for each block"
+                                        : " for each thread"));
+  addLine("temporary", formatBytes(peak) + " at most at one time");
+}
+
+std::string Explainer::run(const Target &target) {
+  text = fmt::format("@{} for {}\n", function.getName().str(),
+                     target.gpu ? target.gpu->name.str() : target.cpu);
+  addInputs();
+  for (const Trace::Fusion &fusion : trace.getFusions(function))
+    addFusion(fusion);
+  addUnfused();
+  addMemory(target.gpu != nullptr);
+  return text;
+}
+
+FailureOr<std::string> explainGraph(ModuleOp graph,
+                                    const PipelineOptions &options,
+                                    const Question &question) {
+  FailureOr<Trace> trace = Trace::run(graph, options, Stage::Vector);
+  if (failed(trace))
+    return failure();
+  SmallVector<std::string> parts;
+  for (auto function : graph.getOps<func::FuncOp>()) {
+    func::FuncOp fused = trace->at(Stage::Fused, function);
+    FailureOr<Evaluator> numbers = chooseSizes(fused, question);
+    if (failed(numbers))
+      return failure();
+    bool drawsTiles = !question.lengths.empty() || !question.inputs.empty();
+    parts.push_back(Explainer(function, *trace, std::move(*numbers), drawsTiles)
+                        .run(*Target::of(fused)));
+  }
+  return llvm::join(parts, "\n");
+}
+
+} // namespace attn

@@ -1,0 +1,104 @@
+#include "lib/Inspect/Trace.h"
+
+#include "dialect/AttnDialect.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+using namespace mlir;
+
+namespace attn {
+
+/// Makes each op of `copy` point at the top-level op of `graph` that it is in.
+static void tagOps(ModuleOp graph, ModuleOp copy) {
+  for (auto [function, twin] :
+       llvm::zip(graph.getOps<func::FuncOp>(), copy.getOps<func::FuncOp>()))
+    for (auto [source, op] : llvm::zip(function.front(), twin.front()))
+      op.walk([source = &source](Operation *inner) {
+        inner->setLoc(OpaqueLoc::get(source, inner->getLoc()));
+      });
+}
+
+FailureOr<Trace> Trace::run(ModuleOp graph, const PipelineOptions &options,
+                            Stage last) {
+  Trace trace;
+  ScopedDiagnosticHandler handler(graph.getContext(), [&](Diagnostic &note) {
+    if (note.getSeverity() != DiagnosticSeverity::Remark)
+      return failure();
+    trace.remarks.push_back({anchorOf(note.getLocation()), note.str()});
+    return success();
+  });
+  OwningOpRef<ModuleOp> module = graph.clone();
+  tagOps(graph, *module);
+  for (Stage stage : {Stage::Fused, Stage::Tiled, Stage::Vector}) {
+    if (stage > last)
+      break;
+    auto pm = PassManager::on<ModuleOp>(graph.getContext());
+    buildPipeline(pm, options, stage, stage);
+    if (failed(pm.run(*module)))
+      return failure();
+    trace.stages[stage] = module->clone();
+  }
+  return trace;
+}
+
+func::FuncOp Trace::at(Stage stage, func::FuncOp function) {
+  return stages.at(stage)->lookupSymbol<func::FuncOp>(function.getName());
+}
+
+SetVector<Operation *> Trace::sourcesOf(Location place) {
+  SetVector<Operation *> sources;
+  place->walk([&](Location part) {
+    if (auto *source =
+            OpaqueLoc::getUnderlyingLocationOrNull<Operation *>(part))
+      sources.insert(source);
+    return WalkResult::advance();
+  });
+  return sources;
+}
+
+Operation *Trace::anchorOf(Location place) {
+  SetVector<Operation *> sources = sourcesOf(place);
+  return sources.empty() ? nullptr : sources.front();
+}
+
+/// `sources` and the ops between them, such as a view that a pass has moved
+/// aside, in the function's order.
+static SmallVector<Operation *>
+fillGaps(func::FuncOp function, const SetVector<Operation *> &sources) {
+  DenseSet<Operation *> after(llvm::from_range, sources), before = after;
+  for (Operation &op : function.front())
+    if (after.contains(&op))
+      after.insert_range(op.getUsers());
+  for (Operation &op : llvm::reverse(function.front()))
+    if (before.contains(&op))
+      for (Value operand : op.getOperands())
+        before.insert(operand.getDefiningOp());
+  SmallVector<Operation *> between;
+  for (Operation &op : function.front())
+    if (after.contains(&op) && before.contains(&op) && computesTensor(&op))
+      between.push_back(&op);
+  return between;
+}
+
+SmallVector<Trace::Fusion> Trace::getFusions(func::FuncOp function) {
+  SmallVector<Fusion> fusions;
+  DenseSet<Operation *> ropes;
+  // By this stage every other attn op on tensors has become linalg.
+  at(Stage::Fused, function).walk([&](Operation *op) {
+    if (!isa<AttnDialect>(op->getDialect()) || !computesTensor(op))
+      return;
+    SetVector<Operation *> sources = sourcesOf(op->getLoc());
+    // Once a product has rotated, only a view of the rope is left to fuse.
+    sources.remove_if([&](Operation *source) {
+      return isa<RopeOp>(source) && !ropes.insert(source).second;
+    });
+    fusions.push_back({op, {llvm::from_range, fillGaps(function, sources)}});
+  });
+  return fusions;
+}
+
+bool computesTensor(Operation *op) {
+  return !isa<tensor::EmptyOp>(op) &&
+         llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
+}
+
+} // namespace attn

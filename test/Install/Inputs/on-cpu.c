@@ -1,0 +1,13 @@
+#include "cpu.h"
+
+#include <attn/Compiler.h>
+
+int main(void) {
+  float in = 21, out = 0;
+  attn_tensor x = {&in, ATTN_F32, 1, {1}, {1}};
+  attn_tensor y = {&out, ATTN_F32, 1, {1}, {1}};
+  attn_kernel *kernel = attn_kernel_compile_file("../scale.mlir", NULL);
+  int compiles = attn_kernel_error(kernel) == NULL;
+  attn_kernel_free(kernel);
+  return !compiles || scale(NULL, &x, &y).code != ATTN_OK || out != 42;
+}
