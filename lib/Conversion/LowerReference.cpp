@@ -4,6 +4,7 @@
 #include "attn/Passes.h"
 #include "lib/Codegen/Common/Chunks.h"
 #include "lib/Transforms/MapTensors.h"
+#include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/WidenFloats.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -55,19 +56,6 @@ static Value repeat(Builder &b, Value operand, ArrayRef<Expr> batch) {
   });
 }
 
-static Expr extract(ReadOp, Expr tensor, ArrayRef<Expr> indices) {
-  Builder &b = tensor.builder();
-  Exprs at = llvm::map_to_vector<4>(indices, std::mem_fn(&Expr::toIndex));
-  return {b, tensor::ExtractOp::create(b, tensor.value(), unwrap(at))};
-}
-
-static Expr inlineRegion(Builder &b, Region &region, ValueRange arguments) {
-  IRMapping values;
-  values.map(region.getArguments(), arguments);
-  return inlineValue(b, region, region.front().back().getOperand(0), values,
-                     extract);
-}
-
 /// Replaces each element by a function of it, its row's coordinates and its
 /// column.
 static Value
@@ -86,7 +74,7 @@ static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
                            Value rows) {
   auto apply = [&](auto part) {
     rows = mapElements(b, rows, [&](Expr x, ArrayRef<Expr> row, Expr column) {
-      return (epilogue.*part)(x, row, column, extract);
+      return (epilogue.*part)(x, row, column, readTensor);
     });
   };
   if (epilogue.hasFirstPart())
@@ -108,11 +96,11 @@ static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
       arguments.push_back(loopIndex(b, loop));
     llvm::append_range(arguments, op.getCaptures());
     if (!op.getScore().empty())
-      score = inlineRegion(b, op.getScore(), arguments);
+      score = inlineOnTensors(b, op.getScore(), arguments);
     if (op.getMask().empty())
       return score;
     return select(
-        inlineRegion(b, op.getMask(), ArrayRef(arguments).drop_front()), score,
+        inlineOnTensors(b, op.getMask(), ArrayRef(arguments).drop_front()), score,
         op.getUnnormalized() ? 0 : -INFINITY);
   });
 }
@@ -192,7 +180,7 @@ static void expand(RetentionOp op) {
         b, matrices, [&](Expr x, ArrayRef<Expr> row, Expr column) {
           Expr age = ageAt(row.back(), column);
           Expr power = inlineDecay(op.getDecay(), op.getCaptures(),
-                                   row.drop_back(), max(age, 0), extract);
+                                   row.drop_back(), max(age, 0), readTensor);
           Expr decayed = x * power;
           return select(age >= 0, decayed, 0);
         });
@@ -216,6 +204,38 @@ static void expand(RetentionOp op) {
           b, results[1], decay(state, [&](Expr, Expr) { return keys; }));
   }
   replace(b, op, results);
+}
+
+static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
+  Exprs batch = sizesOf(b, op.getOutputs()[output]);
+  batch.pop_back_n(2);
+  Value input = repeat(b, op.getInput(), batch);
+  Value sums = MatmulOp::create(
+      b, dynamicTensor(op.getRank(), b.getF32Type()), input,
+      repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
+  if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
+    sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
+      SmallVector<Value> arguments = {x[0]};
+      for (int64_t loop : loopsOf(sums))
+        arguments.push_back(loopIndex(b, loop));
+      llvm::append_range(arguments, op.getCaptures());
+      return inlineOnTensors(b, epilogue, arguments);
+    });
+  if (int64_t headWidth = op.getHeadWidth(output))
+    return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
+                            headWidth);
+  return sums;
+}
+
+static void expand(ProductOp op) {
+  Builder b(op.getLoc(), op);
+  for (OpResult result : op->getResults()) {
+    Value exact = expandOutput(b, op, result.getResultNumber());
+    result.replaceAllUsesWith(tensor::CastOp::create(
+        b, result.getType(),
+        convertFloats(b, exact, getElementTypeOrSelf(result))));
+  }
+  op.erase();
 }
 
 namespace {

@@ -28,6 +28,7 @@ add_attn_library(AttnTransforms
   Tiling/Tile.cpp
   Tiling/TileRetention.cpp
   Tiling/Tiler.cpp
+  WeightsInBlocks.cpp
   WidenFloats.cpp
   LINKS AttnAnalysis AttnCodegenCPU AttnCodegenNVGPU
 )

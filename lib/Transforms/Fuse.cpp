@@ -12,6 +12,7 @@
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Scalarizer.h"
 #include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/WeightsInBlocks.h"
 #include "lib/Transforms/WidenFloats.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -155,6 +156,8 @@ private:
   FusionReasons reasons;
   /// The products that make scores of a fused op. Most are erased.
   DenseSet<Operation *> fusedProducts;
+  /// The softmaxes of a few queries each, which take no quadratic memory.
+  DenseSet<Operation *> blocks;
 };
 
 } // namespace
@@ -175,7 +178,7 @@ LogicalResult FusePass::checkNothingIsStored() {
   };
   // Softmaxes go first, since they have a reason to tell.
   WalkResult result = getOperation().walk([&](Operation *op) {
-    return isa<SoftmaxOp, linalg::SoftmaxOp>(op) ? check(op, op->getResult(0))
+    return isa<SoftmaxOp, linalg::SoftmaxOp>(op) && !blocks.contains(op) ? check(op, op->getResult(0))
                                                  : WalkResult::advance();
   });
   if (result.wasInterrupted())
@@ -199,6 +202,7 @@ void FusePass::runOnOperation() {
   resolveSizes(scope);
   reasons.clear();
   fusedProducts.clear();
+  blocks.clear();
 
   SmallVector<SoftmaxOp> softmaxes;
   getOperation().walk([&](SoftmaxOp op) { softmaxes.push_back(op); });
@@ -209,6 +213,7 @@ void FusePass::runOnOperation() {
       emitRemark(softmax.getLoc()) << "not fused: " << reason;
     } else {
       fusedProducts.insert_range(findProductsBehind(softmax.getInput()));
+      blocks.insert_range(reduceWeightsInBlocks(softmax));
     }
   }
   resolveSizes(scope);

@@ -42,7 +42,7 @@ SmallVector<MatmulOp> findProductsBehind(Value scores) {
   return products;
 }
 
-bool isWeights(Value tensor) {
+SoftmaxOp findSoftmax(Value tensor) {
   while (
       isa_and_present<arith::ExtFOp, arith::TruncFOp>(tensor.getDefiningOp()))
     tensor = tensor.getDefiningOp()->getOperand(0);

@@ -54,8 +54,9 @@ struct AttentionMatch {
 /// first operands first.
 llvm::SmallVector<MatmulOp> findProductsBehind(mlir::Value scores);
 
-/// Whether `tensor` is the result of a softmax, perhaps in another type.
-bool isWeights(mlir::Value tensor);
+/// The softmax whose result `tensor` is, perhaps in another type.
+SoftmaxOp findSoftmax(mlir::Value tensor);
+inline bool isWeights(mlir::Value tensor) { return findSoftmax(tensor); }
 
 /// The products whose left side is the softmax, perhaps in another type.
 llvm::SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax);

@@ -103,6 +103,19 @@ void simplifyRegions(AttentionOp op) {
   }
 }
 
+Expr readTensor(ReadOp, Expr tensor, ArrayRef<Expr> indices) {
+  Builder &b = tensor.builder();
+  Exprs at = llvm::map_to_vector<4>(indices, std::mem_fn(&Expr::toIndex));
+  return {b, tensor::ExtractOp::create(b, tensor.value(), unwrap(at))};
+}
+
+Expr inlineOnTensors(Builder &b, Region &region, ValueRange arguments) {
+  IRMapping values;
+  values.map(region.getArguments(), arguments);
+  return inlineValue(b, region, region.front().back().getOperand(0), values,
+                     readTensor);
+}
+
 bool tryScale(double &scale, double factor) {
   // Back ends multiply by further constants, in f32.
   constexpr double limit = 0x1p40;

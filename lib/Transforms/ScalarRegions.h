@@ -4,11 +4,18 @@
 #define ATTN_TRANSFORMS_SCALARREGIONS_H
 
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Regions.h"
 
 namespace attn {
 
 /// Folds within the regions, and drops those and the captures that do nothing.
 void simplifyRegions(AttentionOp op);
+
+/// The TableReader for a table that is still a tensor.
+Expr readTensor(ReadOp read, Expr tensor, llvm::ArrayRef<Expr> indices);
+
+/// Writes a region into the body of a linalg op, where its tables are tensors.
+Expr inlineOnTensors(Builder &b, mlir::Region &region, mlir::ValueRange arguments);
 
 /// Moves the constant factors that the score meets first to the op's `scale`.
 void absorbScale(AttentionOp op);

@@ -14,6 +14,8 @@ namespace attn {
 
 using namespace mlir;
 
+static constexpr int kMaxRounds = 4;
+
 linalg::GenericOp generalize(Operation *elementwise,
                              PatternRewriter &rewriter) {
   Builder b(elementwise->getLoc(), rewriter);
@@ -48,8 +50,23 @@ static void simplify(func::FuncOp function, SizeAlgebra &sizes) {
   tensor::ExpandShapeOp::getCanonicalizationPatterns(patterns, context);
   tensor::CollapseShapeOp::getCanonicalizationPatterns(patterns, context);
   patterns.add(&RequireOp::canonicalize);
-  (void)applyPatternsGreedily(function, std::move(patterns),
-                              GreedyRewriteConfig().setUseTopDownTraversal());
+  FrozenRewritePatternSet frozen(std::move(patterns));
+
+  // Some rewrites wait for an op to have one user, and two may be the same.
+  IRRewriter rewriter(context);
+  auto merge = [&] {
+    DominanceInfo dominance;
+    bool changed = false;
+    eliminateCommonSubExpressions(rewriter, dominance, function, &changed);
+    return changed;
+  };
+  merge();
+  for (int round = 0; round < kMaxRounds; ++round) {
+    (void)applyPatternsGreedily(function, frozen,
+                                GreedyRewriteConfig().setUseTopDownTraversal());
+    if (!merge())
+      break;
+  }
 }
 
 static void raise(func::FuncOp function) {
@@ -62,8 +79,6 @@ static void raise(func::FuncOp function) {
   });
   SizeAlgebra sizes(function);
   sizes.simplify();
-  DominanceInfo dominance;
-  eliminateCommonSubExpressions(rewriter, dominance, function);
   simplify(function, sizes);
   orientScores(function);
   simplify(function, sizes);
