@@ -100,8 +100,8 @@ static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
     if (op.getMask().empty())
       return score;
     return select(
-        inlineOnTensors(b, op.getMask(), ArrayRef(arguments).drop_front()), score,
-        op.getUnnormalized() ? 0 : -INFINITY);
+        inlineOnTensors(b, op.getMask(), ArrayRef(arguments).drop_front()),
+        score, op.getUnnormalized() ? 0 : -INFINITY);
   });
 }
 

@@ -178,8 +178,9 @@ LogicalResult FusePass::checkNothingIsStored() {
   };
   // Softmaxes go first, since they have a reason to tell.
   WalkResult result = getOperation().walk([&](Operation *op) {
-    return isa<SoftmaxOp, linalg::SoftmaxOp>(op) && !blocks.contains(op) ? check(op, op->getResult(0))
-                                                 : WalkResult::advance();
+    return isa<SoftmaxOp, linalg::SoftmaxOp>(op) && !blocks.contains(op)
+               ? check(op, op->getResult(0))
+               : WalkResult::advance();
   });
   if (result.wasInterrupted())
     return failure();

@@ -15,7 +15,8 @@ void simplifyRegions(AttentionOp op);
 Expr readTensor(ReadOp read, Expr tensor, llvm::ArrayRef<Expr> indices);
 
 /// Writes a region into the body of a linalg op, where its tables are tensors.
-Expr inlineOnTensors(Builder &b, mlir::Region &region, mlir::ValueRange arguments);
+Expr inlineOnTensors(Builder &b, mlir::Region &region,
+                     mlir::ValueRange arguments);
 
 /// Moves the constant factors that the score meets first to the op's `scale`.
 void absorbScale(AttentionOp op);

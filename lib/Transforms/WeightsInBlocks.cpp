@@ -18,14 +18,16 @@ static constexpr int64_t kBlockQueries = 96;
 
 /// The loop of the user of `use` that runs along the queries.
 static unsigned getQueryLoop(OpOperand &use) {
-  AffineMap map = cast<linalg::LinalgOp>(use.getOwner()).getMatchingIndexingMap(&use);
+  AffineMap map =
+      cast<linalg::LinalgOp>(use.getOwner()).getMatchingIndexingMap(&use);
   return map.getDimPosition(map.getNumResults() - 2);
 }
 
 static bool canTakeBlocks(OpOperand &use) {
   auto op = dyn_cast<linalg::LinalgOp>(use.getOwner());
   return op && op.getNumReductionLoops() > 0 &&
-         llvm::count(op->getOperands(), use.get()) == 1 && op.isDpsInput(&use) &&
+         llvm::count(op->getOperands(), use.get()) == 1 &&
+         op.isDpsInput(&use) &&
          op.getMatchingIndexingMap(&use).isPermutation() &&
          llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
            return map.isProjectedPermutation(/*allowZeroInResults=*/true);
@@ -34,14 +36,16 @@ static bool canTakeBlocks(OpOperand &use) {
 
 /// The weights of `count` queries from `first` on.
 static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
-                          OpFoldResult count) {
+                              OpFoldResult count) {
   MatmulOp dots = findProductsBehind(softmax.getInput()).front();
-  SmallVector<OpFoldResult> sizes = tensor::getMixedSizes(b, b.getLoc(), dots.getLhs());
+  SmallVector<OpFoldResult> sizes =
+      tensor::getMixedSizes(b, b.getLoc(), dots.getLhs());
   SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
   SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
   offsets.end()[-2] = first;
   sizes.end()[-2] = count;
-  Value queries = tensor::ExtractSliceOp::create(b, dots.getLhs(), offsets, sizes, strides);
+  Value queries =
+      tensor::ExtractSliceOp::create(b, dots.getLhs(), offsets, sizes, strides);
   Value block = createMatmul(b, queries, dots.getRhs(), dots.getTransposeRhs(),
                              dots.getGrouped(), b.getF32Type());
 
@@ -50,14 +54,15 @@ static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
   scalarizer.yield(softmax.getInput());
   Expr offset(b, getValueOrCreateConstantIndexOp(b, b.getLoc(), first));
   Value empty = createEmpty(b, block.getType(), sizesOf(b, block));
-  Value scores = mapTensors(b, whole(block), whole(empty), [&](ArrayRef<Expr> x) {
-    Exprs arguments = {x[0]};
-    for (int64_t loop : loopsOf(block))
-      arguments.push_back(loopIndex(b, loop));
-    arguments.end()[-2] = arguments.end()[-2] + offset;
-    arguments.append(wrap(b, scalarizer.getCaptures()));
-    return inlineOnTensors(b, score, unwrap(arguments));
-  });
+  Value scores =
+      mapTensors(b, whole(block), whole(empty), [&](ArrayRef<Expr> x) {
+        Exprs arguments = {x[0]};
+        for (int64_t loop : loopsOf(block))
+          arguments.push_back(loopIndex(b, loop));
+        arguments.end()[-2] = arguments.end()[-2] + offset;
+        arguments.append(wrap(b, scalarizer.getCaptures()));
+        return inlineOnTensors(b, score, unwrap(arguments));
+      });
   return SoftmaxOp::create(b, scores, softmax.getSink());
 }
 
@@ -73,8 +78,9 @@ static SoftmaxOp reduceInBlocks(OpOperand &use) {
                    ->getOperand(use.getOperandNumber())
                    .getDefiningOp<tensor::ExtractSliceOp>();
   Builder b(op.getLoc(), slice);
-  SoftmaxOp softmax = computeBlock(b, findSoftmax(use.get()), slice.getMixedOffsets().end()[-2],
-                             slice.getMixedSizes().end()[-2]);
+  SoftmaxOp softmax =
+      computeBlock(b, findSoftmax(use.get()), slice.getMixedOffsets().end()[-2],
+                   slice.getMixedSizes().end()[-2]);
   Value block = convertFloats(b, softmax, slice.getType().getElementType());
   rewriter.replaceOp(slice, castTo(b, block, slice.getType()));
   rewriter.replaceOp(op, tiled->replacements);
@@ -99,7 +105,8 @@ SmallVector<SoftmaxOp> reduceWeightsInBlocks(SoftmaxOp softmax) {
       else if (canTakeBlocks(use) && reducers.insert(use.getOwner()))
         uses.push_back(&use);
     }
-  return llvm::map_to_vector(uses, [](OpOperand *use) { return reduceInBlocks(*use); });
+  return llvm::map_to_vector(
+      uses, [](OpOperand *use) { return reduceInBlocks(*use); });
 }
 
 } // namespace attn
