@@ -19,6 +19,8 @@ config.test_exec_root = str(build / "test")
 config.environment.update(
     PATH=pathsep.join([str(build / "bin"), config.llvm_tools_dir, environ["PATH"]]),
     PYTHONPATH=str(source / "tools"),
+    # glibc then overwrites memory as it is handed out and freed, so a stale read shows.
+    MALLOC_PERTURB_="127",
     OPENBLAS_NUM_THREADS="1",
     # Tests run side by side, so idle threads must not spin.
     OMP_WAIT_POLICY="passive",

@@ -86,3 +86,11 @@ def test_assumptions_are_checked_at_each_call(tmp_path):
     ]:
         with pytest.raises(KernelError, match=message):
             compiled({k: np.ones(n, np.float32) for k, n in zip("xwz", sizes, strict=True)})
+
+
+@pytest.mark.parametrize("declared", ["1,3,1,5", "1,n,1,m"])
+def test_dropping_a_later_unit_of_two(declared, tmp_path):
+    text = f"g (float[{declared}] x) => (float[] y) {{ s = Squeeze(x, axes) y = Neg(s) }}"
+    x = np.arange(15, dtype=np.float32).reshape(1, 3, 1, 5)
+    y = Compiled(parse(text, axes=np.array([2])), tmp_path)({"x": x})["y"]
+    np.testing.assert_array_equal(y, -x[:, :, 0], strict=True)

@@ -40,7 +40,7 @@ struct Dim {
   constexpr Dim(int64_t size) : size(size) {}
   template <std::size_t N>
   constexpr Dim(const char (&text)[N])
-      : Dim(text, std::make_index_sequence<(N < kRoom ? N : kRoom) - 1>()) {
+      : Dim(text, std::make_index_sequence<(N < kRoom ? N : kRoom)>()) {
     static_assert(1 < N && N <= kRoom, "a dimension's name has 1 to 47 bytes");
   }
 
@@ -70,7 +70,8 @@ struct Dim {
   int64_t size = 0;
 
 private:
-  /// Clang's messages show a name as text only if it is initialised at once.
+  /// Clang's messages show a name as text only if it is initialised at once,
+  /// with its final zero.
   template <std::size_t... Positions>
   constexpr Dim(const char *text, std::index_sequence<Positions...>)
       : name{text[Positions]...} {}

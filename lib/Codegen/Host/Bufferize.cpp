@@ -4,6 +4,7 @@
 // while the body is still on tensors. Upstream's empty-tensor elimination then
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Operands.h"
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Host/Caches.h"
 #include "lib/Codegen/Host/KernelABI.h"
@@ -14,6 +15,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
+#include "mlir/Dialect/SCF/Transforms/Patterns.h"
 #include "mlir/Dialect/Tensor/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/Utils/Utils.h"
 #include "mlir/IR/IRMapping.h"
@@ -137,6 +139,7 @@ static FrozenRewritePatternSet getPreparationPatterns(MLIRContext *context) {
   tensor::DimOp::getCanonicalizationPatterns(patterns, context);
   tensor::EmptyOp::getCanonicalizationPatterns(patterns, context);
   bufferization::ToTensorOp::getCanonicalizationPatterns(patterns, context);
+  scf::populateSCFForLoopCanonicalizationPatterns(patterns);
   tensor::populateDecomposeTensorConcatPatterns(patterns);
   patterns.add(decomposeSoftmax);
   patterns.add(fillSplat);
@@ -187,6 +190,32 @@ static LogicalResult splitOffShapes(func::FuncOp function,
   return success();
 }
 
+/// Where strides are dynamic, upstream takes a subview to drop its first units,
+/// even if its sizes say otherwise, as from 1x3x1x5 to 1x3x5.
+static void disambiguate(memref::SubViewOp op) {
+  ArrayRef<int64_t> shape = op.getType().getShape();
+  auto dropped = computeRankReductionMask(op.getStaticSizes(), shape);
+  if (!dropped || llvm::all_of(op.getDroppedDims().set_bits(), [&](unsigned i) {
+        return dropped->contains(i);
+      }))
+    return;
+  attn::Builder b(op.getLoc(), op);
+  Strided whole(b, memref::SubViewOp::create(
+                       b, op.getSource(), op.getMixedOffsets(),
+                       op.getMixedSizes(), op.getMixedStrides()));
+  SmallVector<OpFoldResult> sizes, strides;
+  for (auto [i, size] : llvm::enumerate(op.getMixedSizes()))
+    if (!dropped->contains(i)) {
+      sizes.push_back(size);
+      strides.push_back(whole.strides[i].value());
+    }
+  auto view = memref::ReinterpretCastOp::create(
+      b, whole.base, whole.offset.value(), sizes, strides);
+  op.replaceAllUsesWith(
+      memref::CastOp::create(b, op.getType(), view).getResult());
+  op.erase();
+}
+
 static LogicalResult bufferizeBodies(ModuleOp module) {
   IRRewriter rewriter(module.getContext());
   if (failed(bufferization::eliminateEmptyTensors(rewriter, module)))
@@ -220,6 +249,7 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
     }
     if (failed(bufferizeBodies(module)))
       return signalPassFailure();
+    module.walk(disambiguate);
     skipCopiesOfCachesInPlace(module);
   }
 };

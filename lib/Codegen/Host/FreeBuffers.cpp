@@ -17,10 +17,27 @@ namespace attn {
 
 using namespace mlir;
 
+/// Upstream's analysis follows control flow, but does not know every view:
+/// memref.transpose is none to it. So whatever an op makes of a view is one.
+static SetVector<Value> findViews(Value buffer,
+                                  const BufferViewFlowAnalysis &flow) {
+  SetVector<Value> views;
+  views.insert(buffer);
+  for (size_t i = 0; i < views.size(); ++i) {
+    Value view = views[i];
+    views.insert_range(flow.resolve(view));
+    for (Operation *user : view.getUsers())
+      for (Value result : user->getResults())
+        if (isa<BaseMemRefType>(result.getType()))
+          views.insert(result);
+  }
+  return views;
+}
+
 static LogicalResult freeAfterLastUse(memref::AllocOp alloc,
-                                      const BufferViewFlowAnalysis &views) {
+                                      const BufferViewFlowAnalysis &flow) {
   Operation *last = alloc;
-  for (Value view : views.resolve(alloc)) {
+  for (Value view : findViews(alloc, flow)) {
     for (Operation *user : view.getUsers()) {
       Operation *use = alloc->getBlock()->findAncestorOpInBlock(*user);
       if (!use || use->hasTrait<OpTrait::IsTerminator>())
@@ -41,11 +58,11 @@ namespace {
 struct FreeBuffersPass : attn::impl::FreeBuffersPassBase<FreeBuffersPass> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
-      BufferViewFlowAnalysis views(function);
+      BufferViewFlowAnalysis flow(function);
       WalkResult result = function.walk([&](memref::AllocOp alloc) {
         bool isScratch = alloc->getParentOfType<scf::ForallOp>() != nullptr;
         return isScratch ? WalkResult::advance()
-                         : WalkResult(freeAfterLastUse(alloc, views));
+                         : WalkResult(freeAfterLastUse(alloc, flow));
       });
       if (result.wasInterrupted())
         return signalPassFailure();

@@ -264,7 +264,7 @@ static Expr extend(StringRef mode, Expr position, Expr size) {
 
 static Tensors pad(const Node &node) {
   Emitter &emit = node.emit;
-  const Tensor &data = node[0];
+  Tensor data = node[0];
   Integers axes = node.has(3) ? normalize(node.constants(3), data.rank())
                               : loopRange(0, data.rank());
   Shape pads = node.sizes(1), before(data.rank()), shape = data.shape;
@@ -272,8 +272,19 @@ static Tensors pad(const Node &node) {
     refuse("it needs two amounts for each of {} axes", axes.size());
   Integers padded;
   for (auto [i, axis] : llvm::enumerate(axes)) {
-    before[axis] = pads[i];
-    shape[axis] = shape[axis] + pads[i] + pads[i + axes.size()];
+    Size first = pads[i], last = pads[i + axes.size()];
+    shape[axis] = shape[axis] + first + last;
+    // Negative amounts crop, before anything wraps or reflects.
+    auto takeCrop = [](Size &amount) {
+      return amount.asConstant().value_or(0) < 0 ? std::exchange(amount, 0) * -1
+                                                 : Size(0);
+    };
+    Size skipped = takeCrop(first), cropped = skipped + takeCrop(last);
+    if (cropped != 0 && node.text("mode", "constant") != "constant")
+      data = emit.slice(data, axis, {skipped, data.shape[axis] - cropped});
+    else
+      first = pads[i];
+    before[axis] = first;
     if (pads[i] != 0 || pads[i + axes.size()] != 0)
       padded.push_back(axis);
   }

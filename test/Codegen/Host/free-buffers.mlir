@@ -26,6 +26,18 @@ func.func @last_use() {
 
 // -----
 
+// CHECK-LABEL: func.func @transposed
+// CHECK:         linalg.copy
+// CHECK-NEXT:    memref.dealloc
+func.func @transposed(%out: memref<3x2xf32>) {
+  %buffer = memref.alloc() : memref<2x3xf32>
+  %view = memref.transpose %buffer (i, j) -> (j, i) : memref<2x3xf32> to memref<3x2xf32, strided<[1, 3]>>
+  linalg.copy ins(%view : memref<3x2xf32, strided<[1, 3]>>) outs(%out : memref<3x2xf32>)
+  return
+}
+
+// -----
+
 func.func @escape(%condition: i1, %other: memref<4xf32>) {
   %chosen = scf.if %condition -> memref<4xf32> {
     // expected-error @below {{a tensor made inside control flow cannot leave it}}

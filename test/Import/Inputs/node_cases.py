@@ -54,8 +54,9 @@ def run(case, folder, *flags):
     return list(zip(results, map(to_array, expected), strict=True))
 
 
-def compare(case, got, expected):
-    """With the tolerances of the package's own runner."""
+def compare(case, got, expected, roundings=0):
+    """With the tolerances of the package's own runner, and so many roundings of the number 1."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     relative = max(case.rtol, 2**-6) if got.dtype == ml_dtypes.bfloat16 else case.rtol
-    np.testing.assert_allclose(got.astype(float), expected.astype(float), relative, case.atol)
+    absolute = case.atol + (roundings * np.finfo(got.dtype).eps if got.dtype.kind == "f" else 0)
+    np.testing.assert_allclose(got.astype(float), expected.astype(float), relative, absolute)

@@ -250,6 +250,36 @@ def append_per_sequence(c):
         c.compare(Graph("append-upstream", lowered), inputs, twin, "f16")
 
 
+def decode_in_place(c):
+    """A prompt and then single tokens, in one cache, give what the whole text gives at once."""
+    layer, prompt, tokens = LAYERS["llama"], 3, 5
+    graph, arguments = layer.graph("f32"), layer.sample(c.rng, "f32", 1, tokens)
+    unused = np.full((1, 2, 9, 64), np.nan, np.float32)
+    arguments |= {"k_cache": unused, "v_cache": unused, "past": np.array(0)}
+    exact, unfused = (layer.evaluate(arguments, dtype) for dtype in ("f64", "f32"))
+
+    def fetch(tensor):
+        data = c.device.read(tensor.data, 4 * math.prod(tensor.shape))
+        return np.frombuffer(data, np.float32).reshape(tensor.shape)
+
+    with c.device.scope():
+        _, *weights, keys, values, _ = (upload(c.device, x) for x in arguments.values())
+        outputs = []
+        for begin, end in [(0, prompt), *((i, i + 1) for i in range(prompt, tokens))]:
+            arrays = [arguments["x"][:, begin:end].copy()] * 2 + [np.array(begin)]
+            x, out, past = (upload(c.device, array) for array in arrays)
+            tensors = [x, *weights, keys, values, past, out, keys, values]
+            c.device.call(c.compile(graph), graph.entry, [abi.Context(), *tensors])
+            outputs.append(fetch(out))
+        require_accurate(np.concatenate(outputs, 1), exact[0], unfused[0])
+        filled = np.s_[:, :, :tokens]
+        require_accurate(fetch(keys)[filled], exact[1][filled], unfused[1][filled])
+        assert np.isnan(fetch(values)[:, :, tokens:]).all()
+    arguments["past"] = np.array(5)
+    message = "dimension 2 of 'k_cache' is 9, which has no room for 5 rows from 5 on"
+    c.expect_error(graph, list(arguments.values()), message)
+
+
 def cache_read_twice(c):
     """A graph that also reads the old cache is right apart, and refuses to work in place."""
     t = "tensor<?x4xf32>"

@@ -10,7 +10,7 @@ func.func @main() {
   %x = tensor.generate {
   ^bb0(%i: index, %j: index):
     %product = arith.muli %i, %j : index
-    %sum = arith.addi %product, %i : index
+    %sum = arith.addi %product, %j : index
     %integer = arith.index_cast %sum : index to i32
     %real = arith.sitofp %integer : i32 to f32
     %wave = math.cos %real : f32

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function
 
@@ -24,13 +25,13 @@ def refuse_gradients(tensors: Sequence[Tensor]) -> None:
 
 
 def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
-    """Whether anything is tracing or standing in for the tensors, and so must see our op.
+    """Whether anything is tracing, profiling or standing in for the tensors, and so must see our op.
 
     Otherwise it is quicker to call the kernel than to have the dispatcher call back into Python.
     """
     if torch.compiler.is_compiling() or has_torch_function(tensors) or torch.jit.is_tracing():
         return True
-    return type(tensors[0]) is not Tensor or tensors[0].is_meta
+    return type(tensors[0]) is not Tensor or tensors[0].is_meta or profiler._is_profiler_enabled
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...]:
