@@ -9,6 +9,11 @@ def Attn_Dialect : Dialect {
   let name = "attn";
   let cppNamespace = "::attn";
   let summary = "Attention as a plain graph, as one fused op, and as tiles";
+  let description = [{
+    This page is generated from the ops' definitions in `dialect/`.
+    [The specification](../../dialect/Spec.md) gives their meaning and their
+    constraints, and covers the internal ops too.
+  }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::tensor::TensorDialect"];
   let useDefaultAttributePrinterParser = 1;

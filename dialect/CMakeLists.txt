@@ -25,3 +25,9 @@ add_attn_library(AttnDialect
   TiledOps.cpp
   Verify.cpp
 )
+
+# The source of docs/reference/ops.md. Internal ops are in Spec.md only.
+set(LLVM_TARGET_DEFINITIONS AttnOps.td)
+mlir_tablegen(ops.md -gen-dialect-doc -dialect=attn
+  "-op-exclude-regex='^attn.(chunks|normalize|partial|product|require|retention|rotate|threads|wgmma)'")
+add_custom_target(AttnOpReference ALL DEPENDS ops.md)

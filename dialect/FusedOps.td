@@ -31,6 +31,26 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     takes an f32 element of the result, an `index` for each of its dimensions
     and the `epilogue_captures`, and yields the f32 to store. The region may
     hold one `attn.normalize`.
+
+    ```mlir
+    !x = tensor<128x64xf32>
+    func.func @biased(%q: !x, %k: !x, %v: !x, %bias: tensor<128xf32>) -> !x {
+      %empty = tensor.empty() : !x
+      %out = attn.attention ins(%q, %k, %v : !x, !x, !x)
+          captures(%bias : tensor<128xf32>) outs(%empty : !x) {scale = 0.125}
+      score {
+      ^bb0(%score: f32, %query: index, %key: index, %table: !attn.table<1, f32>):
+        %term = attn.read %table[%key : index] : !attn.table<1, f32>
+        %sum = arith.addf %score, %term : f32
+        attn.yield %sum : f32
+      } mask {
+      ^bb0(%query: index, %key: index, %table: !attn.table<1, f32>):
+        %visible = arith.cmpi sle, %key, %query : index
+        attn.yield %visible : i1
+      } -> !x
+      return %out : !x
+    }
+    ```
   }];
   let arguments = (ins
     Attn_Matrices:$query, Attn_Matrices:$key, Attn_Matrices:$value,

@@ -25,6 +25,16 @@ def Attn_MatmulOp : Attn_GraphOp<"matmul", [Attn_InfersShape]> {
   let description = [{
     Batch dimensions line up at the right, and a static 1 broadcasts. With
     `grouped`, `rhs` may have fewer heads (dimension −3) than `lhs`.
+
+    ```mlir
+    !q = tensor<8x?x64xf16>
+    !k = tensor<2x?x64xf16>
+    !scores = tensor<8x?x?xf32>
+    func.func @dots(%q: !q, %k: !k) -> !scores {
+      %dots = attn.matmul %q, %k transpose_rhs grouped : (!q, !k) -> !scores
+      return %dots : !scores
+    }
+    ```
   }];
   let arguments = (ins Attn_Tensor:$lhs, Attn_Tensor:$rhs,
                        UnitAttr:$transpose_rhs, UnitAttr:$grouped);
@@ -46,6 +56,16 @@ def Attn_ScaleOp : Attn_GraphOp<"scale", [AllTypesMatch<["input", "result"]>,
     OptionalTypesMatchWith<"factor has the input's element type", "input",
         "factor", "::mlir::getElementTypeOrSelf($_self)">]> {
   let summary = "multiplies by a constant or by a run-time scalar";
+  let description = [{
+    ```mlir
+    !scores = tensor<?x?xf32>
+    func.func @scale(%dots: !scores, %factor: f32) -> !scores {
+      %fixed = attn.scale %dots by 0.125 : !scores
+      %scaled = attn.scale %fixed by %factor : !scores
+      return %scaled : !scores
+    }
+    ```
+  }];
   let arguments = (ins Attn_Tensor:$input, Optional<AnyFloat>:$factor,
                        OptionalAttr<F64Attr>:$constant);
   let results = (outs Attn_Tensor:$result);
@@ -59,11 +79,16 @@ def Attn_MaskOp : Attn_GraphOp<"mask", [AllTypesMatch<["input", "result"]>]> {
   let summary = "hides keys from queries by setting their scores to −inf";
   let description = [{
     ```mlir
-    attn.mask %s causal top_left : !scores
-    attn.mask %s causal bottom_right : !scores
-    attn.mask %s causal offset %past : !scores
-    attn.mask %s where %keep : !scores, tensor<?x1x1x?xi1>
-    attn.mask %s add %bias : !scores, tensor<?x?xf32>
+    !scores = tensor<?x?xf32>
+    func.func @masks(%s: !scores, %past: index, %keep: tensor<?xi1>,
+                     %bias: !scores) -> !scores {
+      %0 = attn.mask %s causal top_left : !scores
+      %1 = attn.mask %0 causal bottom_right : !scores
+      %2 = attn.mask %1 causal offset %past : !scores
+      %3 = attn.mask %2 where %keep : !scores, tensor<?xi1>
+      %4 = attn.mask %3 add %bias : !scores, !scores
+      return %4 : !scores
+    }
     ```
   }];
   let arguments = (ins
@@ -88,6 +113,14 @@ def Attn_SoftmaxOp : Attn_GraphOp<"softmax",
   let description = [{
     `sink` holds one more logit for each matrix, which takes its share of every
     row's weight and has no column in the result.
+
+    ```mlir
+    !scores = tensor<8x?x?xf32>
+    func.func @softmax(%s: !scores, %sink: tensor<8xf32>) -> !scores {
+      %weights = attn.softmax %s sink %sink : !scores, tensor<8xf32>
+      return %weights : !scores
+    }
+    ```
   }];
   let arguments = (ins Attn_Tensor:$input, Optional<Attn_Tensor>:$sink);
   let results = (outs Attn_Tensor:$result);
@@ -98,6 +131,14 @@ def Attn_SoftmaxOp : Attn_GraphOp<"softmax",
 
 def Attn_LogSumExpOp : Attn_GraphOp<"logsumexp", [Attn_InfersShape]> {
   let summary = "log Σ exp over the last dimension; a row of −inf gives −inf";
+  let description = [{
+    ```mlir
+    func.func @lse(%s: tensor<?x?xf32>) -> tensor<?xf32> {
+      %lse = attn.logsumexp %s : tensor<?x?xf32> -> tensor<?xf32>
+      return %lse : tensor<?xf32>
+    }
+    ```
+  }];
   let arguments = (ins Attn_Tensor:$input);
   let results = (outs Attn_Tensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
@@ -107,6 +148,16 @@ def Attn_MergeOp : Attn_GraphOp<"merge", [
     AllTypesMatch<["lhs", "rhs", "result"]>,
     AllTypesMatch<["lhs_lse", "rhs_lse", "lse"]>]> {
   let summary = "joins the results of attending to two disjoint sets of keys";
+  let description = [{
+    ```mlir
+    !out = tensor<?x64xf32>
+    !lse = tensor<?xf32>
+    func.func @merge(%a: !out, %a_lse: !lse, %b: !out, %b_lse: !lse) -> !out {
+      %out, %lse = attn.merge %a, %a_lse, %b, %b_lse : !out, !lse
+      return %out : !out
+    }
+    ```
+  }];
   let arguments = (ins Attn_Tensor:$lhs, Attn_Tensor:$lhs_lse,
                        Attn_Tensor:$rhs, Attn_Tensor:$rhs_lse);
   let results = (outs Attn_Tensor:$result, Attn_Tensor:$lse);
@@ -122,6 +173,16 @@ def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_InfersShape]> {
     From a cache of `[pages, heads, page size, d]` and a table of
     `[batch, n]` page numbers, gives `[batch, heads, n · page size, d]`. Page
     numbers are clamped to the cache. A fused attention reads it in place.
+
+    ```mlir
+    !cache = tensor<?x8x16x64xf16>
+    !table = tensor<?x?xi32>
+    !keys = tensor<?x8x?x64xf16>
+    func.func @keys(%cache: !cache, %table: !table) -> !keys {
+      %keys = attn.paged %cache, %table : (!cache, !table) -> !keys
+      return %keys : !keys
+    }
+    ```
   }];
   let arguments = (ins Attn_Tensor:$cache, RankedTensorOf<[I32]>:$table);
   let results = (outs Attn_Tensor:$result);

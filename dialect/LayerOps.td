@@ -15,9 +15,14 @@ def Attn_LinearOp : Attn_GraphOp<"linear", [Attn_InfersShape]> {
     The weight is `[out, in]`, as in PyTorch, or `[in, out]` with `transposed`.
 
     ```mlir
-    %q = attn.linear %x, %w, %bias
-        : (tensor<?x?x512xf32>, tensor<256x512xf32>, tensor<256xf32>)
-        -> tensor<?x?x256xf32>
+    !x = tensor<?x?x512xf32>
+    !w = tensor<256x512xf32>
+    !b = tensor<256xf32>
+    !y = tensor<?x?x256xf32>
+    func.func @project(%x: !x, %w: !w, %bias: !b) -> !y {
+      %y = attn.linear %x, %w, %bias : (!x, !w, !b) -> !y
+      return %y : !y
+    }
     ```
   }];
   let arguments = (ins Attn_Tensor:$input, Attn_Tensor:$weight,
@@ -38,8 +43,10 @@ def Attn_SplitHeadsOp : Attn_GraphOp<"split_heads", [Attn_InfersShape,
   let summary = "views [..., tokens, heads · d] as [..., heads, tokens, d]";
   let description = [{
     ```mlir
-    %heads = attn.split_heads %q into 8
-        : tensor<?x?x512xf32> -> tensor<?x8x?x64xf32>
+    func.func @split(%q: tensor<?x512xf32>) -> tensor<8x?x64xf32> {
+      %heads = attn.split_heads %q into 8 : tensor<?x512xf32> -> tensor<8x?x64xf32>
+      return %heads : tensor<8x?x64xf32>
+    }
     ```
   }];
   let arguments = (ins Attn_Tensor:$input, I64Attr:$heads);
@@ -54,8 +61,10 @@ def Attn_ConcatHeadsOp : Attn_GraphOp<"concat_heads", [Attn_InfersShape,
   let summary = "views [..., heads, tokens, d] as [..., tokens, heads · d]";
   let description = [{
     ```mlir
-    %joined = attn.concat_heads %heads
-        : tensor<?x8x?x64xf32> -> tensor<?x?x512xf32>
+    func.func @join(%heads: tensor<8x?x64xf32>) -> tensor<?x512xf32> {
+      %joined = attn.concat_heads %heads : tensor<8x?x64xf32> -> tensor<?x512xf32>
+      return %joined : tensor<?x512xf32>
+    }
     ```
   }];
   let arguments = (ins Attn_Tensor:$input);
@@ -72,10 +81,15 @@ def Attn_RopeOp : Attn_GraphOp<"rope", [AttrSizedOperandSegments,
     is the position of the first token, or a tensor such as `[batch, tokens]`.
 
     ```mlir
-    attn.rope %q half_split : !heads
-    attn.rope %q interleaved at(%past : index) {base = 5.0e5, width = 32} : !heads
-    attn.rope %q half_split at(%positions : tensor<?x?xi64>)
-        frequencies(%f : tensor<32xf32>) : !heads
+    !heads = tensor<?x8x?x64xf32>
+    func.func @rotate(%q: !heads, %past: index, %positions: tensor<?x?xi64>,
+                      %f: tensor<32xf32>) -> (!heads, !heads) {
+      %0 = attn.rope %q interleaved at(%past : index)
+          {base = 5.0e5, width = 32} : !heads
+      %1 = attn.rope %q half_split at(%positions : tensor<?x?xi64>)
+          frequencies(%f : tensor<32xf32>) : !heads
+      return %0, %1 : !heads, !heads
+    }
     ```
   }];
   let arguments = (ins
@@ -112,8 +126,12 @@ def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
     the same memory for both, and only the new rows are written.
 
     ```mlir
-    %keys = attn.append %new to %cache at(%past : index)
-        : tensor<?x8x1x64xf16>, tensor<?x8x?x64xf16>
+    !row = tensor<?x8x1x64xf16>
+    !cache = tensor<?x8x?x64xf16>
+    func.func @append(%new: !row, %cache: !cache, %past: index) -> !cache {
+      %keys = attn.append %new to %cache at(%past : index) : !row, !cache
+      return %keys : !cache
+    }
     ```
   }];
   let arguments = (ins Attn_Tensor:$rows, Attn_Tensor:$cache,

@@ -16,7 +16,11 @@ def Attn_DecayOp : Attn_GraphOp<"decay", [AllTypesMatch<["input", "result"]>]> {
     or broadcasts to the batch dimensions, so `[heads]` gives each head its own.
 
     ```mlir
-    attn.decay %dots by %gamma causal top_left : !scores, tensor<8xf64>
+    !scores = tensor<8x?x?xf32>
+    func.func @decay(%dots: !scores, %gamma: tensor<8xf64>) -> !scores {
+      %0 = attn.decay %dots by %gamma causal top_left : !scores, tensor<8xf64>
+      return %0 : !scores
+    }
     ```
   }];
   let arguments = (ins Attn_Tensor:$input, Attn_Gamma:$gamma,
@@ -32,6 +36,15 @@ def Attn_ReadStateOp : Attn_GraphOp<"read_state", [Attn_InfersShape]> {
   let summary = "what the tokens before this piece add to retention's output";
   let description = [{
     Row i of the result is γ^(i + 1) · `query`[i] · `state`.
+
+    ```mlir
+    !rows = tensor<8x?x64xf32>
+    !state = tensor<8x64x64xf32>
+    func.func @read(%q: !rows, %state: !state, %gamma: f64) -> !rows {
+      %earlier = attn.read_state %q, %state by %gamma : (!rows, !state, f64) -> !rows
+      return %earlier : !rows
+    }
+    ```
   }];
   let arguments = (ins Attn_Tensor:$query, Attn_Tensor:$state,
                        Attn_Gamma:$gamma);
@@ -47,6 +60,16 @@ def Attn_UpdateStateOp : Attn_GraphOp<"update_state", [Attn_InfersShape]> {
   let description = [{
     Applies S ← γ · S + `key`[j]ᵀ · `value`[j] for each token in turn, starting
     from `state`, or from zeros.
+
+    ```mlir
+    !rows = tensor<8x?x64xf32>
+    !state = tensor<8x64x64xf32>
+    func.func @update(%k: !rows, %v: !rows, %state: !state, %gamma: f64) -> !state {
+      %next = attn.update_state %k, %v by %gamma from %state
+          : (!rows, !rows, f64, !state) -> !state
+      return %next : !state
+    }
+    ```
   }];
   let arguments = (ins Attn_Tensor:$key, Attn_Tensor:$value, Attn_Gamma:$gamma,
                        Optional<Attn_Tensor>:$state);
@@ -66,9 +89,14 @@ def Attn_GroupNormOp : Attn_GraphOp<"group_norm", [AttrSizedOperandSegments,
     broadcast to the input.
 
     ```mlir
-    attn.group_norm %x axes [2] groups 8 weight(%w : tensor<512xf32>)
-        bias(%b : tensor<512xf32>) : tensor<?x?x512xf32>
-    attn.group_norm rms %q axes [3] {epsilon = 1.0e-6} : tensor<?x8x?x64xf16>
+    !x = tensor<?x?x512xf32>
+    !channels = tensor<512xf32>
+    func.func @norms(%x: !x, %w: !channels, %b: !channels) -> (!x, !x) {
+      %0 = attn.group_norm %x axes [2] groups 8
+          weight(%w : !channels) bias(%b : !channels) : !x
+      %1 = attn.group_norm rms %x axes [2] {epsilon = 1.0e-6} : !x
+      return %0, %1 : !x, !x
+    }
     ```
   }];
   let arguments = (ins

@@ -19,14 +19,14 @@ func.func @retention_layer(%x: !tokens, %state: !state, %past: index,
     %weight: !channels, %bias: !channels, %wo: !down) -> (!tokens, !state) {
   %xq = attn.linear %x, %wq : (!tokens, !square) -> !tokens
   %xk = attn.linear %x, %wk : (!tokens, !square) -> !tokens
+  %xv = attn.linear %x, %wv : (!tokens, !up) -> !wide
+  %xg = attn.linear %x, %wg : (!tokens, !up) -> !wide
   %hq = attn.split_heads %xq into 4 : !tokens -> !keys
   %hk = attn.split_heads %xk into 4 : !tokens -> !keys
+  %v = attn.split_heads %xv into 4 : !wide -> !values
   %q = attn.rope %hq interleaved at(%past : index) : !keys
   %rk = attn.rope %hk interleaved at(%past : index) : !keys
   %k = attn.scale %rk by 0.125 : !keys
-  %xv = attn.linear %x, %wv : (!tokens, !up) -> !wide
-  %xg = attn.linear %x, %wg : (!tokens, !up) -> !wide
-  %v = attn.split_heads %xv into 4 : !wide -> !values
 
   // γ = 1 − 2^(−5 − head)
   %gamma = arith.constant dense<[0.96875, 0.984375, 0.9921875, 0.99609375]> : !gamma

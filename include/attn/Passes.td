@@ -9,6 +9,13 @@ include "mlir/Pass/PassBase.td"
 
 def SetTargetPass : Pass<"attn-set-target", "::mlir::ModuleOp"> {
   let summary = "Records the machine to compile for; without it, this one";
+  let description = [{
+    ```mlir
+    // attn-opt --attn-set-target=target=sm_80
+    // CHECK: module attributes {attn.target = #attn.target<{{.*}}sm_80
+    module {}
+    ```
+  }];
   let options = [
     Option<"target", "target", "std::string", [{"cpu"}],
            "cpu, or an NVIDIA chip such as sm_80">,
@@ -29,6 +36,19 @@ class GraphPass<string name> : Pass<name, "::mlir::ModuleOp"> {
 
 def CheckShapesPass : GraphPass<"attn-check-shapes"> {
   let summary = "Checks at run time the sizes that the types leave open";
+  let description = [{
+    Run it before attn-fuse: a fused kernel takes the sizes on trust.
+
+    ```mlir
+    // attn-opt --attn-check-shapes
+    // CHECK: attn.require {{.*}} "attn.matmul: dimension 1 of argument 0 is {}, but
+    !x = tensor<?x?xf32>
+    func.func @product(%a: !x, %b: !x) -> !x {
+      %c = attn.matmul %a, %b : (!x, !x) -> !x
+      return %c : !x
+    }
+    ```
+  }];
 }
 
 def RaisePass : GraphPass<"attn-raise"> {
@@ -37,6 +57,16 @@ def RaisePass : GraphPass<"attn-raise"> {
     Contractions become `attn.matmul` and normalised exponentials
     `attn.softmax`. The reshapes, transposes and broadcasts that exporters put
     between them move out of the way of `attn-fuse`.
+
+    ```mlir
+    // attn-opt --attn-raise
+    // CHECK: attn.softmax
+    !x = tensor<4x8xf32>
+    func.func @softmax(%x: !x) -> !x {
+      %0 = linalg.softmax dimension(1) ins(%x : !x) outs(%x : !x) -> !x
+      return %0 : !x
+    }
+    ```
   }];
 }
 
@@ -46,6 +76,23 @@ def FusePass : GraphPass<"attn-fuse"> {
     The elementwise ops between the first product and the softmax become the
     fused op's score and mask regions. A remark on each softmax says what was
     fused, or why nothing was.
+
+    Retention and the remaining products become internal fused ops.
+
+    ```mlir
+    // attn-opt --attn-fuse
+    // CHECK-NOT: attn.matmul
+    // CHECK: attn.attention {{.*}} mask {
+    // CHECK: arith.cmpi sle
+    !x = tensor<64x64xf32>
+    func.func @causal(%q: !x, %k: !x, %v: !x) -> !x {
+      %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !x
+      %masked = attn.mask %dots causal top_left : !x
+      %weights = attn.softmax %masked : !x
+      %out = attn.matmul %weights, %v : (!x, !x) -> !x
+      return %out : !x
+    }
+    ```
   }];
   let options = [
     Option<"requireFusion", "require-fusion", "bool", "false",
@@ -55,6 +102,18 @@ def FusePass : GraphPass<"attn-fuse"> {
 
 def LowerGraphPass : GraphPass<"attn-lower-graph"> {
   let summary = "Lowers graph ops and elementwise ops on tensors to linalg";
+  let description = [{
+    ```mlir
+    // attn-opt --attn-lower-graph
+    // CHECK: linalg.generic
+    // CHECK: arith.mulf
+    !x = tensor<?x?xf32>
+    func.func @scale(%x: !x) -> !x {
+      %0 = attn.scale %x by 0.5 : !x
+      return %0 : !x
+    }
+    ```
+  }];
 }
 
 def FuseElementwisePass : GraphPass<"attn-fuse-elementwise"> {
@@ -63,6 +122,17 @@ def FuseElementwisePass : GraphPass<"attn-fuse-elementwise"> {
 
 def LowerReferencePass : GraphPass<"attn-lower-reference"> {
   let summary = "Rewrites graphs and fused ops as plain graphs in f64";
+  let description = [{
+    ```mlir
+    // attn-opt --attn-lower-reference
+    // CHECK: attn.softmax {{.*}} : tensor<?x?xf64>
+    !x = tensor<?x?xf16>
+    func.func @softmax(%x: !x) -> !x {
+      %0 = attn.softmax %x : !x
+      return %0 : !x
+    }
+    ```
+  }];
 }
 
 def TilePass : GraphPass<"attn-tile"> {
@@ -70,6 +140,18 @@ def TilePass : GraphPass<"attn-tile"> {
   let description = [{
     A remark on each masked attention says which tiles are skipped, or why none
     can be.
+
+    ```mlir
+    // attn-opt --attn-tile=schedule=query_tile=48
+    // CHECK: scf.forall
+    // CHECK: attn.partial {{.*}} query_tile = 48
+    !x = tensor<512x64xf32>
+    func.func @plain(%q: !x, %k: !x, %v: !x) -> !x {
+      %empty = tensor.empty() : !x
+      %out = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%empty : !x) -> !x
+      return %out : !x
+    }
+    ```
   }];
   let options = [
     Option<"schedule", "schedule", "std::string", [{""}],

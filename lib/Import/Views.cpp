@@ -81,6 +81,9 @@ using Groups = SmallVector<ReassociationIndices>;
 /// Splits the dimensions of both shapes until they are the same, as [6, 4] and
 /// [2, 12] both split into [2, 3, 4].
 static std::optional<SmallVector<Piece>> refine(Shape from, Shape to) {
+  auto divide = [](const Size &whole, const Size &part) {
+    return whole == 0 || part == 0 ? std::nullopt : whole.dividedBy(part);
+  };
   SmallVector<Piece> pieces;
   int64_t i = 0, j = 0, fromRank = std::ssize(from), toRank = std::ssize(to);
   while (i < fromRank || j < toRank) {
@@ -93,12 +96,10 @@ static std::optional<SmallVector<Piece>> refine(Shape from, Shape to) {
     } else if (right == 1) {
       piece.size = 1;
       ++j;
-    } else if (left == 0 || right == 0) {
-      return std::nullopt;
-    } else if (std::optional<Size> rest = right.dividedBy(left)) {
+    } else if (std::optional<Size> rest = divide(right, left)) {
       to[j] = *rest;
       ++i;
-    } else if (std::optional<Size> rest = left.dividedBy(right)) {
+    } else if (std::optional<Size> rest = divide(left, right)) {
       piece.size = right;
       from[i] = *rest;
       ++j;

@@ -27,8 +27,10 @@ static std::string formatAmount(double amount, double step,
                                 ArrayRef<const char *> units) {
   if (std::isnan(amount))
     return fmt::format("? {}", units.front());
-  for (; amount >= 999.5 && units.size() > 1; amount /= step)
+  while (amount >= 999.5 && units.size() > 1) {
+    amount /= step;
     units = units.drop_front();
+  }
   return fmt::format("{:.3g} {}", amount, units.front());
 }
 

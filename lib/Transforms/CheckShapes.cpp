@@ -344,8 +344,10 @@ void Checker::check(linalg::LinalgOp linalg) {
 
 void Checker::check(tensor::ExtractOp extract) {
   Expr unused = constant(b, b.getI1Type(), 0);
-  if (Operation *parent = op->getParentOp();
-      isa<linalg::LinalgOp, tensor::GenerateOp>(parent)) {
+  Operation *parent = op->getParentOp();
+  while (isa<scf::IfOp, scf::ForOp>(parent))
+    parent = parent->getParentOp();
+  if (isa<linalg::LinalgOp, tensor::GenerateOp>(parent)) {
     b.setInsertionPoint(parent);
     unused = isEmpty(parent->getResult(0));
   }

@@ -153,7 +153,7 @@ static void widenToMatch(Builder &b, Value &lhs, Value &rhs) {
       *factor = arith::ExtFOp::create(b, type.clone(b.getF32Type()), *factor);
 }
 
-static void fuse(MatmulOp matmul, const Target &target) {
+static ProductOp fuse(MatmulOp matmul, const Target &target) {
   PatternRewriter rewriter(matmul.getContext());
   while (succeeded(MatmulOp::canonicalize(matmul, rewriter))) {
   }
@@ -195,6 +195,7 @@ static void fuse(MatmulOp matmul, const Target &target) {
   }
   absorbLocations(op, replaced);
   replaced.replaceAllUsesWith(op.getResult(0));
+  return op;
 }
 
 static bool canMerge(ProductOp first, ProductOp second) {
@@ -237,10 +238,11 @@ static bool tryMerge(ProductOp &merged, ProductOp second) {
   ProductOp first = merged;
   if (!canMerge(first, second))
     return false;
-  if (second->isBeforeInBlock(first))
-    std::swap(first, second);
-  SetVector<Operation *> dependents = findDependents(first, second);
-  if (dependents.contains(second) ||
+  Operation *earlier = first, *later = second;
+  if (later->isBeforeInBlock(earlier))
+    std::swap(earlier, later);
+  SetVector<Operation *> dependents = findDependents(earlier, later);
+  if (dependents.contains(later) ||
       !llvm::all_of(dependents, isMemoryEffectFree))
     return false;
 
@@ -258,7 +260,7 @@ static bool tryMerge(ProductOp &merged, ProductOp second) {
   }
   Builder b(
       FusedLoc::get(first.getContext(), {first.getLoc(), second.getLoc()}),
-      second);
+      later);
   ProductOp rotating = first.getRotation() ? first : second;
   auto op = ProductOp::create(
       b, ValueRange(outputs).getTypes(), first.getInput(), weights,
@@ -282,7 +284,7 @@ static bool tryMerge(ProductOp &merged, ProductOp second) {
     op.getEpilogues()[i].takeBody(*epilogue);
   }
   for (Operation *dependent : dependents)
-    dependent->moveBefore(second);
+    dependent->moveBefore(later);
   first.replaceAllUsesWith(op.getResults().take_front(first.getNumResults()));
   second.replaceAllUsesWith(op.getResults().take_back(second.getNumResults()));
   first.erase();
@@ -299,12 +301,17 @@ void fuseProducts(Scope &scope, const Target &target) {
   });
   if (matmuls.empty())
     return;
-  for (MatmulOp op : matmuls)
-    fuse(op, target);
+  DenseMap<Operation *, size_t> order;
+  for (auto [i, op] : llvm::enumerate(matmuls))
+    order[fuse(op, target)] = i;
   resolveSizes(scope);
 
   SmallVector<ProductOp> products;
   scope.getModule().walk([&](ProductOp op) { products.push_back(op); });
+  // An epilogue moves a product down, but outputs keep the graph's order.
+  llvm::sort(products, [&](ProductOp lhs, ProductOp rhs) {
+    return order.lookup(lhs) < order.lookup(rhs);
+  });
   DenseMap<Value, SmallVector<ProductOp>> byInput;
   for (ProductOp op : products) {
     SmallVector<ProductOp> &siblings = byInput[op.getInput()];

@@ -23,8 +23,10 @@ tensorscatter tile transpose trilu unsqueeze where xor
 batch_normalization conv scatternd
 """
 CASES = node_cases.collect(*MODULES.split())
-LACKING = "data type .* not supported|operators are not supported|has opset|only inference|a reduction"
-LACKING += "|must be a tensor"
+LACKING = (
+    "data type .* not supported|must be a tensor|operators are not supported|has opset"
+    "|only inference|a reduction"
+)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -113,12 +113,12 @@ func.func @squared_weights(%q: !x, %k: !x, %v: !x) -> !x {
 
 !x = tensor<?x8xf32>
 !s = tensor<?x?xf32>
-func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, !s) {
-  // expected-error @+1 {{a score matrix would be stored: 'attn.matmul' needs all of it}}
+func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, tensor<2x2xf32>) {
+  // expected-error @+1 {{a score matrix would be stored: 'tensor.extract_slice' needs all of it}}
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
   // expected-remark @+1 {{fused into one attention}}
   %p = attn.softmax %dots : !s
   %out = attn.matmul %p, %v : (!s, !x) -> !x
-  %square = attn.matmul %dots, %dots : (!s, !s) -> !s
-  return %out, %square : !x, !s
+  %corner = tensor.extract_slice %dots[0, 0] [2, 2] [1, 1] : !s to tensor<2x2xf32>
+  return %out, %corner : !x, tensor<2x2xf32>
 }

@@ -65,7 +65,8 @@ class LayerWorkload:
 
     def verify(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))
-        require_accurate(to_numpy(contender().contiguous()), *self._expected)
+        exact, unfused = self._expected
+        require_accurate(to_numpy(contender().contiguous()), exact, unfused)
 
     def _graph(self, constant: bool) -> Graph:
         case = self.case

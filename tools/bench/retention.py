@@ -66,7 +66,8 @@ class RetentionWorkload:
 
     def verify_ours(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))
-        require_accurate(to_numpy(contender()), *self._expected)
+        exact, unfused = self._expected
+        require_accurate(to_numpy(contender()), exact, unfused)
 
     def verify_peer(self, contender: Contender) -> None:
         """More loosely, since in bf16 the peer also rounds its powers and its state."""

@@ -18,6 +18,7 @@ add_library(AttnPrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)
 target_precompile_headers(AttnPrecompiled PRIVATE
                           ${CMAKE_CURRENT_LIST_DIR}/Precompiled.h)
 target_link_libraries(AttnPrecompiled PRIVATE MLIR LLVM fmt::fmt)
+add_dependencies(AttnPrecompiled AttnDialectIncGen)
 
 # add_attn_library(Name source... [LINKS target...])
 function(add_attn_library name)

@@ -162,7 +162,9 @@ def _problems(layer: Layer, dtype: str, sampler: Sampler) -> Iterator[Problem]:
 
     for batch, tokens in [(2, 1), (2, 67), (0, 3)]:
         arguments = layer.sample(sampler.rng, dtype, batch, tokens)
-        yield Problem(f"{batch} sequences of {tokens} tokens", arguments, partial(expected, arguments))
+        yield Problem(
+            f"{batch} sequences of {tokens} tokens", arguments, partial(expected, arguments)
+        )
 
 
 def checks() -> Iterator[Check]:

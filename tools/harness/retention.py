@@ -26,7 +26,7 @@ PIECE = 128
 
 def gammas(heads: int) -> Array:
     """The paper's. From the 21st head on they would be 1 in f32."""
-    return 1 - np.exp2(-5.0 - np.arange(heads))
+    return np.asarray(1 - np.exp2(-5.0 - np.arange(heads)))
 
 
 def recur(q: Array, k: Array, v: Array, gamma: Array, state: Array) -> tuple[Array, Array]:
@@ -96,7 +96,7 @@ def evaluate(form: Retention, x: Inputs, exact: bool) -> list[Array]:
     def rounded(array: Array) -> Array:
         return load(store(array, dtype)).astype(real)
 
-    q, k, v = (load(x[name]).astype(real) for name in "qkv")
+    q, k, v = (np.asarray(load(x[name]), np.dtype(real).name) for name in "qkv")
     q = rounded(q * scale_for(form.dk))
     state = x["state"] if form.state else np.zeros((*k.shape[:2], form.dk, form.dv), np.float32)
     if form.decay in ("op", "pow", "exp") and q.shape == k.shape:

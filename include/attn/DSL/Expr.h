@@ -14,6 +14,8 @@ namespace attn::dsl {
 template <Type T>
 class Expr;
 
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
+
 namespace detail {
 
 template <typename X>
@@ -139,7 +141,7 @@ constexpr Scalar<Element> numbered(Kind kind, const char *pattern, auto number,
     node.real = number;
   else
     node.integer = number;
-  require(number == number, "a constant cannot be NaN");
+  require(node.real <= infinity, "a constant cannot be NaN");
   return Scalar<Element>(node, operands...);
 }
 
@@ -159,8 +161,6 @@ constexpr Scalar<Element>
 scalar(const char *name, detail::Where where = detail::Where::current()) {
   return detail::make<Type{Element}>(detail::Kind::Input, name, where);
 }
-
-inline constexpr double infinity = std::numeric_limits<double>::infinity();
 
 template <DType Element, detail::Number N>
 constexpr Scalar<Element> constant(N number) {

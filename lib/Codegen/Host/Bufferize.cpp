@@ -4,8 +4,8 @@
 // while the body is still on tensors. Upstream's empty-tensor elimination then
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
-#include "lib/Codegen/Common/Operands.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Common/Operands.h"
 #include "lib/Codegen/Host/Caches.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
@@ -200,9 +200,9 @@ static void disambiguate(memref::SubViewOp op) {
       }))
     return;
   attn::Builder b(op.getLoc(), op);
-  Strided whole(b, memref::SubViewOp::create(
-                       b, op.getSource(), op.getMixedOffsets(),
-                       op.getMixedSizes(), op.getMixedStrides()));
+  Strided whole(
+      b, memref::SubViewOp::create(b, op.getSource(), op.getMixedOffsets(),
+                                   op.getMixedSizes(), op.getMixedStrides()));
   SmallVector<OpFoldResult> sizes, strides;
   for (auto [i, size] : llvm::enumerate(op.getMixedSizes()))
     if (!dropped->contains(i)) {

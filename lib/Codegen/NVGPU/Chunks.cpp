@@ -170,7 +170,10 @@ void ChunkLoop::emit() {
     Expr count = min(operands.end - first, tiles.chunk);
     copyChunk(first);
     if (operands.output) {
-      ifThen(first + count > operands.offset, {},
+      // Without any query, the epilogue's tables may be empty.
+      Expr firstQuery = max(first, operands.offset);
+      Expr hasQuery = operands.hasQuery(firstQuery);
+      ifThen(hasQuery & (firstQuery < first + count), {},
              [&] { computeOutputs(first); });
       syncBlock(b);
     }

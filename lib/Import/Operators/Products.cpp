@@ -227,7 +227,7 @@ static Tensors convolution(const Node &node) {
 
   Size width = emit.divide(kernels.shape[0], groups, "the number of kernels");
   Size depth = product(ArrayRef(kernels.shape).drop_front());
-  auto grouped = [&](Size rows, Size columns) {
+  auto grouped = [&](const Size &rows, const Size &columns) {
     return groups == 1 ? Shape{rows, columns} : Shape{groups, rows, columns};
   };
   shape = grouped(product(positions), depth);

@@ -51,6 +51,8 @@ private:
 void addViewRewrites(Rewrites &rewrites);
 /// Contractions become attn.matmul, turned the way that attention wants.
 void addProductRewrites(Rewrites &rewrites);
+/// Repeated heads become grouped ones. Such a product can no longer be turned.
+void addGroupingRewrite(Rewrites &rewrites);
 /// Normalised exponentials become attn.softmax.
 void addSoftmaxRewrites(Rewrites &rewrites);
 /// Ops on scores get back the dimensions that an exporter folded together.

@@ -224,12 +224,12 @@ static std::optional<std::pair<Element, double>> matchScaling(Value tensor) {
       scale && scale.getConstant())
     readings.emplace_back(Element::of(scale.getInput()),
                           scale.getConstant()->convertToDouble());
-  for (auto [x, factor] : scaled.bothWays<arith::MulFOp>())
+  for (const auto &[x, factor] : scaled.bothWays<arith::MulFOp>())
     readings.emplace_back(x, factor.asNumber());
   if (scaled.is<arith::DivFOp>())
     readings.emplace_back(scaled.operand(0),
                           1 / scaled.operand(1).asNumber().value_or(0));
-  for (auto [x, factor] : readings) {
+  for (const auto &[x, factor] : readings) {
     double scale = 1;
     std::optional<Element> stored = x.stored();
     if (factor && tryScale(scale, *factor) && stored &&
@@ -376,7 +376,8 @@ void addProductRewrites(Rewrites &rewrites) {
   rewrites.add(putWeightsLeft);
   rewrites.add(viewScoresNotWeights);
   rewrites.add(skipCopies);
-  rewrites.add(groupHeads);
 }
+
+void addGroupingRewrite(Rewrites &rewrites) { rewrites.add(groupHeads); }
 
 } // namespace attn

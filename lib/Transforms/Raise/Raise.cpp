@@ -34,16 +34,20 @@ linalg::GenericOp generalize(Operation *elementwise,
   return mapped.getDefiningOp<linalg::GenericOp>();
 }
 
-static void simplify(func::FuncOp function, SizeAlgebra &sizes) {
+static void simplify(func::FuncOp function, SizeAlgebra &sizes,
+                     bool isOriented) {
   MLIRContext *context = function.getContext();
   RewritePatternSet patterns(context);
   Rewrites rewrites(patterns, sizes);
   addViewRewrites(rewrites);
   addSoftmaxRewrites(rewrites);
   addProductRewrites(rewrites);
+  if (isOriented)
+    addGroupingRewrite(rewrites);
   addUnfoldingRewrites(rewrites);
 
   linalg::populateEraseUnusedOperandsAndResultsPatterns(patterns);
+  linalg::FillOp::getCanonicalizationPatterns(patterns, context);
   linalg::TransposeOp::getCanonicalizationPatterns(patterns, context);
   memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
   tensor::populateFoldTensorEmptyPatterns(patterns);
@@ -79,9 +83,9 @@ static void raise(func::FuncOp function) {
   });
   SizeAlgebra sizes(function);
   sizes.simplify();
-  simplify(function, sizes);
+  simplify(function, sizes, /*isOriented=*/false);
   orientScores(function);
-  simplify(function, sizes);
+  simplify(function, sizes, /*isOriented=*/true);
 }
 
 namespace {

@@ -38,7 +38,7 @@ static std::optional<std::pair<Element, Element>>
 matchQuotient(const Element &element) {
   if (element.is<arith::DivFOp>())
     return std::pair(element.operand(0), element.operand(1));
-  for (auto [x, inverse] : element.bothWays<arith::MulFOp>())
+  for (const auto &[x, inverse] : element.bothWays<arith::MulFOp>())
     if (inverse.is<arith::DivFOp>() && inverse.operand(0).asNumber() == 1.0)
       return std::pair(x, inverse.operand(1));
   return std::nullopt;
@@ -136,7 +136,7 @@ static LogicalResult generalizeAfterLinalg(Op op, PatternRewriter &rewriter,
 
 /// Whether `highest` is the maximum of `element` along `axis`.
 static bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
-  for (auto [x, floor] : highest.bothWays<arith::MaximumFOp>())
+  for (const auto &[x, floor] : highest.bothWays<arith::MaximumFOp>())
     if (floor.asNumber() == -INFINITY)
       highest = x;
   std::optional<Reduction> maximum = Reduction::match(highest, axis);

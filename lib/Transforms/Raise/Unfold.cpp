@@ -73,7 +73,8 @@ static Value unfoldTranspose(Builder &b, linalg::TransposeOp op,
 static Value unfoldGeneric(Builder &b, linalg::GenericOp op, const Cuts &cuts) {
   Cuts loops(op.getNumLoops());
   for (auto [i, parts] : llvm::enumerate(cuts))
-    loops[op.getIndexingMapsArray().back().getDimPosition(i)] = parts;
+    if (!parts.empty())
+      loops[op.getIndexingMapsArray().back().getDimPosition(i)] = parts;
   SmallVector<ReassociationIndices> groups = getGroups(loops);
   unsigned rank = groups.back().back() + 1;
 
@@ -96,11 +97,12 @@ static Value unfoldGeneric(Builder &b, linalg::GenericOp op, const Cuts &cuts) {
     maps.push_back(AffineMap::get(rank, 0, indices, b.getContext()));
   }
 
+  SmallVector<utils::IteratorType> kinds;
+  for (auto [group, kind] : llvm::zip_equal(groups, op.getIteratorTypesArray()))
+    kinds.append(group.size(), kind);
   auto result = linalg::GenericOp::create(
       b, operands.back().getType(), ArrayRef(operands).drop_back(),
-      operands.back(), maps,
-      SmallVector<utils::IteratorType>(rank, utils::IteratorType::parallel),
-      [](OpBuilder &, Location, ValueRange) {});
+      operands.back(), maps, kinds, [](OpBuilder &, Location, ValueRange) {});
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(result.getBody());
   IRMapping values;
@@ -146,12 +148,35 @@ static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
                       /*grouped=*/false, op.getType().getElementType());
 }
 
+static bool hasPlainMaps(linalg::GenericOp op) {
+  return llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
+    return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+  });
+}
+
+/// Whether the op of `use` reduces only dimensions that were not joined.
+static bool reducesOthers(OpOperand &use,
+                          ArrayRef<ReassociationIndices> groups) {
+  auto op = dyn_cast<linalg::GenericOp>(use.getOwner());
+  if (!op || op.getNumResults() != 1 || op.getNumDpsInputs() != 1 ||
+      !op.isDpsInput(&use) || !hasPlainMaps(op))
+    return false;
+  for (auto [index, group] :
+       llvm::zip_equal(op.getMatchingIndexingMap(&use).getResults(), groups))
+    if (group.size() > 1 &&
+        !op.getIndexingMapsArray().back().getResultPosition(index))
+      return false;
+  return true;
+}
+
+/// Products and softmaxes need their last dimension whole.
+static bool canCutColumns(Operation *op) {
+  return !isa<MatmulOp, SoftmaxOp>(op);
+}
+
 static bool canUnfold(Operation *op) {
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
-    return isPointwise(op) &&
-           llvm::all_of(generic.getIndexingMapsArray(), [](AffineMap map) {
-             return map.isProjectedPermutation(/*allowZeroInResults=*/true);
-           });
+    return isPointwise(op) && hasPlainMaps(generic);
   if (auto product = dyn_cast<MatmulOp>(op))
     return !product.getGrouped();
   if (auto softmax = dyn_cast<SoftmaxOp>(op))
@@ -207,8 +232,8 @@ static LogicalResult hoistExpand(tensor::ExpandShapeOp op,
   // behind them.
   if (isOfUnits(op, groups) && !isa<MatmulOp>(producer))
     return failure();
-  if (!isa<linalg::TransposeOp>(producer) &&
-      (groups.back().size() > 1 || !isMadeOfScores(op.getSrc())))
+  if ((groups.back().size() > 1 && !canCutColumns(producer)) ||
+      (!isa<linalg::TransposeOp>(producer) && !isMadeOfScores(op.getSrc())))
     return failure();
   Value result = unfold(b, producer, getCuts(groups, op.getMixedOutputShape()));
   rewriter.replaceOp(op, castTo(b, result, op.getType()));
@@ -242,7 +267,7 @@ static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
     return failure();
   for (OpOperand &use : op->getUses()) {
     Operation *user = use.getOwner();
-    if (!canUnfold(user) ||
+    if (!(canUnfold(user) || reducesOthers(use, groups)) ||
         (isa<MatmulOp>(user) && use.getOperandNumber() != 0))
       continue;
     Value old = user->getResult(0);

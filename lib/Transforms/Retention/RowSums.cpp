@@ -48,11 +48,11 @@ static SetVector<Value> findMatrices(MatmulOp dots, Value weights) {
       matrices.insert(value);
   };
   visit(weights);
-  for (size_t i = 0; i < matrices.size(); ++i)
-    if (matrices[i] != dots)
-      llvm::for_each(matrices[i].getDefiningOp()->getOperands(), visit);
-  for (size_t i = 0; i < matrices.size(); ++i)
-    for (Operation *user : matrices[i].getUsers())
+  for (size_t next = 0; next < matrices.size();)
+    if (Value matrix = matrices[next++]; matrix != dots)
+      llvm::for_each(matrix.getDefiningOp()->getOperands(), visit);
+  for (size_t next = 0; next < matrices.size();)
+    for (Operation *user : matrices[next++].getUsers())
       if (isPointwise(user))
         visit(user->getResult(0));
   return matrices;

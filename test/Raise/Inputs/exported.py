@@ -48,13 +48,13 @@ def test_grouped(batch, queries, keys):
     keep = np.arange(keys) <= RANDOM.integers(keys, size=(batch, 1))
     heads = [x.swapaxes(1, 2).repeat(4 // x.shape[2], axis=1) for x in [q, k, v]]
     expected = attend(*heads, lambda s: s / 8**0.5 + np.where(keep[:, None, None], 0, -1e9))
-    close(run("grouped", "main", q, k, v, keep), expected.swapaxes(1, 2))
+    close(run("grouped", "main_kernel", q, k, v, keep), expected.swapaxes(1, 2))
 
 
 def test_softcap():
     inputs = draw((2, 5, 4, 8), *[(2, 7, 4, 8)] * 2)
     expected = attend(*(x.swapaxes(1, 2) for x in inputs), lambda s: 5 * np.tanh(s / 5))
-    close(run("softcap", "main", *inputs), expected.swapaxes(1, 2))
+    close(run("softcap", "main_kernel", *inputs), expected.swapaxes(1, 2))
 
 
 @pytest.mark.parametrize(

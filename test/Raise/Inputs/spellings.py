@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -88,7 +89,8 @@ class Graph:
         arguments = "".join(f"%a{index}: f32, " for index in range(len(inputs)))
         name = self.emit(
             f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
-            f" ins({', '.join(x.name for x in inputs)} : {', '.join(self.type(x.axes) for x in inputs)})"
+            f" ins({', '.join(x.name for x in inputs)}"
+            f" : {', '.join(self.type(x.axes) for x in inputs)})"
             f" outs({init} : {self.type(axes)}) {{\n^bb0({arguments}%out: f32):\n"
             + body.format(**{loop: index for index, loop in enumerate(loops)}).replace(";", "\n")
             + f"\nlinalg.yield {'%r' if body else '%a0'} : f32\n}} -> {self.type(axes)}"
@@ -155,7 +157,9 @@ class Graph:
         arguments = ", ".join(f"{x.name}: {self.type(x.axes)}" for x in self.inputs)
         types = ", ".join(self.type(x.axes) for x in results)
         end = f"return {', '.join(x.name for x in results)} : {types}"
-        return "\n".join([f"func.func @{name}({arguments}) -> ({types}) {{", *self.lines, end, "}\n"])
+        return "\n".join(
+            [f"func.func @{name}({arguments}) -> ({types}) {{", *self.lines, end, "}\n"]
+        )
 
 
 def shuffled(axes):
@@ -222,7 +226,9 @@ def attention(graph, flaw):
         return [graph.unfold(graph.binary("divf", sums, total, np.divide))]
 
     if flaw == "weights transposed":
-        weights = Tensor(weights.name, weights.axes.translate(str.maketrans("ij", "ji")), weights.data)
+        weights = Tensor(
+            weights.name, weights.axes.translate(str.maketrans("ij", "ji")), weights.data
+        )
     left = graph.fold(weights) if folded else weights
     results = [graph.unfold(graph.contract(left, v, shuffled(batch + "ie")))]
     if flaw == "scores used again":
@@ -245,7 +251,7 @@ FLAWS = [
 def check(path, flaws, *flags):
     graphs = [Graph(random.choice(["", "bij"])) for _ in flaws]
     results = [attention(graph, flaw) for graph, flaw in zip(graphs, flaws, strict=True)]
-    with open(f"{path}.mlir", "w") as file:
+    with Path(f"{path}.mlir").open("w") as file:
         for index, graph in enumerate(graphs):
             file.write(graph.text(f"case{index}", results[index]))
     command = ["attn-compile", f"{path}.mlir", "-o", f"{path}.so", "--remarks", *flags]
@@ -263,8 +269,9 @@ def check(path, flaws, *flags):
     return compiled.stderr.count("remark: fused into one attention")
 
 
-prefix, seed, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-random.seed(seed)
-fused = check(f"{prefix}.attention", [None] * count, "--require-fusion")
-assert fused == count, f"{fused} of {count} fused"
-check(f"{prefix}.alike", FLAWS)
+if __name__ == "__main__":
+    prefix, seed, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    random.seed(seed)
+    fused = check(f"{prefix}.attention", [None] * count, "--require-fusion")
+    assert fused == count, f"{fused} of {count} fused"
+    check(f"{prefix}.alike", FLAWS)

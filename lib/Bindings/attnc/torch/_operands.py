@@ -25,7 +25,7 @@ def refuse_gradients(tensors: Sequence[Tensor]) -> None:
 
 
 def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
-    """Whether anything is tracing, profiling or standing in for the tensors, and so must see our op.
+    """Whether anything traces, profiles or stands in for the tensors, and so must see our op.
 
     Otherwise it is quicker to call the kernel than to have the dispatcher call back into Python.
     """
