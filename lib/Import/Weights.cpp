@@ -143,7 +143,7 @@ Tensor Weights::load(const TensorProto &tensor) {
         type, ArrayRef<int16_t>(llvm::to_vector_of<int16_t>(bytes.bytes())));
   else if (element.isInteger(1))
     elements = DenseElementsAttr::get(
-        type, ArrayRef<bool>(llvm::to_vector_of<bool>(bytes)));
+        type, ArrayRef<bool>(SmallVector<bool>(bytes.begin(), bytes.end())));
   else if (element.isInteger() || type.getNumElements() <= kMaxInlineElements)
     elements = DenseElementsAttr::getFromRawBuffer(type, data);
   else

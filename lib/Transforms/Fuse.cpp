@@ -133,7 +133,8 @@ static Operation *findStoringUser(Value scores, DenseSet<Operation *> &seen) {
   if (llvm::any_of(scores.getUsers(), llvm::IsaPred<func::ReturnOp>))
     return nullptr;
   for (Operation *user : scores.getUsers()) {
-    if (!isPointwise(user) && !isa<SoftmaxOp>(user))
+    if ((!isPointwise(user) && !isa<SoftmaxOp>(user)) ||
+        isa<tensor::ExtractSliceOp>(user))
       return user;
     if (seen.insert(user).second)
       if (Operation *storing = findStoringUser(user->getResult(0), seen))

@@ -95,6 +95,23 @@ def test_ways_of_saving_give_one_module(tmp_path):
         assert translate(save(model, tmp_path)) == clean
 
 
+@pytest.mark.parametrize("size", [3, 50])
+@pytest.mark.parametrize("raw", [False, True])
+def test_weights_of_each_type(size, raw, tmp_path):
+    types = [bool, np.uint8, np.int8, np.int16, np.int32, np.int64, np.float16, np.float32, float]
+    numbers = np.arange(size * size).reshape(size, size) % 5
+    casts = " ".join(f"y{i} = Cast<to=1>(w{i})" for i in range(len(types)))
+    outputs = ", ".join(f"float[] y{i}" for i in range(len(types)))
+    model = parse(f"g () => ({outputs}) {{ {casts} }}")
+    arrays = [numbers.astype(dtype) for dtype in types]
+    for i, w in enumerate(arrays):
+        code = helper.np_dtype_to_tensor_dtype(w.dtype)
+        data = w.tobytes() if raw else w.ravel()
+        model.graph.initializer.append(helper.make_tensor(f"w{i}", code, w.shape, data, raw))
+    for got, w in zip(Compiled(model, tmp_path)({}).values(), arrays, strict=True):
+        np.testing.assert_array_equal(got, w)
+
+
 def test_model_on_standard_input():
     done = subprocess.run(
         ["attn-compile", "-", "--emit=graph", "-o", "-"],

@@ -165,6 +165,10 @@ static Attribute evaluate(const Element &element, int depth) {
     if (!isa_and_present<FloatAttr, IntegerAttr>(
             operands.emplace_back(evaluate(element.operand(i), depth - 1))))
       return {};
+  // Upstream does not fold a conversion that rounds.
+  if (isa<arith::TruncFOp>(op))
+    return FloatAttr::get(source.getType(),
+                          cast<FloatAttr>(operands[0]).getValueAsDouble());
   // Folding may change the op.
   OwningOpRef<Operation *> copy = op->clone();
   SmallVector<OpFoldResult> results;

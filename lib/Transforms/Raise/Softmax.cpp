@@ -88,18 +88,21 @@ static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
   if (!product)
     return std::nullopt;
   int64_t key = op.getNumLoops();
-  Element power = getFactors(product, result.at, key).first;
-  if (!power.is<math::ExpOp>() ||
-      !isSumOf(total, power, key, {product.getLhs(), -1}, sizes))
-    return std::nullopt;
-  Element logits = power.operand(0).stored().value_or(power.operand(0));
-  if (!logits.runsAlongAll(power.at))
-    return std::nullopt;
-  Value weights =
-      arrangeLike(b, createSoftmax(b, materialize(b, logits), key), power);
-  Operation *copy = b.clone(*product);
-  copy->setOperand(0, weights);
-  return Element{copy->getResult(0), result.at};
+  auto [lhs, rhs] = getFactors(product, result.at, key);
+  for (auto [side, power] : llvm::enumerate(std::array{lhs, rhs})) {
+    if (!power.is<math::ExpOp>() || (side == 1 && product.getGrouped()) ||
+        !isSumOf(total, power, key, {product.getLhs(), -1}, sizes))
+      continue;
+    Element logits = power.operand(0).stored().value_or(power.operand(0));
+    if (!logits.runsAlongAll(power.at))
+      continue;
+    Value weights =
+        arrangeLike(b, createSoftmax(b, materialize(b, logits), key), power);
+    Operation *copy = b.clone(*product);
+    copy->setOperand(side, weights);
+    return Element{copy->getResult(0), result.at};
+  }
+  return std::nullopt;
 }
 
 static LogicalResult raiseQuotient(linalg::GenericOp op,

@@ -262,12 +262,12 @@ static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
                                   PatternRewriter &rewriter, Builder &b,
                                   SizeAlgebra &) {
   SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
-  if (isOfUnits(op.getSrc(), groups) || groups.back().size() > 1 ||
-      !isMadeOfScores(op.getSrc()))
+  if (isOfUnits(op.getSrc(), groups) || !isMadeOfScores(op.getSrc()))
     return failure();
   for (OpOperand &use : op->getUses()) {
     Operation *user = use.getOwner();
     if (!(canUnfold(user) || reducesOthers(use, groups)) ||
+        (groups.back().size() > 1 && !canCutColumns(user)) ||
         (isa<MatmulOp>(user) && use.getOperandNumber() != 0))
       continue;
     Value old = user->getResult(0);

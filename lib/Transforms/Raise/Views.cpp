@@ -1,6 +1,7 @@
 // Rewrites the ways of copying a tensor as the views that they are.
 
 #include "lib/Transforms/Raise/Patterns.h"
+#include "lib/Transforms/Sizes.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -45,40 +46,51 @@ static LogicalResult sliceElements(tensor::ExtractSliceOp op,
   return success();
 }
 
-/// The loop that `index` equals, if that is as long as the dimension it reads.
-static std::optional<int64_t> findLoop(linalg::GenericOp op, Value index,
-                                       Extent extent, SizeAlgebra &sizes) {
-  if (extent.staticSize() == 1)
-    return kUnit;
-  // A dimension that may broadcast is read at `size == 1 ? 0 : index`.
-  if (auto choice = index.getDefiningOp<arith::SelectOp>()) {
-    auto test = choice.getCondition().getDefiningOp<arith::CmpIOp>();
-    if (test && test.getPredicate() == arith::CmpIPredicate::eq &&
-        matchPattern(test.getRhs(), m_One()) &&
-        matchPattern(choice.getTrueValue(), m_Zero()) &&
-        sizes.of(test.getLhs()) == sizes.of(extent))
-      index = choice.getFalseValue();
-  }
-  auto loop = index.getDefiningOp<linalg::IndexOp>();
-  if (!loop || sizes.of(getExtent(op, loop.getDim())) != sizes.of(extent))
-    return std::nullopt;
-  return loop.getDim();
+/// torch-mlir reads a dimension that may broadcast at `size == 1 ? 0 : index`.
+static Value skipBroadcast(Value index, Extent extent, SizeAlgebra &sizes) {
+  auto choice = index.getDefiningOp<arith::SelectOp>();
+  auto test =
+      choice ? choice.getCondition().getDefiningOp<arith::CmpIOp>() : nullptr;
+  bool matches = test && test.getPredicate() == arith::CmpIPredicate::eq &&
+                 matchPattern(test.getRhs(), m_One()) &&
+                 matchPattern(choice.getTrueValue(), m_Zero()) &&
+                 sizes.of(test.getLhs()) == sizes.of(extent);
+  return matches ? choice.getFalseValue() : index;
 }
 
-/// A gather at the op's own coordinates is an input.
+/// A gather at the op's own coordinates is an input. Only a static 1
+/// broadcasts, so a call checks that no dynamic size was meant to.
 static LogicalResult raiseGather(linalg::GenericOp op,
-                                 PatternRewriter &rewriter, Builder &,
+                                 PatternRewriter &rewriter, Builder &b,
                                  SizeAlgebra &sizes) {
   for (auto extract : op.getBody()->getOps<tensor::ExtractOp>()) {
     Element input{extract.getTensor()};
-    for (auto [i, index] : llvm::enumerate(extract.getIndices()))
-      if (std::optional<int64_t> loop =
-              findLoop(op, index, Extent(input.value, i), sizes))
-        input.at.push_back(*loop);
-    if (input.at.size() == extract.getIndices().size()) {
-      replaceWithInput(rewriter, op, extract, input);
-      return success();
+    SmallVector<std::pair<Extent, Extent>> assumedEqual;
+    for (auto [i, index] : llvm::enumerate(extract.getIndices())) {
+      Extent extent(input.value, i);
+      Value plain = skipBroadcast(index, extent, sizes);
+      auto loop = plain.getDefiningOp<linalg::IndexOp>();
+      if (extent.staticSize() == 1) {
+        input.at.push_back(kUnit);
+      } else if (loop) {
+        Extent length = getExtent(op, loop.getDim());
+        bool isEqual = sizes.of(length) == sizes.of(extent);
+        if (isEqual || plain != index)
+          input.at.push_back(loop.getDim());
+        if (!isEqual)
+          assumedEqual.emplace_back(extent, length);
+      }
     }
+    if (input.at.size() != extract.getIndices().size())
+      continue;
+    for (auto [own, wanted] : assumedEqual) {
+      Exprs pair = {sizeOf(b, own), sizeOf(b, wanted)};
+      RequireOp::create(b, equal(pair[0], pair[1]),
+                        "a dynamic size of {} does not broadcast to {}",
+                        unwrap(pair));
+    }
+    replaceWithInput(rewriter, op, extract, input);
+    return success();
   }
   return failure();
 }
