@@ -1,5 +1,7 @@
 #include "lib/Codegen/CPU/RegisterTile.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 
 using namespace mlir;
@@ -34,6 +36,17 @@ Expr WordFormat::dropUnweighted(Expr values, Expr weights) const {
                  b.getF32Type());
 }
 
+/// A step is few enough instructions for the loop's own to count, above all
+/// when another thread shares the core.
+static void unrollTwice(scf::ForOp loop) {
+  MLIRContext *context = loop.getContext();
+  auto unroll = LLVM::LoopUnrollAttr::get(
+      context, {}, OpBuilder(context).getI32IntegerAttr(2), {}, {}, {}, {}, {});
+  loop->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       context, {}, {}, {}, unroll, {}, {}, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}));
+}
+
 RegisterTile::RegisterTile(Builder &b, int64_t rows, int64_t columns,
                            int64_t lanes)
     : sums(rows * columns, floatVector(b, lanes, 0)), b(b), rows(rows),
@@ -54,6 +67,8 @@ void RegisterTile::accumulate(Term begin, Term end, Term stride, Factor left,
       }
     }
   });
+  if (auto loop = sums.front().value().getDefiningOp<scf::ForOp>())
+    unrollTwice(loop);
 }
 
 void RegisterTile::forEach(
