@@ -221,13 +221,21 @@ void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
                                  const SharedTile &rhs) const {
   Expr column = lane / 4;
   Expr tile = rhs.offset + column % 4 * 4;
+  // Left alone, ptxas starts so many of these independent products that it
+  // spills. So a load's address seems to depend on a sum some blocks back.
+  constexpr int ahead = 4;
+  int blocks = columnBlocksOf(sums);
+  Expr zero = blocks > 2 * ahead ? unhoistable(lane.like(0)) : lane.like(0);
   for (int k = 0; k < columnBlocksOf(lhs); ++k) {
     SmallVector<Operand> left;
     for (int m = 0; m < rowBlocksOf(sums); ++m) {
       ArrayRef<Expr> w = lhs.block(m, k);
       left.push_back(split(rhs.type, {w[0], w[2], w[1], w[3]}));
     }
-    for (int n = 0; n < columnBlocksOf(sums); ++n) {
+    for (int n = 0; n < blocks; ++n) {
+      if (n % ahead == 0 && blocks > 2 * ahead)
+        for (Expr sum : sums.block(0, (n + blocks - ahead - 1) % blocks))
+          tile = tile | (bitcast(sum, zero.type()) & zero);
       Exprs elements;
       for (int row : {0, 1}) {
         Expr offset = rhs.layout.offsetOf<Expr>(

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 from attnc._arrays import NO_GRADIENTS
@@ -16,12 +15,14 @@ LOADED_KERNELS = 256
 
 
 def refuse_gradients(tensors: Sequence[Tensor]) -> None:
-    backward = torch.is_grad_enabled()
-    for tensor in tensors:
-        if backward and tensor.requires_grad:
-            raise NotImplementedError(NO_GRADIENTS)
-        if unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError("attnc has no derivative, but an input has a tangent")
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                raise NotImplementedError(NO_GRADIENTS)
+    if forward_ad._current_level >= 0:
+        for tensor in tensors:
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError("attnc has no derivative, but an input has a tangent")
 
 
 def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
