@@ -1,6 +1,7 @@
 #include "lib/Inspect/Trace.h"
 
 #include "dialect/AttnDialect.h"
+#include "lib/Transforms/Scalarizer.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
@@ -60,16 +61,18 @@ Operation *Trace::anchorOf(Location place) {
   return sources.empty() ? nullptr : sources.front();
 }
 
-/// `sources` and the ops between them, such as a view that a pass has moved
-/// aside, in the function's order.
+/// `sources` and the pointwise ops between them, such as a view that a pass has
+/// moved aside, in the function's order.
 static SmallVector<Operation *>
 fillGaps(func::FuncOp function, const SetVector<Operation *> &sources) {
   DenseSet<Operation *> after(llvm::from_range, sources), before = after;
   for (Operation &op : function.front())
-    if (after.contains(&op))
-      after.insert_range(op.getUsers());
+    if (after.contains(&op) && computesTensor(&op))
+      for (Operation *user : op.getUsers())
+        if (isPointwise(user))
+          after.insert(user);
   for (Operation &op : llvm::reverse(function.front()))
-    if (before.contains(&op))
+    if (before.contains(&op) && after.contains(&op))
       for (Value operand : op.getOperands())
         before.insert(operand.getDefiningOp());
   SmallVector<Operation *> between;

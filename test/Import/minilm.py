@@ -22,3 +22,10 @@ def test_matches_onnx_runtime(tmp_path):
 def test_layers_fuse_and_share_kernels():
     fused = tool("attn-compile", download(), "--emit=fused", "-o", "-")
     assert fused.count("attn.attention ") == 6
+    # The last layer's kernels hold the same ops as the second's.
+    ops = [
+        x
+        for x in tool("attn-compile", download(), "--explain", "--lengths=9").splitlines()
+        if " ops " in x
+    ]
+    assert ops[6:10] == ops[26:30]

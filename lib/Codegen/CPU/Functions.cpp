@@ -16,6 +16,14 @@ constexpr double fineFit[] = {0.00132647355, 0.00967151579, 0.0555073358,
                               0.240222424, 0.693147004};
 constexpr double coarseFit[] = {0.0550089106, 0.242211178, 0.693282962};
 
+// A minimax fit of erf(x) / x by a quotient in x², up to where erf rounds to 1.
+// In f32 the relative error is 3.4e-7.
+constexpr double erfEnd = 3.92;
+constexpr double erfNumerator[] = {2.05011952e-06, 0.00028488203, 0.00376552856,
+                                   0.0527484491,   0.190404221,   1.12837911};
+constexpr double erfDenominator[] = {3.80920173e-05, 0.00116251665, 0.014969036,
+                                     0.114108205,    0.502074063,   1};
+
 /// Far enough above the least normal exponent, −126, that a weight times a
 /// small value is still normal.
 constexpr double leastExponent = -100;
@@ -26,6 +34,27 @@ bool hasPolynomial(StringRef name) {
   return llvm::is_contained({"exp", "expm1", "log", "log2", "log1p", "tanh",
                              "erf", "erfc", "atan", "atan2", "asin", "acos"},
                             name.split('.').second);
+}
+
+Expr evaluate(ArrayRef<double> polynomial, Expr x) {
+  Expr sum = x.like(polynomial.front());
+  for (double coefficient : polynomial.drop_front())
+    sum = fma(sum, x, coefficient);
+  return sum;
+}
+
+/// Upstream's has four times the instructions, which shows in a GELU.
+LogicalResult expandErf(math::ErfOp op, PatternRewriter &rewriter) {
+  if (!getElementTypeOrSelf(op.getType()).isF32())
+    return failure();
+  Builder b(op.getLoc(), rewriter);
+  Expr x(b, op.getOperand()), square = x * x;
+  Expr numerator = x * evaluate(erfNumerator, square);
+  Expr quotient = numerator / evaluate(erfDenominator, square);
+  Expr limit(b, math::CopySignOp::create(b, x.like(1).value(), x.value()));
+  rewriter.replaceOp(op,
+                     select(square > erfEnd * erfEnd, limit, quotient).value());
+  return success();
 }
 
 bool needsExpansion(Operation *op, const Simd &simd) {
@@ -47,10 +76,7 @@ Expr exp2OfNegative(Expr x, Type roundedTo) {
 
   ArrayRef<double> fit = roundedTo.isBF16() ? ArrayRef<double>(coarseFit)
                                             : ArrayRef<double>(fineFit);
-  Expr polynomial = x.like(fit.front());
-  for (double coefficient : fit.drop_front())
-    polynomial = fma(polynomial, fraction, coefficient);
-  Expr result = fma(polynomial, fraction, 1) * power;
+  Expr result = fma(evaluate(fit, fraction), fraction, 1) * power;
   return select(x < leastExponent, 0, result);
 }
 
@@ -58,6 +84,7 @@ LogicalResult expandFunctions(const Scope &scope, const Simd &simd) {
   RewritePatternSet patterns(scope.getModule().getContext());
   populateMathF32ExpansionPatterns(patterns, hasPolynomial);
   populateMathPolynomialApproximationPatterns(patterns, hasPolynomial);
+  patterns.add(expandErf, /*benefit=*/2);
   math::populateExpansionPatterns(patterns, {"exp2", "sinh", "cosh"});
   if (!simd.hasFma)
     math::populateExpansionPatterns(patterns, {"fma"});

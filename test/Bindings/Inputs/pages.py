@@ -1,0 +1,22 @@
+"""Runs the Python examples of the manual."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+EXAMPLES = [
+    example
+    for page in ("README.md", "docs/python.md")
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_example(index, monkeypatch):
+    assert len(EXAMPLES) == 3
+    if "torch" in EXAMPLES[index]:
+        pytest.importorskip("torch")
+    monkeypatch.chdir(ROOT)
+    exec(EXAMPLES[index], {})
