@@ -61,15 +61,15 @@ Operation *Trace::anchorOf(Location place) {
   return sources.empty() ? nullptr : sources.front();
 }
 
-/// `sources` and the pointwise ops between them, such as a view that a pass has
-/// moved aside, in the function's order.
+/// `sources` and the pointwise ops and views between them, which a pass may
+/// have moved aside, in the function's order.
 static SmallVector<Operation *>
 fillGaps(func::FuncOp function, const SetVector<Operation *> &sources) {
   DenseSet<Operation *> after(llvm::from_range, sources), before = after;
   for (Operation &op : function.front())
     if (after.contains(&op) && computesTensor(&op))
       for (Operation *user : op.getUsers())
-        if (isPointwise(user))
+        if (isPointwise(user) || isa<SplitHeadsOp, ConcatHeadsOp>(user))
           after.insert(user);
   for (Operation &op : llvm::reverse(function.front()))
     if (before.contains(&op) && after.contains(&op))

@@ -51,20 +51,35 @@ static bool reaches(Operation *from, Value to) {
   return findDependents(from).contains(to.getDefiningOp());
 }
 
+/// Whether the pointwise ops that end in `weights` include an attn.decay.
+static bool isDecayed(Value weights) {
+  SetVector<Value> chain;
+  chain.insert(weights);
+  for (size_t next = 0; next < chain.size();) {
+    Operation *op = chain[next++].getDefiningOp();
+    if (isa_and_present<DecayOp>(op))
+      return true;
+    if (op && isPointwise(op))
+      chain.insert_range(op->getOperands());
+  }
+  return false;
+}
+
 /// The Q Kᵀ that `product` weighs its right side by. Two projections with an
 /// activation between them look the same, but for their right sides: weights
-/// are constant, or shared by a batch.
+/// are constant, or shared by a batch. An attn.decay leaves no doubt.
 static MatmulOp findDots(MatmulOp product) {
   auto isData = [&](Value operand) {
     View view = viewOf(operand, /*transposed=*/false, nullptr);
     return !matchPattern(view.tensor, m_Constant()) &&
            (view.layout.size() > 2 || product.getType().getRank() == 2);
   };
-  if (product.getTransposeRhs() || !isData(product.getRhs()))
-    return {};
   for (MatmulOp dots : findProductsBehind(product.getLhs())) {
     View key = viewOf(dots.getRhs(), !dots.getTransposeRhs(), nullptr);
-    if (key.layout.back() > key.layout.end()[-2] && isData(dots.getRhs()) &&
+    bool looksRight = !product.getTransposeRhs() && isData(product.getRhs()) &&
+                      key.layout.back() > key.layout.end()[-2] &&
+                      isData(dots.getRhs());
+    if ((looksRight || isDecayed(product.getLhs())) &&
         dots.getType().getShape().take_back(2) ==
             product.getLhs().getType().getShape().take_back(2))
       return dots;
@@ -119,7 +134,7 @@ Fuser::Fuser(MatmulOp dots, MatmulOp product, const Target &target)
                  : View(createOnes(b, {product.getLhs(), -2}, b.getF32Type()))),
       key(dots ? viewOf(dots.getRhs(), !dots.getTransposeRhs(), &scale)
                : View(product.getRhs())),
-      value(viewOf(product.getRhs(), /*transposed=*/false, nullptr)) {}
+      value(viewOf(product.getRhs(), product.getTransposeRhs(), nullptr)) {}
 
 llvm::Error Fuser::checkTypes() {
   SmallVector<Type> types;

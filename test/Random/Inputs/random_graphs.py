@@ -1,0 +1,100 @@
+"""Compiles random graphs for one target, and compares them with NumPy on random sizes and strides.
+
+Inputs end at guard pages, and outputs are poisoned. A failure prints the seed; `--show` prints
+that seed's graph.
+"""
+
+import argparse
+import faulthandler
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numerical import open_target
+from recipes import Recipe
+
+from harness.abi import KernelError
+from harness.arrays import EPSILON, load
+from harness.calls import Call
+from harness.graphs import CompileError
+
+
+def restride(rng, array):
+    """The same numbers, with their axes in another order, backwards or with gaps."""
+    if array.ndim == 0 or rng.random() < 0.7:
+        return array
+    order = rng.permutation(array.ndim) if rng.random() < 0.5 else np.arange(array.ndim)
+    steps = rng.choice([1, 1, -1, 2], array.ndim)
+    memory = np.zeros((np.array(array.shape) * abs(steps))[order], array.dtype)
+    view = memory.transpose(np.argsort(order))[tuple(np.s_[::step] for step in steps)]
+    view[...] = array
+    return view
+
+
+def compare(recipe, result, exact, unfused):
+    """Looser than the rule for one attention: errors add up over a layer, and some are few."""
+    assert result.shape == exact.shape, f"shape {result.shape}, expected {exact.shape}"
+    finite = np.isfinite(exact)
+    scale = np.abs(exact).max(where=finite, initial=1)
+    allowed = 4 * np.abs(unfused[finite] - exact[finite]).max(initial=0)
+    allowed += (2 * EPSILON[recipe.dtype] + 64 * EPSILON["f32"]) * scale
+    assert allowed < scale, "the unfused graph is too far off for the case to prove anything"
+    np.testing.assert_allclose(load(result), exact, rtol=0, atol=allowed, equal_nan=False)
+
+
+def solve(recipe, device, library, rng, threads):
+    sizes = recipe.draw_sizes(rng)
+    arrays = [
+        np.asarray(draw(rng, [sizes.get(n, n) for n in x.dims or ()]))
+        for x, draw in recipe.inputs.items()
+    ]
+    expected = [recipe.evaluate(arrays, recipe.results, exact) for exact in (True, False)]
+    inputs = [restride(rng, array) for array in arrays]
+    try:
+        with device.scope():
+            call = Call(device, library, "f", inputs, len(recipe.results), rng.random() < 0.2)
+            first, *others = map(call.run, threads)
+        for case in zip(first, *expected, strict=True):
+            compare(recipe, *case)
+        for other in others:
+            assert [x.tobytes() for x in first] == [x.tobytes() for x in other], "the bits vary"
+    except (AssertionError, KernelError) as error:
+        raise AssertionError(f"{sizes}: {error}") from error
+
+
+def main(folder):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", help="cpu, sse2, avx2, neon, or a chip such as sm_80")
+    parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
+    parser.add_argument("--graphs", type=int, default=1)
+    parser.add_argument("--problems", type=int, default=5, help="for each graph")
+    parser.add_argument("--show", action="store_true")
+    options = parser.parse_args()
+
+    device, flags, _ = open_target(options.target, folder)
+    threads = [1, 3] if options.target == "cpu" else [1]
+    failures = 0
+    for seed in range(options.first, options.first + options.graphs):
+        recipe, library = Recipe(seed), folder / f"{seed}.so"
+        graph = recipe.graph(str(seed), recipe.results, recipe.fuses)
+        if options.show:
+            print(graph.text)
+            continue
+        print(f"seed {seed}", end=": ", flush=True)
+        try:
+            graph.compile(library, flags)
+            for problem in range(options.problems):
+                rng = np.random.default_rng([seed, problem])
+                solve(recipe, device, str(library), rng, threads)
+            print("passed")
+        except (AssertionError, CompileError) as error:
+            failures += 1
+            print("FAILED:", " ".join(str(error).split())[:600])
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(scratch)))
