@@ -1,5 +1,6 @@
 #include "dialect/AttnDialect.h"
 
+#include "mlir/Bytecode/BytecodeImplementation.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Builders.h"
@@ -45,7 +46,41 @@ static void printFactor(OpAsmPrinter &printer, Operation *, Value factor,
 #define GET_OP_CLASSES
 #include "dialect/AttnOps.cpp.inc"
 
+namespace {
+
+/// Bytecode stores an op's attributes by position. So a change to those of a
+/// public op raises this number, and that op then reads the old form too.
+constexpr uint64_t kBytecodeVersion = 1;
+
+struct Bytecode : BytecodeDialectInterface {
+  explicit Bytecode(Dialect *dialect) : BytecodeDialectInterface(dialect) {}
+
+  struct Version : DialectVersion {
+    uint64_t number = 0;
+  };
+
+  void writeVersion(DialectBytecodeWriter &writer) const override {
+    writer.writeVarInt(kBytecodeVersion);
+  }
+
+  std::unique_ptr<DialectVersion>
+  readVersion(DialectBytecodeReader &reader) const override {
+    auto version = std::make_unique<Version>();
+    if (failed(reader.readVarInt(version->number)))
+      return nullptr;
+    if (version->number <= kBytecodeVersion)
+      return version;
+    reader.emitError("this bytecode is from a later attnc: it has version ")
+        << version->number << " of the dialect, and this one reads up to "
+        << kBytecodeVersion;
+    return nullptr;
+  }
+};
+
+} // namespace
+
 void AttnDialect::initialize() {
+  addInterfaces<Bytecode>();
   addAttributes<
 #define GET_ATTRDEF_LIST
 #include "dialect/AttnAttributes.cpp.inc"

@@ -3,6 +3,7 @@
 
 #include "attn/Passes.h"
 #include "lib/Codegen/Common/Chunks.h"
+#include "lib/Codegen/Common/Scope.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Sizes.h"
@@ -264,7 +265,8 @@ struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
     if (result.wasInterrupted())
       return signalPassFailure();
     for (auto function : getOperation().getOps<func::FuncOp>())
-      widenFloats(function.getBody(), Float64Type::get(&getContext()));
+      if (!usesBuffers(function))
+        widenFloats(function.getBody(), Float64Type::get(&getContext()));
   }
 };
 

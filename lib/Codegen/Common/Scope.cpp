@@ -47,6 +47,15 @@ void Scope::eraseUnused() {
       });
 }
 
+bool usesBuffers(Operation *op) {
+  auto visit = [](Operation *inner) {
+    return llvm::any_of(inner->getOperandTypes(), llvm::IsaPred<BaseMemRefType>)
+               ? WalkResult::interrupt()
+               : WalkResult::advance();
+  };
+  return op->walk(visit).wasInterrupted();
+}
+
 void absorbLocations(Operation *fused, ValueRange replaced) {
   SmallVector<Location> places = {fused->getLoc()};
   DenseSet<Value> seen(llvm::from_range, fused->getOperands());

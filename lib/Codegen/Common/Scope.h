@@ -33,6 +33,9 @@ private:
   llvm::DenseMap<mlir::Operation *, bool> foreign;
 };
 
+/// Whether anything in `op` works on memrefs, and so is past the graph level.
+bool usesBuffers(mlir::Operation *op);
+
 /// Records on `fused` the places of all the ops that it stands for: those from
 /// its operands up to the values `replaced`. Its own place stays the first.
 void absorbLocations(mlir::Operation *fused, mlir::ValueRange replaced);

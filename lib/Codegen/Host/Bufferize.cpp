@@ -238,7 +238,7 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
     ModuleOp module = getOperation();
     FrozenRewritePatternSet patterns = getPreparationPatterns(&getContext());
     for (auto function : llvm::to_vector(module.getOps<func::FuncOp>())) {
-      if (!function.isPublic())
+      if (!function.isPublic() || function->hasAttr(kShapesAttr))
         continue;
       unsigned inputCount = function.getNumArguments();
       readInputsFromBuffers(function);

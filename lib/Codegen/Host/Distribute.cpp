@@ -149,6 +149,13 @@ struct DistributePass : attn::impl::DistributePassBase<DistributePass> {
     FailureOr<attn::Target> target = attn::Target::of(getOperation());
     if (failed(target))
       return signalPassFailure();
+    WalkResult result = getOperation().walk([](linalg::LinalgOp op) {
+      return op.hasPureBufferSemantics()
+                 ? WalkResult::advance()
+                 : op.emitError("only ops on buffers can be distributed");
+    });
+    if (result.wasInterrupted())
+      return signalPassFailure();
     std::optional<attn::cpu::Simd> simd;
     if (vectorize)
       simd = attn::cpu::Simd::of(*target);

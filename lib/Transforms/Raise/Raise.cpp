@@ -1,6 +1,7 @@
 // Turns what exporters write into the graph ops that attn-fuse looks for.
 
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Scope.h"
 #include "lib/Transforms/Raise/Patterns.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
@@ -93,7 +94,7 @@ namespace {
 struct RaisePass : impl::RaisePassBase<RaisePass> {
   void runOnOperation() override {
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (function.getBody().hasOneBlock())
+      if (function.getBody().hasOneBlock() && !usesBuffers(function))
         raise(function);
   }
 };
