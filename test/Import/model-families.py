@@ -1,10 +1,8 @@
 # Whole models of public families, through both of PyTorch's exporters. Each must fuse, and must
-# match ONNX Runtime on two shapes from one compile. PyTorch itself differs from its export in rows
-# that see nothing.
+# match PyTorch on two shapes from one compile.
 # REQUIRES: torch
 # RUN: %pytest %s
 
-import onnxruntime
 import pytest
 import torch
 from families import FAMILIES, Family
@@ -23,7 +21,11 @@ def test_family(name, tmp_path):
         model = Family(name, "eager")
     model.export(tmp_path / "model.onnx", opset)
     compiled = Compiled(tmp_path / "model.onnx", tmp_path, "--require-fusion")
-    peer = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for batch, tokens in [(2, 11), (3, 23)]:
-        inputs = {key: tensor.numpy() for key, tensor in model.inputs(batch, tokens).items()}
-        assert_close(compiled(inputs)["y"], peer.run(None, inputs)[0])
+        inputs = model.inputs(batch, tokens)
+        got = compiled({key: tensor.numpy() for key, tensor in inputs.items()})["y"]
+        expected = model(**inputs).numpy()
+        if name == "modernbert":
+            # Padding may see nothing in its window, and there PyTorch differs from its export.
+            got, expected = (y[inputs["mask"].bool()] for y in (got, expected))
+        assert_close(got, expected)
