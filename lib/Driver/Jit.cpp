@@ -5,6 +5,7 @@
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
 
+#include <dlfcn.h>
 #include <fmt/format.h>
 
 using namespace llvm;
@@ -49,10 +50,12 @@ StringSet<> attn::addPackedEntries(Module &module, const Signature &signature) {
 
 Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
                                   bool needsOpenMP) {
-  std::string problem;
+  // OpenMP's idle threads spin until the process ends. LLVM's own loader would
+  // unload their code before that.
   if (needsOpenMP &&
-      sys::DynamicLibrary::LoadLibraryPermanently("libgomp.so.1", &problem))
-    return createStringError("cannot load the OpenMP runtime: " + problem);
+      !dlopen("libgomp.so.1", RTLD_LAZY | RTLD_GLOBAL | RTLD_NODELETE))
+    return createStringError(Twine("cannot load the OpenMP runtime: ") +
+                             dlerror());
   // An object from the cache comes without a compile, which would do this.
   initializeTargets();
   Expected<std::unique_ptr<orc::LLJIT>> jit = orc::LLJITBuilder().create();
