@@ -18,11 +18,8 @@ LogicalResult RetentionOp::verify() {
     return emitOpError("needs one output, or two with the state");
   // C1
   AttentionShapes shapes;
-  if (!viewShape(getQuery(), getQueryLayout(), shapes.query) ||
-      !viewShape(getKey(), getKeyLayout(), shapes.key) ||
-      !viewShape(getValue(), getValueLayout(), shapes.value) ||
-      !viewShape(getOutputs()[0], getOutputLayout(), shapes.output))
-    return emitOpError("has a layout that does not permute its operand");
+  if (failed(viewShapes(*this, shapes)))
+    return failure();
   if (failed(verifyOperands(*this, shapes)))
     return failure();
 

@@ -16,11 +16,8 @@ LogicalResult AttentionOp::verify() {
 
   AttentionShapes shapes = {.paged = getPageTable() != nullptr};
   // C6
-  if (!viewShape(getQuery(), getQueryLayout(), shapes.query) ||
-      !viewShape(getKey(), getKeyLayout(), shapes.key) ||
-      !viewShape(getValue(), getValueLayout(), shapes.value) ||
-      !viewShape(getOutputs()[0], getOutputLayout(), shapes.output))
-    return emitOpError("has a layout that does not permute its operand");
+  if (failed(viewShapes(*this, shapes)))
+    return failure();
   if (failed(verifyOperands(*this, shapes)))
     return failure();
 

@@ -37,6 +37,17 @@ struct AttentionShapes {
 bool viewShape(mlir::Value operand, std::optional<Shape> layout,
                llvm::SmallVectorImpl<int64_t> &shape);
 
+/// Fills `shapes` from an op whose Q, K, V and output have layouts.
+template <typename Op>
+mlir::LogicalResult viewShapes(Op op, AttentionShapes &shapes) {
+  if (!viewShape(op.getQuery(), op.getQueryLayout(), shapes.query) ||
+      !viewShape(op.getKey(), op.getKeyLayout(), shapes.key) ||
+      !viewShape(op.getValue(), op.getValueLayout(), shapes.value) ||
+      !viewShape(op.getOutputs()[0], op.getOutputLayout(), shapes.output))
+    return op.emitOpError("has a layout that does not permute its operand");
+  return mlir::success();
+}
+
 /// Constraints C1 to C4 of attn.attention, which attn.partial shares.
 mlir::LogicalResult verifyOperands(mlir::Operation *op,
                                    const AttentionShapes &shapes);

@@ -10,12 +10,6 @@ using namespace mlir;
 
 namespace attn {
 
-/// Within the body of a map over `tensor`, the coordinates of its element.
-static Exprs getPoint(Builder &b, Value tensor) {
-  return llvm::map_to_vector<4>(
-      loopsOf(tensor), [&](int64_t loop) { return loopIndex(b, loop); });
-}
-
 Value lowerRotation(Builder &b, RotateOp op) {
   Value input = op.getInput();
   Type type = getComputeType(op);

@@ -63,9 +63,7 @@ static Value
 mapElements(Builder &b, Value tensor,
             function_ref<Expr(Expr, ArrayRef<Expr> row, Expr column)> body) {
   return mapTensors(b, {}, whole(tensor), [&](ArrayRef<Expr> x) {
-    Exprs row;
-    for (int64_t loop : loopsOf(tensor))
-      row.push_back(loopIndex(b, loop));
+    Exprs row = getPoint(b, tensor);
     Expr column = row.pop_back_val();
     return body(x[0], row, column);
   });
@@ -93,8 +91,7 @@ static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
   return mapTensors(b, {}, {dots, loopsOf(dots)}, [&](ArrayRef<Expr> x) {
     Expr score = x[0];
     SmallVector<Value> arguments = {score};
-    for (int64_t loop : loopsOf(dots))
-      arguments.push_back(loopIndex(b, loop));
+    llvm::append_range(arguments, getPoint(b, dots));
     llvm::append_range(arguments, op.getCaptures());
     if (!op.getScore().empty())
       score = inlineOnTensors(b, op.getScore(), arguments);
@@ -217,8 +214,7 @@ static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
   if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
     sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
       SmallVector<Value> arguments = {x[0]};
-      for (int64_t loop : loopsOf(sums))
-        arguments.push_back(loopIndex(b, loop));
+      llvm::append_range(arguments, getPoint(b, sums));
       llvm::append_range(arguments, op.getCaptures());
       return inlineOnTensors(b, epilogue, arguments);
     });

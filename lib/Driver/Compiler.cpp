@@ -166,7 +166,7 @@ Expected<std::string> Graph::State::compile(Format format, bool forJit) {
   std::vector<std::unique_ptr<llvm::Module>> modules;
   OwningOpRef<ModuleOp> graph = std::move(module);
   for (const Target &level : levels) {
-    module = graph->clone();
+    module = &level == &levels.back() ? graph.release() : graph->clone();
     if (levels.size() > 1)
       options.mcpu = level.features.empty() ? level.cpu : "native";
     if (Error error = compileLevel(level, llvmContext, forJit)

@@ -4,6 +4,7 @@
 #include "lib/Inspect/Trace.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 
@@ -13,10 +14,9 @@ using Number = Evaluator::Number;
 
 AttentionSizes::AttentionSizes(Builder &b, AttentionOp op) {
   auto view = [&](Value operand, std::optional<ArrayRef<int64_t>> layout) {
-    Exprs stored = sizesOf(b, operand), sizes = stored;
-    for (auto [size, axis] :
-         llvm::zip(sizes, layout.value_or(ArrayRef<int64_t>())))
-      size = stored[axis];
+    Exprs sizes = sizesOf(b, operand);
+    if (layout)
+      applyPermutationToVector(sizes, *layout);
     return sizes;
   };
   Exprs output = view(op.getOutputs()[0], op.getOutputLayout());

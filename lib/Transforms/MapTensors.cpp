@@ -95,4 +95,9 @@ Expr log(Expr operand) {
   return {b, math::LogOp::create(b, operand.value())};
 }
 
+Exprs getPoint(Builder &b, Value tensor) {
+  return llvm::map_to_vector<4>(
+      loopsOf(tensor), [&](int64_t loop) { return loopIndex(b, loop); });
+}
+
 } // namespace attn

@@ -41,6 +41,9 @@ Expr load(mlir::Value buffer, llvm::ArrayRef<Expr> indices);
 Expr exp(Expr operand);
 Expr log(Expr operand);
 
+/// Within the body of a map over `tensor`, the coordinates of its element.
+Exprs getPoint(Builder &b, mlir::Value tensor);
+
 } // namespace attn
 
 #endif // ATTN_TRANSFORMS_MAPTENSORS_H

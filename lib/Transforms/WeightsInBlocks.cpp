@@ -28,10 +28,7 @@ static bool canTakeBlocks(OpOperand &use) {
   return op && op.getNumReductionLoops() > 0 &&
          llvm::count(op->getOperands(), use.get()) == 1 &&
          op.isDpsInput(&use) &&
-         op.getMatchingIndexingMap(&use).isPermutation() &&
-         llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-           return map.isProjectedPermutation(/*allowZeroInResults=*/true);
-         });
+         op.getMatchingIndexingMap(&use).isPermutation() && hasPlainMaps(op);
 }
 
 /// The weights of `count` queries from `first` on.
@@ -57,8 +54,7 @@ static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
   Value scores =
       mapTensors(b, whole(block), whole(empty), [&](ArrayRef<Expr> x) {
         Exprs arguments = {x[0]};
-        for (int64_t loop : loopsOf(block))
-          arguments.push_back(loopIndex(b, loop));
+        llvm::append_range(arguments, getPoint(b, block));
         arguments.end()[-2] = arguments.end()[-2] + offset;
         arguments.append(wrap(b, scalarizer.getCaptures()));
         return inlineOnTensors(b, score, unwrap(arguments));

@@ -74,6 +74,9 @@ std::pair<Element, Element> getFactors(MatmulOp op, llvm::ArrayRef<int64_t> at,
 /// matrices by pointwise ops.
 bool isMadeOfScores(mlir::Value tensor);
 
+/// Whether each index of each operand is one loop, or 0.
+bool hasPlainMaps(mlir::linalg::LinalgOp op);
+
 /// A tensor.expand_shape, or nothing if no group has two dimensions.
 mlir::Value expand(Builder &b, mlir::Value tensor,
                    llvm::ArrayRef<mlir::ReassociationIndices> groups,

@@ -148,7 +148,7 @@ static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
                       /*grouped=*/false, op.getType().getElementType());
 }
 
-static bool hasPlainMaps(linalg::GenericOp op) {
+bool hasPlainMaps(linalg::LinalgOp op) {
   return llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
     return map.isProjectedPermutation(/*allowZeroInResults=*/true);
   });
