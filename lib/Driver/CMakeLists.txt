@@ -8,6 +8,7 @@ add_attn_library(AttnDriver
   Jit.cpp
   KernelCache.cpp
   OutputFiles.cpp
+  ScheduleFile.cpp
   Wrapper.cpp
   LINKS AttnInspect AttnImport AttnPipelines
 )

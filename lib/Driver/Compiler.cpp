@@ -10,6 +10,7 @@
 #include "lib/Driver/HostCodegen.h"
 #include "lib/Driver/Jit.h"
 #include "lib/Driver/KernelCache.h"
+#include "lib/Driver/ScheduleFile.h"
 #include "lib/Inspect/Inspect.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
@@ -36,8 +37,9 @@ struct Graph::State {
   Expected<std::string> compileKernels(Format format);
   Expected<std::string> compileForJit();
   Error requireOneLevel() const;
-  Expected<std::string> withError(FailureOr<std::string> text) {
-    return failed(text) ? Expected<std::string>(file.takeError()) : *text;
+  template <typename T>
+  Expected<T> withError(FailureOr<T> result) {
+    return failed(result) ? Expected<T>(file.takeError()) : *result;
   }
 
   PipelineOptions options;
@@ -237,7 +239,9 @@ Expected<Graph> Graph::load(StringRef path, const CompileOptions &options) {
 }
 
 Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
-                             const CompileOptions &options) {
+                             CompileOptions options) {
+  if (Error error = readSchedule(options.schedule).moveInto(options.schedule))
+    return error;
   DialectRegistry registry;
   registerDialects(registry);
   auto state = std::make_unique<State>(registry, options);
@@ -288,6 +292,13 @@ Expected<std::string> Graph::explain(const Question &question) {
     return error;
   return state->withError(
       explainGraph(*state->module, state->options, question));
+}
+
+Expected<Survey> Graph::survey(const Question &question) {
+  if (Error error = state->requireOneLevel())
+    return error;
+  return state->withError(
+      surveyGraph(*state->module, state->options, question));
 }
 
 Expected<Kernel> Graph::jit() && {

@@ -33,7 +33,8 @@ struct CompileOptions {
   std::string mtriple;
   /// The one function to compile. Empty means every public function.
   std::string entry;
-  /// Overrides the schedule that `attn-tile` would choose.
+  /// Overrides the schedule that `attn-tile` would choose: fields, or the path
+  /// of a file of them.
   std::string schedule;
   bool requireFusion = false;
   /// Compiles the naive f64 oracle in place of the fused kernel.
@@ -105,7 +106,7 @@ public:
                                     const CompileOptions &options);
   /// The same from memory. Diagnostics name the buffer's identifier.
   static llvm::Expected<Graph> parse(std::unique_ptr<llvm::MemoryBuffer> source,
-                                     const CompileOptions &options);
+                                     CompileOptions options);
   Graph(Graph &&) noexcept;
   Graph &operator=(Graph &&) noexcept;
   ~Graph();
@@ -118,6 +119,9 @@ public:
 
   /// What fuses and what does not, and what one call costs, for people.
   llvm::Expected<std::string> explain(const Question &question);
+
+  /// What tuning the first entry needs to know.
+  llvm::Expected<Survey> survey(const Question &question);
 
   /// Compiles the only entry. With several, the error lists their names.
   llvm::Expected<Kernel> jit() &&;

@@ -61,9 +61,8 @@ llvm::Error GraphFile::takeError() {
       StringRef(std::exchange(errors, {})).rtrim());
 }
 
-/// Drops a byte-order mark, and converts the UTF-16 that one may announce.
-static std::unique_ptr<llvm::MemoryBuffer>
-decode(std::unique_ptr<llvm::MemoryBuffer> file) {
+std::unique_ptr<llvm::MemoryBuffer>
+attn::decodeText(std::unique_ptr<llvm::MemoryBuffer> file) {
   StringRef bytes = file->getBuffer();
   ArrayRef<char> array(bytes.data(), bytes.size());
   std::string converted;
@@ -134,7 +133,7 @@ GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
       return module;
     return takeError();
   }
-  std::unique_ptr<llvm::MemoryBuffer> source = decode(std::move(file));
+  std::unique_ptr<llvm::MemoryBuffer> source = decodeText(std::move(file));
   if (!isBytecode(*source))
     if (llvm::Error error = checkText(*source))
       return error;

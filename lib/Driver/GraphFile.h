@@ -18,6 +18,10 @@ public:
       : ErrorInfo(text, llvm::inconvertibleErrorCode()) {}
 };
 
+/// Drops a byte-order mark, and converts the UTF-16 that one may announce.
+std::unique_ptr<llvm::MemoryBuffer>
+decodeText(std::unique_ptr<llvm::MemoryBuffer> file);
+
 /// Holds a graph's source and takes its context's diagnostics. Errors are kept
 /// for `takeError`; warnings, and remarks if asked for, go to `notes`.
 class GraphFile {

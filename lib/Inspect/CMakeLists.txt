@@ -4,6 +4,7 @@ add_attn_library(AttnInspect
   Explain.cpp
   Labels.cpp
   Scenario.cpp
+  Survey.cpp
   TileMap.cpp
   Trace.cpp
   LINKS AttnPipelines

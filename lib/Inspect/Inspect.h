@@ -8,7 +8,7 @@
 
 namespace attn {
 
-// Both take a module at the end of Stage::Graph, and report their errors on it.
+// All take a module at the end of Stage::Graph, and report their errors on it.
 
 /// The graph in Graphviz's language, with a cluster for each fused kernel.
 mlir::FailureOr<std::string> drawGraph(mlir::ModuleOp graph,
@@ -18,6 +18,11 @@ mlir::FailureOr<std::string> drawGraph(mlir::ModuleOp graph,
 mlir::FailureOr<std::string> explainGraph(mlir::ModuleOp graph,
                                           const PipelineOptions &options,
                                           const Question &question);
+
+/// For tuning a graph of one function.
+mlir::FailureOr<Survey> surveyGraph(mlir::ModuleOp graph,
+                                    const PipelineOptions &options,
+                                    const Question &question);
 
 } // namespace attn
 

@@ -8,5 +8,7 @@ add_library(AttnRunner STATIC
   Npy.cpp
   Results.cpp
   Runner.cpp
-  Safetensors.cpp)
+  Safetensors.cpp
+  SampleInputs.cpp
+  Tuner.cpp)
 target_link_libraries(AttnRunner PUBLIC AttnDriver LLVM fmt::fmt)

@@ -29,6 +29,13 @@ const ElementType &ElementType::of(int32_t dtype) {
   return all()[dtype - ATTN_F32];
 }
 
+const fltSemantics &ElementType::semantics() const {
+  return dtype == ATTN_F16    ? APFloat::IEEEhalf()
+         : dtype == ATTN_BF16 ? APFloat::BFloat()
+         : dtype == ATTN_F32  ? APFloat::IEEEsingle()
+                              : APFloat::IEEEdouble();
+}
+
 Expected<size_t> HostTensor::bytesFor(const ElementType &type,
                                       ArrayRef<int64_t> sizes) {
   if (sizes.size() > ATTN_MAX_RANK)
@@ -100,16 +107,13 @@ double HostTensor::operator[](size_t position) const {
   auto load = [&]<typename T>(T) {
     return static_cast<const T *>(view.data)[position];
   };
-  auto load16 = [&](const fltSemantics &semantics) {
-    return APFloat(semantics, APInt(16, load(uint16_t()))).convertToDouble();
-  };
   switch (type().dtype) {
   case ATTN_F32:
     return load(float());
   case ATTN_F16:
-    return load16(APFloat::IEEEhalf());
   case ATTN_BF16:
-    return load16(APFloat::BFloat());
+    return APFloat(type().semantics(), APInt(16, load(uint16_t())))
+        .convertToDouble();
   case ATTN_F64:
     return load(double());
   case ATTN_BOOL:

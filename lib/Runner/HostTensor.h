@@ -4,6 +4,7 @@
 
 #include "attn/Runtime.h"
 
+#include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -25,6 +26,9 @@ struct ElementType {
   std::string_view mlir, numpy, npy, safetensors;
   /// The distance from 1 to the next number; 0 for integers.
   double epsilon;
+
+  /// Of a floating-point type.
+  const llvm::fltSemantics &semantics() const;
 
   static llvm::ArrayRef<ElementType> all();
   static const ElementType &of(int32_t dtype);

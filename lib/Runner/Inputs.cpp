@@ -24,13 +24,6 @@ static Expected<std::unique_ptr<MemoryBuffer>> openFile(StringRef path) {
       path, /*IsText=*/false, /*RequiresNullTerminator=*/false));
 }
 
-static const fltSemantics &semanticsOf(attn_dtype dtype) {
-  return dtype == ATTN_F16    ? APFloat::IEEEhalf()
-         : dtype == ATTN_BF16 ? APFloat::BFloat()
-         : dtype == ATTN_F32  ? APFloat::IEEEsingle()
-                              : APFloat::IEEEdouble();
-}
-
 /// The bits of a number, if `type` can hold it.
 static std::optional<uint64_t> parseLiteral(StringRef text,
                                             const ElementType &type) {
@@ -45,7 +38,7 @@ static std::optional<uint64_t> parseLiteral(StringRef text,
       return std::nullopt;
     return value;
   }
-  APFloat value(semanticsOf(type.dtype));
+  APFloat value(type.semantics());
   auto status = expectedToOptional(
       value.convertFromString(text, APFloat::rmNearestTiesToEven));
   if (!status || (*status & APFloat::opOverflow))
@@ -73,7 +66,8 @@ public:
 
   /// Binds a source that says where it goes. Keeps any other for `finish`.
   Error add(StringRef source);
-  Expected<std::vector<HostTensor>> finish();
+  Expected<std::vector<std::optional<HostTensor>>> finish();
+  std::string describeInputs() const;
 
 private:
   struct Binding {
@@ -82,7 +76,6 @@ private:
   };
 
   std::optional<size_t> find(StringRef name) const;
-  std::string describeInputs() const;
   Error bind(size_t index, Expected<HostTensor> tensor, StringRef origin);
   Error bindSource(size_t index, StringRef source);
   Error bindSafetensors(StringRef path, std::optional<size_t> only);
@@ -184,19 +177,15 @@ Error Binder::add(StringRef source) {
   return Error::success();
 }
 
-Expected<std::vector<HostTensor>> Binder::finish() {
+Expected<std::vector<std::optional<HostTensor>>> Binder::finish() {
   ArrayRef<StringRef> left = unnamed;
-  std::vector<HostTensor> tensors;
+  std::vector<std::optional<HostTensor>> tensors(bound.size());
   for (auto [index, binding] : enumerate(bound)) {
     if (!binding && !left.empty())
       if (Error error = bindSource(index, left.consume_front()))
         return error;
-    const TensorSpec &spec = signature.inputs[index];
-    if (!binding)
-      return runError("input '{0}' ({1}) is missing; {2}; add -i {0}={3}",
-                      spec.name, spec.type, describeInputs(),
-                      spec.shape.empty() ? "VALUE" : "FILE");
-    tensors.push_back(std::move(binding->tensor));
+    if (binding)
+      tensors[index] = std::move(binding->tensor);
   }
   if (!left.empty())
     return runError("no input is left for {}; {}", left.front().str(),
@@ -204,13 +193,29 @@ Expected<std::vector<HostTensor>> Binder::finish() {
   return tensors;
 }
 
-Expected<std::vector<HostTensor>> bindInputs(const Signature &signature,
-                                             ArrayRef<std::string> sources) {
+Expected<std::vector<std::optional<HostTensor>>>
+bindSomeInputs(const Signature &signature, ArrayRef<std::string> sources) {
   Binder binder(signature);
   for (StringRef source : sources)
     if (Error error = binder.add(source))
       return error;
   return binder.finish();
+}
+
+Expected<std::vector<HostTensor>> bindInputs(const Signature &signature,
+                                             ArrayRef<std::string> sources) {
+  auto given = bindSomeInputs(signature, sources);
+  if (!given)
+    return given.takeError();
+  std::vector<HostTensor> tensors;
+  for (auto [spec, tensor] : zip_equal(signature.inputs, *given)) {
+    if (!tensor)
+      return runError("input '{0}' ({1}) is missing; {2}; add -i {0}={3}",
+                      spec.name, spec.type, Binder(signature).describeInputs(),
+                      spec.shape.empty() ? "VALUE" : "FILE");
+    tensors.push_back(std::move(*tensor));
+  }
+  return tensors;
 }
 
 } // namespace attn

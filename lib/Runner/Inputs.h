@@ -14,6 +14,10 @@ namespace attn {
 llvm::Expected<std::vector<HostTensor>>
 bindInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
 
+/// The same, where inputs may be left out.
+llvm::Expected<std::vector<std::optional<HostTensor>>>
+bindSomeInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
+
 } // namespace attn
 
 #endif // ATTN_RUNNER_INPUTS_H

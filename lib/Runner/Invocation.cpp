@@ -36,8 +36,8 @@ Expected<Invocation> Invocation::prepare(const Kernel &kernel, Device &device,
   return invocation;
 }
 
-Expected<Milliseconds> Invocation::run() {
-  return device->time([&] { return kernel->run(&context, inputs, outputs); });
+Expected<Milliseconds> Invocation::run(const Kernel &variant) {
+  return device->time([&] { return variant.run(&context, inputs, outputs); });
 }
 
 Expected<std::vector<HostTensor>> Invocation::takeResults() && {

@@ -17,7 +17,9 @@ public:
                                             int threads);
 
   /// Makes one whole call.
-  llvm::Expected<Milliseconds> run();
+  llvm::Expected<Milliseconds> run() { return run(*kernel); }
+  /// The same with another compile of the same function.
+  llvm::Expected<Milliseconds> run(const Kernel &variant);
 
   /// The results of the last call, in C order.
   llvm::Expected<std::vector<HostTensor>> takeResults() &&;

@@ -3,6 +3,8 @@
 #include "lib/Driver/Header.h"
 #include "lib/Driver/Linker.h"
 #include "lib/Driver/OutputFiles.h"
+#include "lib/Driver/ScheduleFile.h"
+#include "lib/Runner/Tuner.h"
 
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
@@ -41,8 +43,11 @@ constexpr Product kProducts[] = {
 struct Request {
   std::string input, output, emit;
   CompileOptions options;
-  bool explain;
+  bool explain, tune;
   Question question;
+  /// For --tune.
+  std::vector<std::string> tensors;
+  int threads;
 };
 
 } // namespace
@@ -66,9 +71,9 @@ static Expected<Product> chooseProduct(StringRef emit, StringRef output) {
                                        emit.str(), listProducts()));
 }
 
-static std::string getHeaderPath(StringRef output) {
+static std::string beside(StringRef output, StringRef extension) {
   SmallString<128> path(output);
-  sys::path::replace_extension(path, ".h");
+  sys::path::replace_extension(path, extension);
   return std::string(path);
 }
 
@@ -81,46 +86,94 @@ static void warnOfRenamedKernels(ArrayRef<Signature> kernels) {
                  kernel.name, kernel.symbol);
 }
 
-static Error compile(const Request &request) {
-  const auto &[input, output, emit, options, explain, question] = request;
-  if (!explain && !(question.lengths + question.inputs).empty())
-    return createStringError("--lengths and --inputs go with --explain; a "
-                             "kernel serves every size");
-  bool onlyExplains = explain && output.empty() && emit.empty();
-  if (input.empty() || (output.empty() && !onlyExplains))
+static Error checkFlags(const Request &request) {
+  const Question &question = request.question;
+  if (!request.explain && !request.tune &&
+      !(question.lengths + question.inputs).empty())
+    return createStringError("--lengths and --inputs go with --explain or "
+                             "--tune; a kernel serves every size");
+  if (!request.tune && (!request.tensors.empty() || request.threads))
+    return createStringError("-i and --threads go with --tune");
+  if (request.threads < 0)
+    return createStringError("--threads is negative");
+  if (request.tune && request.options.reference)
+    return createStringError("the reference has no schedule to tune");
+  bool onlyExplains = request.explain && !request.tune && request.emit.empty();
+  if (request.input.empty() || (request.output.empty() && !onlyExplains))
     return createStringError("expected a graph and an output, as in "
                              "'attn-compile graph.mlir -o kernel.so'");
-  Expected<Product> product =
-      onlyExplains ? Product() : chooseProduct(emit, output);
-  if (!product)
-    return product.takeError();
-  Expected<Graph> graph = Graph::load(input, options);
-  if (!graph)
-    return graph.takeError();
-  if (explain) {
-    Expected<std::string> text = graph->explain(question);
-    if (!text)
-      return text.takeError();
-    (output == "-" ? errs() : outs()) << *text;
-    if (onlyExplains)
-      return Error::success();
-  }
-  std::vector<Signature> kernels = graph->entries();
+  return Error::success();
+}
 
-  Expected<std::string> bytes = std::move(*graph).emit(product->format);
-  if (bytes && product->name == "so")
+/// What to write besides a tuned schedule, if anything.
+static Expected<std::optional<Product>> chooseProduct(const Request &request) {
+  StringRef output = request.output;
+  if (output.empty())
+    return std::nullopt;
+  Expected<Product> product = chooseProduct(request.emit, output);
+  if (product || !request.tune || !request.emit.empty())
+    return product;
+  consumeError(product.takeError());
+  return std::nullopt;
+}
+
+static Error addProduct(std::vector<OutputFile> &files, Graph graph,
+                        const Product &product, const Request &request) {
+  std::vector<Signature> kernels = graph.entries();
+  Expected<std::string> bytes = std::move(graph).emit(product.format);
+  if (bytes && product.name == "so")
     bytes = linkSharedLibrary(*bytes);
   if (!bytes)
     return bytes.takeError();
-
-  std::vector<OutputFile> files = {{output, std::move(*bytes)}};
-  if (product->hasHeader() && !isStream(output)) {
+  files.push_back({request.output, std::move(*bytes)});
+  if (product.hasHeader() && !isStream(request.output)) {
     warnOfRenamedKernels(kernels);
-    files.push_back(
-        {getHeaderPath(output), createHeader(kernels, options.target)});
+    files.push_back({beside(request.output, ".h"),
+                     createHeader(kernels, request.options.target)});
   }
+  return Error::success();
+}
+
+static Error compile(const Request &request) {
+  if (Error error = checkFlags(request))
+    return error;
+  Expected<std::optional<Product>> product = chooseProduct(request);
+  if (!product)
+    return product.takeError();
+  Expected<std::unique_ptr<MemoryBuffer>> source = readSource(request.input);
+  if (!source)
+    return source.takeError();
+
+  std::vector<OutputFile> files;
+  CompileOptions options = request.options;
+  if (request.tune) {
+    Expected<Tuned> tuned = tune(
+        **source, {options, request.question, request.tensors, request.threads},
+        errs());
+    if (!tuned)
+      return tuned.takeError();
+    options.schedule = tuned->schedule;
+    std::string text = formatSchedule(tuned->summary, tuned->schedule);
+    if (!*product)
+      files.push_back({request.output, text});
+    else if (!isStream(request.output))
+      files.push_back({beside(request.output, ".schedule"), text});
+  }
+
+  Expected<Graph> graph = Graph::parse(std::move(*source), options);
+  if (!graph)
+    return graph.takeError();
+  if (request.explain) {
+    Expected<std::string> text = graph->explain(request.question);
+    if (!text)
+      return text.takeError();
+    (request.output == "-" ? errs() : outs()) << *text;
+  }
+  if (*product)
+    if (Error error = addProduct(files, std::move(*graph), **product, request))
+      return error;
   for (const OutputFile &file : files)
-    if (sys::fs::equivalent(file.path, input))
+    if (sys::fs::equivalent(file.path, request.input))
       return createStringError(
           fmt::format("'{}' would overwrite the graph", file.path));
   return writeAllOrNone(files);
@@ -150,8 +203,15 @@ static Request parseFlags(int argc, char **argv) {
                cl::desc("x86_64-linux-gnu or aarch64-linux-gnu"));
   Text entry("entry", ours, cl::value_desc("name"),
              cl::desc("The function to compile (default: every public one)"));
-  Text schedule("schedule", ours, cl::value_desc("fields"),
+  Text schedule("schedule", ours, cl::value_desc("fields or file"),
                 cl::desc("Override the schedule of fused kernels"));
+  Switch tune("tune", ours,
+              cl::desc("Time schedules for one call, and save the fastest"));
+  cl::list<std::string> tensors(
+      "i", ours, cl::value_desc("name=file"),
+      cl::desc("For --tune: an input that is not to be made up; may repeat"));
+  cl::opt<int> threads("threads", ours,
+                       cl::desc("For --tune: CPU threads (default: all)"));
   Switch requireFusion(
       "require-fusion", ours,
       cl::desc("Fail rather than store a score matrix that the "
@@ -163,9 +223,10 @@ static Request parseFlags(int argc, char **argv) {
   Switch explain("explain", ours,
                  cl::desc("Say what fuses, and what one call costs"));
   Text lengths("lengths", ours, cl::value_desc("queries[,keys]"),
-               cl::desc("For --explain: the lengths to draw the tiles of"));
-  Text inputs("inputs", ours, cl::value_desc("name=2x8x512x64,name=128"),
-              cl::desc("For --explain: inputs' shapes and integer scalars"));
+               cl::desc("For --explain and --tune: the lengths"));
+  Text inputs(
+      "inputs", ours, cl::value_desc("name=2x8x512x64,name=128"),
+      cl::desc("For --explain and --tune: inputs' shapes and integer scalars"));
   cl::ParseCommandLineOptions(argc, argv, "Compiles an attention graph.\n");
 
   scope_exit forget(cl::ResetCommandLineParser);
@@ -181,7 +242,10 @@ static Request parseFlags(int argc, char **argv) {
                       .reference = reference,
                       .remarks = remarks},
           .explain = explain,
-          .question = {.lengths = lengths, .inputs = inputs}};
+          .tune = tune,
+          .question = {.lengths = lengths, .inputs = inputs},
+          .tensors = tensors,
+          .threads = threads};
 }
 
 int main(int argc, char **argv) {

@@ -30,7 +30,7 @@ int main(int argc, char **argv) {
       "target", cl::init("cpu"), cl::value_desc("name"), mine,
       cl::desc("cpu (default), or an NVIDIA chip such as sm_80"));
   cl::opt<std::string> schedule(
-      "schedule", cl::value_desc("field=value,..."), mine,
+      "schedule", cl::value_desc("fields or file"), mine,
       cl::desc("Override fields of the chosen schedule"));
   cl::opt<int> threads("threads", mine,
                        cl::desc("The most CPU threads to use (default: all)"));

@@ -1,5 +1,5 @@
 # attn_add_kernel(name source [STATIC | SHARED] [REQUIRE_FUSION]
-#                 [TARGET chip] [CPUS cpu...] [ENTRY function]
+#                 [TARGET chip] [CPUS cpu...] [ENTRY function] [SCHEDULE file]
 #                 [OPTIONS flag...] [DEPENDS file...])
 #
 # Makes the library `name` of a DSL program or a graph file, with the headers
@@ -9,7 +9,7 @@ cmake_policy(VERSION 3.20)
 
 function(attn_add_kernel name source)
   cmake_parse_arguments(PARSE_ARGV 2 ARG "STATIC;SHARED;REQUIRE_FUSION"
-                        "TARGET;ENTRY" "CPUS;OPTIONS;DEPENDS")
+                        "TARGET;ENTRY;SCHEDULE" "CPUS;OPTIONS;DEPENDS")
   if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "attn_add_kernel(${name}) does not understand: "
             ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES})
@@ -42,6 +42,11 @@ function(attn_add_kernel name source)
   endif()
   if(ARG_ENTRY)
     list(APPEND flags --entry=${ARG_ENTRY})
+  endif()
+  if(ARG_SCHEDULE)
+    cmake_path(ABSOLUTE_PATH ARG_SCHEDULE NORMALIZE)
+    list(APPEND flags --schedule=${ARG_SCHEDULE})
+    list(APPEND ARG_DEPENDS ${ARG_SCHEDULE})
   endif()
   if(ARG_REQUIRE_FUSION)
     list(APPEND flags --require-fusion)

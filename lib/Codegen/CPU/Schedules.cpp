@@ -58,3 +58,17 @@ Schedule attn::chooseCpuSchedule(const Problem &problem, const Target &target) {
   return problem.decode ? chooseDots(problem, simd)
                         : chooseLanes(problem, simd);
 }
+
+Choices attn::listCpuChoices(const Schedule &schedule, const Target &target) {
+  if (schedule.keyLoop == KeyLoop::Dots)
+    return {choiceOf("key_tile", schedule.keyTile, {16, 32, 64, 128, 256}),
+            choiceOf("register_rows", schedule.registerRows, {1, 2, 4, 8})};
+  // Whole panels of three groups, or of two and four.
+  using Sizes = std::vector<unsigned>;
+  Sizes queries = cpu::Simd::of(target).registers == 16
+                      ? Sizes{48, 96, 144, 192, 288, 384, 528, 768}
+                      : Sizes{64, 128, 192, 256, 384, 512, 768};
+  return {choiceOf("query_tile", schedule.queryTile, queries),
+          choiceOf("key_tile", schedule.keyTile, {32, 64, 96, 128, 192, 256}),
+          choiceOf("register_rows", schedule.registerRows, {4, 6, 8, 12})};
+}

@@ -67,3 +67,15 @@ llvm::Error Schedule::override(StringRef text) {
   }
   return llvm::Error::success();
 }
+
+std::vector<std::string> attn::choiceOf(StringRef field, unsigned present,
+                                        ArrayRef<unsigned> values) {
+  auto spell = [&](unsigned value) {
+    return (field + "=" + Twine(value)).str();
+  };
+  std::vector<std::string> choice = {spell(present)};
+  for (unsigned value : values)
+    if (value != present)
+      choice.push_back(spell(value));
+  return choice;
+}

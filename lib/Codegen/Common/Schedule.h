@@ -3,6 +3,7 @@
 #ifndef ATTN_CODEGEN_COMMON_SCHEDULE_H
 #define ATTN_CODEGEN_COMMON_SCHEDULE_H
 
+#include "lib/Codegen/Common/Choices.h"
 #include "lib/Codegen/Common/Target.h"
 
 namespace attn {
@@ -40,6 +41,14 @@ struct Schedule {
 /// The default schedules. Each back end checks those it is handed.
 Schedule chooseCpuSchedule(const Problem &problem, const Target &target);
 Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip);
+
+/// A schedule's rivals. A back end may still refuse some.
+Choices listCpuChoices(const Schedule &schedule, const Target &target);
+Choices listGpuChoices(const Schedule &schedule, bool decode);
+
+/// The choice of one field's value.
+std::vector<std::string> choiceOf(llvm::StringRef field, unsigned present,
+                                  llvm::ArrayRef<unsigned> values);
 
 } // namespace attn
 

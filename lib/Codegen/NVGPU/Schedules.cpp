@@ -3,6 +3,8 @@
 
 #include "lib/Codegen/NVGPU/Resources.h"
 
+#include <fmt/format.h>
+
 using namespace mlir;
 using namespace attn::nvgpu;
 
@@ -71,6 +73,28 @@ Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
       break;
   }
   return schedule;
+}
+
+Choices listGpuChoices(const Schedule &schedule, bool decode) {
+  Choices choices = {
+      choiceOf("key_tile", schedule.keyTile, {16, 32, 64, 80, 96, 128, 176}),
+      choiceOf("stages", schedule.stages, {1, 2, 3})};
+  if (decode)
+    return choices;
+  // A warp has a whole number of 16 rows, so these two go together.
+  std::vector<std::string> &rows = choices.emplace_back();
+  for (auto [queries, warps] : {std::pair(schedule.queryTile, schedule.warps),
+                                {64, 4},
+                                {128, 4},
+                                {128, 8},
+                                {192, 12}})
+    rows.push_back(fmt::format("query_tile={},warps={}", queries, warps));
+  if (schedule.keyLoop == KeyLoop::Wgmma)
+    for (auto [field, isOn] : {std::pair("ping_pong", schedule.pingPong),
+                               {"overlap", schedule.overlap},
+                               {"persistent", schedule.persistent}})
+      choices.push_back(choiceOf(field, isOn, {0, 1}));
+  return choices;
 }
 
 } // namespace attn

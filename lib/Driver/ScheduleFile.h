@@ -1,0 +1,17 @@
+// Schedules in files: a `field=value` to a line, and comments after `#`.
+#ifndef ATTN_DRIVER_SCHEDULEFILE_H
+#define ATTN_DRIVER_SCHEDULEFILE_H
+
+#include "llvm/Support/Error.h"
+
+namespace attn {
+
+/// The fields, between commas, of a schedule that is given as such or as a
+/// path.
+llvm::Expected<std::string> readSchedule(llvm::StringRef fieldsOrPath);
+
+std::string formatSchedule(llvm::StringRef comment, llvm::StringRef fields);
+
+} // namespace attn
+
+#endif // ATTN_DRIVER_SCHEDULEFILE_H

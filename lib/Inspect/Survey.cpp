@@ -1,0 +1,82 @@
+// What tuning has to know about a graph.
+
+#include "lib/Codegen/Common/Schedule.h"
+#include "lib/Inspect/Inspect.h"
+#include "lib/Inspect/Scenario.h"
+#include "lib/Inspect/Trace.h"
+#include "lib/Transforms/Tiling/ChooseSchedule.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static Survey::Input describe(BlockArgument input, const Evaluator &numbers) {
+  unsigned index = input.getArgNumber();
+  Survey::Input described = {.number = numbers.get({index, kScalar})};
+  if (auto tensor = dyn_cast<RankedTensorType>(input.getType()))
+    for (auto [axis, size] : llvm::enumerate(tensor.getShape()))
+      described.sizes.push_back(
+          ShapedType::isDynamic(size) ? *numbers.get({index, axis}) : size);
+  return described;
+}
+
+static std::string withPrefix(StringRef prefix, StringRef fields) {
+  return llvm::join(
+      llvm::map_range(llvm::split(fields, ','),
+                      [&](StringRef field) { return (prefix + field).str(); }),
+      ",");
+}
+
+/// The choices for the key loop that this call takes.
+static FailureOr<Choices> listChoices(AttentionOp op, const Target &target,
+                                      StringRef overrides, Evaluator &numbers) {
+  ScheduleAttr schedule = chooseSchedule(op, target, overrides, true);
+  if (!schedule)
+    return failure();
+  Builder b(op.getLoc(), op);
+  Evaluator::Number queries =
+      numbers.valueOf(AttentionSizes(b, op).queries.value());
+  bool decodes = queries && *queries <= schedule.getQueryTile();
+  if (!decodes && !(schedule = chooseSchedule(op, target, overrides, false)))
+    return failure();
+  Choices choices = target.gpu
+                        ? listGpuChoices(Schedule::from(schedule), decodes)
+                        : listCpuChoices(Schedule::from(schedule), target);
+  if (decodes)
+    for (std::vector<std::string> &choice : choices)
+      for (std::string &fields : choice)
+        fields = withPrefix("decode.", fields);
+  return choices;
+}
+
+FailureOr<Survey> surveyGraph(ModuleOp graph, const PipelineOptions &options,
+                              const Question &question) {
+  FailureOr<Trace> trace = Trace::run(graph, options, Stage::Fused);
+  if (failed(trace))
+    return failure();
+  func::FuncOp source = *graph.getOps<func::FuncOp>().begin();
+  func::FuncOp function = trace->at(Stage::Fused, source);
+  FailureOr<Evaluator> numbers = chooseSizes(function, question);
+  if (failed(numbers))
+    return failure();
+  Target target = *Target::of(function);
+
+  Survey survey = {.machine = target.gpu ? options.target : target.cpu};
+  for (BlockArgument input : function.getArguments())
+    survey.inputs.push_back(describe(input, *numbers));
+  for (auto op : llvm::to_vector(function.getOps<AttentionOp>())) {
+    FailureOr<Choices> choices =
+        listChoices(op, target, options.schedule, *numbers);
+    if (failed(choices))
+      return failure();
+    if (!llvm::is_contained(survey.attentions, *choices))
+      survey.attentions.push_back(*choices);
+  }
+  if (survey.attentions.empty())
+    return emitError(source.getLoc())
+           << "--tune: @" << source.getName()
+           << " has no fused attention, and nothing else has a schedule";
+  return survey;
+}
+
+} // namespace attn

@@ -1,0 +1,49 @@
+#include "lib/Runner/SampleInputs.h"
+
+#include "llvm/ADT/APFloat.h"
+
+#include <random>
+
+using namespace llvm;
+
+namespace attn {
+
+/// Draws from a short table, since converting every element would be slow.
+static void fillRandomly(HostTensor &tensor) {
+  std::mt19937 random(tensor.numElements());
+  std::normal_distribution<double> normal;
+  std::array<uint64_t, 1024> table{};
+  for (uint64_t &bits : table) {
+    APFloat number(normal(random));
+    bool isRounded = false;
+    number.convert(tensor.type().semantics(), APFloat::rmNearestTiesToEven,
+                   &isRounded);
+    bits = number.bitcastToAPInt().getZExtValue();
+  }
+  size_t bytes = tensor.type().bytes;
+  for (size_t at = 0; at < tensor.bytes().size(); at += bytes)
+    std::memcpy(&tensor.bytes()[at], &table[random() % table.size()], bytes);
+}
+
+Expected<HostTensor> makeSample(const TensorSpec &spec,
+                                const Survey::Input &input) {
+  const ElementType &type = ElementType::of(spec.dtype);
+  bool isInteger = type.epsilon == 0 && type.dtype != ATTN_BOOL;
+  if (isInteger && !input.number)
+    return runError("the time of a call may depend on the integer input '{0}'; "
+                    "give it with -i {0}={1}",
+                    spec.name, spec.shape.empty() ? "VALUE" : "FILE");
+  Expected<HostTensor> tensor = HostTensor::allocate(type, input.sizes);
+  if (!tensor)
+    return tensor;
+  MutableArrayRef<char> bytes = tensor->bytes();
+  if (input.number)
+    std::memcpy(bytes.data(), &*input.number, type.bytes);
+  else if (type.dtype == ATTN_BOOL)
+    llvm::fill(bytes, 1);
+  else
+    fillRandomly(*tensor);
+  return tensor;
+}
+
+} // namespace attn

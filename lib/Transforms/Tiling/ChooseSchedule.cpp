@@ -1,0 +1,47 @@
+#include "lib/Transforms/Tiling/ChooseSchedule.h"
+
+#include "lib/Codegen/Common/Schedule.h"
+#include "lib/Transforms/Sizes.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static Problem describe(AttentionOp op, bool decode) {
+  auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
+    return Extent(operand, layout ? layout->back() : -1).staticSize();
+  };
+  Problem problem;
+  problem.elementType = getElementTypeOrSelf(op.getQuery());
+  problem.keyWidth = widthOf(op.getKey(), op.getKeyLayout());
+  problem.valueWidth = widthOf(op.getValue(), op.getValueLayout());
+  problem.hasScore = !op.getScore().empty();
+  problem.hasMask = !op.getMask().empty();
+  problem.decode = decode;
+  problem.paged = op.getPageTable() != nullptr;
+  for (Type type : op->getOperands().take_front(3).getTypes())
+    problem.rank =
+        std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());
+  return problem;
+}
+
+ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
+                            StringRef overrides, bool decode) {
+  Problem problem = describe(op, decode);
+  Schedule schedule = target.gpu ? chooseGpuSchedule(problem, *target.gpu)
+                                 : chooseCpuSchedule(problem, target);
+  if (!decode && op.getSchedule())
+    schedule = Schedule::from(*op.getSchedule());
+  for (StringRef field : llvm::split(overrides, ',')) {
+    field = field.trim();
+    if (field.consume_front("decode.") != decode)
+      continue;
+    if (llvm::Error error = schedule.override(field)) {
+      emitError(op.getLoc(), llvm::toString(std::move(error)));
+      return {};
+    }
+  }
+  return schedule.toAttr(op.getLoc());
+}
+
+} // namespace attn

@@ -1,0 +1,16 @@
+#ifndef ATTN_TRANSFORMS_TILING_CHOOSESCHEDULE_H
+#define ATTN_TRANSFORMS_TILING_CHOOSESCHEDULE_H
+
+#include "lib/Codegen/Common/Target.h"
+
+namespace attn {
+
+/// The target's default with `overrides` applied, or null after an error.
+/// Fields such as `decode.key_tile=32` are for the decode schedule; the others,
+/// and a schedule that the op carries, are for prefill.
+ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
+                            llvm::StringRef overrides, bool decode);
+
+} // namespace attn
+
+#endif // ATTN_TRANSFORMS_TILING_CHOOSESCHEDULE_H
