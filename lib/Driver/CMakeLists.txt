@@ -25,4 +25,4 @@ set_source_files_properties(Embedded.cpp PROPERTIES
 
 # Apart from the rest, so that only the tools that link carry a linker.
 find_package(LLD REQUIRED CONFIG HINTS ${LLVM_CMAKE_DIR}/../lld)
-add_attn_library(AttnLinker Linker.cpp LINKS lldELF lldCommon)
+add_attn_library(AttnLinker Linker.cpp LINKS AttnDriver lldELF lldCommon)

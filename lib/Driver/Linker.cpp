@@ -1,5 +1,6 @@
 #include "lib/Driver/Linker.h"
 
+#include "lib/Driver/OutputFiles.h"
 #include "lld/Common/Driver.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/InterfaceStub/ELFObjHandler.h"
@@ -55,6 +56,7 @@ Expected<std::string> attn::linkSharedLibrary(StringRef bytes) {
   if (!object)
     return object.takeError();
 
+  SignalsHeld held;
   SmallString<128> temporary;
   if (std::error_code code = sys::fs::createUniqueDirectory("attn", temporary))
     return createStringError("cannot create a temporary folder: " +

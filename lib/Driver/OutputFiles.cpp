@@ -10,6 +10,16 @@
 using namespace llvm;
 using attn::OutputFile;
 
+attn::SignalsHeld::SignalsHeld() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+}
+
+attn::SignalsHeld::~SignalsHeld() {
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
 bool attn::isStream(StringRef path) {
   bool isOther = false;
   return path == "-" || (!sys::fs::is_other(path, isOther) && isOther);
@@ -34,28 +44,33 @@ static Error cannotWrite(const OutputFile &file, StringRef reason) {
 
 Error attn::writeAllOrNone(ArrayRef<OutputFile> files) {
   StringSet<> paths;
-  std::vector<std::pair<std::string, const OutputFile *>> staged;
-  scope_exit cleanUp([&] {
-    for (const auto &[temporary, file] : staged)
-      std::ignore = sys::fs::remove(temporary);
-  });
-
   for (const OutputFile &file : files) {
     if (!paths.insert(file.path).second)
       return cannotWrite(file, "two outputs have that name");
     if (sys::fs::is_directory(file.path))
       return cannotWrite(file, "it is a folder");
-    std::string path = file.path;
-    if (!isStream(path)) {
+  }
+  // Streams come first, because their readers may keep us waiting.
+  std::vector<std::pair<std::string, const OutputFile *>> staged;
+  for (const OutputFile &file : files) {
+    if (!isStream(file.path)) {
       SmallString<32> suffix;
       sys::fs::createUniquePath(".%%%%%%%%.tmp", suffix,
                                 /*MakeAbsolute=*/false);
-      path += suffix.str();
-      staged.emplace_back(path, &file);
-    }
-    if (std::error_code code = write(path, file.bytes))
+      staged.emplace_back(file.path + suffix.c_str(), &file);
+    } else if (std::error_code code = write(file.path, file.bytes)) {
       return cannotWrite(file, code.message());
+    }
   }
+
+  SignalsHeld held;
+  scope_exit cleanUp([&] {
+    for (const auto &[temporary, file] : staged)
+      std::ignore = sys::fs::remove(temporary);
+  });
+  for (const auto &[temporary, file] : staged)
+    if (std::error_code code = write(temporary, file->bytes))
+      return cannotWrite(*file, code.message());
   for (const auto &[temporary, file] : staged)
     if (std::error_code code = sys::fs::rename(temporary, file->path))
       return cannotWrite(*file, code.message());

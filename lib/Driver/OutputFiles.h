@@ -5,7 +5,22 @@
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/Support/Error.h"
 
+#include <csignal>
+
 namespace attn {
+
+/// While this lives, signals to its thread wait, so that an interrupt cannot
+/// strand temporary files. Nothing in its scope may wait for long.
+class SignalsHeld {
+public:
+  SignalsHeld();
+  ~SignalsHeld();
+  SignalsHeld(const SignalsHeld &) = delete;
+  SignalsHeld &operator=(const SignalsHeld &) = delete;
+
+private:
+  sigset_t before{};
+};
 
 struct OutputFile {
   std::string path;

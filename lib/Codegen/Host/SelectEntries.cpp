@@ -21,6 +21,10 @@ namespace attn {
 using namespace mlir;
 using namespace attn;
 
+/// In one function, and in what calls expand to: a call graph may double its
+/// size at each level.
+static constexpr unsigned kMaxOps = 100000;
+
 static bool isSupported(Operation *op) {
   if (isa<linalg::LinalgOp, linalg::IndexOp, linalg::YieldOp, linalg::SoftmaxOp,
           scf::IfOp, scf::ForOp, scf::YieldOp, affine::AffineApplyOp,
@@ -119,8 +123,18 @@ checkNamesDiffer(func::FuncOp function, StringRef kind, unsigned count,
   return success();
 }
 
+static LogicalResult checkSize(func::FuncOp function) {
+  unsigned ops = 0;
+  function.getBody().walk([&](Operation *) { ++ops; });
+  if (ops <= kMaxOps)
+    return success();
+  return emitError(function.getLoc())
+         << "@" << function.getName() << " has " << ops
+         << " ops, and the limit is " << kMaxOps;
+}
+
 static LogicalResult checkFunction(func::FuncOp function) {
-  if (failed(checkSignature(function)) ||
+  if (failed(checkSize(function)) || failed(checkSignature(function)) ||
       failed(checkNamesDiffer(function, "arguments", function.getNumArguments(),
                               getInputName)) ||
       failed(checkNamesDiffer(function, "results", function.getNumResults(),
@@ -184,9 +198,9 @@ private:
     IRMapping values;
     values.map(callee.getArguments(), call.getOperands());
     for (Operation &op : callee.front().without_terminator()) {
-      if (++inlinedOps > kMaxInlinedOps)
+      if (++inlinedOps > kMaxOps)
         return emitError(call.getLoc())
-               << "calls expand to more than " << kMaxInlinedOps << " ops";
+               << "calls expand to more than " << kMaxOps << " ops";
       b.clone(op, values);
     }
     for (auto [result, returned] : llvm::zip_equal(
@@ -195,9 +209,6 @@ private:
     call.erase();
     return success();
   }
-
-  /// Stops a call graph whose size doubles at each level.
-  static constexpr unsigned kMaxInlinedOps = 100000;
 
   SymbolTable symbols;
   DenseSet<Operation *> active;
