@@ -15,6 +15,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(ATTN_PYTHON "Build the Python package; Python_EXECUTABLE needs nanobind" OFF)
+option(ATTN_SANITIZE "Build with ASan and UBSan, and build the fuzzers; needs Clang" OFF)
 
 find_package(MLIR 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
 find_package(fmt REQUIRED)
@@ -33,6 +34,13 @@ add_subdirectory(lib)
 add_subdirectory(tools)
 if(ATTN_PYTHON)
   add_subdirectory(lib/Bindings)
+endif()
+if(ATTN_SANITIZE)
+  # The parsers tell the fuzzers which of their branches an input took.
+  foreach(parser AttnDialect AttnImport AttnRunner)
+    target_compile_options(${parser} PRIVATE
+      -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
+  endforeach()
 endif()
 if(NOT SKBUILD)
   add_subdirectory(test)

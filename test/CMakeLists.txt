@@ -2,6 +2,7 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 find_program(ATTN_LIT lit HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 llvm_canonicalize_cmake_booleans(ATTN_PYTHON)
 configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
+add_subdirectory(Fuzz)
 add_subdirectory(Simulator)
 add_executable(attn-layout-test Unit/LayoutTest.cpp)
 

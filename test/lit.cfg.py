@@ -25,6 +25,20 @@ config.environment.update(
     # Tests run side by side, so idle threads must not spin.
     OMP_WAIT_POLICY="passive",
 )
+# What a program that is not sanitised needs in order to load a library that is.
+config.preload = {}
+if config.sanitizer_runtime:
+    # A report aborts, so that it cannot pass for an expected error. MLIR's
+    # libraries are not sanitised, and would not undo our side's poisoning.
+    options = "abort_on_error=1:allow_user_poisoning=0:allocator_may_return_null=1"
+    config.environment.update(ASAN_OPTIONS=options, UBSAN_OPTIONS="abort_on_error=1")
+    config.preload.update(
+        LD_PRELOAD=f"{config.sanitizer_runtime}:libstdc++.so.6",
+        ASAN_OPTIONS=f"{options}:detect_leaks=0",
+    )
+    config.available_features.add("sanitizers")
+preload = " ".join(["env", *map("=".join, config.preload.items())])
+
 # These come before lit's own, so %simulate is not read as %s.
 config.substitutions += [
     ("%python", config.python),
@@ -35,7 +49,8 @@ config.substitutions += [
     ("%root", str(source)),
     ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
     ("%layers", f"{config.python} {source}/test/Integration/Inputs/layer_checks.py"),
-    ("%simulate", f"env LD_LIBRARY_PATH={build}/simulator"),
+    ("%preload", preload),
+    ("%simulate", f"{preload} LD_LIBRARY_PATH={build}/simulator"),
 ]
 
 config.available_features.add(platform.machine())

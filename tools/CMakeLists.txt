@@ -1,5 +1,5 @@
 add_attn_tool(attn-compile attn-compile/attn-compile.cpp
-              LINKS AttnDriver AttnLinker)
+              LINKS AttnRunner AttnLinker)
 add_attn_tool(attn-lsp-server attn-lsp-server/attn-lsp-server.cpp
               LINKS AttnDialect)
 add_attn_tool(attn-opt attn-opt/attn-opt.cpp LINKS AttnPipelines)

@@ -12,6 +12,17 @@ if(ATTN_LLD AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_link_options(-fuse-ld=lld)
 endif()
 
+if(ATTN_SANITIZE)
+  # The shared runtime also serves the libraries that Python and mlir-opt load.
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER}
+                          --print-file-name=libclang_rt.asan-${CMAKE_SYSTEM_PROCESSOR}.so
+                  OUTPUT_VARIABLE ATTN_SANITIZER_RUNTIME OUTPUT_STRIP_TRAILING_WHITESPACE)
+  cmake_path(GET ATTN_SANITIZER_RUNTIME PARENT_PATH runtimes)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                      -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined -shared-libsan LINKER:-rpath,${runtimes})
+endif()
+
 # MLIR's headers take longer to parse than any of our files takes to compile.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/Precompiled.cpp CONTENT "")
 add_library(AttnPrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)

@@ -1,0 +1,23 @@
+set(formats Npy Safetensors Syntax)
+if(ATTN_ENABLE_ONNX)
+  list(APPEND formats Onnx)
+endif()
+
+# Every build knows the sources, for the linter's sake.
+foreach(format ${formats})
+  add_library(AttnFuzz${format} OBJECT EXCLUDE_FROM_ALL ${format}.cpp)
+  target_precompile_headers(AttnFuzz${format} REUSE_FROM AttnPrecompiled)
+  target_link_libraries(AttnFuzz${format} PUBLIC AttnRunner)
+  if(ATTN_SANITIZE)
+    string(TOLOWER attn-fuzz-${format} fuzzer)
+    add_executable(${fuzzer})
+    target_link_libraries(${fuzzer} PRIVATE AttnFuzz${format})
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer -static-libsan)
+  endif()
+endforeach()
+
+if(ATTN_ENABLE_ONNX)
+  find_package(Protobuf REQUIRED)
+  find_package(ONNX REQUIRED CONFIG)
+  target_link_libraries(AttnFuzzOnnx PUBLIC onnx_proto protobuf::libprotobuf)
+endif()
