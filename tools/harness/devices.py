@@ -5,8 +5,8 @@ import mmap
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -24,11 +24,9 @@ class Device(ABC):
     def __init__(self) -> None:
         self._cleanup = ExitStack()
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> AbstractContextManager[object]:
         """Frees, at its end, all that was allocated."""
-        with self._cleanup:
-            yield
+        return self._cleanup
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
@@ -44,20 +42,29 @@ class Device(ABC):
 
 
 class Host(Device):
-    """Each block ends where an unreadable page begins, so that overruns crash."""
+    """Each block lies between unreadable pages, so that overruns crash.
+
+    A block can touch only one of them. Scopes take turns at which.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._libc = ctypes.CDLL(None)
+        self._scopes = 0
+
+    def scope(self) -> AbstractContextManager[object]:
+        self._scopes += 1
+        return super().scope()
 
     def allocate(self, size: int) -> int:
         usable = size + -size % mmap.PAGESIZE
-        pages = mmap.mmap(-1, usable + mmap.PAGESIZE, mmap.MAP_PRIVATE | MAP_NORESERVE)
+        pages = mmap.mmap(-1, usable + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE | MAP_NORESERVE)
         self._cleanup.callback(pages.close)
-        end = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + usable
-        if self._libc.mprotect(c_void_p(end), c_size_t(mmap.PAGESIZE), 0):
-            raise OSError("cannot protect a guard page")
-        return end - size
+        begin = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + mmap.PAGESIZE
+        for guard in (begin - mmap.PAGESIZE, begin + usable):
+            if self._libc.mprotect(c_void_p(guard), c_size_t(mmap.PAGESIZE), 0):
+                raise OSError("cannot protect a guard page")
+        return begin if self._scopes % 3 == 0 else begin + usable - size
 
 
 class Emulated(Device):

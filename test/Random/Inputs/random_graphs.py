@@ -1,6 +1,6 @@
 """Compiles random graphs for one target, and compares them with NumPy on random sizes and strides.
 
-Inputs end at guard pages, and outputs are poisoned. A failure prints the seed; `--show` prints
+Buffers lie between guard pages, and outputs are poisoned. A failure prints the seed; `--show` prints
 that seed's graph.
 """
 
@@ -17,7 +17,9 @@ from recipes import Recipe
 from harness.abi import KernelError
 from harness.arrays import EPSILON, load
 from harness.calls import Call
+from harness.devices import Host
 from harness.graphs import CompileError
+from harness.scratch import refuse_each_allocation
 
 
 def restride(rng, array):
@@ -55,6 +57,8 @@ def solve(recipe, device, library, rng, threads):
         with device.scope():
             call = Call(device, library, "f", inputs, len(recipe.results), rng.random() < 0.2)
             first, *others = map(call.run, threads)
+            if isinstance(device, Host) and rng.random() < 0.2:
+                refuse_each_allocation(lambda c: device.call(library, "f", [c, *call.tensors]), 2)
         for case in zip(first, *expected, strict=True):
             compare(recipe, *case)
         for other in others:
