@@ -12,7 +12,7 @@ from harness.graphs import Graph
 from harness.sampling import Shape
 from harness.variants import Inputs, Variant
 
-CPU_PEERS = ["sdpa", "ort", "flex"]
+CPU_PEERS = ["sdpa", "ort", "ggml", "iree", "flex"]
 GPU_PEERS = ["cudnn", "flash", "flex"]
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
 from bench.workload import TYPES, Contender, describe, from_numpy, to_numpy
@@ -84,7 +85,7 @@ class LayerWorkload:
         """With the weights as constants of the graph, or as arguments."""
         library = self._folder / f"{self.case.name}-{self.case.dtype}-{constant}.so"
         if not library.exists():
-            self._graph(constant).compile(library, [])
+            self._graph(constant).compile(library, [f"--mcpu={MCPU}"])
         tensors = [*([self._tensors["x"]] if constant else self._tensors.values()), self._output]
         arguments = [byref(abi.Context(threads)), *(byref(describe(x)) for x in tensors)]
         entry = abi.function(str(library), "multi_head")

@@ -15,6 +15,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 from bench.cpu import counts
+from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
 from harness import abi
@@ -100,7 +101,8 @@ def main() -> None:
     options, model = parser.parse_args(), download()
     with tempfile.TemporaryDirectory() as folder:
         library, begin = Path(folder) / "model.so", time.perf_counter()
-        subprocess.run(["attn-compile", model, "--require-fusion", "-o", library], check=True)
+        flags = ["--require-fusion", f"--mcpu={MCPU}"]
+        subprocess.run(["attn-compile", model, *flags, "-o", library], check=True)
         seconds = time.perf_counter() - begin
         rows = [
             _measure(model, library, batch, threads, max(options.rounds, 1))

@@ -147,8 +147,10 @@ def _contender(spelling: Spelling, work: Workload, threads: int) -> Contender:
 
 
 def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:
-    """Every spelling that can express the case."""
+    """Every spelling that can express the case. On the CPU it has no attention in 16 bits."""
     case = work.case
+    if case.dtype != "f32":
+        return
     spellings = {"MatMul": _primitives, "Attention": _attention}
     if case.variant.visible:
         spellings["GroupQueryAttention"] = _group_query

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
 from bench.workload import Contender, describe, from_numpy, to_numpy
@@ -62,7 +63,7 @@ class RetentionWorkload:
         self._output = torch.empty_like(self._inputs[2])
         self._library = folder / f"{case.form.graph.name}.so"
         if not self._library.exists():
-            case.form.graph.compile(self._library, [])
+            case.form.graph.compile(self._library, [f"--mcpu={MCPU}"])
 
     def verify_ours(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))

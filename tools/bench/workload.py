@@ -18,7 +18,8 @@ from harness.sampling import Effort, Sampler
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 VERIFIED_ROWS = 48
 
-#: Makes one whole call, and returns the output as [batch, heads, queries, width].
+#: Makes one whole call, and returns the output as [batch, heads, queries, width], or a function
+#: that fetches it, where that would cost time which is not the contender's.
 Contender = Callable[[], Any]
 
 
@@ -74,6 +75,7 @@ class Workload:
     def verify(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))
         output = contender()
+        output = (output() if callable(output) else output).to(self.q.dtype)
         for index, exact, unfused in self._samples:
             require_accurate(to_numpy(output[index]), exact, unfused)
         if not bool(output.isfinite().all()):
