@@ -32,9 +32,9 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     no value from above but constants.
 
     The op writes the normalised result, zeros for a row with no visible key,
-    and optionally the row's highest score (−inf for such a row) and the sum of
-    exp(score − highest). The two statistics are indexed like `output` without
-    its last dimension.
+    and optionally a shift within 45 of the row's highest score (−inf for such a
+    row) and the sum of exp(score − shift). The two statistics are indexed like
+    `output` without its last dimension.
 
     `unnormalized` and `epilogue` are those of `attn.attention`.
   }];

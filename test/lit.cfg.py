@@ -54,8 +54,9 @@ config.substitutions += [
 ]
 
 config.available_features.add(platform.machine())
+config.available_features.update({"avx2"} & set(Path("/proc/cpuinfo").read_text().split()))
 tools = ["ptxas", "cuobjdump", "nvdisasm", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]
-tools += ["dpkg-shlibdeps"]
+tools += ["dpkg-shlibdeps", "clang-22"]
 config.available_features.update(filter(shutil.which, tools))
 find_torch = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
 if subprocess.run([config.python, "-c", find_torch]).returncode == 0:

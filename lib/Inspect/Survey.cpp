@@ -41,7 +41,7 @@ static FailureOr<Choices> listChoices(AttentionOp op, const Target &target,
     return failure();
   Choices choices = target.gpu
                         ? listGpuChoices(Schedule::from(schedule), decodes)
-                        : listCpuChoices(Schedule::from(schedule), target);
+                        : listCpuChoices(Schedule::from(schedule));
   if (decodes)
     for (std::vector<std::string> &choice : choices)
       for (std::string &fields : choice)

@@ -1,9 +1,11 @@
 add_attn_library(AttnCodegenCPU
+  Blocking.cpp
   Chunks.cpp
   Dots.cpp
   Epilogue.cpp
   Functions.cpp
   Lanes.cpp
+  Lookahead.cpp
   LowerCpu.cpp
   Matrices.cpp
   Packing.cpp
@@ -14,6 +16,7 @@ add_attn_library(AttnCodegenCPU
   Product/Product.cpp
   RegisterTile.cpp
   Schedules.cpp
+  Shifts.cpp
   Tables.cpp
   Task.cpp
   VectorBody.cpp

@@ -64,20 +64,42 @@ bool needsExpansion(Operation *op, const Simd &simd) {
          isa<VectorType>(op->getResult(0).getType());
 }
 
-} // namespace
+struct Power {
+  Expr flushed() const { return select(isTiny, 0, value); }
 
-Expr exp2OfNegative(Expr x, Type roundedTo) {
+  Expr value, isTiny;
+};
+
+Power powerOfTwo(Expr x, Expr shift, double unit, ArrayRef<double> fit) {
   Builder &b = x.builder();
   // Adding this leaves round(x), as a biased exponent, in the lowest bits.
   constexpr double rounder = 0x1.8p23 + 127;
-  Expr rounded = x + rounder;
-  Expr fraction = x - (rounded - rounder);
+  Expr offset = rounder / unit - shift, rounded = x + offset;
+  Expr fraction = x - (rounded - offset);
   Expr power = bitcast(bitcast(rounded, b.getI32Type()) << 23, b.getF32Type());
 
+  SmallVector<double> polynomial(fit);
+  polynomial.push_back(1);
+  for (auto [degree, coefficient] : llvm::enumerate(llvm::reverse(polynomial)))
+    coefficient *= std::pow(unit, degree);
+  return {evaluate(polynomial, fraction) * power,
+          rounded < (rounder + leastExponent) / unit};
+}
+
+} // namespace
+
+Expr exp2OfNegative(Expr x, Type roundedTo) {
   ArrayRef<double> fit = roundedTo.isBF16() ? ArrayRef<double>(coarseFit)
                                             : ArrayRef<double>(fineFit);
-  Expr result = fma(evaluate(fit, fraction), fraction, 1) * power;
-  return select(x < leastExponent, 0, result);
+  return powerOfTwo(x, x.like(0), 1, fit).flushed();
+}
+
+Expr exp2Shifted(Expr x, Expr shift, double unit) {
+  return powerOfTwo(x, shift, unit, fineFit).flushed();
+}
+
+Expr exp2InRange(Expr x, double unit) {
+  return powerOfTwo(x, x.like(0), unit, fineFit).value;
 }
 
 LogicalResult expandFunctions(const Scope &scope, const Simd &simd) {

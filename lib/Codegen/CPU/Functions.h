@@ -15,6 +15,14 @@ namespace attn::cpu {
 /// the type that the result is going to be used in.
 Expr exp2OfNegative(Expr x, mlir::Type roundedTo);
 
+/// 2^(unit · (x − shift)), likewise 0 where it is very small. `unit` is a power
+/// of two, and `unit · shift` a whole number less than 2^22 from 0. Even ones
+/// change only the result's exponent.
+Expr exp2Shifted(Expr x, Expr shift, double unit);
+
+/// The same without a shift, where the result is known to be a normal number.
+Expr exp2InRange(Expr x, double unit);
+
 /// Expands the ops in `scope` that the CPU has no vector instruction for.
 mlir::LogicalResult expandFunctions(const Scope &scope, const Simd &simd);
 

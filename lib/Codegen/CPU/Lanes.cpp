@@ -5,7 +5,9 @@
 // A *group* is one vector of queries, and a *panel* is as many groups as a
 // register tile is wide. The panels of a task take turns at each key tile.
 
+#include "lib/Codegen/CPU/Lookahead.h"
 #include "lib/Codegen/CPU/Packing.h"
+#include "lib/Codegen/CPU/Shifts.h"
 #include "lib/Codegen/CPU/Tables.h"
 #include "lib/Codegen/CPU/Visibility.h"
 
@@ -14,41 +16,15 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// Fewer sums than this would wait for one another in the FMA pipelines.
-constexpr int64_t leastSums = 8;
-constexpr int64_t mostPanelGroups = 4;
-
-/// The shape of a register tile: keys or columns of V, by groups.
-struct Blocking {
-  int64_t rows, groups;
-};
-
-/// The widest panel that fits the registers and divides a whole query tile.
-Blocking wideBlocking(const Task &task) {
-  int64_t rows = task.schedule.registerRows;
-  int64_t groups = std::clamp<int64_t>((task.simd.registers - 1) / (rows + 1),
-                                       1, mostPanelGroups);
-  while (llvm::divideCeil(task.schedule.queryTile, task.simd.lanes) % groups)
-    --groups;
-  return {rows, groups};
-}
-
-/// For the groups left over in a ragged query tile. Its rows are a multiple of
-/// the wide panel's, and even.
-Blocking narrowBlocking(const Task &task) {
-  int64_t rows = std::lcm<int64_t>(task.schedule.registerRows, 2);
-  return {static_cast<int64_t>(llvm::alignTo(leastSums, rows)), 1};
-}
-
 /// What the panels of a task share.
 struct Workspace {
   explicit Workspace(const Task &task)
-      : task(task), wide(wideBlocking(task)), narrow(narrowBlocking(task)),
-        packed(task, narrow.rows), visibility(task),
+      : task(task), wide(Blocking::wide(task)), narrow(Blocking::narrow(task)),
+        packed(task, wide, narrow), visibility(task),
         groups(ceilDiv(task.rows, task.simd.lanes)) {
     int64_t lanes = task.simd.lanes;
     int64_t mostGroups = llvm::divideCeil(task.schedule.queryTile, lanes);
-    int64_t slots = llvm::alignTo(task.schedule.keyTile, narrow.rows);
+    int64_t slots = std::max<int64_t>(task.schedule.keyTile, narrow.rows);
     Type f32 = task.b.getF32Type();
     scores = Buffer::scratch(task.b, f32, {slots + 1, wide.groups, lanes});
     highest = Buffer::scratch(task.b, f32, {mostGroups, lanes});
@@ -94,7 +70,8 @@ public:
         step(step), keys(step.keys),
         range(space.visibility.rangeOf(keys, firstGroup, blocking.groups)),
         seesKeys(range.begin < range.end) {
-    range.begin = range.begin / space.narrow.rows * space.narrow.rows;
+    int64_t perWord = packed.format.elements();
+    range.begin = range.begin / perWord * perWord;
   }
 
   Expr seesAnyKey() const { return seesKeys; }
@@ -102,8 +79,15 @@ public:
   /// scores = Q Kᵀ
   void multiplyKeys() {
     resetTop();
-    forLoop(b, range.begin, range.end, blocking.rows, {top}, [&](Expr slot) {
-      prefetch(slot);
+    scoreBits = bitcast(floatVector(b, lanes, 0), b.getI32Type());
+    Expr blocks = ceilDiv(range.end - range.begin, blocking.rows);
+    Lookahead lookahead(task, step, firstGroup * lanes, blocking.groups * lanes,
+                        blocks);
+    forLoop(b, 0, blocks, 1, {top, scoreBits}, [&](Expr block) {
+      lookahead.prefetch(block);
+      // The last block overlaps the one before, and so stays within the keys.
+      Expr slot = min(range.begin + block * blocking.rows,
+                      max(range.end - blocking.rows, 0));
       RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
       tile.accumulate(
           0, packed.depth, 1,
@@ -118,6 +102,7 @@ public:
           });
       tile.forEach([&](int64_t i, int64_t group, Expr sum) {
         putScore(sum * packed.remainingScale, slot + i, group);
+        scoreBits = scoreBits | bitcast(sum, b.getI32Type());
       });
     });
   }
@@ -137,69 +122,66 @@ public:
     });
   }
 
-  void applyMask() {
-    ifThen(range.hidesKeys, {top}, [&] {
-      rewriteScores([&](Expr score, Expr slot, int64_t group) {
-        return select(space.visibility.isVisible(firstGroup + group, slot),
-                      score, task.hidden);
-      });
-    });
+  /// Turns the scores into weights. Returns the factors for earlier outputs.
+  Rows normalize(Expr hasModerateValues) {
+    SoftmaxState state = space.loadState(firstGroup, blocking.groups);
+    Rows rescale(blocking.groups, floatVector(b, lanes, 1));
+    auto shifted = [&] {
+      applyMask();
+      Normalizer normalizer = task.normalizer(packed.format.elementType(b));
+      llvm::copy(normalizer.step(*this, state), rescale.begin());
+    };
+    if (task.hasWholeShifts)
+      ifThen(
+          hasModerateValues & needsNoShift(state, scoreBits), {state, rescale},
+          [&] { setUnshiftedSums(state, weighUnshifted(state.sum)); }, shifted);
+    else
+      shifted();
+    space.storeState(state, firstGroup);
+    return rescale;
   }
 
   Rows maxOfRows(const Rows &floor) override {
     Rows result;
     for (auto [before, now] : llvm::zip_equal(floor, top))
-      result.push_back(higher(before, now));
+      result.push_back(
+          higher(before, task.hasWholeShifts ? shiftAbove(now) : now));
     return result;
   }
 
   Rows weighAndSum(const Rows &sums,
                    function_ref<Expr(Expr, size_t)> weigh) override {
-    int64_t perWord = packed.format.elements();
-    if (perWord > 1) // The last word may be half empty.
-      for (int64_t group = 0; group < blocking.groups; ++group)
-        space.scores.store(floatVector(b, lanes, task.hidden),
-                           {range.end, group, 0});
-    // Summing each tile from zero keeps the error of long rows small.
-    Rows added(sums.size(), floatVector(b, lanes, 0));
-    forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
-      for (int64_t group = 0; group < blocking.groups; ++group) {
-        Exprs weights;
-        for (int64_t i = 0; i < perWord; ++i) {
-          weights.push_back(weigh(loadScore(slot + i, group), group));
-          added[group] = added[group] + weights.back();
-        }
-        space.scores.store(packed.format.pack(weights),
-                           {slot / perWord, group, 0});
-      }
+    return weighScores(sums, [&](Expr score, Expr, int64_t group) {
+      return weigh(score, group);
     });
-    for (auto [total, before] : llvm::zip_equal(added, sums))
-      total = total + before;
-    return added;
   }
 
   /// outputs = outputs · rescale + weights V. Unless `finite`, V may hold a NaN
   /// or an infinity, which must not reach the rows that cannot see it.
   void multiplyValues(const Rows &rescale, Expr finite) const {
     const WordFormat &format = packed.format;
+    Expr width = task.value.width;
     Expr careful = !finite & (task.hasScore ? finite.like(1) : range.hidesKeys);
     ifThen(
         careful, {},
         [&] {
-          addValues(1, rescale, [&](Expr value, Expr weight, Expr sum) {
-            return format.multiplyAdd(format.dropUnweighted(value, weight),
-                                      weight, sum);
-          });
+          addValues({width.like(0), width, 1}, rescale,
+                    [&](Expr value, Expr weight, Expr sum) {
+                      return format.multiplyAdd(
+                          format.dropUnweighted(value, weight), weight, sum);
+                    });
         },
         [&] {
-          addValues(blocking.rows, rescale,
-                    [&](Expr value, Expr weight, Expr sum) {
-                      return format.multiplyAdd(value, weight, sum);
-                    });
+          for (const ColumnRun &run : blocking.cover(width))
+            addValues(run, rescale, [&](Expr value, Expr weight, Expr sum) {
+              return format.multiplyAdd(value, weight, sum);
+            });
         });
   }
 
 private:
+  using Rewrite = function_ref<Expr(Expr score, Expr slot, int64_t group)>;
+
   Expr loadScore(Expr slot, int64_t group) const {
     return space.scores.load({slot, group, 0}, lanes);
   }
@@ -213,7 +195,7 @@ private:
     top[group] = higher(top[group], score);
   }
 
-  void rewriteScores(function_ref<Expr(Expr, Expr, int64_t)> rewrite) {
+  void rewriteScores(Rewrite rewrite) {
     resetTop();
     forLoop(b, range.begin, range.end, 1, {top}, [&](Expr slot) {
       for (int64_t group = 0; group < blocking.groups; ++group)
@@ -221,12 +203,72 @@ private:
     });
   }
 
-  void addValues(int64_t columns, const Rows &rescale,
+  Expr isVisible(Expr slot, int64_t group) const {
+    return space.visibility.isVisible(firstGroup + group, slot);
+  }
+
+  void applyMask() {
+    ifThen(
+        range.hidesKeys, {top},
+        [&] {
+          rewriteScores([&](Expr score, Expr slot, int64_t group) {
+            return select(isVisible(slot, group), score, task.hidden);
+          });
+        },
+        [&] {
+          // Most such tiles need no maximum, so the products do not take it.
+          if (task.hasWholeShifts)
+            rewriteScores([](Expr score, Expr, int64_t) { return score; });
+        });
+  }
+
+  Rows weighUnshifted(Rows sums) {
+    auto add = [&](Rewrite weigh) {
+      llvm::copy(weighScores(sums, weigh), sums.begin());
+    };
+    ifThen(
+        range.hidesKeys, {sums},
+        [&] {
+          add([&](Expr score, Expr slot, int64_t group) {
+            return select(isVisible(slot, group), unshiftedWeight(score), 0);
+          });
+        },
+        [&] {
+          add([](Expr score, Expr, int64_t) { return unshiftedWeight(score); });
+        });
+    return sums;
+  }
+
+  Rows weighScores(const Rows &sums, Rewrite weigh) {
+    int64_t perWord = packed.format.elements();
+    if (perWord > 1) // The last word may be half empty.
+      for (int64_t group = 0; group < blocking.groups; ++group)
+        space.scores.store(floatVector(b, lanes, task.hidden),
+                           {range.end, group, 0});
+    // Summing each tile from zero keeps the error of long rows small.
+    Rows added(sums.size(), floatVector(b, lanes, 0));
+    forLoop(b, range.begin, range.end, perWord, {added}, [&](Expr slot) {
+      for (int64_t group = 0; group < blocking.groups; ++group) {
+        Exprs weights;
+        for (int64_t i = 0; i < perWord; ++i) {
+          weights.push_back(weigh(loadScore(slot + i, group), slot + i, group));
+          added[group] = added[group] + weights.back();
+        }
+        space.scores.store(packed.format.pack(weights),
+                           {slot / perWord, group, 0});
+      }
+    });
+    for (auto [total, before] : llvm::zip_equal(added, sums))
+      total = total + before;
+    return added;
+  }
+
+  void addValues(const ColumnRun &run, const Rows &rescale,
                  RegisterTile::MultiplyAdd multiplyAdd) const {
     int64_t perWord = packed.format.elements();
     Expr begin = range.begin / perWord, end = ceilDiv(range.end, perWord);
-    forLoop(b, 0, task.value.width, columns, {}, [&](Expr column) {
-      RegisterTile tile(b, columns, blocking.groups, lanes);
+    forLoop(b, run.begin, run.end, run.columns, {}, [&](Expr column) {
+      RegisterTile tile(b, run.columns, blocking.groups, lanes);
       tile.accumulate(
           begin, end, 1,
           [&](int64_t i, Expr word) {
@@ -242,48 +284,6 @@ private:
     });
   }
 
-  /// Spreads the requests for what is needed next evenly over the products.
-  void prefetch(Expr slot) const {
-    Expr firstRow = firstGroup * lanes;
-    ifThen(step.isFirst, {}, [&] {
-      forShareOfRows(firstRow + blocking.groups * lanes, slot, [&](Expr row) {
-        task.query.prefetch(task.queryRow(row));
-      });
-    });
-    ifThen(
-        step.isLast, {},
-        [&] {
-          forShareOfRows(firstRow, slot, [&](Expr row) {
-            task.output.prefetch(task.outputRow(row));
-          });
-        },
-        [&] {
-          forShareOfNextKeys(slot, [&](Expr key) {
-            task.key.prefetch(task.operands.keyOffset(key));
-            task.value.prefetch(task.operands.valueOffset(key));
-          });
-        });
-  }
-
-  /// The blocks of slots divide a panel's rows among them.
-  void forShareOfRows(Expr first, Expr slot,
-                      function_ref<void(Expr)> visit) const {
-    int64_t height = blocking.groups * lanes;
-    auto rowAt = [&](Expr at) {
-      return min(first + min(at * height / range.end, height), task.rows);
-    };
-    forLoop(b, rowAt(slot), rowAt(slot + blocking.rows), 1, {}, visit);
-  }
-
-  /// The panels divide each block of slots among them.
-  void forShareOfNextKeys(Expr slot, function_ref<void(Expr)> visit) const {
-    auto slotAt = [&](Expr group) {
-      return min(slot + group * blocking.rows / space.groups, step.next.count);
-    };
-    forLoop(b, slotAt(firstGroup), slotAt(firstGroup + blocking.groups), 1, {},
-            [&](Expr next) { visit(step.next.begin + next.toI32()); });
-  }
-
   const Workspace &space;
   const Task &task;
   const PackedOperands &packed;
@@ -297,6 +297,8 @@ private:
   Expr seesKeys;
   /// Each row's highest score, kept up while scores are in registers.
   Rows top;
+  /// The OR of all products' bits.
+  Expr scoreBits;
 };
 
 /// Covers the groups with wide panels, and those left over with narrow ones.
@@ -337,7 +339,6 @@ void finishGroup(const Workspace &space, Expr group) {
 void emitLanesLoop(const Task &task) {
   Builder &b = task.b;
   Workspace space(task);
-  Normalizer normalizer = task.normalizer(space.packed.format.elementType(b));
 
   forLoop(b, 0, space.groups, 1, {}, [&](Expr group) {
     space.packed.clearOutputs(group);
@@ -347,7 +348,7 @@ void emitLanesLoop(const Task &task) {
 
   task.forEachStep([&](const Step &step) {
     space.packed.packKeys(step.keys);
-    Expr finite = space.packed.packValues(step.keys);
+    ValueBounds values = space.packed.packValues(step.keys);
     space.visibility.evaluate(step.keys);
 
     // Q is packed late, so that fetching it overlaps the earlier panels.
@@ -359,11 +360,8 @@ void emitLanesLoop(const Task &task) {
       ifThen(panel.seesAnyKey(), {}, [&] {
         panel.multiplyKeys();
         panel.applyScore();
-        panel.applyMask();
-        SoftmaxState state = space.loadState(firstGroup, blocking.groups);
-        Rows rescale = normalizer.step(panel, state);
-        space.storeState(state, firstGroup);
-        panel.multiplyValues(rescale, finite);
+        Rows rescale = panel.normalize(values.isModerate);
+        panel.multiplyValues(rescale, values.isFinite);
       });
     });
   });

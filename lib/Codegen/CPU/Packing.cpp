@@ -1,16 +1,12 @@
 #include "lib/Codegen/CPU/Packing.h"
 
 #include "lib/Codegen/CPU/Epilogue.h"
+#include "lib/Codegen/CPU/Shifts.h"
 
 using namespace mlir;
 
 namespace attn::cpu {
 namespace {
-
-bool usesPairs(const Task &task) {
-  return task.simd.hasBf16Dot && task.query.elementType.isBF16() &&
-         task.key.elementType.isBF16() && task.value.elementType.isBF16();
-}
 
 /// An odd number of cache lines, so that a walk down a column uses every set.
 Expr pitchFor(Expr words) {
@@ -20,19 +16,21 @@ Expr pitchFor(Expr words) {
 
 } // namespace
 
-PackedOperands::PackedOperands(const Task &task, int64_t block)
-    : format(usesPairs(task)), remainingScale(usesPairs(task) ? task.scale : 1),
+PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
+    : format(task.usesPairs), remainingScale(task.usesPairs ? task.scale : 1),
       depth(ceilDiv(task.key.width, format.elements())), task(task), b(task.b),
-      lanes(task.simd.lanes), block(block),
-      columns(roundUp(roundUp(task.value.width, block), lanes)) {
+      lanes(task.simd.lanes), leastSlots(narrow.rows),
+      columns(roundUp(max(wide.cover(task.value.width).back().end,
+                          narrow.cover(task.value.width).back().end),
+                      lanes)) {
   Type word = b.getF32Type();
   int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
-  int64_t slots = llvm::alignTo(task.schedule.keyTile, block);
+  int64_t slots = std::max<int64_t>(task.schedule.keyTile, leastSlots);
   Expr paddedDepth = roundUp(depth, lanes);
   queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
   keys = Buffer::scratch(b, word, {slots, paddedDepth});
-  values =
-      Buffer::scratch(b, word, {slots / format.elements(), pitchFor(columns)});
+  values = Buffer::scratch(
+      b, word, {llvm::divideCeil(slots, format.elements()), pitchFor(columns)});
   outputs = Buffer::scratch(b, word, {groups, columns, lanes});
   staging = Buffer::scratch(b, word, {lanes, max(paddedDepth, columns)});
 }
@@ -72,8 +70,8 @@ void PackedOperands::packQueries(Expr group) const {
 void PackedOperands::packKeys(const Keys &tile) const {
   int64_t perWord = format.elements();
   task.key.branchOnStride({}, [&](const Matrix &key) {
-    // Copies of the last key fill the last block; they change no maximum.
-    forLoop(b, 0, roundUp(tile.count, block), 1, {}, [&](Expr slot) {
+    // Copies of the last key fill a register tile; they change no maximum.
+    forLoop(b, 0, max(tile.count, leastSlots), 1, {}, [&](Expr slot) {
       Expr row = task.operands.keyOffset(tile.at(slot));
       key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
         keys.store(loadWords(key, row, column), {slot, column / perWord});
@@ -95,11 +93,11 @@ Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,
   return bitcast(low | (high & kept), b.getF32Type());
 }
 
-Expr PackedOperands::packValues(const Keys &tile) const {
+ValueBounds PackedOperands::packValues(const Keys &tile) const {
   // The greatest magnitude, as an integer so that NaN counts.
   int64_t bits = 32 / format.elements();
   Type integer = b.getIntegerType(bits);
-  int64_t magnitude = llvm::maxIntN(bits), infinity = 0x7f800000 >> (32 - bits);
+  int64_t magnitude = llvm::maxIntN(bits);
   Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
 
   auto packWord = [&](const Matrix &value, Expr slot) {
@@ -121,7 +119,11 @@ Expr PackedOperands::packValues(const Keys &tile) const {
     forLoop(b, 0, tile.count, format.elements(), {greatest},
             [&](Expr slot) { packWord(value, slot); });
   });
-  return allOf(greatest < infinity);
+  auto isBelow = [&](int64_t exponent) {
+    return allOf(greatest < ((127 + exponent) << (bits - 9)));
+  };
+  return {isBelow(128),
+          isBelow(moderateExponent) & !isBelow(-moderateExponent)};
 }
 
 void PackedOperands::unpackOutputs(Expr group, Expr factors) const {

@@ -6,24 +6,29 @@
 #ifndef ATTN_CODEGEN_CPU_PACKING_H
 #define ATTN_CODEGEN_CPU_PACKING_H
 
+#include "lib/Codegen/CPU/Blocking.h"
 #include "lib/Codegen/CPU/RegisterTile.h"
-#include "lib/Codegen/CPU/Task.h"
 
 namespace attn::cpu {
+
+/// What holds for a tile of V; each is an i1.
+struct ValueBounds {
+  Expr isFinite;
+  /// The greatest magnitude is within 2^±moderateExponent.
+  Expr isModerate;
+};
 
 /// A `group` is as many consecutive rows as a vector has lanes.
 class PackedOperands {
 public:
-  /// Slots of K, and columns of V and the output, are padded to a multiple of
-  /// `block`.
-  PackedOperands(const Task &task, int64_t block);
+  /// The copies have room for register tiles of both shapes.
+  PackedOperands(const Task &task, Blocking wide, Blocking narrow);
 
   void clearOutputs(Expr group) const;
   /// Transposes a group of Q.
   void packQueries(Expr group) const;
   void packKeys(const Keys &tile) const;
-  /// Returns whether every value is finite.
-  Expr packValues(const Keys &tile) const;
+  ValueBounds packValues(const Keys &tile) const;
   /// Transposes a group's outputs back, each row times its lane of `factors`.
   void unpackOutputs(Expr group, Expr factors) const;
 
@@ -47,8 +52,8 @@ private:
 
   const Task &task;
   Builder &b;
-  int64_t lanes, block;
-  /// V's width, with room for whole blocks and whole vectors.
+  int64_t lanes, leastSlots;
+  /// V's width, with room for whole register tiles and whole vectors.
   Expr columns;
   /// One group's rows on their way to or from a transposition.
   Buffer staging;

@@ -40,11 +40,9 @@ static Schedule chooseDots(const Problem &problem, const cpu::Simd &simd) {
 }
 
 static Schedule chooseLanes(const Problem &problem, const cpu::Simd &simd) {
-  // Sixteen registers are best used by panels of three groups.
+  // Sixteen registers hold 6 × 2 sums, their two factors and one to spare.
   if (simd.registers == 16)
-    return {.queryTile = greatestWidth(problem) > 64 ? 144U : 240U,
-            .keyTile = 64,
-            .registerRows = 4};
+    return {.queryTile = 256, .keyTile = 96, .registerRows = 6};
   if (simd.lanes < 16)
     return {.queryTile = 128, .keyTile = 64, .registerRows = 4};
   // Larger tiles pay for their copies better, while they fit the second cache.
@@ -59,16 +57,13 @@ Schedule attn::chooseCpuSchedule(const Problem &problem, const Target &target) {
                         : chooseLanes(problem, simd);
 }
 
-Choices attn::listCpuChoices(const Schedule &schedule, const Target &target) {
+Choices attn::listCpuChoices(const Schedule &schedule) {
   if (schedule.keyLoop == KeyLoop::Dots)
     return {choiceOf("key_tile", schedule.keyTile, {16, 32, 64, 128, 256}),
             choiceOf("register_rows", schedule.registerRows, {1, 2, 4, 8})};
-  // Whole panels of three groups, or of two and four.
-  using Sizes = std::vector<unsigned>;
-  Sizes queries = cpu::Simd::of(target).registers == 16
-                      ? Sizes{48, 96, 144, 192, 288, 384, 528, 768}
-                      : Sizes{64, 128, 192, 256, 384, 512, 768};
-  return {choiceOf("query_tile", schedule.queryTile, queries),
-          choiceOf("key_tile", schedule.keyTile, {32, 64, 96, 128, 192, 256}),
-          choiceOf("register_rows", schedule.registerRows, {4, 6, 8, 12})};
+  return {
+      choiceOf("query_tile", schedule.queryTile,
+               {64, 128, 192, 256, 384, 512, 768}),
+      choiceOf("key_tile", schedule.keyTile, {32, 48, 64, 96, 128, 192, 256}),
+      choiceOf("register_rows", schedule.registerRows, {4, 6, 8, 12})};
 }

@@ -1,6 +1,7 @@
 #include "lib/Codegen/CPU/Task.h"
 
 #include "lib/Codegen/CPU/Functions.h"
+#include "lib/Codegen/CPU/Shifts.h"
 
 #include <numbers>
 
@@ -17,8 +18,13 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       rows(operands.rows.toIndex()),
       firstQueryRow(operands.queryOffset(operands.origin)),
       hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
+      usesPairs(simd.hasBf16Dot && query.elementType.isBF16() &&
+                key.elementType.isBF16() && value.elementType.isBF16()),
+      hasWholeShifts(schedule.keyLoop == KeyLoop::Lanes && !usesPairs &&
+                     !hasScore && !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *
-            (hasScore || op.getUnnormalized() ? 1 : log2e)),
+            (hasScore || op.getUnnormalized() ? 1 : log2e) /
+            (hasWholeShifts ? scoreUnit : 1)),
       hidden(normalizer(b.getF32Type()).hiddenScore()),
       epilogue(op.getEpilogue(), op.getEpilogueCaptures()) {}
 
@@ -55,6 +61,8 @@ Expr Task::outputRow(Expr row) const {
 Normalizer Task::normalizer(Type weightType) const {
   if (op.getUnnormalized())
     return {.plainScale = 1};
+  if (hasWholeShifts)
+    return {.toLog2 = scoreUnit, .shiftedWeight = shiftedWeight};
   // The statistics are f32, and sum the weights before any rounding.
   if (op.getRowSum())
     weightType = b.getF32Type();

@@ -63,8 +63,14 @@ struct Task {
   /// index
   Expr rows, firstQueryRow;
   bool hasScore, hasMask;
+  /// The products take two bf16 elements at a time.
+  bool usesPairs;
+  /// The softmax is that of Shifts.h. A score region's results may be too large
+  /// to be scaled before they are shifted, and weights that are rounded to bf16
+  /// do better if the greatest is exactly 1.
+  bool hasWholeShifts;
   /// What products of Q and K are multiplied by. If they go straight into a
-  /// softmax, it takes them to powers of two.
+  /// softmax, it takes them to that softmax's units.
   double scale;
   /// The score of a key that is not visible.
   double hidden;

@@ -25,6 +25,8 @@ Expr Normalizer::shiftFor(Expr highest) const {
 }
 
 Expr Normalizer::weight(Expr score, Expr shift) const {
+  if (shiftedWeight)
+    return shiftedWeight(score, shift);
   return power(fuseScale ? fma(score, toLog2, -shift)
                          : (score - shift) * toLog2);
 }

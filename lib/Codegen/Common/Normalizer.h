@@ -21,7 +21,7 @@ class ScoreTile {
 public:
   virtual ~ScoreTile() = default;
 
-  /// The greater of `floor` and each row's highest score.
+  /// The greater of `floor` and each row's highest score, or a little more.
   virtual Rows maxOfRows(const Rows &floor) = 0;
 
   /// Replaces each score by `weigh(score, i)`, where i indexes Rows, and adds
@@ -47,6 +47,8 @@ struct Normalizer {
   bool fuseScale = false;
   /// 2^x. Unless the scale is fused, x is never positive.
   std::function<Expr(Expr)> power = [](Expr x) { return exp2(x); };
+  /// If set, computes the weight of a score in place of the three above.
+  std::function<Expr(Expr score, Expr shift)> shiftedWeight;
   /// If set, there is no softmax: a weight is its score times this, and the
   /// state and all factors stay as they are.
   std::optional<double> plainScale;

@@ -43,7 +43,7 @@ Schedule chooseCpuSchedule(const Problem &problem, const Target &target);
 Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip);
 
 /// A schedule's rivals. A back end may still refuse some.
-Choices listCpuChoices(const Schedule &schedule, const Target &target);
+Choices listCpuChoices(const Schedule &schedule);
 Choices listGpuChoices(const Schedule &schedule, bool decode);
 
 /// The choice of one field's value.

@@ -9,9 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import avx512
+
 from harness.checks import all_checks
 from harness.devices import Cuda, Emulated, Host
-from harness.graphs import CompileError
+from harness.graphs import CompileError, Graph
 from harness.oracle import MismatchError
 from harness.problems import run_check
 from harness.sampling import Effort
@@ -31,6 +33,8 @@ def open_target(name, folder):
     slow = Effort(shapes=2, scores=100_000)
     if name == "sse2":
         return Host(), ["--mcpu=x86-64"], slow
+    if name == "avx512":
+        return Host(), avx512.FLAGS, slow
     if name == "avx2":
         device = emulated("gcc", ["qemu-x86_64", "-cpu", "Haswell,check=off"], folder)
         return device, ["--mcpu=haswell"], slow
@@ -41,9 +45,13 @@ def open_target(name, folder):
     return Cuda(), [f"--target={name}"], Effort(shapes=5, scores=400_000)
 
 
+def build(target, graph, library, flags):
+    (avx512.build if target == "avx512" else Graph.compile)(graph, library, flags)
+
+
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", help="cpu, sse2, avx2, neon, or a chip such as sm_80")
+    parser.add_argument("target", help="cpu, sse2, avx2, avx512, neon, or a chip such as sm_80")
     parser.add_argument("filter", nargs="*", help="regular expressions; each must name a check")
     parser.add_argument("--schedule", default="")
     parser.add_argument("--shapes", type=int, help="random shapes for each check")
@@ -65,7 +73,9 @@ def main(folder):
         begin = time.monotonic()
         try:
             if not library.exists():
-                check.graph.compile(library, [*flags, f"--schedule={options.schedule}"])
+                build(
+                    options.target, check.graph, library, [*flags, f"--schedule={options.schedule}"]
+                )
             count, share = run_check(device, str(library), check, effort)
         except (CompileError, MismatchError) as error:
             failures += 1

@@ -1,7 +1,7 @@
 """Compiles random graphs for one target, and compares them with NumPy on random sizes and strides.
 
-Buffers lie between guard pages, and outputs are poisoned. A failure prints the seed; `--show` prints
-that seed's graph.
+Buffers lie between guard pages, and outputs are poisoned. A failure prints the seed, and
+`--show` prints that seed's graph.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from numerical import open_target
+from numerical import build, open_target
 from recipes import Recipe
 
 from harness.abi import KernelError
@@ -69,7 +69,7 @@ def solve(recipe, device, library, rng, threads):
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", help="cpu, sse2, avx2, neon, or a chip such as sm_80")
+    parser.add_argument("target", help="cpu, sse2, avx2, avx512, neon, or a chip such as sm_80")
     parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
     parser.add_argument("--graphs", type=int, default=1)
     parser.add_argument("--problems", type=int, default=5, help="for each graph")
@@ -87,7 +87,7 @@ def main(folder):
             continue
         print(f"seed {seed}", end=": ", flush=True)
         try:
-            graph.compile(library, flags)
+            build(options.target, graph, library, flags)
             for problem in range(options.problems):
                 rng = np.random.default_rng([seed, problem])
                 solve(recipe, device, str(library), rng, threads)
