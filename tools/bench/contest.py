@@ -119,7 +119,9 @@ class Contest:
 
     def measure(self, work: Workload, threads: int) -> Result:
         torch.set_num_threads(threads)
-        peers = self._options.peers if work.case.has_peers else []
+        peers, shape = self._options.peers if work.case.has_peers else [], work.case.shape
+        if 4 * work.q.numel() * shape.keys > self._options.iree_gflop * 1e9:
+            peers = [peer for peer in peers if peer != "iree"]
         contenders = dict([*self._ours(work, threads), *self._torch_peers(work, peers)])
         for name, contender in contenders.items():
             _verify(work, name, contender)
@@ -149,9 +151,10 @@ def counts(text: str) -> list[int]:
     return numbers
 
 
-def add_contest_options(parser: argparse.ArgumentParser) -> None:
+def add_contest_options(parser: argparse.ArgumentParser, iree_gflop: float) -> None:
     add = parser.add_argument
     add("--peers", type=names_among(CPU_PEERS), default=CPU_PEERS, help=",".join(CPU_PEERS))
     add("--flex-everywhere", action="store_true", help="also where SDPA has a fast path")
+    add("--iree-gflop", type=float, default=iree_gflop, help="IREE is too slow for larger cases")
     add("--schedule", action="append", default=[], help="time this schedule too; may repeat")
     add("--rounds", type=int, default=7, help="turns that each contender takes")

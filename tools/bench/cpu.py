@@ -13,7 +13,15 @@ from pathlib import Path
 import torch
 
 from bench.cases import CPU_PEERS, cpu_cases, names_among, regex
-from bench.contest import (LIMIT, OURS, Contest, Result, add_contest_options, counts, describe_machine)
+from bench.contest import (
+    LIMIT,
+    OURS,
+    Contest,
+    Result,
+    add_contest_options,
+    counts,
+    describe_machine,
+)
 from bench.layers import layer_cases, measure_layers
 from bench.retention import measure_retention, retention_cases
 from bench.tables import markdown
@@ -62,7 +70,7 @@ def parse_options() -> argparse.Namespace:
     add("--filter", type=regex, default="", help="only cases named so")
     add("--dtypes", type=names_among(["f32", "bf16", "f16"]), default="f32,bf16")
     add("--threads", type=counts, default="1,2")
-    add_contest_options(parser)
+    add_contest_options(parser, iree_gflop=4)
     return parser.parse_args()
 
 

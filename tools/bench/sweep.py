@@ -93,7 +93,7 @@ def parse_options() -> argparse.Namespace:
     add("--dtype", choices=["f32", "bf16", "f16"], default="f32")
     add("--threads", type=int, default=1)
     add("--chart", type=Path, help="an SVG or PNG file to draw into")
-    add_contest_options(parser)
+    add_contest_options(parser, iree_gflop=0.2)
     return parser.parse_args()
 
 
