@@ -88,11 +88,14 @@ public:
       // The last block overlaps the one before, and so stays within the keys.
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
+      Exprs rows;
+      for (int64_t i = 0; i < blocking.rows; ++i)
+        rows.push_back(packed.keyRow(keys, slot + i));
       RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
       tile.accumulate(
           0, packed.depth, 1,
           [&](int64_t i, Expr word) {
-            return packed.keys.load({slot + i, word});
+            return packed.keys.load({rows[i] + word});
           },
           [&](int64_t group, Expr word) {
             return packed.queries.load({firstGroup + group, word, 0}, lanes);

@@ -30,6 +30,16 @@ void Matrix::branchOnStride(const Carried &carried,
   ifThen(contiguous, carried, [&] { body(dense); }, [&] { body(strided); });
 }
 
+void Matrix::branchOnRegularity(int64_t count,
+                                function_ref<void(const Matrix &)> regular,
+                                function_ref<void(const Matrix &)> other) const {
+  if ((width % count).asConstant() != 0)
+    return other(*this);
+  branchOnStride({}, [&](const Matrix &matrix) {
+    (matrix.contiguous.asConstant() == 0 ? other : regular)(matrix);
+  });
+}
+
 void Matrix::forEachColumn(int64_t count, const Carried &carried,
                            function_ref<void(Expr)> body) const {
   std::optional<int64_t> known = width.asConstant();

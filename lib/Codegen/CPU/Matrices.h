@@ -29,6 +29,12 @@ public:
   void branchOnStride(const Carried &carried,
                       llvm::function_ref<void(const Matrix &)> body) const;
 
+  /// Likewise `regular` for contiguous rows that are known to be a multiple of
+  /// `count` long, and `other` for the rest.
+  void branchOnRegularity(int64_t count,
+                          llvm::function_ref<void(const Matrix &)> regular,
+                          llvm::function_ref<void(const Matrix &)> other) const;
+
   /// Visits a row `count` columns at a time, unrolled where that is short.
   void forEachColumn(int64_t count, const Carried &carried,
                      llvm::function_ref<void(Expr column)> body) const;

@@ -8,6 +8,9 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
+/// More rows than this share a copy of K, whose strides suit the caches.
+constexpr int64_t mostRowsInPlace = 128;
+
 /// An odd number of cache lines, so that a walk down a column uses every set.
 Expr pitchFor(Expr words) {
   constexpr int64_t line = 16;
@@ -26,9 +29,15 @@ PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
   Type word = b.getF32Type();
   int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
   int64_t slots = std::max<int64_t>(task.schedule.keyTile, leastSlots);
-  Expr paddedDepth = roundUp(depth, lanes);
+  paddedDepth = roundUp(depth, lanes);
   queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
-  keys = Buffer::scratch(b, word, {slots, paddedDepth});
+  keyCopy = Buffer::scratch(b, word, {slots, paddedDepth});
+  keys = Buffer({b, Strided(b, keyCopy.memref).flat()});
+  readsKeysInPlace = constant(b, b.getI1Type(), 0);
+  if (task.key.elementType.isF32() && !task.op.getPageTable()) {
+    readsKeysInPlace = task.key.isRegular() & (task.rows <= mostRowsInPlace);
+    keys = Buffer(select(readsKeysInPlace, task.key.flat.memref, keys.memref));
+  }
   values = Buffer::scratch(
       b, word, {llvm::divideCeil(slots, format.elements()), pitchFor(columns)});
   outputs = Buffer::scratch(b, word, {groups, columns, lanes});
@@ -50,34 +59,56 @@ void PackedOperands::clearOutputs(Expr group) const {
 
 void PackedOperands::packQueries(Expr group) const {
   int64_t perWord = format.elements();
-  task.query.branchOnStride({}, [&](const Matrix &query) {
+  auto loadScaled = [&](const Matrix &query, Expr row, Expr column) {
+    Expr words = loadWords(query, row, column);
+    return perWord == 1 ? words * task.scale : words;
+  };
+  auto transpose = [&](function_ref<Expr(int64_t lane, Expr word)> take) {
+    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
+      transposeSquare(
+          lanes, [&](int64_t i) { return take(i, word); },
+          [&](int64_t i, Expr x) { queries.store(x, {group, word + i, 0}); });
+    });
+  };
+  auto inPlace = [&](const Matrix &query) {
+    Exprs rows;
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      rows.push_back(task.queryRow(group * lanes + lane));
+    transpose([&](int64_t lane, Expr word) {
+      return loadScaled(query, rows[lane], word * perWord);
+    });
+  };
+  auto staged = [&](const Matrix &query) {
     forLoop(b, 0, lanes, 1, {}, [&](Expr lane) {
       Expr row = task.queryRow(group * lanes + lane);
       query.forEachColumn(lanes * perWord, {}, [&](Expr column) {
-        Expr words = loadWords(query, row, column);
-        staging.store(perWord == 1 ? words * task.scale : words,
-                      {lane, column / perWord});
+        staging.store(loadScaled(query, row, column), {lane, column / perWord});
       });
     });
-  });
-  forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
-    transposeSquare(
-        lanes, [&](int64_t i) { return staging.load({i, word}, lanes); },
-        [&](int64_t i, Expr x) { queries.store(x, {group, word + i, 0}); });
+  };
+  task.query.branchOnRegularity(lanes * perWord, inPlace, [&](const Matrix &query) {
+    query.branchOnStride({}, staged);
+    transpose([&](int64_t lane, Expr word) { return staging.load({lane, word}, lanes); });
   });
 }
 
 void PackedOperands::packKeys(const Keys &tile) const {
   int64_t perWord = format.elements();
-  task.key.branchOnStride({}, [&](const Matrix &key) {
+  auto copy = [&](const Matrix &key) {
     // Copies of the last key fill a register tile; they change no maximum.
     forLoop(b, 0, max(tile.count, leastSlots), 1, {}, [&](Expr slot) {
       Expr row = task.operands.keyOffset(tile.at(slot));
       key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
-        keys.store(loadWords(key, row, column), {slot, column / perWord});
+        keyCopy.store(loadWords(key, row, column), {slot, column / perWord});
       });
     });
-  });
+  };
+  ifThen(!readsKeysInPlace, {}, [&] { task.key.branchOnStride({}, copy); });
+}
+
+Expr PackedOperands::keyRow(const Keys &tile, Expr slot) const {
+  return select(readsKeysInPlace, task.operands.keyOffset(tile.at(slot)),
+                slot * paddedDepth);
 }
 
 Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,
@@ -127,29 +158,50 @@ ValueBounds PackedOperands::packValues(const Keys &tile) const {
 }
 
 void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
-  Expr width = task.output.width;
-  forLoop(b, 0, width, lanes, {}, [&](Expr column) {
-    transposeSquare(
-        lanes,
-        [&](int64_t i) {
-          return outputs.load({group, column + i, 0}, lanes) * factors;
-        },
-        [&](int64_t i, Expr x) { staging.store(x, {i, column}); });
-  });
-  Expr first = group * lanes;
-  if (!task.op.getEpilogue().empty())
-    forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
-      applyEpilogue(task.epilogue, {staging, lane, width, lanes},
-                    task.coordinatesOf(first + lane));
+  Expr width = task.output.width, first = group * lanes;
+  auto transpose = [&](function_ref<void(Expr, int64_t lane, Expr column)> put) {
+    forLoop(b, 0, width, lanes, {}, [&](Expr column) {
+      transposeSquare(
+          lanes,
+          [&](int64_t i) {
+            return outputs.load({group, column + i, 0}, lanes) * factors;
+          },
+          [&](int64_t i, Expr x) { put(x, i, column); });
     });
-  task.output.branchOnStride({}, [&](const Matrix &output) {
-    forLoop(b, 0, min(task.rows - first, lanes), 1, {}, [&](Expr lane) {
-      Expr row = task.outputRow(first + lane);
-      output.forEachColumn(lanes, {}, [&](Expr column) {
-        output.store(staging.load({lane, column}, lanes), row, column);
+  };
+  // Spare lanes repeat the last row, and so store it again.
+  auto inPlace = [&](const Matrix &output) {
+    Exprs rows;
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      rows.push_back(task.outputRow(first + lane));
+    transpose([&](Expr x, int64_t lane, Expr column) {
+      output.store(x, rows[lane], column);
+    });
+  };
+  bool hasEpilogue = !task.op.getEpilogue().empty();
+  auto staged = [&](const Matrix &whole) {
+    transpose([&](Expr x, int64_t lane, Expr column) {
+      staging.store(x, {lane, column});
+    });
+    Expr count = min(task.rows - first, lanes);
+    if (hasEpilogue)
+      forLoop(b, 0, count, 1, {}, [&](Expr lane) {
+        applyEpilogue(task.epilogue, {staging, lane, width, lanes},
+                      task.coordinatesOf(first + lane));
+      });
+    whole.branchOnStride({}, [&](const Matrix &output) {
+      forLoop(b, 0, count, 1, {}, [&](Expr lane) {
+        Expr row = task.outputRow(first + lane);
+        output.forEachColumn(lanes, {}, [&](Expr column) {
+          output.store(staging.load({lane, column}, lanes), row, column);
+        });
       });
     });
-  });
+  };
+  if (hasEpilogue)
+    staged(task.output);
+  else
+    task.output.branchOnRegularity(lanes, inPlace, staged);
 }
 
 } // namespace attn::cpu

@@ -28,6 +28,8 @@ public:
   /// Transposes a group of Q.
   void packQueries(Expr group) const;
   void packKeys(const Keys &tile) const;
+  /// Where a slot's words begin in `keys`.
+  Expr keyRow(const Keys &tile, Expr slot) const;
   ValueBounds packValues(const Keys &tile) const;
   /// Transposes a group's outputs back, each row times its lane of `factors`.
   void unpackOutputs(Expr group, Expr factors) const;
@@ -39,7 +41,7 @@ public:
   Expr depth;
 
   Buffer queries; ///< [group][word][lane]
-  Buffer keys;    ///< [slot][word]
+  Buffer keys;    ///< flat; K itself where a copy would not pay
   Buffer values;  ///< [word of slots][column]
   Buffer outputs; ///< [group][column][lane]
 
@@ -55,6 +57,8 @@ private:
   int64_t lanes, leastSlots;
   /// V's width, with room for whole register tiles and whole vectors.
   Expr columns;
+  Expr paddedDepth, readsKeysInPlace;
+  Buffer keyCopy; ///< [slot][word]
   /// One group's rows on their way to or from a transposition.
   Buffer staging;
 };

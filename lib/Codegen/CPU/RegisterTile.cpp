@@ -67,7 +67,9 @@ void RegisterTile::accumulate(Term begin, Term end, Term stride, Factor left,
       }
     }
   });
-  if (auto loop = sums.front().value().getDefiningOp<scf::ForOp>())
+  // With one column unrolled, LLVM moves the sums between registers and spills.
+  auto loop = sums.front().value().getDefiningOp<scf::ForOp>();
+  if (loop && columns > 1)
     unrollTwice(loop);
 }
 

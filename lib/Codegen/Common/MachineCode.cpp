@@ -1,5 +1,6 @@
 #include "lib/Codegen/Common/MachineCode.h"
 
+#include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"
 
@@ -18,6 +19,10 @@ void attn::optimize(Module &module, TargetMachine &machine) {
   FunctionAnalysisManager functions;
   CGSCCAnalysisManager callGraph;
   ModuleAnalysisManager modules;
+  // A call to memcpy costs more than the row that one of our loops copies.
+  TargetLibraryInfoImpl library(machine.getTargetTriple());
+  library.setUnavailable(LibFunc_memcpy);
+  functions.registerPass([&] { return TargetLibraryAnalysis(library); });
   PassBuilder builder(&machine, tuning);
   builder.registerModuleAnalyses(modules);
   builder.registerCGSCCAnalyses(callGraph);
