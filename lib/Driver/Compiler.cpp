@@ -12,6 +12,7 @@
 #include "lib/Driver/KernelCache.h"
 #include "lib/Driver/ScheduleFile.h"
 #include "lib/Inspect/Inspect.h"
+#include "mlir/IR/Verifier.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/TargetParser/Host.h"
@@ -67,9 +68,16 @@ Graph::State::State(const DialectRegistry &registry,
       file(context, options.remarks, *options.notes) {}
 
 Error Graph::State::runStages(Stage first, Stage last) {
-  auto pm = PassManager::on<ModuleOp>(&context);
-  buildPipeline(pm, options, first, last);
-  return failed(pm.run(*module)) ? file.takeError() : Error::success();
+  for (Stage stage : llvm::enum_seq_inclusive(
+           first, last, llvm::force_iteration_on_noniterable_enum)) {
+    auto pm = PassManager::on<ModuleOp>(&context);
+    buildPipeline(pm, options, stage, stage);
+    // Later IR is large: to verify it after each pass would add a tenth.
+    pm.enableVerifier(stage <= Stage::Tiled);
+    if (failed(pm.run(*module)) || failed(verify(*module)))
+      return file.takeError();
+  }
+  return Error::success();
 }
 
 static TensorSpec describe(std::string name, Type type, bool isInput) {
@@ -165,6 +173,7 @@ Graph::State::compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
 
 Expected<std::string> Graph::State::compile(Format format, bool forJit) {
   llvm::LLVMContext llvmContext;
+  llvmContext.setDiscardValueNames(format != Format::LLVM);
   std::vector<std::unique_ptr<llvm::Module>> modules;
   OwningOpRef<ModuleOp> graph = std::move(module);
   for (const Target &level : levels) {

@@ -30,9 +30,9 @@ void Matrix::branchOnStride(const Carried &carried,
   ifThen(contiguous, carried, [&] { body(dense); }, [&] { body(strided); });
 }
 
-void Matrix::branchOnRegularity(int64_t count,
-                                function_ref<void(const Matrix &)> regular,
-                                function_ref<void(const Matrix &)> other) const {
+void Matrix::branchOnRegularity(
+    int64_t count, function_ref<void(const Matrix &)> regular,
+    function_ref<void(const Matrix &)> other) const {
   if ((width % count).asConstant() != 0)
     return other(*this);
   branchOnStride({}, [&](const Matrix &matrix) {

@@ -86,10 +86,13 @@ void PackedOperands::packQueries(Expr group) const {
       });
     });
   };
-  task.query.branchOnRegularity(lanes * perWord, inPlace, [&](const Matrix &query) {
-    query.branchOnStride({}, staged);
-    transpose([&](int64_t lane, Expr word) { return staging.load({lane, word}, lanes); });
-  });
+  task.query.branchOnRegularity(lanes * perWord, inPlace,
+                                [&](const Matrix &query) {
+                                  query.branchOnStride({}, staged);
+                                  transpose([&](int64_t lane, Expr word) {
+                                    return staging.load({lane, word}, lanes);
+                                  });
+                                });
 }
 
 void PackedOperands::packKeys(const Keys &tile) const {
@@ -159,16 +162,17 @@ ValueBounds PackedOperands::packValues(const Keys &tile) const {
 
 void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
   Expr width = task.output.width, first = group * lanes;
-  auto transpose = [&](function_ref<void(Expr, int64_t lane, Expr column)> put) {
-    forLoop(b, 0, width, lanes, {}, [&](Expr column) {
-      transposeSquare(
-          lanes,
-          [&](int64_t i) {
-            return outputs.load({group, column + i, 0}, lanes) * factors;
-          },
-          [&](int64_t i, Expr x) { put(x, i, column); });
-    });
-  };
+  auto transpose =
+      [&](function_ref<void(Expr, int64_t lane, Expr column)> put) {
+        forLoop(b, 0, width, lanes, {}, [&](Expr column) {
+          transposeSquare(
+              lanes,
+              [&](int64_t i) {
+                return outputs.load({group, column + i, 0}, lanes) * factors;
+              },
+              [&](int64_t i, Expr x) { put(x, i, column); });
+        });
+      };
   // Spare lanes repeat the last row, and so store it again.
   auto inPlace = [&](const Matrix &output) {
     Exprs rows;
