@@ -31,6 +31,7 @@ if config.sanitizer_runtime:
     # A report aborts, so that it cannot pass for an expected error. MLIR's
     # libraries are not sanitised, and would not undo our side's poisoning.
     options = "abort_on_error=1:allow_user_poisoning=0:allocator_may_return_null=1"
+    options += ":verify_asan_link_order=0"  # tests preload libraries of their own
     config.environment.update(ASAN_OPTIONS=options, UBSAN_OPTIONS="abort_on_error=1")
     config.preload.update(
         LD_PRELOAD=f"{config.sanitizer_runtime}:libstdc++.so.6",

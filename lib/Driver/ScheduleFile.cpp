@@ -26,8 +26,11 @@ Expected<std::string> attn::readSchedule(StringRef fieldsOrPath) {
                     path, file.getError().message()));
 
   std::unique_ptr<MemoryBuffer> text = decodeText(std::move(*file));
+  if (text->getBuffer().empty())
+    return createStringError(fmt::format("the schedule '{}' is empty", path));
   SmallVector<StringRef> fields;
-  auto lines = to_vector(split(text->getBuffer(), '\n'));
+  char newline = text->getBuffer().contains('\n') ? '\n' : '\r';
+  auto lines = to_vector(split(text->getBuffer(), newline));
   for (auto [number, line] : enumerate(lines))
     for (StringRef item : split(line.split('#').first, ',')) {
       if (item.trim().empty())
