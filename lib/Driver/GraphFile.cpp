@@ -7,6 +7,7 @@
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/ConvertUTF.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 
 #include <fmt/format.h>
 
@@ -137,8 +138,17 @@ GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
   if (!isBytecode(*source))
     if (llvm::Error error = checkText(*source))
       return error;
+  StringRef name = source->getBufferIdentifier();
   sources.AddNewSourceBuffer(std::move(source), SMLoc());
-  if (OwningOpRef<ModuleOp> module = parse())
+  // Some of upstream's parsers, as linalg.broadcast's, crash after they have
+  // reported an error. A program that owns its signals can enable this net.
+  OwningOpRef<ModuleOp> module;
+  bool survived =
+      llvm::CrashRecoveryContext().RunSafely([&] { module = parse(); });
+  if (module)
     return module;
+  if (!survived && errors.empty())
+    return llvm::createStringError(
+        fmt::format("MLIR's parser crashed on '{}'", name));
   return takeError();
 }

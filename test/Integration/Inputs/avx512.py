@@ -26,7 +26,7 @@ define internal <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfl
 def build(graph, library, flags):
     source = Path(library).with_suffix(".ll")
     graph.compile(source, flags)
-    text = re.sub(r".*call .*@attn_rt_check_cpu.*", "", source.read_text())
+    text = re.sub(r"(?m)^  .*@attn_rt_check_cpu.*", "", source.read_text())
     text = re.sub(r"(call .*)@llvm.x86.avx512bf16.dpbf16ps.512", r"\1@dot", text)
     source.write_text(text + DOT)
     command = ["clang-22", "-O1", "-march=haswell", "-shared", "-fPIC", "-w", source, "-o", library]
