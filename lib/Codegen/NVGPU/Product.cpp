@@ -240,6 +240,8 @@ void ProductBlock::fillRowTable() {
     for (auto [i, output] : llvm::enumerate(op.getOutputs()))
       offset = select(equal(which, i), Strided(b, output).offsetOf(at), offset);
     store(tableField(thread, outputField), offset.toI64());
+    // The padding is written too, as LLVM widens three loads to one of four.
+    at.resize(llvm::alignTo(at.size(), 2), at.back());
     for (auto [i, coordinate] : llvm::enumerate(at))
       store(tableField(thread, coordinatesField + 4 * i), coordinate.toI32());
   });

@@ -14,8 +14,12 @@
 #include <unistd.h>
 
 /* Callers clean the stack, so a kernel ignores arguments past its own. */
-typedef attn_status (*Kernel)(long, long, long, long, long, long, long, long,
-                              long, long, long, long);
+#define EIGHT_WORDS long, long, long, long, long, long, long, long
+#define EIGHT_OF(a)                                                            \
+  (a)[0], (a)[1], (a)[2], (a)[3], (a)[4], (a)[5], (a)[6], (a)[7]
+typedef attn_status (*Kernel)(EIGHT_WORDS, EIGHT_WORDS, EIGHT_WORDS,
+                              EIGHT_WORDS);
+enum { MOST_ARGUMENTS = 32 };
 
 static void reply(const void *data, size_t size) {
   if (write(STDOUT_FILENO, data, size) != (ssize_t)size)
@@ -30,19 +34,21 @@ int main(int argc, char **argv) {
     err(1, "mmap");
   reply(&arena, sizeof arena);
 
-  char library[4096], symbol[256], addresses[512];
-  while (scanf(" %4095[^\n] %255s %511[^\n]", library, symbol, addresses) ==
+  char library[4096], symbol[256], addresses[1024];
+  while (scanf(" %4095[^\n] %255s %1023[^\n]", library, symbol, addresses) ==
          3) {
     void *handle = dlopen(library, RTLD_NOW);
     Kernel kernel = handle ? (Kernel)dlsym(handle, symbol) : NULL;
     if (!kernel)
       errx(1, "%s", dlerror());
-    long a[12];
+    long a[MOST_ARGUMENTS];
     char *rest = addresses;
-    for (int i = 0; i < 12; ++i)
+    for (int i = 0; i < MOST_ARGUMENTS; ++i)
       a[i] = strtol(rest, &rest, 10);
-    attn_status status = kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7],
-                                a[8], a[9], a[10], a[11]);
+    if (*rest)
+      errx(1, "more than %d arguments", MOST_ARGUMENTS);
+    attn_status status = kernel(EIGHT_OF(a), EIGHT_OF(a + 8), EIGHT_OF(a + 16),
+                                EIGHT_OF(a + 24));
     reply(&status, sizeof status);
   }
   return 0;
