@@ -24,6 +24,10 @@ from harness import abi
 OURS, LIMIT = "attnc", "limit"
 #: A call this long repeats its time well enough to be trusted after fewer turns.
 LONG_SECONDS = 0.5
+#: A peer only has to compute the same thing. Some add up long rows with more error than we allow.
+PEER_ROUNDINGS = 1000
+#: IREE 3.14's results are wrong at a width of 256.
+IREE_WIDEST = 128
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def _verify(work: Workload, name: str, contender: Contender) -> float:
     """Returns how long that took."""
     begin = time.perf_counter()
     try:
-        work.verify(contender)
+        work.verify(contender, PEER_ROUNDINGS * (name in CPU_PEERS))
     except AssertionError as error:
         raise SystemExit(f"error: {name} is wrong on {work.case.name}: {error}") from error
     return time.perf_counter() - begin
@@ -120,7 +124,8 @@ class Contest:
     def measure(self, work: Workload, threads: int) -> Result:
         torch.set_num_threads(threads)
         peers, shape = self._options.peers if work.case.has_peers else [], work.case.shape
-        if 4 * work.q.numel() * shape.keys > self._options.iree_gflop * 1e9:
+        too_long = 4 * work.q.numel() * shape.keys > self._options.iree_gflop * 1e9
+        if too_long or work.case.width > IREE_WIDEST:
             peers = [peer for peer in peers if peer != "iree"]
         contenders = dict([*self._ours(work, threads), *self._torch_peers(work, peers)])
         for name, contender in contenders.items():

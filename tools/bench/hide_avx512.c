@@ -44,6 +44,9 @@ static void answerCpuid(int number, siginfo_t *info, void *context) {
 __attribute__((constructor)) static void trapCpuid(void) {
   /* Compilers are told their target, and install handlers of their own. */
   unsetenv("LD_PRELOAD");
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx512f"))
+    return;
   struct sigaction action = {.sa_sigaction = answerCpuid,
                              .sa_flags = SA_SIGINFO};
   if (sigaction(SIGSEGV, &action, NULL) || allowCpuid(0)) {

@@ -72,12 +72,12 @@ class Workload:
         exact, unfused = (self.case.variant.evaluate(known, e, at).output for e in (True, False))
         return index, exact[0, 0], unfused[0, 0]
 
-    def verify(self, contender: Contender) -> None:
+    def verify(self, contender: Contender, extra_roundings: int = 0) -> None:
         self._output.fill_(float("nan"))
         output = contender()
         output = (output() if callable(output) else output).to(self.q.dtype)
         for index, exact, unfused in self._samples:
-            require_accurate(to_numpy(output[index]), exact, unfused)
+            require_accurate(to_numpy(output[index]), exact, unfused, extra_roundings)
         if not bool(output.isfinite().all()):
             raise AssertionError("the output has elements that are unwritten or not finite")
 
