@@ -37,7 +37,9 @@ static FailureOr<Choices> listChoices(AttentionOp op, const Target &target,
   Evaluator::Number queries =
       numbers.valueOf(AttentionSizes(b, op).queries.value());
   bool decodes = queries && *queries <= schedule.getQueryTile();
-  if (!decodes && !(schedule = chooseSchedule(op, target, overrides, false)))
+  if (!decodes)
+    schedule = chooseSchedule(op, target, overrides, false);
+  if (!schedule)
     return failure();
   Choices choices = target.gpu
                         ? listGpuChoices(Schedule::from(schedule), decodes)

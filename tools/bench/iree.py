@@ -49,7 +49,7 @@ def _source(work: Workload, operands: dict[str, Any]) -> str:
         %scale = arith.constant {work.scale:.9e} : {dtype}
         %empty = tensor.empty() : {types["q"]}
         %out = iree_linalg_ext.attention <indexing_maps = [{maps}]>
-            ins({", ".join(f"%{name}" for name in names)} : {", ".join(map(types.get, names))})
+            ins({", ".join(f"%{name}" for name in names)} : {", ".join(types[n] for n in names)})
             outs(%empty : {types["q"]}) {{ ^bb0(%s: f32): {score} }} -> {types["q"]}
         return %out : {types["q"]}
     }}"""

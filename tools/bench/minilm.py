@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
-from bench.cpu import counts
+from bench.contest import counts
 from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
