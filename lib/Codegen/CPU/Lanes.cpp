@@ -77,7 +77,7 @@ public:
   Expr seesAnyKey() const { return seesKeys; }
 
   /// scores = Q Kᵀ
-  void multiplyKeys() {
+  void multiplyKeys(const KeyWords &words) {
     resetTop();
     scoreBits = bitcast(floatVector(b, lanes, 0), b.getI32Type());
     Expr blocks = ceilDiv(range.end - range.begin, blocking.rows);
@@ -88,14 +88,12 @@ public:
       // The last block overlaps the one before, and so stays within the keys.
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
-      Exprs rows;
-      for (int64_t i = 0; i < blocking.rows; ++i)
-        rows.push_back(packed.keyRow(keys, slot + i));
+      Expr first = words.first + slot * packed.depth;
       RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
       tile.accumulate(
           0, packed.depth, 1,
           [&](int64_t i, Expr word) {
-            return packed.keys.load({rows[i] + word});
+            return words.memory.load({first + word + i * packed.depth});
           },
           [&](int64_t group, Expr word) {
             return packed.queries.load({firstGroup + group, word, 0}, lanes);
@@ -350,7 +348,7 @@ void emitLanesLoop(const Task &task) {
   });
 
   task.forEachStep([&](const Step &step) {
-    space.packed.packKeys(step.keys);
+    KeyWords keys = space.packed.packKeys(step.keys);
     ValueBounds values = space.packed.packValues(step.keys);
     space.visibility.evaluate(step.keys);
 
@@ -361,7 +359,7 @@ void emitLanesLoop(const Task &task) {
     forEachPanel(space, packQueries, [&](Blocking blocking, Expr firstGroup) {
       Panel panel(space, blocking, firstGroup, step);
       ifThen(panel.seesAnyKey(), {}, [&] {
-        panel.multiplyKeys();
+        panel.multiplyKeys(keys);
         panel.applyScore();
         Rows rescale = panel.normalize(values.isModerate);
         panel.multiplyValues(rescale, values.isFinite);

@@ -8,9 +8,6 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// More rows than this share a copy of K, whose strides suit the caches.
-constexpr int64_t mostRowsInPlace = 128;
-
 /// An odd number of cache lines, so that a walk down a column uses every set.
 Expr pitchFor(Expr words) {
   constexpr int64_t line = 16;
@@ -29,15 +26,11 @@ PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
   Type word = b.getF32Type();
   int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
   int64_t slots = std::max<int64_t>(task.schedule.keyTile, leastSlots);
-  paddedDepth = roundUp(depth, lanes);
+  Expr paddedDepth = roundUp(depth, lanes);
   queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
-  keyCopy = Buffer::scratch(b, word, {slots, paddedDepth});
-  keys = Buffer({b, Strided(b, keyCopy.memref).flat()});
-  readsKeysInPlace = constant(b, b.getI1Type(), 0);
-  if (task.key.elementType.isF32() && !task.op.getPageTable()) {
-    readsKeysInPlace = task.key.isRegular() & (task.rows <= mostRowsInPlace);
-    keys = Buffer(select(readsKeysInPlace, task.key.flat.memref, keys.memref));
-  }
+  // A row's last vector reaches into the next row, which is written later.
+  Buffer keys = Buffer::scratch(b, word, {slots * depth + lanes});
+  keyCopy = Buffer({b, Strided(b, keys.memref).flat()});
   values = Buffer::scratch(
       b, word, {llvm::divideCeil(slots, format.elements()), pitchFor(columns)});
   outputs = Buffer::scratch(b, word, {groups, columns, lanes});
@@ -95,23 +88,28 @@ void PackedOperands::packQueries(Expr group) const {
                                 });
 }
 
-void PackedOperands::packKeys(const Keys &tile) const {
+KeyWords PackedOperands::packKeys(const Keys &tile) const {
   int64_t perWord = format.elements();
   auto copy = [&](const Matrix &key) {
     // Copies of the last key fill a register tile; they change no maximum.
     forLoop(b, 0, max(tile.count, leastSlots), 1, {}, [&](Expr slot) {
       Expr row = task.operands.keyOffset(tile.at(slot));
       key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
-        keyCopy.store(loadWords(key, row, column), {slot, column / perWord});
+        keyCopy.store(loadWords(key, row, column),
+                      {slot * depth + column / perWord});
       });
     });
   };
-  ifThen(!readsKeysInPlace, {}, [&] { task.key.branchOnStride({}, copy); });
-}
-
-Expr PackedOperands::keyRow(const Keys &tile, Expr slot) const {
-  return select(readsKeysInPlace, task.operands.keyOffset(tile.at(slot)),
-                slot * paddedDepth);
+  if (!task.key.elementType.isF32() || task.op.getPageTable()) {
+    task.key.branchOnStride({}, copy);
+    return {keyCopy, depth.like(0)};
+  }
+  ArrayRef<Expr> strides = task.operands.key.strides;
+  Expr isDense = equal(strides.back(), 1) & equal(strides.end()[-2], depth);
+  Expr inPlace = isDense & (tile.count >= leastSlots);
+  ifThen(!inPlace, {}, [&] { task.key.branchOnStride({}, copy); });
+  return {Buffer(select(inPlace, task.key.flat.memref, keyCopy.memref)),
+          select(inPlace, task.operands.keyOffset(tile.begin), 0)};
 }
 
 Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,

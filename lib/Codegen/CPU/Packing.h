@@ -18,6 +18,12 @@ struct ValueBounds {
   Expr isModerate;
 };
 
+/// Where a tile of K lies: `memory[first + slot · depth + word]`.
+struct KeyWords {
+  Buffer memory;
+  Expr first;
+};
+
 /// A `group` is as many consecutive rows as a vector has lanes.
 class PackedOperands {
 public:
@@ -27,9 +33,8 @@ public:
   void clearOutputs(Expr group) const;
   /// Transposes a group of Q.
   void packQueries(Expr group) const;
-  void packKeys(const Keys &tile) const;
-  /// Where a slot's words begin in `keys`.
-  Expr keyRow(const Keys &tile, Expr slot) const;
+  /// Copies the tile, unless K already is what its copy would be.
+  KeyWords packKeys(const Keys &tile) const;
   ValueBounds packValues(const Keys &tile) const;
   /// Transposes a group's outputs back, each row times its lane of `factors`.
   void unpackOutputs(Expr group, Expr factors) const;
@@ -41,7 +46,6 @@ public:
   Expr depth;
 
   Buffer queries; ///< [group][word][lane]
-  Buffer keys;    ///< flat; K itself where a copy would not pay
   Buffer values;  ///< [word of slots][column]
   Buffer outputs; ///< [group][column][lane]
 
@@ -57,8 +61,7 @@ private:
   int64_t lanes, leastSlots;
   /// V's width, with room for whole register tiles and whole vectors.
   Expr columns;
-  Expr paddedDepth, readsKeysInPlace;
-  Buffer keyCopy; ///< [slot][word]
+  Buffer keyCopy;
   /// One group's rows on their way to or from a transposition.
   Buffer staging;
 };
