@@ -1,6 +1,7 @@
 #include "lib/Transforms/Tiling/MergeSplits.h"
 
 #include "lib/Transforms/MapTensors.h"
+#include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -18,8 +19,8 @@ public:
   Expr findHighest();
   Expr computeLogSumExp();
   Expr computeOutput();
-  Expr replaceSumsWithShares();
-  Expr addShares();
+  Expr addIntoFirst();
+  Expr loadFirst() { return loadPart(indexConstant(b, 0)); }
 
 private:
   /// The indices of the current row in a split.
@@ -91,23 +92,29 @@ Expr Merger::computeOutput() {
   return divideUnlessZero(output, sum);
 }
 
-/// Returns the row's highest score.
-Expr Merger::replaceSumsWithShares() {
-  Expr highest = findHighest(), sum = sumWeights(highest);
-  forLoop(b, 0, splits, 1, {}, [&](Expr split) {
-    Expr share = divideUnlessZero(weigh(split, highest), sum);
-    memref::StoreOp::create(b, share, from.rowSum, unwrap(rowIn(split)));
+/// Leaves the row's output in the first split, and returns its highest score.
+/// The loops along the row are innermost, where LLVM vectorises them.
+Expr Merger::addIntoFirst() {
+  Expr highest = findHighest(), first = indexConstant(b, 0);
+  auto at = [&](Expr split, Expr column) {
+    Exprs element = rowIn(split);
+    element.push_back(column);
+    return element;
+  };
+  ifThen(splits > 1, {}, [&] {
+    Expr sum = sumWeights(highest);
+    forLoop(b, 0, splits, 1, {}, [&](Expr split) {
+      Expr share = divideUnlessZero(weigh(split, highest), sum);
+      forLoop(b, 0, sizeOf(b, {from.output, -1}), 1, {}, [&](Expr column) {
+        Expr before =
+            select(equal(split, 0), 0, load(from.output, at(first, column)));
+        Expr after = before + share * load(from.output, at(split, column));
+        memref::StoreOp::create(b, after, from.output,
+                                unwrap(at(first, column)));
+      });
+    });
   });
   return highest;
-}
-
-Expr Merger::addShares() {
-  Expr output = f32Constant(b, 0);
-  forLoop(b, 0, splits, 1, output, [&](Expr split) {
-    Expr share = load(from.rowSum, rowIn(split));
-    output = output + share * loadPart(split);
-  });
-  return output;
 }
 
 void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
@@ -120,9 +127,8 @@ void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
       });
   };
   fill(to.logSumExp, &Merger::computeLogSumExp);
-  fill(to.rowMax,
-       byRows ? &Merger::replaceSumsWithShares : &Merger::findHighest);
-  fill(to.output, byRows ? &Merger::addShares : &Merger::computeOutput);
+  fill(to.rowMax, byRows ? &Merger::addIntoFirst : &Merger::findHighest);
+  fill(to.output, byRows ? &Merger::loadFirst : &Merger::computeOutput);
 }
 
 } // namespace attn

@@ -18,9 +18,9 @@ struct MergedResults {
 
 /// Averages the splits' outputs, each weighted by its sum of exponentials.
 ///
-/// With `byRows`, which needs `to.rowMax`, a first loop computes the weights of
-/// each row. Otherwise each element computes them again: on a GPU that costs
-/// less than another launch.
+/// With `byRows`, which needs `to.rowMax`, a first loop adds up each row in the
+/// first split's place. Otherwise each element computes the weights again: on a
+/// GPU that costs less than another launch.
 void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
                  bool byRows);
 
