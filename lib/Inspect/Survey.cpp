@@ -36,7 +36,7 @@ static FailureOr<Choices> listChoices(AttentionOp op, const Target &target,
   Builder b(op.getLoc(), op);
   Evaluator::Number queries =
       numbers.valueOf(AttentionSizes(b, op).queries.value());
-  bool decodes = queries && *queries <= schedule.getQueryTile();
+  bool decodes = queries && *queries <= mostDecodedQueries(schedule);
   if (!decodes)
     schedule = chooseSchedule(op, target, overrides, false);
   if (!schedule)

@@ -56,10 +56,11 @@ func.func @padding(%q: !q, %k: !k, %v: !k, %keep: tensor<?xi1>) -> !q {
   return %out : !q
 }
 
-// With few queries, heads share a tile and the keys are split and merged.
+// With queries for up to three quarters of a decode tile, heads share a tile and
+// the keys are split and merged.
 !x = tensor<?x?x8xf32>
 // CHECK-LABEL: @decode
-// CHECK: %[[FEW:.*]] = arith.cmpi sle, %{{.*}}, %c4
+// CHECK: %[[FEW:.*]] = arith.cmpi sle, %{{.*}}, %c3
 // CHECK: scf.if %[[FEW]] {
 // CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x?x8xf32>) statistics({{.*}} heads {{.*}} query_tile = 4
 // CHECK: linalg.generic

@@ -44,4 +44,11 @@ ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
   return schedule.toAttr(op.getLoc());
 }
 
+int64_t mostDecodedQueries(ScheduleAttr decode) {
+  int64_t tile = decode.getQueryTile();
+  // A tile of `dots` is a vector's worth of rows. Once three quarters of the
+  // lanes are full, `lanes` is faster, as it needs no shuffles.
+  return decode.getKeyLoop() == KeyLoop::Dots ? tile - tile / 4 : tile;
+}
+
 } // namespace attn

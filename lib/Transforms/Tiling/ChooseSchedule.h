@@ -11,6 +11,9 @@ namespace attn {
 ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
                             llvm::StringRef overrides, bool decode);
 
+/// The most queries with which a call takes the decode schedule.
+int64_t mostDecodedQueries(ScheduleAttr decode);
+
 } // namespace attn
 
 #endif // ATTN_TRANSFORMS_TILING_CHOOSESCHEDULE_H

@@ -3,6 +3,7 @@
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/Tiling/ChooseSchedule.h"
 #include "lib/Transforms/Tiling/KeyPlan.h"
 #include "lib/Transforms/Tiling/MergeSplits.h"
 #include "lib/Transforms/Tiling/NarrowRegion.h"
@@ -229,7 +230,7 @@ void Tiler::run() {
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
 
   ifThen(
-      buffers.rows.back() <= options.decode.getQueryTile(), {},
+      buffers.rows.back() <= mostDecodedQueries(options.decode), {},
       [&] { emitDecode(*relaxed, rowMax); },
       [&] { emitPrefill(*relaxed, rowMax); });
   if (rowMax) {

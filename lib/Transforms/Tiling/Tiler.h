@@ -8,7 +8,7 @@
 namespace attn {
 
 struct TilingOptions {
-  /// For calls whose queries fit one tile of `decode`, and for all others.
+  /// For calls with few queries (mostDecodedQueries), and for all others.
   ScheduleAttr decode, prefill;
   bool forGpu = false;
 };
