@@ -1,6 +1,7 @@
 # Real exports, each a folder with model.onnx and data sets of input_NAME.npy and output_NAME.npy.
+# All of them take minutes, so they run with the large tests, and every fourth runs always.
 # REQUIRES: onnx-cases
-# RUN: %pytest %s
+# RUN: env STRIDE=%if torch %{1%} %else %{4%} %pytest %s
 
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from models import Compiled, assert_close
 
-MODELS = sorted(Path(os.environ["ONNX_CASES"]).glob("*/model.onnx"))
+MODELS = sorted(Path(os.environ["ONNX_CASES"]).glob("*/model.onnx"))[:: int(os.environ["STRIDE"])]
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.parent.name)
