@@ -46,8 +46,8 @@ ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
 
 int64_t mostDecodedQueries(ScheduleAttr decode) {
   int64_t tile = decode.getQueryTile();
-  // A tile of `dots` is a vector's worth of rows. Once three quarters of the
-  // lanes are full, `lanes` is faster, as it needs no shuffles.
+  // On x86 the default tile of `dots` is a vector's worth of rows. Past three
+  // quarters of that, `lanes` is faster, as it needs no shuffles.
   return decode.getKeyLoop() == KeyLoop::Dots ? tile - tile / 4 : tile;
 }
 

@@ -25,6 +25,7 @@ public:
 private:
   /// The indices of the current row in a split.
   Exprs rowIn(Expr split);
+  Exprs elementIn(Expr split, Expr column);
   Expr loadPart(Expr split);
   Expr weigh(Expr split, Expr highest);
   Expr sumWeights(Expr highest);
@@ -41,6 +42,12 @@ Exprs Merger::rowIn(Expr split) {
   Exprs indices = {split};
   for (size_t loop = 0; loop < rowRank; ++loop)
     indices.push_back(loopIndex(b, loop));
+  return indices;
+}
+
+Exprs Merger::elementIn(Expr split, Expr column) {
+  Exprs indices = rowIn(split);
+  indices.push_back(column);
   return indices;
 }
 
@@ -67,9 +74,7 @@ Expr Merger::sumWeights(Expr highest) {
 }
 
 Expr Merger::loadPart(Expr split) {
-  Exprs element = rowIn(split);
-  element.push_back(loopIndex(b, rowRank));
-  return load(from.output, element);
+  return load(from.output, elementIn(split, loopIndex(b, rowRank)));
 }
 
 Expr Merger::computeLogSumExp() {
@@ -96,21 +101,16 @@ Expr Merger::computeOutput() {
 /// The loops along the row are innermost, where LLVM vectorises them.
 Expr Merger::addIntoFirst() {
   Expr highest = findHighest(), first = indexConstant(b, 0);
-  auto at = [&](Expr split, Expr column) {
-    Exprs element = rowIn(split);
-    element.push_back(column);
-    return element;
-  };
   ifThen(splits > 1, {}, [&] {
     Expr sum = sumWeights(highest);
     forLoop(b, 0, splits, 1, {}, [&](Expr split) {
       Expr share = divideUnlessZero(weigh(split, highest), sum);
       forLoop(b, 0, sizeOf(b, {from.output, -1}), 1, {}, [&](Expr column) {
-        Expr before =
-            select(equal(split, 0), 0, load(from.output, at(first, column)));
-        Expr after = before + share * load(from.output, at(split, column));
-        memref::StoreOp::create(b, after, from.output,
-                                unwrap(at(first, column)));
+        Exprs total = elementIn(first, column);
+        Expr before = select(equal(split, 0), 0, load(from.output, total));
+        Expr part = load(from.output, elementIn(split, column));
+        memref::StoreOp::create(b, before + share * part, from.output,
+                                unwrap(total));
       });
     });
   });
