@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from harness.catalog import VARIANTS, alibi_slopes, bottom_right, causal
+from harness.catalog import TABLES, VARIANTS, alibi_slopes, bottom_right, causal
 from harness.graphs import Graph
-from harness.sampling import Shape
+from harness.sampling import Effort, Sampler, Shape
 from harness.variants import Inputs, Variant
 
 CPU_PEERS = ["sdpa", "ort", "ggml", "iree", "flex"]
@@ -28,6 +28,8 @@ class Case:
     extras: Inputs = field(default_factory=dict)
     #: False for a case that is there to be compared with another of ours.
     has_peers: bool = True
+    #: Makes the extras that are too large to keep.
+    tables: Callable[[Shape], Inputs] = lambda shape: {}
 
     @property
     def graph(self) -> Graph:
@@ -35,7 +37,7 @@ class Case:
 
     @property
     def memory_bound(self) -> bool:
-        return self.shape.queries == 1
+        return self.shape.queries <= 16
 
     @property
     def window(self) -> int:
@@ -50,18 +52,20 @@ class Case:
     @property
     def masked(self) -> bool:
         """Whether any other mask hides keys. In decoding, the one query sees them all."""
-        return bool(self.variant.visible) and not self.causal and not self.memory_bound
+        return bool(self.variant.visible) and not self.causal and self.shape.queries > 1
 
 
 def _square(batch: int, heads: int, tokens: int) -> Shape:
     return Shape(batch, heads, tokens, tokens)
 
 
-def _decode(name: str, batch: int, keys: int, dtype: str, page_size: int = 0) -> Case:
-    """One token for 32 heads, over a cache of 8."""
+def _decode(
+    name: str, batch: int, keys: int, dtype: str, page_size: int = 0, queries: int = 1
+) -> Case:
+    """The last tokens of 32 heads, over a cache of 8."""
     extras = {"page_size": np.array(page_size), "lengths": np.full(batch, keys, np.int32)}
     variant = VARIANTS["paged" if page_size else "grouped"]
-    return Case(name, variant, Shape(batch, 32, 1, keys), 128, dtype, 4, extras)
+    return Case(name, variant, Shape(batch, 32, queries, keys), 128, dtype, 4, extras)
 
 
 def _window_scaling(dtype: str) -> Iterator[Case]:
@@ -92,7 +96,25 @@ def cpu_cases(dtype: str) -> list[Case]:
     ]
 
 
-def _gpu_prefill(name: str, width: int, thousands: int) -> Case:
+def _dense_bias(shape: Shape) -> Inputs:
+    sampler = Sampler(np.random.default_rng(0), Effort(0, 0))
+    return {"mask": sampler.normal((1, shape.heads, shape.queries, shape.keys), "bf16")}
+
+
+def _dense_mask(shape: Shape) -> Inputs:
+    """A causal mask, written out for each sequence."""
+    return {"mask": np.tile(np.tri(shape.queries, dtype=bool), (shape.batch, 1, 1, 1))}
+
+
+def _relative_bias(shape: Shape) -> Inputs:
+    """32 buckets that widen with the distance, up to 128 keys away."""
+    offsets = np.arange(-128, 129)
+    buckets = (2 * np.log2(1 + abs(offsets))).astype(np.int32) + np.int32(16) * (offsets > 0)
+    table = np.random.default_rng(0).standard_normal((shape.heads, 32), np.float32)
+    return {"table": table, "buckets": buckets}
+
+
+def _gpu_prefill(name: str, width: int, thousands: int, dtype: str = "bf16") -> Case:
     """As in FlashAttention's charts: 16k tokens in a batch, and heads 2048 wide in all."""
     shape = _square(16 // thousands, 2048 // width, 1024 * thousands)
     starts = np.random.default_rng(0).random((shape.batch, shape.keys)) < 1 / 2048
@@ -101,8 +123,10 @@ def _gpu_prefill(name: str, width: int, thousands: int) -> Case:
         "alibi": alibi_slopes(shape.heads),
         "documents": {"document": starts.cumsum(1, dtype=np.int32)},
     }
-    label = f"{name}-bf16-d{width}-{thousands}k"
-    return Case(label, VARIANTS[name], shape, width, extras=extras.get(name, {}))
+    tables = {"bias": _dense_bias, "mask": _dense_mask, "relative_bias": _relative_bias}
+    label = f"{name}-{dtype}-d{width}-{thousands}k"
+    case = Case(label, (VARIANTS | TABLES)[name], shape, width, dtype, extras=extras.get(name, {}))
+    return replace(case, tables=tables.get(name, case.tables))
 
 
 GPU_CASES = [
@@ -117,6 +141,17 @@ GPU_CASES = [
         for name in ("window", "softcap", "alibi", "documents")
         for width, thousands in [(64, 16), (128, 4), (128, 16)]
     ),
+    *(
+        _gpu_prefill(name, 128, thousands, "f16")
+        for name in ("plain", "causal")
+        for thousands in (4, 16)
+    ),
+    *(_gpu_prefill(name, width, 2) for name in ("relative_bias", *TABLES) for width in (64, 128)),
+    *(
+        _decode(f"short-bf16-d128-{queries}x64k", 1, 65_536, "bf16", queries=queries)
+        for queries in (4, 16, 17, 64, 200, 512)
+    ),
+    replace(_decode("paged-bf16-d128-4k", 2, 4096, "bf16", 16, queries=4096), has_peers=False),
     _decode("decode-bf16-d128-1x64k", 1, 65_536, "bf16"),
     _decode("decode-bf16-d128-16x8k", 16, 8192, "bf16"),
     _decode("decode-bf16-d128-128x1k", 128, 1024, "bf16"),

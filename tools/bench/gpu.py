@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bench.cases import Case
 from bench.workload import Contender, Workload
 from harness import abi
+from harness.catalog import TABLES, bottom_right
 
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 ROUNDS = 7
@@ -20,7 +21,12 @@ COPY = "copy"
 
 
 def can_run(peer: str, case: Case) -> bool:
-    return case.has_peers and (peer == "flex" or not (case.masked or case.variant.score))
+    """cuDNN takes a mask or a bias that is a tensor, and FlashAttention either causal mask."""
+    if not case.has_peers or peer == "flex":
+        return case.has_peers
+    if case.variant in TABLES.values():
+        return peer == "cudnn"
+    return not case.variant.score and (not case.masked or case.variant.visible is bottom_right)
 
 
 def seconds_per_call(contender: Contender, calls: int) -> float:

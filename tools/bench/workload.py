@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 from bench.cases import Case
 from harness import abi
 from harness.arrays import STORAGE, Array
+from harness.catalog import bottom_right
 from harness.graphs import scale_for
 from harness.oracle import require_accurate
 from harness.sampling import Effort, Sampler
@@ -52,10 +54,11 @@ class Workload:
         )
         self.scale = scale_for(case.width)
         self._output = torch.empty_like(self.q)
+        self._extras = case.extras | case.tables(shape)
         #: What the variant's functions read.
         self._others: dict[str, Any] = {"queries": shape.queries, "keys": shape.keys} | {
-            name: torch.from_numpy(array).to(device) if array.ndim else array.item()
-            for name, array in case.extras.items()
+            name: from_numpy(array).to(device) if array.ndim else array.item()
+            for name, array in self._extras.items()
         }
         self._samples = [self._sample(0, 0), self._sample(shape.batch - 1, shape.heads - 1)]
 
@@ -67,7 +70,7 @@ class Workload:
         kv = (b, h // self.case.group)
         parts = {"q": self.q[index], "k": self.k[kv], "v": self.v[kv]}
         inputs = {name: to_numpy(part)[None, None] for name, part in parts.items()}
-        known = {"queries": shape.queries, "keys": shape.keys, **self.case.extras, **inputs}
+        known = {"queries": shape.queries, "keys": shape.keys, **self._extras, **inputs}
         at = (np.array(b), np.array(h), rows[:, None], np.arange(shape.keys))
         exact, unfused = (self.case.variant.evaluate(known, e, at).output for e in (True, False))
         return index, exact[0, 0], unfused[0, 0]
@@ -109,7 +112,7 @@ class Workload:
     def _arguments(self) -> list[Any]:
         """What the graph takes. Scalars stay on the host."""
         case = self.case
-        tensors, arrays = {"q": self.q, "k": self.k, "v": self.v}, case.extras
+        tensors, arrays = {"q": self.q, "k": self.k, "v": self.v}, self._extras
         if case.variant.arrange:
             sampler = Sampler(np.random.default_rng(0), Effort(0, 0))
             whole = arrays | {name: to_numpy(tensor) for name, tensor in tensors.items()}
@@ -134,6 +137,10 @@ class Workload:
         options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.case.group > 1}
         if self.case.causal:
             options["is_causal"] = True
+        elif "mask" in self._others:
+            options["attn_mask"] = self._others["mask"]
+        elif self.case.masked and self.case.variant.visible is bottom_right:
+            options["attn_mask"] = causal_lower_right(self.case.shape.queries, self.case.shape.keys)
         elif self.case.masked:
             masks = [self.visible(b) for b in range(self.case.shape.batch)]
             options["attn_mask"] = torch.stack(masks)[:, None]

@@ -1,10 +1,11 @@
 """The NumPy twin of each graph in examples/, and of the plain graphs."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from harness.arrays import Array, store, type_of
+from harness.arrays import Array, load, store, type_of
 from harness.graphs import padded_window, sdpa
 from harness.sampling import Sampler, Shape
 from harness.variants import Inputs, Variant
@@ -30,7 +31,7 @@ def _softcap(x: Any, s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
 
 
 def _relative_bias(x: Any, s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-    bucket = x["buckets"].take(j - i + len(x["buckets"]) // 2, mode="clip")
+    bucket = x["buckets"][(j - i + len(x["buckets"]) // 2).clip(0, len(x["buckets"]) - 1)]
     return s + x["table"][h, bucket.clip(0, x["table"].shape[1] - 1)]
 
 
@@ -161,7 +162,7 @@ EXAMPLES = [
     Variant("relative_bias", score=_relative_bias, extras=_draw_buckets),
     Variant(
         "dense_bias",
-        score=lambda x, s, b, h, i, j: s + x["bias"],
+        score=lambda x, s, b, h, i, j: s + x["bias"][h, i, j],
         extras=lambda s, shape: {"bias": s.normal((shape.heads, shape.queries, shape.keys))},
     ),
     Variant(
@@ -192,3 +193,25 @@ EXAMPLES = [
 ]
 
 VARIANTS = {variant.name: variant for variant in BASIC + EXAMPLES}
+
+
+def _add_bias(x: Any, s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+    bias = x["mask"][0, h, i, j]
+    return s + (load(bias) if isinstance(bias, np.ndarray) else bias)
+
+
+#: Masks as PyTorch's callers pass them: a bias for each head, or booleans for each sequence.
+TABLES = {
+    "bias": Variant(
+        "additive",
+        score=_add_bias,
+        extras=lambda s, n: {"mask": s.normal((1, n.heads, n.queries, n.keys), "bf16")},
+        source=partial(sdpa, mask_shape="1x?x?x?", bias_type="bf16"),
+    ),
+    "mask": Variant(
+        "boolean",
+        lambda x, b, h, i, j: x["mask"][b, 0, i, j],
+        extras=lambda s, n: {"mask": s.rng.random((n.batch, 1, n.queries, n.keys)) < 0.7},
+        source=partial(sdpa, mask_shape="?x1x?x?"),
+    ),
+}

@@ -76,8 +76,8 @@ MASKS = {
     "plain": ("", ""),
     "causal": ("", "causal top_left : !scores"),
     "bottom_right": ("", "causal bottom_right : !scores"),
-    "boolean": (", %mask: tensor<{}xi1>", "where %mask : !scores, tensor<{}xi1>"),
-    "additive": (", %mask: tensor<{}xf32>", "add %mask : !scores, tensor<{}xf32>"),
+    "boolean": (", %mask: tensor<{0}xi1>", "where %mask : !scores, tensor<{0}xi1>"),
+    "additive": (", %mask: tensor<{0}x{1}>", "add %mask : !scores, tensor<{0}x{1}>"),
 }
 
 
@@ -89,10 +89,11 @@ def sdpa(
     *,
     rank: int = 4,
     mask_shape: str = "?x?x?x?",
+    bias_type: str = "f32",
     returns: str = "out",
 ) -> Graph:
     """softmax(mask(Q Kᵀ / √dk)) V. `returns` lists values, such as "out, weights"."""
-    argument, operands = (part.format(mask_shape) for part in MASKS[mask])
+    argument, operands = (part.format(mask_shape, bias_type) for part in MASKS[mask])
     masking = f"%masked = attn.mask %scaled {operands}" if operands else ""
     names = returns.split(", ")
     types = ", ".join("!values" if name == "out" else "!scores" for name in names)
@@ -114,6 +115,7 @@ def sdpa(
         dtype,
         f"d{dk}" + (f"v{dv}" if dv not in (None, dk) else ""),
         mask_shape.replace("?", "n") if argument else "",
+        bias_type if bias_type != "f32" else "",
         f"rank{rank}" if rank != 4 else "",
         *names[1:],
     ]
