@@ -1,5 +1,6 @@
 #include "lib/Inspect/Evaluator.h"
 
+#include "lib/Codegen/Common/Target.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -77,8 +78,10 @@ Number Evaluator::compute(Value value) {
   }
   if (isa<memref::ExtractAlignedPointerAsIndexOp>(op))
     return 0;
-  if (isa<ThreadsOp>(op))
-    return 1;
+  if (isa<ThreadsOp>(op)) {
+    const Chip *chip = Target::of(op)->gpu;
+    return chip ? chip->multiprocessors : 1;
+  }
 
   SmallVector<Attribute> operands;
   for (Value operand : op->getOperands()) {

@@ -3,7 +3,7 @@
 #include "lib/Analysis/MaskAnalysis.h"
 #include "lib/Codegen/Host/KernelABI.h"
 #include "lib/Inspect/Scenario.h"
-#include "lib/Transforms/ScalarRegions.h"
+#include "lib/Transforms/PeelMasks.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 
 #include <fmt/format.h>

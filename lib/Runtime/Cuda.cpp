@@ -181,7 +181,7 @@ attn_rt_launch(Call &call, const char *name, int64_t blocks, int64_t threads,
          sharedBytes, call.context.stream, parameters, nullptr);
 }
 
-extern "C" int32_t attn_rt_multiprocessors(Call &call) {
+extern "C" int64_t attn_rt_multiprocessors(Call &call) {
   Device *device = currentDevice(call);
   return device ? device->multiprocessors : 1;
 }
@@ -204,6 +204,14 @@ extern "C" [[gnu::noinline]] void *attn_rt_device_allocate(Call &call,
               context.stream)
              ? memory
              : nullptr;
+}
+
+extern "C" [[gnu::noinline]] void *attn_rt_device_zeros(Call &call,
+                                                        uint64_t bytes) {
+  void *memory = attn_rt_device_allocate(call, bytes);
+  if (memory)
+    CUDA(cuMemsetD8Async, memory, 0, bytes, call.context.stream);
+  return memory;
 }
 
 extern "C" [[gnu::noinline]] void attn_rt_device_release(Call &call,
@@ -237,11 +245,11 @@ attn_rt_device_constant(Call &call, const void *host, uint64_t bytes) {
 }
 
 /// Describes matrices of 16-bit elements to TMA, which will copy them in
-/// swizzled panels of `tileRows` rows.
+/// swizzled panels of `tileRows` rows from each of `tileMatrices` matrices.
 extern "C" [[gnu::noinline]] void
 attn_rt_tensor_map(Call &call, void *result, uintptr_t address, int32_t rank,
                    const int64_t *sizes, const int64_t *strides,
-                   int32_t tileRows) {
+                   uint32_t tileRows, uint32_t tileMatrices) {
   // TMA counts dimensions from the innermost.
   uint64_t extents[kMapMaxRank], strideBytes[kMapMaxRank];
   for (int i = 0; i < rank; ++i) {
@@ -251,7 +259,7 @@ attn_rt_tensor_map(Call &call, void *result, uintptr_t address, int32_t rank,
     if (extents[i] == 0)
       return;
   }
-  uint32_t box[kMapMaxRank] = {64, static_cast<uint32_t>(tileRows), 1, 1, 1};
+  uint32_t box[kMapMaxRank] = {64, tileRows, tileMatrices, 1, 1};
   uint32_t steps[kMapMaxRank] = {1, 1, 1, 1, 1};
   TensorMap map;
   if (currentDevice(call) &&

@@ -25,7 +25,7 @@ constexpr int kMapSwizzle128 = 3;
 constexpr int kMapPromoteTo128 = 2;
 constexpr int kMapMaxRank = 5;
 
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
 
@@ -55,6 +55,7 @@ struct PoolProperties {
   F(cuStreamSynchronize, Handle)                                               \
   F(cuMemAlloc_v2, void **, size_t)                                            \
   F(cuMemcpyHtoD_v2, void *, const void *, size_t)                             \
+  F(cuMemsetD8Async, void *, unsigned char, size_t, Handle)                    \
   F(cuMemPoolCreate, Handle *, const PoolProperties *)                         \
   F(cuMemPoolSetAttribute, Handle, int, void *)                                \
   F(cuMemAllocFromPoolAsync, void **, size_t, Handle, Handle)                  \

@@ -6,6 +6,7 @@ add_attn_library(AttnTransforms
   FuseProducts.cpp
   MapTensors.cpp
   MatchAttention.cpp
+  PeelMasks.cpp
   Raise/ConvertForeign.cpp
   Raise/Element.cpp
   Raise/Products.cpp
@@ -26,6 +27,8 @@ add_attn_library(AttnTransforms
   Tiling/KeyPlan.cpp
   Tiling/MergeSplits.cpp
   Tiling/NarrowRegion.cpp
+  Tiling/ProductBounds.cpp
+  Tiling/Splits.cpp
   Tiling/Tile.cpp
   Tiling/TileRetention.cpp
   Tiling/Tiler.cpp

@@ -8,6 +8,7 @@
 #include "lib/Transforms/FuseProducts.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
+#include "lib/Transforms/PeelMasks.h"
 #include "lib/Transforms/Retention/FuseRetention.h"
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Scalarizer.h"

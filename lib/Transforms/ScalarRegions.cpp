@@ -13,11 +13,14 @@ using namespace mlir;
 
 namespace attn {
 
-static std::optional<double> asNumber(Value value) {
-  APFloat number(0.0);
-  if (!matchPattern(value, m_ConstantFloat(&number)))
-    return std::nullopt;
-  return FloatAttr::getValueAsDouble(number);
+std::optional<double> asNumber(Value value) {
+  APFloat real(0.0);
+  APInt whole;
+  if (matchPattern(value, m_ConstantFloat(&real)))
+    return FloatAttr::getValueAsDouble(real);
+  if (matchPattern(value, m_ConstantInt(&whole)))
+    return static_cast<double>(whole.getSExtValue());
+  return std::nullopt;
 }
 
 /// The condition of a choice among constants, such as a mask of 0 and 1.
@@ -126,8 +129,7 @@ bool tryScale(double &scale, double factor) {
   return true;
 }
 
-/// The constant that `op` multiplies its first operand by.
-static std::optional<double> getFactor(Operation *op) {
+std::optional<double> getFactor(Operation *op) {
   if (!isa<arith::MulFOp, arith::DivFOp>(op))
     return std::nullopt;
   std::optional<double> number = asNumber(op->getOperand(1));
@@ -148,96 +150,6 @@ void absorbScale(AttentionOp op) {
     user->erase();
   }
   op.setScale(APFloat(scale));
-}
-
-namespace {
-
-/// Walks up the score region from its result, through the ops that keep a score
-/// of at most `limit` that low, and collects the conditions that avoid it.
-class Peeler {
-public:
-  Peeler(AttentionOp op, double limit)
-      : op(op), values(op.getScore(), op.getRank()), limit(limit),
-        b(op.getLoc(), op.getScore().front().getTerminator()) {}
-
-  bool run();
-
-private:
-  Value peel(Value score);
-  Value peelSelect(arith::SelectOp select);
-  Value peelOperands(Operation *producer, unsigned count);
-  bool mayBeFiniteMask(Value term);
-
-  AttentionOp op;
-  RegionValues values;
-  double limit;
-  Builder b;
-  SmallVector<Value> conditions;
-  DenseMap<Value, Value> peeled;
-};
-
-} // namespace
-
-/// `score` as it is where all the conditions hold.
-Value Peeler::peel(Value score) {
-  Operation *producer = score.getDefiningOp();
-  if (!producer)
-    return score;
-  if (Value known = peeled.lookup(score))
-    return known;
-
-  Value result = score;
-  bool isExact = std::isinf(limit);
-  if (auto select = dyn_cast<arith::SelectOp>(producer))
-    result = peelSelect(select);
-  else if (isa<arith::AddFOp>(producer))
-    result = peelOperands(producer, 2);
-  else if (isa<arith::SubFOp, arith::ExtFOp>(producer) ||
-           (isa<arith::MaximumFOp, arith::MaxNumFOp>(producer) &&
-            asNumber(producer->getOperand(1)).value_or(0) <= limit) ||
-           (isExact && getFactor(producer).value_or(0) > 0))
-    result = peelOperands(producer, 1);
-  else if (!isExact && mayBeFiniteMask(score))
-    conditions.push_back(!(Expr(b, score).toF32() <= limit));
-  return peeled[score] = result;
-}
-
-Value Peeler::peelSelect(arith::SelectOp select) {
-  Expr condition(b, select.getCondition());
-  auto hides = [&](Value arm) { return asNumber(arm).value_or(0) <= limit; };
-  if (values.usesScore(condition))
-    return select;
-  if (hides(select.getFalseValue())) {
-    conditions.push_back(condition);
-    return peel(select.getTrueValue());
-  }
-  if (hides(select.getTrueValue())) {
-    conditions.push_back(!condition);
-    return peel(select.getFalseValue());
-  }
-  return select;
-}
-
-Value Peeler::peelOperands(Operation *producer, unsigned count) {
-  SmallVector<Value> operands(producer->getOperands());
-  for (Value &operand : MutableArrayRef(operands).take_front(count))
-    operand = peel(operand);
-  if (isa<arith::AddFOp>(producer))
-    for (unsigned i : {0, 1})
-      if (asNumber(operands[i]) == 0.0)
-        return operands[1 - i];
-  return clone(b, producer, producer->getResultTypes(), operands)->getResult(0);
-}
-
-/// Exporters pass finite masks as tensors, or multiply 0 or 1 by a huge number.
-/// Looking for them in any other term would only cost time.
-bool Peeler::mayBeFiniteMask(Value term) {
-  if (values.usesScore(term))
-    return false;
-  if (auto read = term.getDefiningOp<ReadOp>())
-    return !values.isDenseBias(read) &&
-           llvm::is_contained(read.getIndices(), values.getKey());
-  return getFactor(term.getDefiningOp()).value_or(0) <= limit;
 }
 
 void addToMask(AttentionOp op, ArrayRef<Value> conditions) {
@@ -263,24 +175,6 @@ void addToMask(AttentionOp op, ArrayRef<Value> conditions) {
   for (Value condition : llvm::reverse(conditions))
     visible = visible & Expr(inMask, mapping.lookup(condition));
   yield->setOperand(0, visible);
-}
-
-bool Peeler::run() {
-  Operation *yield = op.getScore().front().getTerminator();
-  yield->setOperand(0, peel(yield->getOperand(0)));
-  if (!conditions.empty())
-    addToMask(op, conditions);
-  simplifyRegions(op);
-  return !conditions.empty();
-}
-
-void peelMask(AttentionOp op) {
-  if (!op.getScore().empty())
-    Peeler(op, -INFINITY).run();
-}
-
-bool peelFiniteMask(AttentionOp op) {
-  return !op.getScore().empty() && Peeler(op, kFiniteMask).run();
 }
 
 } // namespace attn

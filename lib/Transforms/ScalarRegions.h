@@ -21,24 +21,17 @@ Expr inlineOnTensors(Builder &b, mlir::Region &region,
 /// Moves the constant factors that the score meets first to the op's `scale`.
 void absorbScale(AttentionOp op);
 
+std::optional<double> asNumber(mlir::Value value);
+
+/// The constant that `op` multiplies its first operand by.
+std::optional<double> getFactor(mlir::Operation *op);
+
 /// Multiplies `scale` by `factor`, if back ends can apply the product.
 bool tryScale(double &scale, double factor);
 
 /// Hides the keys for which one of `conditions` is false. They are values of
 /// the score region that do not depend on the score.
 void addToMask(AttentionOp op, llvm::ArrayRef<mlir::Value> conditions);
-
-/// Moves the conditions under which the score is −inf to the mask region. The
-/// op's result stays the same.
-void peelMask(AttentionOp op);
-
-/// A score or a bias this low stands for a mask.
-constexpr double kFiniteMask = -1e4;
-
-/// Moves the conditions under which the score meets a value of at most
-/// kFiniteMask to the mask region, and returns whether there were any. The
-/// result changes in rows whose other scores do not dominate that value.
-bool peelFiniteMask(AttentionOp op);
 
 } // namespace attn
 

@@ -40,7 +40,7 @@ func.func @dense(%x: !x, %bias: tensor<?x?x?xf32>) -> !x {
 
 func.func @finite(%x: !x) -> !x {
   // expected-remark @+2 {{skips the key tiles outside the mask's intervals}}
-  // expected-remark @+1 {{takes scores of -10000 and below for a mask, and redoes the rows}}
+  // expected-remark @+1 {{takes low finite scores for a mask, and redoes the rows}}
   %0 = attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) score {
   ^bb0(%s: f32, %b: index, %h: index, %i: index, %j: index):
     %low = arith.constant -1.0e9 : f32

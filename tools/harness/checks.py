@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import chains, layers, pitfalls, retention
+from harness import chains, finite_masks, layers, pitfalls, retention
 from harness.arrays import Array, store
 from harness.catalog import EXAMPLES, VARIANTS
 from harness.graphs import sdpa
@@ -165,6 +165,7 @@ def all_checks() -> list[Check]:
     return [
         *pitfalls.checks(),
         *chains.checks(),
+        *finite_masks.checks(),
         *_shape_checks(),
         *_mask_checks(),
         *_graph_checks(),

@@ -51,7 +51,9 @@ class MismatchError(AssertionError):
 
 def _errors(values: Array, exact: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        errors = np.where(values == exact, 0, np.abs(values - exact))
+        errors = np.where(
+            (values == exact) | (np.isnan(values) & np.isnan(exact)), 0, np.abs(values - exact)
+        )
     return np.where(np.isnan(errors), np.inf, errors)
 
 

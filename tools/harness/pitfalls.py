@@ -35,8 +35,12 @@ def _inputs(dtype: str, queries: int, keys: int) -> Inputs:
     }
 
 
+def _just(output: Array, exact: bool) -> list[Array]:
+    return [output]
+
+
 def _problem(label: str, inputs: Inputs, results: Sequence[float]) -> Problem:
-    return Problem(label, inputs, lambda exact: [_rows(results, "f64")])
+    return Problem(label, inputs, partial(_just, _rows(results, "f64")))
 
 
 def _far_apart(rows: Array) -> Array:
@@ -63,6 +67,11 @@ def _plain(dtype: str, sampler: Sampler) -> Iterator[Problem]:
         yield _problem("no keys", _inputs(dtype, 2 * n, 0), [0, 0] * n)
         hundreds = _inputs(dtype, n, 1024) | {"v": _rows([100] * 1024, dtype)}
         yield _problem("a sum past f16's range", hundreds, [100] * n)
+        for size in (-6e4, 1234, 6e4):
+            # Scores of up to 3e10. The highest are at keys 7 and 301.
+            keys = np.where(np.isin(np.arange(400), (7, 301)), 1, 0.99 if size > 0 else 1.01)
+            huge = {"q": _rows([size] * n, dtype), "k": _rows(5e4 * keys, dtype)}
+            yield _problem(f"queries of {size:g}", _inputs(dtype, n, 400) | huge, [154] * n)
     yield _problem("no queries", _inputs(dtype, 0, 3), [])
     empty = {name: array[:0] for name, array in _inputs(dtype, 2, 3).items()}
     yield Problem("no batch", empty, lambda exact: [np.zeros((0, 1, 2, WIDTH))])
@@ -82,6 +91,12 @@ def _top_left(dtype: str, sampler: Sampler) -> Iterator[Problem]:
     inputs = _inputs(dtype, 2, 5)
     inputs["k"][:, :, 2:] = np.nan
     yield _problem("NaN in future keys", inputs, [0, 0.5])
+    for tokens in (9, 150):
+        inputs = _inputs(dtype, tokens, tokens)
+        inputs["v"][:, :, -1, 5] = np.nan
+        means = _rows(np.arange(tokens) / 2, "f64")
+        means[:, :, -1, 5] = np.nan
+        yield Problem(f"NaN in the last of {tokens} values", inputs, partial(_just, means))
 
 
 def _bottom_right(dtype: str, sampler: Sampler) -> Iterator[Problem]:
@@ -99,6 +114,10 @@ def _boolean(dtype: str, sampler: Sampler) -> Iterator[Problem]:
         inputs = masked([[True, True, False]] * n)
         inputs["k"][:, :, 2] = np.nan
         yield _problem("NaN behind the mask", inputs, [0.5] * n)
+        for bad in (np.nan, np.inf):
+            inputs = masked([[True, False, False, True]] * n)
+            inputs["k"][:, :, 1] = inputs["v"][:, :, 2] = bad
+            yield _problem(f"{bad} between visible keys", inputs, [1.5] * n)
 
 
 def _additive(dtype: str, sampler: Sampler) -> Iterator[Problem]:
@@ -107,6 +126,12 @@ def _additive(dtype: str, sampler: Sampler) -> Iterator[Problem]:
             mask = np.array([[[[0] * 3, [value] * 3] * n]], np.float32)
             inputs = _inputs(dtype, 2 * n, 3) | {"mask": mask}
             yield _problem(f"a row of {value:g}", inputs, [1, result] * n)
+    for name in "kv":
+        for n in COPIES:
+            mask = np.array([[[[0, -np.inf, -np.inf, 0]] * n]], np.float32)
+            inputs = _inputs(dtype, n, 4) | {"mask": mask}
+            inputs[name][:, :, 1:3] = np.nan
+            yield _problem(f"NaN in {name} between visible keys", inputs, [1.5] * n)
 
 
 def _window(sampler: Sampler) -> Iterator[Problem]:

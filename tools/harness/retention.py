@@ -165,6 +165,44 @@ def _random(form: Retention, shapes: Iterable[Shape], sampler: Sampler) -> Itera
         )
 
 
+def _just(results: list[Array], exact: bool) -> list[Array]:
+    return results
+
+
+def _masked_graph(dtype: str, step: int) -> Graph:
+    """Products without a softmax, under a table that has an entry for each `step` keys."""
+    text = f"""
+    !heads = tensor<?x16x{dtype}>
+    !scores = tensor<?x?xf32>
+    func.func @masked(%q: !heads, %k: !heads, %v: !heads, %keep: tensor<?x?xi1>) -> !heads {{
+      %dots = attn.matmul %q, %k transpose_rhs : (!heads, !heads) -> !scores
+      %weights = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {{
+        %i = linalg.index 0 : index
+        %j = linalg.index 1 : index
+        %step = arith.constant {step} : index
+        %entry = arith.divui %j, %step : index
+        %seen = tensor.extract %keep[%i, %entry] : tensor<?x?xi1>
+        %zero = arith.constant 0.0 : f32
+        %weight = arith.select %seen, %s, %zero : f32
+        linalg.yield %weight : f32
+      }}
+      %out = attn.matmul %weights, %v : (!scores, !heads) -> !heads
+      return %out : !heads
+    }}"""
+    return Graph(f"retention-masked-{dtype}-{step}", text)
+
+
+def _masked_problems(dtype: str, step: int, sampler: Sampler) -> Iterator[Problem]:
+    """Small integers, whose sums are exact. With a `size`, the weights are past f16's range."""
+    for queries, share, size in [(40, 1, 1), (40, 0.5, 1), (3, 0.5, 1), (40, 0.5, 2**8)]:
+        q, k, v = (sampler.rng.integers(-2, 3, (rows, 16)) for rows in (queries, 42, 42))
+        q, k, v = q * size, k * size, v / size**2
+        keep = sampler.rng.random((queries, 42 // step)) < share
+        sums = np.where(keep.repeat(step, axis=1), q @ k.T, 0) @ v
+        inputs = {"q": store(q, dtype), "k": store(k, dtype), "v": store(v, dtype), "keep": keep}
+        yield Problem(f"{queries} queries of {size}, {share} seen", inputs, partial(_just, [sums]))
+
+
 def _pitfalls(form: Retention, sampler: Sampler) -> Iterator[Problem]:
     ones = {name: store(np.ones((1, 1, 3, 1)), form.dtype) for name in "qkv"}
     inputs = ones | {"gamma": np.ones(1)}
@@ -173,6 +211,13 @@ def _pitfalls(form: Retention, sampler: Sampler) -> Iterator[Problem]:
     future = inputs | {"k": store(np.reshape([1, 1, np.nan], (1, 1, 3, 1)), form.dtype)}
     future["q"] = ones["q"][:, :, :2]
     yield Problem("NaN in a future key", future, lambda exact: [counts[0][:, :, :2]])
+    for bad in (np.nan, np.inf):
+        future = inputs | {"v": store(np.reshape([1, 1, bad], (1, 1, 3, 1)), form.dtype)}
+        sums = [np.reshape([1, 2, bad], (1, 1, 3, 1))]
+        yield Problem(f"{bad} in the last value", future, partial(_just, sums))
+    sizes = {"q": 1024, "k": 4096, "v": 2**-12}
+    large = inputs | {name: ones[name] * size for name, size in sizes.items()}
+    yield Problem("weights past f16's range", large, partial(_just, [1024 * counts[0]]))
     two = inputs | {"gamma": np.ones(2)}
     yield Problem("2 gammas for 1 head", two, re.compile(r"\b2\b.*\b1\b"))
 
@@ -246,6 +291,9 @@ def checks() -> Iterator[Check]:
     for dtype in ("f32", "f16"):
         form = Retention("op", dtype, 1, 1)
         yield Check(f"retention/pitfalls-{dtype}", form.graph, partial(_pitfalls, form))
+        for step in (1, 3):
+            problems = partial(_masked_problems, dtype, step)
+            yield Check(f"retention/masked-{dtype}-{step}", _masked_graph(dtype, step), problems)
     for dtype in ("f32", "bf16"):
         problems = partial(_random, Retention("op", dtype, 64, 64, "norm"), [])
         yield Check(f"retention/example-{dtype}", example("retention", dtype, 64), problems)

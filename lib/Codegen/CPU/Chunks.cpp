@@ -246,9 +246,10 @@ private:
         });
         for (auto [i, sum] : llvm::enumerate(tile.sums))
           sum = sum * power(query + (i / span + 1));
-        addProduct(
-            tile, min(query + tileRows, count), values, column,
-            [&](int64_t i, Expr key) { return scores.load({query + i, key}); });
+        addProduct(tile, query, values, column, [&](int64_t i, Expr key) {
+          return scores.load({query + i, key});
+        });
+        addTriangle(tile, query, column);
         tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
           outputs.store(sum, {i, column + vector * lanes});
         });
@@ -261,6 +262,19 @@ private:
                [&] { finishRow(outputs, slot, position); });
       });
     });
+  }
+
+  /// Adds the keys of the tile's own rows. A later one is left out, since a
+  /// weight of zero would spread a NaN in its V.
+  void addTriangle(RegisterTile &tile, Expr query, Expr column) const {
+    for (int64_t key = 0; key < tileRows; ++key)
+      for (int64_t vector = 0; vector < span; ++vector) {
+        Expr value = values.load({query + key, column + vector * lanes}, lanes);
+        for (int64_t row = key; row < tileRows; ++row) {
+          Expr &sum = tile.sums[row * span + vector];
+          sum = fma(scores.load({query + row, query + key}), value, sum);
+        }
+      }
   }
 
   void updateState(Expr first, Expr count) const {

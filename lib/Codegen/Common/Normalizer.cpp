@@ -42,7 +42,11 @@ Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state) const {
                      [&](Expr score, size_t) { return score * *plainScale; });
     return onesLike(state.sum);
   }
-  Rows highest = tile.maxOfRows(state.highest);
+  return step(tile, state, tile.maxOfRows(state.highest));
+}
+
+Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state,
+                      const Rows &highest) const {
   Rows shifts, factors, sums;
   for (size_t i = 0; i < highest.size(); ++i) {
     shifts.push_back(shiftFor(highest[i]));
@@ -54,20 +58,6 @@ Rows Normalizer::step(ScoreTile &tile, SoftmaxState &state) const {
   llvm::copy(highest, state.highest.begin());
   llvm::copy(sums, state.sum.begin());
   return factors;
-}
-
-std::pair<Rows, Rows> Normalizer::merge(SoftmaxState &state,
-                                        const SoftmaxState &other) const {
-  Rows ours, theirs;
-  for (size_t i = 0; i < state.highest.size(); ++i) {
-    Expr highest = max(state.highest[i], other.highest[i]);
-    Expr shift = shiftFor(highest);
-    ours.push_back(rebase(state.highest[i], shift));
-    theirs.push_back(rebase(other.highest[i], shift));
-    state.highest[i] = highest;
-    state.sum[i] = fma(state.sum[i], ours[i], other.sum[i] * theirs[i]);
-  }
-  return {ours, theirs};
 }
 
 Rows Normalizer::finish(const SoftmaxState &state) const {

@@ -42,8 +42,8 @@ struct Normalizer {
   /// What turns the tile's scores into powers of two; positive. It is
   /// scale · log₂e for raw products, and 1 where that was folded into Q.
   double toLog2 = 1;
-  /// Scale and subtract in one instruction. Not for scores that may be as low
-  /// as a finite mask value, which would lose all their digits or overflow.
+  /// Scale and subtract in one instruction. The highest score must be small
+  /// enough for its product with `toLog2` to have digits after the point.
   bool fuseScale = false;
   /// 2^x. Unless the scale is fused, x is never positive.
   std::function<Expr(Expr)> power = [](Expr x) { return exp2(x); };
@@ -63,11 +63,8 @@ struct Normalizer {
   /// factors for what was accumulated before; when to apply them is left to
   /// the caller, who may still have a product in flight.
   Rows step(ScoreTile &tile, SoftmaxState &state) const;
-
-  /// Folds `other`, a state over other keys, into `state`. Returns the factors
-  /// for the accumulators of the two.
-  std::pair<Rows, Rows> merge(SoftmaxState &state,
-                              const SoftmaxState &other) const;
+  /// The same for a softmax, given what `maxOfRows` would return.
+  Rows step(ScoreTile &tile, SoftmaxState &state, const Rows &highest) const;
 
   /// The factors that turn the accumulator into the result: 1 / sum, or 0 for
   /// a row that saw no key.

@@ -88,12 +88,12 @@ Value Strided::flat() const {
       b.getIndexAttr(0), ArrayRef(extent), ArrayRef(unit));
 }
 
-Operands::Operands(Builder &b, PartialOp op)
+Operands::Operands(Builder &b, PartialOp op, ArrayRef<Expr> first)
     : query(b, op.getQuery()), key(b, op.getKey()), value(b, op.getValue()),
       output(b, op.getOutput()), pageTable(op.getPageTable()),
       queries(Expr(b, op.getQueries()).toI32()), hasHeads(op.getHeads()) {
-  for (Value coordinate : op.getOrigin())
-    origin.push_back(Expr(b, coordinate).toI32());
+  for (Expr coordinate : first)
+    origin.push_back(coordinate.toI32());
   rows = hasHeads ? queries * Expr(b, op.getHeads()).toI32() : queries;
   keyHead = headOffset(key);
   valueHead = headOffset(value);

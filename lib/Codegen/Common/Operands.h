@@ -37,7 +37,10 @@ Expr rotationOffset(const Strided &table, llvm::ArrayRef<Expr> row);
 /// The operands of one attn.partial. Coordinates are i32.
 class Operands {
 public:
-  Operands(Builder &b, PartialOp op);
+  Operands(Builder &b, PartialOp op)
+      : Operands(b, op, wrap(b, op.getOrigin())) {}
+  /// With other values that equal the op's origin.
+  Operands(Builder &b, PartialOp op, llvm::ArrayRef<Expr> first);
 
   /// The batch coordinates and the query of a row of the tile, or of a vector
   /// of rows. These index `output` and the statistics, and are what regions

@@ -19,6 +19,8 @@ struct Problem {
   /// The highest rank of Q, K and V.
   int64_t rank = 4;
   bool paged = false;
+  /// A tile holds several heads, or a region reads a table by query and key.
+  bool needsRegisters = false;
 };
 
 /// The fields of a ScheduleAttr, to edit.

@@ -19,10 +19,13 @@ namespace {
 constexpr llvm::StringLiteral targetAttrName = "attn.target";
 
 constexpr Chip chips[] = {
-    {"sm_80", 80, 70, 163 * 1024},        {"sm_86", 86, 71, 99 * 1024},
-    {"sm_89", 89, 78, 99 * 1024},         {"sm_90", 90, 78, 227 * 1024},
-    {"sm_90a", 90, 80, 227 * 1024, true}, {"sm_100", 100, 87, 227 * 1024},
-    {"sm_120", 120, 87, 99 * 1024},
+    {"sm_80", 80, 70, 163 * 1024, 108},
+    {"sm_86", 86, 71, 99 * 1024, 82},
+    {"sm_89", 89, 78, 99 * 1024, 128},
+    {"sm_90", 90, 78, 227 * 1024, 132},
+    {"sm_90a", 90, 80, 227 * 1024, 132, true},
+    {"sm_100", 100, 87, 227 * 1024, 148},
+    {"sm_120", 120, 87, 99 * 1024, 170},
 };
 
 std::unique_ptr<llvm::MCSubtargetInfo> subtarget(const llvm::Triple &triple,

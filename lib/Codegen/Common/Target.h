@@ -20,6 +20,8 @@ struct Chip {
   unsigned ptxVersion;
   /// The most shared memory that one block may ask for.
   unsigned sharedBytes;
+  /// Those of a typical card, for estimates. Kernels ask the driver.
+  unsigned multiprocessors;
   bool hasWgmma = false;
 };
 

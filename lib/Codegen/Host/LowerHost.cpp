@@ -50,9 +50,11 @@ static void lowerRequire(RequireOp op) {
   op.erase();
 }
 
-static void lowerThreads(ThreadsOp op) {
+static void lowerThreads(ThreadsOp op, bool device) {
   ImplicitLocOpBuilder b(op.getLoc(), op);
-  Value threads = callRuntime(b, "attn_rt_threads", b.getI64Type(), {});
+  Value threads =
+      callRuntime(b, device ? "attn_rt_multiprocessors" : "attn_rt_threads",
+                  b.getI64Type(), {});
   op.replaceAllUsesWith(fromLLVMValue(b, threads, op.getType()));
   op.erase();
 }
@@ -97,7 +99,7 @@ struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
     SmallVector<memref::AllocOp> allocs;
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       function.walk(lowerRequire);
-      function.walk(lowerThreads);
+      function.walk([&](ThreadsOp op) { lowerThreads(op, device); });
       if (device)
         function.walk(uploadConstant);
       function.walk([&](memref::AllocOp alloc) { allocs.push_back(alloc); });

@@ -12,10 +12,14 @@ add_attn_library(AttnCodegenNVGPU
   PrepareScore.cpp
   Product.cpp
   Ptx.cpp
+  Recompute.cpp
   Resources.cpp
   Ring.cpp
   Schedules.cpp
   SharedTile.cpp
+  StagedTerms.cpp
+  StagingPlan.cpp
+  TaskQueue.cpp
   TensorMaps.cpp
   WarpRows.cpp
   WgmmaConsumer.cpp

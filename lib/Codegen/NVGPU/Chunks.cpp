@@ -147,6 +147,7 @@ private:
   void copyChunk(Expr first) const;
   Fragment loadBlock(const SharedTile &tile, Expr row, Expr column,
                      bool transposed) const;
+  void addKeyByKey(Fragment &output) const;
   void computeOutputs(Expr first) const;
   void updateState(Expr count) const;
   void updateBlock(Expr row, int column, int width, Expr count) const;
@@ -258,10 +259,8 @@ Fragment ChunkLoop::loadBlock(const SharedTile &tile, Expr row, Expr column,
   chunk.row = chunk.row + row;
   Exprs pairs = loadMatrices(
       tile.pointerTo(chunk.row, chunk.column * 8 + column), transposed);
-  for (auto [i, element] : llvm::enumerate(block.registers)) {
-    Expr half = (pairs[i / 2] >> (i % 2 * 16)).to(b.getI16Type());
-    element = bitcast(half, type).toF32();
-  }
+  for (auto [i, element] : llvm::enumerate(block.registers))
+    element = halfOf(pairs[i / 2], static_cast<int>(i % 2), type).toF32();
   return block;
 }
 
@@ -272,17 +271,48 @@ static SharedTile rowsFrom(SharedTile tile, Expr row) {
   return tile;
 }
 
+/// The slow way, for a result that tensor cores spoilt: by multiplying a later
+/// NaN in V by zero, or by reading a weight that f16 cannot hold.
+void ChunkLoop::addKeyByKey(Fragment &output) const {
+  auto element = [&](const SharedTile &tile, Expr row, Expr column) {
+    return load(tile.pointerTo(row, column), type).toF32();
+  };
+  Position<Expr> own = FragmentLayout::originOf(unhoistable(lane));
+  forLoop(b, lane.like(0), (warp + 1) * 16, 1, output, [&](Expr key) {
+    for (int row : {0, 1}) {
+      Expr slot = warp * 16 + own.row + FragmentLayout::rowOffset(row);
+      Expr dot = f32Constant(b, 0);
+      forLoop(b, lane.like(0), tiles.keyWidth, 1, dot, [&](Expr column) {
+        dot = fma(element(queries, slot, column), element(keys, key, column),
+                  dot);
+      });
+      Expr weight = dot * operands.scale * power(max(slot - key, 0));
+      for (int column = 0; column < output.layout.columns; ++column) {
+        Expr at = own.column + FragmentLayout::columnOffset(column);
+        Expr &sum = output.at(row, column);
+        sum = select(key <= slot, fma(weight, element(values, key, at), sum),
+                     sum);
+      }
+    }
+  });
+}
+
 void ChunkLoop::computeOutputs(Expr first) const {
   Expr firstRow = warp * 16, zero = lane.like(0);
   auto slotOf = [&](int row) {
     return firstRow + origin.row + FragmentLayout::rowOffset(row);
   };
-  Fragment output(b, 16, padded(tiles.valueWidth));
-  forLoop(b, zero, tiles.keyWidth, 16, output, [&](Expr column) {
-    Fragment block = loadBlock(queries, firstRow, column, /*transposed=*/false);
-    products.addProduct(output, block, rowsFrom(state, column));
-  });
-  output.scaleRows({power(slotOf(0) + 1), power(slotOf(1) + 1)});
+  auto readState = [&] {
+    Fragment sums(b, 16, padded(tiles.valueWidth));
+    forLoop(b, zero, tiles.keyWidth, 16, sums, [&](Expr column) {
+      Fragment block =
+          loadBlock(queries, firstRow, column, /*transposed=*/false);
+      products.addProduct(sums, block, rowsFrom(state, column));
+    });
+    sums.scaleRows({power(slotOf(0) + 1), power(slotOf(1) + 1)});
+    return sums;
+  };
+  Fragment output = readState();
 
   Fragment scores = products.multiplyTransposed(
       16,
@@ -298,6 +328,10 @@ void ChunkLoop::computeOutputs(Expr first) const {
     return select(age >= 0, score, 0);
   });
   products.addProduct(output, scores, values);
+  ifThen(anyLane(!(output.isFinite(0) & output.isFinite(1))), output, [&] {
+    llvm::copy(readState().registers, output.registers.begin());
+    addKeyByKey(output);
+  });
 
   for (int row : {0, 1}) {
     Expr position = first + slotOf(row).toIndex();

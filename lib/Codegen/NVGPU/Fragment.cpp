@@ -44,6 +44,11 @@ Expr Fragment::reduceRow(int row, Expr start, Expr (*combine)(Term, Term)) {
   return combine(even, odd);
 }
 
+Expr Fragment::isFinite(int row) {
+  Expr sum = reduceRow(row, at(row, 0).like(0), operator+);
+  return equal(sum * 0, 0);
+}
+
 Rows Fragment::maxOfRows(const Rows &floor) {
   Rows highest;
   for (int row = 0; row < layout.rows; ++row)

@@ -25,6 +25,8 @@ public:
   /// Replaces each element by `function(element, row, column)`.
   void map(llvm::function_ref<Expr(Expr, int row, int column)> function);
   void scaleRows(const Rows &factors);
+  /// Whether the sum of the thread's part of a row is.
+  Expr isFinite(int row);
 
   /// The matrix rounded to a 16-bit type, as A operands: four registers for
   /// each block of 16 × 16.

@@ -45,6 +45,10 @@ Expr vectorOf(ArrayRef<Expr> values) {
 
 } // namespace
 
+Expr blockIndex(Builder &b) {
+  return Expr(b, gpu::BlockIdOp::create(b, gpu::Dimension::x)).toI32();
+}
+
 Expr threadIndex(Builder &b) {
   return Expr(b, gpu::ThreadIdOp::create(b, gpu::Dimension::x)).toI32();
 }
@@ -83,13 +87,24 @@ Expr sharedAddress(Expr byteOffset) {
                                       sharedPointer(byteOffset).value())};
 }
 
+Type storageOf(Type type) {
+  if (type.isIndex() || type.isInteger(1))
+    return IntegerType::get(type.getContext(), type.isIndex() ? 64 : 8);
+  return type;
+}
+
+Expr addressOf(const Strided &memory) {
+  Builder &b = memory.offset.builder();
+  return {b, memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base)};
+}
+
 Expr globalPointer(const Strided &memory, Expr elementOffset) {
   Builder &b = elementOffset.builder();
-  Expr address(b,
-               memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base));
+  Expr address = addressOf(memory);
+  Type element = storageOf(memory.elementType);
   Type type = pointerType(b, NVVM::NVVMMemorySpace::Global);
   Value base = LLVM::IntToPtrOp::create(b, type, address.toI64().value());
-  return {b, LLVM::GEPOp::create(b, type, memory.elementType, base,
+  return {b, LLVM::GEPOp::create(b, type, element, base,
                                  ValueRange(elementOffset.toI64().value()))};
 }
 
@@ -105,11 +120,34 @@ Expr load(Expr pointer, Type type) {
   return {b, LLVM::LoadOp::create(b, type, pointer.value())};
 }
 
+Exprs load(Expr pointer, Type type, int count) {
+  Builder &b = pointer.builder();
+  Value all = LLVM::LoadOp::create(
+      b, VectorType::get(count, type), pointer.value(),
+      /*alignment=*/count * type.getIntOrFloatBitWidth() / 8);
+  return wrap(b, vector::ToElementsOp::create(b, all).getResults());
+}
+
 void store(Expr pointer, ArrayRef<Expr> values) {
   unsigned bytes = values.size() * values[0].type().getIntOrFloatBitWidth() / 8;
   Expr stored = values.size() == 1 ? values[0] : vectorOf(values);
   LLVM::StoreOp::create(pointer.builder(), stored.value(), pointer.value(),
                         /*alignment=*/bytes);
+}
+
+Expr fetchAndIncrement(Expr address) {
+  Builder &b = address.builder();
+  Value pointer = LLVM::IntToPtrOp::create(
+      b, pointerType(b, NVVM::NVVMMemorySpace::Global), address.value());
+  return {b, LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, pointer,
+                                       i32Constant(b, 1),
+                                       LLVM::AtomicOrdering::monotonic)};
+}
+
+void fenceAsyncProxy(Builder &b) {
+  NVVM::FenceProxyOp::create(
+      b, NVVM::ProxyKind::async_shared,
+      b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
 }
 
 void copyChunkAsync(Expr shared, Expr global, Expr bytes) {
@@ -142,6 +180,14 @@ Expr bitcast(Expr value, Type type) {
 
 Expr packPair(Expr low, Expr high, Type type) {
   return bitcast(vectorOf({low, high}).to(type), low.builder().getI32Type());
+}
+
+Expr halfOf(Expr pair, int which, Type type) {
+  Builder &b = pair.builder();
+  // LLVM would widen the high half of bf16 in two instructions.
+  if (type.isBF16())
+    return bitcast(which ? pair & ~0xffff : pair << 16, b.getF32Type());
+  return bitcast((pair >> 16 * which).to(b.getI16Type()), type);
 }
 
 Expr roundToTf32(Expr value) {

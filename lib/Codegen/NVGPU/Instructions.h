@@ -13,6 +13,7 @@ constexpr llvm::StringLiteral sharedMemoryName = "attn_shared";
 
 // Threads
 
+Expr blockIndex(Builder &b);
 Expr threadIndex(Builder &b);
 Expr shuffleXor(Expr value, int laneMask);
 /// Lane 0's value. It tells ptxas that the whole warp has the same one.
@@ -31,11 +32,22 @@ void syncBlock(Builder &b);
 Expr sharedPointer(Expr byteOffset);
 /// That pointer as an i32.
 Expr sharedAddress(Expr byteOffset);
+/// A boolean is a byte in memory, and an index an i64.
+mlir::Type storageOf(mlir::Type type);
+/// The address of the allocation, as an index.
+Expr addressOf(const Strided &memory);
 Expr globalPointer(const Strided &memory, Expr elementOffset);
 Expr advance(Expr pointer, Term bytes);
 Expr load(Expr pointer, mlir::Type type);
+/// Loads neighbours in one aligned access.
+Exprs load(Expr pointer, mlir::Type type, int count);
 /// Stores the values side by side, in one aligned access.
 void store(Expr pointer, llvm::ArrayRef<Expr> values);
+
+/// Adds 1 to the i32 at a global address, and returns what it held.
+Expr fetchAndIncrement(Expr address);
+/// Lets TMA and wgmma see this thread's writes to shared memory.
+void fenceAsyncProxy(Builder &b);
 
 /// Starts to copy `bytes` of a chunk and to fill the rest of it with zeros.
 void copyChunkAsync(Expr shared, Expr global, Expr bytes);
@@ -49,6 +61,8 @@ void waitForCopies(Builder &b, int pending);
 Exprs loadMatrices(Expr shared, bool transposed = false);
 /// Rounds two f32 values to a 16-bit type, in one register.
 Expr packPair(Expr low, Expr high, mlir::Type type);
+/// The low (0) or the high (1) 16 bits of a register; bf16 comes as f32.
+Expr halfOf(Expr pair, int which, mlir::Type type);
 Expr roundToTf32(Expr value);
 Expr bitcast(Expr value, mlir::Type type);
 /// sum + lhs · rhs for one block of 16 × 8, over 32 bytes of each row. A `type`

@@ -4,29 +4,35 @@
 #define ATTN_CODEGEN_NVGPU_KEYLOOPS_H
 
 #include "dialect/AttnDialect.h"
-#include "lib/Codegen/Common/Expr.h"
+#include "lib/Codegen/NVGPU/StagedTerms.h"
+#include "lib/Codegen/NVGPU/TaskQueue.h"
 
 namespace attn::nvgpu {
 
 /// Emits, at the builder, the code that one block runs for `op`.
-void emitMmaKeyLoop(Builder &b, PartialOp op);
+void emitMmaKeyLoop(Builder &b, PartialOp op, const Chip &chip);
 
 /// The TMA descriptors of Q, K and V.
 struct TensorMaps {
   mlir::Value query, key, value;
+  /// The rows that one copy of Q fills, as an i32. Where a tile has several
+  /// heads, that is a whole number of them.
+  Expr queryRows;
 };
 
 /// Emits host code that describes the operands of `op` to TMA.
 TensorMaps emitTensorMaps(Builder &b, PartialOp op);
 
-/// Emits a copy of a block's tasks, in which `lower` stands for the
-/// attn.partial. The variables are carried from one task to the next.
-using TaskEmitter = llvm::function_ref<void(
-    const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
+/// Emits a copy of one task, in which `lower` stands for the attn.partial and
+/// may assign to the variables.
+using TaskEmitter =
+    llvm::function_ref<void(Expr task, const Carried &variables,
+                            llvm::function_ref<void(PartialOp)> lower)>;
 
 /// Emits a whole warp-specialised kernel. Each role runs through the tasks.
-void emitWgmmaKernel(Builder &b, PartialOp op, const TensorMaps &maps,
-                     TaskEmitter forEachTask);
+void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
+                     const TensorMaps &maps, const TaskQueue &queue,
+                     TaskEmitter emitTask);
 
 } // namespace attn::nvgpu
 

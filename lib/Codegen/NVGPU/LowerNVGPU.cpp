@@ -2,7 +2,6 @@
 // attn.partial or an attn.chunks takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
-#include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Codegen/NVGPU/Chunks.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/KeyLoops.h"
@@ -32,7 +31,6 @@ namespace attn {
 namespace {
 
 constexpr int threadsForElements = 256;
-constexpr int maxTasks = 1 << 30;
 
 bool holdsPartial(Operation &op) {
   return op.walk([](PartialOp) { return WalkResult::interrupt(); })
@@ -86,7 +84,8 @@ LogicalResult checkPartial(PartialOp op, scf::ForallOp loop, const Chip &chip) {
       return op.emitOpError(
           "needs the operands that attn-align-operands gives");
   TileShape shape(op);
-  if (const char *reason = whyNotWgmma(shape.problem); reason && chip.hasWgmma)
+  if (const char *reason = whyNotWgmma(shape.problem);
+      reason && chip.hasWgmma && !op.getHeads())
     emitRemark(op.getLoc()) << "uses mma.sync rather than wgmma: " << reason;
   std::string obstacle = shape.whyNotOn(chip);
   if (!obstacle.empty())
@@ -134,7 +133,7 @@ public:
 
   void emitElementwise();
   void emitBlocks(int threads, int sharedBytes);
-  void emitAttention(PartialOp op);
+  void emitAttention(PartialOp op, const Chip &chip);
   void emitRetention(const BlockNeeds &needs);
   /// Moves the kernel into `kernels`, and erases the loop.
   void outline(SymbolTable &kernels, StringRef kind);
@@ -142,7 +141,8 @@ public:
 private:
   void beginLaunch(Expr blocks, int threads, int sharedBytes);
   Expr block() { return {b, launch.getBlockIds().x}; }
-  void emitHopper(PartialOp op, const TileShape &shape);
+  void emitHopper(PartialOp op, const TileShape &shape, const Chip &chip,
+                  int sharedBytes);
 
   Builder b;
   scf::ForallOp loop;
@@ -173,16 +173,18 @@ void KernelBuilder::emitElementwise() {
   ifThen(task < tasks, {}, [&] { body.emit(task); });
 }
 
-void KernelBuilder::emitAttention(PartialOp op) {
+void KernelBuilder::emitAttention(PartialOp op, const Chip &chip) {
   usesTensorCores = true;
   prepareScore(op);
   TileShape shape(op);
+  int sharedBytes = StagingPlan(op, chip).sharedBytes;
   if (shape.schedule.keyLoop == KeyLoop::Wgmma) {
-    emitHopper(op, shape);
+    emitHopper(op, shape, chip, sharedBytes);
     return;
   }
-  beginLaunch(tasks, shape.threads(), shape.sharedBytes());
-  body.emit(block(), {}, [&](PartialOp copy) { emitMmaKeyLoop(b, copy); });
+  beginLaunch(tasks, shape.threads(), sharedBytes);
+  body.emit(block(), {},
+            [&](PartialOp copy) { emitMmaKeyLoop(b, copy, chip); });
 }
 
 void KernelBuilder::emitRetention(const BlockNeeds &needs) {
@@ -193,32 +195,16 @@ void KernelBuilder::emitRetention(const BlockNeeds &needs) {
   op.erase();
 }
 
-void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape) {
+void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape,
+                               const Chip &chip, int sharedBytes) {
   TensorMaps maps = emitTensorMaps(b, op);
-  Expr blocks = tasks;
-  if (shape.schedule.persistent) {
-    Expr multiprocessors(
-        b, callRuntime(b, "attn_rt_multiprocessors", b.getI32Type(), {}));
-    // Tasks are counted in 32 bits; the launch refuses more.
-    blocks =
-        select(tasks > maxTasks, tasks, min(tasks, multiprocessors.toIndex()));
-  }
-  beginLaunch(blocks, shape.threads(), shape.sharedBytes());
-
-  emitWgmmaKernel(b, op, maps, [&](const Carried &variables, auto lower) {
-    if (!shape.schedule.persistent)
-      return body.emit(block(), variables, lower);
-    // Tasks come longest first. Dealing them out there and back again gives
-    // each block nearly the same work, with no counter to reset between calls.
-    Expr count = tasks.toI32(), stride = blocks.toI32(), seat = block().toI32();
-    Expr rounds = ceilDiv(tasks, blocks).toI32();
-    forLoop(b, 0, rounds, 1, variables, [&](Expr round) {
-      Expr task =
-          round * stride + select(equal(round & 1, 0), seat, stride - 1 - seat);
-      ifThen(task < count, variables,
-             [&] { body.emit(task, variables, lower); });
-    });
-  });
+  TaskQueue queue(tasks, shape.schedule.persistent,
+                  /*areEven=*/op.getMask().empty());
+  beginLaunch(queue.getBlocks(), shape.threads(), sharedBytes);
+  emitWgmmaKernel(b, op, chip, maps, queue,
+                  std::bind_front(&TaskBody::emit, &body));
+  b.setInsertionPointAfter(launch);
+  queue.release();
 }
 
 /// PTX takes fewer characters in a name than MLIR does.
@@ -284,7 +270,7 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
   if (!partials.empty() && failed(checkPartial(partials.front(), loop, chip)))
     return failure();
 
-  StringRef kind = "elements";
+  std::string kind = "elements";
   KernelBuilder kernel(loop);
   if (auto chunks = loop.getOps<ChunksOp>(); !chunks.empty()) {
     FailureOr<BlockNeeds> needs = getBlockNeeds(*chunks.begin(), chip);
@@ -296,7 +282,9 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
     kernel.emitElementwise();
   } else {
     kind = stringifyKeyLoop(partials.front().getSchedule().getKeyLoop());
-    kernel.emitAttention(partials.front());
+    if (partials.front().getHeads())
+      kind += "_shares";
+    kernel.emitAttention(partials.front(), chip);
   }
   kernel.outline(kernels, kind);
   return success();

@@ -14,8 +14,8 @@ namespace {
 
 class MmaKeyLoop {
 public:
-  MmaKeyLoop(Builder &b, PartialOp op)
-      : b(b), op(op), shape(op), operands(b, op),
+  MmaKeyLoop(Builder &b, PartialOp op, const Chip &chip)
+      : b(b), op(op), chip(chip), shape(op), operands(b, op),
         type(operands.query.elementType), thread(threadIndex(b)),
         lane(thread % warpSize),
         firstRow(thread / warpSize * shape.rowsPerWarp()),
@@ -44,6 +44,7 @@ private:
 
   Builder &b;
   PartialOp op;
+  const Chip &chip;
   TileShape shape;
   Operands operands;
   Type type;
@@ -58,11 +59,12 @@ private:
 } // namespace
 
 void MmaKeyLoop::emit() {
-  WarpRows rows(op, operands, firstRow, shape.rowsPerWarp(), lane);
+  WarpRows rows(op, chip, operands, firstRow, shape.rowsPerWarp(), lane);
 
   // Tiles are copied in the order K₀ V₀ K₁ V₁ …, one group each. As soon as the
   // block is done with a tile, the copy that reuses its memory starts.
   copyQueries();
+  rows.terms.requestRows(steps.like(0));
   for (int step = 0; step < shape.stages; ++step) {
     copyKeys(steps.like(step));
     if (step + 1 < shape.stages)
@@ -77,9 +79,21 @@ void MmaKeyLoop::emit() {
         shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
         keysAt(step));
 
-    waitForOldestTile();
-    copyKeys(step + shape.stages);
-    rows.rescale(rows.softmax(scores, inlineKeys(op, step)));
+    KeyTile keys = inlineKeys(op, step);
+    rows.terms.fillLines(keys);
+    if (rows.terms.plan.has(Stage::Rows)) {
+      // A table's rows come one step ahead, in the group of a tile of K.
+      waitForCopies(b, std::min(shape.stages - 1, 1));
+      syncBlock(b);
+      rows.applyRegions(scores, keys);
+      rows.terms.requestRows(step + 1);
+      copyKeys(step + shape.stages);
+    } else {
+      waitForOldestTile();
+      copyKeys(step + shape.stages);
+      rows.applyRegions(scores, keys);
+    }
+    rows.rescale(rows.normalize(scores));
     products.addProduct(rows.output, scores, valuesAt(step));
   });
   rows.finish();
@@ -169,6 +183,8 @@ void MmaKeyLoop::holdQueriesIfFew() {
   heldQueries = held;
 }
 
-void emitMmaKeyLoop(Builder &b, PartialOp op) { MmaKeyLoop(b, op).emit(); }
+void emitMmaKeyLoop(Builder &b, PartialOp op, const Chip &chip) {
+  MmaKeyLoop(b, op, chip).emit();
+}
 
 } // namespace attn::nvgpu

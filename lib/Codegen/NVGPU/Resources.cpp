@@ -12,7 +12,6 @@ static Problem problemOf(PartialOp op) {
   return {.elementType = q.getElementType(),
           .keyWidth = k.getShape().back(),
           .valueWidth = v.getShape().back(),
-          .decode = static_cast<bool>(op.getHeads()),
           .rank = std::max({q.getRank(), k.getRank(), v.getRank()}),
           .paged = static_cast<bool>(op.getPageTable())};
 }
@@ -44,8 +43,6 @@ int TileShape::sharedBytes() const {
 const char *whyNotWgmma(const Problem &problem) {
   if (problem.elementType.isF32())
     return "its operands are f32";
-  if (problem.decode)
-    return "this kernel is for calls with few queries";
   if (problem.paged)
     return "its keys are paged";
   if (problem.rank > 5)

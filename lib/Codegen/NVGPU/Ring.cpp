@@ -14,12 +14,12 @@ void MBarrier::init(int arrivals) const {
   NVVM::MBarrierInitOp::create(b, pointer, i32Constant(b, arrivals), Value());
 }
 
-void MBarrier::arriveIf(Expr condition, int expectedBytes) const {
+void MBarrier::arriveIf(Expr condition, Term expectedBytes) const {
   Builder &b = pointer.builder();
-  NVVM::MBarrierArriveExpectTxOp::create(b, Type(), pointer,
-                                         i32Constant(b, expectedBytes),
-                                         NVVM::MemScopeKind::CTA,
-                                         /*relaxed=*/false, condition);
+  NVVM::MBarrierArriveExpectTxOp::create(
+      b, Type(), pointer, expectedBytes.materialize(b, b.getI32Type()),
+      NVVM::MemScopeKind::CTA,
+      /*relaxed=*/false, condition);
 }
 
 void MBarrier::wait(Expr parity) const {

@@ -19,7 +19,7 @@ public:
   /// Arrives if `condition` holds. It is one predicated instruction: after a
   /// branch that lanes take differently, ptxas stops keeping wgmma's
   /// descriptors in uniform registers.
-  void arriveIf(Expr condition, int expectedBytes = 0) const;
+  void arriveIf(Expr condition, Term expectedBytes = 0) const;
   /// Waits until the barrier has finished its phase of this parity.
   void wait(Expr parity) const;
 

@@ -17,6 +17,7 @@ struct Row {
   unsigned queryTile, keyTile, warps, stages;
 };
 
+// A third warpgroup hides more of the softmax, but leaves each 160 registers.
 constexpr Row wgmmaRows[] = {
     {64, 192, 128, 12, 2},
     {128, 128, 128, 8, 2},
@@ -46,7 +47,7 @@ constexpr Row decodeRows[] = {
 
 ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
   if (loop == KeyLoop::Wgmma)
-    return wgmmaRows;
+    return ArrayRef(wgmmaRows).drop_front(problem.needsRegisters ? 1 : 0);
   if (problem.decode)
     return decodeRows;
   if (problem.elementType.isF32())
@@ -57,7 +58,7 @@ ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
 } // namespace
 
 Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
-  bool useWgmma = chip.hasWgmma && !whyNotWgmma(problem);
+  bool useWgmma = chip.hasWgmma && !problem.decode && !whyNotWgmma(problem);
   Schedule schedule{.keyLoop = useWgmma ? KeyLoop::Wgmma : KeyLoop::Mma,
                     .cacheMib = 32,
                     .pingPong = useWgmma,

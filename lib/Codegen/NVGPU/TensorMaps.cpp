@@ -2,38 +2,43 @@
 
 #include "lib/Codegen/Common/Operands.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
+#include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/KeyLoops.h"
 #include "lib/Codegen/NVGPU/Resources.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
 
-static Value emitTensorMap(Builder &b, Value memref, int tileRows) {
+static Value emitTensorMap(Builder &b, Value memref, Expr rows, Expr heads) {
   Strided memory(b, memref);
   auto inI64 = [&](const Exprs &numbers) {
     return createStackArray(b, llvm::map_to_vector(numbers, [](Expr number) {
                               return number.toI64().value();
                             }));
   };
-  Expr base(b, memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base));
-  Expr address = base + memory.offset * 2;
+  Expr address = addressOf(memory) + memory.offset * 2;
   Value map = createStackSlot(
       b, LLVM::LLVMArrayType::get(b.getI8Type(), tensorMapBytes));
   callRuntime(b, "attn_rt_tensor_map", {},
               {map, address, i32Constant(b, std::ssize(memory.sizes)),
-               inI64(memory.sizes), inI64(memory.strides),
-               i32Constant(b, tileRows)});
+               inI64(memory.sizes), inI64(memory.strides), rows, heads});
   return map;
 }
 
 TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
   TileShape shape(op);
-  return {emitTensorMap(b, op.getQuery(), shape.queryTile),
-          emitTensorMap(b, op.getKey(), shape.keyTile),
-          emitTensorMap(b, op.getValue(), shape.keyTile)};
+  Expr one = i32Constant(b, 1), keys = one.like(shape.keyTile);
+  Expr queries = one.like(shape.queryTile), heads = one;
+  if (Exprs sizes = Strided(b, op.getQuery()).sizes;
+      op.getHeads() && sizes.size() > 2) {
+    queries = clamp(sizes.end()[-2].toI32(), 1, shape.queryTile);
+    heads = shape.queryTile / queries;
+  }
+  return {emitTensorMap(b, op.getQuery(), queries, heads),
+          emitTensorMap(b, op.getKey(), keys, one),
+          emitTensorMap(b, op.getValue(), keys, one), queries * heads};
 }
 
 } // namespace attn::nvgpu

@@ -2,7 +2,9 @@
 
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/OutputRows.h"
+#include "lib/Codegen/NVGPU/Recompute.h"
 #include "lib/Codegen/NVGPU/Resources.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 #include <numbers>
 
@@ -14,26 +16,31 @@ namespace {
 Normalizer normalizerFor(PartialOp op) {
   if (op.getUnnormalized())
     return {.plainScale = op.getScale().convertToDouble()};
-  // A score region may give finite mask values, which rule out fusing.
-  bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
   return {.toLog2 = op.getScale().convertToDouble() * std::numbers::log2e,
-          .fuseScale = !isF32 && op.getScore().empty()};
+          .fuseScale = !getElementTypeOrSelf(op.getQuery()).isF32()};
+}
+
+Exprs rowsOfThread(Expr first, int count, Expr lane) {
+  Exprs rows;
+  Expr origin = first + FragmentLayout::originOf(lane).row;
+  for (int i = 0; i < FragmentLayout::forMatrix(count, 0).rows; ++i)
+    rows.push_back(origin + FragmentLayout::rowOffset(i));
+  return rows;
 }
 
 } // namespace
 
-WarpRows::WarpRows(PartialOp op, const Operands &operands, Expr first,
-                   int count, Expr lane)
-    : output(lane.builder(), count, TileShape(op).paddedValueWidth()), op(op),
-      operands(operands), lane(lane), normalizer(normalizerFor(op)) {
+WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
+                   Expr first, int count, Expr lane)
+    : output(lane.builder(), count, TileShape(op).paddedValueWidth()),
+      coordinates(llvm::map_to_vector(
+          rowsOfThread(first, count, lane),
+          [&](Expr row) { return operands.coordinatesOf(row); })),
+      terms(op, chip, operands, first, count, lane, coordinates), op(op),
+      operands(operands), first(first), lane(lane),
+      normalizer(normalizerFor(op)) {
   Builder &b = lane.builder();
   state = Normalizer::init(b, b.getF32Type(), output.layout.rows);
-  Expr origin = first + FragmentLayout::originOf(lane).row;
-  for (int i = 0; i < output.layout.rows; ++i) {
-    Expr row = origin + FragmentLayout::rowOffset(i);
-    exists.push_back(row < operands.rows);
-    coordinates.push_back(operands.coordinatesOf(row));
-  }
 }
 
 /// Unrolled, a mask's loads would all start at once, in registers that are not
@@ -66,26 +73,32 @@ void WarpRows::maskThroughBits(Fragment &scores, Expr firstKey) {
         Expr &score = scores.at(row, first + bit);
         score =
             select(notEqual(words[row] & static_cast<int32_t>(1U << bit), 0),
-                   score, -INFINITY);
+                   score, normalizer.hiddenScore());
       }
   }
 }
 
-Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
+void WarpRows::applyRegions(Fragment &products, const KeyTile &keys) {
   Expr firstKey = keys.begin + FragmentLayout::originOf(lane).column;
   auto keyOf = [&](int column) {
     return firstKey + FragmentLayout::columnOffset(column);
   };
 
+  StagedTerms::Loaded loaded;
   if (!op.getScore().empty())
     products.map([&](Expr product, int row, int column) {
-      return inlineScore(op, product, coordinates[row], keyOf(column));
+      return terms.score(product, row, column, keyOf(column), loaded);
     });
+  // Across a branch, loading again is cheaper than the registers to keep them.
+  if (!keys.unmasked.asConstant())
+    loaded.clear();
   ifThen(!keys.unmasked, products, [&] {
-    if (!op.getMask().getOps<ReadOp>().empty())
+    if (op.getMask().empty())
+      return;
+    if (terms.plan.maskGathers)
       return maskThroughBits(products, firstKey);
     products.map([&](Expr score, int row, int column) {
-      Expr visible = inlineMask(op, coordinates[row], keyOf(column));
+      Expr visible = terms.isVisible(row, column, keyOf(column), loaded);
       return select(visible, score, normalizer.hiddenScore());
     });
   });
@@ -96,7 +109,35 @@ Rows WarpRows::softmax(Fragment &products, const KeyTile &keys) {
       return select(inTile, score, normalizer.hiddenScore());
     });
   });
-  return normalizer.step(products, state);
+}
+
+Rows WarpRows::normalize(Fragment &scores) {
+  if (!normalizer.fuseScale)
+    return normalizer.step(scores, state);
+  // A fused scale subtracts the rounded product of the highest score. Where
+  // that rounding would show, the highest score itself is subtracted first.
+  double limit = 1024 / normalizer.toLog2;
+  Rows highest = scores.maxOfRows(state.highest), lowered = highest;
+  Exprs isFar;
+  Expr isAnyFar = constant(lane.builder(), lane.builder().getI1Type(), 0);
+  for (Expr score : highest) {
+    Expr size(lane.builder(),
+              math::AbsFOp::create(lane.builder(), score.value()));
+    isFar.push_back((size > limit) & (score > -INFINITY));
+    isAnyFar = isAnyFar | isFar.back();
+  }
+  ifThen(anyLane(isAnyFar), {scores, state.highest, lowered}, [&] {
+    Rows amounts;
+    for (auto [i, score] : llvm::enumerate(highest)) {
+      amounts.push_back(select(isFar[i], score, 0));
+      state.highest[i] = state.highest[i] - amounts[i];
+      lowered[i] = score - amounts[i];
+    }
+    scores.map([&](Expr score, int row, int) { return score - amounts[row]; });
+  });
+  Rows factors = normalizer.step(scores, state, lowered);
+  llvm::copy(highest, state.highest.begin());
+  return factors;
 }
 
 void WarpRows::rescale(const Rows &factors) {
@@ -128,9 +169,40 @@ void WarpRows::storeStatistics(int row) {
   });
 }
 
+/// Tensor cores multiply a hidden key's row of V by zero, which spreads a NaN
+/// or an infinity in it. They also read weights in f16, where one that no
+/// softmax bounds may overflow. Either leaves an output that is not finite.
+Expr WarpRows::isSpoilt() {
+  Builder &b = lane.builder();
+  Expr spoilt = constant(b, b.getI1Type(), 0);
+  bool mayOverflow =
+      normalizer.plainScale && operands.value.elementType.isF16();
+  if (op.getMask().empty() && op.getScore().empty() && !mayOverflow)
+    return spoilt;
+  for (int row = 0; row < output.layout.rows; ++row) {
+    Expr isWrong = exists[row] & !output.isFinite(row);
+    // A visible score that is NaN makes the row NaN by any method.
+    if (!normalizer.plainScale && terms.plan.implied.empty())
+      isWrong = isWrong & equal(state.sum[row], state.sum[row]);
+    spoilt = spoilt | isWrong;
+  }
+  return anyLane(spoilt);
+}
+
 void WarpRows::finish() {
+  // Kept from before the key loop, these would hold registers all through it.
+  lane = unhoistable(threadIndex(lane.builder())) % warpSize;
+  coordinates.clear();
+  for (Expr row : rowsOfThread(first, 8 * output.layout.rows, lane)) {
+    exists.push_back(row < operands.rows);
+    coordinates.push_back(operands.coordinatesOf(row));
+  }
+
   for (Expr &sum : state.sum)
     sum = Fragment::sumAcrossLanes(sum);
+  ifThen(isSpoilt(), *this, [&] {
+    recompute(op, {coordinates, lane, normalizer}, output, state);
+  });
   output.scaleRows(normalizer.finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
     storeRow(row);

@@ -4,9 +4,8 @@
 #ifndef ATTN_CODEGEN_NVGPU_WARPROWS_H
 #define ATTN_CODEGEN_NVGPU_WARPROWS_H
 
-#include "lib/Codegen/Common/Operands.h"
-#include "lib/Codegen/Common/Regions.h"
 #include "lib/Codegen/NVGPU/Fragment.h"
+#include "lib/Codegen/NVGPU/StagedTerms.h"
 
 namespace attn::nvgpu {
 
@@ -14,12 +13,16 @@ class WarpRows {
 public:
   /// The warp owns `count` rows of the tile, from `first` on. The op has been
   /// through `prepareScore`.
-  WarpRows(PartialOp op, const Operands &operands, Expr first, int count,
-           Expr lane);
+  WarpRows(PartialOp op, const Chip &chip, const Operands &operands, Expr first,
+           int count, Expr lane);
 
-  /// Turns the products of Q and one tile of K into weights. Returns the
-  /// factors that `output` must take before these weights are added to it.
-  Rows softmax(Fragment &products, const KeyTile &keys);
+  /// Turns the products of Q and one tile of K into scores. `terms` must be
+  /// ready for that tile.
+  void applyRegions(Fragment &products, const KeyTile &keys);
+
+  /// Turns scores into weights. Returns the factors that `output` must take
+  /// before these weights are added to it.
+  Rows normalize(Fragment &scores);
 
   /// Applies such factors, unless all of the warp's are 1. The branch also
   /// keeps ptxas from mixing this with the next product, which makes it spill.
@@ -33,18 +36,24 @@ public:
   Fragment output;
 
 private:
+  /// For each of the thread's rows. One past the tile's end is computed, as
+  /// regions clamp what they read, but not stored.
+  llvm::SmallVector<Exprs> coordinates;
+
+public:
+  const StagedTerms terms;
+
+private:
   void maskThroughBits(Fragment &scores, Expr firstKey);
+  Expr isSpoilt();
   void storeRow(int row);
   void storeStatistics(int row);
 
   PartialOp op;
   const Operands &operands;
-  Expr lane;
+  Expr first, lane;
   Normalizer normalizer;
   SoftmaxState state;
-  /// For each of the thread's rows. One past the tile's end is computed, as
-  /// regions clamp what they read, but not stored.
-  llvm::SmallVector<Exprs> coordinates;
   Exprs exists;
 };
 

@@ -70,8 +70,9 @@ private:
 
 class Consumer {
 public:
-  Consumer(Builder &b, const TileShape &shape, Rings rings, Expr warp)
-      : turns(shape, warp / 4), b(b), shape(shape), rings(rings),
+  Consumer(Builder &b, const TileShape &shape, const Chip &chip, Rings rings,
+           Expr warp)
+      : turns(shape, warp / 4), b(b), shape(shape), chip(chip), rings(rings),
         type(shape.problem.elementType), warp(warp) {}
 
   void emitTask(PartialOp op);
@@ -83,12 +84,14 @@ private:
   void emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps);
   void emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps);
 
+  void requestRows(const WarpRows &rows, Expr step);
   void receiveQueries(PartialOp op);
   void receive(const Ring &ring, Expr step) {
     ring.waitUntilFull(rings.firstKeyTile + step);
   }
   Fragment startScores(Expr step);
-  void finishScores(Fragment &scores, Expr step, int pending);
+  Rows weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
+             int pending);
   void startOutput(Fragment &output, ArrayRef<Expr> weights, Expr step);
   void finishOutput(Fragment &output, Expr step);
   void wait(Fragment &result, int pending);
@@ -97,6 +100,7 @@ private:
 
   Builder &b;
   const TileShape &shape;
+  const Chip &chip;
   Rings rings;
   Type type;
   Expr warp, lane;
@@ -109,9 +113,10 @@ private:
 void Consumer::emitTask(PartialOp op) {
   Operands operands(b, op);
   lane = unhoistable(threadIndex(b)) % warpSize;
-  WarpRows rows(op, operands, warp * 16, 16, lane);
+  WarpRows rows(op, chip, operands, warp * 16, 16, lane);
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, {rows, rings}, [&] {
+    requestRows(rows, steps.like(0));
     receiveQueries(op);
     if (shape.schedule.overlap)
       emitOverlappedLoop(op, rows, steps);
@@ -128,8 +133,7 @@ void Consumer::emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps) {
     turns.take();
     Fragment scores = startScores(step);
     turns.pass();
-    finishScores(scores, step, /*pending=*/0);
-    rows.output.scaleRows(rows.softmax(scores, inlineKeys(op, step)));
+    rows.output.scaleRows(weigh(op, rows, scores, step, /*pending=*/0));
     Exprs weights = scores.pack(type);
     receive(rings.values, step);
     startOutput(rows.output, weights, step);
@@ -148,8 +152,7 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
   };
   receive(rings.keys, zero);
   Fragment first = startScores(zero);
-  finishScores(first, zero, /*pending=*/0);
-  rows.softmax(first, inlineKeys(op, zero));
+  weigh(op, rows, first, zero, /*pending=*/0);
   Exprs weights = first.pack(type);
   receiveNext(zero);
 
@@ -159,9 +162,7 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
     startOutput(rows.output, weights, step - 1);
     turns.pass();
 
-    KeyTile keys = inlineKeys(op, step);
-    finishScores(scores, step, /*pending=*/1);
-    Rows factors = rows.softmax(scores, keys);
+    Rows factors = weigh(op, rows, scores, step, /*pending=*/1);
     // This also ends a basic block. Within one, ptxas would move the next wait
     // above softmax, and nothing would overlap.
     receiveNext(step);
@@ -180,7 +181,7 @@ void Consumer::receiveQueries(PartialOp op) {
   rings.queries.waitUntilFull(rings.queryTile);
 
   // In registers, Q costs no shared-memory bandwidth and frees its stage early.
-  int otherRegisters = op.getCaptures().empty() ? 40 : 56;
+  int otherRegisters = op.getCaptures().empty() && !op.getHeads() ? 40 : 56;
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
   heldQueries.clear();
@@ -191,9 +192,21 @@ void Consumer::receiveQueries(PartialOp op) {
   for (int k = 0; k < shape.keySteps(); ++k)
     heldQueries.push_back(loadMatrices(
         sharedPointer(shape.queries().offsetOf(chunk, {0, 2 * k}))));
+  syncWarp(b);
+  release(rings.queries, rings.queryTile);
 }
 
-void Consumer::releaseQueries() { release(rings.queries, rings.queryTile); }
+void Consumer::releaseQueries() {
+  if (heldQueries.empty())
+    release(rings.queries, rings.queryTile);
+}
+
+void Consumer::requestRows(const WarpRows &rows, Expr step) {
+  if (!rows.terms.plan.has(Stage::Rows))
+    return;
+  rows.terms.requestRows(step);
+  commitCopies(b);
+}
 
 Fragment Consumer::startScores(Expr step) {
   Expr tile = rings.firstKeyTile + step;
@@ -242,9 +255,21 @@ void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
 }
 
-void Consumer::finishScores(Fragment &scores, Expr step, int pending) {
+/// Waits for a tile's products and turns them into weights. Returns the factors
+/// for the output so far.
+Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
+                     int pending) {
+  KeyTile keys = inlineKeys(op, step);
+  rows.terms.fillLines(keys);
   wait(scores, pending);
   release(rings.keys, rings.firstKeyTile + step);
+  if (rows.terms.plan.has(Stage::Rows)) {
+    waitForCopies(b, 0);
+    syncWarp(b);
+  }
+  rows.applyRegions(scores, keys);
+  requestRows(rows, step + 1);
+  return rows.normalize(scores);
 }
 
 void Consumer::finishOutput(Fragment &output, Expr step) {
@@ -263,9 +288,9 @@ void Consumer::release(const Ring &ring, Expr tile) {
   ring.empty(tile).arriveIf(equal(lane, 0));
 }
 
-void emitConsumer(Builder &b, const TileShape &shape, Rings rings, Expr warp,
-                  TaskEmitter forEachTask) {
-  Consumer consumer(b, shape, rings, warp);
+void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
+                  Rings rings, Expr warp, TaskLoop forEachTask) {
+  Consumer consumer(b, shape, chip, rings, warp);
   consumer.turns.open();
   forEachTask(consumer, [&](PartialOp op) { consumer.emitTask(op); });
   consumer.turns.close();

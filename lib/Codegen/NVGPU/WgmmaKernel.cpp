@@ -14,7 +14,8 @@ Rings::Rings(Builder &b, const TileShape &shape)
            shape.stages},
       values{shape.valuesOffset(), keys.barriersEnd(), shape.values().size(),
              shape.stages},
-      producerBarrier(values.barriersEnd()), queryTile(i32Constant(b, 0)),
+      tasks{values.barriersEnd(), values.barriersEnd() + MBarrier::bytes, 4, 2},
+      producerBarrier(tasks.barriersEnd()), queryTile(i32Constant(b, 0)),
       firstKeyTile(queryTile) {}
 
 void Rings::endTask(Expr steps) {
@@ -31,19 +32,41 @@ int consumerRegisters(const TileShape &shape) {
   return shape.warps == 8 ? 232 : 160;
 }
 
-void emitWgmmaKernel(Builder &b, PartialOp op, const TensorMaps &maps,
-                     TaskEmitter forEachTask) {
+/// Several heads need not fill Q's tile, and wgmma reads all of it.
+static void clearQueries(const TileShape &shape, Expr thread) {
+  Builder &b = thread.builder();
+  forLoop(b, thread * chunkBytes, shape.queries().size(),
+          shape.threads() * chunkBytes, {}, [&](Expr offset) {
+            store(sharedPointer(offset), Exprs(4, thread.like(0)));
+          });
+  fenceAsyncProxy(b);
+}
+
+void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
+                     const TensorMaps &maps, const TaskQueue &queue,
+                     TaskEmitter emitTask) {
   TileShape shape(op);
   Rings rings(b, shape);
   Expr thread = threadIndex(b);
   ifThen(equal(thread, 0), {}, [&] {
     for (const Ring &ring : {rings.queries, rings.keys, rings.values})
       ring.init(b, shape.warps);
+    if (queue.hasCounter())
+      rings.tasks.init(b, shape.warps);
     MBarrier(i32Constant(b, rings.producerBarrier)).init(1);
     NVVM::FenceMbarrierInitOp::create(b);
   });
+  if (op.getHeads())
+    clearQueries(shape, thread);
   syncBlock(b);
 
+  auto loopOf = [&](bool isProducer) {
+    return [&, isProducer](const Carried &variables,
+                           function_ref<void(PartialOp)> lower) {
+      queue.forEach(rings.tasks, /*draws=*/isProducer, variables,
+                    [&](Expr task) { emitTask(task, variables, lower); });
+    };
+  };
   Expr warp = uniform(thread / warpSize);
   ifThen(
       warp < 4, {},
@@ -51,12 +74,12 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const TensorMaps &maps,
         NVVM::SetMaxRegisterOp::create(b, producerRegisters(shape),
                                        NVVM::SetMaxRegisterAction::decrease);
         ifThen(equal(warp, 0), {},
-               [&] { emitProducer(b, rings, maps, forEachTask); });
+               [&] { emitProducer(b, rings, maps, loopOf(true)); });
       },
       [&] {
         NVVM::SetMaxRegisterOp::create(b, consumerRegisters(shape),
                                        NVVM::SetMaxRegisterAction::increase);
-        emitConsumer(b, shape, rings, warp - 4, forEachTask);
+        emitConsumer(b, shape, chip, rings, warp - 4, loopOf(false));
       });
 }
 

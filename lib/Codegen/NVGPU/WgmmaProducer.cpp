@@ -16,6 +16,8 @@ struct Source {
   Value map;
   Exprs batch;
   SwizzledLayout layout;
+  /// Those of the layout that a copy fills.
+  Term rows;
 
   /// Starts to copy a tile from `firstRow` on. What lies outside the tensor
   /// arrives as zeros.
@@ -26,7 +28,9 @@ struct Source {
         b.getContext(),
         static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
     Expr isElected = electOne(b);
-    done.arriveIf(isElected, layout.size());
+    done.arriveIf(isElected,
+                  rows.materialize(b, offset.type()) *
+                      (layout.panels() * SwizzledLayout::panelBytes));
     ifThen(isElected, {}, [&] {
       for (int panel = 0; panel < layout.panels(); ++panel) {
         SmallVector<Value> at{offset.like(panel * panelColumns), firstRow};
@@ -68,9 +72,11 @@ void Producer::emitTask(PartialOp op) {
   TileShape shape(op);
   Operands operands(b, op);
   auto source = [&](Value map, const Strided &operand, SwizzledLayout layout) {
-    return Source{map, operands.batchIn(operand, operands.origin), layout};
+    return Source{map, operands.batchIn(operand, operands.origin), layout,
+                  layout.rows};
   };
   Source queries = source(maps.query, operands.query, shape.queries());
+  queries.rows = maps.queryRows;
   Source keys = source(maps.key, operands.key, shape.keys());
   Source values = source(maps.value, operands.value, shape.values());
   auto produce = [](const Source &from, Expr row, const Ring &to, Expr tile) {
@@ -119,15 +125,13 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
       store(sharedPointer(word + panel * values.layout.panelSize()),
             row.like(0));
   });
-  NVVM::FenceProxyOp::create(
-      b, NVVM::ProxyKind::async_shared,
-      b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+  fenceAsyncProxy(b);
   syncWarp(b);
   rings.values.full(tile).arriveIf(electOne(b));
 }
 
 void emitProducer(Builder &b, Rings rings, const TensorMaps &maps,
-                  TaskEmitter forEachTask) {
+                  TaskLoop forEachTask) {
   Producer producer(b, rings, maps);
   forEachTask(producer, [&](PartialOp op) { producer.emitTask(op); });
 }

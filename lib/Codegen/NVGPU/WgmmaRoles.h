@@ -19,6 +19,8 @@ struct Rings {
   Carried carried() { return {queryTile, firstKeyTile}; }
 
   Ring queries, keys, values;
+  /// Holds the numbers of tasks.
+  Ring tasks;
   /// The byte offset of a barrier that only the producer uses.
   int producerBarrier;
   Expr queryTile, firstKeyTile;
@@ -27,10 +29,15 @@ struct Rings {
 /// How a consumer's registers are spent.
 int consumerRegisters(const TileShape &shape);
 
+/// Emits a role's loop over its block's tasks, with `lower` in place of the
+/// attn.partial. The variables are carried from one task to the next.
+using TaskLoop = llvm::function_ref<void(
+    const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
+
 void emitProducer(Builder &b, Rings rings, const TensorMaps &maps,
-                  TaskEmitter forEachTask);
-void emitConsumer(Builder &b, const TileShape &shape, Rings rings, Expr warp,
-                  TaskEmitter forEachTask);
+                  TaskLoop forEachTask);
+void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
+                  Rings rings, Expr warp, TaskLoop forEachTask);
 
 } // namespace attn::nvgpu
 

@@ -14,16 +14,6 @@ namespace attn {
 /// double in size at each step.
 static constexpr unsigned kMaxSteps = 4096;
 
-static std::optional<double> asNumber(Value value) {
-  APFloat real(0.0);
-  APInt whole;
-  if (matchPattern(value, m_ConstantFloat(&real)))
-    return FloatAttr::getValueAsDouble(real);
-  if (matchPattern(value, m_ConstantInt(&whole)))
-    return static_cast<double>(whole.getSExtValue());
-  return std::nullopt;
-}
-
 static Value skipConversions(Value value) {
   while (isa_and_present<arith::ExtFOp, arith::TruncFOp>(value.getDefiningOp()))
     value = value.getDefiningOp()->getOperand(0);

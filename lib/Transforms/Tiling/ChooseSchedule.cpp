@@ -1,11 +1,27 @@
 #include "lib/Transforms/Tiling/ChooseSchedule.h"
 
+#include "lib/Analysis/RegionValues.h"
 #include "lib/Codegen/Common/Schedule.h"
 #include "lib/Transforms/Sizes.h"
 
 using namespace mlir;
 
 namespace attn {
+
+bool readsMatrix(AttentionOp op, Region &region) {
+  if (region.empty())
+    return false;
+  RegionValues values(region, op.getRank());
+  return llvm::any_of(region.getOps<ReadOp>(), [&](ReadOp read) {
+    auto isAlong = [&](Value own, Value other) {
+      return llvm::any_of(read.getIndices(), [&](Value index) {
+        return values.uses(index, own) && !values.uses(index, other);
+      });
+    };
+    return isAlong(values.getKey(), values.getQuery()) &&
+           isAlong(values.getQuery(), values.getKey());
+  });
+}
 
 static Problem describe(AttentionOp op, bool decode) {
   auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
@@ -19,6 +35,8 @@ static Problem describe(AttentionOp op, bool decode) {
   problem.hasMask = !op.getMask().empty();
   problem.decode = decode;
   problem.paged = op.getPageTable() != nullptr;
+  problem.needsRegisters =
+      readsMatrix(op, op.getScore()) || readsMatrix(op, op.getMask());
   for (Type type : op->getOperands().take_front(3).getTypes())
     problem.rank =
         std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());
@@ -42,6 +60,15 @@ ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
     }
   }
   return schedule.toAttr(op.getLoc());
+}
+
+ScheduleAttr chooseSharesSchedule(AttentionOp op, const Chip &chip,
+                                  ScheduleAttr prefill) {
+  Problem problem = describe(op, /*decode=*/false);
+  if (prefill != chooseGpuSchedule(problem, chip).toAttr(op.getLoc()))
+    return prefill;
+  problem.needsRegisters = true;
+  return chooseGpuSchedule(problem, chip).toAttr(op.getLoc());
 }
 
 int64_t mostDecodedQueries(ScheduleAttr decode) {

@@ -14,6 +14,14 @@ ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
 /// The most queries with which a call takes the decode schedule.
 int64_t mostDecodedQueries(ScheduleAttr decode);
 
+/// For a GPU's tiles of several heads and a share of the keys. A `prefill` that
+/// the user chose serves those too.
+ScheduleAttr chooseSharesSchedule(AttentionOp op, const Chip &chip,
+                                  ScheduleAttr prefill);
+
+/// Whether a region of `op` reads a table along both queries and keys.
+bool readsMatrix(AttentionOp op, mlir::Region &region);
+
 } // namespace attn
 
 #endif // ATTN_TRANSFORMS_TILING_CHOOSESCHEDULE_H

@@ -40,10 +40,13 @@ Buffers::Buffers(Builder &b, AttentionOp op)
   Expr ofKey = countSharers(rows.end()[-2], key);
   Expr ofValue = countSharers(rows.end()[-2], value);
   Expr fewer = min(ofKey, ofValue);
-  groupSize = select(equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
+  // The heads of a tile are neighbours in Q, too.
+  Expr hasOwnQueries = equal(countSharers(rows.end()[-2], query), 1);
+  groupSize =
+      select(hasOwnQueries & equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
 }
 
-/// How many of the output's matrices have their K and V in `mebibytes`.
+/// How many groups of heads have their K and V in `mebibytes`.
 static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
   Builder &b = buffers.keys.builder();
   if (mebibytes == 0)
@@ -52,40 +55,45 @@ static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
   width = width + sizeOf(b, {buffers.value, -1});
   Expr bytes = buffers.keys * width *
                (getElementTypeOrSelf(buffers.key).getIntOrFloatBitWidth() / 8);
-  return max((mebibytes << 20) / max(bytes, 1), 1) * buffers.groupSize;
+  return max((mebibytes << 20) / max(bytes, 1), 1);
 }
 
 Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
     : queries(buffers.rows.back()), groupSize(buffers.groupSize),
       queryTile(schedule.getQueryTile()), counts(buffers.rows),
+      tilesPerGroup(groupSize),
       interleaved(countCached(buffers, schedule.getCacheMib())) {
   counts.back() = ceilDiv(queries, queryTile);
-  if (!packsHeads || counts.size() < 2)
-    return;
-  headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
-  tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
-  counts.end()[-2] = counts.end()[-2] / groupSize * tilesPerGroup;
+  if (packsHeads && counts.size() >= 2) {
+    headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
+    tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
+    counts.end()[-2] = counts.end()[-2] / groupSize * tilesPerGroup;
+  }
+  if (schedule.getCacheMib() != 0)
+    interleaved = interleaved * tilesPerGroup;
 }
 
 // Under a causal mask the last queries have the most keys. Running them first
-// leaves short tasks to fill the gaps at the end.
+// leaves short tasks to fill the gaps at the end. So that there are many of
+// those, a group with fewer matrices than the others comes first.
 Exprs Grid::tileAt(Expr position) const {
   Exprs batch;
   for (Expr count : counts)
     batch.push_back(count.to(position.type()));
-  Expr tiles = batch.pop_back_val(), last = tiles - 1;
+  Expr tiles = batch.pop_back_val();
   if (batch.empty())
-    return {(last - position).toIndex()};
+    return {(tiles - 1 - position).toIndex()};
 
   Expr matrices = product(batch), group = position.like(1), members = group;
   if (interleaved.asConstant() != 1)
     group = min(interleaved, matrices.toIndex()).to(position.type());
   Expr tasks = group * tiles;
-  Expr first = position / tasks * group, local = position % tasks;
+  Expr fromEnd = matrices * tiles - 1 - position;
+  Expr after = fromEnd / tasks * group, local = fromEnd % tasks;
   if (interleaved.asConstant() != 1)
-    members = min(group, matrices - first);
-  Exprs tile = delinearize(first + local % members, batch);
-  tile.push_back(last - local / members);
+    members = min(group, matrices - after);
+  Exprs tile = delinearize(matrices - 1 - after - local % members, batch);
+  tile.push_back(local / members);
   return llvm::map_to_vector<4>(tile, std::mem_fn(&Expr::toIndex));
 }
 

@@ -31,12 +31,13 @@ struct Buffers {
 /// queries.
 class Grid {
 public:
-  /// With `packsHeads`, all queries fit one tile, and heads that share their K
-  /// and V fill the rest of it.
+  /// With `packsHeads`, heads that share their K and V fill a tile that has
+  /// room for the queries of several.
   Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads);
 
   /// The number of tiles along each index.
   llvm::ArrayRef<Expr> getCounts() const { return counts; }
+  Expr countTiles() const { return product(counts); }
   bool packsHeads() const { return headsPerTile.has_value(); }
 
   /// The tile that comes at `position` in the order of running.

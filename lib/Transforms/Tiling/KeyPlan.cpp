@@ -1,5 +1,7 @@
 #include "lib/Transforms/Tiling/KeyPlan.h"
 
+#include "lib/Transforms/MapTensors.h"
+#include "lib/Transforms/Tiling/ChooseSchedule.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -67,21 +69,20 @@ KeyTiles KeyPlan::walkIntervals(ArrayRef<Range> rows) {
           }};
 }
 
-KeyTile KeyPlan::load(Expr list, Expr step) {
-  auto field = [&](int64_t i) {
-    return Expr(
-        b, memref::LoadOp::create(
-               b, lists, unwrap({list, step.toIndex(), indexConstant(b, i)})));
-  };
-  Expr begin = field(0), end = field(1);
+static KeyTile loadTile(Value lists, Expr list, Expr step) {
+  Expr begin = load(lists, {list, step.toIndex(), list.like(0)});
+  Expr end = load(lists, {list, step.toIndex(), list.like(1)});
   return {begin, end & (kUnmaskedBit - 1), end >= kUnmaskedBit};
 }
 
-void KeyPlan::store(Expr list, Expr step, KeyTile tile) {
-  Expr end = select(tile.unmasked, tile.end | kUnmaskedBit, tile.end);
-  for (auto [i, field] : llvm::enumerate(Exprs{tile.begin, end}))
-    memref::StoreOp::create(
-        b, field, lists, unwrap({list, step.toIndex(), indexConstant(b, i)}));
+static void store(Expr value, Value buffer, ArrayRef<Expr> indices) {
+  memref::StoreOp::create(value.builder(), value, buffer, unwrap(indices));
+}
+
+static void storeTile(KeyTile tile, Value lists, Expr list, Expr step) {
+  store(tile.begin, lists, {list, step.toIndex(), list.like(0)});
+  store(select(tile.unmasked, tile.end | kUnmaskedBit, tile.end), lists,
+        {list, step.toIndex(), list.like(1)});
 }
 
 /// Drops the keys at both ends that no row sees. Beyond saving work, this keeps
@@ -109,71 +110,148 @@ KeyTile KeyPlan::trim(const RangeEmitter &rows, KeyTile tile) {
   return tile;
 }
 
-/// Writes each candidate tile at its own step, empty if nothing in it is seen.
-void KeyPlan::testTiles(Expr list, Expr tester, unsigned testers) {
+/// The tile without its hidden ends; empty if nothing in it is seen.
+KeyTile KeyPlan::testTile(const RangeEmitter &rows, KeyTile tile) {
+  Range seen = mask->emitTileTest(rows, tile.begin, tile.end - 1);
+  tile.unmasked = seen.low;
+  tile.end = select(seen.high, tile.end, tile.begin);
+  ifThen(notEqual(seen.low, seen.high), tile, [&] { tile = trim(rows, tile); });
+  return tile;
+}
+
+void KeyPlan::fillList(Expr list) {
   Box box = grid.rowsOf(delinearize(list, listCounts));
   KeyTiles candidates = walkIntervals(box);
   RangeEmitter rows = mask->prepareTileTests(b, box);
-  forLoop(b, tester.toI32(), candidates.count, testers, {}, [&](Expr step) {
-    KeyTile tile = candidates.at(step);
-    Range seen = mask->emitTileTest(rows, tile.begin, tile.end - 1);
-    tile.unmasked = seen.low;
-    tile.end = select(seen.high, tile.end, tile.begin);
-    ifThen(notEqual(seen.low, seen.high), tile,
-           [&] { tile = trim(rows, tile); });
-    store(list, step, tile);
-  });
-  ifThen(equal(tester, 0), {}, [&] {
-    memref::StoreOp::create(b, candidates.count, lengths, list.value());
-  });
-}
-
-void KeyPlan::dropEmptyTiles(Expr list) {
   Expr kept = i32Constant(b, 0);
-  KeyTiles tiles = readList(list);
-  forLoop(b, 0, tiles.count, 1, kept, [&](Expr step) {
-    KeyTile tile = tiles.at(step);
+  forLoop(b, 0, candidates.count, 1, kept, [&](Expr step) {
+    KeyTile tile = testTile(rows, candidates.at(step));
     ifThen(tile.begin < tile.end, kept, [&] {
-      store(list, kept, tile);
+      storeTile(tile, lists, list, kept);
       kept = kept + 1;
     });
   });
-  memref::StoreOp::create(b, kept, lengths, list.value());
+  store(kept, lengths, list);
+}
+
+/// Runs `tasksEach` tasks for each tile inside the intervals.
+void KeyPlan::forEachCandidate(
+    Term tasksEach,
+    function_ref<void(Expr, Expr, Expr, ArrayRef<Range>, KeyTile)> body) {
+  Exprs counts = {listCount, mostSteps,
+                  tasksEach.materialize(b, b.getIndexType())};
+  forEachTask(product(counts), [&](Expr task) {
+    Exprs at = delinearize(task, counts);
+    Box rows = grid.rowsOf(delinearize(at[0], listCounts));
+    KeyTiles candidates = walkIntervals(rows);
+    Expr step = at[1].toI32();
+    ifThen(step < candidates.count, {},
+           [&] { body(at[0], at[1], at[2], rows, candidates.at(step)); });
+  });
+}
+
+void KeyPlan::testTiles(Value tested) {
+  forEachCandidate(
+      1, [&](Expr list, Expr step, Expr, ArrayRef<Range> rows, KeyTile tile) {
+        storeTile(testTile(mask->prepareTileTests(b, rows), tile), tested, list,
+                  step);
+      });
+}
+
+/// For a mask that is a matrix. Neighbouring threads take neighbouring keys, so
+/// a warp reads along its rows, and each element is read once.
+void KeyPlan::testKeys(Value tested) {
+  // For each key: 0 if no row sees it, 2 if all do, and otherwise 1.
+  Value verdicts = memref::AllocOp::create(
+      b,
+      MemRefType::get({ShapedType::kDynamic, ShapedType::kDynamic, keyTile},
+                      b.getI8Type()),
+      unwrap({listCount, mostSteps}));
+  forEachCandidate(keyTile, [&](Expr list, Expr step, Expr slot,
+                                ArrayRef<Range> rows, KeyTile tile) {
+    Expr key = min(tile.begin + slot.toI32(), tile.end - 1);
+    Range seen = mask->emitTileTest(mask->prepareTileTests(b, rows), key, key);
+    store(seen.low.to(b.getI8Type()) + seen.high.to(b.getI8Type()), verdicts,
+          {list, step, slot});
+  });
+  forEachCandidate(
+      1, [&](Expr list, Expr step, Expr, ArrayRef<Range>, KeyTile tile) {
+        Expr begin = tile.end, end = tile.begin, clear = end.like(0);
+        forLoop(b, clear, keyTile, 1, {begin, end, clear}, [&](Expr slot) {
+          Expr key = tile.begin + slot;
+          Expr verdict = load(verdicts, {list, step, slot.toIndex()}).toI32();
+          verdict = select(key < tile.end, verdict, 0);
+          begin = select(verdict > 0, min(begin, key), begin);
+          end = select(verdict > 0, key + 1, end);
+          clear = clear + verdict / 2;
+        });
+        storeTile({begin, end, equal(clear, end - begin)}, tested, list, step);
+      });
+}
+
+/// Each tile that stays counts those before it, so no thread waits for another.
+void KeyPlan::dropEmptyTiles(Value tested) {
+  forEachTask(listCount * mostSteps, [&](Expr task) {
+    Exprs at = delinearize(task, {listCount, mostSteps});
+    Expr list = at[0], step = at[1].toI32();
+    Expr count =
+        walkIntervals(grid.rowsOf(delinearize(list, listCounts))).count;
+    auto countKept = [&] {
+      Expr kept = step.like(0);
+      forLoop(b, 0, step, 1, kept, [&](Expr earlier) {
+        KeyTile tile = loadTile(tested, list, earlier);
+        kept = kept + (tile.begin < tile.end).toI32();
+      });
+      return kept;
+    };
+    ifThen(step < count, {}, [&] {
+      KeyTile tile = loadTile(tested, list, step);
+      ifThen(tile.begin < tile.end, {},
+             [&] { storeTile(tile, lists, list, countKept()); });
+    });
+    ifThen(equal(step, count), {}, [&] { store(countKept(), lengths, list); });
+  });
 }
 
 KeyTiles KeyPlan::readList(Expr list) {
-  return {{b, memref::LoadOp::create(b, lengths, list.value())},
-          [this, list](Expr step) { return load(list, step); }};
+  return {load(lengths, list),
+          [this, list](Expr step) { return loadTile(lists, list, step); }};
+}
+
+Value KeyPlan::allocateLists() {
+  constexpr int64_t any = ShapedType::kDynamic;
+  return memref::AllocOp::create(b,
+                                 MemRefType::get({any, any, 2}, b.getI32Type()),
+                                 unwrap({listCount, mostSteps}));
 }
 
 KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
-                 unsigned testers)
+                 TileTests tests)
     : b(keys.builder()), grid(grid), keys(keys), keyTile(keyTile) {
   if (!op.getMask().empty())
     mask.emplace(op);
-  if (!mask || !mask->needsTileTests())
+  if (!mask || !mask->needsTileTests() || tests == TileTests::None)
     return;
 
   for (auto [i, count] : llvm::enumerate(grid.getCounts()))
     listCounts.push_back(mask->uses(i) ? count : min(count, 1));
-  Expr count = product(listCounts);
-  // Each interval may end in a short tile.
-  Expr steps = keys / keyTile + kMaxIntervals;
-  constexpr int64_t any = ShapedType::kDynamic;
-  lists =
-      memref::AllocOp::create(b, MemRefType::get({any, any, 2}, b.getI32Type()),
-                              unwrap({count, steps}));
-  lengths = memref::AllocOp::create(b, MemRefType::get({any}, b.getI32Type()),
-                                    count.value());
-
-  forEachTask(count * testers, [&](Expr task) {
-    Exprs at = delinearize(task, {count, indexConstant(b, testers)});
-    testTiles(at[0], at[1], testers);
-    if (testers == 1)
-      dropEmptyTiles(task);
-  });
-  if (testers > 1)
-    forEachTask(count, [&](Expr list) { dropEmptyTiles(list); });
+  listCount = product(listCounts);
+  // Each interval may end in a short tile, and one more task writes the length.
+  mostSteps = keys / keyTile + (kMaxIntervals + 1);
+  lists = allocateLists();
+  lengths = memref::AllocOp::create(
+      b, MemRefType::get({ShapedType::kDynamic}, b.getI32Type()),
+      listCount.value());
+  if (tests == TileTests::ByTasks) {
+    forEachTask(listCount, [&](Expr list) { fillList(list); });
+    return;
+  }
+  Value tested = allocateLists();
+  if (readsMatrix(op, op.getMask()))
+    testKeys(tested);
+  else
+    testTiles(tested);
+  dropEmptyTiles(tested);
 }
 
 KeyTiles KeyPlan::tilesOf(ArrayRef<Expr> tile) {

@@ -16,15 +16,24 @@ struct KeyTiles {
   std::function<KeyTile(Expr step)> at;
 };
 
+/// Who tests the tiles that intervals do not describe.
+enum class TileTests : uint8_t {
+  /// The mask runs on all of them.
+  None,
+  /// One task for each tile of queries, as suits a CPU.
+  ByTasks,
+  /// One for each tile of scores or each key of it, as suits a GPU.
+  ByThreads
+};
+
 /// Where intervals describe the mask, each task computes its own tiles. Where
 /// they do not, the tiles inside the intervals are tested ahead of the tasks,
 /// once for all the heads that share a mask, and listed in a table.
 class KeyPlan {
 public:
-  /// Emits the loops that fill the table, if there is to be one. `testers`
-  /// tasks share the tests of one list.
+  /// Emits the loops that fill the table, if there is to be one.
   KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
-          unsigned testers);
+          TileTests tests);
 
   /// Within a task, its key tiles.
   KeyTiles tilesOf(llvm::ArrayRef<Expr> tile);
@@ -32,11 +41,18 @@ public:
 private:
   KeyTiles walkIntervals(llvm::ArrayRef<Range> rows);
   KeyTiles readList(Expr list);
-  void testTiles(Expr list, Expr tester, unsigned testers);
-  void dropEmptyTiles(Expr list);
+  KeyTile testTile(const RangeEmitter &rows, KeyTile tile);
+  void fillList(Expr list);
+  void forEachCandidate(
+      Term tasksEach,
+      llvm::function_ref<void(Expr list, Expr step, Expr part,
+                              llvm::ArrayRef<Range> rows, KeyTile tile)>
+          body);
+  void testTiles(mlir::Value tested);
+  void testKeys(mlir::Value tested);
+  void dropEmptyTiles(mlir::Value tested);
+  mlir::Value allocateLists();
   KeyTile trim(const RangeEmitter &rows, KeyTile tile);
-  KeyTile load(Expr list, Expr step);
-  void store(Expr list, Expr step, KeyTile tile);
 
   Builder &b;
   const Grid &grid;
@@ -45,6 +61,7 @@ private:
   std::optional<MaskAnalysis> mask;
   /// The grid's counts, with 1 where the mask is the same throughout.
   Exprs listCounts;
+  Expr listCount, mostSteps;
   /// [list, step, begin or end] and [list]. Null without tile tests.
   mlir::Value lists, lengths;
 };

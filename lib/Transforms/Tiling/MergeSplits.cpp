@@ -87,12 +87,27 @@ static Expr divideUnlessZero(Expr part, Expr sum) {
   return select(equal(sum, 0), 0, quotient);
 }
 
+/// One pass, with several splits' loads in flight: a GPU has too few elements
+/// here to hide their latency.
 Expr Merger::computeOutput() {
-  Expr highest = findHighest(), sum = f32Constant(b, 0), output = sum;
-  forLoop(b, 0, splits, 1, {sum, output}, [&](Expr split) {
-    Expr weight = weigh(split, highest);
-    output = output + weight * loadPart(split);
-    sum = sum + weight;
+  constexpr int atOnce = 8;
+  Expr highest = f32Constant(b, std::numeric_limits<float>::lowest());
+  Expr sum = highest.like(0), output = sum;
+  forLoop(b, 0, splits, atOnce, {highest, sum, output}, [&](Expr first) {
+    Expr before = highest;
+    Exprs batch;
+    for (int i = 0; i < atOnce; ++i) {
+      batch.push_back(min(first + i, splits - 1));
+      highest = max(highest, load(from.rowMax, rowIn(batch.back())));
+    }
+    Expr kept = exp(before - highest);
+    sum = sum * kept;
+    output = output * kept;
+    for (auto [i, split] : llvm::enumerate(batch)) {
+      Expr weight = select(first + i < splits, weigh(split, highest), 0);
+      output = output + select(first + i < splits, weight * loadPart(split), 0);
+      sum = sum + weight;
+    }
   });
   return divideUnlessZero(output, sum);
 }

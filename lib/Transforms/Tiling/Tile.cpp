@@ -48,6 +48,8 @@ struct TilePass : impl::TilePassBase<TilePass> {
     options.decode = chooseSchedule(op, target, schedule, /*decode=*/true);
     if (!options.decode)
       return failure();
+    if (target.gpu)
+      options.shares = chooseSharesSchedule(op, *target.gpu, options.prefill);
     tileAttention(cast<AttentionOp>(moveToBuffers(op)), options);
     return success();
   }

@@ -1,12 +1,14 @@
 #include "lib/Transforms/Tiling/Tiler.h"
 
 #include "lib/Transforms/MapTensors.h"
-#include "lib/Transforms/ScalarRegions.h"
+#include "lib/Transforms/PeelMasks.h"
 #include "lib/Transforms/Sizes.h"
 #include "lib/Transforms/Tiling/ChooseSchedule.h"
 #include "lib/Transforms/Tiling/KeyPlan.h"
 #include "lib/Transforms/Tiling/MergeSplits.h"
 #include "lib/Transforms/Tiling/NarrowRegion.h"
+#include "lib/Transforms/Tiling/ProductBounds.h"
+#include "lib/Transforms/Tiling/Splits.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/IR/IRMapping.h"
 
@@ -14,23 +16,7 @@ using namespace mlir;
 
 namespace attn {
 
-/// Beside a score this high, a key under a finite mask has no weight.
-static constexpr double kDominantScore = kFiniteMask / 10;
-
 namespace {
-
-/// How much parallel work a target wants. None of it depends on the number of
-/// threads, so neither does the result.
-struct Appetite {
-  /// Keys are split until there are about this many tasks...
-  int64_t tasks;
-  /// ...but no split gets fewer keys than this.
-  int64_t keysPerSplit;
-  /// The tasks that share the tile tests of one tile of queries.
-  unsigned testers;
-};
-constexpr Appetite kCpu = {.tasks = 32, .keysPerSplit = 1024, .testers = 1};
-constexpr Appetite kGpu = {.tasks = 528, .keysPerSplit = 256, .testers = 128};
 
 /// Where partials write. With `splits`, each buffer has the split as one more
 /// leading dimension.
@@ -42,15 +28,17 @@ struct Destination {
 class Tiler {
 public:
   Tiler(AttentionOp op, const TilingOptions &options)
-      : op(op), options(options), appetite(options.forGpu ? kGpu : kCpu),
-        b(op.getLoc(), op), buffers(b, op) {}
+      : op(op), options(options), b(op.getLoc(), op), buffers(b, op) {}
 
   void run();
 
 private:
   void emitPrefill(AttentionOp variant, Value rowMax);
-  void emitDecode(AttentionOp variant, Value rowMax);
-  void emitRedo(Value rowMax);
+  void emitShares(AttentionOp variant, ScheduleAttr schedule, const Grid &grid,
+                  Expr splits, Value rowMax);
+  void emitFewQueries(AttentionOp variant, Value rowMax);
+  void emitManyQueries(AttentionOp variant, Value rowMax);
+  void emitRedo(Value rowMax, Ceiling hidden);
   void emitTasks(AttentionOp variant, ScheduleAttr schedule, const Grid &grid,
                  const Destination &to,
                  function_ref<Expr(ArrayRef<Range>)> isNeeded = nullptr);
@@ -62,7 +50,6 @@ private:
 
   AttentionOp op;
   const TilingOptions &options;
-  Appetite appetite;
   Builder b;
   Buffers buffers;
 };
@@ -120,10 +107,13 @@ static KeyTiles takeShare(const KeyTiles &tiles, Expr split, Expr splits) {
 void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
                       const Grid &grid, const Destination &to,
                       function_ref<Expr(ArrayRef<Range>)> isNeeded) {
+  // Testing the tiles of all tasks would cost more than the few that are
+  // needed.
+  TileTests tests = options.forGpu ? TileTests::ByThreads : TileTests::ByTasks;
   KeyPlan plan(variant, grid, buffers.keys, schedule.getKeyTile(),
-               appetite.testers);
+               isNeeded ? TileTests::None : tests);
   Expr splits = to.splits.value_or(indexConstant(b, 1));
-  forEachTask(product(grid.getCounts()) * splits, [&](Expr task) {
+  forEachTask(grid.countTiles() * splits, [&](Expr task) {
     // A launch has at most 2^30 blocks, and 64-bit division is slow there.
     if (options.forGpu)
       task = task.toI32();
@@ -162,19 +152,17 @@ void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
         [](ArrayRef<Expr> x) { return (x[0] + log(x[1])).to(x[2].type()); });
 }
 
-/// The same for few queries, whose tiles alone would not keep the machine busy.
-void Tiler::emitDecode(AttentionOp variant, Value rowMax) {
-  Grid grid(buffers, options.decode, /*packsHeads=*/true);
-  Expr wanted = appetite.tasks / max(product(grid.getCounts()), 1);
-  Expr splits = clamp(wanted, 1, buffers.keys / appetite.keysPerSplit);
+/// The same with each tile's keys cut into `splits` shares.
+void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
+                       const Grid &grid, Expr splits, Value rowMax) {
   if (op.getUnnormalized() ||
       (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp))
-    return emitTasks(variant, options.decode, grid, {buffers.output});
+    return emitTasks(variant, schedule, grid, {buffers.output});
 
   Destination parts = {allocate(buffers.output, splits, 0),
                        allocate(buffers.output, splits, 1),
                        allocate(buffers.output, splits, 1), splits};
-  emitTasks(variant, options.decode, grid, parts);
+  emitTasks(variant, schedule, grid, parts);
   bool byRows = !options.forGpu;
   if (byRows && !rowMax)
     rowMax = allocateRows();
@@ -182,9 +170,46 @@ void Tiler::emitDecode(AttentionOp variant, Value rowMax) {
               {buffers.output, rowMax, buffers.logSumExp}, byRows);
 }
 
+void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
+  Grid grid(buffers, options.decode, /*packsHeads=*/true);
+  Expr tiles = grid.countTiles();
+  emitShares(variant, options.decode, grid,
+             options.forGpu
+                 ? countGpuSplits(tiles, buffers.keys, options.decode)
+                 : countCpuSplits(tiles, buffers.keys),
+             rowMax);
+}
+
+/// A GPU has room for so many tiles that hundreds of queries may not fill it.
+void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
+  if (!options.forGpu || op.getUnnormalized())
+    return emitPrefill(variant, rowMax);
+  Grid packed(buffers, options.shares, /*packsHeads=*/true);
+  Expr tiles = packed.countTiles();
+  Expr splits = countGpuSplits(tiles, buffers.keys, options.shares);
+  Expr unpacked =
+      Grid(buffers, options.shares, /*packsHeads=*/false).countTiles();
+  // With fewer keys, the merge costs more than fuller tiles save.
+  Expr gainsByPacking = (tiles < unpacked) & (buffers.keys >= 256);
+  ifThen((splits > 1) | gainsByPacking, {},
+         [&] { emitShares(variant, options.shares, packed, splits, rowMax); },
+         [&] { emitPrefill(variant, rowMax); });
+}
+
 /// Recomputes, with the finite mask as plain arithmetic, each tile that has a
 /// row whose scores did not dominate it. A left-padded batch has such rows.
-void Tiler::emitRedo(Value rowMax) {
+void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
+  // A score 104 below another has no weight in f32, `rowMax` may be 45 too
+  // high, and the scores were rounded.
+  constexpr double margin = 160, rounding = 0.02;
+  if (hidden.slope > 0)
+    subtractProductBounds(buffers,
+                          (1 + rounding) * hidden.slope *
+                              op.getScale().convertToDouble(),
+                          rowMax);
+  auto isLow = [&](Expr highest) {
+    return !(highest >= (1 - rounding) * hidden.constant + margin);
+  };
   Destination to = {buffers.output};
   if (buffers.logSumExp)
     to = {buffers.output, allocateRows(), allocateRows()};
@@ -194,7 +219,7 @@ void Tiler::emitRedo(Value rowMax) {
     forLoop(b, rows.back().low, rows.back().high + 1, 1, found,
             [&](Expr query) {
               at.back() = query;
-              found = found | (load(rowMax, at) < kDominantScore);
+              found = found | isLow(load(rowMax, at));
             });
     return found;
   };
@@ -203,9 +228,9 @@ void Tiler::emitRedo(Value rowMax) {
             hasLowRow);
   if (buffers.logSumExp)
     mapTensors(b, {whole(rowMax), whole(to.rowMax), whole(to.rowSum)},
-               whole(buffers.logSumExp), [](ArrayRef<Expr> x) {
+               whole(buffers.logSumExp), [&](ArrayRef<Expr> x) {
                  Expr redone = (x[1] + log(x[2])).to(x[3].type());
-                 return select(x[0] < kDominantScore, redone, x[3]);
+                 return select(isLow(x[0]), redone, x[3]);
                });
 }
 
@@ -224,20 +249,26 @@ static StringRef describeSkipping(const MaskAnalysis &mask) {
 void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
-  bool hasFiniteMask = !op.getUnnormalized() && peelFiniteMask(*relaxed);
-  Value rowMax = hasFiniteMask ? allocateRows() : Value();
+  std::optional<Ceiling> hidden = peelFiniteMask(*relaxed);
+  Value rowMax = hidden ? allocateRows() : Value();
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
 
+  Expr queries = buffers.rows.back();
+  int64_t most = mostDecodedQueries(options.decode);
+  Expr areFew = queries <= most;
+  // Each of a group's tiles reads K and V again, so long ones want larger
+  // tiles.
+  if (options.forGpu)
+    areFew =
+        areFew & ((queries * buffers.groupSize <= most) | (buffers.keys < 256));
   ifThen(
-      buffers.rows.back() <= mostDecodedQueries(options.decode), {},
-      [&] { emitDecode(*relaxed, rowMax); },
-      [&] { emitPrefill(*relaxed, rowMax); });
-  if (rowMax) {
-    emitRemark(op.getLoc())
-        << "takes scores of " << static_cast<int64_t>(kFiniteMask)
-        << " and below for a mask, and redoes the rows that it covers wholly";
-    emitRedo(rowMax);
+      areFew, {}, [&] { emitFewQueries(*relaxed, rowMax); },
+      [&] { emitManyQueries(*relaxed, rowMax); });
+  if (hidden) {
+    emitRemark(op.getLoc()) << "takes low finite scores for a mask, and redoes "
+                               "the rows in which they could have weight";
+    emitRedo(rowMax, *hidden);
   }
   op.erase();
 }

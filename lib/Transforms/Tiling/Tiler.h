@@ -10,6 +10,8 @@ namespace attn {
 struct TilingOptions {
   /// For calls with few queries (mostDecodedQueries), and for all others.
   ScheduleAttr decode, prefill;
+  /// On a GPU, for more queries than `decode` takes that still do not fill it.
+  ScheduleAttr shares;
   bool forGpu = false;
 };
 

@@ -88,6 +88,13 @@ DRIVER_API cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
                    [&](std::byte *bytes) { std::memcpy(to, bytes, size); });
 }
 
+DRIVER_API cuMemsetD8Async(uint64_t to, unsigned char value, size_t size,
+                           Stream *stream) {
+  return enqueue(stream, Result::InvalidValue, [=](Device &device) {
+    std::memset(device.memory.find(to, size), value, size);
+  });
+}
+
 DRIVER_API cuMemsetD8_v2(uint64_t to, unsigned char value, size_t size) {
   return withBytes(to, size,
                    [&](std::byte *bytes) { std::memset(bytes, value, size); });
