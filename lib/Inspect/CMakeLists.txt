@@ -1,4 +1,5 @@
 add_attn_library(AttnInspect
+  Balance.cpp
   Dot.cpp
   Evaluator.cpp
   Explain.cpp

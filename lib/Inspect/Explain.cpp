@@ -2,6 +2,7 @@
 #include "lib/Codegen/Common/Target.h"
 #include "lib/Codegen/Host/Caches.h"
 #include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Inspect/Balance.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Scenario.h"
@@ -80,7 +81,8 @@ private:
   void addTiles(const TileMap &tiles);
   void addUnfused();
   void addMemory(bool onGpu);
-  ScheduleAttr findSchedule(Operation *anchor);
+  void addBalance(PartialOp op, const Chip &chip);
+  Operation *findScheduled(Operation *anchor);
   double valueOf(Value size) {
     Evaluator::Number number = numbers.valueOf(size);
     return number ? static_cast<double>(*number) : kUnknown;
@@ -161,15 +163,33 @@ void Explainer::addInputs() {
   addLine("inputs", llvm::join(items, ", "));
 }
 
-/// A kernel holds a schedule for prefill and one for decoding. This is the one
-/// that these sizes reach.
-ScheduleAttr Explainer::findSchedule(Operation *anchor) {
-  ScheduleAttr schedule;
+/// A kernel holds schedules for calls of different sizes. This is the op whose
+/// schedule these sizes reach.
+Operation *Explainer::findScheduled(Operation *anchor) {
+  Operation *found = nullptr;
   numbers.walkReached(trace.at(Stage::Tiled, function), [&](Operation *op) {
-    if (!schedule && Trace::anchorOf(op->getLoc()) == anchor)
-      schedule = op->getAttrOfType<ScheduleAttr>("schedule");
+    if (!found && Trace::anchorOf(op->getLoc()) == anchor &&
+        op->hasAttrOfType<ScheduleAttr>("schedule"))
+      found = op;
   });
-  return schedule;
+  return found;
+}
+
+void Explainer::addBalance(PartialOp op, const Chip &chip) {
+  std::optional<Balance> balance =
+      Balance::get(op, chip.multiprocessors, numbers);
+  if (!balance)
+    return;
+  double tileBytes = (sizeOf({op.getKey(), -1}) + sizeOf({op.getValue(), -1})) *
+                     op.getKey().getType().getElementTypeBitWidth() / 8 *
+                     op.getSchedule().getKeyTile();
+  addLine("estimate",
+          fmt::format("{} tasks keep {} of {} multiprocessors busy, with a "
+                      "balance of {:.2f}",
+                      balance->tasks, balance->busy, chip.multiprocessors,
+                      balance->evenness));
+  addLine("", formatBytes(tileBytes * static_cast<double>(balance->keyTiles)) +
+                  " of K and V go to shared memory");
 }
 
 void Explainer::addTiles(const TileMap &tiles) {
@@ -217,7 +237,9 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
         notes.insert(remark.text).second)
       addLine("note", remark.text);
 
-  ScheduleAttr schedule = findSchedule(anchor);
+  Operation *scheduled = findScheduled(anchor);
+  ScheduleAttr schedule =
+      scheduled ? scheduled->getAttrOfType<ScheduleAttr>("schedule") : nullptr;
   if (schedule) {
     std::string fields = llvm::to_string(schedule);
     addLine("schedule", StringRef(fields).split('<').second.drop_back());
@@ -226,6 +248,9 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
     addAttention(attention, schedule);
   else
     addLine("work", formatWork(countFlop(op), countBytes(op)));
+  if (auto partial = dyn_cast_if_present<PartialOp>(scheduled))
+    if (const Chip *chip = Target::of(partial)->gpu)
+      addBalance(partial, *chip);
 }
 
 void Explainer::addUnfused() {

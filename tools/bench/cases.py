@@ -9,11 +9,13 @@ import numpy as np
 
 from harness.catalog import TABLES, VARIANTS, alibi_slopes, bottom_right, causal
 from harness.graphs import Graph
+from harness.layers import Layer, multi_head
 from harness.sampling import Effort, Sampler, Shape
 from harness.variants import Inputs, Variant
 
 CPU_PEERS = ["sdpa", "ort", "ggml", "iree", "flex"]
 GPU_PEERS = ["cudnn", "flash", "flex"]
+HEAD = 64
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,47 @@ def cpu_cases(dtype: str) -> list[Case]:
     ]
 
 
+@dataclass(frozen=True)
+class LayerCase:
+    """examples/multi_head.mlir at another width."""
+
+    name: str
+    dtype: str
+    batch: int
+    tokens: int
+    width: int
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD
+
+    @property
+    def layer(self) -> Layer:
+        return Layer("multi_head", multi_head, self.width, (self.width, self.width))
+
+    @property
+    def graph(self) -> Graph:
+        text = self.layer.graph(self.dtype).text.replace("512", str(self.width))
+        text = text.replace("?x8x", f"?x{self.heads}x").replace("into 8", f"into {self.heads}")
+        return Graph(f"multi_head-{self.dtype}-w{self.width}", text)
+
+    @property
+    def memory_bound(self) -> bool:
+        return False
+
+    @property
+    def flops(self) -> int:
+        return self.batch * self.tokens * self.width * (8 * self.width + 4 * self.tokens)
+
+
+def layer_cases(dtype: str) -> list[LayerCase]:
+    return [
+        LayerCase("layer", dtype, 4, 512, 768),
+        LayerCase("layer-short", dtype, 1, 64, 768),
+        LayerCase("layer-token", dtype, 1, 1, 2048),
+    ]
+
+
 def _dense_bias(shape: Shape) -> Inputs:
     sampler = Sampler(np.random.default_rng(0), Effort(0, 0))
     return {"mask": sampler.normal((1, shape.heads, shape.queries, shape.keys), "bf16")}
@@ -129,7 +172,7 @@ def _gpu_prefill(name: str, width: int, thousands: int, dtype: str = "bf16") -> 
     return replace(case, tables=tables.get(name, case.tables))
 
 
-GPU_CASES = [
+GPU_CASES: list[Case | LayerCase] = [
     *(
         _gpu_prefill(name, width, thousands)
         for width in (64, 128, 256)
@@ -156,6 +199,8 @@ GPU_CASES = [
     _decode("decode-bf16-d128-16x8k", 16, 8192, "bf16"),
     _decode("decode-bf16-d128-128x1k", 128, 1024, "bf16"),
     replace(_decode("paged-bf16-d128-16x8k", 16, 8192, "bf16", page_size=16), has_peers=False),
+    LayerCase("layer-bf16-16x512", "bf16", 16, 512, 1024),
+    LayerCase("layer-bf16-1x512", "bf16", 1, 512, 1024),
 ]
 
 

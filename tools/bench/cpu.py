@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench.cases import CPU_PEERS, cpu_cases, names_among, regex
+from bench.cases import CPU_PEERS, cpu_cases, layer_cases, names_among, regex
 from bench.contest import (
     LIMIT,
     OURS,
@@ -22,7 +22,7 @@ from bench.contest import (
     counts,
     describe_machine,
 )
-from bench.layers import layer_cases, measure_layers
+from bench.layers import measure_layers
 from bench.retention import measure_retention, retention_cases
 from bench.tables import markdown
 from bench.workload import Workload

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.cases import Case
+from bench.cases import Case, LayerCase
+from bench.layers import LayerWorkload
 from bench.workload import Contender, Workload
 from harness import abi
 from harness.catalog import TABLES, bottom_right
@@ -20,8 +21,10 @@ HEAD_START_CYCLES = 400_000  # for each call: more than Python takes to queue on
 COPY = "copy"
 
 
-def can_run(peer: str, case: Case) -> bool:
+def can_run(peer: str, case: Case | LayerCase) -> bool:
     """cuDNN takes a mask or a bias that is a tensor, and FlashAttention either causal mask."""
+    if isinstance(case, LayerCase):
+        return peer != "flex"
     if not case.has_peers or peer == "flex":
         return case.has_peers
     if case.variant in TABLES.values():
@@ -45,13 +48,17 @@ def seconds_per_call(contender: Contender, calls: int) -> float:
 class Race:
     """One case. A contender enters by giving a right answer."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case | LayerCase) -> None:
         self.case = case
         self._contenders: dict[str, Contender] = {}
 
     def prepare(self) -> None:
         warnings.simplefilter("ignore")
-        self._workload = Workload(self.case, "cuda")
+        self._workload: Any = (
+            LayerWorkload(self.case, device="cuda")
+            if isinstance(self.case, LayerCase)
+            else Workload(self.case, "cuda")
+        )
         self._flops = self._workload.flops
         torch.cuda.empty_cache()
 

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,55 +13,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.cases import HEAD, LayerCase
 from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
 from bench.workload import TYPES, Contender, describe, from_numpy, to_numpy
 from harness import abi
 from harness.graphs import Graph
-from harness.layers import Layer, multi_head
 from harness.oracle import require_accurate
-
-HEAD = 64
-
-
-@dataclass(frozen=True)
-class LayerCase:
-    """examples/multi_head.mlir at another width."""
-
-    name: str
-    dtype: str
-    batch: int
-    tokens: int
-    width: int
-
-    @property
-    def heads(self) -> int:
-        return self.width // HEAD
-
-    @property
-    def flops(self) -> int:
-        return self.batch * self.tokens * self.width * (8 * self.width + 4 * self.tokens)
-
-
-def layer_cases(dtype: str) -> list[LayerCase]:
-    return [
-        LayerCase("layer", dtype, 4, 512, 768),
-        LayerCase("layer-short", dtype, 1, 64, 768),
-        LayerCase("layer-token", dtype, 1, 1, 2048),
-    ]
 
 
 class LayerWorkload:
-    def __init__(self, case: LayerCase, folder: Path) -> None:
-        self.case, self._folder = case, folder
-        self._layer = Layer("multi_head", multi_head, case.width, (case.width, case.width))
+    def __init__(self, case: LayerCase, folder: Path = Path(), device: str = "cpu") -> None:
+        self.case, self._folder, self.flops = case, folder, case.flops
         rng = np.random.default_rng(0)
-        self._arrays = self._layer.sample(rng, case.dtype, case.batch, case.tokens)
-        # Clones, as PyTorch's allocator aligns them.
-        self._tensors = {name: from_numpy(array).clone() for name, array in self._arrays.items()}
+        self._arrays = case.layer.sample(rng, case.dtype, case.batch, case.tokens)
+        # Copies, as PyTorch's allocator aligns them.
+        self._tensors = {
+            name: from_numpy(array).to(device, copy=True) for name, array in self._arrays.items()
+        }
         self._output = torch.empty_like(self._tensors["x"])
-        self._expected = [self._layer.evaluate(self._arrays, t)[0] for t in ("f64", case.dtype)]
+        self._expected = [case.layer.evaluate(self._arrays, t)[0] for t in ("f64", case.dtype)]
 
     def verify(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))
@@ -71,8 +42,7 @@ class LayerWorkload:
 
     def _graph(self, constant: bool) -> Graph:
         case = self.case
-        text = self._layer.graph(case.dtype).text.replace("512", str(case.width))
-        text = text.replace("?x8x", f"?x{case.heads}x").replace("into 8", f"into {case.heads}")
+        text = case.graph.text
         if constant:
             weights = re.findall(r"%(\w+): (!weight|!bias)", text)
             lines = (f"%{n} = arith.constant dense_resource<{n}> : {t}" for n, t in weights)
@@ -81,14 +51,17 @@ class LayerWorkload:
             text += "{-# dialect_resources: {builtin: {" + ", ".join(blobs) + "}} #-}"
         return Graph(f"{case.name}-{case.dtype}-{constant}", text)
 
-    def ours(self, threads: int, constant: bool) -> Contender:
+    def compile_ours(self, threads: int, constant: bool) -> Contender:
         """With the weights as constants of the graph, or as arguments."""
         library = self._folder / f"{self.case.name}-{self.case.dtype}-{constant}.so"
         if not library.exists():
             self._graph(constant).compile(library, [f"--mcpu={MCPU}"])
+        return self.ours(str(library), abi.Context(threads), constant)
+
+    def ours(self, library: str, context: abi.Context, constant: bool = False) -> Contender:
         tensors = [*([self._tensors["x"]] if constant else self._tensors.values()), self._output]
-        arguments = [byref(abi.Context(threads)), *(byref(describe(x)) for x in tensors)]
-        entry = abi.function(str(library), "multi_head")
+        arguments = [byref(context), *(byref(describe(x)) for x in tensors)]
+        entry = abi.function(library, "multi_head")
 
         def call() -> Any:
             entry(*arguments).check()
@@ -108,6 +81,12 @@ class LayerWorkload:
         module.load_state_dict(state | {"out_proj.weight": out_weight, "out_proj.bias": out_bias})
         module.to(TYPES[case.dtype]).eval()
         yield "MultiheadAttention", lambda: module(x, x, x, need_weights=False)[0]
+        yield "linear and SDPA", self.sdpa()
+
+    def sdpa(self) -> Contender:
+        case, x = self.case, self._tensors["x"]
+        weight, bias = self._packed("w"), self._packed("b")
+        out_weight, out_bias = self._tensors["wo"], self._tensors["bo"]
 
         def by_hand() -> Any:
             functional = torch.nn.functional
@@ -115,7 +94,7 @@ class LayerWorkload:
             heads = functional.scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4))
             return functional.linear(heads.transpose(1, 2).flatten(2), out_weight, out_bias)
 
-        yield "linear and SDPA", by_hand
+        return by_hand
 
     def ort_spellings(self, threads: int) -> Iterator[tuple[str, Contender]]:
         """The weights are initializers, which ONNX Runtime packs when it loads them."""
@@ -167,7 +146,10 @@ def _measure(
 ) -> list[str]:
     case, spellings = work.case, []
     torch.set_num_threads(threads)
-    contenders = {"attnc": work.ours(threads, True), "arguments": work.ours(threads, False)}
+    contenders = {
+        "attnc": work.compile_ours(threads, True),
+        "arguments": work.compile_ours(threads, False),
+    }
     for contender in contenders.values():
         work.verify(contender)
     peers = {"torch": work.torch_spellings()} if "sdpa" in options.peers else {}

@@ -1,10 +1,11 @@
-"""Compiles kernels into a folder; `python3 FOLDER` then checks and times them on a GPU."""
+"""Compiles kernels into a folder or an archive; `python3 BUNDLE` then checks and times them on a GPU."""
 
 import argparse
 import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,14 +21,21 @@ from harness.graphs import EXAMPLES, CompileError, Graph
 TOOLS = Path(__file__).resolve().parents[1]
 
 MAIN = """\
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "tools"))
+with tempfile.TemporaryDirectory() as scratch:
+    bundle = Path(__file__).resolve().parent
+    if bundle.is_file():
+        shutil.unpack_archive(bundle, scratch)
+        bundle = Path(scratch)
+    sys.path.insert(0, str(bundle / "tools"))
 
-from bundle.run import main
+    from bundle.run import main
 
-sys.exit(main(Path(__file__).resolve().parent))
+    sys.exit(main(bundle))
 """
 
 
@@ -74,27 +82,37 @@ def lay_out(bundle: Path) -> None:
     (bundle / "__main__.py").write_text(MAIN)
 
 
+def build(folder: Path, options: argparse.Namespace) -> list[Kernel]:
+    graphs = {check.graph.name: check.graph for check in bundled_checks().values()}
+    graphs |= {case.graph.name: case.graph for case in GPU_CASES}
+    kernels = manifest.select(list(plan(graphs)), options)
+    lay_out(folder)
+    print(f"compiling {len(kernels)} kernels", flush=True)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        built = list(pool.map(lambda k: compile_kernel(k, graphs[k.graph], folder), kernels))
+    manifest.save(built, folder)
+    return built
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/dev gpu-bundle", description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("bundle", type=Path, help="a folder, or NAME.zip at a fifth of the size")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compiles at a time")
     manifest.add_filters(parser)
     options = parser.parse_args()
 
-    graphs = {check.graph.name: check.graph for check in bundled_checks().values()}
-    kernels = manifest.select(list(plan(graphs)), options)
-    lay_out(options.folder)
-    print(f"compiling {len(kernels)} kernels", flush=True)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        built = list(
-            pool.map(lambda k: compile_kernel(k, graphs[k.graph], options.folder), kernels)
-        )
-    manifest.save(built, options.folder)
+    bundle = options.bundle
+    if bundle.suffix == ".zip":
+        with tempfile.TemporaryDirectory() as scratch:
+            built = build(Path(scratch), options)
+            shutil.make_archive(str(bundle.with_suffix("")), "zip", scratch)
+    else:
+        built = build(bundle, options)
 
     failed = sum(bool(kernel.error) for kernel in built)
-    size = sum(file.stat().st_size for file in options.folder.rglob("*")) / 2**20
+    size = sum(file.stat().st_size for file in [bundle, *bundle.rglob("*")]) / 2**20
     print(f"{len(built) - failed} compiled, {failed} failed, {size:.1f} MiB")
-    print(f"on a machine with a GPU, run: python3 {options.folder}")
+    print(f"on a machine with a GPU, run: python3 {bundle}")
     return int(failed > 0)
 
 

@@ -18,14 +18,14 @@ PREFILL = "^(plain|causal)-bf16-d"
 DECODE = "^grouped-bf16-d128$"
 
 CANDIDATES = [
-    # f32 and the chunks of retention get the same kernels as on sm_80.
-    Candidate("sm_90a", "sm_90a", graphs="^(?!.*f32|retention-op|retention_layer)"),
     Candidate("sm_80", "sm_80"),
     Candidate("sm_80 b", "sm_80", "key_tile=128,stages=1", PREFILL + "64$"),
     Candidate("sm_80 b", "sm_80", "key_tile=64,stages=1", PREFILL + "128$"),
     Candidate("sm_80 b", "sm_80", "decode.key_tile=64", DECODE),
     Candidate("sm_80 c", "sm_80", "key_tile=64,warps=8", PREFILL + "(64|128)$"),
     Candidate("sm_80 c", "sm_80", "decode.stages=3", DECODE),
+    # f32 and the chunks of retention get the same kernels as on sm_80.
+    Candidate("sm_90a", "sm_90a", graphs="^(?!.*f32|retention-op|retention_layer)"),
     Candidate("wide", "sm_90a", "query_tile=128,warps=8,key_tile=192", PREFILL + "64$"),
     Candidate("wide", "sm_90a", "key_tile=176", PREFILL + "128$"),
     Candidate("wide", "sm_90a", "key_tile=80", PREFILL + "256$"),

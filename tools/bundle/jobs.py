@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from bench.cases import GPU_CASES
+from bench.cases import GPU_CASES, Case
 from bundle.manifest import Kernel
 from bundle.supervisor import Worker
 from harness.checks import all_checks, variant_check
@@ -20,7 +20,7 @@ def bundled_checks() -> dict[str, Check]:
     checks += [
         variant_check("timed", case.variant, case.dtype, case.width)
         for case in GPU_CASES
-        if case.graph.name not in covered
+        if isinstance(case, Case) and case.graph.name not in covered
     ]
     return {check.name: check for check in checks}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bench.cases import GPU_CASES, Case
+from bench.cases import GPU_CASES, Case, LayerCase
 from bench.tables import markdown
 from bundle.jobs import step_name
 from bundle.manifest import Kernel
@@ -45,7 +45,7 @@ def _labels(kernels: list[Kernel]) -> list[str]:
 
 
 def _timing_row(
-    case: Case, labels: list[str], peers: list[str], outcomes: dict[str, Outcome]
+    case: Case | LayerCase, labels: list[str], peers: list[str], outcomes: dict[str, Outcome]
 ) -> list[str]:
     rates = outcomes[case.name].value or {}
 

@@ -25,9 +25,9 @@ def parse_options() -> argparse.Namespace:
     add("--peers", type=names_among(GPU_PEERS), default=GPU_PEERS, help=",".join(GPU_PEERS))
     add("--shapes", type=int, default=10, help="random shapes for each check")
     add("--seed", type=int, default=0)
-    add("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that check")
+    add("--jobs", type=int, default=min(12, os.cpu_count() or 1), help="processes that check")
     add("--timeout", type=float, default=30, help="seconds after which a kernel has hung")
-    add("--deadline", type=float, default=280, help="seconds after which the table is printed")
+    add("--deadline", type=float, default=540, help="seconds after which the table is printed")
     add("--json", type=Path, help="also write every outcome to this file")
     return parser.parse_args()
 
@@ -41,6 +41,8 @@ def plan(
     bundle: Path, kernels: list[Kernel], effort: Effort, options: argparse.Namespace
 ) -> tuple[list[Job], list[Job]]:
     checked = [kernel for kernel in kernels if kernel.checks]
+    # Should time run out, the kernels made for this very chip matter most.
+    checked.sort(key=lambda kernel: kernel.target, reverse=True)
     checking: list[Job] = [
         partial(jobs.check_kernels, bundle, checked[first :: options.jobs], effort, options.timeout)
         for first in range(min(options.jobs, len(checked)))

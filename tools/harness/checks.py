@@ -8,7 +8,7 @@ import numpy as np
 
 from harness import chains, finite_masks, layers, pitfalls, retention
 from harness.arrays import Array, store
-from harness.catalog import EXAMPLES, VARIANTS
+from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import sdpa
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape, lay_out
@@ -90,6 +90,22 @@ def _shape_checks() -> Iterator[Check]:
         yield Check(f"large/{graph.name}", graph, problems)
 
 
+def _share_checks() -> Iterator[Check]:
+    """More queries than decoding takes, but too few to fill a GPU without cutting the keys."""
+    shapes = [Shape(1, 1, 17, 1700), Shape(1, 2, 50, 300), Shape(1, 1, 9, 280)]
+    for name, dtype in [
+        ("grouped", "bf16"),
+        ("grouped", "f32"),
+        ("paged", "bf16"),
+        ("documents", "bf16"),
+        ("dense_bias", "bf16"),
+    ]:
+        variant = VARIANTS[name]
+        graph = variant.graph(dtype, 64)
+        problems = random_problems(variant, dtype, 64, 64, shapes)
+        yield Check(f"shares/{graph.name}", graph, problems)
+
+
 def _draw_mask(kind: str, mask_shape: str, sampler: Sampler, shape: Shape) -> Inputs:
     """Whole blocks hidden, whole blocks visible and speckled ones, as real masks have."""
     full = (shape.batch, shape.heads, shape.queries, shape.keys)
@@ -119,6 +135,7 @@ def _mask_checks() -> Iterator[Check]:
         variant = replace(kinds[kind], extras=partial(_draw_mask, kind, mask_shape))
         graph = sdpa(kind, dtype, 64, mask_shape=mask_shape)
         yield Check(f"masks/{graph.name}", graph, random_problems(variant, dtype, 64, 64))
+    yield variant_check("masks", TABLES["bias"], "bf16", 128)
 
 
 def _output_and(matrix: str, inputs: Mapping[str, Array], exact: bool) -> list[Array]:
@@ -167,6 +184,7 @@ def all_checks() -> list[Check]:
         *chains.checks(),
         *finite_masks.checks(),
         *_shape_checks(),
+        *_share_checks(),
         *_mask_checks(),
         *_graph_checks(),
         *examples,

@@ -195,7 +195,7 @@ def _masked_graph(dtype: str, step: int) -> Graph:
 def _masked_problems(dtype: str, step: int, sampler: Sampler) -> Iterator[Problem]:
     """Small integers, whose sums are exact. With a `size`, the weights are past f16's range."""
     for queries, share, size in [(40, 1, 1), (40, 0.5, 1), (3, 0.5, 1), (40, 0.5, 2**8)]:
-        q, k, v = (sampler.rng.integers(-2, 3, (rows, 16)) for rows in (queries, 42, 42))
+        q, k, v = (1.0 * sampler.rng.integers(-2, 3, (rows, 16)) for rows in (queries, 42, 42))
         q, k, v = q * size, k * size, v / size**2
         keep = sampler.rng.random((queries, 42 // step)) < share
         sums = np.where(keep.repeat(step, axis=1), q @ k.T, 0) @ v

@@ -19,7 +19,7 @@ struct Problem {
   /// The highest rank of Q, K and V.
   int64_t rank = 4;
   bool paged = false;
-  /// A tile holds several heads, or a region reads a table by query and key.
+  /// A tile has several heads or pages, or a region reads a matrix.
   bool needsRegisters = false;
 };
 

@@ -22,6 +22,7 @@ add_attn_library(AttnCodegenNVGPU
   TaskQueue.cpp
   TensorMaps.cpp
   WarpRows.cpp
+  Wgmma.cpp
   WgmmaConsumer.cpp
   WgmmaKernel.cpp
   WgmmaProducer.cpp

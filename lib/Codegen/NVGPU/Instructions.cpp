@@ -18,10 +18,10 @@ Type pointerType(Builder &b, NVVM::NVVMMemorySpace space) {
                                     static_cast<unsigned>(space));
 }
 
-Expr shuffle(NVVM::ShflKind kind, Expr value, int lane) {
+Expr shuffle(NVVM::ShflKind kind, Expr value, Term lane) {
   Builder &b = value.builder();
   return {b, NVVM::ShflOp::create(b, value.type(), wholeWarp(b), value,
-                                  i32Constant(b, lane),
+                                  lane.materialize(b, b.getI32Type()),
                                   i32Constant(b, warpSize - 1), kind, {})};
 }
 
@@ -55,6 +55,15 @@ Expr threadIndex(Builder &b) {
 
 Expr shuffleXor(Expr value, int laneMask) {
   return shuffle(NVVM::ShflKind::bfly, value, laneMask);
+}
+
+Expr readLane(Expr value, Expr lane) {
+  auto half = [&](int shift) {
+    Expr bits = shuffle(NVVM::ShflKind::idx, (value >> shift).toI32(), lane);
+    return (bits.toI64() & UINT32_MAX) << shift;
+  };
+  Expr low = half(0);
+  return low | half(32);
 }
 
 Expr uniform(Expr value) { return shuffle(NVVM::ShflKind::idx, value, 0); }

@@ -16,6 +16,8 @@ constexpr llvm::StringLiteral sharedMemoryName = "attn_shared";
 Expr blockIndex(Builder &b);
 Expr threadIndex(Builder &b);
 Expr shuffleXor(Expr value, int laneMask);
+/// The i64 that another lane has.
+Expr readLane(Expr value, Expr lane);
 /// Lane 0's value. It tells ptxas that the whole warp has the same one.
 Expr uniform(Expr value);
 Expr anyLane(Expr condition);

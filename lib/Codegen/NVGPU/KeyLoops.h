@@ -12,7 +12,7 @@ namespace attn::nvgpu {
 /// Emits, at the builder, the code that one block runs for `op`.
 void emitMmaKeyLoop(Builder &b, PartialOp op, const Chip &chip);
 
-/// The TMA descriptors of Q, K and V.
+/// The TMA descriptors of Q, and of K and V unless those are paged.
 struct TensorMaps {
   mlir::Value query, key, value;
   /// The rows that one copy of Q fills, as an i32. Where a tile has several

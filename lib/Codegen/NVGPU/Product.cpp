@@ -9,6 +9,8 @@
 #include "lib/Codegen/Common/Tasks.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/SharedTile.h"
+#include "lib/Codegen/NVGPU/Wgmma.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 #include <numeric>
 
@@ -49,7 +51,8 @@ struct ProductTiles {
     return llvm::alignTo(coordinatesField + 4 * (rank - 1), 8);
   }
   int start() const {
-    return llvm::alignTo(rows * tableEntryBytes(), SwizzledLayout::panelBytes);
+    return llvm::alignTo(rows * tableEntryBytes(),
+                         SwizzledLayout::period * SwizzledLayout::panelBytes);
   }
   /// The padding keeps the rows that a warp writes together in different banks.
   int sumsPitch() const { return 4 * (columns + 8); }
@@ -64,6 +67,8 @@ struct ProductTiles {
   int rows, columns, warpRows, stages;
   /// With few rows each warp takes all of the tile, and a slice of the depth.
   int slices;
+  /// The four warps multiply as one, each with 16 of every 64 rows.
+  bool usesWgmma;
 };
 
 ProductTiles::ProductTiles(ProductOp op, const Chip &chip, bool isFew)
@@ -71,7 +76,8 @@ ProductTiles::ProductTiles(ProductOp op, const Chip &chip, bool isFew)
       rank(static_cast<int>(op.getRank())),
       rowsAreColumns(op.getTransposeWeights()),
       columns(isFew ? warpColumns : 2 * warpColumns),
-      warpRows(isFew ? 16 : 128 / elementBytes), slices(isFew ? warps : 1) {
+      warpRows(isFew ? 16 : 128 / elementBytes), slices(isFew ? warps : 1),
+      usesWgmma(chip.hasWgmma && !isFew && elementBytes == 2) {
   for (unsigned output : llvm::seq(op.getOutputs().size()))
     while (columns < columnUnit(op.getHeadWidth(output)))
       columns *= 2;
@@ -126,7 +132,8 @@ private:
   void copyTiles(Expr step);
   void multiplyTiles(Fragment &sums, Expr step);
   Expr sumAt(Expr slice, Expr row, Expr column) const;
-  void shareSums(Fragment &sums);
+  void startTiles(MutableArrayRef<Fragment> sums, Expr step);
+  void shareSums(MutableArrayRef<Fragment> sums);
   Expr applyEpilogue(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
   Expr rotate(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
   Expr finalElement(unsigned output, Expr row, Expr column);
@@ -170,13 +177,24 @@ void ProductBlock::emit(Expr task) {
   };
   forLoop(b, steps.like(0), tiles.stages - 1, 1, {}, prefetch);
 
-  Fragment sums(b, tiles.warpRows,
-                tiles.slices > 1 ? tiles.columns : warpColumns);
+  SmallVector<Fragment, 2> sums;
+  if (tiles.usesWgmma)
+    sums.assign(tiles.rows / 64, Fragment(b, 16, tiles.columns));
+  else
+    sums.emplace_back(b, tiles.warpRows,
+                      tiles.slices > 1 ? tiles.columns : warpColumns);
   forLoop(b, 0, steps, 1, sums, [&](Expr step) {
     waitForCopies(b, tiles.stages - 2);
+    if (tiles.usesWgmma)
+      fenceAsyncProxy(b);
     syncBlock(b);
+    if (tiles.usesWgmma)
+      startTiles(sums, step);
     prefetch(step + (tiles.stages - 1));
-    multiplyTiles(sums, step);
+    if (tiles.usesWgmma)
+      waitForProducts(sums, b, /*pending=*/0);
+    else
+      multiplyTiles(sums.front(), step);
   });
 
   shareSums(sums);
@@ -225,6 +243,10 @@ void ProductBlock::locate(Expr task) {
   warp = tiles.slices > 1 ? warp.like(0) : warp;
   warpRow = warp / (tiles.columns / warpColumns) * tiles.warpRows;
   warpColumn = warp % (tiles.columns / warpColumns) * warpColumns;
+  if (tiles.usesWgmma) {
+    warpRow = warp * 16;
+    warpColumn = warp.like(0);
+  }
 }
 
 /// Finding a row takes divisions, so one thread does it for all. Rows past the
@@ -307,20 +329,42 @@ void ProductBlock::multiplyTiles(Fragment &sums, Expr step) {
     addStep(slice + k);
 }
 
+void ProductBlock::startTiles(MutableArrayRef<Fragment> sums, Expr step) {
+  SharedTile lhs = inputTile(step), rhs = weightTile(step);
+  Descriptor right(rhs.offset, rhs.layout);
+  NVVM::WgmmaFenceAlignedOp::create(b);
+  for (int k = 0; k < lhs.steps(); ++k)
+    for (auto [i, part] : llvm::enumerate(sums)) {
+      Descriptor left(lhs.offset + i * 64 * SwizzledLayout::panelBytes,
+                      lhs.layout);
+      SmallVector<Value> sum = unwrap(part.registers);
+      part.carried().rebind(
+          WgmmaOp::create(b, ValueRange(sum).getTypes(), left.atColumns(k),
+                          tiles.rowsAreColumns ? right.atColumns(k)
+                                               : right.atRows(k),
+                          sum, type, /*rhs_rows_are_k=*/!tiles.rowsAreColumns)
+              .getResults());
+    }
+  NVVM::WgmmaGroupSyncAlignedOp::create(b);
+}
+
 Expr ProductBlock::sumAt(Expr slice, Expr row, Expr column) const {
   return sharedPointer((slice * tiles.rows + row) * tiles.sumsPitch() +
                        column * 4 + tiles.start());
 }
 
-void ProductBlock::shareSums(Fragment &sums) {
+void ProductBlock::shareSums(MutableArrayRef<Fragment> sums) {
   syncBlock(b);
   Position<Expr> origin = FragmentLayout::originOf(lane);
   Expr corner = sumAt(slice, warpRow + origin.row, warpColumn + origin.column);
-  for (int row = 0; row < sums.layout.rows; ++row)
-    for (int column = 0; column < sums.layout.columns; column += 2)
-      store(advance(corner, FragmentLayout::rowOffset(row) * tiles.sumsPitch() +
-                                FragmentLayout::columnOffset(column) * 4),
-            {sums.at(row, column), sums.at(row, column + 1)});
+  for (auto [i, part] : llvm::enumerate(sums))
+    for (int row = 0; row < part.layout.rows; ++row)
+      for (int column = 0; column < part.layout.columns; column += 2)
+        store(advance(corner,
+                      (64 * i + FragmentLayout::rowOffset(row)) *
+                              tiles.sumsPitch() +
+                          FragmentLayout::columnOffset(column) * int64_t{4}),
+              {part.at(row, column), part.at(row, column + 1)});
   syncBlock(b);
 }
 

@@ -43,8 +43,6 @@ int TileShape::sharedBytes() const {
 const char *whyNotWgmma(const Problem &problem) {
   if (problem.elementType.isF32())
     return "its operands are f32";
-  if (problem.paged)
-    return "its keys are paged";
   if (problem.rank > 5)
     return "TMA takes at most five dimensions";
   if (problem.keyWidth % 8 != 0 || problem.valueWidth % 8 != 0)
@@ -77,6 +75,8 @@ std::string TileShape::whyNotOn(const Chip &chip) const {
       return "query_tile must be 16 times warps";
     if (schedule.overlap && stages < 2)
       return "overlap needs two stages or more";
+    if (problem.paged && stages < 2)
+      return "pages need two stages or more";
   } else {
     return "key_loop must be mma or wgmma";
   }

@@ -73,6 +73,12 @@ Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
         TileShape(problem, schedule).whyNotOn(chip).empty())
       break;
   }
+  // Pages take longer to arrive than what TMA copies.
+  Schedule deeper = schedule;
+  ++deeper.stages;
+  if (useWgmma && problem.paged &&
+      TileShape(problem, deeper).whyNotOn(chip).empty())
+    return deeper;
   return schedule;
 }
 

@@ -16,19 +16,19 @@ Exprs SharedTile::rowsCopiedBy(Expr thread, int threads, int rows) {
   return copied;
 }
 
-void SharedTile::copyAsync(int threads, function_ref<Expr(Expr)> rowPointer,
-                           function_ref<Expr(Expr)> exists,
-                           std::optional<Expr> rowBytes) const {
+void SharedTile::copyRowsAsync(int rows, int threads,
+                               function_ref<Expr(Expr)> rowPointer,
+                               function_ref<Expr(Expr)> exists,
+                               std::optional<Expr> rowBytes) const {
   Builder &b = offset.builder();
   int rowsAtOnce = threads / across;
-  Expr thread = threadIndex(b);
+  Expr thread = threadIndex(b) % threads;
   Position<Expr> own{thread / across, thread % across};
 
-  for (int first = 0; first < layout.rows; first += rowsAtOnce) {
+  for (int first = 0; first < rows; first += rowsAtOnce) {
     int phase = first % SwizzledLayout::period;
-    Expr inTile = first + rowsAtOnce <= layout.rows
-                      ? constant(b, b.getI1Type(), 1)
-                      : own.row < layout.rows - first;
+    Expr inTile = first + rowsAtOnce <= rows ? constant(b, b.getI1Type(), 1)
+                                             : own.row < rows - first;
     ifThen(inTile, {}, [&] {
       Expr source = rowPointer(own.row + first);
       for (int panel = 0; panel < layout.panels(); ++panel) {

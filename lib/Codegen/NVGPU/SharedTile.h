@@ -9,12 +9,20 @@
 namespace attn::nvgpu {
 
 struct SharedTile {
-  /// Starts the block's copy of each row from the address that `rowPointer`
-  /// gives. A row for which `exists` is false becomes zeros, and so does what
-  /// lies past `rowBytes`, which is the layout's unless given.
+  /// Starts a copy by `threads` adjacent threads, of each row from the address
+  /// that `rowPointer` gives. A row for which `exists` is false becomes zeros,
+  /// and so does what lies past `rowBytes`, which is the layout's unless given.
   void copyAsync(int threads, llvm::function_ref<Expr(Expr row)> rowPointer,
                  llvm::function_ref<Expr(Expr row)> exists = nullptr,
-                 std::optional<Expr> rowBytes = {}) const;
+                 std::optional<Expr> rowBytes = {}) const {
+    copyRowsAsync(layout.rows, threads, rowPointer, exists, rowBytes);
+  }
+
+  /// The same for the first `rows` rows alone.
+  void copyRowsAsync(int rows, int threads,
+                     llvm::function_ref<Expr(Expr row)> rowPointer,
+                     llvm::function_ref<Expr(Expr row)> exists = nullptr,
+                     std::optional<Expr> rowBytes = {}) const;
 
   /// The rows that one thread asks `rowPointer` for, in order.
   static Exprs rowsCopiedBy(Expr thread, int threads, int rows);

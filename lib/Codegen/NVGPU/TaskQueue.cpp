@@ -71,7 +71,7 @@ static Expr receive(const Ring &ring, Expr turn) {
   return next;
 }
 
-void TaskQueue::forEach(const Ring &ring, bool draws, const Carried &variables,
+void TaskQueue::forEach(const Ring &ring, Expr draws, const Carried &variables,
                         function_ref<void(Expr)> body) const {
   Builder &b = tasks.builder();
   Expr task = blockIndex(b), count = tasks.toI32(), turn = task.like(0);
@@ -83,7 +83,9 @@ void TaskQueue::forEach(const Ring &ring, bool draws, const Carried &variables,
       b, {variables, task, turn}, [&] { return task < count; },
       [&] {
         body(task);
-        task = draws ? draw(ring, turn) : receive(ring, turn);
+        ifThen(
+            draws, task, [&] { task = draw(ring, turn); },
+            [&] { task = receive(ring, turn); });
         turn = turn + 1;
       });
 }

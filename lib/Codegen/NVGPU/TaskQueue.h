@@ -22,7 +22,7 @@ public:
 
   /// Emits one warp's loop over its block's tasks. One warp `draws` from the
   /// counter, and tells the others through `ring`.
-  void forEach(const Ring &ring, bool draws, const Carried &variables,
+  void forEach(const Ring &ring, Expr draws, const Carried &variables,
                llvm::function_ref<void(Expr task)> body) const;
 
 private:

@@ -36,8 +36,10 @@ TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
     queries = clamp(sizes.end()[-2].toI32(), 1, shape.queryTile);
     heads = shape.queryTile / queries;
   }
-  return {emitTensorMap(b, op.getQuery(), queries, heads),
-          emitTensorMap(b, op.getKey(), keys, one),
+  Value query = emitTensorMap(b, op.getQuery(), queries, heads);
+  if (op.getPageTable())
+    return {.query = query, .queryRows = queries * heads};
+  return {query, emitTensorMap(b, op.getKey(), keys, one),
           emitTensorMap(b, op.getValue(), keys, one), queries * heads};
 }
 

@@ -4,6 +4,7 @@
 
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/WarpRows.h"
+#include "lib/Codegen/NVGPU/Wgmma.h"
 #include "lib/Codegen/NVGPU/WgmmaRoles.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -11,28 +12,6 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 namespace {
-
-/// Names a tile in shared memory to wgmma.
-class Descriptor {
-public:
-  Descriptor(Expr offset, SwizzledLayout layout)
-      : low((sharedAddress(offset) >> 4) + (layout.panelSize() >> 4 << 16)) {}
-
-  /// The descriptor of the part that starts `bytes` into the tile.
-  Value at(int bytes) const {
-    constexpr int64_t groupOfRows =
-        int64_t{SwizzledLayout::period} * SwizzledLayout::panelBytes;
-    constexpr int64_t swizzle128 = int64_t{1} << 62;
-    Builder &b = low.builder();
-    Expr wide(b, arith::ExtUIOp::create(b, b.getI64Type(),
-                                        (low + (bytes >> 4)).value()));
-    return wide | (swizzle128 | groupOfRows >> 4 << 32);
-  }
-
-private:
-  /// The address and the distance between panels, both in units of 16 bytes.
-  Expr low;
-};
 
 /// Lets the warpgroups issue their products in turn, with one named barrier
 /// each. Left alone they fall into step, and all wait for the same unit.
@@ -94,7 +73,6 @@ private:
              int pending);
   void startOutput(Fragment &output, ArrayRef<Expr> weights, Expr step);
   void finishOutput(Fragment &output, Expr step);
-  void wait(Fragment &result, int pending);
   void release(const Ring &ring, Expr tile);
   void releaseQueries();
 
@@ -216,21 +194,17 @@ Fragment Consumer::startScores(Expr step) {
   Descriptor queries(group * (64 * SwizzledLayout::panelBytes),
                      shape.queries());
   Descriptor keys(rings.keys.offsetOf(tile), shape.keys());
-  auto startOf = [](SwizzledLayout layout, int k) {
-    return layout.offsetOf<int>({0, 0}, {0, 2 * k});
-  };
 
   NVVM::WgmmaFenceAlignedOp::create(b);
   Fragment scores(b, 16, shape.keyTile);
   SmallVector<Type> types(scores.registers.size(), b.getF32Type());
   ValueRange sum;
   for (int k = 0; k < shape.keySteps(); ++k) {
-    SmallVector<Value> lhs =
-        heldQueries.empty()
-            ? SmallVector<Value>{queries.at(startOf(shape.queries(), k))}
-            : unwrap(heldQueries[k]);
-    sum = WgmmaOp::create(b, types, lhs, keys.at(startOf(shape.keys(), k)), sum,
-                          type, /*rhs_rows_are_k=*/false)
+    SmallVector<Value> lhs = heldQueries.empty()
+                                 ? SmallVector<Value>{queries.atColumns(k)}
+                                 : unwrap(heldQueries[k]);
+    sum = WgmmaOp::create(b, types, lhs, keys.atColumns(k), sum, type,
+                          /*rhs_rows_are_k=*/false)
               .getResults();
   }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
@@ -246,10 +220,10 @@ void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
   NVVM::WgmmaFenceAlignedOp::create(b);
   for (int key = 0; key < shape.keyTile; key += 16) {
     SmallVector<Value> sum = unwrap(output.registers);
-    auto product = WgmmaOp::create(
-        b, ValueRange(sum).getTypes(), unwrap(weights.slice(key / 4, 4)),
-        values.at(key * SwizzledLayout::panelBytes), sum, type,
-        /*rhs_rows_are_k=*/true);
+    auto product = WgmmaOp::create(b, ValueRange(sum).getTypes(),
+                                   unwrap(weights.slice(key / 4, 4)),
+                                   values.atRows(key / 16), sum, type,
+                                   /*rhs_rows_are_k=*/true);
     output.carried().rebind(product.getResults());
   }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
@@ -261,7 +235,7 @@ Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
                      int pending) {
   KeyTile keys = inlineKeys(op, step);
   rows.terms.fillLines(keys);
-  wait(scores, pending);
+  waitForProducts(scores, b, pending);
   release(rings.keys, rings.firstKeyTile + step);
   if (rows.terms.plan.has(Stage::Rows)) {
     waitForCopies(b, 0);
@@ -273,15 +247,8 @@ Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
 }
 
 void Consumer::finishOutput(Fragment &output, Expr step) {
-  wait(output, /*pending=*/0);
+  waitForProducts(output, b, /*pending=*/0);
   release(rings.values, rings.firstKeyTile + step);
-}
-
-void Consumer::wait(Fragment &result, int pending) {
-  SmallVector<Value> inFlight = unwrap(result.registers);
-  result.carried().rebind(
-      WgmmaWaitOp::create(b, ValueRange(inFlight).getTypes(), inFlight, pending)
-          .getResults());
 }
 
 void Consumer::release(const Ring &ring, Expr tile) {

@@ -26,10 +26,10 @@ void Rings::endTask(Expr steps) {
 // A multiprocessor has 512 registers for each thread of a warpgroup. The
 // producer needs few, and gives the rest to the consumers.
 static int producerRegisters(const TileShape &shape) {
-  return shape.warps == 8 ? 40 : 32;
+  return shape.warps == 12 ? 32 : shape.problem.paged ? 56 : 40;
 }
 int consumerRegisters(const TileShape &shape) {
-  return shape.warps == 8 ? 232 : 160;
+  return shape.warps == 12 ? 160 : shape.problem.paged ? 224 : 232;
 }
 
 /// Several heads need not fill Q's tile, and wgmma reads all of it.
@@ -52,7 +52,7 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
     for (const Ring &ring : {rings.queries, rings.keys, rings.values})
       ring.init(b, shape.warps);
     if (queue.hasCounter())
-      rings.tasks.init(b, shape.warps);
+      rings.tasks.init(b, shape.warps + producerWarps(shape) - 1);
     MBarrier(i32Constant(b, rings.producerBarrier)).init(1);
     NVVM::FenceMbarrierInitOp::create(b);
   });
@@ -60,10 +60,10 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
     clearQueries(shape, thread);
   syncBlock(b);
 
-  auto loopOf = [&](bool isProducer) {
-    return [&, isProducer](const Carried &variables,
-                           function_ref<void(PartialOp)> lower) {
-      queue.forEach(rings.tasks, /*draws=*/isProducer, variables,
+  auto loopOf = [&](Expr draws) {
+    return [&, draws](const Carried &variables,
+                      function_ref<void(PartialOp)> lower) {
+      queue.forEach(rings.tasks, draws, variables,
                     [&](Expr task) { emitTask(task, variables, lower); });
     };
   };
@@ -73,13 +73,16 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
       [&] {
         NVVM::SetMaxRegisterOp::create(b, producerRegisters(shape),
                                        NVVM::SetMaxRegisterAction::decrease);
-        ifThen(equal(warp, 0), {},
-               [&] { emitProducer(b, rings, maps, loopOf(true)); });
+        Expr own = producerWarps(shape) == 1 ? warp.like(0) : warp;
+        ifThen(warp < producerWarps(shape), {}, [&] {
+          emitProducer(b, rings, maps, own, loopOf(equal(own, 0)));
+        });
       },
       [&] {
         NVVM::SetMaxRegisterOp::create(b, consumerRegisters(shape),
                                        NVVM::SetMaxRegisterAction::increase);
-        emitConsumer(b, shape, chip, rings, warp - 4, loopOf(false));
+        emitConsumer(b, shape, chip, rings, warp - 4,
+                     loopOf(constant(b, b.getI1Type(), 0)));
       });
 }
 

@@ -1,8 +1,9 @@
-// The warp that feeds a Hopper kernel: it asks TMA for each tile as soon as the
-// tile's stage is free.
+// What feeds a Hopper kernel: a warp that asks TMA for each tile as soon as the
+// tile's stage is free, or four that gather the tiles from pages.
 
 #include "lib/Codegen/Common/Regions.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
+#include "lib/Codegen/NVGPU/SharedTile.h"
 #include "lib/Codegen/NVGPU/WgmmaRoles.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -55,9 +56,11 @@ public:
       : b(b), rings(rings), maps(maps), ownParity(i32Constant(b, 0)) {}
 
   void emitTask(PartialOp op);
+  void emitPagedTask(PartialOp op, Expr warp);
   Carried carried() { return {rings, ownParity}; }
 
 private:
+  void produceQueries(const TileShape &shape, const Operands &operands);
   void copyShortValues(const Source &values, const KeyTile &keys, Expr tile);
 
   Builder &b;
@@ -68,6 +71,79 @@ private:
 
 } // namespace
 
+static void produce(const Source &from, Expr row, const Ring &to, Expr tile) {
+  to.waitUntilFree(tile);
+  from.copy(row, to.offsetOf(tile), to.full(tile));
+}
+
+void Producer::produceQueries(const TileShape &shape,
+                              const Operands &operands) {
+  produce({maps.query, operands.batchIn(operands.query, operands.origin),
+           shape.queries(), maps.queryRows},
+          operands.origin.back(), rings.queries, rings.queryTile);
+}
+
+/// Copies one tile of K or V with cp.async, which takes pages of any size. Rows
+/// past the tile's end repeat its last one.
+static void gather(const Strided &cache, function_ref<Expr(Expr key)> offsetOf,
+                   const KeyTile &keys, SwizzledLayout layout, const Ring &ring,
+                   Expr tile) {
+  Builder &b = tile.builder();
+  // Each lane looks up a few rows, while the stage may still be in use.
+  Expr lane = unhoistable(threadIndex(b)) % warpSize;
+  Exprs offsets;
+  for (int first = 0; first < layout.rows; first += warpSize)
+    offsets.push_back(offsetOf(min(keys.begin + lane + first, keys.end - 1)));
+  ring.waitUntilFree(tile);
+
+  constexpr int rowsAtOnce = warpSize / SwizzledLayout::chunksInPanel;
+  for (auto [i, offset] : llvm::enumerate(offsets)) {
+    int first = static_cast<int>(i) * warpSize;
+    int count = std::min(warpSize, layout.rows - first);
+    // Unrolled further, the addresses would not fit a producer's registers.
+    forLoop(b, 0, uniform(lane.like(count)), 4 * rowsAtOnce, {}, [&](Expr top) {
+      Expr start =
+          ring.offsetOf(tile) + (top + first) * SwizzledLayout::panelBytes;
+      SharedTile{layout, start, cache.elementType}.copyRowsAsync(
+          4 * rowsAtOnce, warpSize, [&](Expr row) {
+            return globalPointer(cache, readLane(offset.toI64(), top + row));
+          });
+    });
+  }
+  commitCopies(b);
+  waitForCopies(b, 0);
+  fenceAsyncProxy(b);
+  syncWarp(b);
+  ring.full(tile).arriveIf(equal(lane, 0));
+}
+
+/// A warp waits for its copy, so two take turns at K, and two at V.
+void Producer::emitPagedTask(PartialOp op, Expr warp) {
+  TileShape shape(op);
+  Operands operands(b, op);
+  Expr steps = Expr(b, op.getSteps()).toI32();
+  ifThen(steps > 0, rings, [&] {
+    ifThen(equal(warp, 3), {}, [&] { produceQueries(shape, operands); });
+    forLoop(b, (rings.firstKeyTile ^ warp) & 1, steps, 2, {}, [&](Expr step) {
+      KeyTile keys = inlineKeys(op, step);
+      Expr tile = rings.firstKeyTile + step;
+      ifThen(
+          warp < 2, {},
+          [&] {
+            gather(operands.key,
+                   std::bind_front(&Operands::keyOffset, &operands), keys,
+                   shape.keys(), rings.keys, tile);
+          },
+          [&] {
+            gather(operands.value,
+                   std::bind_front(&Operands::valueOffset, &operands), keys,
+                   shape.values(), rings.values, tile);
+          });
+    });
+    rings.endTask(steps);
+  });
+}
+
 void Producer::emitTask(PartialOp op) {
   TileShape shape(op);
   Operands operands(b, op);
@@ -75,14 +151,8 @@ void Producer::emitTask(PartialOp op) {
     return Source{map, operands.batchIn(operand, operands.origin), layout,
                   layout.rows};
   };
-  Source queries = source(maps.query, operands.query, shape.queries());
-  queries.rows = maps.queryRows;
   Source keys = source(maps.key, operands.key, shape.keys());
   Source values = source(maps.value, operands.value, shape.values());
-  auto produce = [](const Source &from, Expr row, const Ring &to, Expr tile) {
-    to.waitUntilFree(tile);
-    from.copy(row, to.offsetOf(tile), to.full(tile));
-  };
 
   Expr steps = Expr(b, op.getSteps()).toI32();
   Expr length = ArrayRef(operands.value.sizes).drop_back().back().toI32();
@@ -92,10 +162,7 @@ void Producer::emitTask(PartialOp op) {
       Expr tile = rings.firstKeyTile + step;
       produce(keys, range.begin, rings.keys, tile);
       // Q comes second, as its one stage is the last to be released.
-      ifThen(equal(step, 0), {}, [&] {
-        produce(queries, operands.origin.back(), rings.queries,
-                rings.queryTile);
-      });
+      ifThen(equal(step, 0), {}, [&] { produceQueries(shape, operands); });
       ifThen(
           range.end < min(range.begin + shape.keyTile, length), ownParity,
           [&] { copyShortValues(values, range, tile); },
@@ -130,10 +197,19 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
   rings.values.full(tile).arriveIf(electOne(b));
 }
 
-void emitProducer(Builder &b, Rings rings, const TensorMaps &maps,
+int producerWarps(const TileShape &shape) {
+  return shape.problem.paged ? 4 : 1;
+}
+
+void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
                   TaskLoop forEachTask) {
   Producer producer(b, rings, maps);
-  forEachTask(producer, [&](PartialOp op) { producer.emitTask(op); });
+  forEachTask(producer, [&](PartialOp op) {
+    if (op.getPageTable())
+      producer.emitPagedTask(op, warp);
+    else
+      producer.emitTask(op);
+  });
 }
 
 } // namespace attn::nvgpu

@@ -1,4 +1,4 @@
-// The roles of a Hopper kernel. One warp of the first warpgroup produces tiles;
+// The roles of a Hopper kernel. The first warpgroup produces tiles;
 // each other warpgroup consumes them for 64 queries of its own.
 
 #ifndef ATTN_CODEGEN_NVGPU_WGMMAROLES_H
@@ -34,7 +34,10 @@ int consumerRegisters(const TileShape &shape);
 using TaskLoop = llvm::function_ref<void(
     const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
 
-void emitProducer(Builder &b, Rings rings, const TensorMaps &maps,
+/// The warps of the first warpgroup that have work.
+int producerWarps(const TileShape &shape);
+
+void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
                   TaskLoop forEachTask);
 void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
                   Rings rings, Expr warp, TaskLoop forEachTask);

@@ -35,8 +35,8 @@ static Problem describe(AttentionOp op, bool decode) {
   problem.hasMask = !op.getMask().empty();
   problem.decode = decode;
   problem.paged = op.getPageTable() != nullptr;
-  problem.needsRegisters =
-      readsMatrix(op, op.getScore()) || readsMatrix(op, op.getMask());
+  problem.needsRegisters = problem.paged || readsMatrix(op, op.getScore()) ||
+                           readsMatrix(op, op.getMask());
   for (Type type : op->getOperands().take_front(3).getTypes())
     problem.rank =
         std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());

@@ -1,6 +1,6 @@
 """Removes each barrier, wait, fence and arrival from a library in turn, and runs what is left.
 
-Each removal must make the simulator fault, but for the few that --spare names.
+Each removal must make the simulator fault or the result wrong, but for the few that --spare names.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from kernels import Case, Problem, embedded_ptx
 
 from harness.abi import KernelError
 from harness.devices import Cuda
+from harness.oracle import MismatchError
 
 SYNCHRONIZATION = re.compile(
     r"\b(bar\.|barrier\.|mbarrier\.(arrive|try_wait)|fence\.proxy|wgmma\.fence"
@@ -33,6 +34,8 @@ def faults(device, library, problems):
     except KernelError as error:
         assert "launch failure" in str(error), error
         return True
+    except MismatchError:
+        return True
     return False
 
 
@@ -40,12 +43,16 @@ def unneeded(case, folder):
     """Yields the opcode of each instruction that the kernels can do without."""
     device = Cuda()
     library = case.compile(folder)
-    # Decode; prefill that reuses every stage and has ragged ends; many tasks of one tile.
+    # Decode; prefill that reuses every stage and has ragged ends; many tasks of one tile;
+    # and many of none, past which the producer runs ahead.
     problems = [Problem(case, 1, 16, 500), Problem(case, 2, 450, 500), Problem(case, 12, 40, 40)]
+    problems.append(Problem(case, 1, 2500, 9))
     assert not faults(device, library, problems)
 
     ptx = embedded_ptx(library)
-    matches = list(SYNCHRONIZATION.finditer(ptx))
+    # The kernel for shares of the keys has the key loop of the one for prefill.
+    twin = re.search(r"\.entry \w+(wgmma_shares|shares_\d+)\(.*?\.entry", ptx, re.DOTALL)
+    matches = [m for m in SYNCHRONIZATION.finditer(ptx) if m.start() not in range(*twin.span())]
     assert len(matches) > 10
     for match in matches:
         changed = ptx[: match.start()] + removed(match[0]) + ptx[match.end() :]
