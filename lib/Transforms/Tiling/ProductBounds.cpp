@@ -49,8 +49,8 @@ void subtractProductBounds(const Buffers &buffers, double factor, Value rows) {
   Builder &b = buffers.keys.builder();
   Exprs sizes = sizesOf(b, buffers.key);
   sizes.pop_back();
-  Value squares =
-      tabulate(sizes, [&](Exprs key) { return sumSquares(buffers.key, key); });
+  Value squares = tabulate(
+      sizes, [&](const Exprs &key) { return sumSquares(buffers.key, key); });
   Expr runs = sizes.back() = ceilDiv(buffers.keys, kKeysInRun);
   Value longest = tabulate(sizes, [&](Exprs run) {
     Expr first = run.back() * kKeysInRun;

@@ -182,7 +182,7 @@ Expr Weights::load(Expr word, int64_t vector) const {
                        offset * panel.format.elements());
 }
 
-Lookahead Weights::lookAhead(Expr tile, Expr tiles) const {
+PrefetchCursor Weights::lookAhead(Expr tile, Expr tiles) const {
   int64_t elements = panel.format.elements();
   int64_t line = cacheLineBits / memory.elementType.getIntOrFloatBitWidth();
   if (isPacked) {

@@ -32,7 +32,7 @@ private:
 };
 
 /// Where a loop prefetches: `first` on its first turn, then `step` further on.
-struct Lookahead {
+struct PrefetchCursor {
   Expr first, step;
 };
 
@@ -50,7 +50,7 @@ public:
   Expr load(Expr word, int64_t vector) const;
   /// The share of the next panel that one of `tiles` register tiles fetches
   /// from memory while it multiplies this one.
-  Lookahead lookAhead(Expr tile, Expr tiles) const;
+  PrefetchCursor lookAhead(Expr tile, Expr tiles) const;
 
   /// For `[n, k]`: the words of one column, from `word` on.
   Expr loadAlong(Expr column, Expr word) const;

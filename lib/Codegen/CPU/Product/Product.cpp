@@ -79,7 +79,7 @@ Expr Unit::findOutput(Expr strip) {
 /// which lies at `offset` in the strip.
 void Unit::multiplyTile(Expr row, int64_t height, Expr offset, Expr begin,
                         Expr end) {
-  Lookahead ahead =
+  PrefetchCursor ahead =
       weights.lookAhead(row / panel.rows, ceilDiv(rows, panel.rows));
   RegisterTile tile(b, height, panel.vectors, panel.lanes);
   tile.accumulate(
