@@ -88,6 +88,12 @@ static bool isScalarOp(Operation &op) {
           llvm::all_of(op.getResultTypes(), isScalar));
 }
 
+static bool isFromConstants(Value value) {
+  Operation *op = value.getDefiningOp();
+  return op && isScalarOp(*op) &&
+         llvm::all_of(op->getOperands(), isFromConstants);
+}
+
 LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
                                        ArrayRef<Type> leading,
                                        ValueRange captures, Type result) {
@@ -117,10 +123,10 @@ LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
     if (&op != yield && !isScalarOp(op) &&
         !(isa<NormalizeOp>(op) && name == "row epilogue"))
       return op.emitOpError() << "is not allowed in a " << name << " region";
-    // C9. Folding moves constants out of a region that is not isolated.
+    // C9. Folding moves constants out of a region that is not isolated, and CSE
+    // what is computed from them but does not fold, as an inexact truncf.
     for (Value operand : op.getOperands())
-      if (operand.getParentRegion() != &region &&
-          !matchPattern(operand, m_Constant()))
+      if (operand.getParentRegion() != &region && !isFromConstants(operand))
         return op.emitOpError("uses a value that is not captured");
   }
   return success();

@@ -5,6 +5,8 @@ configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 add_subdirectory(Fuzz)
 add_subdirectory(Simulator)
 add_executable(attn-layout-test Unit/LayoutTest.cpp)
+add_executable(attn-range-test Unit/RangeRulesTest.cpp)
+target_link_libraries(attn-range-test PRIVATE AttnAnalysis)
 
 # Build everything first.
 add_custom_target(check-attn

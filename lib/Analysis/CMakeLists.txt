@@ -1,6 +1,7 @@
 add_attn_library(AttnAnalysis
   MaskAnalysis.cpp
   RangeEmitter.cpp
+  RangeRules.cpp
   RegionValues.cpp
   LINKS AttnCodegenCommon
 )

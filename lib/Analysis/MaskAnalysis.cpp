@@ -108,16 +108,17 @@ VisibleKeys Solver::onlyIf(Expr valid, VisibleKeys solution) {
   return solution;
 }
 
-/// Whether `x` stays inside 32 bits and inside its own type for all keys. Then
-/// it has not wrapped around, and solving for the key cannot overflow.
+/// Whether `x` stays inside 32 bits for all keys, so that solving for the key
+/// cannot overflow, and whether an op that is inverted does not wrap around.
 Expr Solver::staysSmall(Value x) {
-  ConstantIntRanges bounds = values.getBounds(x);
-  int64_t limit = llvm::maxIntN(std::min(bounds.smin().getBitWidth(), 32U));
-  if (bounds.smin().sgt(-limit) && bounds.smax().slt(limit))
-    return constant(b, b.getI1Type(), 1);
+  Expr holds = values.usesKey(x) && !values.isAlwaysKnown(x)
+                   ? ranges.isKnown(x)
+                   : constant(b, b.getI1Type(), 1);
+  if (values.fitsI32(x))
+    return holds;
   Range range = ranges.of(x);
-  Expr above = range.low > -limit;
-  return above & (range.high < limit);
+  holds = holds & (range.low >= INT32_MIN);
+  return holds & (range.high <= INT32_MAX);
 }
 
 /// The range of a limit. One beyond 32 bits says no more than one just beyond.
@@ -157,12 +158,18 @@ Solution Solver::invertScaling(Operation *op, Bound bound) {
     }));
   }
 
-  if (values.getBounds(x).smin().isNegative())
+  bool mayBeNegative = values.getBounds(x).smin().isNegative();
+  if (mayBeNegative && isa<arith::DivUIOp>(op))
     return std::nullopt;
   Expr safe = clamp(by, 1, maxFactor);
   Solution solution = solve(x, bound.map([&](Expr limit) {
-    Expr first = clamp(limit, -maxLimit, maxLimit) * safe;
-    return bound.isUpper ? first + (safe - 1) : first;
+    Expr multiple = clamp(limit, -maxLimit, maxLimit) * safe, rest = safe - 1;
+    if (!mayBeNegative || isa<arith::FloorDivSIOp>(op))
+      return bound.isUpper ? multiple + rest : multiple;
+    // Rounding towards 0 drops the rest on the side away from 0.
+    if (bound.isUpper)
+      return multiple + select(limit >= 0, rest, 0);
+    return multiple - select(limit <= 0, rest, 0);
   }));
   if (!solution)
     return std::nullopt;
@@ -171,7 +178,7 @@ Solution Solver::invertScaling(Operation *op, Bound bound) {
 
 /// Moves a bound on the result of `op` to its operands.
 Solution Solver::invert(Operation *op, Bound bound) {
-  if (op->getNumOperands() == 0 ||
+  if (op->getNumOperands() == 0 || !hasRanges(op) ||
       !op->getOperand(0).getType().isIntOrIndex() ||
       op->getOperand(0).getType().isInteger(1))
     return std::nullopt;

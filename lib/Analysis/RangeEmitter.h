@@ -4,28 +4,18 @@
 #ifndef ATTN_ANALYSIS_RANGEEMITTER_H
 #define ATTN_ANALYSIS_RANGEEMITTER_H
 
+#include "lib/Analysis/RangeRules.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Codegen/Common/Expr.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 namespace attn {
-
-/// Inclusive bounds. Integers of any type are bounded by signed i64s. For an
-/// i1, `low` means "true throughout" and `high` "true somewhere, perhaps". For
-/// a float, NaN means that nothing is known.
-struct Range {
-  Expr low, high;
-
-  bool isPoint() const { return low.value() == high.value(); }
-  Carried carried() { return {low, high}; }
-};
 
 /// A range for each coordinate of the score matrix.
 using Box = llvm::SmallVector<Range>;
 
 class RangeEmitter {
 public:
-  /// `rows` bounds every coordinate but the key.
+  /// `rows` bounds every coordinate but the key, and perhaps that too.
   RangeEmitter(Builder &b, RegionValues &values, llvm::ArrayRef<Range> rows);
 
   /// A copy for the keys from `first` to `last`, which shares what this emitter
@@ -36,31 +26,32 @@ public:
   /// that a loop over keys does not repeat them.
   void hoist(mlir::Value value);
 
+  /// Takes `value` to be anything, and so writes no code for it.
+  void ignore(mlir::Value value);
+
   /// Bounds that hold for `value` wherever the coordinates are in their ranges.
+  /// Those of any integer but an i1 are i64.
   Range of(mlir::Value value);
 
+  /// Whether the op of `value` has a rule here, and has not wrapped around.
+  Expr isKnown(mlir::Value value);
+
 private:
-  Range compute(mlir::Value value);
+  /// In the value's own type, and valid even if it is not known.
+  Range boundsOf(mlir::Value value) { return find(value).range; }
+  Estimate find(mlir::Value value);
+  Estimate compute(mlir::Value value);
   Range computePoint(mlir::Value value);
   Range computeRead(ReadOp read);
-  Range computeBoolean(mlir::Operation *op);
-  Range computeInteger(mlir::Operation *op);
-  Range computeSum(mlir::Operation *op);
-  Range computeDivision(mlir::Operation *op);
-  Range computeFloat(mlir::Operation *op);
-  Range compare(mlir::arith::CmpIOp op);
-  Range compare(mlir::arith::CmpFOp op);
-  Range choose(mlir::arith::SelectOp op);
-
-  Range unknown(mlir::Type type);
-  Range unless(Expr valid, Range range, mlir::Type type);
-  Range fitted(Expr valid, Range range, mlir::Value result);
-  Expr isWithin(mlir::Value value, int64_t lowest, int64_t highest);
+  void remember(mlir::Value value, Range range);
 
   Builder *b;
   RegionValues *values;
-  llvm::DenseMap<mlir::Value, Range> known;
+  llvm::DenseMap<mlir::Value, Estimate> found;
 };
+
+/// The `i` of `i < 0 ? i + n : i`, an index that may count from the end.
+mlir::Value matchIndexFromEnd(mlir::Value index);
 
 } // namespace attn
 

@@ -1,15 +1,25 @@
 #include "lib/Analysis/RegionValues.h"
 
+#include "lib/Analysis/RangeRules.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/Interfaces/ShapedOpInterfaces.h"
 
 using namespace mlir;
 
 namespace attn {
 
-RegionValues::RegionValues(Region &region, unsigned rank) : region(region) {
-  bool hasScore =
-      &region == &cast<AttentionOp>(region.getParentOp()).getScore();
+static AttentionOp ownerOf(Region &region) {
+  return cast<AttentionOp>(region.getParentOp());
+}
+
+RegionValues::RegionValues(Region &region, unsigned rank)
+    : RegionValues(region, &region == &ownerOf(region).getScore(), rank,
+                   ownerOf(region).getCaptures()) {}
+
+RegionValues::RegionValues(Region &region, bool hasScore, unsigned rank,
+                           ValueRange captures)
+    : region(region), captures(captures) {
   if (hasScore)
     score = region.getArgument(0);
   coordinates = region.getArguments().slice(hasScore, rank);
@@ -17,12 +27,11 @@ RegionValues::RegionValues(Region &region, unsigned rank) : region(region) {
 
 Value RegionValues::getCapture(Value value) const {
   auto argument = dyn_cast<BlockArgument>(value);
-  unsigned first = coordinates.back().getArgNumber() + 1;
+  unsigned first = coordinates.size() + (score ? 1 : 0);
   if (!argument || argument.getParentRegion() != &region ||
-      argument.getArgNumber() < first)
+      argument.getArgNumber() < first || captures.empty())
     return {};
-  return cast<AttentionOp>(region.getParentOp())
-      .getCaptures()[argument.getArgNumber() - first];
+  return captures[argument.getArgNumber() - first];
 }
 
 bool RegionValues::uses(Value value, Value argument) {
@@ -48,37 +57,56 @@ bool RegionValues::isDenseBias(Value value) const {
          });
 }
 
-ConstantIntRanges RegionValues::inferBounds(Value value) {
+static Range toConstants(Builder &b, const ConstantIntRanges &bounds) {
+  Type type = b.getIntegerType(bounds.smin().getBitWidth());
+  auto number = [&](const APInt &value) {
+    return constant(b, type, value.getSExtValue());
+  };
+  if (type.isInteger(1))
+    return {number(bounds.umin()), number(bounds.umax())};
+  return {number(bounds.smin()), number(bounds.smax())};
+}
+
+/// The rules that run for each tile, folded on the widest ranges.
+RegionValues::Bounds RegionValues::inferBounds(Value value) {
   if (Value capture = getCapture(value))
-    return getBounds(capture);
+    return findBounds(capture);
   Operation *op = value.getDefiningOp();
   if (llvm::is_contained(coordinates, value) ||
       isa_and_present<ShapedDimOpInterface>(op))
-    return ConstantIntRanges::fromSigned(APInt(64, 0), APInt(64, kMaxSize));
+    return {ConstantIntRanges::fromSigned(APInt(64, 0), APInt(64, kMaxSize))};
 
-  auto result = ConstantIntRanges::maxRange(
-      ConstantIntRanges::getStorageBitwidth(value.getType()));
-  auto inference = dyn_cast_if_present<InferIntRangeInterface>(op);
-  if (!inference || !llvm::all_of(op->getOperandTypes(), [](Type type) {
-        return type.isIntOrIndex();
-      }))
-    return result;
-  auto operands = llvm::map_to_vector(
-      op->getOperands(), [&](Value operand) { return getBounds(operand); });
-  inference.inferResultRanges(
-      operands, [&](Value described, const ConstantIntRanges &range) {
-        if (described == value)
-          result = range;
-      });
-  return result;
+  APInt low, high;
+  if (matchPattern(value, m_ConstantInt(&low)))
+    return {ConstantIntRanges::constant(low)};
+  Bounds any = {ConstantIntRanges::maxRange(
+      ConstantIntRanges::getStorageBitwidth(value.getType()))};
+  auto isInteger = [](Type type) { return type.isIntOrIndex(); };
+  if (!op || op->getNumResults() != 1 || !hasRanges(op) ||
+      !isInteger(value.getType()) ||
+      !llvm::all_of(op->getOperandTypes(), isInteger))
+    return any;
+
+  Block scratch;
+  Builder b(op->getLoc(), op->getContext());
+  b.setInsertionPointToStart(&scratch);
+  auto [range, isKnown] = estimate(
+      b, op, llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+        return toConstants(b, getBounds(operand));
+      }));
+  if (isKnown.asConstant() != 1 ||
+      !matchPattern(range.low, m_ConstantInt(&low)) ||
+      !matchPattern(range.high, m_ConstantInt(&high)))
+    return any;
+  return {ConstantIntRanges::range(low, high, low.getBitWidth() > 1), true};
 }
 
-ConstantIntRanges RegionValues::getBounds(Value value) {
+RegionValues::Bounds RegionValues::findBounds(Value value) {
   if (auto known = bounds.find(value); known != bounds.end())
     return known->second;
-  ConstantIntRanges range = inferBounds(value);
-  bounds.insert({value, range});
-  return range;
+  Bounds inferred = inferBounds(value);
+  bounds.insert({value, inferred});
+  return inferred;
 }
 
 bool RegionValues::fitsI32(Value value) {

@@ -16,6 +16,9 @@ class RegionValues {
 public:
   /// `region` belongs to an attn.attention with `rank` coordinates.
   RegionValues(mlir::Region &region, unsigned rank);
+  /// `region` takes a score if `hasScore`, `rank` coordinates, and `captures`.
+  RegionValues(mlir::Region &region, bool hasScore, unsigned rank,
+               mlir::ValueRange captures);
 
   llvm::ArrayRef<mlir::BlockArgument> getCoordinates() const {
     return coordinates;
@@ -34,18 +37,29 @@ public:
   bool isDenseBias(mlir::Value value) const;
 
   /// Bounds on an integer of the region, or on one that it captures.
-  mlir::ConstantIntRanges getBounds(mlir::Value value);
+  mlir::ConstantIntRanges getBounds(mlir::Value value) {
+    return findBounds(value).range;
+  }
   /// Whether an integer is strictly between the least and the greatest i32.
   bool fitsI32(mlir::Value value);
+  /// Whether the rule for an integer's op knows it on any operands.
+  bool isAlwaysKnown(mlir::Value value) { return findBounds(value).isKnown; }
 
 private:
-  mlir::ConstantIntRanges inferBounds(mlir::Value value);
+  struct Bounds {
+    mlir::ConstantIntRanges range;
+    bool isKnown = false;
+  };
+
+  Bounds findBounds(mlir::Value value);
+  Bounds inferBounds(mlir::Value value);
 
   mlir::Region &region;
+  llvm::SmallVector<mlir::Value> captures;
   mlir::Value score;
   llvm::ArrayRef<mlir::BlockArgument> coordinates;
   llvm::DenseMap<std::pair<mlir::Value, mlir::Value>, bool> dependences;
-  llvm::DenseMap<mlir::Value, mlir::ConstantIntRanges> bounds;
+  llvm::DenseMap<mlir::Value, Bounds> bounds;
 };
 
 } // namespace attn
