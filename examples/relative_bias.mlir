@@ -1,6 +1,6 @@
 // T5's relative bias: `table` is [heads, buckets] and holds a learned bias for
 // each bucket of distances. `buckets` has an odd size, 2 · reach + 1, and gives
-// the bucket of key − query from −reach to reach. Reads clamp their indices, so
+// the bucket of key − query from −reach to reach. That read clamps its index, so
 // keys further away share the outermost buckets.
 !heads = tensor<?x?x?x64xf32>
 !scores = tensor<?x?x?x?xf32>
@@ -21,7 +21,7 @@ func.func @relative_bias(%q: !heads, %k: !heads, %v: !heads,
     %j = linalg.index 3 : index
     %offset = arith.subi %j, %i : index
     %place = arith.addi %offset, %reach : index
-    %number = tensor.extract %buckets[%place] : tensor<?xi32>
+    %number = tensor.extract %buckets[%place] {attn.clamp} : tensor<?xi32>
     %bucket = arith.index_cast %number : i32 to index
     %bias = tensor.extract %table[%h, %bucket] : tensor<?x?xf32>
     %sum = arith.addf %score, %bias : f32

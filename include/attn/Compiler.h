@@ -71,6 +71,13 @@ attn_status attn_kernel_run(const attn_kernel *kernel,
                             const attn_tensor *inputs, size_t input_count,
                             const attn_tensor *outputs, size_t output_count);
 
+/* On a GPU, waits for the checks of data that were queued on the context's
+ * stream, and reports and clears the first that failed. attn_kernel_run does so
+ * itself, unless it is being captured: call this after replaying a CUDA graph.
+ */
+attn_status attn_kernel_status(const attn_kernel *kernel,
+                               const attn_context *context);
+
 /* `kernel` may be null. */
 void attn_kernel_free(attn_kernel *kernel);
 

@@ -186,8 +186,14 @@ attn_status attn_kernel_run(const attn_kernel *kernel,
                             const attn_tensor *outputs, size_t outputCount) {
   if (!kernel->code)
     return rejectKernel();
-  return kernel->code->call(context, {inputs, inputCount},
-                            {outputs, outputCount});
+  attn_status status =
+      kernel->code->call(context, {inputs, inputCount}, {outputs, outputCount});
+  return status.code != ATTN_OK ? status : attn_kernel_status(kernel, context);
+}
+
+attn_status attn_kernel_status(const attn_kernel *kernel,
+                               const attn_context *context) {
+  return kernel->code ? kernel->code->callStatus(context) : rejectKernel();
 }
 
 void attn_kernel_free(attn_kernel *kernel) { delete kernel; }

@@ -4,6 +4,7 @@
 #include "attn/Passes.h"
 #include "lib/Conversion/LowerLayerGraph.h"
 #include "lib/Conversion/LowerRetentionGraph.h"
+#include "lib/Transforms/Checks/Hazards.h"
 #include "lib/Transforms/ExpandLayers.h"
 #include "lib/Transforms/MapTensors.h"
 #include "lib/Transforms/MatchAttention.h"
@@ -260,22 +261,12 @@ static void lowerOp(Operation *op) {
   });
 }
 
-/// A gather means the same whether it fuses or not: see attn.read.
+/// An index out of range is checked apart, and the read must still be safe.
 static void clampIndices(tensor::ExtractOp op) {
   Builder b(op.getLoc(), op);
   for (auto [index, size] :
        llvm::zip_equal(op.getIndicesMutable(), sizesOf(b, op.getTensor())))
     index.set(clamp(Expr(b, index.get()), 0, size - 1));
-}
-
-/// A division by zero would stop the process. This one gives a number instead.
-static void guardDivisor(Operation *op) {
-  if (!isIntegerDivision(op) || isElementwiseOnTensors(op) ||
-      matchPattern(op->getOperand(1), m_NonZero()))
-    return;
-  Builder b(op->getLoc(), op);
-  Expr divisor(b, op->getOperand(1));
-  op->setOperand(1, select(equal(divisor, 0), 1, divisor));
 }
 
 namespace {
@@ -299,7 +290,7 @@ struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
       if (auto extract = dyn_cast<tensor::ExtractOp>(op))
         clampIndices(extract);
     resolveSizes(scope);
-    llvm::for_each(scope.getOps(), guardDivisor);
+    llvm::for_each(scope.getOps(), makeTotal);
   }
 };
 

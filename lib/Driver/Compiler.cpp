@@ -110,7 +110,8 @@ Error Graph::State::describeEntries() {
   for (auto function : module->getOps<func::FuncOp>()) {
     const Signature &entry = entries.emplace_back(describe(function));
     for (const std::string &symbol :
-         {entry.symbol, entry.symbol + kShapesSuffix.str()}) {
+         {entry.symbol, entry.symbol + kShapesSuffix.str(),
+          entry.symbol + kStatusSuffix.str()}) {
       auto [owner, isNew] = owners.try_emplace(symbol, entry.name);
       if (isNew)
         continue;
@@ -146,8 +147,9 @@ Expected<std::string> Graph::State::print(Stage stage) {
 llvm::StringSet<> Graph::State::getExports() const {
   llvm::StringSet<> exports;
   for (const Signature &entry : entries)
-    exports.insert_range(
-        std::array{entry.symbol, entry.symbol + kShapesSuffix.str()});
+    exports.insert_range(std::array{entry.symbol,
+                                    entry.symbol + kShapesSuffix.str(),
+                                    entry.symbol + kStatusSuffix.str()});
   return exports;
 }
 

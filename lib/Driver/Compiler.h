@@ -71,7 +71,7 @@ enum class Format {
 class Kernel {
 public:
   Kernel(Signature signature, std::shared_ptr<llvm::orc::LLJIT> jit, void *run,
-         void *shapes);
+         void *shapes, void *status);
 
   const Signature &signature() const { return entry; }
 
@@ -90,12 +90,15 @@ public:
   attn_status call(const attn_context *context,
                    llvm::ArrayRef<attn_tensor> inputs,
                    llvm::ArrayRef<attn_tensor> outputs) const;
+  /// Waits for a GPU's checks of data, if any were started, and reports them.
+  attn_status callStatus(const attn_context *context) const;
 
 private:
   Signature entry;
   std::shared_ptr<llvm::orc::LLJIT> jit;
   void *packedRun;
   void *packedShapes;
+  void *packedStatus;
 };
 
 /// A parsed and verified graph. Compiling consumes it.

@@ -92,6 +92,10 @@ attn_status {0}(
 
 /* Checks the inputs and describes dense outputs, all but their data. */
 attn_status {0}_shapes({2});
+
+/* On a GPU, waits for the context's stream, and reports and clears the first
+ * failed check of data. On a CPU, the call itself has reported that. */
+attn_status {0}_status(const attn_context *context /* may be null */);
 )",
       kernel.symbol, declareParameters(kernel, "const "),
       declareParameters(kernel, ""));

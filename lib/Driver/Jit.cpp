@@ -16,6 +16,7 @@ using PackedEntry = void(attn_status *, const attn_context *,
 
 static constexpr StringLiteral kPackedRun = "packed.run";
 static constexpr StringLiteral kPackedShapes = "packed.shapes";
+static constexpr StringLiteral kPackedStatus = "packed.status";
 
 static void addPackedEntry(Function &entry, StringRef name, bool takesContext,
                            const Signature &signature) {
@@ -45,7 +46,9 @@ StringSet<> attn::addPackedEntries(Module &module, const Signature &signature) {
                  /*takesContext=*/true, signature);
   addPackedEntry(*module.getFunction(signature.symbol + "_shapes"),
                  kPackedShapes, /*takesContext=*/false, signature);
-  return {kPackedRun, kPackedShapes};
+  addPackedEntry(*module.getFunction(signature.symbol + "_status"),
+                 kPackedStatus, /*takesContext=*/true, {});
+  return {kPackedRun, kPackedShapes, kPackedStatus};
 }
 
 Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
@@ -70,14 +73,17 @@ Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
   Expected<orc::ExecutorAddr> shapes = (*jit)->lookup(kPackedShapes);
   if (!shapes)
     return shapes.takeError();
+  Expected<orc::ExecutorAddr> status = (*jit)->lookup(kPackedStatus);
+  if (!status)
+    return status.takeError();
   return Kernel(std::move(signature), std::move(*jit), run->toPtr<void *>(),
-                shapes->toPtr<void *>());
+                shapes->toPtr<void *>(), status->toPtr<void *>());
 }
 
 Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> jit, void *run,
-               void *shapes)
+               void *shapes, void *status)
     : entry(std::move(signature)), jit(std::move(jit)), packedRun(run),
-      packedShapes(shapes) {}
+      packedShapes(shapes), packedStatus(status) {}
 
 static attn_status callPacked(void *function, const Signature &signature,
                               const attn_context *context,
@@ -107,6 +113,10 @@ attn_status Kernel::call(const attn_context *context,
                          ArrayRef<attn_tensor> inputs,
                          ArrayRef<attn_tensor> outputs) const {
   return callPacked(packedRun, entry, context, inputs, outputs);
+}
+
+attn_status Kernel::callStatus(const attn_context *context) const {
+  return callPacked(packedStatus, {}, context, {}, {});
 }
 
 static Error toError(const attn_status &status) {

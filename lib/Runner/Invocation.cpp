@@ -37,7 +37,13 @@ Expected<Invocation> Invocation::prepare(const Kernel &kernel, Device &device,
 }
 
 Expected<Milliseconds> Invocation::run(const Kernel &variant) {
-  return device->time([&] { return variant.run(&context, inputs, outputs); });
+  Expected<Milliseconds> time =
+      device->time([&] { return variant.run(&context, inputs, outputs); });
+  if (!time)
+    return time;
+  if (attn_status status = variant.callStatus(&context); status.code != ATTN_OK)
+    return createStringError(Twine(status.message));
+  return time;
 }
 
 Expected<std::vector<HostTensor>> Invocation::takeResults() && {

@@ -6,9 +6,11 @@ using namespace attn::runtime;
 
 static void recordFailure(Call &call, attn_code code, const char *format,
                           va_list values) {
-  if (call.failed())
+  // Several tasks may fail at once.
+  int32_t ok = ATTN_OK;
+  if (!__atomic_compare_exchange_n(&call.status->code, &ok, code, false,
+                                   __ATOMIC_RELAXED, __ATOMIC_RELAXED))
     return;
-  call.status->code = code;
   vsnprintf(call.status->message, sizeof(call.status->message), format, values);
 }
 

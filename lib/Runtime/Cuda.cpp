@@ -1,6 +1,7 @@
 // Launches and device memory, through a driver that is loaded on first use.
 #include "Call.h"
 #include "CudaDriver.h"
+#include "CudaStatus.h"
 #include "System.h"
 
 using namespace attn::runtime;
@@ -260,4 +261,18 @@ attn_rt_tensor_map(Call &call, void *result, uintptr_t address, int32_t rank,
            extents, strideBytes + 1, box, steps, /*interleave=*/0,
            kMapSwizzle128, kMapPromoteTo128, /*fill with zeros*/ 0))
     __builtin_memcpy(result, &map, sizeof(map));
+}
+
+bool attn::runtime::isCapturing(Call &call) {
+  int state = 0;
+  return CUDA(cuStreamIsCapturing, call.context.stream, &state) && state != 0;
+}
+
+bool attn::runtime::takeFailure(Call &call, DeviceFailure *word,
+                                DeviceFailure &found) {
+  Handle stream = call.context.stream;
+  return CUDA(cuMemcpyDtoHAsync_v2, &found, word, sizeof(found), stream) &&
+         CUDA(cuStreamSynchronize, stream) &&
+         (found.count == 0 ||
+          CUDA(cuMemsetD8Async, word, 0, sizeof(found), stream));
 }

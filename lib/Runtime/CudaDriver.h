@@ -53,6 +53,9 @@ struct PoolProperties {
   F(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned,  \
     unsigned, unsigned, Handle, void **, void **)                              \
   F(cuStreamSynchronize, Handle)                                               \
+  F(cuStreamIsCapturing, Handle, int *)                                        \
+  F(cuMemcpyDtoHAsync_v2, void *, const void *, size_t, Handle)                \
+  F(cuMemsetD8Async, void *, unsigned char, size_t, Handle)                    \
   F(cuMemAlloc_v2, void **, size_t)                                            \
   F(cuMemcpyHtoD_v2, void *, const void *, size_t)                             \
   F(cuMemPoolCreate, Handle *, const PoolProperties *)                         \

@@ -1,5 +1,10 @@
 add_attn_library(AttnTransforms
   CheckShapes.cpp
+  Checks/CheckAppends.cpp
+  Checks/CheckData.cpp
+  Checks/Hazards.cpp
+  Checks/Search.cpp
+  Checks/Uses.cpp
   ExpandLayers.cpp
   Fuse.cpp
   FuseElementwise.cpp

@@ -1,8 +1,12 @@
-// Writes an attn.require for each constraint on sizes that types leave open.
+// Writes an attn.require for each constraint on sizes that types leave open,
+// and then the checks of data.
 
 #include "attn/Passes.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Transforms/Decay.h"
+#include "lib/Codegen/Common/Target.h"
+#include "lib/Codegen/Host/Failures.h"
+#include "lib/Transforms/Checks/CheckData.h"
+#include "lib/Transforms/Checks/Hazards.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Affine/Utils.h"
@@ -21,21 +25,6 @@ namespace attn {
 #include "attn/Passes.h.inc"
 
 using namespace mlir;
-
-static std::string describe(Value tensor) {
-  auto argument = dyn_cast<BlockArgument>(tensor);
-  if (!argument)
-    return fmt::format("the result of {}",
-                       tensor.getDefiningOp()->getName().getStringRef().str());
-  auto function = dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp());
-  StringAttr name = function ? function.getArgAttrOfType<StringAttr>(
-                                   argument.getArgNumber(), "attn.name")
-                             : nullptr;
-  if (!name)
-    return fmt::format("argument {}", argument.getArgNumber());
-  // A `{}` in a name must not read as a place for a value.
-  return "'" + llvm::join(llvm::split(name.getValue(), "{}"), "{ }") + "'";
-}
 
 /// Names the dimension of an argument that a size comes from, if there is one.
 static std::string describe(Extent extent) {
@@ -58,7 +47,6 @@ private:
   void check(MaskOp mask);
   void check(SoftmaxOp softmax);
   void check(MergeOp merge);
-  void checkDivisor();
   void check(PagedOp paged);
   void check(AttentionOp attention);
   void checkGamma(Value gamma, Value matrices);
@@ -205,17 +193,6 @@ void Checker::check(MergeOp merge) {
   requireSameSizes(merge.getRhsLse(), merge.getLhs());
 }
 
-/// Only a divisor that the caller passes is known before the kernel runs.
-void Checker::checkDivisor() {
-  auto divisor = dyn_cast<BlockArgument>(op->getOperand(1));
-  if (!divisor || !divisor.getType().isIntOrIndex() ||
-      !isa<func::FuncOp>(divisor.getOwner()->getParentOp()))
-    return;
-  b.setInsertionPointToStart(divisor.getOwner());
-  require(notEqual(Expr(b, divisor), 0),
-          "cannot divide by " + describe(divisor) + ", which is 0", {});
-}
-
 void Checker::check(PagedOp paged) {
   Exprs cache = sizesOf(b, paged.getCache());
   Exprs table = sizesOf(b, paged.getTable());
@@ -267,13 +244,12 @@ void Checker::check(AttentionOp attention) {
         requireElements(extent, unused);
 }
 
-/// Host code cannot read a tensor. A wrong γ in one gives NaN.
+/// The elements of a tensor are among the checks of data.
 void Checker::checkGamma(Value gamma, Value matrices) {
   if (isa<TensorType>(gamma.getType()))
-    requireBroadcast(gamma, matrices, 2);
-  else
-    require(isValidGamma({b, gamma}),
-            "gamma, which is " + describe(gamma) + ", is not in (0, 1]", {});
+    return requireBroadcast(gamma, matrices, 2);
+  Hazard hazard = attn::checkGamma(op, gamma, {b, gamma});
+  hazard.require(b, !hazard.isBad, hazard.values);
 }
 
 void Checker::check(ReadStateOp read) {
@@ -529,8 +505,6 @@ void Checker::check(AppendOp append) {
 }
 
 void Checker::run() {
-  if (isIntegerDivision(op))
-    checkDivisor();
   TypeSwitch<Operation *>(op)
       .Case<MatmulOp, MaskOp, SoftmaxOp, MergeOp, PagedOp, AttentionOp,
             linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
@@ -568,9 +542,16 @@ namespace {
 
 struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
   void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
     Scope scope(getOperation());
     for (Operation *op : scope.getOps())
-      Checker(op).run();
+      if (!isInCheckRegion(op))
+        Checker(op).run();
+    resolveSizes(scope);
+    checkData(scope, target->gpu != nullptr);
+    checkAppends(scope);
     resolveSizes(scope);
   }
 };

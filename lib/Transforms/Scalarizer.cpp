@@ -1,5 +1,6 @@
 #include "lib/Transforms/Scalarizer.h"
 
+#include "lib/Transforms/Checks/Hazards.h"
 #include "lib/Transforms/Decay.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Affine/Utils.h"
@@ -104,6 +105,9 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
       unwrap(own) == unwrap(broadcast(dots, coordinates)))
     return Expr(b, block->getArgument(0)).to(getElementTypeOrSelf(dots));
   Operation *op = tensor.getDefiningOp();
+  if (std::optional<Expr> given =
+          op && supplies ? supplies(op, own) : std::nullopt)
+    return known[key] = *given;
   bool isInlined = op && (isPointwise(op) || isComputedConcat(op)) &&
                    (!inlines || inlines(op));
   return known[key] = isInlined ? compute(op, own) : read(tensor, own);
@@ -153,9 +157,7 @@ Expr Scalarizer::computeScale(ScaleOp op, Point point) {
   return (wide * op.getConstant()->convertToDouble()).to(type);
 }
 
-/// `bias != −inf`. Looking through selects gives a bias that was made from a
-/// boolean its boolean back.
-static Expr isNotMinusInfinity(Expr bias) {
+Expr isNotMinusInfinity(Expr bias) {
   Builder &b = bias.builder();
   auto choice = bias.value().getDefiningOp<arith::SelectOp>();
   if (!choice)
@@ -207,7 +209,10 @@ Expr Scalarizer::computeElementwise(Operation *op, Point point) {
                            ? elementOf(operand, point)
                            : scalar(operand));
   Type element = getElementTypeOrSelf(op->getResult(0));
-  return {b, clone(b, op, element, operands)->getResult(0)};
+  Expr result(b, clone(b, op, element, operands)->getResult(0));
+  if (watches)
+    watches(op, {}, wrap(b, operands), result);
+  return result;
 }
 
 Expr Scalarizer::computeLinalg(linalg::LinalgOp op, Point point) {
@@ -313,17 +318,48 @@ Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
     } else if (auto dim = dyn_cast<tensor::DimOp>(op)) {
       values.map(dim.getResult(),
                  size(dim.getSource(), *dim.getConstantIndex()).value());
-    } else if (auto extract = dyn_cast<tensor::ExtractOp>(op)) {
-      Exprs indices = llvm::map_to_vector<4>(extract.getIndices(), inside);
-      values.map(extract.getResult(),
-                 gather(extract.getTensor(), indices).value());
+    } else if (isa<tensor::ExtractOp, ReadOp>(op)) {
+      Exprs indices;
+      for (Value index : op.getOperands().drop_front())
+        indices.push_back(inside(index).toIndex());
+      Value table = values.lookupOrDefault(op.getOperand(0));
+      values.map(op.getResult(0), inlineRead(&op, table, indices).value());
     } else {
       for (Value operand : op.getOperands())
         values.map(operand, inside(operand).value());
-      b.clone(op, values);
+      Operation *copy = b.clone(op, values);
+      if (watches)
+        watches(&op, {}, wrap(b, copy->getOperands()), {b, copy->getResult(0)});
     }
   }
   return inside(body.getTerminator()->getOperand(0));
+}
+
+Expr Scalarizer::inlineRead(Operation *op, Value table, Point point) {
+  Expr element = gather(table, point);
+  if (auto read = element.value().getDefiningOp<ReadOp>();
+      read && op->hasAttr(kClampAttr))
+    read->setAttr(kClampAttr, b.getUnitAttr());
+  if (watches)
+    watches(op, table, point, element);
+  return element;
+}
+
+Expr Scalarizer::inlineRegion(Region &region, ArrayRef<Expr> score,
+                              ValueRange outside) {
+  SmallVector<Value> arguments = unwrap(score);
+  llvm::append_range(arguments, coordinates);
+  for (Value value : outside)
+    arguments.push_back(isa<ShapedType>(value.getType()) ? value
+                                                         : scalar(value));
+  IRMapping values;
+  values.map(region.getArguments(), arguments);
+  return inlineBody(region.front(), values, coordinates);
+}
+
+Value Scalarizer::getCapture(Value argument) const {
+  return captures[cast<BlockArgument>(argument).getArgNumber() - 1 -
+                  coordinates.size()];
 }
 
 Expr Scalarizer::scalar(OpFoldResult outside) {

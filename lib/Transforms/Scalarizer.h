@@ -16,6 +16,10 @@ namespace attn {
 /// operands, which a Scalarizer can write.
 bool isPointwise(mlir::Operation *op);
 
+/// `bias != −inf`. Looking through selects gives a bias that was made from a
+/// boolean its boolean back.
+Expr isNotMinusInfinity(Expr bias);
+
 /// Fills the score region of an attention. The walk goes up from the softmax
 /// and stops at the first product, which is the region's first argument, and at
 /// whatever is not pointwise, which is captured.
@@ -45,6 +49,21 @@ public:
   void bind(mlir::Value tensor, Point point, Expr element);
   /// A number from outside the region.
   Expr scalar(mlir::OpFoldResult outside);
+  Expr size(mlir::Value tensor, int64_t dimension);
+  Expr read(mlir::Value tensor, Point point);
+  /// What the region's `argument` stands for.
+  mlir::Value getCapture(mlir::Value argument) const;
+  /// What a region of an attn.attention yields, given its score, if it has one.
+  Expr inlineRegion(mlir::Region &region, llvm::ArrayRef<Expr> score,
+                    mlir::ValueRange outside);
+
+  /// If set, it may give the element of an op that is not pointwise.
+  std::function<std::optional<Expr>(mlir::Operation *, Point)> supplies;
+  /// If set, it is shown each scalar op as it is copied. For a read, it gets
+  /// the table and the indices, and otherwise no table and the operands.
+  std::function<void(mlir::Operation *, mlir::Value table, Point operands,
+                     Expr result)>
+      watches;
 
 private:
   using Key = std::vector<void *>;
@@ -63,9 +82,8 @@ private:
   Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
   Expr inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
-  Expr size(mlir::Value tensor, int64_t dimension);
   Expr gather(mlir::Value table, Point point);
-  Expr read(mlir::Value tensor, Point point);
+  Expr inlineRead(mlir::Operation *op, mlir::Value table, Point point);
   mlir::Value capture(mlir::Value outside);
 
   Builder &outer;

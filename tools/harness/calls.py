@@ -105,4 +105,5 @@ class Call:
     def run(self, threads: int = 0) -> list[Array]:
         self.poison()
         self._device.call(self._library, self._entry, [abi.Context(threads), *self.tensors])
+        self._device.call(self._library, f"{self._entry}_status", [abi.Context()])
         return self.fetch()

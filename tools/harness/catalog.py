@@ -58,8 +58,7 @@ def _draw_blocks(sampler: Sampler, shape: Shape) -> Inputs:
 
 
 def _draw_buckets(sampler: Sampler, shape: Shape) -> Inputs:
-    """Some bucket numbers are outside the table, and so are clamped."""
-    buckets = sampler.rng.integers(-2, 34, 2 * sampler.integer(0, 128) + 1, np.int32)
+    buckets = sampler.rng.integers(0, 32, 2 * sampler.integer(0, 128) + 1, np.int32)
     return {"table": sampler.normal((shape.heads, 32)), "buckets": buckets}
 
 

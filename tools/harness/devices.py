@@ -189,6 +189,6 @@ class Cuda(Device):
 
         def replay() -> None:
             self._do("cuGraphLaunch", executable, stream)
-            self.synchronize()
+            self.call(library, f"{symbol}_status", [abi.Context(stream=stream.value)])
 
         return replay

@@ -4,6 +4,7 @@ add_attn_library(AttnCodegenHost
   Caches.cpp
   Distribute.cpp
   ExpandForLLVM.cpp
+  Failures.cpp
   FreeBuffers.cpp
   KernelABI.cpp
   LinalgTasks.cpp

@@ -4,6 +4,7 @@
 // reach the data at all, so all that it may do is arithmetic on sizes.
 #include "attn/Passes.h"
 #include "lib/Codegen/CPU/Functions.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/LinalgTasks.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -72,6 +73,10 @@ static LogicalResult moveIntoTasks(memref::LoadOp load) {
 }
 
 static LogicalResult moveScalarAccessesIntoTasks(func::FuncOp function) {
+  function.walk([](scf::ExecuteRegionOp op) {
+    if (op->hasAttr(attn::kCheckAttr) && op.getOps<scf::ForallOp>().empty())
+      moveIntoTask(op);
+  });
   SmallVector<Operation *> accesses;
   function.walk([&](Operation *op) {
     if (isa<memref::LoadOp, memref::StoreOp>(op) && !getTaskLoop(op))

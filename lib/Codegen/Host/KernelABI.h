@@ -23,6 +23,8 @@ constexpr llvm::StringLiteral kShapesAttr = "attn.shapes";
 
 /// Follows a kernel's name in that of its shape function.
 constexpr llvm::StringLiteral kShapesSuffix = "_shapes";
+/// The same for the entry point that asks a GPU how its checks ended.
+constexpr llvm::StringLiteral kStatusSuffix = "_status";
 
 /// The dtype of a scalar type or of a shaped type's elements, if it has one.
 std::optional<attn_dtype> getDtype(mlir::Type type);

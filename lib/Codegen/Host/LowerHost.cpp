@@ -1,9 +1,9 @@
 // Replaces the checks and allocations of host code by calls of the runtime.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 
-#include "mlir/Dialect/LLVMIR/FunctionCallUtils.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -15,40 +15,6 @@ namespace attn {
 
 using namespace mlir;
 using namespace attn;
-
-/// Turns `message` into a printf format that takes `valueCount` i64 values.
-static std::string toPrintfFormat(StringRef message, size_t valueCount) {
-  std::string format;
-  while (!message.empty()) {
-    if (valueCount > 0 && message.consume_front("{}")) {
-      format += "%ld";
-      --valueCount;
-    } else if (message.consume_front("%")) {
-      format += "%%";
-    } else {
-      format += message.front();
-      message = message.drop_front();
-    }
-  }
-  return format;
-}
-
-static void lowerRequire(RequireOp op) {
-  ImplicitLocOpBuilder b(op.getLoc(), op);
-  auto check = scf::IfOp::create(b, op.getCondition(), /*withElseRegion=*/true);
-  b.setInsertionPointToStart(check.elseBlock());
-  SmallVector<Value> arguments = {
-      getCallState(op->getParentOfType<func::FuncOp>()),
-      createString(b, toPrintfFormat(op.getMessage(), op.getValues().size()))};
-  for (Value value : op.getValues())
-    arguments.push_back(toLLVMValue(b, value));
-  Type pointer = b.getType<LLVM::LLVMPointerType>();
-  FailureOr<LLVM::LLVMFuncOp> reject = LLVM::lookupOrCreateFn(
-      b, op->getParentOfType<ModuleOp>(), "attn_rt_reject", {pointer, pointer},
-      b.getType<LLVM::LLVMVoidType>(), /*isVarArg=*/true);
-  LLVM::CallOp::create(b, *reject, arguments);
-  op.erase();
-}
 
 static void lowerThreads(ThreadsOp op) {
   ImplicitLocOpBuilder b(op.getLoc(), op);
@@ -96,7 +62,7 @@ struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
   void runOnOperation() override {
     SmallVector<memref::AllocOp> allocs;
     for (auto function : getOperation().getOps<func::FuncOp>()) {
-      function.walk(lowerRequire);
+      reportOnHost(function);
       function.walk(lowerThreads);
       if (device)
         function.walk(uploadConstant);

@@ -2,6 +2,7 @@
 // parallel-for. Loops that differ only in what they capture, as those of a
 // model's layers do, share one function.
 #include "attn/Passes.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
 
@@ -207,6 +208,7 @@ static LogicalResult outline(scf::ForallOp loop, StringRef name,
   if (failed(scratch))
     return failure();
 
+  reportOnHost(loop);
   SmallVector<Value> fields = isolate(loop.getRegion());
   size_t captureCount = fields.size();
   llvm::append_range(fields, scratch->offsets);

@@ -3,6 +3,7 @@
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Scope.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -76,11 +77,11 @@ static LogicalResult checkOp(Operation *op) {
     return emitError(op->getLoc())
            << "cannot compile '" << op->getName() << "'";
   };
-  if (!isSupported(op))
+  if (!isSupported(op) && !isInCheckRegion(op))
     return refuse();
   bool makesTensor =
       llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
-  if ((makesTensor || isa<RequireOp>(op)) && isElementLevel(op))
+  if (makesTensor && isElementLevel(op))
     return refuse() << " inside an op's scalar region";
   if (auto blob = op->getAttrOfType<DenseResourceElementsAttr>("value");
       blob && !blob.getRawHandle().getBlob())

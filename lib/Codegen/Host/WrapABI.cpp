@@ -1,6 +1,7 @@
-// Gives each kernel its two C entry points. docs/abi.md describes them.
+// Gives each kernel its C entry points. docs/abi.md describes them.
 #include "attn/Passes.h"
 #include "lib/Codegen/Common/Target.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/KernelABI.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
@@ -41,10 +42,12 @@ struct Parameter {
 /// Builds the body of one entry point.
 class EntryBuilder {
 public:
-  EntryBuilder(func::FuncOp kernel, const Twine &name, bool takesContext);
+  EntryBuilder(func::FuncOp kernel, const Twine &name, bool takesContext,
+               bool takesTensors = true);
 
   void buildRun(uint32_t cpuFeatures);
   void buildShapes(uint32_t cpuFeatures);
+  void buildStatus(uint32_t cpuFeatures);
 
 private:
   void declare(const Twine &name, bool takesContext);
@@ -73,11 +76,12 @@ private:
 } // namespace
 
 EntryBuilder::EntryBuilder(func::FuncOp kernel, const Twine &name,
-                           bool takesContext)
+                           bool takesContext, bool takesTensors)
     : b(kernel.getLoc(), kernel),
       pointerType(b.getType<LLVM::LLVMPointerType>()), kernel(kernel) {
   // The first argument is the call state.
-  for (unsigned index : llvm::seq(1U, kernel.getNumArguments())) {
+  for (unsigned index :
+       llvm::seq(1U, takesTensors ? kernel.getNumArguments() : 1)) {
     bool isOutput = kernel.getArgAttr(index, kOutputAttr) != nullptr;
     (isOutput ? outputs : inputs)
         .push_back({kernel.getArgumentTypes()[index],
@@ -237,6 +241,13 @@ void EntryBuilder::buildShapes(uint32_t cpuFeatures) {
   passOutputTypes("attn_rt_describe");
 }
 
+/// Only a GPU's checks end after the call that started them.
+void EntryBuilder::buildStatus(uint32_t cpuFeatures) {
+  checkCpu(cpuFeatures);
+  if (kernel->getParentOfType<ModuleOp>().lookupSymbol(kDeviceFailure))
+    callExternal(b, "attn_rt_device_status", nullptr, call);
+}
+
 /// The features of `target`, as a mask over the runtime's table.
 static uint32_t getFeatureMask(const Target &target) {
   ArrayRef<runtime::CpuFeature> table = runtime::kArmFeatures;
@@ -267,6 +278,9 @@ struct WrapABIPass : attn::impl::WrapABIPassBase<WrapABIPass> {
       EntryBuilder(kernel, name, /*takesContext=*/true).buildRun(features);
       EntryBuilder(kernel, name + kShapesSuffix, /*takesContext=*/false)
           .buildShapes(features);
+      EntryBuilder(kernel, name + kStatusSuffix, /*takesContext=*/true,
+                   /*takesTensors=*/false)
+          .buildStatus(features);
       kernel->removeAttr(kShapesAttr);
       kernel.removeArgAttrsAttr();
     }

@@ -2,6 +2,7 @@
 // attn.partial or an attn.chunks takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Codegen/NVGPU/Chunks.h"
 #include "lib/Codegen/NVGPU/Instructions.h"
@@ -326,6 +327,8 @@ struct LowerNVGPU : impl::LowerNVGPUPassBase<LowerNVGPU> {
       return signalPassFailure();
     }
 
+    if (failed(reportFromKernels(module)))
+      return signalPassFailure();
     SmallVector<scf::ForallOp> loops;
     for (auto function : module.getOps<func::FuncOp>())
       function.walk<WalkOrder::PreOrder>([&](scf::ForallOp loop) {

@@ -16,11 +16,12 @@ namespace attn {
 
 using namespace mlir;
 
-/// An assertion in a scalar region guards an index, and those are clamped.
+/// An assertion in a scalar region that reads a tensor guards the index. Those
+/// are checked anyway, and in a way that lets the region fuse.
 static void convertAssertion(cf::AssertOp op) {
   Builder b(op.getLoc(), op);
-  if (!op->getParentOfType<linalg::LinalgOp>() &&
-      !op->getParentOfType<tensor::GenerateOp>())
+  if (!isa<linalg::LinalgOp, tensor::GenerateOp>(op->getParentOp()) ||
+      op->getBlock()->getOps<tensor::ExtractOp>().empty())
     RequireOp::create(b, op.getArg(),
                       llvm::join(llvm::split(op.getMsg(), "{}"), "{ }"),
                       ValueRange());

@@ -21,7 +21,7 @@ def truncated(x, y):
 
 
 def patch_grid(division):
-    """Neighbouring rows of a 14 × 14 grid behind a class token, which all tokens see."""
+    """Neighbouring rows of a 14 by 14 grid behind a class token, which all tokens see."""
     return f"""
         %i1 = arith.subi %i, %n1 : i64
         %j1 = arith.subi %j, %n1 : i64

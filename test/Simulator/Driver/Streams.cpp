@@ -74,6 +74,14 @@ DRIVER_API cuStreamEndCapture(Stream *stream, Graph **graph) {
   });
 }
 
+DRIVER_API cuStreamIsCapturing(Stream *stream, int *state) {
+  return withContext(Result::InvalidValue, [&](Device &device) {
+    *state = 0;
+    for (const Stream &each : device.streams)
+      *state |= &each == stream && each.capture;
+  });
+}
+
 DRIVER_API cuGraphInstantiateWithFlags(Graph **executable, const Graph *graph,
                                        unsigned long long /*flags*/) {
   return call([&] { *executable = new Graph(*graph); });
