@@ -2,6 +2,8 @@
 
 #include "lib/Analysis/RangeRules.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/Interfaces/ShapedOpInterfaces.h"
 
@@ -73,7 +75,9 @@ RegionValues::Bounds RegionValues::inferBounds(Value value) {
     return findBounds(capture);
   Operation *op = value.getDefiningOp();
   if (llvm::is_contained(coordinates, value) ||
-      isa_and_present<ShapedDimOpInterface>(op))
+      isa_and_present<ShapedDimOpInterface, linalg::IndexOp>(op) ||
+      (!op && isa_and_present<tensor::GenerateOp>(
+                  value.getParentBlock()->getParentOp())))
     return {ConstantIntRanges::fromSigned(APInt(64, 0), APInt(64, kMaxSize))};
 
   APInt low, high;

@@ -2,6 +2,7 @@
 
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMTypes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -16,7 +17,9 @@ static std::optional<unsigned> getArgumentNumber(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
   if (!argument || !isa<func::FuncOp>(argument.getOwner()->getParentOp()))
     return std::nullopt;
-  return argument.getArgNumber();
+  // A GPU's launcher has gained the runtime's state as its first argument.
+  Type first = argument.getOwner()->getArgument(0).getType();
+  return argument.getArgNumber() - isa<LLVM::LLVMPointerType>(first);
 }
 
 Number Evaluator::get(Variable variable) const {

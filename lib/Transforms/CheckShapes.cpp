@@ -546,6 +546,7 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
     if (failed(target))
       return signalPassFailure();
     Scope scope(getOperation());
+    llvm::for_each(scope.getOps(), keepWrapping);
     for (Operation *op : scope.getOps())
       if (!isInCheckRegion(op))
         Checker(op).run();

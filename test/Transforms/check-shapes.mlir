@@ -39,8 +39,9 @@ func.func @elementwise(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {
 }
 
 // CHECK-LABEL: @gather
-// CHECK: attn.require {{.*}} "arith.divui: cannot divide by argument 1, which is 0"
 // CHECK: attn.require {{.*}} "tensor.extract: dimension 0 of argument 0 is 0, so there is no element to read"
+// CHECK: attn.require {{.*}} "arith.divui: the divisor from argument 1 is 0"
+// CHECK: attn.require {{.*}} "tensor.extract: index {} from argument 1 is outside dimension 0 of argument 0, which is {}"
 func.func @gather(%table: tensor<?xf32>, %block: index) -> tensor<9xf32> {
   %0 = tensor.generate {
   ^bb0(%i: index):
@@ -55,6 +56,7 @@ func.func @gather(%table: tensor<?xf32>, %block: index) -> tensor<9xf32> {
 // CHECK: attn.require {{.*}} "attn.attention: dimension 0 of argument 1 is 0, so there is no element to read"
 // CHECK: attn.require {{.*}} "attn.attention: {} tokens are more than a sequence can have"
 // CHECK-COUNT-2: attn.require
+// CHECK-COUNT-2: attn.require {{.*}} "attn.attention: page {} from argument 2 is outside
 !q = tensor<1x1x1x8xf32>
 !cache = tensor<?x1x16x8xf32>
 func.func @fused_pages(%q: !q, %cache: !cache, %table: tensor<1x?xi32>) -> !q {

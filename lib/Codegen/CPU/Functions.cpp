@@ -1,6 +1,7 @@
 #include "lib/Codegen/CPU/Functions.h"
 
 #include "lib/Codegen/CPU/Vectors.h"
+#include "lib/Codegen/Common/Elementary.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -16,52 +17,26 @@ constexpr double fineFit[] = {0.00132647355, 0.00967151579, 0.0555073358,
                               0.240222424, 0.693147004};
 constexpr double coarseFit[] = {0.0550089106, 0.242211178, 0.693282962};
 
-// A minimax fit of erf(x) / x by a quotient in x², up to where erf rounds to 1.
-// In f32 the relative error is 3.4e-7.
-constexpr double erfEnd = 3.92;
-constexpr double erfNumerator[] = {2.05011952e-06, 0.00028488203, 0.00376552856,
-                                   0.0527484491,   0.190404221,   1.12837911};
-constexpr double erfDenominator[] = {3.80920173e-05, 0.00116251665, 0.014969036,
-                                     0.114108205,    0.502074063,   1};
-
 /// Far enough above the least normal exponent, −126, that a weight times a
 /// small value is still normal.
 constexpr double leastExponent = -100;
 
-/// Upstream's sine and cosine lose their digits on large arguments, and are
-/// left to the C library.
-bool hasPolynomial(StringRef name) {
-  return llvm::is_contained({"exp", "expm1", "log", "log2", "log1p", "tanh",
-                             "erf", "erfc", "atan", "atan2", "asin", "acos"},
-                            name.split('.').second);
+/// The others are left to the C library.
+bool isExpanded(StringRef name) {
+  return llvm::is_contained({"exp", "exp2", "expm1", "sinh", "cosh", "log",
+                             "log2", "log1p", "erf", "erfc", "atan", "atan2",
+                             "asin", "acos"},
+                            name);
 }
 
-Expr evaluate(ArrayRef<double> polynomial, Expr x) {
-  Expr sum = x.like(polynomial.front());
-  for (double coefficient : polynomial.drop_front())
-    sum = fma(sum, x, coefficient);
-  return sum;
-}
-
-/// Upstream's has four times the instructions, which shows in a GELU.
-LogicalResult expandErf(math::ErfOp op, PatternRewriter &rewriter) {
-  if (!getElementTypeOrSelf(op.getType()).isF32())
-    return failure();
-  Builder b(op.getLoc(), rewriter);
-  Expr x(b, op.getOperand()), square = x * x;
-  Expr numerator = x * evaluate(erfNumerator, square);
-  Expr quotient = numerator / evaluate(erfDenominator, square);
-  Expr limit(b, math::CopySignOp::create(b, x.like(1).value(), x.value()));
-  rewriter.replaceOp(op,
-                     select(square > erfEnd * erfEnd, limit, quotient).value());
-  return success();
-}
+bool isTanh(StringRef name) { return name == "math.tanh"; }
 
 bool needsExpansion(Operation *op, const Simd &simd) {
   if (isa<math::FmaOp>(op))
     return !simd.hasFma;
   return isa<math::MathDialect>(op->getDialect()) &&
-         isa<VectorType>(op->getResult(0).getType());
+         isa<VectorType>(op->getResult(0).getType()) &&
+         !getElementTypeOrSelf(op->getResult(0)).isF64();
 }
 
 struct Power {
@@ -104,10 +79,9 @@ Expr exp2InRange(Expr x, double unit) {
 
 LogicalResult expandFunctions(const Scope &scope, const Simd &simd) {
   RewritePatternSet patterns(scope.getModule().getContext());
-  populateMathF32ExpansionPatterns(patterns, hasPolynomial);
-  populateMathPolynomialApproximationPatterns(patterns, hasPolynomial);
-  patterns.add(expandErf, /*benefit=*/2);
-  math::populateExpansionPatterns(patterns, {"exp2", "sinh", "cosh"});
+  addElementaryFunctions(patterns, isExpanded);
+  populateMathF32ExpansionPatterns(patterns, isTanh);
+  populateMathPolynomialApproximationPatterns(patterns, isTanh);
   if (!simd.hasFma)
     math::populateExpansionPatterns(patterns, {"fma"});
 

@@ -1,6 +1,7 @@
 add_attn_library(AttnCodegenCommon
   Buffers.cpp
   Chunks.cpp
+  Elementary.cpp
   Expr.cpp
   MachineCode.cpp
   Normalizer.cpp

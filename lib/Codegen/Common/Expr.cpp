@@ -208,7 +208,8 @@ Expr select(Expr condition, Term ifTrue, Term ifFalse) {
 }
 
 Expr exp2(Expr operand) {
-  return emit<math::Exp2Op>(operand.builder(), operand.value());
+  return emit<math::Exp2Op>(operand.builder(), operand.value(),
+                            arith::FastMathFlags::afn);
 }
 
 SmallVector<Value> Carried::values() const {

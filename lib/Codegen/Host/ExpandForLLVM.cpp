@@ -1,5 +1,6 @@
 // Expands the ops that LLVM lacks, or would turn into a call for each element.
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Elementary.h"
 #include "lib/Codegen/Common/Operands.h"
 #include "lib/Codegen/Common/Target.h"
 
@@ -59,6 +60,9 @@ struct ExpandForLLVMPass
     memref::populateExpandStridedMetadataPatterns(patterns);
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);
     math::populateExpansionPatterns(patterns, {"clampf"});
+    // Upstream would subtract 1 from exp.
+    attn::addElementaryFunctions(
+        patterns, [](StringRef name) { return name == "expm1"; });
     patterns.add(lowerClassTest<math::IsInfOp, llvm::fcInf>);
     patterns.add(lowerClassTest<math::IsNormalOp, llvm::fcNormal>);
     if (!target->has("avx512bf16") && !target->has("bf16"))

@@ -2,8 +2,8 @@
 // CUDA Toolkit. PTX should need no toolkit, so those functions are expanded.
 
 #include "attn/Passes.h"
+#include "lib/Codegen/Common/Elementary.h"
 #include "lib/Codegen/NVGPU/InlinePtx.h"
-#include "lib/Codegen/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -31,25 +31,6 @@ Expr callIntrinsic(StringRef name, ArrayRef<Expr> operands) {
               .getResult(0)};
 }
 
-/// e^x = 2^n · e^r with |r| ≤ ln 2 / 2, where 13 terms of the series suffice.
-Expr expF64(Expr x) {
-  constexpr double ln2Remainder = 2.3190468138462996e-17;
-  Builder &b = x.builder();
-  Expr bounded = select(x < -750, -750, select(x > 750, 750, x));
-  Expr n(b,
-         math::RoundEvenOp::create(b, (bounded * std::numbers::log2e).value()));
-  Expr r = fma(n, -ln2Remainder, fma(n, -std::numbers::ln2, bounded));
-  Expr series = x.like(1);
-  for (int term = 13; term > 0; --term)
-    series = fma(series, r * (1.0 / term), 1);
-  // In two steps, as 2^n itself may not be representable.
-  auto powerOfTwo = [&](Expr exponent) {
-    return nvgpu::bitcast((exponent.toI64() + 1023) << 52, x.type());
-  };
-  Expr half = (n * 0.5).toI32().to(x.type());
-  return series * powerOfTwo(half) * powerOfTwo(n - half);
-}
-
 /// Replaces a unary op by what `expand` returns, unless that is null.
 template <typename Op, Expr (*expand)(Op, Expr)>
 LogicalResult replaceUnary(Op op, PatternRewriter &rewriter) {
@@ -61,22 +42,37 @@ LogicalResult replaceUnary(Op op, PatternRewriter &rewriter) {
   return success();
 }
 
-Expr expandExp(math::ExpOp, Expr x) {
-  if (x.type().isF64())
-    return expF64(x);
-  return exp2(x.toF32() * std::numbers::log2e).to(x.type());
+/// Softmax weights, and functions of 16-bit scores, may lose what is tiny.
+bool mayApproximate(arith::FastMathFlags flags) {
+  return bitEnumContainsAll(flags, arith::FastMathFlags::afn);
 }
 
-Expr expandExp2(math::Exp2Op, Expr x) {
+Expr expandExp(math::ExpOp op, Expr x) {
+  using namespace std::numbers;
   if (x.type().isF64())
-    return expF64(x * std::numbers::ln2);
-  return callIntrinsic("llvm.nvvm.ex2.approx.ftz", x.toF32()).to(x.type());
+    return {};
+  Expr wide = x.toF32(), exponent = wide * log2e;
+  if (mayApproximate(op.getFastmath()))
+    return exp2(exponent).to(x.type());
+  // The exponent's rounding error grows with it, and is added back.
+  constexpr double log2eRest = log2e - static_cast<float>(log2e);
+  Expr lost = fma(wide, log2eRest, fma(wide, log2e, -exponent));
+  lost = select(callIntrinsic("llvm.fabs", wide) < 128, lost, 0);
+  Expr power = callIntrinsic("llvm.nvvm.ex2.approx", exponent);
+  return (power * fma(lost, ln2, 1)).to(x.type());
+}
+
+Expr expandExp2(math::Exp2Op op, Expr x) {
+  if (x.type().isF64())
+    return {};
+  StringRef name = mayApproximate(op.getFastmath()) ? "llvm.nvvm.ex2.approx.ftz"
+                                                    : "llvm.nvvm.ex2.approx";
+  return callIntrinsic(name, x.toF32()).to(x.type());
 }
 
 /// tanh.approx is as exact as a 16-bit type.
 Expr expandFastTanh(math::TanhOp op, Expr x) {
-  if (!x.type().isF32() ||
-      !bitEnumContainsAll(op.getFastmath(), arith::FastMathFlags::afn))
+  if (!x.type().isF32() || !mayApproximate(op.getFastmath()))
     return {};
   Builder &b = x.builder();
   return {b, LLVM::TanhOp::create(b, x.value(), LLVM::FastmathFlags::afn)};
@@ -85,11 +81,6 @@ Expr expandFastTanh(math::TanhOp op, Expr x) {
 Expr expandRsqrt(math::RsqrtOp, Expr x) {
   Expr wide = x.type().isF64() ? x : x.toF32();
   return (1 / callIntrinsic("llvm.sqrt", wide)).to(x.type());
-}
-
-Expr expandLog10(math::Log10Op, Expr x) {
-  Builder &b = x.builder();
-  return Expr(b, math::LogOp::create(b, x.value())) / std::numbers::ln10;
 }
 
 Expr expandIsInf(math::IsInfOp, Expr x) {
@@ -120,12 +111,11 @@ bool isSupported(Operation *op) {
 RewritePatternSet expansions(MLIRContext *context) {
   RewritePatternSet patterns(context);
   nvgpu::populateInlinePtxPatterns(patterns);
-  constexpr int beforeUpstream = 2;
-  patterns.add(replaceUnary<math::ExpOp, expandExp>, beforeUpstream);
-  patterns.add(replaceUnary<math::Exp2Op, expandExp2>, beforeUpstream);
-  patterns.add(replaceUnary<math::TanhOp, expandFastTanh>, beforeUpstream);
+  constexpr int preferred = 2;
+  patterns.add(replaceUnary<math::ExpOp, expandExp>, preferred);
+  patterns.add(replaceUnary<math::Exp2Op, expandExp2>, preferred);
+  patterns.add(replaceUnary<math::TanhOp, expandFastTanh>, preferred);
   patterns.add(replaceUnary<math::RsqrtOp, expandRsqrt>);
-  patterns.add(replaceUnary<math::Log10Op, expandLog10>);
   patterns.add(replaceUnary<math::IsInfOp, expandIsInf>);
   patterns.add(replaceByIntrinsic<math::AbsFOp>);
   patterns.add(replaceByIntrinsic<math::CeilOp>);
@@ -135,14 +125,11 @@ RewritePatternSet expansions(MLIRContext *context) {
   patterns.add(replaceByIntrinsic<math::RoundOp>);
   patterns.add(replaceByIntrinsic<math::SqrtOp>);
 
-  auto isApproximated = [](StringRef name) {
-    return !llvm::is_contained({"math.exp", "math.exp2", "math.rsqrt"}, name);
-  };
-  populateMathF32ExpansionPatterns(patterns, isApproximated);
-  populateMathPolynomialApproximationPatterns(patterns, isApproximated);
-  math::populateExpansionPatterns(patterns,
-                                  {"powf", "fpowi", "tan", "sinh", "cosh",
-                                   "asinh", "acosh", "atanh", "clampf"});
+  addElementaryFunctions(patterns, [](StringRef) { return true; });
+  auto isTanh = [](StringRef name) { return name == "math.tanh"; };
+  populateMathF32ExpansionPatterns(patterns, isTanh);
+  populateMathPolynomialApproximationPatterns(patterns, isTanh);
+  math::populateExpansionPatterns(patterns, {"clampf"});
   arith::populateCeilFloorDivExpandOpsPatterns(patterns);
   memref::populateExpandStridedMetadataPatterns(patterns);
   return patterns;

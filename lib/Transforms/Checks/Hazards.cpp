@@ -102,12 +102,17 @@ static Expr asGiven(Expr index) {
 
 Hazard checkIndex(Operation *op, StringRef noun, Expr index, Value origin,
                   Extent dimension, Expr size) {
+  std::string table = describe(dimension.tensor);
+  if (matchPattern(dimension.tensor, m_Constant()))
+    table = "a constant";
+  else if (isa<OpResult>(dimension.tensor))
+    table += describeOrigin(dimension.tensor);
   Expr isBelow = index < 0;
   return {.isBad = isBelow | (index.toIndex() >= size),
           .message = fmt::format(
               "{}: {} {{}}{} is outside dimension {} of {}, which is {{}}",
               labelOf(op), noun.str(), describeOrigin(origin),
-              dimension.dimension, describe(dimension.tensor)),
+              dimension.dimension, table),
           .values = {asGiven(index), size}};
 }
 
@@ -176,6 +181,28 @@ void makeTotal(Operation *op) {
     guardDivisor(op);
   else if (isa<arith::ShLIOp, arith::ShRSIOp, arith::ShRUIOp>(op))
     guardShift(op);
+}
+
+void keepWrapping(Operation *op) {
+  if (!isa<arith::IndexCastOp, arith::IndexCastUIOp>(op))
+    return;
+  Value index = op->getOperand(0), result = op->getResult(0);
+  Type narrow = getElementTypeOrSelf(result);
+  if (narrow.isIndex() || narrow.getIntOrFloatBitWidth() >= 64)
+    return;
+  if (index.getType().isIndex()) {
+    ConstantIntRanges bounds = valuesAround(op).getBounds(index);
+    unsigned bits = narrow.getIntOrFloatBitWidth();
+    if (bounds.smin().isSignedIntN(bits) && bounds.smax().isSignedIntN(bits))
+      return;
+  }
+  Builder b(op->getLoc(), op);
+  Type wide = b.getI64Type();
+  if (auto shaped = dyn_cast<ShapedType>(index.getType()))
+    wide = shaped.clone(wide);
+  result.replaceAllUsesWith(arith::TruncIOp::create(
+      b, result.getType(), arith::IndexCastOp::create(b, wide, index)));
+  op->erase();
 }
 
 bool isSelective(Operation *op) {

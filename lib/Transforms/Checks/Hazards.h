@@ -48,6 +48,10 @@ Hazard checkGamma(mlir::Operation *op, mlir::Value gamma, Expr element);
 /// Gives a number to a division or a shift that would trap or be undefined.
 void makeTotal(mlir::Operation *op);
 
+/// Upstream folds a cast from an index and one back, even if the first wraps. A
+/// cast that may wrap is made to go through an i64.
+void keepWrapping(mlir::Operation *op);
+
 /// Follows spoiled values through the scalar ops of one block. They stop in the
 /// arm that a select does not choose, and beside what decides an and or an or.
 class Spread {

@@ -193,6 +193,9 @@ std::optional<LinearForm> FormReader::read(Value value) {
                 (type.isIntOrFloat() && type.getIntOrFloatBitWidth() >= 32);
   if (!op || !isWide || ++steps > kMaxSteps)
     return std::nullopt;
+  if (isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::TruncIOp>(op) &&
+      !values.isAlwaysKnown(value))
+    return std::nullopt;
   return isa<tensor::DimOp>(op) ? termOf(value) : readOp(op);
 }
 

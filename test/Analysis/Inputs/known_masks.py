@@ -63,6 +63,12 @@ MASKS = {
         %keep = arith.cmpi sgt, %rest, %n2 : i64""",
         lambda h, i, j: (i ^ j) % 10 > 2,
     ),
+    "wrapping": (
+        """%byte = arith.index_cast %key : index to i8
+        %back = arith.index_cast %byte : i8 to index
+        %keep = arith.cmpi sle, %back, %query : index""",
+        lambda h, i, j: j.astype(np.int8) <= i,
+    ),
     # The truncf is inexact, so it does not fold, and the tile tests share it with the region.
     "by_head": (
         """%wide = arith.constant 7.3 : f64

@@ -121,9 +121,6 @@ class Formula:
     def cast(self, value, type):
         if value.type == type:
             return value
-        # Upstream folds a cast from index and back even if it truncates, so go through i64.
-        if value.type == "index" and type != "i64":
-            value = self.cast(value, "i64")
         op = "trunci" if np.iinfo(TYPES[type]).bits < np.iinfo(TYPES[value.type]).bits else "extsi"
         op = "index_cast" if "index" in (value.type, type) else op
         text = f"arith.{op} {{}} : {value.type} to {type}"

@@ -121,14 +121,30 @@ class Builder:
         op = "arith.extf" if dtype == "f32" else "arith.truncf"
         return self.op(op + " {0.name} : {0.type} to {r}", x.dims, dtype, np.asarray, x)
 
-    def of_ages(self, scores, body, dtype, function, scalar):
-        """A matrix that `body` makes from %age, which is the query less the key."""
+    def generate(self, scores, body, dtype, function, *operands):
+        """A matrix that `body` makes from the query %i, the key %j, and %age, which is %i - %j."""
         rank = len(scores.dims)
         text = f"tensor.generate {self._dynamic_sizes(scores, [rank - 2, rank - 1])} {{{{"
         text += f" ^bb0(%i: index, %j: index): %age = arith.subi %i, %j : index {body}"
         text += f" tensor.yield %element : {dtype} }}}} : {{r}}"
-        dims = scores.dims[-2:]
-        return self.op(text, dims, dtype, lambda s, n: function(ages(s), n), scores, scalar)
+
+        def evaluate(s, *others):
+            return function(*np.indices(s.shape[-2:]), *others)
+
+        return self.op(text, scores.dims[-2:], dtype, evaluate, scores, *operands)
+
+    def zero_unless(self, x, keep):
+        loops = [f"d{i}" for i in range(len(x.dims))]
+        lined_up = zip(keep.dims, loops[len(loops) - len(keep.dims) :], strict=True)
+        own = ["0" if size == 1 else loop for size, loop in lined_up]
+        maps = [f"affine_map<({', '.join(loops)}) -> ({', '.join(at)})>" for at in (own, loops)]
+        kinds = ", ".join(['"parallel"'] * len(loops))
+        text = f"linalg.generic {{{{indexing_maps = [{', '.join(maps)}], iterator_types = [{kinds}]}}}}"
+        text += " ins({1.name} : {1.type}) outs({0.name} : {r}) {{"
+        text += f" ^bb0(%keep: i1, %own: {x.dtype}): %zero = arith.constant 0.0 : {x.dtype}"
+        text += f" %element = arith.select %keep, %own, %zero : {x.dtype}"
+        text += f" linalg.yield %element : {x.dtype} }}}} -> {{r}}"
+        return self.like_first(text, lambda a, k: np.where(k, a, 0), x, keep)
 
     # Attention
 
@@ -227,15 +243,17 @@ class Builder:
     def append(self, rows, cache, at):
         def write(old, new, first):
             result = old.copy()
-            result[..., first : first + new.shape[-2], :] = new
+            for sequence in np.ndindex(first.shape):
+                start = first[sequence]
+                result[sequence][..., start : start + new.shape[-2], :] = new[sequence]
             return result
 
-        text = "attn.append {1.name} to {0.name} at({2.name} : index) : {1.type}, {r}"
+        text = "attn.append {1.name} to {0.name} at({2.name} : {2.type}) : {1.type}, {r}"
         return self.like_first(text, write, cache, rows, at)
 
     def paged(self, cache, table):
         def gather(pages, numbers):
-            found = pages[numbers.clip(0, len(pages) - 1)].swapaxes(1, 2)
+            found = pages[numbers].swapaxes(1, 2)
             return found.reshape(
                 *found.shape[:2], numbers.shape[1] * pages.shape[2], pages.shape[3]
             )

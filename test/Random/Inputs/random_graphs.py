@@ -2,6 +2,9 @@
 
 Buffers lie between guard pages, and outputs are poisoned. A failure prints the seed, and
 `--show` prints that seed's graph.
+
+The run fails if its seeds leave out a pair of features. `--cover` runs only as many of them as have
+every pair, and `--part` only some of those.
 """
 
 import argparse
@@ -10,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import features
 import numpy as np
 from numerical import build, open_target
 from recipes import Recipe
@@ -45,8 +49,8 @@ def compare(recipe, result, exact, unfused):
     np.testing.assert_allclose(load(result), exact, rtol=0, atol=allowed, equal_nan=False)
 
 
-def solve(recipe, device, library, rng, threads):
-    sizes = recipe.draw_sizes(rng)
+def solve(recipe, device, library, rng, problem, threads):
+    sizes = recipe.draw_sizes(rng, problem)
     arrays = [
         np.asarray(draw(rng, [sizes.get(n, n) for n in x.dims or ()]))
         for x, draw in recipe.inputs.items()
@@ -71,26 +75,33 @@ def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", help="cpu, sse2, avx2, avx512, neon, or a chip such as sm_80")
     parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
-    parser.add_argument("--graphs", type=int, default=1)
+    parser.add_argument("--graphs", type=int, default=500)
+    parser.add_argument("--cover", action="store_true")
+    parser.add_argument("--part", type=int, help="how many of the graphs to run")
+    parser.add_argument("--features", nargs="+", choices=features.FEATURES, help="for every graph")
     parser.add_argument("--problems", type=int, default=5, help="for each graph")
     parser.add_argument("--show", action="store_true")
     options = parser.parse_args()
 
+    seeds = range(options.first, options.first + options.graphs)
+    if missing := not options.features and features.missing_pairs(seeds):
+        sys.exit(f"{len(missing)} pairs were never drawn: {', '.join(missing[:10])}")
     device, flags, _ = open_target(options.target, folder)
     threads = [1, 3] if options.target == "cpu" else [1]
     failures = 0
-    for seed in range(options.first, options.first + options.graphs):
-        recipe, library = Recipe(seed), folder / f"{seed}.so"
+    for seed in (features.cover(seeds) if options.cover else seeds)[: options.part]:
+        recipe = Recipe(seed, set(options.features or features.draw(seed)))
+        library = folder / f"{seed}.so"
         graph = recipe.graph(str(seed), recipe.results, recipe.fuses)
         if options.show:
             print(graph.text)
             continue
-        print(f"seed {seed}", end=": ", flush=True)
+        print(f"seed {seed} ({' '.join(sorted(recipe.features))})", end=": ", flush=True)
         try:
             build(options.target, graph, library, flags)
             for problem in range(options.problems):
                 rng = np.random.default_rng([seed, problem])
-                solve(recipe, device, str(library), rng, threads)
+                solve(recipe, device, str(library), rng, problem, threads)
             print("passed")
         except (AssertionError, CompileError) as error:
             failures += 1

@@ -4,35 +4,59 @@ import random
 
 import numpy as np
 from builder import FLOATS, Builder
+from features import MASKS, SCORES
 
 from harness.arrays import store
 
-WIDTHS = [1, 2, 5, 8, 8, 16, 16, 24, 32, 40, 64, 64, 72, 80, 96, 128, 130, 256]
+WIDTHS = {
+    "whole_width": [8, 16, 16, 24, 32, 40, 64, 64, 72, 80, 96],
+    "ragged_width": [2, 5, 12, 33],
+    "wide": [128, 130, 256],
+}
+BATCHES = {
+    "no_batch": [()],
+    "static_batch": [(1,), (2,)],
+    "dynamic_batch": [("batch",)],
+    "two_batches": [(2, "batch")],
+}
 LENGTHS = [0, 1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 100, 130, 257]
 
 
 class Recipe(Builder):
     """`results` are the graph's, and `fuses` says that it must store no scores."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, features):
         super().__init__()
         self.random = random.Random(seed)
         self.rng = np.random.default_rng(seed)
+        self.features, self.used = features, set()
         self.results, self.fuses = [], True
-        self.dtype = self.pick(*FLOATS, "f32")
-        self.retains = self.coin(0.3)
-        self.dk = self.pick(*WIDTHS)
-        self.dv = self.dk if self.coin(0.7) else self.pick(*WIDTHS)
+        self.dtype = self.which(FLOATS)
+        self.kind = self.which(["softmax", "decay", "pointwise"])
+        self.dk = self.dv = self.pick(*WIDTHS[self.which(WIDTHS)])
+        if self.has("own_dv"):
+            self.dv = self.pick(*(n for n in (1, 8, 20, 64, 128) if n != self.dk))
         self.kv_heads = self.pick(1, 2, 3)
-        self.heads = self.kv_heads * (1 if self.retains else self.pick(1, 1, 2, 5))
-        self.batch = self.pick((), (1,), (2,), ("batch",), ("batch",), ("batch",), (2, "batch"))
-        self.queries = self.pick("queries", "queries", "queries", self.pick(*LENGTHS[1:]))
-        self.keys = self.queries if self.coin() else self.pick("keys", "keys", 1, 70)
+        self.heads = self.kv_heads * (self.pick(2, 2, 5) if self.has("grouped") else 1)
+        self.batch = self.pick(*BATCHES[self.which(BATCHES)])
+        self.queries = self.pick(*LENGTHS[1:]) if self.has("static_length") else "queries"
+        self.keys = self.pick("keys", "keys", 1, 70) if self.has("own_keys") else self.queries
         self.source = None
 
-        q, k, v = self.pick(self.given_heads, self.projected_heads)()
-        heads = self.retention(q, k, v) if self.retains else self.attention(q, k, v)
+        q, k, v = self.rewritten(*self.operands())
+        heads = self.attention(q, k, v) if self.kind == "softmax" else self.retention(q, k, v)
         self.results.insert(0, self.finish(heads))
+        assert self.used == features, f"the graph lacks {features - self.used}"
+
+    def has(self, feature):
+        self.used |= self.features & {feature}
+        return feature in self.features
+
+    def which(self, choice):
+        return next(filter(self.has, choice))
+
+    def some_of(self, options):
+        return [x for x in self.random.sample(options, len(options)) if self.has(x)]
 
     def coin(self, chance=0.5):
         return self.random.random() < chance
@@ -40,14 +64,19 @@ class Recipe(Builder):
     def pick(self, *choices):
         return self.random.choice(choices)
 
-    def draw_sizes(self, rng):
-        sizes = {name: int(rng.choice(LENGTHS)) for name in ("queries", "keys")}
-        sizes["batch"] = int(rng.choice([0, 1, 1, 1, 2, 2, 3]))
+    def draw_sizes(self, rng, problem):
+        """The first problem takes the prefill schedule, and the second that for decoding."""
+        lengths = [[17, 33, 65, 100], [1, 2], LENGTHS][min(problem, 2)]
+        sizes = {"queries": int(rng.choice(lengths))}
+        sizes["keys"] = int(rng.choice(LENGTHS[4 if problem < 2 else 0 :]))
+        sizes["batch"] = int(rng.choice([0, 1, 1, 1, 2, 2, 3][problem < 2 :]))
         if sizes["queries"] < 3 and rng.random() < 0.3:
             sizes["keys"] = 2100
-        sizes |= {"pages": 5, "page": int(rng.choice([1, 16, 23])), "slots": int(rng.integers(6))}
+        sizes |= {"pages": 5, "page": int(rng.choice([1, 16, 23]))}
+        sizes["slots"] = int(rng.integers(problem < 2, 6))
         sizes["paged"] = sizes["page"] * sizes["slots"]
-        sizes["capacity"] = sizes.get(self.keys, self.keys) + 20
+        sizes["capacity"] = max(sizes.get(self.keys, self.keys), sizes["paged"]) + 20
+        sizes["tokens"] = max(sizes["capacity"], sizes.get(self.queries, self.queries))
         return sizes
 
     # Leaves
@@ -60,6 +89,9 @@ class Recipe(Builder):
 
     def index(self, low, high):
         return self.input(None, "index", lambda rng, _: np.array(rng.integers(low, high + 1)))
+
+    def integers(self, dims, end):
+        return self.input(tuple(dims), "i32", lambda rng, n: rng.integers(0, end, n, np.int32))
 
     def broadcast(self, dims):
         """Some of `dims`, as they may be given for all of them."""
@@ -75,58 +107,63 @@ class Recipe(Builder):
 
     def given(self, dims):
         order = list(range(len(dims)))
-        if self.coin(0.6):
-            return self.normal(dims)
         if self.coin():
             order[-3], order[-2] = order[-2], order[-3]
         else:
             self.random.shuffle(order)
         return self.transpose(self.normal([dims[i] for i in order]), np.argsort(order).tolist())
 
-    def given_heads(self):
-        q = self.given([*self.batch, self.heads, self.queries, self.dk])
-        if len(self.batch) == 1 and not self.retains and self.coin(0.25):
-            table = self.input(
-                (*self.batch, "slots"), "i32", lambda rng, n: rng.integers(-1, 7, n, np.int32)
-            )
-            caches = (self.normal(["pages", self.kv_heads, "page", n]) for n in (self.dk, self.dv))
-            return q, *(self.paged(cache, table) for cache in caches)
-        shape = [*self.batch, self.kv_heads, self.keys]
-        return q, self.given([*shape, self.dk]), self.given([*shape, self.dv])
-
     def project(self, x, width):
-        depth, transposed = x.dims[-1], self.coin(0.3)
+        depth, transposed = x.dims[-1], self.coin(0.8 if self.has("transposed") else 0.1)
         shape = (depth, width) if transposed else (width, depth)
         dtype = self.pick(self.dtype, self.dtype, self.dtype, "f16")
-        if self.coin(0.4):
+        if self.has("constant_weights"):
             weight = self.constant(self.rng.standard_normal(shape) * depth**-0.5, dtype)
         else:
             weight = self.normal(shape, dtype, depth**-0.5)
         bias = [self.normal([width])] if self.coin() else []
         return self.keep(self.linear(x, weight, transposed, *bias))
 
-    def projected_heads(self):
+    def projected_heads(self, counts, widths):
         x = self.source = self.normal([*self.batch, self.queries, self.pick(1, 9, 32, 70)])
-        memory = x if self.keys == self.queries else self.normal([*self.batch, self.keys, 12])
-        counts = [self.heads, self.kv_heads, self.kv_heads]
-        widths = (np.array(counts) * [self.dk, self.dk, self.dv]).tolist()
-        if memory is x and self.coin(0.4):
+        widths = (np.array(counts) * widths).tolist()
+        if self.has("packed"):
             packed = self.project(x, sum(widths))
             parts = [self.columns(packed, sum(widths[:i]), widths[i]) for i in range(3)]
         else:
+            own = self.keys != self.queries and len(counts) > 1
+            memory = self.normal([*self.batch, self.keys, 12]) if own else x
             parts = list(map(self.project, [x, memory, memory], widths))
-        q, k, v = map(self.split_heads, parts, counts)
+        return list(map(self.split_heads, parts, counts))
 
+    def operands(self):
+        count = 1 if self.has("paged") else 3
+        counts = [self.heads, self.kv_heads, self.kv_heads][:count]
+        widths = [self.dk, self.dk, self.dv][:count]
+        if self.some_of(["projected", "packed", "constant_weights"]):
+            heads = self.projected_heads(counts, widths)
+        else:
+            make = self.given if self.has("transposed") else self.normal
+            shapes = zip(counts, [self.queries, self.keys, self.keys], widths, strict=False)
+            heads = [make([*self.batch, *shape]) for shape in shapes]
+        if self.has("paged"):
+            table = self.integers([*self.batch, "slots"], 5)
+            caches = [self.normal(["pages", self.kv_heads, "page", n]) for n in (self.dk, self.dv)]
+            heads += [self.paged(cache, table) for cache in caches]
+        return heads
+
+    def rewritten(self, q, k, v):
         past = self.index(0, 20)
-        if self.coin(0.2):
+        if self.has("qk_norm"):
             q, k = (self.norm(y, 1, True, self.normal([self.dk])) for y in (q, k))
-        if self.dk > 1 and self.coin():
+        if self.has("rope"):
             width = self.pick(self.dk // 2, self.random.randint(1, self.dk // 2)) * 2
             pairing = self.pick("interleaved", "half_split")
             q, k = (self.keep(self.rope(y, pairing, width, past)) for y in (q, k))
-        if not self.retains and self.coin(0.25):
+        if self.some_of(["append", "append_each"]):
+            at = self.integers(k.dims[:1], 21) if self.has("append_each") else past
             caches = (self.normal([*y.dims[:-2], "capacity", y.dims[-1]]) for y in (k, v))
-            k, v = (self.keep(self.append(*x, past), 0.7) for x in zip((k, v), caches, strict=True))
+            k, v = (self.keep(self.append(*x, at), 0.7) for x in zip((k, v), caches, strict=True))
         return q, k, v
 
     # Scores
@@ -138,11 +175,14 @@ class Recipe(Builder):
         if not transposed:
             *batch, rows, columns = range(len(k.dims))
             k = self.transpose(k, [*batch, columns, rows])
-        scores = self.matmul(q, k, dtype, transposed, self.heads != self.kv_heads)
-        return scores if on_queries else self.scale(scores, factor)
+        scores = self.matmul(q, k, dtype, transposed, self.has("grouped"))
+        scores = scores if on_queries else self.scale(scores, factor)
+        for feature in self.some_of(SCORES):
+            scores = self.modify(scores, feature)
+        return scores
 
-    def modify(self, s):
-        match self.pick("factor", "softcap", "bias", "slope"):
+    def modify(self, s, feature):
+        match feature:
             case "factor":
                 factor = self.input(None, s.dtype, lambda rng, _: store(rng.normal(), s.dtype))
                 return self.scale(s, factor)
@@ -150,85 +190,137 @@ class Recipe(Builder):
                 return self.scale(self.unary("math.tanh", np.tanh, self.scale(s, 0.5)), 2)
             case "bias":
                 return self.mask(s, self.normal(self.broadcast(s.dims), self.pick(*FLOATS)))
+            case "table":
+                body = """%bucket = tensor.extract {1.name}[%age] {{attn.clamp}} : {1.type}
+                    %at = arith.index_cast %bucket : i32 to index
+                    %element = tensor.extract {2.name}[%at] : {2.type}"""
+
+                def look_up(i, j, buckets, table):
+                    return table[buckets[(i - j).clip(0, 29)]]
+
+                tables = self.integers([30], 7), self.normal([7], "f32")
+                return self.mask(s, self.generate(s, body, "f32", look_up, *tables))
         body = """%far = arith.minsi %age, {1.name} : index
             %integer = arith.index_cast %far : index to i32
             %real = arith.sitofp %integer : i32 to f32 %slope = arith.constant 0.0625 : f32
             %element = arith.mulf %real, %slope : f32"""
-        bias = self.of_ages(s, body, "f32", lambda age, n: age.clip(max=n) / 16, self.index(0, 40))
-        return self.mask(s, bias)
+        reach = self.index(0, 40)
+        return self.mask(
+            s, self.generate(s, body, "f32", lambda i, j, n: (i - j).clip(max=n) / 16, reach)
+        )
 
-    def hide(self, s):
+    def rule(self, s, feature):
+        """A mask of booleans, or one to add."""
+
         def runs(rng, shape):
-            return np.cumsum(rng.random(shape) < rng.choice([0.01, 0.5]), -1) % 2 == rng.integers(2)
-
-        match self.pick("causal", "causal", "window", "boolean", "additive"):
-            case "causal":
-                return self.causal(s, self.pick("top_left", "bottom_right", None) or self.offset())
-            case "window":
-                body = "%element = arith.cmpi slt, %age, {1.name} : index"
-                return self.mask(s, self.of_ages(s, body, "i1", np.less, self.offset()))
-            case "boolean":
-                return self.mask(s, self.input(self.broadcast(s.dims), "i1", runs))
+            steps = np.cumsum(rng.random(shape) < rng.choice([0.01, 0.5]), -1)
+            return steps % 2 == (rng.random() < 0.25)
 
         def additive(rng, shape):
-            return np.where(runs(rng, shape), rng.normal(size=shape), -np.inf).astype(np.float32)
+            hidden = -np.inf if feature == "additive" else -1e4
+            return np.where(runs(rng, shape), rng.normal(size=shape), hidden).astype(np.float32)
 
-        return self.mask(s, self.input(self.broadcast(s.dims), "f32", additive))
+        def documents(rng, shape):
+            return np.cumsum(rng.random(shape) < 0.02, dtype=np.int32)
+
+        def are_near(i, j, side):
+            return abs((j - 1) // side - (i - 1) // side) <= 1
+
+        match feature:
+            case "causal":
+                body = "%element = arith.cmpi sle, %j, %i : index"
+                return self.generate(s, body, "i1", np.greater_equal)
+            case "window":
+                body = "%element = arith.cmpi slt, %age, {1.name} : index"
+                return self.generate(s, body, "i1", lambda i, j, n: i - j < n, self.offset())
+            case "boolean":
+                return self.input(self.broadcast(s.dims), "i1", runs)
+            case "patches":
+                body = """%one = arith.constant 1 : index
+                    %i1 = arith.subi %i, %one : index %j1 = arith.subi %j, %one : index
+                    %own = arith.floordivsi %i1, {1.name} : index
+                    %other = arith.floordivsi %j1, {1.name} : index
+                    %gap = arith.subi %other, %own : index %size = math.absi %gap : index
+                    %element = arith.cmpi sle, %size, %one : index"""
+                return self.generate(s, body, "i1", are_near, self.index(3, 30))
+            case "documents":
+                body = """%own = tensor.extract {1.name}[%i] : {1.type}
+                    %other = tensor.extract {1.name}[%j] : {1.type}
+                    %element = arith.cmpi eq, %own, %other : i32"""
+                numbers = self.input(("tokens",), "i32", documents)
+                return self.generate(s, body, "i1", lambda i, j, x: x[i] == x[j], numbers)
+        return self.input(self.broadcast(s.dims), "f32", additive)
 
     def offset(self):
-        return self.index(-10, 90)
+        return self.index(-5, 90)
 
     def attention(self, q, k, v):
-        scores = self.dots(q, k, self.pick("f32", "f32", self.dtype))
-        for step in (self.modify, self.hide):
-            for _ in range(self.pick(0, 1, 1, 2)):
-                scores = step(scores)
-        sink = [self.normal(self.broadcast(q.dims[:-2]), "f32")] if self.coin(0.15) else []
+        # In 16 bits, a finite mask would leave a score no digit.
+        scores = self.dots(
+            q, k, "f32" if self.has("finite") else self.pick("f32", "f32", self.dtype)
+        )
+        for feature in self.some_of(MASKS):
+            if feature == "causal":
+                scores = self.causal(
+                    scores, self.pick("top_left", "bottom_right", None) or self.offset()
+                )
+            else:
+                scores = self.mask(scores, self.rule(scores, feature))
+        sink = [self.normal(self.broadcast(q.dims[:-2]), "f32")] if self.has("sink") else []
         weights = self.softmax(scores, *sink)
-        if self.coin(0.2):
+        if self.has("logsumexp"):
             self.results.append(self.logsumexp(scores))
             # The kernel's own sum would hold the sink.
             self.fuses &= not sink
-        if self.coin(0.08):
+        return self.weigh(weights, v)
+
+    def weigh(self, weights, v):
+        if self.has("weights"):
             self.results.append(weights)
             self.fuses = False
         weights = self.convert(weights, self.dtype) if self.coin() else weights
-        return self.matmul(weights, v, self.dtype, grouped=self.heads != self.kv_heads)
+        return self.matmul(weights, v, self.dtype, grouped=self.has("grouped"))
 
     def retention(self, q, k, v):
         def rates(rng, shape):
             return np.asarray(rng.choice([0.25, 0.9, 0.97, 1], shape))
 
-        scores = self.dots(q, k, "f32")
-        if self.coin(0.2):
-            weights = self.unary("math.tanh", np.tanh, scores)
-            return self.matmul(self.scale(weights, 0.1), v, self.dtype)
-        gamma = self.input(self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates)
-        weights = self.decay(scores, gamma, self.pick("top_left", "top_left", "bottom_right"))
-        heads = self.matmul(weights, v, self.dtype)
-        if self.coin(0.4):
+        weights = self.dots(q, k, "f32")
+        if self.kind == "pointwise":
+            weights = self.scale(self.unary("math.tanh", np.tanh, weights), 0.1)
+        else:
+            gamma = self.input(
+                self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates
+            )
+            weights = self.decay(weights, gamma, self.pick("top_left", "top_left", "bottom_right"))
+        for feature in self.some_of(MASKS):
+            weights = self.zero_unless(weights, self.rule(weights, feature))
+        heads = self.weigh(weights, v)
+        if self.has("state"):
             state = self.normal([*q.dims[:-2], self.dk, self.dv], "f32", self.dk**-0.5)
             heads = self.binary("arith.addf", np.add, heads, self.read_state(q, state, gamma))
-            if self.coin(0.8):
+            if not self.has("grouped") and self.coin(0.8):
                 self.results.append(self.update_state(k, v, gamma, state))
         return heads
 
     def finish(self, x):
         self.keep(x)
         groups = 1
-        if self.coin(0.6):
+        if self.has("concat"):
             x, groups = self.keep(self.concat_heads(x)), self.heads
-        elif self.coin():
-            x = self.transpose(x, self.random.sample(range(len(x.dims)), len(x.dims)))
-        is_static = isinstance(x.dims[-1], int)
-        if is_static and self.coin(0.6 if self.retains else 0.15):
+        elif self.has("transposed"):
+            *rows, width = range(len(x.dims))
+            x = self.transpose(x, [*self.random.sample(rows, len(rows)), width])
+        if self.has("norm"):
             weight = [self.normal(x.dims[-1:])] if self.coin() else []
             x = self.keep(self.norm(x, self.pick(groups, groups, 1), self.coin(), *weight))
-        if self.coin(0.25):
+        if self.has("gate"):
             gate = self.unary("math.tanh", np.tanh, self.normal(x.dims))
             x = self.binary("arith.mulf", np.multiply, x, gate)
-        if is_static and self.coin():
+        if self.has("output_projection"):
             x = self.project(x, self.source.dims[-1] if self.source else self.pick(3, 32, 67))
-        if self.source and self.source.dims == x.dims and self.coin():
+        if self.source and self.source.dims == x.dims:
             x = self.binary("arith.addf", np.add, x, self.source)
+        elif self.has("transposed") and self.coin(0.3):
+            x = self.transpose(x, self.random.sample(range(len(x.dims)), len(x.dims)))
         return x

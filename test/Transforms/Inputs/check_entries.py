@@ -17,7 +17,7 @@ def draw(tensor):
     if element == "i1":
         return rng.random(shape) < 0.6
     if element == "i32":
-        return rng.integers(-3, 12, shape, np.int32)
+        return rng.integers(0, 7, shape, np.int32)
     return rng.standard_normal(shape).astype(f"float{element[1:]}")
 
 

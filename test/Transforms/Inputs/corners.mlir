@@ -114,7 +114,7 @@ func.func @log_buckets(%q: tensor<2x20x8xf32>, %k: tensor<2x133x8xf32>, %v: tens
     %is_near = arith.cmpi slt, %distance, %c8 : i64
     %bucket = arith.select %is_near, %distance, %far : i64
     %column = arith.index_cast %bucket : i64 to index
-    %x = tensor.extract %table[%h, %column] : tensor<2x32xf32>
+    %x = tensor.extract %table[%h, %column] {attn.clamp} : tensor<2x32xf32>
     tensor.yield %x : f32
   } : tensor<2x20x133xf32>
   %scores = arith.addf %dots, %b : tensor<2x20x133xf32>

@@ -65,8 +65,8 @@ def test_views():
     same(run("cast", ROW[:4]), ROW[:4])
 
 
-def test_indices_are_clamped():
-    same(run("gather", ROW, np.int32([3, -1, 7, 1 << 30])), np.float32([4, 1, 7, 7]))
+def test_gather():
+    same(run("gather", ROW, np.int32([3, 0, 6])), np.float32([4, 1, 7]))
 
 
 def test_cpu_only_math():
@@ -99,6 +99,7 @@ def test_loop():
         ("reshape", [MATRIX, 5], "tensor.expand_shape: .* is 12, but .* 15"),
         ("cast", [ROW], "tensor.cast: .* 4, but is 7"),
         ("gather", [ROW[:0], np.int32([0])], "no element to read"),
+        ("gather", [ROW, np.int32([3, 7])], "index 7 from 'indices' is outside"),
     ],
 )
 def test_sizes_that_do_not_fit(entry, inputs, message):

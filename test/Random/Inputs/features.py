@@ -1,0 +1,69 @@
+"""What a random graph may have, and which pairs of those a set of graphs leaves out."""
+
+import random
+from itertools import combinations, product
+
+#: A graph has exactly one of each.
+CHOICES = [
+    ["f32", "f16", "bf16"],
+    ["softmax", "decay", "pointwise"],
+    ["no_batch", "static_batch", "dynamic_batch", "two_batches"],
+    ["whole_width", "ragged_width", "wide"],
+]
+SCORES = ["factor", "softcap", "bias", "slope", "table"]
+MASKS = ["causal", "window", "boolean", "patches", "documents", "additive", "finite"]
+OPTIONS = [
+    *["projected", "packed", "constant_weights", "transposed", "grouped", "own_dv"],
+    *["own_keys", "static_length", "paged", "append", "append_each", "rope", "qk_norm"],
+    *SCORES,
+    *MASKS,
+    *["sink", "logsumexp", "weights", "state", "concat", "norm", "gate", "output_projection"],
+]
+FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS]
+
+#: The pairs that no graph can have. Every other pair must be drawn.
+IMPOSSIBLE = {
+    frozenset(pair)
+    for pairs in [
+        *(combinations(choice, 2) for choice in CHOICES),
+        product(["decay", "pointwise", "state"], ["additive", "finite", "sink", "logsumexp"]),
+        product(["state"], ["softmax", "pointwise"]),
+        # A page table has one row for each sequence, and gives K and V a length of their own.
+        product(["paged"], ["no_batch", "two_batches", "packed"]),
+        [("packed", "own_keys"), ("append", "append_each")],
+    ]
+    for pair in pairs
+}
+
+
+def pairs_of(features):
+    return set(map(frozenset, combinations(features, 2)))
+
+
+ALL_PAIRS = pairs_of(FEATURES) - IMPOSSIBLE
+
+
+def draw(seed):
+    """Some graphs are bare, and some have most of what they can."""
+    generator = random.Random(seed)
+    features = [generator.choice(choice) for choice in CHOICES]
+    chance = generator.choice([0.1, 0.25, 0.25, 0.5])
+    for option in generator.sample(OPTIONS, len(OPTIONS)):
+        if generator.random() < chance and not pairs_of([*features, option]) & IMPOSSIBLE:
+            features.append(option)
+    return set(features)
+
+
+def cover(seeds):
+    """As few of `seeds` as have all their pairs, those that add the most first."""
+    pairs = {seed: pairs_of(draw(seed)) for seed in seeds}
+    missing, chosen = set().union(*pairs.values()), []
+    while missing:
+        chosen.append(max(pairs, key=lambda seed: len(pairs[seed] & missing)))
+        missing -= pairs[chosen[-1]]
+    return chosen
+
+
+def missing_pairs(seeds):
+    drawn = set().union(*(pairs_of(draw(seed)) for seed in seeds))
+    return sorted(" with ".join(sorted(pair)) for pair in ALL_PAIRS - drawn)
