@@ -132,8 +132,8 @@ constexpr double kOneSided = 40;
 Expr expandSinh(Expr x, Expr) {
   Expr a = magnitude(x), isLarge = a > kOneSided;
   Expr t = call<math::ExpM1Op>(select(isLarge, a * 0.5, a));
-  Expr small = (t + t / (t + 1)) * 0.5;
-  return withSignOf(select(isLarge, t * 0.5 * t, small), x);
+  Expr power = t + 1, small = (t + t / power) * 0.5;
+  return withSignOf(select(isLarge, power * 0.5 * power, small), x);
 }
 
 Expr expandCosh(Expr x, Expr) {

@@ -139,7 +139,8 @@ class Builder:
         own = ["0" if size == 1 else loop for size, loop in lined_up]
         maps = [f"affine_map<({', '.join(loops)}) -> ({', '.join(at)})>" for at in (own, loops)]
         kinds = ", ".join(['"parallel"'] * len(loops))
-        text = f"linalg.generic {{{{indexing_maps = [{', '.join(maps)}], iterator_types = [{kinds}]}}}}"
+        text = f"linalg.generic {{{{indexing_maps = [{', '.join(maps)}],"
+        text += f" iterator_types = [{kinds}]}}}}"
         text += " ins({1.name} : {1.type}) outs({0.name} : {r}) {{"
         text += f" ^bb0(%keep: i1, %own: {x.dtype}): %zero = arith.constant 0.0 : {x.dtype}"
         text += f" %element = arith.select %keep, %own, %zero : {x.dtype}"
