@@ -203,6 +203,11 @@ static LogicalResult outline(scf::ForallOp loop, StringRef name,
   if (loop.getRank() != 1 || !loop.isNormalized() || loop.getNumResults() != 0)
     return loop.emitError("expected one dimension, from 0 in steps of 1, and "
                           "no results");
+  SetVector<Value> used;
+  getUsedValuesDefinedAbove(loop.getRegion(), used);
+  if (llvm::any_of(ValueRange(used.getArrayRef()).getTypes(),
+                   llvm::IsaPred<TensorType>))
+    return loop.emitError("only loops on buffers can be outlined");
   ImplicitLocOpBuilder b(loop.getLoc(), loop);
   FailureOr<ScratchLayout> scratch = layOutScratch(b, loop);
   if (failed(scratch))

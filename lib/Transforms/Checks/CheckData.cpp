@@ -321,7 +321,7 @@ void checkData(Scope &scope, bool forGpu) {
       sources.insert(op);
     else if (isPointwise(parent) && parent->getNumResults() == 1)
       sources.insert(parent);
-    else if (!isa<AttnDialect>(parent->getDialect()))
+    else if (!isa_and_present<AttnDialect>(parent->getDialect()))
       inPlace[op->getBlock()].push_back(op);
   }
 
