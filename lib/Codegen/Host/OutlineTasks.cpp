@@ -2,6 +2,7 @@
 // parallel-for. Loops that differ only in what they capture, as those of a
 // model's layers do, share one function.
 #include "attn/Passes.h"
+#include "lib/Codegen/Host/Failures.h"
 #include "lib/Codegen/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
 
@@ -202,11 +203,17 @@ static LogicalResult outline(scf::ForallOp loop, StringRef name,
   if (loop.getRank() != 1 || !loop.isNormalized() || loop.getNumResults() != 0)
     return loop.emitError("expected one dimension, from 0 in steps of 1, and "
                           "no results");
+  SetVector<Value> used;
+  getUsedValuesDefinedAbove(loop.getRegion(), used);
+  if (llvm::any_of(ValueRange(used.getArrayRef()).getTypes(),
+                   llvm::IsaPred<TensorType>))
+    return loop.emitError("only loops on buffers can be outlined");
   ImplicitLocOpBuilder b(loop.getLoc(), loop);
   FailureOr<ScratchLayout> scratch = layOutScratch(b, loop);
   if (failed(scratch))
     return failure();
 
+  reportOnHost(loop);
   SmallVector<Value> fields = isolate(loop.getRegion());
   size_t captureCount = fields.size();
   llvm::append_range(fields, scratch->offsets);
