@@ -117,10 +117,25 @@ static LogicalResult skipElementwise(tensor::DimOp op,
   return success();
 }
 
+/// Upstream asks a linalg op's first input, and so walks back through a whole
+/// chain of ops for each of them.
+static LogicalResult askDestination(tensor::DimOp op,
+                                    PatternRewriter &rewriter) {
+  auto producer = op.getSource().getDefiningOp<linalg::LinalgOp>();
+  if (!producer)
+    return failure();
+  Value destination =
+      producer.getTiedOpOperand(cast<OpResult>(op.getSource()))->get();
+  rewriter.modifyOpInPlace(op,
+                           [&] { op.getSourceMutable().assign(destination); });
+  return success();
+}
+
 void resolveSizes(Scope &scope) {
   RewritePatternSet patterns(scope.getModule().getContext());
   memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
   patterns.add(skipElementwise);
+  patterns.add(askDestination, /*benefit=*/2);
   patterns.add(&RequireOp::canonicalize);
   if (scope.isStandalone()) {
     (void)applyPatternsGreedily(scope.getModule(), std::move(patterns));
