@@ -13,6 +13,7 @@ add_attn_library(AttnCodegenHost
   PlanWorkspace.cpp
   RuntimeCalls.cpp
   SelectEntries.cpp
+  SparseReductions.cpp
   WrapABI.cpp
   LINKS AttnCodegenCPU
 )

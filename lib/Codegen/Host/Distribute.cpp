@@ -5,6 +5,7 @@
 #include "attn/Passes.h"
 #include "lib/Codegen/CPU/Functions.h"
 #include "lib/Codegen/Host/LinalgTasks.h"
+#include "lib/Codegen/Host/SparseReductions.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
@@ -122,6 +123,8 @@ static void distributeRowGroups(func::FuncOp function,
 
 static LogicalResult distribute(func::FuncOp function, bool perElement,
                                 std::optional<attn::cpu::Simd> simd) {
+  for (linalg::LinalgOp op : findHostOps(function))
+    attn::distributeSparseReduction(op, perElement);
   if (simd)
     distributeRowGroups(function, *simd);
   for (linalg::LinalgOp op : findHostOps(function)) {
