@@ -6,6 +6,7 @@
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Transforms/Passes.h"
 
 namespace attn {
 #define GEN_PASS_DEF_FUSEELEMENTWISEPASS
@@ -89,17 +90,20 @@ static LogicalResult inlineUniformInputs(linalg::GenericOp op,
   return failure();
 }
 
+static bool dropsUnits(tensor::CollapseShapeOp op) {
+  return isRankReducedType(op.getSrcType(), op.getType()) ==
+             SliceVerificationResult::Success &&
+         isOfUnits(op.getSrc(), op.getReassociationIndices());
+}
+
 /// Upstream copies a strided buffer to collapse it, but not to slice it.
-static LogicalResult sliceUnits(tensor::CollapseShapeOp op,
-                                PatternRewriter &rewriter) {
-  if (isRankReducedType(op.getSrcType(), op.getType()) !=
-          SliceVerificationResult::Success ||
-      !isOfUnits(op.getSrc(), op.getReassociationIndices()))
-    return failure();
+static void sliceUnits(tensor::CollapseShapeOp op) {
+  if (!dropsUnits(op))
+    return;
+  IRRewriter rewriter(op);
   rewriter.replaceOp(
       op, tensor::createCanonicalRankReducingExtractSliceOp(
               rewriter, op.getLoc(), op.getSrc(), op.getResultType()));
-  return success();
 }
 
 static LogicalResult generalize(linalg::TransposeOp op,
@@ -116,13 +120,26 @@ struct FuseElementwisePass
     patterns.add(fuseProducer, /*benefit=*/0);
     patterns.add(inlineUniformInputs);
     patterns.add(generalize);
-    patterns.add(sliceUnits);
     linalg::populateEraseUnusedOperandsAndResultsPatterns(patterns);
     // Among these, a power with a small constant exponent becomes products.
     populateMathAlgebraicSimplificationPatterns(patterns);
     (void)applyPatternsGreedily(getOperation(), std::move(patterns),
                                 GreedyRewriteConfig().setUseTopDownTraversal());
     Scope scope(getOperation());
+    resolveSizes(scope);
+
+    auto findUnits = [](tensor::CollapseShapeOp op) {
+      return dropsUnits(op) ? WalkResult::interrupt() : WalkResult::advance();
+    };
+    if (!getOperation().walk(findUnits).wasInterrupted())
+      return;
+    // Sizes must be as static as they will get. Upstream would take a later 1
+    // for the unit that a slice drops.
+    OpPassManager canonicalizer(ModuleOp::getOperationName());
+    canonicalizer.addPass(createCanonicalizerPass());
+    if (failed(runPipeline(canonicalizer, getOperation())))
+      return signalPassFailure();
+    getOperation().walk(sliceUnits);
     resolveSizes(scope);
   }
 };
