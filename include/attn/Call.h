@@ -103,6 +103,7 @@ constexpr attn_dtype dtypeOf(const int8_t *) { return ATTN_I8; }
 constexpr attn_dtype dtypeOf(const int16_t *) { return ATTN_I16; }
 constexpr attn_dtype dtypeOf(const int32_t *) { return ATTN_I32; }
 constexpr attn_dtype dtypeOf(const int64_t *) { return ATTN_I64; }
+constexpr attn_dtype dtypeOf(const uint8_t *) { return ATTN_U8; }
 
 /// An argument of a C function, which lives as long as the call.
 struct Descriptor {

@@ -38,8 +38,9 @@ typedef struct attn_kernel attn_kernel;
 /* Compiles `size` bytes of a graph. Neither function returns null.
  *
  * `options` is null, or a list that ends with null. Each is one of
- * "entry=NAME", "target=NAME", "mcpu=NAME", "schedule=FIELDS", "require-fusion"
- * and "remarks", which mean what attn-compile's flags do, or "cache=FOLDER". */
+ * "entry=NAME", "target=NAME", "mcpu=NAME", "schedule=FIELDS", "feed=NAME",
+ * "require-fusion" and "remarks", which mean what attn-compile's flags do, or
+ * "cache=FOLDER". */
 attn_kernel *attn_kernel_compile(const char *graph, size_t size,
                                  const char *const *options);
 attn_kernel *attn_kernel_compile_file(const char *path,

@@ -19,7 +19,8 @@ typedef enum attn_dtype {
   ATTN_I8 = 6,
   ATTN_I16 = 7,
   ATTN_I32 = 8,
-  ATTN_I64 = 9
+  ATTN_I64 = 9,
+  ATTN_U8 = 10
 } attn_dtype;
 
 /* A strided view of memory that the caller owns. Strides count elements. */

@@ -60,6 +60,7 @@ constexpr Dtype kDtypes[] = {
     {ATTN_I16, dtype_code::Int, 16, "int16"},
     {ATTN_I32, dtype_code::Int, 32, "int32"},
     {ATTN_I64, dtype_code::Int, 64, "int64"},
+    {ATTN_U8, dtype_code::UInt, 8, "uint8"},
 };
 
 const char *nameOf(int32_t dtype) {

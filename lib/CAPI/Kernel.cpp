@@ -39,6 +39,8 @@ static Error setOption(CompileOptions &options, StringRef flag) {
                           .Default(nullptr);
   if (text && flag.contains('='))
     *text = value;
+  else if (flag.starts_with("feed="))
+    options.feeds.push_back(value.str());
   else if (flag == "require-fusion")
     options.requireFusion = true;
   else if (flag == "remarks")
@@ -47,7 +49,7 @@ static Error setOption(CompileOptions &options, StringRef flag) {
     return createStringError(
         "unknown option '" + flag +
         "'; the options are entry=, target=, mcpu=, schedule=, cache=, "
-        "require-fusion and remarks");
+        "feed=, require-fusion and remarks");
   return Error::success();
 }
 

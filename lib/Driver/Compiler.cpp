@@ -80,11 +80,14 @@ Error Graph::State::runStages(Stage first, Stage last) {
   return Error::success();
 }
 
-static TensorSpec describe(std::string name, Type type, bool isInput) {
+static TensorSpec describe(std::string name, Type type,
+                           DictionaryAttr attributes, bool isInput) {
   TensorSpec spec{.name = std::move(name),
-                  .dtype = *getDtype(type),
+                  .dtype = getDtype(type, attributes),
                   .isScalar = isInput && !isa<TensorType>(type),
                   .type = llvm::to_string(type)};
+  if (spec.dtype == ATTN_U8)
+    spec.type.insert(spec.type.rfind("i8"), "u");
   if (auto tensor = dyn_cast<TensorType>(type))
     for (int64_t size : tensor.getShape())
       spec.shape.push_back(ShapedType::isDynamic(size) ? TensorSpec::kDynamic
@@ -96,11 +99,13 @@ static Signature describe(func::FuncOp function) {
   Signature signature{.name = function.getName().str(),
                       .symbol = getCSymbol(function.getName())};
   for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
-    signature.inputs.push_back(
-        describe(getInputName(function, index), type, /*isInput=*/true));
+    signature.inputs.push_back(describe(getInputName(function, index), type,
+                                        function.getArgAttrDict(index),
+                                        /*isInput=*/true));
   for (auto [index, type] : llvm::enumerate(function.getResultTypes()))
-    signature.outputs.push_back(
-        describe(getOutputName(function, index), type, /*isInput=*/false));
+    signature.outputs.push_back(describe(getOutputName(function, index), type,
+                                         function.getResultAttrDict(index),
+                                         /*isInput=*/false));
   return signature;
 }
 
@@ -258,7 +263,8 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
                         .moveInto(state->levels))
     return error;
   state->target = state->levels.back();
-  if (Error error = state->file.read(std::move(source)).moveInto(state->module))
+  if (Error error = state->file.read(std::move(source), options.feeds)
+                        .moveInto(state->module))
     return error;
   if (Error error = state->runStages(Stage::Graph, Stage::Graph))
     return error;

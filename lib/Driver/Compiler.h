@@ -36,6 +36,9 @@ struct CompileOptions {
   /// Overrides the schedule that `attn-tile` would choose: fields, or the path
   /// of a file of them.
   std::string schedule;
+  /// Of an ONNX model's inputs that have a default value, those that calls
+  /// give. Other names are ignored.
+  std::vector<std::string> feeds;
   bool requireFusion = false;
   /// Compiles the naive f64 oracle in place of the fused kernel.
   bool reference = false;

@@ -128,9 +128,10 @@ OwningOpRef<ModuleOp> GraphFile::parse() {
 }
 
 llvm::Expected<OwningOpRef<ModuleOp>>
-GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
+GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file,
+                ArrayRef<std::string> feeds) {
   if (isOnnx(*file)) {
-    if (OwningOpRef<ModuleOp> module = importOnnx(*file, context))
+    if (OwningOpRef<ModuleOp> module = importOnnx(*file, context, feeds))
       return module;
     return takeError();
   }

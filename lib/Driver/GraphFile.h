@@ -32,7 +32,8 @@ public:
   /// Parses and verifies MLIR text or bytecode, or imports an ONNX model. In
   /// text, an argument that has no `attn.name` takes its SSA name.
   llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>>
-  read(std::unique_ptr<llvm::MemoryBuffer> file);
+  read(std::unique_ptr<llvm::MemoryBuffer> file,
+       llvm::ArrayRef<std::string> feeds = {});
 
   /// The errors reported so far. Call it after a step has failed.
   llvm::Error takeError();

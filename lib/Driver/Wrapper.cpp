@@ -25,6 +25,8 @@ static const char *getCxxType(attn_dtype dtype) {
     return "int32_t";
   case ATTN_I64:
     return "int64_t";
+  case ATTN_U8:
+    return "uint8_t";
   }
   llvm_unreachable("unknown dtype");
 }

@@ -7,16 +7,19 @@ endif()
 find_package(Protobuf REQUIRED)
 find_package(ONNX REQUIRED CONFIG)
 add_attn_library(AttnImport
+  Broadcasts.cpp
   Emitter.cpp
   ImportOnnx.cpp
   IndexFormula.cpp
   Model.cpp
   Node.cpp
   Operators/Attention.cpp
+  Operators/Einsum.cpp
   Operators/Elementwise.cpp
   Operators/Indexing.cpp
   Operators/Products.cpp
   Operators/Reductions.cpp
+  Operators/Scatters.cpp
   Operators/Shapes.cpp
   Size.cpp
   Symbols.cpp

@@ -5,7 +5,8 @@
 using namespace mlir;
 
 OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
-                                       MLIRContext &context) {
+                                       MLIRContext &context,
+                                       ArrayRef<std::string> /*feeds*/) {
   emitError(FileLineColLoc::get(&context, file.getBufferIdentifier(), 0, 0),
             "this build cannot read ONNX; configure it with "
             "-DATTN_ENABLE_ONNX=ON");

@@ -1,7 +1,8 @@
 #include "lib/Import/Emitter.h"
 
-#include "dialect/AttnDialect.h"
 #include "lib/Import/Refuse.h"
+#include "lib/Transforms/Raise/Guards.h"
+#include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -35,7 +36,23 @@ void Emitter::setLoc(Location loc) {
   prologue.setLoc(loc);
 }
 
+/// attn.softmax has zeros for them, which no test of the model's would find.
+void Emitter::keepTestedNaNs() {
+  for (SoftmaxOp op : softmaxes) {
+    if (!isTestedForNaN(op))
+      continue;
+    Builder at(op.getLoc(), op);
+    Value empty =
+        attn::createEmpty(at, op.getType(), sizesOf(at, op.getInput()));
+    op->replaceAllUsesWith(linalg::SoftmaxOp::create(
+        at, op.getType(), op.getInput(), empty, op.getType().getRank() - 1));
+  }
+}
+
 void Emitter::finish(ArrayRef<Tensor> results) {
+  keepMasksFusable();
+  dropIdleStretches();
+  keepTestedNaNs();
   auto function = cast<func::FuncOp>(b.getBlock()->getParentOp());
   SmallVector<Value> values = llvm::map_to_vector(
       results, [&](const Tensor &result) { return refresh(result).value; });
@@ -187,12 +204,68 @@ Expr Emitter::inlined(Value scalar) {
 }
 
 Expr Emitter::read(const Tensor &table, Point point) {
-  if (!isFolding)
-    return {b, tensor::ExtractOp::create(b, table.value, unwrap(point))};
+  if (!isFolding) {
+    auto op = tensor::ExtractOp::create(b, table.value, unwrap(point));
+    op->setAttr("attn.clamp", b.getUnitAttr());
+    return {b, op};
+  }
   if (table.known->empty())
     return attn::constant(prologue, table.element(), 0);
   ArrayRef<int64_t> shape = cast<ShapedType>(table.value.getType()).getShape();
   return pick(*table.known, positionOf(prologue, shape, point));
+}
+
+/// Makes the failed checks of an op name the node.
+void Emitter::label(Value value) {
+  if (auto node = dyn_cast<NameLoc>(b.getLoc()))
+    value.getDefiningOp()->setAttr("attn.label", node.getName());
+}
+
+Expr Emitter::gather(const Tensor &table, Point point) {
+  if (isFolding)
+    return read(table, point);
+  Value element = tensor::ExtractOp::create(b, table.value, unwrap(point));
+  label(element);
+  return {b, element};
+}
+
+void Emitter::require(Expr condition, const Twine &message,
+                      ArrayRef<Expr> values) {
+  if (isFolding)
+    return symbols.require(condition, message,
+                           llvm::map_to_vector(values, [&](Expr value) {
+                             return symbols.sizeOf(value);
+                           }));
+  std::string node = withoutPlaceholders(cast<NameLoc>(b.getLoc()).getName());
+  RequireOp::create(b, condition, node + ": " + message.str(),
+                      unwrap(values));
+}
+
+Expr Emitter::locate(Expr given, const Size &size, bool isNonNegative,
+                     bool isChecked) {
+  Expr position = given.toIndex(), length = index(size);
+  if (isChecked || isFolding) {
+    Expr isHighEnough = position >= -length;
+    require(isHighEnough & (position < length),
+            "the index {} is outside a dimension of {}", {position, length});
+  }
+  if (isNonNegative)
+    return position;
+  Expr fromEnd = position + length;
+  return select(position < 0, fromEnd, position);
+}
+
+Expr Emitter::divideIntegers(Expr lhs, Expr rhs, bool takesRemainder) {
+  Builder &at = scalars();
+  if (isFolding) {
+    require(notEqual(rhs, 0), "the divisor is 0", {});
+    return {at, takesRemainder ? at.createOrFold<arith::RemSIOp>(lhs, rhs)
+                               : at.createOrFold<arith::DivSIOp>(lhs, rhs)};
+  }
+  Value result = takesRemainder ? Value(arith::RemSIOp::create(at, lhs, rhs))
+                                : arith::DivSIOp::create(at, lhs, rhs);
+  label(result);
+  return {at, result};
 }
 
 Tensor Emitter::evaluate(Type element, ArrayRef<Size> shape,
@@ -249,7 +322,7 @@ Tensor Emitter::map(Type element, ArrayRef<Tensor> inputs,
   for (const Tensor &input : inputs)
     shape = broadcast(shape, input.shape);
   auto operands = llvm::map_to_vector<2>(inputs, [&](const Tensor &input) {
-    return Operand{input, loopRange(0, std::ssize(shape))};
+    return Operand{within(input, shape), loopRange(0, std::ssize(shape))};
   });
   return compute(element, shape, operands, {},
                  [&](Point, Elements elements) { return body(elements); });

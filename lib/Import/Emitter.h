@@ -5,9 +5,11 @@
 #ifndef ATTN_IMPORT_EMITTER_H
 #define ATTN_IMPORT_EMITTER_H
 
+#include "dialect/AttnDialect.h"
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Import/Symbols.h"
 #include "lib/Transforms/MapTensors.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace attn::import {
@@ -32,7 +34,7 @@ struct Tensor {
   std::optional<llvm::SmallVector<mlir::Value, 4>> known;
   /// Indices that have this need no code for counting from the end.
   bool isNonNegative = false;
-  /// Unsigned integers are held in a wider signed type.
+  /// Unsigned bytes are held in 16 bits.
   bool isUnsigned = false;
 };
 
@@ -67,6 +69,7 @@ public:
   void finish(llvm::ArrayRef<Tensor> results);
 
   mlir::RankedTensorType typeOf(llvm::ArrayRef<Size> shape, mlir::Type element);
+  mlir::Value createEmpty(llvm::ArrayRef<Size> shape, mlir::Type element);
   /// `value` as a tensor of `shape`, static wherever that is known by now.
   Tensor withShape(mlir::Value value, llvm::ArrayRef<Size> shape);
   /// `tensor`, with all that has been learnt about its sizes.
@@ -84,8 +87,21 @@ public:
                  llvm::ArrayRef<Operand> operands,
                  llvm::ArrayRef<Tensor> tables,
                  llvm::function_ref<Expr(Point, Elements)> body);
-  /// Within a body, an element of a table. Indices are clamped.
+  /// Within a body, an element of a table, at indices of the importer's own.
+  /// They may be outside it where the element is not chosen.
   Expr read(const Tensor &table, Point point);
+  /// The same at indices of the model's, which fail the call if outside.
+  Expr gather(const Tensor &table, Point point);
+  /// Within a body, the place among `size` that `index` names. A negative one
+  /// counts from the end. Only `gather` checks it, unless `isChecked`.
+  Expr locate(Expr index, const Size &size, bool isNonNegative,
+              bool isChecked = false);
+  /// Within a body, fails the call unless `condition` holds. Each `{}` in
+  /// `message` stands for the next of `values`.
+  void require(Expr condition, const llvm::Twine &message,
+               llvm::ArrayRef<Expr> values);
+  /// Within a body, arith.divsi or arith.remsi, which fail the call for 0.
+  Expr divideIntegers(Expr lhs, Expr rhs, bool takesRemainder = false);
   /// Within a body, a size.
   Expr index(const Size &size);
   /// Within a body, the builder.
@@ -101,11 +117,19 @@ public:
                 Term initial, llvm::function_ref<Expr(Elements)> body);
   Tensor convert(const Tensor &tensor, mlir::Type element);
 
-  // In Views.cpp.
+  // In Broadcasts.cpp.
   Shape broadcast(llvm::ArrayRef<Size> lhs, llvm::ArrayRef<Size> rhs);
-  /// Checks that `tensor` broadcasts to `shape`, and returns it.
-  Tensor within(const Tensor &tensor, llvm::ArrayRef<Size> shape);
+  /// Checks that one dimension broadcasts to `size`. Unless it is a static 1,
+  /// the result has that size.
+  Tensor stretch(const Tensor &tensor, int64_t axis, const Size &size);
+  /// The same for all dimensions, lined up with `shape` at the right.
+  Tensor within(Tensor tensor, llvm::ArrayRef<Size> shape);
   Tensor expand(const Tensor &tensor, llvm::ArrayRef<Size> shape);
+  /// `tensor`, with one arbitrary element along each of `axes` that is empty,
+  /// so that `read` has something to return.
+  Tensor nonEmpty(const Tensor &tensor, llvm::ArrayRef<int64_t> axes);
+
+  // In Views.cpp.
   Tensor reshape(const Tensor &tensor, llvm::ArrayRef<Size> shape);
   Tensor transpose(const Tensor &tensor, llvm::ArrayRef<int64_t> permutation);
   Tensor slice(const Tensor &tensor, llvm::ArrayRef<Span> spans);
@@ -118,15 +142,28 @@ public:
   Builder b;
   Builder prologue;
   Symbols symbols;
+  /// Those whose rows of −inf are NaN to ONNX.
+  llvm::SmallVector<SoftmaxOp> softmaxes;
 
 private:
-  mlir::Value createEmpty(llvm::ArrayRef<Size> shape, mlir::Type element);
+  struct Stretched {
+    mlir::tensor::ExtractSliceOp op;
+    Size from, to;
+  };
+
+  void keepTestedNaNs();
+  void keepMasksFusable();
+  void dropIdleStretches();
+  void label(mlir::Value value);
   Expr inlined(mlir::Value scalar);
   Tensor evaluate(mlir::Type element, llvm::ArrayRef<Size> shape,
                   llvm::ArrayRef<Operand> operands,
                   llvm::function_ref<Expr(Point, Elements)> body);
 
   bool isFolding = false;
+  std::vector<Stretched> stretches;
+  /// What `nonEmpty` gave, and what it was given.
+  std::vector<std::pair<mlir::Value, mlir::Value>> lengthened;
 };
 
 /// f32 for a narrower float, and else `type`.

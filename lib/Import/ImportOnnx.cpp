@@ -28,18 +28,27 @@ struct Scope {
   llvm::StringMap<const onnx::TensorProto *> initializers;
 };
 
+struct Request {
+  StringRef path;
+  ArrayRef<std::string> feeds;
+  /// Whether the sizes that have one name are required to be equal.
+  bool trustsNames;
+};
+
 class Importer {
 public:
-  Importer(const Model &model, func::FuncOp function, StringRef path,
+  Importer(const Model &model, func::FuncOp function, const Request &request,
            Location &place)
-      : model(model), function(function), place(place),
-        emit(place, *function.addEntryBlock()), weights(emit, path) {}
+      : model(model), request(request), function(function), place(place),
+        emit(place, *function.addEntryBlock()), weights(emit, request.path) {}
 
   void run();
 
 private:
   void moveTo(const Twine &name);
+  DictionaryAttr describe(StringRef name, bool holdsBytes);
   void addInput(const onnx::ValueInfoProto &input, Scope &scope);
+  void addInputs(const onnx::GraphProto &graph, Scope &scope);
   Tensor lookUp(const std::string &name, Scope &scope);
   void importNodes(const Nodes &nodes, Scope &scope);
   Tensors importGraph(const onnx::GraphProto &graph, Scope &scope);
@@ -47,13 +56,14 @@ private:
   Tensors inlineCall(const onnx::FunctionProto &callee, const Node &node);
 
   const Model &model;
+  const Request &request;
   func::FuncOp function;
   /// Where a refusal is reported.
   Location &place;
   Emitter emit;
   Weights weights;
   llvm::StringMap<Size> namedSizes;
-  SmallVector<StringRef> inputNames;
+  SmallVector<DictionaryAttr> inputAttributes;
   int64_t depth = 0;
 };
 
@@ -64,12 +74,22 @@ void Importer::moveTo(const Twine &name) {
   emit.setLoc(place);
 }
 
+DictionaryAttr Importer::describe(StringRef name, bool holdsBytes) {
+  NamedAttrList attributes;
+  attributes.set(kNameAttr, emit.b.getStringAttr(name));
+  if (holdsBytes)
+    attributes.set(kUnsignedAttr, emit.b.getUnitAttr());
+  return attributes.getDictionary(function.getContext());
+}
+
 void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
   moveTo("input '" + input.name() + "'");
   const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
   if (!declared.has_shape())
     refuse("it must be a tensor of a known rank");
-  Type element = getElementType(emit.b, declared.elem_type());
+  bool holdsBytes = isUnsigned(declared.elem_type());
+  Type element = holdsBytes ? emit.b.getI8Type()
+                            : getElementType(emit.b, declared.elem_type());
   const auto &dimensions = declared.shape().dim();
   // Some converters write −1 for a dynamic size.
   auto isStatic = [](const auto &dimension) {
@@ -97,15 +117,32 @@ void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
                                                     static_cast<int64_t>(i)));
     Size size =
         emit.symbols.declare(value, fmt::format("{}[{}]", input.name(), i));
-    if (isNamed)
-      size = emit.symbols.requireEqual(
-          namedSizes.try_emplace(name, size).first->second, size,
-          "the sizes named '" + withoutPlaceholders(name) + "'");
+    // Exporters give one name to sizes that differ, and runtimes let them.
+    if (isNamed) {
+      const Size &first = namedSizes.try_emplace(name, size).first->second;
+      emit.symbols.suppose(first, size);
+      if (request.trustsNames)
+        emit.symbols.requireEqual(
+            first, size, "the sizes named '" + withoutPlaceholders(name) + "'");
+    }
     shape.push_back(size);
   }
-  if (!scope.tensors.try_emplace(input.name(), emit.withShape(argument, shape))
-           .second)
+  Tensor tensor = emit.withShape(argument, shape);
+  if (holdsBytes)
+    tensor = wrapToBytes(emit, tensor);
+  if (!scope.tensors.try_emplace(input.name(), tensor).second)
     refuse("two inputs have this name");
+  inputAttributes.push_back(describe(input.name(), holdsBytes));
+}
+
+void Importer::addInputs(const onnx::GraphProto &graph, Scope &scope) {
+  for (const onnx::ValueInfoProto &input : graph.input())
+    if (!scope.initializers.contains(input.name()))
+      addInput(input, scope);
+  for (const onnx::ValueInfoProto &input : graph.input())
+    if (scope.initializers.contains(input.name()) &&
+        llvm::is_contained(request.feeds, input.name()))
+      addInput(input, scope);
 }
 
 Tensor Importer::lookUp(const std::string &name, Scope &scope) {
@@ -129,10 +166,8 @@ static Tensors convert(const Operator &entry, const Node &node) {
     if (!llvm::is_contained(llvm::split(entry.attributes, ' '), name))
       refuse("the attribute '{}' is not supported", name.str());
   bool copies = entry.source == Source::FirstInput;
-  for (const Tensor &input : node.inputs)
-    if (input.isUnsigned && !copies && entry.name != "Cast" &&
-        entry.name != "Shape")
-      refuse("UINT8 tensors can only be rearranged and cast");
+  bool takesBytes = !entry.name.starts_with("Cast") &&
+                    llvm::any_of(node.inputs, std::mem_fn(&Tensor::isUnsigned));
 
   Tensors results = entry.convert(node);
   auto hasSign = [](const Tensor &input) { return input.isNonNegative; };
@@ -142,6 +177,8 @@ static Tensors convert(const Operator &entry, const Node &node) {
                                          llvm::all_of(node.inputs, hasSign);
     if (copies)
       result.isUnsigned = node[0].isUnsigned;
+    else if (takesBytes && result.element().isInteger(16))
+      result = wrapToBytes(node.emit, result);
   }
   return results;
 }
@@ -216,18 +253,14 @@ Tensors Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
   for (const onnx::TensorProto &initializer : graph.initializer())
     scope.initializers[initializer.name()] = &initializer;
   if (!scope.outer)
-    for (const onnx::ValueInfoProto &input : graph.input())
-      if (!scope.initializers.contains(input.name())) {
-        addInput(input, scope);
-        inputNames.push_back(input.name());
-      }
+    addInputs(graph, scope);
   importNodes(graph.node(), scope);
   Tensors results;
   for (const onnx::ValueInfoProto &output : graph.output()) {
     moveTo("output '" + output.name() + "'");
     results.push_back(lookUp(output.name(), scope));
-    if (!scope.outer && results.back().isUnsigned)
-      refuse("the data type UINT8 is not supported");
+    if (!results.back().value)
+      refuse("it is an input that was left out");
   }
   return results;
 }
@@ -238,29 +271,47 @@ void Importer::run() {
   emit.setLoc(place = function.getLoc());
   if (results.empty())
     refuse("the model has no outputs");
+  SmallVector<DictionaryAttr> attributes;
+  for (auto [result, output] : llvm::zip(results, model.graph().output())) {
+    attributes.push_back(describe(output.name(), result.isUnsigned));
+    if (result.isUnsigned)
+      result = emit.convert(result, emit.b.getI8Type());
+  }
   emit.finish(results);
-  for (auto [i, name] : llvm::enumerate(inputNames))
-    function.setArgAttr(i, kNameAttr, emit.b.getStringAttr(name));
-  for (auto [i, output] : llvm::enumerate(model.graph().output()))
-    function.setResultAttr(i, kNameAttr, emit.b.getStringAttr(output.name()));
+  function.setAllArgAttrs(inputAttributes);
+  function.setAllResultAttrs(attributes);
+}
+
+static OwningOpRef<ModuleOp>
+importModel(const Model &model, const Request &request, Location &place) {
+  place = FileLineColLoc::get(place.getContext(), request.path, 0, 0);
+  OwningOpRef<ModuleOp> module = ModuleOp::create(place);
+  auto b = OpBuilder::atBlockEnd(module->getBody());
+  StringRef name = llvm::sys::path::stem(request.path);
+  auto function = func::FuncOp::create(
+      b, place, name.empty() || name == "<stdin>" ? "model" : name,
+      b.getFunctionType({}, {}));
+  Importer(model, function, request, place).run();
+  return module;
 }
 
 OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
-                                       MLIRContext &context) {
+                                       MLIRContext &context,
+                                       ArrayRef<std::string> feeds) {
   context.loadDialect<AttnDialect, arith::ArithDialect, func::FuncDialect,
                       linalg::LinalgDialect, math::MathDialect,
                       tensor::TensorDialect>();
   StringRef path = file.getBufferIdentifier();
   Location place = FileLineColLoc::get(&context, path, 0, 0);
-  OwningOpRef<ModuleOp> module = ModuleOp::create(place);
-  auto b = OpBuilder::atBlockEnd(module->getBody());
-  StringRef name = llvm::sys::path::stem(path);
-  auto function = func::FuncOp::create(
-      b, place, name.empty() || name == "<stdin>" ? "model" : name,
-      b.getFunctionType({}, {}));
+  OwningOpRef<ModuleOp> module;
   try {
     Model model(file.getBuffer());
-    Importer(model, function, path, place).run();
+    try {
+      module = importModel(model, {path, feeds, /*trustsNames=*/false}, place);
+    } catch (const Refusal &) {
+      // What must be known now, as a branch's condition, may follow from names.
+      module = importModel(model, {path, feeds, /*trustsNames=*/true}, place);
+    }
   } catch (const Refusal &refusal) {
     emitError(place, refusal.what());
     return nullptr;

@@ -16,8 +16,11 @@ inline bool isOnnx(llvm::MemoryBufferRef file) {
 
 /// The buffer's identifier is the model's path, which names the function and
 /// the folder of external weights. On failure, emits an error and returns null.
-mlir::OwningOpRef<mlir::ModuleOp> importOnnx(llvm::MemoryBufferRef file,
-                                             mlir::MLIRContext &context);
+/// An input that has an initializer is a constant unless `feeds` names it. Then
+/// it is an argument, after those that have none.
+mlir::OwningOpRef<mlir::ModuleOp>
+importOnnx(llvm::MemoryBufferRef file, mlir::MLIRContext &context,
+           llvm::ArrayRef<std::string> feeds = {});
 
 } // namespace attn
 

@@ -53,7 +53,7 @@ const Operator *findOperator(const NodeProto &node) {
     for (ArrayRef<Operator> table :
          {getAttentionOperators(), getElementwiseOperators(),
           getIndexingOperators(), getProductOperators(),
-          getReductionOperators(), getShapeOperators()})
+          getReductionOperators(), getScatterOperators(), getShapeOperators()})
       for (const Operator &entry : table)
         byName[entry.name] = &entry;
     return byName;
@@ -147,9 +147,12 @@ Model::Model(StringRef bytes) {
 static void collectInputs(const NodeProto &node,
                           SmallVectorImpl<StringRef> &names) {
   append_range(names, node.input());
-  for (const onnx::AttributeProto &attribute : node.attribute())
+  for (const onnx::AttributeProto &attribute : node.attribute()) {
     for (const NodeProto &inner : attribute.g().node())
       collectInputs(inner, names);
+    for (const onnx::ValueInfoProto &output : attribute.g().output())
+      names.push_back(output.name());
+  }
 }
 
 std::vector<const NodeProto *> sortNodes(const Nodes &nodes) {

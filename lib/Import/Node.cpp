@@ -46,8 +46,9 @@ Shape Node::sizes(size_t input) const {
            "constants and from the shapes of the model's inputs, not from "
            "their data",
            input);
-  return llvm::map_to_vector<4>(
-      *tensor.known, [&](Value scalar) { return emit.symbols.sizeOf(scalar); });
+  return llvm::map_to_vector<4>(*tensor.known, [&](Value scalar) {
+    return emit.symbols.requireUnwrapped(emit.symbols.sizeOf(scalar));
+  });
 }
 
 Size Node::size(size_t input) const {
@@ -155,11 +156,21 @@ Integers normalize(ArrayRef<int64_t> axes, int64_t rank) {
 }
 
 void requireSameType(ArrayRef<Tensor> tensors) {
+  auto typeOf = [](const Tensor &tensor) {
+    return tensor.isUnsigned ? "ui8" : llvm::to_string(tensor.element());
+  };
   for (const Tensor &tensor : tensors)
-    if (tensor.element() != tensors.front().element())
+    if (typeOf(tensor) != typeOf(tensors.front()))
       refuse("the inputs must have one type, but have {} and {}",
-             llvm::to_string(tensors.front().element()),
-             llvm::to_string(tensor.element()));
+             typeOf(tensors.front()), typeOf(tensor));
+}
+
+Tensor wrapToBytes(Emitter &emit, const Tensor &tensor) {
+  Type held = emit.b.getI16Type();
+  Tensor bytes = emit.map(
+      held, tensor, [&](Elements x) { return x[0].to(held) & UINT8_MAX; });
+  bytes.isUnsigned = bytes.isNonNegative = true;
+  return bytes;
 }
 
 } // namespace attn::import

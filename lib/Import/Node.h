@@ -87,12 +87,24 @@ llvm::ArrayRef<Operator> getElementwiseOperators();
 llvm::ArrayRef<Operator> getIndexingOperators();
 llvm::ArrayRef<Operator> getProductOperators();
 llvm::ArrayRef<Operator> getReductionOperators();
+llvm::ArrayRef<Operator> getScatterOperators();
 llvm::ArrayRef<Operator> getShapeOperators();
 
-/// `attn.matmul`. With `grouped`, `rhs` may have fewer heads.
+Tensors einsum(const Node &node);
+
+/// `attn.matmul`, or its like for integers. With `grouped`, `rhs` may have
+/// fewer heads.
 Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
                 mlir::Type element, bool transposeRhs = false,
                 bool grouped = false);
+/// One operand for each coordinate of the tuples along the last dimension.
+llvm::SmallVector<Operand, 2> unpackTuples(Emitter &emit, const Tensor &indices,
+                                           int64_t maxLength,
+                                           int64_t firstLoop);
+/// For the sizes across the axis of a gather or a scatter of elements.
+void requireAtMost(Symbols &symbols, const Size &indices, const Size &data);
+/// `tensor`, which holds integers, cut to unsigned bytes.
+Tensor wrapToBytes(Emitter &emit, const Tensor &tensor);
 /// `attn.softmax`.
 Tensor softmax(Emitter &emit, const Tensor &scores);
 

@@ -1,8 +1,12 @@
 #include "lib/Import/Symbols.h"
 
 #include "dialect/AttnDialect.h"
+#include "lib/Analysis/RegionValues.h"
 #include "lib/Import/Refuse.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+
+#include <numeric>
+#include <set>
 
 using namespace mlir;
 
@@ -13,18 +17,18 @@ std::string withoutPlaceholders(StringRef name) {
 }
 
 Size Symbols::declare(Expr size, std::string name) {
-  symbols.push_back({size, std::move(name), /*isNonNegative=*/true});
+  symbols.push_back({size, std::move(name), /*isNonNegative=*/true, kMaxSize});
   return sizes[size] = Size::symbol(symbols.size() - 1);
 }
 
-Size Symbols::resolve(const Size &size) {
+Size Symbols::resolve(const Size &size, Knowledge knowledge) {
   Size result;
   for (const auto &[monomial, coefficient] : size.terms()) {
     Size term = coefficient;
     for (unsigned number : monomial) {
-      std::optional<Size> &solution = symbols[number].solution;
+      std::optional<Size> &solution = symbols[number].*knowledge;
       if (solution)
-        solution = resolve(*solution);
+        solution = resolve(*solution, knowledge);
       term = term * solution.value_or(Size::symbol(number));
     }
     result = result + term;
@@ -38,6 +42,17 @@ bool Symbols::isNonNegative(const Size &size) {
              return symbols[number].isNonNegative;
            });
   });
+}
+
+double Symbols::limitOf(const Size &size) {
+  double sum = 0;
+  for (const auto &[monomial, coefficient] : size.terms()) {
+    double term = std::abs(static_cast<double>(coefficient));
+    for (unsigned number : monomial)
+      term *= symbols[number].limit;
+    sum += term;
+  }
+  return sum;
 }
 
 std::string Symbols::print(const Size &size) {
@@ -136,12 +151,22 @@ Size Symbols::symbolFor(Value scalar, ArrayRef<Size> operands) {
 
   auto hasSign = [&](const Size &size) { return isNonNegative(size); };
   bool isNonNegative = scalar.getType().isInteger(1);
-  if (isa<arith::MaxSIOp>(op))
-    isNonNegative = llvm::any_of(operands, hasSign);
-  else if (isa<arith::MinSIOp, arith::DivSIOp, arith::DivUIOp, arith::RemSIOp,
-               arith::RemUIOp, arith::SelectOp>(op))
-    isNonNegative = !operands.empty() && llvm::all_of(operands, hasSign);
-  symbols.push_back({Expr(b, scalar).toIndex(), "", isNonNegative});
+  double limit =
+      scalar.getType().isIndex()
+          ? 0x1p63
+          : std::ldexp(
+                1, static_cast<int>(scalar.getType().getIntOrFloatBitWidth())) /
+                2;
+  if (!operands.empty() &&
+      isa<arith::MaxSIOp, arith::MinSIOp, arith::DivSIOp, arith::DivUIOp,
+          arith::RemSIOp, arith::RemUIOp, arith::SelectOp>(op)) {
+    isNonNegative = isa<arith::MaxSIOp>(op) ? llvm::any_of(operands, hasSign)
+                                            : llvm::all_of(operands, hasSign);
+    limit = 0;
+    for (const Size &operand : operands)
+      limit = std::max(limit, limitOf(operand));
+  }
+  symbols.push_back({Expr(b, scalar).toIndex(), "", isNonNegative, limit});
   return entry->second;
 }
 
@@ -175,8 +200,12 @@ Size Symbols::sizeOf(Value scalar) {
     size = operands[0];
   else if (!operands.empty() && llvm::all_of(operands, isModest))
     size = simplify(op, operands);
-  if (!size)
+  if (!size) {
     size = symbolFor(scalar, operands);
+  } else if (scalar.getType().isInteger(32) && limitOf(*size) > INT32_MAX) {
+    Size unwrapped = std::exchange(*size, symbolFor(scalar, {}));
+    symbols.back().unwrapped = unwrapped;
+  }
   sizes[scalar] = *size;
   return resolve(*size);
 }
@@ -202,7 +231,7 @@ void Symbols::require(Expr condition, const Twine &message,
 }
 
 /// Eliminates one symbol from the equation `zero = 0`, if it is linear in one.
-void Symbols::solve(const Size &zero) {
+void Symbols::solve(const Size &zero, Knowledge knowledge) {
   // A computed size goes before an input's, and `total = past + tokens` is
   // better than `past = total − tokens`.
   std::optional<std::pair<std::tuple<bool, bool, unsigned>, Size>> best;
@@ -222,7 +251,20 @@ void Symbols::solve(const Size &zero) {
       best = {rank, *solution};
   }
   if (best)
-    symbols[std::get<unsigned>(best->first)].solution = best->second;
+    symbols[std::get<unsigned>(best->first)].*knowledge = best->second;
+}
+
+void Symbols::requireOfPair(Expr condition, const Twine &demand,
+                            const Size &lhs, const Size &rhs) {
+  bool isKnown = sizeOf(condition) == 0;
+  auto describe = [&](const Size &size) {
+    return isKnown || size.asConstant()
+               ? "{}"
+               : withoutPlaceholders(print(size)) + " = {}";
+  };
+  require(condition,
+          demand + ", but are " + describe(lhs) + " and " + describe(rhs),
+          {lhs, rhs});
 }
 
 Size Symbols::requireEqual(const Size &lhs, const Size &rhs,
@@ -230,20 +272,125 @@ Size Symbols::requireEqual(const Size &lhs, const Size &rhs,
   Size left = resolve(lhs), right = resolve(rhs);
   if (left == right)
     return left;
-  auto describe = [&](const Size &size) {
-    return size.asConstant() ? "{}"
-                             : withoutPlaceholders(print(size)) + " = {}";
-  };
   Expr first = valueOf(left);
-  Expr condition = equal(first, valueOf(right));
-  bool isKnown = sizeOf(condition) == 0;
-  require(
-      condition,
-      what + " must be equal, but are " +
-          (isKnown ? "{} and {}" : describe(left) + " and " + describe(right)),
-      {left, right});
-  solve(left - right);
+  requireOfPair(equal(first, valueOf(right)), what + " must be equal", left,
+                right);
+  solve(left - right, &Symbol::solution);
+  suppose(left, right);
   return resolve(right.asConstant() ? right : left);
+}
+
+/// The symbols of `size`, one by one.
+static std::set<unsigned> symbolsOf(const Size &size) {
+  std::set<unsigned> numbers;
+  for (const Size::Monomial &monomial : llvm::make_first_range(size.terms()))
+    numbers.insert(monomial.begin(), monomial.end());
+  return numbers;
+}
+
+Size Symbols::requireUnwrapped(Size size) {
+  for (unsigned number : symbolsOf(size))
+    if (std::optional<Size> exact =
+            std::exchange(symbols[number].unwrapped, {}))
+      requireEqual(Size::symbol(number), requireUnwrapped(*exact),
+                   "a size in 32 bits and its exact value");
+  return resolve(size);
+}
+
+void Symbols::suppose(const Size &lhs, const Size &rhs) {
+  solve(resolve(lhs - rhs, &Symbol::guess), &Symbol::guess);
+}
+
+void Symbols::requireSupposed(ArrayRef<Size> from, ArrayRef<Size> to) {
+  auto guessCount = [&](ArrayRef<Size> shape) {
+    return resolve(product(shape), &Symbol::guess);
+  };
+  // A size of -1 in `to` only turns the sign.
+  std::optional<Size> rest = guessCount(from).dividedBy(guessCount(to));
+  if (!rest || (rest != 1 && !llvm::is_contained(to, -1)))
+    return;
+  auto partsOf = [&](ArrayRef<Size> shape) {
+    std::set<Size> parts;
+    for (const Size &size : shape) {
+      Size known = resolve(size);
+      if (!known.asConstant())
+        parts.insert(known);
+      for (unsigned number : symbolsOf(known))
+        parts.insert(Size::symbol(number));
+    }
+    return parts;
+  };
+  for (const Size &own : partsOf(from))
+    for (const Size &wanted : partsOf(to))
+      if (resolve(own - wanted, &Symbol::guess) == 0 &&
+          !partsOf(to).contains(resolve(own)) &&
+          !partsOf(from).contains(resolve(wanted)))
+        requireEqual(own, wanted, "a size and the one that it is reshaped by");
+}
+
+bool Symbols::mayBeOne(const Size &size) {
+  uint64_t factor = 0;
+  for (int64_t coefficient : llvm::make_second_range(size.terms()))
+    factor = std::gcd(factor, llvm::AbsoluteValue(coefficient));
+  return factor == 1 && size != -1 && !isNonNegative(size - 2);
+}
+
+bool Symbols::stretches(const Size &own, const Size &size) {
+  return own == 1 || own == size ||
+         llvm::any_of(stretchable, [&](const auto &pair) {
+           return resolve(pair.first) == own && resolve(pair.second) == size;
+         });
+}
+
+void Symbols::requireStretches(const Size &given, const Size &wanted) {
+  Size own = resolve(given), size = resolve(wanted);
+  if (stretches(own, size))
+    return;
+  if (!mayBeOne(own) || size == 1) {
+    requireEqual(own, size, "sizes that are broadcast");
+    return;
+  }
+  Expr length = valueOf(own), isOne = equal(length, 1);
+  requireOfPair(isOne | equal(length, valueOf(size)),
+                "sizes that are broadcast must be equal, or the second 1", size,
+                own);
+  stretchable.emplace_back(own, size);
+  suppose(own, size);
+}
+
+Size Symbols::broadcast(const Size &lhs, const Size &rhs) {
+  Size left = resolve(lhs), right = resolve(rhs);
+  if (stretches(left, right))
+    return right;
+  if (stretches(right, left))
+    return left;
+  if (!mayBeOne(left) && !mayBeOne(right))
+    return requireEqual(left, right, "sizes that are broadcast");
+  if (!mayBeOne(left) || !mayBeOne(right)) {
+    if (mayBeOne(left))
+      std::swap(left, right);
+    requireStretches(right, left);
+    return left;
+  }
+
+  // In one order, so that one pair has one result.
+  Expr first = valueOf(std::min(left, right));
+  Expr second = valueOf(std::max(left, right));
+  Expr yields = equal(first, 1), fits = yields | equal(second, 1);
+  Size size = sizeOf(select(yields, second, first));
+  if (stretches(left, size) && stretches(right, size))
+    return size;
+  requireOfPair(fits | equal(first, second),
+                "sizes that are broadcast must be equal or 1", left, right);
+  std::set<Size> narrower = {left, right};
+  for (const auto &[own, wide] : stretchable)
+    if (resolve(wide) == left || resolve(wide) == right)
+      narrower.insert(resolve(own));
+  for (const Size &own : narrower)
+    stretchable.emplace_back(own, size);
+  suppose(left, right);
+  suppose(size, left);
+  return size;
 }
 
 void Symbols::unifyUses() {

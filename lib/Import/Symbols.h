@@ -24,7 +24,7 @@ public:
   /// The one `index` in the prologue that holds `size`.
   Expr valueOf(const Size &size);
   /// `size` without the symbols that `requireEqual` has solved for.
-  Size resolve(const Size &size);
+  Size resolve(const Size &size) { return resolve(size, &Symbol::solution); }
   bool isNonNegative(const Size &size);
   std::string print(const Size &size);
 
@@ -35,6 +35,22 @@ public:
   /// Also takes the two as one from here on, and returns it.
   Size requireEqual(const Size &lhs, const Size &rhs, const llvm::Twine &what);
 
+  /// `size`, required not to have wrapped around in 32 bits on its way.
+  Size requireUnwrapped(Size size);
+
+  /// Notes that two sizes are usually equal, as they are if they have one name
+  /// or are broadcast together. Nothing follows until `requireSupposed`.
+  void suppose(const Size &lhs, const Size &rhs);
+  /// For a reshape, whose target an exporter may spell with any size that it
+  /// supposes equal. If that explains the target, requires it of the sizes
+  /// which only one side mentions.
+  void requireSupposed(llvm::ArrayRef<Size> from, llvm::ArrayRef<Size> to);
+
+  /// The size that two broadcast to.
+  Size broadcast(const Size &lhs, const Size &rhs);
+  /// Requires `own` to be `size` or 1.
+  void requireStretches(const Size &own, const Size &size);
+
   /// Makes ops that were written before an equality was known use it too.
   void unifyUses();
 
@@ -44,13 +60,26 @@ private:
     /// Empty unless it is the size of an input.
     std::string name;
     bool isNonNegative;
+    /// At least its magnitude.
+    double limit;
     std::optional<Size> solution;
+    /// Its solution if all that is supposed held too.
+    std::optional<Size> guess;
+    /// For arithmetic in 32 bits, what more bits would give.
+    std::optional<Size> unwrapped;
   };
+  using Knowledge = std::optional<Size> Symbol::*;
 
+  Size resolve(const Size &size, Knowledge knowledge);
+  double limitOf(const Size &size);
+  bool mayBeOne(const Size &size);
+  bool stretches(const Size &own, const Size &size);
+  void requireOfPair(Expr condition, const llvm::Twine &demand, const Size &lhs,
+                     const Size &rhs);
   std::optional<Size> simplify(mlir::Operation *op, llvm::ArrayRef<Size> x);
   std::optional<bool> isLess(const Size &lhs, const Size &rhs);
   Size symbolFor(mlir::Value scalar, llvm::ArrayRef<Size> operands);
-  void solve(const Size &zero);
+  void solve(const Size &zero, Knowledge knowledge);
 
   Builder &b;
   std::vector<Symbol> symbols;
@@ -58,6 +87,8 @@ private:
   std::map<Size, Expr> values;
   /// The symbols of ops, by name, attributes and operands.
   std::map<std::tuple<const void *, const void *, std::vector<Size>>, Size> ops;
+  /// Pairs of which the first is known to be the second, or 1.
+  std::vector<std::pair<Size, Size>> stretchable;
 };
 
 /// Keeps a name from reading as a place for a value in a run-time message.

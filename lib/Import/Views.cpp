@@ -21,39 +21,6 @@ static SmallVector<OpFoldResult> mixed(Emitter &emitter, ArrayRef<Size> sizes) {
       sizes, [&](const Size &size) { return mixed(emitter, size); });
 }
 
-Shape Emitter::broadcast(ArrayRef<Size> lhs, ArrayRef<Size> rhs) {
-  Shape shape(lhs.size() < rhs.size() ? rhs : lhs);
-  for (auto [size, left, right] : llvm::zip(
-           llvm::reverse(shape), llvm::reverse(lhs), llvm::reverse(rhs))) {
-    if (symbols.resolve(left) == 1)
-      size = right;
-    else if (symbols.resolve(right) == 1)
-      size = left;
-    else
-      size = symbols.requireEqual(left, right, "sizes that are broadcast");
-  }
-  return shape;
-}
-
-Tensor Emitter::within(const Tensor &tensor, ArrayRef<Size> shape) {
-  if (tensor.shape.size() > shape.size())
-    refuse("the shape {} does not broadcast to {}", print(tensor.shape),
-           print(shape));
-  for (auto [own, size] :
-       llvm::zip_equal(tensor.shape, shape.take_back(tensor.rank())))
-    if (symbols.resolve(own) != 1)
-      symbols.requireEqual(own, size, "sizes that are broadcast");
-  return refresh(tensor);
-}
-
-Tensor Emitter::expand(const Tensor &tensor, ArrayRef<Size> shape) {
-  if (ArrayRef(tensor.shape) == shape)
-    return tensor;
-  return compute(tensor.element(), shape,
-                 Operand{tensor, loopRange(0, std::ssize(shape))}, {},
-                 [](Point, Elements x) { return x[0]; });
-}
-
 Size Emitter::divide(const Size &whole, const Size &parts, const Twine &what) {
   if (auto exact = symbols.resolve(whole).dividedBy(symbols.resolve(parts)))
     return *exact;

@@ -25,6 +25,7 @@ Type getElementType(mlir::Builder &b, int64_t dataType) {
       {TensorProto::DOUBLE, b.getF64Type()},
       {TensorProto::BOOL, b.getI1Type()},
       {TensorProto::INT8, b.getI8Type()},
+      {TensorProto::UINT8, b.getI16Type()},
       {TensorProto::INT16, b.getI16Type()},
       {TensorProto::INT32, b.getI32Type()},
       {TensorProto::INT64, b.getI64Type()}};
@@ -37,9 +38,36 @@ Type getElementType(mlir::Builder &b, int64_t dataType) {
                                              : std::to_string(dataType));
 }
 
+bool isUnsigned(int64_t dataType) { return dataType == TensorProto::UINT8; }
+
 static bool isInside(const fs::path &file, const fs::path &folder) {
   fs::path relative = file.lexically_relative(folder);
   return !relative.empty() && *relative.begin() != "..";
+}
+
+/// Where the first link from `file` leads, or `file` if it is none.
+static fs::path followOnce(const fs::path &file) {
+  std::error_code error;
+  fs::path folder = fs::canonical(file.parent_path(), error);
+  fs::path target = folder / fs::read_symlink(file, error);
+  if (error)
+    return folder / file.filename();
+  return fs::canonical(target.parent_path(), error) / target.filename();
+}
+
+/// A download cache keeps the files of a model in a store of its own, and links
+/// to them. Whether `weights` links into the same store as `model`.
+static bool sharesStore(const fs::path &weights, const fs::path &model) {
+  std::error_code error;
+  fs::path folder = fs::canonical(model.parent_path(), error);
+  fs::path store = followOnce(model).parent_path();
+  if (isInside(store, folder))
+    return false;
+  // The store may have folders in it. It ends short of one that holds the link.
+  while (!isInside(folder, store) && !isInside(folder, store.parent_path()))
+    store = store.parent_path();
+  fs::path target = followOnce(weights);
+  return isInside(target, store) && !isInside(target, folder);
 }
 
 StringRef Weights::open(const std::string &location) {
@@ -56,9 +84,9 @@ StringRef Weights::open(const std::string &location) {
   if (error)
     refuse("cannot read the weight file '{}': {}", named.string(),
            error.message());
-  // In a download cache, the model and its weights both link into one folder.
   if (!isInside(real, fs::canonical(folder, error)) &&
-      !isInside(real, fs::canonical(model, error).parent_path()))
+      !isInside(real, fs::canonical(model, error).parent_path()) &&
+      !sharesStore(named, model))
     refuse("the weight file '{}' is a link that leaves the model's folder",
            location);
   if (!fs::is_regular_file(real, error))
@@ -116,10 +144,8 @@ static std::string packTypedData(const TensorProto &tensor, size_t width) {
 
 Tensor Weights::load(const TensorProto &tensor) {
   Builder &b = emitter.b;
-  // Older exporters keep masks as bytes.
-  bool isUnsigned = tensor.data_type() == TensorProto::UINT8;
-  Type element =
-      isUnsigned ? b.getI16Type() : getElementType(b, tensor.data_type());
+  bool isUnsigned = import::isUnsigned(tensor.data_type());
+  Type element = getElementType(b, tensor.data_type());
   RankedTensorType type = emitter.typeOf(
       Shape(tensor.dims().begin(), tensor.dims().end()), element);
   size_t width =

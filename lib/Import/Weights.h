@@ -13,8 +13,10 @@ class TensorProto;
 
 namespace attn::import {
 
-/// The type for one of ONNX's data types. Refuses those that kernels lack.
+/// The type that holds one of ONNX's data types. Refuses those that kernels
+/// lack.
 mlir::Type getElementType(mlir::Builder &b, int64_t dataType);
+bool isUnsigned(int64_t dataType);
 
 class Weights {
 public:

@@ -21,7 +21,8 @@ ArrayRef<ElementType> ElementType::all() {
       {ATTN_I8, 1, "i8", "int8", "i1", "I8", 0},
       {ATTN_I16, 2, "i16", "int16", "i2", "I16", 0},
       {ATTN_I32, 4, "i32", "int32", "i4", "I32", 0},
-      {ATTN_I64, 8, "i64", "int64", "i8", "I64", 0}};
+      {ATTN_I64, 8, "i64", "int64", "i8", "I64", 0},
+      {ATTN_U8, 1, "ui8", "uint8", "u1", "U8", 0}};
   return types;
 }
 
@@ -125,6 +126,8 @@ double HostTensor::operator[](size_t position) const {
     return load(int32_t());
   case ATTN_I64:
     return static_cast<double>(load(int64_t()));
+  case ATTN_U8:
+    return load(uint8_t());
   }
   llvm_unreachable("unknown element type");
 }

@@ -34,7 +34,9 @@ static std::optional<uint64_t> parseLiteral(StringRef text,
   }
   if (type.epsilon == 0) {
     int64_t value = 0;
-    if (text.getAsInteger(10, value) || !isIntN(8 * type.bytes, value))
+    if (text.getAsInteger(10, value) ||
+        !(type.dtype == ATTN_U8 ? isUInt<8>(value)
+                                : isIntN(8 * type.bytes, value)))
       return std::nullopt;
     return value;
   }
@@ -200,6 +202,22 @@ bindSomeInputs(const Signature &signature, ArrayRef<std::string> sources) {
     if (Error error = binder.add(source))
       return error;
   return binder.finish();
+}
+
+std::vector<std::string> findInputNames(ArrayRef<std::string> sources) {
+  std::vector<std::string> names;
+  for (StringRef source : sources) {
+    for (auto [position, letter] : enumerate(source))
+      if (letter == '=')
+        names.push_back(source.take_front(position).str());
+    // Binding reports a file that cannot be read.
+    if (isSafetensors(source))
+      if (auto file = expectedToOptional(openFile(source)))
+        if (auto reader = expectedToOptional(
+                SafetensorsReader::open((*file)->getBuffer())))
+          append_range(names, reader->names());
+  }
+  return names;
 }
 
 Expected<std::vector<HostTensor>> bindInputs(const Signature &signature,

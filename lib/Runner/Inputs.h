@@ -18,6 +18,9 @@ bindInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
 llvm::Expected<std::vector<std::optional<HostTensor>>>
 bindSomeInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
 
+/// Every name by which `sources` may bind an input.
+std::vector<std::string> findInputNames(llvm::ArrayRef<std::string> sources);
+
 } // namespace attn
 
 #endif // ATTN_RUNNER_INPUTS_H

@@ -20,6 +20,7 @@ enum class Baseline : uint8_t { Reference, Unfused };
 static CompileOptions optionsFor(Baseline baseline, const RunOptions &options) {
   CompileOptions compile;
   compile.entry = options.compile.entry;
+  compile.feeds = findInputNames(options.inputs);
   compile.reference = baseline == Baseline::Reference;
   compile.fuse = baseline != Baseline::Unfused;
   return compile;
@@ -144,6 +145,7 @@ Error runGraph(const RunOptions &options, raw_ostream &os) {
   CompileOptions compile = options.compile.reference
                                ? optionsFor(Baseline::Reference, options)
                                : options.compile;
+  compile.feeds = findInputNames(options.inputs);
   Clock::time_point begin = Clock::now();
   Expected<Graph> graph = Graph::load(options.graph, compile);
   if (!graph)

@@ -14,8 +14,8 @@ struct DtypeInfo {
 
 /// Indexed by attn_dtype.
 constexpr DtypeInfo kDtypes[] = {
-    {"", 0},     {"f32", 4}, {"f16", 2}, {"bf16", 2}, {"f64", 8},
-    {"bool", 1}, {"i8", 1},  {"i16", 2}, {"i32", 4},  {"i64", 8}};
+    {"", 0},   {"f32", 4}, {"f16", 2}, {"bf16", 2}, {"f64", 8}, {"bool", 1},
+    {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},  {"u8", 1}};
 
 /// A shape as text, such as "[?, 64]".
 class ShapeText {
@@ -74,7 +74,7 @@ attn_rt_check_type(Call &call, const attn_tensor *tensor, const char *name,
                    int32_t dtype, int32_t rank, const int64_t *sizes) {
   if (!tensor)
     return fail(call, ATTN_INVALID_ARGUMENT, "%s is null", name);
-  if (tensor->dtype < ATTN_F32 || tensor->dtype > ATTN_I64)
+  if (tensor->dtype < ATTN_F32 || tensor->dtype > ATTN_U8)
     return fail(call, ATTN_INVALID_ARGUMENT,
                 "%s has the unknown dtype %d; expected %s", name, tensor->dtype,
                 kDtypes[dtype].name);

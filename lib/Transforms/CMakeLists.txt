@@ -8,10 +8,12 @@ add_attn_library(AttnTransforms
   MatchAttention.cpp
   Raise/ConvertForeign.cpp
   Raise/Element.cpp
+  Raise/Guards.cpp
   Raise/Products.cpp
   Raise/Raise.cpp
   Raise/SizeAlgebra.cpp
   Raise/Softmax.cpp
+  Raise/Stretches.cpp
   Raise/Unfold.cpp
   Raise/Views.cpp
   Retention/Epilogue.cpp
@@ -21,6 +23,7 @@ add_attn_library(AttnTransforms
   ScalarRegions.cpp
   Scalarizer.cpp
   Sizes.cpp
+  Stretch.cpp
   Tiling/ChooseSchedule.cpp
   Tiling/Grid.cpp
   Tiling/KeyPlan.cpp

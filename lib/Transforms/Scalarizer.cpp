@@ -106,7 +106,7 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
   Operation *op = tensor.getDefiningOp();
   bool isInlined = op && (isPointwise(op) || isComputedConcat(op)) &&
                    (!inlines || inlines(op));
-  return known[key] = isInlined ? compute(op, own) : read(tensor, own);
+  return known[key] = isInlined ? compute(op, own) : readView(tensor, own);
 }
 
 Expr Scalarizer::compute(Operation *op, Point point) {
@@ -291,6 +291,14 @@ Expr Scalarizer::gather(Value table, Point point) {
 }
 
 Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
+  if (std::optional<Stretch> stretch = Stretch::match(op)) {
+    Exprs source(point);
+    Expr index = point[stretch->axis];
+    Expr product(b, arith::MulIOp::create(b, index, scalar(stretch->step)));
+    stretched.try_emplace(product, *stretch, index);
+    source[stretch->axis] = product;
+    return elementOf(op.getSource(), source);
+  }
   llvm::SmallBitVector dropped = op.getDroppedDims();
   Exprs source;
   for (auto [i, offset, stride] :
@@ -342,6 +350,18 @@ Expr Scalarizer::scalar(OpFoldResult outside) {
 
 Expr Scalarizer::read(Value tensor, Point point) {
   return {b, ReadOp::create(b, capture(tensor), unwrap(point))};
+}
+
+/// Stretches the table rather than the index, which back ends then see to be a
+/// plain coordinate.
+Expr Scalarizer::readView(Value tensor, Exprs point) {
+  for (auto [i, index] : llvm::enumerate(point))
+    while (stretched.contains(index)) {
+      auto [stretch, before] = stretched.at(index);
+      tensor = stretch.apply(outer, tensor, static_cast<int64_t>(i));
+      index = before;
+    }
+  return read(tensor, point);
 }
 
 Value Scalarizer::capture(Value outside) {

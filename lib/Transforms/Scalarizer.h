@@ -5,6 +5,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Expr.h"
+#include "lib/Transforms/Stretch.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/IRMapping.h"
 
@@ -66,6 +67,7 @@ private:
   Expr size(mlir::Value tensor, int64_t dimension);
   Expr gather(mlir::Value table, Point point);
   Expr read(mlir::Value tensor, Point point);
+  Expr readView(mlir::Value tensor, Exprs point);
   mlir::Value capture(mlir::Value outside);
 
   Builder &outer;
@@ -77,6 +79,8 @@ private:
   llvm::SetVector<mlir::Value> captures;
   /// The elements written so far, by tensor and point.
   std::map<Key, Expr> known;
+  /// For an index behind a stretch, that stretch and the index in front of it.
+  llvm::DenseMap<mlir::Value, std::pair<Stretch, Expr>> stretched;
 };
 
 } // namespace attn

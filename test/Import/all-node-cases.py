@@ -20,12 +20,12 @@ min mish mod mul neg not_ or_ pad pow rangeop reciprocal reducel1 reducel2 reduc
 reducemin reduceprod reducesum reducesumsquare relu reshape rmsnormalization rotaryembedding round
 shape sigmoid sign sin size slice softmax softplus split sqrt squeeze sub sum swiglu swish tanh
 tensorscatter tile transpose trilu unsqueeze where xor
-batch_normalization conv scatternd
+batch_normalization conv matmulinteger scatterelements scatternd
 """
 CASES = node_cases.collect(*MODULES.split())
 LACKING = (
     "data type .* not supported|must be a tensor|operators are not supported|has opset"
-    "|only inference|a reduction"
+    "|only inference"
 )
 
 

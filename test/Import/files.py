@@ -9,6 +9,7 @@ import pytest
 from models import Compiled, parse, save, tool
 from onnx import helper
 
+from harness.abi import KernelError
 from harness.graphs import CompileError
 
 W = np.arange(2048, dtype=np.float32).reshape(2, 1024)
@@ -54,6 +55,67 @@ def test_download_cache_of_links(external, tmp_path):
     for name in ("model.onnx", "weights"):
         (tmp_path / "snapshot" / name).symlink_to(external.parent / name)
     assert translate(tmp_path / "snapshot" / "model.onnx") == translate(external)
+
+
+@pytest.mark.parametrize("shared", [["weights"], ["model.onnx"], ["model.onnx", "weights"]])
+def test_download_cache_with_a_shared_store(shared, external, tmp_path):
+    """Files link into the model's `blobs`, and large ones from there into those of all models."""
+    expected = translate(external)
+    snapshot = tmp_path / "model" / "snapshots" / "0" / "onnx"
+    for folder in (snapshot, tmp_path / "model" / "blobs"):
+        folder.mkdir(parents=True)
+    for i, name in enumerate(["model.onnx", "weights"]):
+        blob = tmp_path / "model" / "blobs" / str(i)
+        (snapshot / name).symlink_to(f"../../../blobs/{i}")
+        if name in shared:
+            (tmp_path / "blobs" / str(i)).mkdir(parents=True)
+            blob.symlink_to(f"../../blobs/{i}/data")
+        (external.parent / name).rename(blob.resolve())
+    assert translate(snapshot / "model.onnx") == expected
+
+    (snapshot / "weights").unlink()
+    (snapshot / "weights").symlink_to(tmp_path / "other")
+    (tmp_path / "other").write_bytes(2 * W.tobytes())
+    assert_refused(snapshot / "model.onnx", tmp_path, "link that leaves")
+    assert_refused(
+        relocate(snapshot / "model.onnx", location="../../../blobs/1"), tmp_path, "outside the"
+    )
+
+
+def test_inputs_with_default_values(tmp_path):
+    model = parse(ADD.replace("(float", "(float[k,1024] w, float", 1), w=W)
+    x, w = np.ones((1, 1, 1024), np.float32), -W[:1]
+    for name, array in {"x": x, "w": w}.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    for more, expected in [([], x + W), ([f"w={tmp_path}/w.npy", "--check"], x + w)]:
+        tool("attn-run", save(model, tmp_path), "-o", tmp_path, "-i", tmp_path / "x.npy", *more)
+        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected, strict=True)
+    fed = Compiled(model, tmp_path, "--feed=w")({"x": x, "w": w})
+    np.testing.assert_array_equal(fed["y"], x + w, strict=True)
+    with pytest.raises(CompileError, match="no input is named 'v'"):
+        Compiled(model, tmp_path, "--feed=v")
+
+
+def test_attn_run_takes_and_gives_unsigned_bytes(tmp_path):
+    model = parse(
+        "g (uint8[n] x, uint8 k) => (uint8[] y, bool[] z) { y = Add(x, k) z = Less(x, k) }"
+    )
+    np.save(tmp_path / "x.npy", np.uint8([0, 50, 128, 255]))
+    command = [
+        "attn-run",
+        save(model, tmp_path),
+        "-o",
+        tmp_path,
+        "--check",
+        "-i",
+        tmp_path / "x.npy",
+    ]
+    tool(*command, "k=200")
+    y, z = (np.load(tmp_path / f"{name}.npy") for name in "yz")
+    np.testing.assert_array_equal(y, np.uint8([200, 250, 72, 199]), strict=True)
+    assert z.tolist() == [True, True, True, False]
+    with pytest.raises(CompileError, match="'-1' is neither a file nor a value of tensor<ui8>"):
+        tool(*command, "k=-1")
 
 
 def test_weight_paths_stay_in_the_folder(external, tmp_path):
@@ -176,6 +238,17 @@ def test_limits(tmp_path):
     assert translate(save(calls(24, 1), tmp_path)).count("arith.negf") == 1
     assert_refused(calls(25, 1), tmp_path, "nest more than 24 deep")
     assert_refused(calls(20, 8), tmp_path, "more than 100000 nodes")
+
+
+def test_a_branch_that_names_decide(tmp_path):
+    model = parse("""g (float[n] x, float[n] z) => (float[] y) {
+        a = Shape(x) b = Shape(z) same = Equal(a, b)
+        y = If(same) <then_branch = t () => (float[] r) { r = Neg(x) },
+                      else_branch = e () => (float[] r) { r = Abs(z) }> }""")
+    compiled, x = Compiled(model, tmp_path), np.float32([1, 2])
+    assert compiled({"x": x, "z": x})["y"].tolist() == [-1, -2]
+    with pytest.raises(KernelError, match="the sizes named 'n' must be equal"):
+        compiled({"x": x, "z": x[:1]})
 
 
 def test_function_attributes_and_constant_branches(tmp_path):

@@ -3,22 +3,20 @@
 
 import numpy as np
 import pytest
-from models import Compiled, assert_matches_reference, draw_inputs, parse, save, tool
+from models import (
+    Compiled,
+    assert_matches_reference,
+    draw_inputs,
+    ints,
+    model_of,
+    parse,
+    save,
+    tool,
+)
 
 from harness.abi import KernelError
 
 END = 2**63 - 1
-
-
-def ints(*numbers):
-    return np.array(numbers, np.int64)
-
-
-def model_of(inputs, nodes, **arrays):
-    """Each of `nodes` gives an output."""
-    outputs = ", ".join(f"float[] y{i}" for i in range(len(nodes)))
-    body = " ".join(node.replace("$", f"y{i}") for i, node in enumerate(nodes))
-    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", **arrays)
 
 
 def test_chains_leave_only_views(tmp_path):
@@ -31,7 +29,7 @@ def test_chains_leave_only_views(tmp_path):
     text = tool("attn-translate", "--import-onnx", path)
     assert "-> (tensor<?x?x4x8xf32>" in text
     ops = {word for word in text.split() if word.startswith(("tensor.", "linalg.", "attn."))}
-    assert ops == {"tensor.dim", "tensor.collapse_shape", "tensor.expand_shape"}
+    assert ops - {"attn.require"} == {"tensor.dim", "tensor.collapse_shape", "tensor.expand_shape"}
 
 
 def test_slices(tmp_path):
@@ -78,14 +76,42 @@ def test_ranges_splits_and_pads(tmp_path):
 def test_assumptions_are_checked_at_each_call(tmp_path):
     nodes = ["n = Shape(x) part = Slice(table, zero, n) $ = Add(part, x)", "$ = Add(x, z)"]
     arrays = {"table": np.ones(100, np.float32), "zero": ints(0)}
-    compiled = Compiled(model_of("float[n] x, float[n] w, float[m] z", nodes, **arrays), tmp_path)
+    compiled = Compiled(model_of("float[n] x, float[m] z", nodes, **arrays), tmp_path)
     for sizes, message in [
-        ((101, 101, 101), r"Add 'y0': sizes that are broadcast .* 100 and x\[0\] = 101"),
-        ((4, 5, 4), r"the sizes named 'n' must be equal, but are x\[0\] = 4 and w\[0\] = 5"),
-        ((4, 4, 1), r"Add 'y1': .* x\[0\] = 4 and z\[0\] = 1"),
+        ((101, 101), r"Add 'y0': sizes that are broadcast .* 100 and x\[0\] = 101"),
+        ((4, 3), r"Add 'y1': .* x\[0\] = 4 and z\[0\] = 3"),
     ]:
         with pytest.raises(KernelError, match=message):
-            compiled({k: np.ones(n, np.float32) for k, n in zip("xwz", sizes, strict=True)})
+            compiled({k: np.ones(n, np.float32) for k, n in zip("xz", sizes, strict=True)})
+
+
+def test_sizes_that_stand_for_others_at_the_call(tmp_path):
+    nodes = ["s = Shape(z) less = Sub(s, one) $ = Reshape(x, less)"]
+    compiled = Compiled(model_of("float[m,n] x, bool[a,b] z", nodes, one=ints(1)), tmp_path)
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+    for target, shape in [
+        ((3, 8), (3, 8)),
+        ((0, -1), (4, 6)),
+        ((-1, 2), (12, 2)),
+        ((4, 0), (4, 6)),
+    ]:
+        y = compiled({"x": x, "z": np.empty(np.add(target, 1), bool)})["y0"]
+        np.testing.assert_array_equal(y, x.reshape(shape), strict=True)
+
+
+def test_sizes_wrap_in_32_bits(tmp_path):
+    nodes = ["s = Shape(x) n = Cast<to=6>(s) square = Mul(n, n) $ = Cast<to=7>(square)"]
+    nodes += ["$ = Less(square, zero)", "wide = Cast<to=7>(square) $ = Add(wide, z)"]
+    model = model_of("float[0,n] x, int64[2] z", nodes, zero=np.int32(0))
+    results = Compiled(model, tmp_path)({"x": np.empty((0, 50000), np.float32), "z": ints(0, 0)})
+    wrapped = [0, 50000**2 - 2**32]
+    assert [y.tolist() for y in results.values()] == [wrapped, [False, True], wrapped]
+
+
+def test_a_size_that_turns_out_to_be_one_is_no_dropped_unit(tmp_path):
+    nodes = ["part = Gather<axis=2>(x, zero) $ = Neg(part)", "$ = Concat<axis=1>(x, w)"]
+    model = model_of("float[m,n,1] x", nodes, zero=np.int64(0), w=np.ones((1, 2, 1), np.float32))
+    assert_matches_reference(model, Compiled(model, tmp_path), [{"m": 1, "n": 5}])
 
 
 @pytest.mark.parametrize("declared", ["1,3,1,5", "1,n,1,m"])

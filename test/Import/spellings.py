@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from models import Compiled, assert_matches_reference, parse, save, tool
+from models import Compiled, assert_matches_reference, ints, parse, save, tool
 
 HEADS = "float[b,4,n,8] q, float[b,4,m,8] k, float[b,4,m,8] v"
 DOTS = "kt = Transpose<perm=[0,1,3,2]>(k) dots = MatMul(q, kt)"
@@ -15,10 +15,6 @@ SIZES = "nb = Shape<end=1>(q) nq = Shape<start=2,end=3>(q) nk = Shape<start=2,en
 POSITIONS = f"""{SIZES}
     queries = Squeeze(nq) keys = Squeeze(nk) rows = Range(i0, queries, i1) j = Range(i0, keys, i1)
     i = Unsqueeze(rows, v1)"""
-
-
-def ints(*numbers):
-    return np.array(numbers, np.int64)
 
 
 CONSTANTS = {

@@ -164,6 +164,11 @@ static Error compile(const Request &request) {
   Expected<Graph> graph = Graph::parse(std::move(*source), options);
   if (!graph)
     return graph.takeError();
+  for (const std::string &name : options.feeds)
+    if (none_of(graph->entries().front().inputs,
+                [&](const TensorSpec &input) { return input.name == name; }))
+      return createStringError(
+          fmt::format("--feed: no input is named '{}'", name));
   if (request.explain) {
     Expected<std::string> text = graph->explain(request.question);
     if (!text)
@@ -206,6 +211,9 @@ static Request parseFlags(int argc, char **argv) {
              cl::desc("The function to compile (default: every public one)"));
   Text schedule("schedule", ours, cl::value_desc("fields or file"),
                 cl::desc("Override the schedule of fused kernels"));
+  cl::list<std::string> feeds(
+      "feed", ours, cl::value_desc("name"),
+      cl::desc("An ONNX input whose default value calls replace; may repeat"));
   Switch tune("tune", ours,
               cl::desc("Time schedules for one call, and save the fastest"));
   cl::list<std::string> tensors(
@@ -239,6 +247,7 @@ static Request parseFlags(int argc, char **argv) {
                       .mtriple = mtriple,
                       .entry = entry,
                       .schedule = schedule,
+                      .feeds = feeds,
                       .requireFusion = requireFusion,
                       .reference = reference,
                       .remarks = remarks},

@@ -10,7 +10,7 @@ MAX_RANK = 8
 
 DTYPE_CODES: dict[np.dtype[Any], int] = {
     np.dtype(name): code
-    for code, name in enumerate(["f4", "f2", "u2", "f8", "?", "i1", "i2", "i4", "i8"], start=1)
+    for code, name in enumerate(["f4", "f2", "u2", "f8", "?", "i1", "i2", "i4", "i8", "u1"], 1)
 }
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 

@@ -1,7 +1,9 @@
 """Compiling a graph, and calling the result."""
 
+import functools
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -36,7 +38,9 @@ def _describe(name: str, dtype: str, sizes: tuple[int, ...], is_scalar: bool) ->
 class Kernel:
     """A compiled graph function, made by `attnc.compile`. Threads may share one."""
 
-    def __init__(self, code: _core.Kernel, target: str) -> None:
+    def __init__(
+        self, code: _core.Kernel, target: str, feeding: "Callable[[tuple[str, ...]], Kernel]"
+    ) -> None:
         name, inputs, outputs = code.signature()
         self.name = name
         self.target = target
@@ -45,6 +49,7 @@ class Kernel:
         #: The compiler's warnings, and its remarks if they were asked for.
         self.diagnostics = code.diagnostics()
         self._code = code
+        self._feeding = functools.cache(feeding)
         self._numbers = [(i, p) for i, p in enumerate(self.inputs) if not p.shape]
         self._first_array = next((i for i, p in enumerate(self.inputs) if not p.is_scalar), None)
 
@@ -74,6 +79,19 @@ class Kernel:
             threads: The most threads to use. The default is PyTorch's count, or OpenMP's.
             stream: A `CUstream`. The default is PyTorch's current one, or the default stream.
         """
+        if named and (others := named.keys() - {parameter.name for parameter in self.inputs}):
+            # An ONNX input that has a default value is a constant until a call gives it.
+            fed = self._feeding(tuple(sorted(others)))
+            if len(fed.inputs) == len(self.inputs) + len(others):
+                names = (parameter.name for parameter in self.inputs)
+                given = dict(
+                    zip(
+                        names,
+                        self._bind(arguments, {n: named[n] for n in named.keys() - others}),
+                        strict=True,
+                    )
+                )
+                return fed(**given | named, out=out, threads=threads, stream=stream)
         if named or len(arguments) != len(self.inputs):
             arguments = self._bind(arguments, named)
         like = None if self._first_array is None else arguments[self._first_array]
@@ -133,6 +151,15 @@ def _source(graph: str | bytes | os.PathLike[str]) -> bytes | Path:
     return Path(graph)
 
 
+def _build(source: bytes | Path, options: list[str], target: str, feeds: Sequence[str]) -> Kernel:
+    options = [*options, *(f"feed={name}" for name in feeds)]
+    code = _core.Kernel(source, options, target != "cpu")
+    if error := code.error():
+        raise CompileError(error)
+    source = source.absolute() if isinstance(source, Path) else source
+    return Kernel(code, target, functools.partial(_build, source, options, target))
+
+
 def compile(
     graph: str | bytes | os.PathLike[str],
     entry: str | None = None,
@@ -163,10 +190,7 @@ def compile(
     values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
     options += ["require-fusion"] * require_fusion + ["remarks"] * remarks
-    code = _core.Kernel(_source(graph), options, target != "cpu")
-    if error := code.error():
-        raise CompileError(error)
-    kernel = Kernel(code, target)
+    kernel = _build(_source(graph), options, target, ())
     if kernel.diagnostics and not remarks:
         warnings.warn(kernel.diagnostics.rstrip(), RuntimeWarning, stacklevel=2)
     return kernel

@@ -98,6 +98,8 @@ static void writeResultsToBuffers(func::FuncOp function) {
                             b.getStringAttr(getOutputName(function, index))),
              b.getNamedAttr(kOutputAttr, b.getUnitAttr())}),
         b.getLoc());
+    if (Attribute sign = function.getResultAttr(index, kUnsignedAttr))
+      function.setArgAttr(function.getNumArguments() - 1, kUnsignedAttr, sign);
     materialize(b, result, function.getArguments().back());
     llvm::append_range(sizes,
                        tensor::createDynamicDimValues(b, b.getLoc(), result));
@@ -216,11 +218,49 @@ static void disambiguate(memref::SubViewOp op) {
   op.erase();
 }
 
+/// A result's earlier states are placed in its buffer, but upstream does not
+/// see that storing the result overwrites them. So a state that another result
+/// may share, such as the zeros of two sums, is copied first.
+static void unshareStates(bufferization::MaterializeInDestinationOp op,
+                          const bufferization::AnalysisState &state) {
+  SmallVector<std::pair<Value, bool>> pending = {{op.getSource(), false}};
+  DenseSet<Value> seen;
+  while (!pending.empty()) {
+    auto [value, isOverwritten] = pending.pop_back_val();
+    for (auto alias : state.getAliasingOpOperands(value)) {
+      OpOperand &use = *alias.opOperand;
+      Value earlier = use.get();
+      if (earlier.getDefiningOp<tensor::EmptyOp>() ||
+          use.getOwner()->getBlock() != op->getBlock() ||
+          !seen.insert(earlier).second)
+        continue;
+      bool differs = isOverwritten || state.bufferizesToMemoryWrite(use);
+      auto mayKeep = [&](OpOperand &other) {
+        return &other != &use &&
+               (isa<bufferization::MaterializeInDestinationOp>(
+                    other.getOwner()) ||
+                state.getAliasingValues(other).getNumAliases() > 0);
+      };
+      if (!differs || llvm::none_of(earlier.getUses(), mayKeep)) {
+        pending.emplace_back(earlier, differs);
+        continue;
+      }
+      OpBuilder b(use.getOwner());
+      use.set(bufferization::AllocTensorOp::create(
+          b, earlier.getLoc(), cast<RankedTensorType>(earlier.getType()),
+          ValueRange(), earlier));
+    }
+  }
+}
+
 static LogicalResult bufferizeBodies(ModuleOp module) {
   IRRewriter rewriter(module.getContext());
+  bufferization::OneShotBufferizationOptions options;
+  module.walk([&](bufferization::MaterializeInDestinationOp op) {
+    unshareStates(op, bufferization::AnalysisState(options));
+  });
   if (failed(bufferization::eliminateEmptyTensors(rewriter, module)))
     return failure();
-  bufferization::OneShotBufferizationOptions options;
   // Unlike memref.copy, this becomes a parallel loop on any target.
   options.memCpyFn = [](OpBuilder &b, Location loc, Value from, Value to) {
     if (from != to)

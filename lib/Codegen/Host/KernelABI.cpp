@@ -22,6 +22,12 @@ std::optional<attn_dtype> attn::getDtype(Type type) {
   return std::nullopt;
 }
 
+attn_dtype attn::getDtype(Type type, DictionaryAttr attributes) {
+  attn_dtype dtype = *getDtype(type);
+  bool isUnsigned = attributes && attributes.contains(kUnsignedAttr);
+  return dtype == ATTN_I8 && isUnsigned ? ATTN_U8 : dtype;
+}
+
 std::string attn::getInputName(func::FuncOp function, unsigned index) {
   auto name = function.getArgAttrOfType<StringAttr>(index, kNameAttr);
   return name ? name.str() : "arg" + std::to_string(index);

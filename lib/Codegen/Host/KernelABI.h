@@ -14,6 +14,9 @@ namespace attn {
 /// Names an argument or a result.
 constexpr llvm::StringLiteral kNameAttr = "attn.name";
 
+/// Marks an argument or a result of i8 that callers see as unsigned bytes.
+constexpr llvm::StringLiteral kUnsignedAttr = "attn.unsigned";
+
 /// After bufferization, marks an argument that was a result.
 constexpr llvm::StringLiteral kOutputAttr = "bufferize.result";
 
@@ -26,6 +29,8 @@ constexpr llvm::StringLiteral kShapesSuffix = "_shapes";
 
 /// The dtype of a scalar type or of a shaped type's elements, if it has one.
 std::optional<attn_dtype> getDtype(mlir::Type type);
+/// That of an argument or a result, given its attributes, which may be null.
+attn_dtype getDtype(mlir::Type type, mlir::DictionaryAttr attributes);
 
 /// The name of an argument or result of a function on tensors: its `attn.name`,
 /// or else `arg0`, `arg1`, ... and `out0`, `out1`, ...

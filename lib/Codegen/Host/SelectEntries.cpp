@@ -149,12 +149,13 @@ static LogicalResult checkFunction(func::FuncOp function) {
 }
 
 /// Exporters leave attributes that upstream's lowerings would act on, such as
-/// a data layout or a linkage. Only names mean something to a kernel.
+/// a data layout or a linkage. Only names and signs matter to a kernel.
 static void keepOnlyNames(func::FuncOp function) {
   auto nameIn = [&](DictionaryAttr attributes) {
     NamedAttrList kept;
-    if (Attribute name = attributes.get(kNameAttr))
-      kept.set(kNameAttr, name);
+    for (StringRef key : {kNameAttr, kUnsignedAttr})
+      if (Attribute value = attributes.get(key))
+        kept.set(key, value);
     return kept.getDictionary(function.getContext());
   };
   SmallVector<DictionaryAttr> arguments, results;

@@ -27,6 +27,7 @@ namespace {
 struct Parameter {
   /// A memref or a scalar type.
   Type type;
+  attn_dtype dtype;
   /// What messages call it.
   std::string description;
   /// A pointer to the caller's attn_tensor.
@@ -81,6 +82,8 @@ EntryBuilder::EntryBuilder(func::FuncOp kernel, const Twine &name,
     bool isOutput = kernel.getArgAttr(index, kOutputAttr) != nullptr;
     (isOutput ? outputs : inputs)
         .push_back({kernel.getArgumentTypes()[index],
+                    getDtype(kernel.getArgumentTypes()[index],
+                             kernel.getArgAttrDict(index)),
                     fmt::format("{} '{}'", isOutput ? "output" : "input",
                                 getInputName(kernel, index)),
                     Value()});
@@ -151,7 +154,7 @@ void EntryBuilder::passType(StringRef callee, const Parameter &parameter,
   callExternal(b, callee, nullptr,
                {call, parameter.descriptor,
                 createString(b, parameter.description),
-                constant(*getDtype(parameter.type), 32),
+                constant(parameter.dtype, 32),
                 constant(static_cast<int64_t>(shape.size()), 32), sizes});
 }
 

@@ -223,7 +223,9 @@ static Tensor lookUpAngles(const Node &node, size_t input, const Tensor &heads,
       node.has(3)
           ? emit.compute(cache.element(), shape, Operand{tokens, {0, 2}}, cache,
                          [&](Point point, Elements x) {
-                           return emit.read(cache, {x[0].toIndex(), point[3]});
+                           Expr row = emit.locate(x[0], cache.shape[0],
+                                                  tokens.isNonNegative);
+                           return emit.gather(cache, {row, point[3]});
                          })
           : emit.reshape(cache, shape);
   return emit.within(angles, {heads.size(0), 1, heads.size(2), pairs});

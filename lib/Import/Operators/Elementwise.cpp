@@ -1,6 +1,7 @@
 // Operators that work on each element by itself, with broadcasting.
 
 #include "lib/Import/Node.h"
+#include "lib/Import/Weights.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/Support/ScopedPrinter.h"
@@ -25,13 +26,14 @@ Expr magnitude(Expr x) {
   return isFloat(x) ? apply<math::AbsFOp>(x) : apply<math::AbsIOp>(x);
 }
 
-static Expr quotient(Expr lhs, Expr rhs) {
-  return isFloat(lhs) ? lhs / rhs : apply<arith::DivSIOp>(lhs, rhs);
+static Expr quotient(Elements x, const Node &node) {
+  return isFloat(x[0]) ? x[0] / x[1] : node.emit.divideIntegers(x[0], x[1]);
 }
 
 static Expr modulo(Elements x, const Node &node) {
   Expr rest = isFloat(x[0]) ? apply<arith::RemFOp>(x[0], x[1])
-                            : apply<arith::RemSIOp>(x[0], x[1]);
+                            : node.emit.divideIntegers(x[0], x[1],
+                                                       /*takesRemainder=*/true);
   if (node.integer("fmod", 0))
     return rest;
   Expr isNegative = rest < 0;
@@ -79,19 +81,66 @@ static Expr isInfinite(Elements x, const Node &node) {
   return above | (equal(x[0], -INFINITY) & node.integer("detect_negative", 1));
 }
 
+/// The power by the lowest `bits` of `exponent`, wrapping as products do.
+static Expr multiplyOut(Expr base, Expr exponent, unsigned bits) {
+  if (std::optional<int64_t> known = exponent.asConstant())
+    bits = std::min<unsigned>(bits, llvm::bit_width<uint64_t>(*known));
+  Expr result = base.like(1);
+  for (unsigned bit : llvm::seq(bits)) {
+    Expr isSet = notEqual(exponent & (int64_t{1} << bit), 0);
+    result = select(isSet, result * base, result);
+    base = base * base;
+  }
+  return result;
+}
+
+/// A negative power is cut to a whole number.
+static Expr integerPower(Expr base, Expr exponent) {
+  unsigned bits = exponent.type().getIntOrFloatBitWidth() - 1;
+  Expr ofUnit = multiplyOut(base, exponent, 1);
+  Expr reciprocal = select(equal(magnitude(base), 1), ofUnit, 0);
+  Expr positive = multiplyOut(base, exponent, bits);
+  return select(exponent < 0, reciprocal, positive);
+}
+
+static Expr floatPower(Expr base, Expr exponent) {
+  APFloat known(0.0);
+  matchPattern(exponent.value(), m_ConstantFloat(&known));
+  if (known.isExactlyValue(2))
+    return base * base;
+  if (known.isExactlyValue(3))
+    return base * base * base;
+  return apply<math::PowFOp>(base, exponent);
+}
+
+static Expr raise(Expr base, Expr exponent) {
+  Type result = base.type(), f64 = base.builder().getF64Type();
+  if (isFloat(base)) {
+    // Rounding an exponent to f32 could make an odd one even.
+    std::optional<int64_t> whole = exponent.asConstant();
+    bool fits = whole ? llvm::isInt<24>(*whole)
+                      : exponent.type().getIntOrFloatBitWidth() <=
+                            (isFloat(exponent) ? 32 : 16);
+    Type type = fits ? widened(result) : f64;
+    base = base.to(type);
+    return floatPower(base, exponent.to(type)).to(result);
+  }
+  if (!isFloat(exponent))
+    return integerPower(base, exponent);
+  // Floats have too few digits for whole powers. From the 64th on, all but
+  // those of 0 and ±1 overflow.
+  exponent = exponent.to(f64);
+  Expr inexact = apply<math::PowFOp>(base.to(f64), exponent).to(result);
+  Expr whole = apply<math::FloorOp>(clamp(exponent, 0, 63));
+  Expr exact = multiplyOut(base, whole.toI32(), 6);
+  return select(equal(whole, exponent), exact, inexact);
+}
+
 static Tensors power(const Node &node) {
-  Type result = node[0].element();
-  Type type = node[0].isFloat() ? widened(result) : node.emit.b.getF64Type();
-  return {node.emit.map(result, {node[0], node[1]}, [&](Elements x) {
-    Expr base = x[0].to(type), exponent = x[1].to(type);
-    APFloat known(0.0);
-    matchPattern(exponent.value(), m_ConstantFloat(&known));
-    if (known.isExactlyValue(2))
-      return (base * base).to(result);
-    if (known.isExactlyValue(3))
-      return (base * base * base).to(result);
-    return apply<math::PowFOp>(base, exponent).to(result);
-  })};
+  if (node[0].isBoolean() || node[1].isBoolean())
+    refuse("it does not take i1");
+  return {node.emit.map(node[0].element(), node.inputs,
+                        [](Elements x) { return raise(x[0], x[1]); })};
 }
 
 static Tensors where(const Node &node) {
@@ -117,7 +166,9 @@ static Tensors clip(const Node &node) {
   })};
 }
 
-static Tensors castTo(const Node &node, Type element) {
+static Tensors castTo(const Node &node, Type element, bool toUnsigned) {
+  if (toUnsigned)
+    return {wrapToBytes(node.emit, node[0])};
   Tensor result = node.emit.convert(node[0], element);
   result.isUnsigned = false;
   return {result};
@@ -173,12 +224,13 @@ static Tensor mapInputs(const Node &node, size_t count, Kind kind,
 }
 
 static Operator withAttributes(StringLiteral name, size_t inputs, Kind kind,
-                               StringLiteral attributes, const Body &body) {
+                               StringLiteral attributes, const Body &body,
+                               Source source = Source::Anywhere) {
   return {name, inputs,
           [=](const Node &node) -> Tensors {
             return {mapInputs(node, inputs, kind, body)};
           },
-          attributes};
+          attributes, source};
 }
 
 static Operator unary(StringLiteral name, Kind kind, Expr (*body)(Expr)) {
@@ -189,12 +241,9 @@ static Operator unary(StringLiteral name, Kind kind, Expr (*body)(Expr)) {
 template <typename Left>
 static Operator binary(StringLiteral name, Kind kind, Expr (*body)(Left, Left),
                        Source source = Source::Anywhere) {
-  Operator entry =
-      withAttributes(name, 2, kind, "", [=](Elements x, const Node &) {
-        return body(x[0], x[1]);
-      });
-  entry.source = source;
-  return entry;
+  return withAttributes(
+      name, 2, kind, "",
+      [=](Elements x, const Node &) { return body(x[0], x[1]); }, source);
 }
 
 template <typename Left>
@@ -219,7 +268,7 @@ ArrayRef<Operator> getElementwiseOperators() {
       binary<Term>("Add", Numbers, operator+, kMonotonic),
       binary<Term>("Sub", Numbers, operator-),
       binary<Term>("Mul", Numbers, operator*, kMonotonic),
-      binary("Div", Numbers, quotient, kMonotonic),
+      withAttributes("Div", 2, Numbers, "", quotient, kMonotonic),
       withAttributes("Mod", 2, Numbers, "fmod", modulo),
       {"Pow", 2, power},
       unary("Neg", Numbers, operator-),
@@ -264,7 +313,8 @@ ArrayRef<Operator> getElementwiseOperators() {
                      }),
       withAttributes("Elu", 1, Floats, "alpha",
                      [](Elements x, const Node &node) {
-                       Expr tail = (exp(x[0]) - 1) * node.real("alpha", 1);
+                       Expr tail =
+                           apply<math::ExpM1Op>(x[0]) * node.real("alpha", 1);
                        return select(x[0] < 0, tail, x[0]);
                      }),
       withAttributes("Gelu", 1, Floats, "approximate", gelu),
@@ -297,10 +347,15 @@ ArrayRef<Operator> getElementwiseOperators() {
 
       // The last two attributes concern 8-bit floats only.
       {"Cast", 1,
-       [](const Node &node) { return castTo(node, node.elementType("to")); },
+       [](const Node &node) {
+         return castTo(node, node.elementType("to"),
+                       isUnsigned(node.integer("to")));
+       },
        "to saturate round_mode"},
       {"CastLike", 2,
-       [](const Node &node) { return castTo(node, node[1].element()); },
+       [](const Node &node) {
+         return castTo(node, node[1].element(), node[1].isUnsigned);
+       },
        "saturate round_mode"},
       {"Identity", 1, [](const Node &node) { return Tensors{node[0]}; }, "",
        Source::FirstInput},

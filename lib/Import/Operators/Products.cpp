@@ -7,6 +7,19 @@ using namespace mlir;
 
 namespace attn::import {
 
+static Tensor multiplyIntegers(Emitter &emit, const Tensor &lhs,
+                               const Tensor &rhs, Shape shape,
+                               bool transposeRhs) {
+  int64_t depth = std::ssize(shape);
+  Loops kept = loopRange(0, depth), left = kept, right = kept;
+  left.back() = right.end()[-2] = depth;
+  if (transposeRhs)
+    std::swap(right.end()[-2], right.back());
+  shape.push_back(lhs.size(-1));
+  return emit.reduce(lhs.element(), shape, {{lhs, left}, {rhs, right}}, kept, 0,
+                     [](Elements x) { return x[2] + x[0] * x[1]; });
+}
+
 Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
                 Type element, bool transposeRhs, bool grouped) {
   emit.symbols.requireEqual(lhs.size(-1), rhs.size(transposeRhs ? -1 : -2),
@@ -17,10 +30,19 @@ Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
     rhsBatch.back() = 1;
   }
   Shape shape = emit.broadcast(ArrayRef(lhs.shape).drop_back(2), rhsBatch);
+  auto withinBatch = [&](const Tensor &factor) {
+    size_t own = grouped ? 3 : 2;
+    Shape wanted(ArrayRef(shape).drop_back(own - 2));
+    llvm::append_range(wanted, ArrayRef(factor.shape).take_back(own));
+    return emit.within(factor, wanted);
+  };
+  Tensor left = withinBatch(lhs), right = withinBatch(rhs);
   shape.append({lhs.size(-2), rhs.size(transposeRhs ? -2 : -1)});
-  Value left = emit.refresh(lhs).value, right = emit.refresh(rhs).value;
+  if (!lhs.isFloat())
+    return multiplyIntegers(emit, left, right, shape, transposeRhs);
   return emit.withShape(MatmulOp::create(emit.b, emit.typeOf(shape, element),
-                                         left, right, transposeRhs, grouped),
+                                         left.value, right.value, transposeRhs,
+                                         grouped),
                         shape);
 }
 
@@ -28,6 +50,8 @@ Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
 static Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs,
                           bool transposeRhs) {
   requireSameType({lhs, rhs});
+  if (lhs.rank() == 0 || rhs.rank() == 0 || lhs.isBoolean())
+    refuse("it takes numbers, in at least one dimension");
   bool isRow = lhs.rank() == 1, isColumn = rhs.rank() == 1;
   if (isRow)
     lhs = emit.reshape(lhs, {1, lhs.shape[0]});
@@ -44,7 +68,25 @@ static Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs,
 }
 
 static Tensors matMul(const Node &node) {
-  return {multiplyAny(node.emit, node.floats(0, 1), node.floats(1, 1), false)};
+  return {multiplyAny(node.emit, node[0], node[1], false)};
+}
+
+static Tensors matMulInteger(const Node &node) {
+  Emitter &emit = node.emit;
+  Type type = emit.b.getI32Type();
+  auto centre = [&](size_t input) {
+    Tensor factor = emit.convert(node.indices(input), type);
+    if (!node.has(input + 2))
+      return factor;
+    Tensor zero = node.indices(input + 2);
+    // A vector has one for each row of the first factor.
+    if (input == 0 && zero.rank() == 1 && factor.rank() > 1)
+      zero = emit.reshape(zero, {zero.shape[0], 1});
+    return emit.map(type, {factor, emit.within(zero, factor.shape)},
+                    [&](Elements x) { return x[0] - x[1].to(type); });
+  };
+  Tensor lhs = centre(0);
+  return {multiplyAny(emit, lhs, centre(1), false)};
 }
 
 static Tensor transposeMatrices(Emitter &emit, const Tensor &tensor) {
@@ -55,98 +97,30 @@ static Tensor transposeMatrices(Emitter &emit, const Tensor &tensor) {
 
 static Tensors gemm(const Node &node) {
   Emitter &emit = node.emit;
-  Tensor lhs = node.floats(0, 1);
+  Tensor lhs = node[0];
   if (node.integer("transA", 0) && lhs.rank() > 1)
     lhs = transposeMatrices(emit, lhs);
-  Tensors terms = {multiplyAny(emit, lhs, node.floats(1, 1),
-                               node.integer("transB", 0) != 0)};
+  Tensors terms = {
+      multiplyAny(emit, lhs, node[1], node.integer("transB", 0) != 0)};
   double alpha = node.real("alpha", 1), beta = node.real("beta", 1);
   if (node.has(2) && beta != 0)
     terms.push_back(emit.within(node[2], terms[0].shape));
   if (terms.size() == 1 && alpha == 1)
     return terms;
   requireSameType(terms);
-  return {emit.map(lhs.element(), terms, [&](Elements x) {
-    Expr scaled = x[0] * alpha;
-    return x.size() == 1 ? scaled : scaled + x[1] * beta;
-  })};
-}
-
-/// One label for each of `rank` dimensions. Those that `...` stands for count
-/// down to −1.
-static Integers parseLabels(StringRef term, int64_t rank) {
-  auto [before, after] = term.split("...");
-  int64_t hidden = rank - std::ssize(before) - std::ssize(after);
-  if (hidden < 0 || (hidden > 0 && !term.contains("...")) ||
-      !llvm::all_of((before + after).str(), llvm::isAlpha))
-    refuse("'{}' does not label {} dimensions", term.str(), rank);
-  Integers labels(before.begin(), before.end());
-  llvm::append_range(labels, llvm::seq<int64_t>(-hidden, 0));
-  llvm::append_range(labels, after);
-  return labels;
-}
-
-/// One `linalg.generic`, in which `attn-raise` finds the matrix product.
-static Tensors einsum(const Node &node) {
-  Emitter &emit = node.emit;
-  std::string equation = node.text("equation", "");
-  std::erase(equation, ' ');
-  auto [left, right] = StringRef(equation).split("->");
-  SmallVector<StringRef> terms(llvm::split(left, ','));
-  if (terms.size() != node.inputs.size())
-    refuse("the equation '{}' is not for {} inputs", equation,
-           node.inputs.size());
-
-  std::map<int64_t, Size> sizes;
-  std::map<int64_t, int> counts;
-  SmallVector<Operand, 2> operands;
-  for (auto [i, term] : llvm::enumerate(terms)) {
-    operands.push_back({node[i], parseLabels(term, node[i].rank())});
-    for (auto [label, size] : llvm::zip(operands[i].loops, node[i].shape)) {
-      Size &known = sizes.try_emplace(label, 1).first->second;
-      known = emit.broadcast(known, size).front();
-      ++counts[label];
-    }
-  }
-  requireSameType(node.inputs);
-
-  Integers labels;
-  if (StringRef(equation).contains("->")) {
-    int64_t hidden =
-        sizes.empty() ? 0 : std::max<int64_t>(-sizes.begin()->first, 0);
-    labels = parseLabels(right, std::ssize(right) +
-                                    (right.contains("...") ? hidden - 3 : 0));
-  } else {
-    for (auto [label, count] : counts)
-      if (label < 0 || count == 1)
-        labels.push_back(label);
-  }
-  Loops kept = loopRange(0, std::ssize(labels));
-  for (int64_t label : labels)
-    if (!counts.erase(label))
-      refuse("each label of the result must be in an input, and appear once");
-  llvm::append_range(labels, llvm::make_first_range(counts));
-  Shape loops =
-      llvm::map_to_vector<4>(labels, [&](int64_t x) { return sizes[x]; });
-  for (Operand &operand : operands)
-    for (int64_t &loop : operand.loops)
-      loop = llvm::find(labels, loop) - labels.begin();
-
-  Type type = node[0].element(), wide = widened(type);
-  auto multiplyAll = [&](Elements x) {
-    Expr result = x[0].to(wide);
-    for (Expr factor : x.drop_front())
-      result = result * factor.to(wide);
-    return result;
+  // Whole factors keep integers exact.
+  auto isWhole = [](double x) {
+    return x == std::round(x) && std::abs(x) < 0x1p31;
   };
-  Tensor result =
-      counts.empty()
-          ? emit.compute(wide, loops, operands, {},
-                         [&](Point, Elements x) { return multiplyAll(x); })
-          : emit.reduce(wide, loops, operands, kept, 0, [&](Elements x) {
-              return x.back() + multiplyAll(x.drop_back());
-            });
-  return {emit.convert(result, type)};
+  Type type = lhs.isFloat() || (isWhole(alpha) && isWhole(beta))
+                  ? lhs.element()
+                  : emit.b.getF64Type();
+  return {emit.map(lhs.element(), terms, [&](Elements x) {
+    Expr sum = x[0].to(type) * alpha;
+    if (x.size() > 1)
+      sum = sum + x[1].to(type) * beta;
+    return sum.to(lhs.element());
+  })};
 }
 
 namespace {
@@ -155,6 +129,7 @@ namespace {
 struct Window {
   Size before, positions;
   int64_t stride, dilation;
+  bool isPadded;
 };
 
 } // namespace
@@ -186,7 +161,7 @@ static SmallVector<Window, 2> windowsOf(const Node &node) {
     }
     Expr positions = ceilDiv(max(size + total - reach + 1, 0), strides[i]);
     windows.push_back({symbols.sizeOf(before), symbols.sizeOf(positions),
-                       strides[i], dilations[i]});
+                       strides[i], dilations[i], pads[i] + pads[rank + i] > 0});
   }
   return windows;
 }
@@ -211,18 +186,25 @@ static Tensors convolution(const Node &node) {
   Shape shape = {batch, groups};
   shape.append(positions);
   llvm::append_range(shape, ArrayRef(kernels.shape).drop_front());
+  // Without padding, an empty input has no patches.
+  Integers padded;
+  for (auto [i, window] : llvm::enumerate(windows))
+    if (window.isPadded)
+      padded.push_back(2 + static_cast<int64_t>(i));
+  Tensor table = emit.nonEmpty(input, padded);
   Tensor patches = emit.compute(
-      input.element(), shape, {}, input, [&](Point point, Elements) {
+      input.element(), shape, {}, table, [&](Point point, Elements) {
         Exprs at = {point[0],
                     point[1] * emit.index(channels) + point[2 + rank]};
         Expr isInside = constant(emit.scalars(), emit.b.getI1Type(), 1);
         for (auto [i, window] : llvm::enumerate(windows)) {
           Expr x = point[2 + i] * window.stride - emit.index(window.before);
           x = x + point[3 + rank + i] * window.dilation;
-          at.push_back(clamp(x, 0, emit.index(input.shape[2 + i] - 1)));
-          isInside = equal(x, at.back()) & isInside;
+          at.push_back(x);
+          isInside = (x >= 0) & isInside;
+          isInside = (x < emit.index(input.shape[2 + i])) & isInside;
         }
-        return select(isInside, emit.read(input, at), 0);
+        return select(isInside, emit.read(table, at), 0);
       });
 
   Size width = emit.divide(kernels.shape[0], groups, "the number of kernels");
@@ -248,10 +230,13 @@ static Tensors convolution(const Node &node) {
 }
 
 ArrayRef<Operator> getProductOperators() {
+  // Choosing their order takes cubic time.
+  constexpr size_t kMaxFactors = 128;
   static const Operator operators[] = {
       {"MatMul", 2, matMul},
+      {"MatMulInteger", 4, matMulInteger},
       {"Gemm", 3, gemm, "alpha beta transA transB"},
-      {"Einsum", kVariadic, einsum, "equation"},
+      {"Einsum", kMaxFactors, einsum, "equation"},
       {"Conv", 3, convolution,
        "auto_pad dilations group kernel_shape pads strides"},
   };

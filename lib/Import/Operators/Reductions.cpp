@@ -41,7 +41,7 @@ static Expr square(Expr x) { return x * x; }
 
 static Expr average(Expr sum, Expr count) {
   return isa<FloatType>(sum.type()) ? sum / count
-                                    : apply<arith::DivSIOp>(sum, count);
+                                    : apply<arith::DivSIOp>(sum, max(count, 1));
 }
 
 /// The result keeps each of `axes` as a 1, and has at least f32's precision.
@@ -100,14 +100,19 @@ static Integers reducedAxes(const Node &node) {
   return normalize(axes, rank);
 }
 
-static Operator reduction(StringLiteral name, Reduction how,
-                          bool needsFloats = false) {
+static Operator reduction(StringLiteral name, Reduction how) {
   auto convert = [=](const Node &node) -> Tensors {
-    const Tensor &input = needsFloats ? node.floats(0) : node[0];
+    const Tensor &input = node[0];
     if (input.isBoolean() && how.fold != Fold::Max && how.fold != Fold::Min)
       refuse("it does not take booleans");
     Integers axes = reducedAxes(node);
-    Tensor result = reduceAxes(node.emit, input, axes, how);
+    // A mean or a norm may fit the type where the sum before it does not.
+    Type type = input.element();
+    if (how.after && !input.isFloat())
+      type = how.after == average ? Type(node.emit.b.getI64Type())
+                                  : node.emit.b.getF64Type();
+    Tensor result =
+        reduceAxes(node.emit, node.emit.convert(input, type), axes, how);
     return {dropAxes(node, node.emit.convert(result, input.element()), axes)};
   };
   return {name, 2, convert, "axes keepdims noop_with_empty_axes"};
@@ -118,6 +123,8 @@ static Tensors findExtreme(const Node &node, Fold fold) {
   Emitter &emit = node.emit;
   const Tensor &input = node[0];
   int64_t axis = normalize(node.integer("axis", 0), input.rank());
+  emit.symbols.require(emit.symbols.valueOf(input.shape[axis]) > 0,
+                       "it has no element to choose", {});
   Tensor extreme = reduceAxes(emit, input, axis, {fold});
   Fold among = node.integer("select_last_index", 0) ? Fold::Max : Fold::Min;
   Type index = emit.b.getI64Type();
@@ -132,8 +139,8 @@ static Tensors findExtreme(const Node &node, Fold fold) {
   return {dropAxes(node, reduceAxes(emit, positions, axis, {among}), axis)};
 }
 
-/// Each element sums its own prefix. That is quadratic along the axis, as the
-/// attention that it serves is, but it stores nothing and runs in parallel.
+/// Each element sums its own prefix. See SparseReductions.h for why this takes
+/// linear time.
 static Tensors cumSum(const Node &node) {
   Emitter &emit = node.emit;
   const Tensor &input = node[0];
@@ -149,10 +156,14 @@ static Tensors cumSum(const Node &node) {
   Tensor sums =
       emit.reduce(type, sizes, Operand{input, loops}, kept, 0, [&](Elements x) {
         Expr end = loopIndex(emit.b, axis), at = loopIndex(emit.b, rank);
-        if (node.integer("reverse", 0))
-          std::swap(end, at);
-        Expr counts = node.integer("exclusive", 0) ? at < end : at <= end;
-        return x[1] + select(counts, x[0].to(type), 0);
+        using enum arith::CmpIPredicate;
+        constexpr arith::CmpIPredicate tests[2][2] = {{sle, slt}, {sge, sgt}};
+        Expr counts(emit.b, arith::CmpIOp::create(
+                                emit.b,
+                                tests[node.integer("reverse", 0) != 0]
+                                     [node.integer("exclusive", 0) != 0],
+                                at, end));
+        return select(counts, x[1] + x[0].to(type), x[1]);
       });
   return {emit.convert(sums, input.element())};
 }
@@ -160,6 +171,12 @@ static Tensors cumSum(const Node &node) {
 Tensor softmax(Emitter &emit, const Tensor &scores) {
   return emit.withShape(SoftmaxOp::create(emit.b, scores.value, Value()),
                         scores.shape);
+}
+
+static Tensor plainSoftmax(Emitter &emit, const Tensor &scores) {
+  auto op = SoftmaxOp::create(emit.b, scores.value, Value());
+  emit.softmaxes.push_back(op);
+  return emit.withShape(op, scores.shape);
 }
 
 static Tensor logSoftmax(Emitter &emit, const Tensor &scores) {
@@ -248,17 +265,10 @@ static Tensors rmsNormalization(const Node &node) {
 }
 
 /// An input with one element for each channel, lined up with `[N, C, ...]`.
-static Tensor alongChannels(const Node &node, size_t input, int64_t groups) {
-  Emitter &emit = node.emit;
-  Tensor vector = node.floats(input, 1);
-  const Size &channels = node[0].shape[1];
-  Size width = emit.divide(channels, groups, "the number of channels");
-  // Before opset 21, there is one for each group.
-  if (node.opset < 21 && groups > 1 && vector.shape == Shape{groups})
-    vector = emit.expand(emit.reshape(vector, {groups, 1}), {groups, width});
+static Tensor alongChannels(const Node &node, const Tensor &vector) {
   Shape shape(node[0].rank() - 1, 1);
-  shape[0] = channels;
-  return emit.reshape(vector, shape);
+  shape[0] = node[0].shape[1];
+  return node.emit.reshape(vector, shape);
 }
 
 static Tensors groupNormalization(const Node &node) {
@@ -266,15 +276,26 @@ static Tensors groupNormalization(const Node &node) {
   int64_t groups = node.integer("num_groups");
   if (groups < 1 || groups > kMaxSize)
     refuse("it cannot have {} groups", groups);
-  Tensor weight = alongChannels(node, 1, groups);
-  return {normalizeGroups(node, 1, groups, weight,
-                          alongChannels(node, 2, groups), /*isRms=*/false)};
+  Emitter &emit = node.emit;
+  Size width = emit.divide(node[0].shape[1], groups, "the number of channels");
+  auto perChannel = [&](size_t input) {
+    Tensor vector = node.floats(input, 1);
+    // Before opset 21 there is one for each group, but not every exporter knew.
+    if (node.opset < 21 &&
+        vector.shape[0].asConstant().value_or(groups) == groups)
+      vector = emit.expand(emit.reshape(vector, {groups, 1}), {groups, width});
+    return alongChannels(node, vector);
+  };
+  Tensor weight = perChannel(1);
+  return {normalizeGroups(node, 1, groups, weight, perChannel(2),
+                          /*isRms=*/false)};
 }
 
 static Tensors instanceNormalization(const Node &node) {
   node.floats(0, 3);
-  Tensor weight = alongChannels(node, 1, 1);
-  return {normalizeGroups(node, 2, 1, weight, alongChannels(node, 2, 1),
+  Tensor weight = alongChannels(node, node.floats(1, 1));
+  return {normalizeGroups(node, 2, 1, weight,
+                          alongChannels(node, node.floats(2, 1)),
                           /*isRms=*/false)};
 }
 
@@ -283,7 +304,7 @@ static Tensors batchNormalization(const Node &node) {
     refuse("only inference is supported; export the model in evaluation mode");
   Tensors inputs = {node.floats(0, 2)};
   for (size_t input : {1, 2, 3, 4})
-    inputs.push_back(alongChannels(node, input, 1));
+    inputs.push_back(alongChannels(node, node.floats(input, 1)));
   Type type = inputs[0].element();
   return {node.emit.map(type, inputs, [&](Elements given) {
     Exprs x = llvm::map_to_vector<4>(
@@ -317,7 +338,7 @@ ArrayRef<Operator> getReductionOperators() {
       reduction("ReduceMean", {Sum, nullptr, average}),
       reduction("ReduceSumSquare", {Sum, square}),
       reduction("ReduceL1", {Sum, magnitude}),
-      reduction("ReduceL2", {Sum, square, root}, /*needsFloats=*/true),
+      reduction("ReduceL2", {Sum, square, root}),
       reduction("ReduceProd", {Product}),
       reduction("ReduceMax", {Max}),
       reduction("ReduceMin", {Min}),
@@ -327,7 +348,7 @@ ArrayRef<Operator> getReductionOperators() {
        "axis keepdims select_last_index"},
       {"CumSum", 2, cumSum, "exclusive reverse", Source::MonotonicInputs},
 
-      {"Softmax", 1, alongAxis<softmax>, "axis"},
+      {"Softmax", 1, alongAxis<plainSoftmax>, "axis"},
       {"LogSoftmax", 1, alongAxis<logSoftmax>, "axis"},
 
       {"LayerNormalization", 3, layerNormalization, "axis epsilon stash_type"},

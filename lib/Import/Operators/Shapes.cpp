@@ -58,7 +58,18 @@ static Size countSteps(const Node &node) {
     Expr steps = apply<math::CeilOp>((x[1] - x[0]) / x[2]);
     return emit.symbols.sizeOf(max(steps.toIndex(), 0));
   }
-  Expr distance = (x[1] - x[0]).toIndex(), step = x[2].toIndex();
+  Shape given = {node.size(0), node.size(1), node.size(2)};
+  if (llvm::all_of(given, [](const Size &y) { return bool(y.asConstant()); })) {
+    // The distance between two constants may need 65 bits.
+    auto wide = [&](size_t i) {
+      return APInt(128, *given[i].asConstant(), /*isSigned=*/true);
+    };
+    APInt steps = llvm::APIntOps::RoundingSDiv(wide(1) - wide(0), wide(2),
+                                               APInt::Rounding::UP);
+    return std::max<int64_t>(steps.truncSSat(64).getSExtValue(), 0);
+  }
+  Expr distance = emit.symbols.valueOf(given[1] - given[0]);
+  Expr step = emit.symbols.valueOf(given[2]);
   Expr isDown = step < 0;
   distance = max(select(isDown, -distance, distance), 0);
   return emit.symbols.sizeOf(ceilDiv(distance, select(isDown, -step, step)));
@@ -80,19 +91,81 @@ static Tensors range(const Node &node) {
   return {result};
 }
 
+/// Whether `size` is known to be that of a part of `input`, and so not to be
+/// -1, nor 0 unless `input` is empty.
+static bool isPartOf(Symbols &symbols, const Size &size, const Tensor &input) {
+  auto isSize = [&](const Size &own) { return symbols.resolve(own) == size; };
+  return llvm::any_of(input.shape, isSize) ||
+         (symbols.isNonNegative(size) &&
+          symbols.resolve(product(input.shape)).dividedBy(size));
+}
+
+/// Makes a size that turns out to be 0 in a call the input's.
+static void copyZeros(Symbols &symbols, const Tensor &input, Shape &shape) {
+  Expr anyDiffers = equal(symbols.valueOf(0), 1), count = symbols.valueOf(1);
+  for (auto [i, size] : llvm::enumerate(shape)) {
+    Expr exact = symbols.valueOf(size);
+    if (i < input.shape.size() && !size.asConstant()) {
+      Expr given = exact;
+      exact = select(equal(given, 0), symbols.valueOf(input.shape[i]), given);
+      if (given.value() == symbols.valueOf(input.shape[i]).value())
+        exact = given;
+      else if (isPartOf(symbols, size, input))
+        anyDiffers = anyDiffers | notEqual(exact, given);
+      else
+        size = symbols.sizeOf(exact);
+    }
+    count = count * max(exact, 0);
+  }
+  // The sizes that were left as they are keep a model's heads and batches
+  // apart. They are right unless the input is empty and the copy fits it too.
+  symbols.require(!(anyDiffers & equal(count, 0)),
+                  "the input is empty, and a size of 0 would stand for another "
+                  "of its sizes; export with allowzero",
+                  {});
+}
+
+/// Makes a size that turns out to be -1 in a call take what the others leave.
+static void inferAtCall(Symbols &symbols, const Tensor &input, Shape &shape) {
+  auto mayInfer = [&](const Size &size) {
+    return !size.asConstant() && !symbols.isNonNegative(size) &&
+           !isPartOf(symbols, size, input);
+  };
+  if (llvm::none_of(shape, mayInfer))
+    return;
+  Expr others = symbols.valueOf(1);
+  for (const Size &size : shape) {
+    Expr given = symbols.valueOf(size);
+    others = others * select(equal(given, -1), 1, given);
+  }
+  others = max(others, 1);
+  Expr rest = symbols.valueOf(product(input.shape)) / others;
+  for (Size &size : llvm::make_filter_range(shape, mayInfer)) {
+    Expr given = symbols.valueOf(size);
+    size = symbols.sizeOf(select(equal(given, -1), rest, given));
+  }
+}
+
 static Tensors reshape(const Node &node) {
+  Symbols &symbols = node.emit.symbols;
   Shape shape = node.sizes(1);
-  if (!node.integer("allowzero", 0))
-    for (auto [i, size] : llvm::enumerate(shape))
-      if (size == 0)
-        size =
-            node[0].shape[normalize(static_cast<int64_t>(i), node[0].rank())];
+  bool copies = !node.integer("allowzero", 0);
+  for (auto [i, size] : llvm::enumerate(shape))
+    if (copies && size == 0)
+      size = node[0].shape[normalize(static_cast<int64_t>(i), node[0].rank())];
+  symbols.requireSupposed(node[0].shape, shape);
+  for (Size &size : shape)
+    size = symbols.resolve(size);
+  if (copies)
+    copyZeros(symbols, node[0], shape);
   if (auto *inferred = llvm::find(shape, -1); inferred != shape.end()) {
     *inferred = 1;
     if (llvm::is_contained(shape, -1))
       refuse("only one size may be -1");
     *inferred = node.emit.divide(product(node[0].shape), product(shape),
                                  "the number of elements");
+  } else {
+    inferAtCall(symbols, node[0], shape);
   }
   return {node.emit.reshape(node[0], shape)};
 }
@@ -179,7 +252,7 @@ static Span spanOf(Symbols &symbols, const Size &size, const Size &start,
       if (*number > kMaxSize)
         return length + shift;
       if (*number < -kMaxSize)
-        return length.like(static_cast<double>(lowest));
+        return min(length + shift, lowest);
     }
     Expr given = symbols.valueOf(bound);
     Expr fromEnd = max(given + length, lowest);
@@ -249,6 +322,7 @@ static Tensors concat(const Node &node) {
       parts.push_back(node[i]);
   if (parts.empty())
     return {node[0]};
+  requireSameType(parts);
   return {node.emit.concat(parts,
                            normalize(node.integer("axis"), parts[0].rank()))};
 }

@@ -55,6 +55,10 @@ void addProductRewrites(Rewrites &rewrites);
 void addGroupingRewrite(Rewrites &rewrites);
 /// Normalised exponentials become attn.softmax.
 void addSoftmaxRewrites(Rewrites &rewrites);
+/// One of those: a guard against NaN becomes a mark, as Guards.h describes.
+void addGuardRewrite(Rewrites &rewrites);
+/// A stretch of scores becomes one of what they are made of.
+void addStretchRewrite(Rewrites &rewrites);
 /// Ops on scores get back the dimensions that an exporter folded together.
 void addUnfoldingRewrites(Rewrites &rewrites);
 
@@ -73,6 +77,9 @@ std::pair<Element, Element> getFactors(MatmulOp op, llvm::ArrayRef<int64_t> at,
 /// Whether `tensor` is made from weights or from a product of two batches of
 /// matrices by pointwise ops.
 bool isMadeOfScores(mlir::Value tensor);
+
+/// Whether `highest` is the maximum of `element` along `axis`.
+bool isMaximumOf(Element highest, const Element &element, int64_t axis);
 
 /// Whether each index of each operand is one loop, or 0.
 bool hasPlainMaps(mlir::linalg::LinalgOp op);

@@ -318,7 +318,7 @@ static LogicalResult viewScoresNotWeights(MatmulOp op,
   auto type = op.getLhs().getType();
   Value scores = arrange(b, {softmax.getInput(), product.lhs.at}, lhs.at);
   scores = castTo(b, scores, type.clone(getElementTypeOrSelf(scores)));
-  Value weights = SoftmaxOp::create(b, softmax.getLoc(), scores, Value());
+  Value weights = clone(b, softmax, scores.getType(), scores)->getResult(0);
   if (product.lhs.value != softmax)
     weights = clone(b, product.lhs.value.getDefiningOp(), type, weights)
                   ->getResult(0);

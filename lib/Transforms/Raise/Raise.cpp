@@ -2,6 +2,7 @@
 
 #include "attn/Passes.h"
 #include "lib/Codegen/Common/Scope.h"
+#include "lib/Transforms/Raise/Guards.h"
 #include "lib/Transforms/Raise/Patterns.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
@@ -43,6 +44,7 @@ static void simplify(func::FuncOp function, SizeAlgebra &sizes,
   addViewRewrites(rewrites);
   addSoftmaxRewrites(rewrites);
   addProductRewrites(rewrites);
+  addStretchRewrite(rewrites);
   if (isOriented)
     addGroupingRewrite(rewrites);
   addUnfoldingRewrites(rewrites);
@@ -74,12 +76,21 @@ static void simplify(func::FuncOp function, SizeAlgebra &sizes,
   }
 }
 
+/// Such a copy must stay: its source may be a stretch, whose elements overlap.
+static bool isUpdatedCopy(Operation *op) {
+  return isa<linalg::CopyOp>(op) &&
+         llvm::any_of(op->getUses(), [](OpOperand &use) {
+           auto user = dyn_cast<linalg::LinalgOp>(use.getOwner());
+           return user && user.isDpsInit(&use);
+         });
+}
+
 static void raise(func::FuncOp function) {
   IRRewriter rewriter(function);
   function.walk([&](linalg::LinalgOp op) {
     rewriter.setInsertionPoint(op);
     if (op.hasPureTensorSemantics() &&
-        !isa<linalg::FillOp, linalg::TransposeOp>(op))
+        !isa<linalg::FillOp, linalg::TransposeOp>(op) && !isUpdatedCopy(op))
       (void)linalg::generalizeNamedOp(rewriter, op);
   });
   SizeAlgebra sizes(function);
@@ -87,6 +98,7 @@ static void raise(func::FuncOp function) {
   simplify(function, sizes, /*isOriented=*/false);
   orientScores(function);
   simplify(function, sizes, /*isOriented=*/true);
+  expandGuards(function);
 }
 
 namespace {

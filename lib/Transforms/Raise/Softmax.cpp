@@ -1,5 +1,6 @@
 // Finds softmaxes, and removes what exporters add to them for safety.
 
+#include "lib/Transforms/Raise/Guards.h"
 #include "lib/Transforms/Raise/Patterns.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -8,12 +9,16 @@ using namespace mlir;
 
 namespace attn {
 
-/// The softmax of a stored element along `axis`.
-static Element createSoftmax(Builder &b, const Element &logits, int64_t axis) {
+/// The softmax of a stored element along `axis`, which goes into `replaced`.
+static Element createSoftmax(Builder &b, const Element &logits, int64_t axis,
+                             Value replaced) {
   Loops loops = logits.at;
   llvm::erase(loops, axis);
   loops.push_back(axis);
-  return {SoftmaxOp::create(b, arrange(b, logits, loops), Value()), loops};
+  auto op = SoftmaxOp::create(b, arrange(b, logits, loops), Value());
+  if (isTestedForNaN(replaced))
+    setGuard(op, NAN);
+  return {op, loops};
 }
 
 static bool isGraphFloat(Type type) {
@@ -28,8 +33,9 @@ static LogicalResult raiseNamedSoftmax(linalg::SoftmaxOp op,
   if (!op.hasPureTensorSemantics() || !logits.runsAlong(axis) ||
       !isGraphFloat(getElementTypeOrSelf(op.getInput())))
     return failure();
-  rewriter.replaceOp(op, arrangeLike(b, createSoftmax(b, logits, axis),
-                                     Element::of(op->getResult(0))));
+  Value result = op->getResult(0);
+  rewriter.replaceOp(op, arrangeLike(b, createSoftmax(b, logits, axis, result),
+                                     Element::of(result)));
   return success();
 }
 
@@ -65,7 +71,7 @@ static bool isCheapToStore(const Element &element) {
 
 /// exp(x) / Σ exp(x) = softmax(x)
 static std::optional<Element> raiseWeights(Builder &b, linalg::GenericOp op,
-                                           const Element &power,
+                                           Value quotient, const Element &power,
                                            const Element &total,
                                            SizeAlgebra &sizes) {
   if (!power.is<math::ExpOp>() || !isCheapToStore(power.operand(0)))
@@ -74,13 +80,13 @@ static std::optional<Element> raiseWeights(Builder &b, linalg::GenericOp op,
   for (int64_t axis : logits.at)
     if (axis != kUnit &&
         isSumOf(total, power, axis, getExtent(op, axis), sizes))
-      return createSoftmax(b, materialize(b, logits), axis);
+      return createSoftmax(b, materialize(b, logits), axis, quotient);
   return std::nullopt;
 }
 
 /// (exp(x) · V) / Σ exp(x) = softmax(x) · V
 static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
-                                          const Element &output,
+                                          Value quotient, const Element &output,
                                           const Element &total,
                                           SizeAlgebra &sizes) {
   Element result = output.settled();
@@ -96,8 +102,8 @@ static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
     Element logits = power.operand(0).stored().value_or(power.operand(0));
     if (!logits.runsAlongAll(power.at))
       continue;
-    Value weights =
-        arrangeLike(b, createSoftmax(b, materialize(b, logits), key), power);
+    Value weights = arrangeLike(
+        b, createSoftmax(b, materialize(b, logits), key, quotient), power);
     Operation *copy = b.clone(*product);
     copy->setOperand(side, weights);
     return Element{copy->getResult(0), result.at};
@@ -116,7 +122,8 @@ static LogicalResult raiseQuotient(linalg::GenericOp op,
     if (!sides)
       continue;
     for (auto raise : {raiseWeights, raiseOutput})
-      if (auto raised = raise(b, op, sides->first, sides->second, sizes)) {
+      if (auto raised = raise(b, op, scalar.getResult(0), sides->first,
+                              sides->second, sizes)) {
         replaceWithInput(rewriter, op, scalar.getResult(0), *raised);
         return success();
       }
@@ -137,8 +144,7 @@ static LogicalResult generalizeAfterLinalg(Op op, PatternRewriter &rewriter,
   return success();
 }
 
-/// Whether `highest` is the maximum of `element` along `axis`.
-static bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
+bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
   for (const auto &[x, floor] : highest.bothWays<arith::MaximumFOp>())
     if (floor.asNumber() == -INFINITY)
       highest = x;
@@ -162,55 +168,6 @@ static LogicalResult dropShift(SoftmaxOp op, PatternRewriter &rewriter,
   Value input = arrangeLike(b, materialize(b, logits), shifted);
   rewriter.modifyOpInPlace(op, [&] { op.getInputMutable().assign(input); });
   return success();
-}
-
-static bool isComparison(const Element &element,
-                         ArrayRef<arith::CmpFPredicate> predicates) {
-  auto op = element.settled().value.getDefiningOp<arith::CmpFOp>();
-  return op && llvm::is_contained(predicates, op.getPredicate());
-}
-
-static bool testsForNaN(const Element &test, const Element &x) {
-  using enum arith::CmpFPredicate;
-  if (test.is<math::IsNaNOp>())
-    return test.operand(0).sameAs(x);
-  return isComparison(test, {UNE, UNO}) && test.operand(0).sameAs(x) &&
-         test.operand(1).sameAs(x);
-}
-
-/// Whether `test` holds just where all of a row of `logits` is −inf.
-static bool testsForEmptyRow(const Element &test, const Element &logits) {
-  auto comparesWithMinusInfinity = [](const Element &x) {
-    return isComparison(x, arith::CmpFPredicate::OEQ) &&
-           x.operand(1).asNumber() == -INFINITY;
-  };
-  int64_t axis = logits.at.back();
-  if (comparesWithMinusInfinity(test))
-    return isMaximumOf(test.operand(0), logits, axis);
-  std::optional<Reduction> all = Reduction::match(test, axis);
-  return all && !test.settled().runsAlong(axis) &&
-         isa<arith::AndIOp>(all->combiner) && all->start.asNumber() == 1.0 &&
-         comparesWithMinusInfinity(all->term) &&
-         all->term.operand(0).sameAs(logits);
-}
-
-/// attn.softmax itself gives zeros for a row with no visible key.
-static LogicalResult dropGuard(linalg::GenericOp op, PatternRewriter &rewriter,
-                               Builder &, SizeAlgebra &) {
-  for (auto choice : op.getBody()->getOps<arith::SelectOp>()) {
-    Element guarded = Element::inBody(op, choice);
-    Element weight = guarded.operand(2).settled();
-    auto softmax = weight.value.getDefiningOp<SoftmaxOp>();
-    if (!softmax || guarded.operand(1).asNumber() != 0.0)
-      continue;
-    if (testsForNaN(guarded.operand(0), weight) ||
-        testsForEmptyRow(guarded.operand(0), {softmax.getInput(), weight.at})) {
-      rewriter.replaceOp(choice, choice.getFalseValue());
-      rewriter.modifyOpInPlace(op, [] {});
-      return success();
-    }
-  }
-  return failure();
 }
 
 /// attn-fuse knows a change of the weights' type as an arith op on the tensor.
@@ -240,7 +197,7 @@ static LogicalResult raiseSink(tensor::ExtractSliceOp op,
                                PatternRewriter &rewriter, Builder &b,
                                SizeAlgebra &sizes) {
   auto softmax = op.getSource().getDefiningOp<SoftmaxOp>();
-  auto concat = softmax && !softmax.getSink()
+  auto concat = softmax && !softmax.getSink() && !getGuard(softmax)
                     ? softmax.getInput().getDefiningOp<tensor::ConcatOp>()
                     : nullptr;
   int64_t rank = op.getSourceType().getRank();
@@ -268,7 +225,7 @@ void addSoftmaxRewrites(Rewrites &rewrites) {
   rewrites.add(generalizeAfterLinalg<arith::DivFOp>);
   rewrites.add(raiseQuotient);
   rewrites.add(dropShift);
-  rewrites.add(dropGuard);
+  addGuardRewrite(rewrites);
   rewrites.add(raiseConversion);
   rewrites.add(raiseSink);
 }

@@ -1,5 +1,6 @@
 """Writes, compiles and runs ONNX models for the importer's tests."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -10,8 +11,12 @@ import onnx.parser
 from onnx.reference import ReferenceEvaluator
 
 from harness.calls import Call
-from harness.devices import Host
+from harness.devices import Cuda, Host
 from harness.graphs import CompileError
+
+
+#: Where `Compiled` runs a model.
+TARGET = os.environ.get("TARGET", "cpu")
 
 
 def parse(text, opset=18, **weights):
@@ -46,20 +51,33 @@ class Compiled:
     def __init__(self, model, folder, *flags):
         path = save(model, folder)
         self.entry, self.library = path.stem, str(folder / "model.so")
-        tool("attn-compile", path, "-o", self.library, *flags)
+        tool("attn-compile", path, "-o", self.library, f"--target={TARGET}", *flags)
         graph = onnx.load(path, load_external_data=False).graph
         weights = {tensor.name for tensor in graph.initializer}
         self.inputs = [value.name for value in graph.input if value.name not in weights]
+        self.inputs += [value.name for value in graph.input if f"--feed={value.name}" in flags]
         self.outputs = [value.name for value in graph.output]
 
     def __call__(self, inputs):
         arrays = [np.asarray(inputs[name]) for name in self.inputs]
         arrays = [x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x for x in arrays]
-        host = Host()
-        with host.scope():
-            results = Call(host, self.library, self.entry, arrays, len(self.outputs)).run()
+        device = Host() if TARGET == "cpu" else Cuda()
+        device.separate_scalars = False  # To ONNX they are tensors.
+        with device.scope():
+            results = Call(device, self.library, self.entry, arrays, len(self.outputs)).run()
         results = [x.view(ml_dtypes.bfloat16) if x.dtype == np.uint16 else x for x in results]
         return dict(zip(self.outputs, results, strict=True))
+
+
+def model_of(inputs, nodes, opset=18, **arrays):
+    """Each of `nodes` gives an output, which it calls $."""
+    outputs = ", ".join(f"float[] y{i}" for i in range(len(nodes)))
+    body = " ".join(node.replace("$", f"y{i}") for i, node in enumerate(nodes))
+    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", opset, **arrays)
+
+
+def ints(*numbers):
+    return np.array(numbers, np.int64)
 
 
 def assert_close(got, expected, tolerance=1e-4):
