@@ -1,6 +1,7 @@
 #include "lib/Import/Emitter.h"
 
 #include "lib/Import/Refuse.h"
+#include "lib/Transforms/Checks/Hazards.h"
 #include "lib/Transforms/Raise/Guards.h"
 #include "lib/Transforms/Sizes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -206,7 +207,7 @@ Expr Emitter::inlined(Value scalar) {
 Expr Emitter::read(const Tensor &table, Point point) {
   if (!isFolding) {
     auto op = tensor::ExtractOp::create(b, table.value, unwrap(point));
-    op->setAttr("attn.clamp", b.getUnitAttr());
+    op->setAttr(kClampAttr, b.getUnitAttr());
     return {b, op};
   }
   if (table.known->empty())
@@ -218,7 +219,7 @@ Expr Emitter::read(const Tensor &table, Point point) {
 /// Makes the failed checks of an op name the node.
 void Emitter::label(Value value) {
   if (auto node = dyn_cast<NameLoc>(b.getLoc()))
-    value.getDefiningOp()->setAttr("attn.label", node.getName());
+    value.getDefiningOp()->setAttr(kLabelAttr, node.getName());
 }
 
 Expr Emitter::gather(const Tensor &table, Point point) {
@@ -237,8 +238,7 @@ void Emitter::require(Expr condition, const Twine &message,
                              return symbols.sizeOf(value);
                            }));
   std::string node = withoutPlaceholders(cast<NameLoc>(b.getLoc()).getName());
-  RequireOp::create(b, condition, node + ": " + message.str(),
-                      unwrap(values));
+  RequireOp::create(b, condition, node + ": " + message.str(), unwrap(values));
 }
 
 Expr Emitter::locate(Expr given, const Size &size, bool isNonNegative,

@@ -81,7 +81,7 @@ Expected<HostTensor> readNpy(StringRef contents) {
   });
   if (type == ElementType::all().end())
     return runError("element type '{}' is not supported; use astype to make "
-                    "it a float, a signed integer or bool",
+                    "it a float, a signed integer, uint8 or bool",
                     descr->str());
   Expected<SmallVector<int64_t>> sizes = parseShape(*shape);
   if (!sizes)

@@ -91,7 +91,9 @@ static LogicalResult inlineUniformInputs(linalg::GenericOp op,
 }
 
 static bool dropsUnits(tensor::CollapseShapeOp op) {
-  return isRankReducedType(op.getSrcType(), op.getType()) ==
+  // No slice may be taken of a dimension that is known to be empty.
+  return !llvm::is_contained(op.getType().getShape(), 0) &&
+         isRankReducedType(op.getSrcType(), op.getType()) ==
              SliceVerificationResult::Success &&
          isOfUnits(op.getSrc(), op.getReassociationIndices());
 }

@@ -144,6 +144,14 @@ def test_bad_data_divisor(op, tmp_path):
         compiled({"x": x, "d": d, "z": ints()})
 
 
+def test_bad_data_length(tmp_path):
+    nodes = ['$ = Attention(x, x, x, "", "", "", n)']
+    compiled = Compiled(model_of("float[1,1,t,16] x, int64[1] n", nodes, 24), tmp_path)
+    for length in (-1, 4):
+        with pytest.raises(KernelError, match=f"holds {length}, but there are 3 keys"):
+            compiled({"x": floats(1, 1, 3, 16), "n": ints(length)})
+
+
 def test_an_index_into_a_shape_is_checked(tmp_path):
     model = model_of("float[m,n] x", ["s = Shape(x) $ = Gather(s, at)"], at=ints(0, 2))
     with pytest.raises(CompileError, match="Gather 'y0': the index 2 is outside a dimension of 2"):

@@ -79,19 +79,8 @@ class Kernel:
             threads: The most threads to use. The default is PyTorch's count, or OpenMP's.
             stream: A `CUstream`. The default is PyTorch's current one, or the default stream.
         """
-        if named and (others := named.keys() - {parameter.name for parameter in self.inputs}):
-            # An ONNX input that has a default value is a constant until a call gives it.
-            fed = self._feeding(tuple(sorted(others)))
-            if len(fed.inputs) == len(self.inputs) + len(others):
-                names = (parameter.name for parameter in self.inputs)
-                given = dict(
-                    zip(
-                        names,
-                        self._bind(arguments, {n: named[n] for n in named.keys() - others}),
-                        strict=True,
-                    )
-                )
-                return fed(**given | named, out=out, threads=threads, stream=stream)
+        if named and (fed := self._find_fed(named)):
+            return fed(*arguments, **named, out=out, threads=threads, stream=stream)
         if named or len(arguments) != len(self.inputs):
             arguments = self._bind(arguments, named)
         like = None if self._first_array is None else arguments[self._first_array]
@@ -99,6 +88,12 @@ class Kernel:
             return self._run(arguments, like, out, threads, None)
         with LIBRARIES[type(like)].on_device_of(like) as current:
             return self._run(arguments, like, out, threads, current if stream is None else stream)
+
+    def _find_fed(self, named: dict[str, Any]) -> "Kernel | None":
+        """An ONNX input that has a default value is a constant, until a call gives it."""
+        others = named.keys() - {parameter.name for parameter in self.inputs}
+        fed = self._feeding(tuple(sorted(others))) if others else self
+        return fed if len(fed.inputs) > len(self.inputs) else None
 
     def _bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = [parameter.name for parameter in self.inputs[len(arguments) :]]

@@ -59,6 +59,7 @@ private:
   void apply(Value rule, AlignmentAttr alignment = {});
   Tensor padKeys(const Tensor &mask);
   void applyGivenMask();
+  Tensor checkLengths();
   void applyPositions();
 
   const Node &node;
@@ -100,6 +101,18 @@ void Masker::applyGivenMask() {
   apply(emit.within(mask, scores.shape).value);
 }
 
+Tensor Masker::checkLengths() {
+  Tensor lengths = emit.within(node.indices(Lengths), scores.size(0));
+  return emit.map(lengths.element(), lengths, [&](Elements x) {
+    Expr length = x[0].toIndex(), keys = emit.index(scores.size(3));
+    Expr isPositive = length >= 0;
+    emit.require(isPositive & (length <= keys),
+                 "nonpad_kv_seqlen holds {}, but there are {} keys",
+                 {length, keys});
+    return x[0];
+  });
+}
+
 /// Causality, the window and the lengths.
 void Masker::applyPositions() {
   int64_t left = node.integer("left_window_size", -1);
@@ -121,7 +134,7 @@ void Masker::applyPositions() {
   SmallVector<Operand, 1> lengths;
   if (node.has(Lengths)) {
     shape[0] = scores.size(0);
-    lengths.push_back({emit.within(node.indices(Lengths), shape[0]), {0}});
+    lengths.push_back({checkLengths(), {0}});
   }
   auto isVisible = [&](Point point, Elements x) {
     Expr key = point[3], offset = emit.index(past);

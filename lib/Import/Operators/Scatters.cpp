@@ -163,7 +163,7 @@ static Tensors scatterND(const Node &node) {
     refuse("the updates must have the shape {}", emit.print(shape));
   for (auto [size, given] : llvm::zip_equal(shape, updates.shape))
     emit.symbols.requireEqual(size, given, "the sizes of indices and updates");
-  if (product(shape) == 0)
+  if (emit.symbols.resolve(product(shape)) == 0)
     return {data};
   if (node.text("reduction", "none") == "none")
     if (auto ramps = findGrid(emit, indices))

@@ -122,7 +122,8 @@ static SmallVector<Loops> getOrders(const Loops &own) {
 static LogicalResult raiseContraction(linalg::GenericOp op,
                                       PatternRewriter &rewriter, Builder &b,
                                       SizeAlgebra &) {
-  if (op.getNumResults() != 1 || op.getNumReductionLoops() == 0)
+  if (op.getNumResults() != 1 || op.getNumReductionLoops() == 0 ||
+      !isMemoryEffectFree(op))
     return failure();
   Element result = Element::of(op.getResult(0));
   int64_t depth = std::ssize(result.at);

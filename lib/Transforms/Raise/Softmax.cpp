@@ -174,7 +174,7 @@ static LogicalResult dropShift(SoftmaxOp op, PatternRewriter &rewriter,
 static LogicalResult raiseConversion(linalg::GenericOp op,
                                      PatternRewriter &rewriter, Builder &b,
                                      SizeAlgebra &) {
-  if (op.getNumResults() != 1)
+  if (op.getNumResults() != 1 || !isMemoryEffectFree(op))
     return failure();
   Element result = Element::of(op.getResult(0));
   if (!result.is<arith::TruncFOp, arith::ExtFOp>())

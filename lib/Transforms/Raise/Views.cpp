@@ -11,7 +11,7 @@ namespace attn {
 /// A linalg.generic that only moves elements is a transposition.
 static LogicalResult raiseCopy(linalg::GenericOp op, PatternRewriter &rewriter,
                                Builder &b, SizeAlgebra &) {
-  if (op.getNumResults() != 1)
+  if (op.getNumResults() != 1 || !isMemoryEffectFree(op))
     return failure();
   Element result = Element::of(op.getResult(0));
   Element source = *result.stored();

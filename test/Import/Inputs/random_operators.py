@@ -331,6 +331,19 @@ def reshape(c):
 
 
 @operator
+def reshape_by_own_sizes(c):
+    x = c.operand(ALL, 1)
+    need(x.array.size > 0)
+    own = c.node("Shape", x)
+    parts = [c.node("Gather", own, c.constant([axis])) for axis in c.axes(x.rank, x.rank)]
+    if len(parts) > 1 and c.coin():
+        parts[:2] = [c.node("Mul", *parts[:2])]
+    if c.coin():
+        parts[c.axis(len(parts))] = c.constant([-1])
+    c.node("Reshape", x, c.node("Concat", *parts, axis=0))
+
+
+@operator
 def rearrange(c):
     x = c.operand(ALL, 1)
     op = c.pick(["Flatten", "Transpose", "Squeeze", "Unsqueeze"])
@@ -507,6 +520,17 @@ def scatter_tuples(c):
 
 
 @operator
+def assign_to_slice(c):
+    x = c.operand(ALL, 1)
+    first, step = c.between(0, x.shape[0]), c.between(1, 3)
+    end = c.between(first, x.shape[0])
+    rows = c.node("Range", c.sizes(first), c.sizes(end), c.constant(step))
+    with_axes(c, "Unsqueeze", rows, [1], 13)
+    updates = c.tensor([len(range(first, end, step)), *x.shape[1:]], x.dtype)
+    c.node("ScatterND", x, c.outputs[0], updates)
+
+
+@operator
 def write_cache(c):
     x = c.operand(ALL, 2)
     axis, mode = c.between(1, x.rank - 1), c.pick(["linear", "circular"])
@@ -554,9 +578,13 @@ def attention(c):
         attributes |= {"q_num_heads": heads, "kv_num_heads": shared}
     inputs = [c.tensor(sizes, "float32") for sizes in shapes]
     sizes = [*c.narrowed([batch, heads]), queries, keys + (past or 0)]
+    if c.opset >= 24 and c.coin(0.3):
+        sizes[-1] = c.between(1, sizes[-1])
     inputs.append(c.tensor(sizes, c.pick(["bool", "float32"])) if c.coin(0.7) else None)
     if past is not None:
         inputs += [c.tensor([batch, shared, past, width], "float32") for _ in range(2)]
+    elif c.opset >= 24 and c.coin():
+        inputs += [None, None, c.given(c.random.integers(1, keys + 1, batch))]
     c.node("Attention", *inputs, outputs=1 if past is None else 3, **attributes)
 
 
