@@ -14,6 +14,7 @@ add_attn_library(AttnCodegenHost
   PlanWorkspace.cpp
   RuntimeCalls.cpp
   SelectEntries.cpp
+  SparseReductions.cpp
   WrapABI.cpp
   LINKS AttnCodegenCPU
 )

@@ -122,7 +122,8 @@ static SmallVector<Loops> getOrders(const Loops &own) {
 static LogicalResult raiseContraction(linalg::GenericOp op,
                                       PatternRewriter &rewriter, Builder &b,
                                       SizeAlgebra &) {
-  if (op.getNumResults() != 1 || op.getNumReductionLoops() == 0)
+  if (op.getNumResults() != 1 || op.getNumReductionLoops() == 0 ||
+      !isMemoryEffectFree(op))
     return failure();
   Element result = Element::of(op.getResult(0));
   int64_t depth = std::ssize(result.at);
@@ -318,7 +319,7 @@ static LogicalResult viewScoresNotWeights(MatmulOp op,
   auto type = op.getLhs().getType();
   Value scores = arrange(b, {softmax.getInput(), product.lhs.at}, lhs.at);
   scores = castTo(b, scores, type.clone(getElementTypeOrSelf(scores)));
-  Value weights = SoftmaxOp::create(b, softmax.getLoc(), scores, Value());
+  Value weights = clone(b, softmax, scores.getType(), scores)->getResult(0);
   if (product.lhs.value != softmax)
     weights = clone(b, product.lhs.value.getDefiningOp(), type, weights)
                   ->getResult(0);
