@@ -56,7 +56,7 @@ constexpr Graph
 constexpr Graph softcap("softcap", {q, k, v},
                         attend(mask(30 * tanh(scores / 30), causal.topLeft)));
 constexpr Graph denseBias("dense_bias", {q, k, v, bias}, attend(scores + bias));
-constexpr auto bucket = buckets(key - query + size<0>(buckets) / 2);
+constexpr auto bucket = buckets.clamped(key - query + size<0>(buckets) / 2);
 constexpr Graph relativeBias("relative_bias", {q, k, v, table, buckets},
                              attend(scores + table(head, bucket)));
 constexpr Graph sinkLogits("sink_logits", {q, k, v, logits},

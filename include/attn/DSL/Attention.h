@@ -8,16 +8,14 @@
 namespace attn::dsl {
 namespace detail {
 
-constexpr int swapped(const Type &type, int axis, int a, int b) {
-  a = type.positionOf(a), b = type.positionOf(b);
-  return axis == a ? b : axis == b ? a : axis;
-}
-
-/// The operand of `tensor` if that exchanges the last two dimensions, or 0.
-constexpr Id untransposed(const Dag &tensor) {
-  return tensor.root().integer == -1 && tensor.root().kind == Kind::Op
-             ? tensor.root().operands[0]
-             : 0;
+/// The operand of `tensor` if that exchanges the last two dimensions.
+constexpr Use untransposed(const Dag &tensor) {
+  Node node = tensor.root();
+  int last = node.type().rank - 1;
+  return node.kind == Kind::Transpose &&
+                 node.number == (last - 1) * kMaxRank + last
+             ? Use(tensor).operand(0)
+             : Use();
 }
 
 } // namespace detail
@@ -30,19 +28,10 @@ constexpr auto transpose(const Expr<T> &x,
   ATTN_DSL_CHECK(T.has(A) && T.has(B),
                  "transpose: the tensor lacks one of the two dimensions");
   constexpr Type kResult = T.with(A, T[B]).with(B, T[A]);
-  Dag order = list(), sizes = list();
-  for (int axis = 0; axis < T.rank; ++axis) {
-    int source = swapped(T, axis, A, B);
-    order = list(order, integerText(source));
-    if (T[source].isNamed())
-      sizes = list(sizes, sizeOf(x, source, where));
-  }
-  constexpr bool kSwapsLastTwo = swapped(T, T.rank - 1, A, B) == T.rank - 2;
-  return Expr<kResult>(
-      {Kind::Op, &kTyping<kResult>,
-       "linalg.transpose ins($0 : @0) outs($1 : @1) permutation = [$2]", where,
-       kSwapsLastTwo ? -1 : 0},
-      x, op<kResult>("tensor.empty($0) : @r", where, sizes), order);
+  auto [low, high] = std::minmax({T.positionOf(A), T.positionOf(B)});
+  return Expr<kResult>({Kind::Transpose, &kTyping<kResult>, "",
+                        Origin(where, isMasked(x)), low * kMaxRank + high},
+                       x);
 }
 
 /// Lets the right side of a product have fewer heads than the left.
@@ -58,9 +47,12 @@ constexpr auto matmul(const Expr<L> &lhs, const Expr<R> &rhs, Where where) {
       "matmul: each operand must be a tensor of floats with at least "
       "two dimensions");
   ATTN_DSL_CHECK(Element >= f16, "matmul: the result must be of floats");
-  ATTN_DSL_CHECK(L[-1] == R[-2],
+  ATTN_DSL_CHECK(L[-1] == R[-2] || L[-1] != R[-1],
                  "matmul: the left operand's last size differs from the right "
                  "operand's second to last; is a transpose missing?");
+  ATTN_DSL_CHECK_SIZES(L[-1] == R[-2] || L[-1] == R[-1], L, R,
+                       "matmul: the left operand's last size differs, in name "
+                       "or number, from the right operand's second to last");
   ATTN_DSL_CHECK(!IsGrouped ||
                      (L.rank > 2 && R.rank > 2 && divides(R[-3], L[-3])),
                  "matmul: with grouped, the right operand's number of heads "
@@ -68,14 +60,16 @@ constexpr auto matmul(const Expr<L> &lhs, const Expr<R> &rhs, Where where) {
   constexpr Type kLeft = L.withoutLast(2);
   constexpr Type kRight = (IsGrouped ? R.with(-3, L[-3]) : R).withoutLast(2);
   constexpr Type kBatch = broadcast(kLeft, kRight).of(Element);
-  ATTN_DSL_CHECK(broadcastsTo(kRight, kBatch),
-                 "matmul: the operands' batch or head sizes differ; for fewer "
-                 "heads on the right, pass grouped");
+  ATTN_DSL_CHECK_SIZES(
+      broadcastsTo(kRight, kBatch), kLeft, kRight,
+      "matmul: the operands' batch or head sizes differ; for fewer "
+      "heads on the right, pass grouped");
   constexpr Type kResult = kBatch.followedBy(L[-2]).followedBy(R[-1]);
+  requireUnmasked(lhs, rhs);
   Dag flag = text(IsGrouped ? " grouped" : "");
-  if (Id source = untransposed(rhs))
+  if (Use source = untransposed(rhs); source.position)
     return op<kResult>("attn.matmul $0, $1 transpose_rhs$2 : (@0, @1) -> @r",
-                       where, lhs, source, flag, rhs);
+                       where, lhs, source, flag);
   return op<kResult>("attn.matmul $0, $1$2 : (@0, @1) -> @r", where, lhs, rhs,
                      flag);
 }
@@ -140,29 +134,13 @@ inline constexpr struct Causal {
 
 namespace detail {
 
-/// `scores`, behind a check that each call does have as many queries as keys.
+/// Each call checks that sizes of one name agree.
 template <Type T>
-constexpr Expr<T> requireSquare(const Expr<T> &scores, Where where) {
-  ATTN_DSL_CHECK(T[-2] == T[-1],
-                 "causal: queries and keys differ in number, so choose "
-                 "causal.topLeft or causal.bottomRight");
-  if constexpr (!T[-1].isNamed())
-    return scores;
-  Scalar<idx> queries = sizeOf(scores, -2, where);
-  Scalar<idx> keys = sizeOf(scores, -1, where);
-  Dag check = make<Type{}>(
-      Kind::Check,
-      "attn.require $0, \"causal: there are {} queries, but {} keys\"($1, $2)",
-      where, binary<Binary::Eq>(queries, keys, where), queries, keys);
-  return make<T>(Kind::After, "", where, scores, check);
-}
-
-/// The part of the shape `scores` that a scalar varies along.
-constexpr Type spanOf(const Type &scalar, const Type &scores) {
-  Type span = {scalar.dtype, true};
-  for (int n = std::bit_width(scalar.varies); n > 0; --n)
-    span = span.followedBy(scalar.varies >> (n - 1) & 1 ? scores[-n] : 1);
-  return span;
+constexpr Alignment alignSquare() {
+  ATTN_DSL_CHECK_SIZES(T[-2] == T[-1], T, T,
+                       "causal: queries and keys differ in name or number, so "
+                       "choose causal.topLeft or causal.bottomRight");
+  return causal.topLeft;
 }
 
 } // namespace detail
@@ -172,14 +150,14 @@ constexpr Expr<T> mask(const Expr<T> &scores, Alignment alignment,
                        detail::Where where = detail::Where::current()) {
   ATTN_DSL_CHECK(T.isFloatTensor(2), "mask: the scores must be a tensor of "
                                      "floats with at least two dimensions");
-  return detail::op<T>("attn.mask $0 causal $1 : @r", where, scores,
+  return detail::op<T>("attn.mask $0 causal $1 : @r", {where, true}, scores,
                        detail::text(alignment.keyword));
 }
 
 template <Type T>
 constexpr Expr<T> mask(const Expr<T> &scores, Causal,
                        detail::Where where = detail::Where::current()) {
-  return mask(detail::requireSquare(scores, where), causal.topLeft, where);
+  return mask(scores, detail::alignSquare<T>(), where);
 }
 
 template <Type T>
@@ -187,8 +165,8 @@ constexpr Expr<T> mask(const Expr<T> &scores, const CausalOffset &rule,
                        detail::Where where = detail::Where::current()) {
   ATTN_DSL_CHECK(T.isFloatTensor(2), "mask: the scores must be a tensor of "
                                      "floats with at least two dimensions");
-  return detail::op<T>("attn.mask $0 causal offset $1 : @r", where, scores,
-                       rule.offset);
+  return detail::op<T>("attn.mask $0 causal offset $1 : @r", {where, true},
+                       scores, rule.offset);
 }
 
 /// Keeps the keys for which a boolean `rule` holds, or adds a float one. It is
@@ -204,19 +182,22 @@ constexpr Expr<T> mask(const Expr<T> &scores, const Expr<R> &rule,
   ATTN_DSL_CHECK(
       R.varies >> T.rank == 0,
       "mask: the scores have no dimension for one of the coordinates");
-  ATTN_DSL_CHECK(broadcastsTo(R, T),
-                 "mask: the rule's shape does not broadcast to the scores'");
-  if constexpr (R.isTensor) {
-    return op<T>(R.isFloat() ? "attn.mask $0 add $1 : @0, @1"
-                             : "attn.mask $0 where $1 : @0, @1",
-                 where, scores, rule);
-  } else {
-    constexpr Type kSpan = spanOf(R, T);
-    return mask(scores,
-                make<kSpan>(Kind::Map, "", where, rule,
-                            emptyLike<kSpan>(where, scores)),
-                where);
-  }
+  ATTN_DSL_CHECK_SIZES(
+      broadcastsTo(R, T), R, T,
+      "mask: the rule's shape does not broadcast to the scores'");
+  auto spell = [&](const auto &) {
+    if constexpr (R.isFloat())
+      return dsl::where(rule == -infinity, -infinity,
+                        scores + cast<T.dtype>(rule, where), where);
+    else
+      return dsl::where(rule, scores, -infinity, where);
+  };
+  return withTwin(
+      op<T>(R.isFloat() ? "attn.mask $0 add $1 : @0, @1"
+                        : "attn.mask $0 where $1 : @0, @1",
+            {where, true}, scores,
+            Dag({Kind::Rule, &kTyping<R>, "", where}, rule, scores)),
+      spell);
 }
 
 template <Type T>
@@ -232,9 +213,10 @@ constexpr Expr<T> softmax(const Expr<T> &scores, const Expr<S> &sink,
                           detail::Where where = detail::Where::current()) {
   ATTN_DSL_CHECK(T.isFloatTensor(2) && S.isFloatTensor(),
                  "softmax: the scores and the sink must be tensors of floats");
-  ATTN_DSL_CHECK(detail::broadcastsTo(S, T.withoutLast(2)),
-                 "softmax: the sink's shape does not broadcast to the scores' "
-                 "batch and heads");
+  ATTN_DSL_CHECK_SIZES(
+      detail::broadcastsTo(S, T.withoutLast(2)), S, T,
+      "softmax: the sink's shape does not broadcast to the scores' "
+      "batch and heads");
   return detail::op<T>("attn.softmax $0 sink $1 : @0, @1", where, scores, sink);
 }
 
@@ -261,13 +243,16 @@ template <Type T, Type S, Type U, Type V>
 constexpr Partial<T, S> merge(const Partial<T, S> &a, const Partial<U, V> &b,
                               detail::Where where = detail::Where::current()) {
   using namespace detail;
-  ATTN_DSL_CHECK(T == U && S == V, "merge: the two sides differ in type");
-  ATTN_DSL_CHECK(T.isFloatTensor(1) && S.isFloat() &&
-                     S == T.withoutLast(1).of(S.dtype),
-                 "merge: a log-sum-exp has its output's shape without the last "
-                 "dimension");
-  Dag both = make<T>(Kind::Pair, "attn.merge $0, $1, $2, $3 : @0, @1", where,
-                     a.output, a.logSumExp, b.output, b.logSumExp);
+  ATTN_DSL_CHECK_SIZES(T == U && S == V, T, U,
+                       "merge: the two sides differ in type");
+  ATTN_DSL_CHECK_SIZES(
+      T.isFloatTensor(1) && S.isFloat() && S == T.withoutLast(1).of(S.dtype), T,
+      S,
+      "merge: a log-sum-exp has its output's shape without the last "
+      "dimension");
+  Dag both = Dag(
+      {Kind::Pair, &kTyping<T>, "attn.merge $0, $1, $2, $3 : @0, @1", where},
+      a.output, a.logSumExp, b.output, b.logSumExp);
   return {Expr<T>({Kind::Result, &kTyping<T>, "", {}, 0}, both),
           Expr<S>({Kind::Result, &kTyping<S>, "", {}, 1}, both)};
 }

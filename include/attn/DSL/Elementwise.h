@@ -14,26 +14,14 @@ namespace detail {
 /// In `Type::varies`: the scalar depends on a tensor's element.
 constexpr unsigned kVariesWithElement = 1U << kMaxRank;
 
-/// An uninitialised tensor whose sizes are those of `models`, at the same axis
-/// from the end.
-template <Type T, typename... Models>
-constexpr Expr<T> emptyLike(Where where, const Models &...models) {
-  Dag sizes = list();
-  for (int axis = -T.rank; axis < 0; ++axis)
-    if (T[axis].isNamed())
-      (void)((Models::kType[axis].isNamed() &&
-              (sizes = list(sizes, sizeOf(models, axis, where)), true)) ||
-             ...);
-  return op<T>("tensor.empty($0) : @r", where, sizes);
-}
-
-/// What the body of a map sees of its operand number `position`.
+/// What a formula sees of an operand.
 template <Type T>
-constexpr auto elementOf(const Expr<T> &operand, int position) {
+constexpr auto elementOf(const Expr<T> &operand) {
   constexpr Type kElement = {.dtype = T.dtype, .varies = kVariesWithElement};
   if constexpr (T.isTensor)
     return Expr<kElement>(
-        {Kind::Element, &kTyping<kElement>, "", {}, position});
+        {Kind::Element, &kTyping<kElement>, "", {{}, isMasked(operand)}},
+        operand);
   else
     return operand;
 }
@@ -45,52 +33,61 @@ constexpr Type broadcastAll() {
   return result;
 }
 
-/// A tensor of `function` of the operands' elements.
-template <typename Function, Type... Ts>
-constexpr auto mapElements(Function function, Where where,
-                           const Expr<Ts> &...operands) {
-  auto body = [&]<int... Positions>(std::integer_sequence<int, Positions...>) {
-    return function(elementOf(operands, Positions)...);
-  }(std::make_integer_sequence<int, sizeof...(Ts)>());
-  constexpr Type kBody = decltype(body)::kType;
-  constexpr Type kResult = broadcastAll<Ts...>().of(kBody.dtype);
-  ATTN_DSL_CHECK((broadcastsTo(Ts, kResult) && ...),
-                 "the operands' shapes do not broadcast: sizes line up at the "
-                 "right, and must be the same or a static 1");
-  ATTN_DSL_CHECK(kResult.isTensor && !kBody.isTensor &&
+/// The type of a formula of the type `Formula` on the elements of `Ts`.
+template <Type Formula, Type... Ts>
+constexpr Type mappedType() {
+  constexpr Type kResult = broadcastAll<Ts...>().of(Formula.dtype);
+  constexpr Type kOperands[] = {Ts...};
+  ATTN_DSL_CHECK_SIZES(
+      (broadcastsTo(Ts, kResult) && ...), kResult, kOperands[sizeof...(Ts) - 1],
+      "the operands' shapes do not broadcast: sizes line up at the right, and "
+      "must have the same name or number, or be a static 1");
+  ATTN_DSL_CHECK(kResult.isTensor && !Formula.isTensor &&
                      (Ts.varies | ...) < kVariesWithElement,
                  "elementwise: the function turns tensors' elements into one "
                  "scalar, and can read other tensors only by index");
-  ATTN_DSL_CHECK(kBody.varies % kVariesWithElement >> kResult.rank == 0,
+  ATTN_DSL_CHECK(Formula.varies % kVariesWithElement >> kResult.rank == 0,
                  "the tensor has no dimension for one of the coordinates");
-  if (where.line() == 0)
-    where = body.root().where;
-  return make<kResult>(Kind::Map, "", where, body,
-                       emptyLike<kResult>(where, operands...), operands...);
+  return kResult;
 }
 
-/// Applies one of MLIR's elementwise ops. Those take operands of one shape, so
-/// any other mix becomes a map with the op in its body.
 template <DType Element, Type... Ts>
-constexpr auto apply(const char *pattern, Where where,
-                     const Expr<Ts> &...operands) {
-  constexpr Type kResult = broadcastAll<Ts...>().of(Element);
-  if constexpr (!kResult.isTensor)
-    return op<Type{.dtype = Element, .varies = (Ts.varies | ...)}>(
-        pattern, where, operands...);
-  else if constexpr (((Ts.of(Element) == kResult) && ...))
-    return op<kResult>(pattern, where, operands...);
+constexpr Type appliedType() {
+  constexpr Type kFormula = {.dtype = Element, .varies = (Ts.varies | ...)};
+  if constexpr ((Ts.isTensor || ...))
+    return mappedType<kFormula, Ts...>();
   else
-    return mapElements(
-        [&](const auto &...x) { return apply<Element>(pattern, where, x...); },
-        where, operands...);
+    return kFormula;
+}
+
+/// Applies one of MLIR's elementwise ops.
+template <DType Element, Type... Ts>
+constexpr auto apply(const char *pattern, Origin origin,
+                     const Expr<Ts> &...operands) {
+  constexpr Type kResult = appliedType<Element, Ts...>();
+  return Expr<kResult>({Kind::Elementwise, &kTyping<kResult>, pattern, origin},
+                       operands...);
+}
+
+/// `tensor`, with the elementwise ops that `spell` gives for it. Those stand in
+/// for it where it is broadcast along a coordinate that it depends on.
+template <Type T, typename Spell>
+constexpr Expr<T> withTwin(const Expr<T> &tensor, Spell spell) {
+  if constexpr (T.units() == 0)
+    return tensor;
+  else
+    return Expr<T>({Kind::Twins, &kTyping<T>, "", tensor.root().origin}, tensor,
+                   spell(tensor));
 }
 
 /// `x` as a number of the type `To`. Not every pair of types has one op.
 template <DType To, Type T>
-constexpr auto convert(const Expr<T> &x, Where where) {
+constexpr auto convert(const Expr<T> &x, Where where)
+    -> std::conditional_t<T.dtype == To, const Expr<T> &, Expr<T.of(To)>> {
   constexpr DType kFrom = T.dtype;
-  auto by = [&](const char *pattern) { return apply<To>(pattern, where, x); };
+  [[maybe_unused]] auto by = [&](const char *pattern) {
+    return apply<To>(pattern, {where, isMasked(x)}, x);
+  };
   if constexpr (kFrom == To)
     return x;
   else if constexpr ((kFrom == idx && To >= f16) ||
@@ -163,13 +160,47 @@ constexpr Patterns kBinaryPatterns[] = {
     {nullptr, "arith.ori $0, $1 : @0"},
 };
 
-template <bool Compares = false, typename L, typename R>
+template <DType Common, DType Result, typename L, typename R>
+constexpr auto combineIn(Patterns patterns, const L &lhs, const R &rhs,
+                         Where where, bool isMasked = false) {
+  return apply<Result>(Common >= f16 ? patterns.ofFloats : patterns.ofIntegers,
+                       {where, isMasked}, convert<Common>(lhs, where),
+                       convert<Common>(rhs, where));
+}
+
+template <typename L, typename R>
 constexpr auto combine(Patterns patterns, const L &lhs, const R &rhs,
-                       Where where) {
+                       Where where, bool isMasked = false) {
   constexpr DType kCommon = meet<L, R>();
-  return apply<(Compares ? boolean : kCommon)>(
-      kCommon >= f16 ? patterns.ofFloats : patterns.ofIntegers, where,
-      convert<kCommon>(lhs, where), convert<kCommon>(rhs, where));
+  return combineIn<kCommon, kCommon>(patterns, lhs, rhs, where, isMasked);
+}
+
+/// Whether comparing in `Common` loses nothing of `operand`, if that is a plain
+/// number beside a `Partner`. Beside a float it is meant to be rounded.
+template <DType Common, typename Partner, typename X>
+constexpr bool comparesIn(const X &operand) {
+  if constexpr (!Number<X>)
+    return true;
+  else if constexpr (Common >= f16 && typeOf<Partner>().isInteger())
+    return -0x1p24 < operand && operand < 0x1p24 &&
+           static_cast<float>(operand) == operand;
+  else
+    return holds<Common>(operand);
+}
+
+/// The result is a boolean in any case, so a number that does not fit widens
+/// its partner.
+template <typename L, typename R>
+constexpr auto compare(Patterns patterns, const L &lhs, const R &rhs,
+                       Where where) {
+  using Result = Expr<appliedType<boolean, typeOf<L>(), typeOf<R>()>()>;
+  constexpr DType kCommon = meet<L, R>();
+  if constexpr ((Number<L> || Number<R>) && kCommon != boolean &&
+                kCommon != idx)
+    if (!comparesIn<kCommon, R>(lhs) || !comparesIn<kCommon, L>(rhs))
+      return Result(combineIn<(kCommon >= f16 ? f64 : i64), boolean>(
+          patterns, lhs, rhs, where));
+  return Result(combineIn<kCommon, boolean>(patterns, lhs, rhs, where));
 }
 
 /// Whether `X` can be the factor of an attn.scale of `T`.
@@ -181,15 +212,39 @@ constexpr bool scales(const Type &tensor) {
 
 template <Type T, typename X>
 constexpr Expr<T> scale(const Expr<T> &tensor, const X &factor, Where where) {
-  if constexpr (Number<X>)
-    return op<T>("attn.scale $0 by $1 : @r", where, tensor, realText(factor));
-  else
-    return op<T>("attn.scale $0 by $1 : @r", where, tensor, factor);
+  constexpr Patterns kProduct = kBinaryPatterns[static_cast<int>(Binary::Mul)];
+  Node node = {Kind::Op, &kTyping<T>, "attn.scale $0 by $1 : @r",
+               Origin(where, isMasked(tensor))};
+  auto spell = [&](const auto &) {
+    constexpr DType kWide = T.dtype == f64 ? f64 : f32;
+    return convert<T.dtype>(
+        combineIn<kWide, kWide>(kProduct, tensor, factor, where), where);
+  };
+  if constexpr (!Number<X>) {
+    return withTwin(Expr<T>(node, tensor, factor), spell);
+  } else {
+    node.number = encode<(T.dtype == f64 ? f64 : f32)>(factor);
+    node.pattern = "attn.scale $0 by # : @r";
+    if (node.number == bitsOf(infinity) || node.number == bitsOf(-infinity))
+      return combine(kProduct, tensor, factor, where);
+    return withTwin(Expr<T>(node, tensor), spell);
+  }
 }
 
-constexpr bool isCoordinateOrSize(const Node &node) {
-  return node.kind == Kind::Coordinate ||
-         std::string_view(node.pattern).starts_with("tensor.dim ");
+/// Whether to multiply by a divisor's reciprocal. Kernels absorb that, but in
+/// f32 41 times the reciprocal of 41 is below 1, which `floor` would show.
+template <Type T>
+constexpr bool dividesByScaling(const Expr<T> &tensor, double divisor) {
+  bool isPowerOfTwo = bitsOf(divisor) << 12 == 0;
+  if (isPowerOfTwo || T.dtype < f32)
+    return true;
+  // A sum of products is right only up to rounding as it is.
+  for (Use use = tensor;; use = use.operand(0)) {
+    std::string_view pattern = use.node().pattern;
+    if (use.node().kind != Kind::Twins && !pattern.starts_with("attn.scale ") &&
+        !pattern.starts_with("attn.mask "))
+      return use.node().kind == Kind::Op && pattern.starts_with("attn.matmul ");
+  }
 }
 
 template <Binary Op, typename L, typename R>
@@ -204,34 +259,42 @@ constexpr auto binary(const L &lhs, const R &rhs, Where where) {
                  "arithmetic takes numbers; convert a boolean with where() or "
                  "cast<f32>()");
   if constexpr ((Op == Div || Op == Rem) && Number<R>)
-    require(rhs != 0, "the divisor is 0");
+    ATTN_DSL_REQUIRE(rhs != 0, "the divisor is 0");
 
+  [[maybe_unused]] Patterns patterns = kBinaryPatterns[static_cast<int>(Op)];
   if constexpr (Op == Mul && scales<R>(typeOf<L>())) {
     return scale(lhs, rhs, where);
   } else if constexpr (Op == Mul && scales<L>(typeOf<R>())) {
     return scale(rhs, lhs, where);
+  } else if constexpr (Lt <= Op && Op <= Ne) {
+    return compare(patterns, lhs, rhs, where);
   } else if constexpr (Op == Div && Number<R> && typeOf<L>().isFloatTensor()) {
-    return scale(lhs, 1.0 / rhs, where);
+    return dividesByScaling(lhs, rhs)
+               ? scale(lhs, 1.0 / rhs, where)
+               : L(combine(patterns, lhs, rhs, where, isMasked(lhs)));
   } else {
-    Patterns patterns = kBinaryPatterns[static_cast<int>(Op)];
     // Unsigned division is the cheaper, and the same where nothing is negative.
     if constexpr (Op == Div && std::is_integral_v<R>)
-      if (rhs > 0 && isCoordinateOrSize(lhs.root()))
+      if (Kind kind = lhs.root().kind;
+          rhs > 0 && (kind == Kind::Coordinate || kind == Kind::Size))
         patterns.ofIntegers = "arith.divui $0, $1 : @0";
-    return combine<(Lt <= Op && Op <= Ne)>(patterns, lhs, rhs, where);
+    return combine(patterns, lhs, rhs, where,
+                   isMasked(lhs) || (Op < Div && isMasked(rhs)));
   }
 }
 
 template <Type T, typename... Indices>
-constexpr auto read(const Expr<T> &table, const Indices &...indices) {
+constexpr auto read(const char *pattern, const Expr<T> &table,
+                    const Indices &...indices) {
   ATTN_DSL_CHECK(T.isTensor && sizeof...(Indices) == T.rank,
                  "reading an element takes one index for each dimension");
   ATTN_DSL_CHECK(
       ((typeOf<Indices>().isInteger() && !typeOf<Indices>().isTensor) && ...),
       "an index is an integer scalar or an expression of coordinates");
-  constexpr unsigned kVaries = (typeOf<Indices>().varies | ... | 0);
-  return op<Type{.dtype = T.dtype, .varies = kVaries}>(
-      "tensor.extract $0[$1] : @0", {}, table,
+  constexpr Type kResult = {.dtype = T.dtype,
+                            .varies = (typeOf<Indices>().varies | ... | 0)};
+  return Expr<kResult>(
+      {Kind::Read, &kTyping<kResult>, pattern, {{}, isMasked(table)}}, table,
       list(convert<idx>(indices, {})...));
 }
 
@@ -264,7 +327,7 @@ constexpr Expr<T> operator!(const Expr<T> &x) {
 template <Type T>
 constexpr Expr<T> operator-(const Expr<T> &x) {
   if constexpr (T.isFloat())
-    return detail::apply<T.dtype>("arith.negf $0 : @0", {}, x);
+    return detail::apply<T.dtype>("arith.negf $0 : @0", {{}, isMasked(x)}, x);
   else
     return detail::binary<detail::Binary::Sub>(0, x, {});
 }
@@ -275,7 +338,12 @@ template <typename Function, Type... Ts>
 constexpr auto elementwise(Function function, const Expr<Ts> &...tensors) {
   ATTN_DSL_CHECK(1 <= sizeof...(Ts) && sizeof...(Ts) <= 3,
                  "elementwise takes one to three tensors");
-  return detail::mapElements(function, {}, tensors...);
+  using namespace detail;
+  auto formula = function(elementOf(tensors)...);
+  constexpr Type kResult = mappedType<decltype(formula)::kType, Ts...>();
+  return Expr<kResult>(
+      {Kind::Map, &kTyping<kResult>, "", formula.root().origin}, formula,
+      tensors...);
 }
 
 /// `x` with another element type.
@@ -331,8 +399,9 @@ template <Type T>
 constexpr Expr<T> abs(const Expr<T> &x,
                       detail::Where where = detail::Where::current()) {
   ATTN_DSL_CHECK(T.dtype != boolean, "abs takes a number");
-  return detail::apply<T.dtype>(
-      T.isFloat() ? "math.absf $0 : @0" : "math.absi $0 : @0", where, x);
+  return detail::apply<T.dtype>(T.isFloat() ? "math.absf $0 : @0"
+                                            : "math.absi $0 : @0",
+                                {where, isMasked(x)}, x);
 }
 
 #define ATTN_DSL_FUNCTION(name)                                                \

@@ -25,8 +25,6 @@ concept Expression = std::is_base_of_v<Dag, X>;
 template <typename X>
 concept Operand = Number<X> || Expression<X>;
 
-/// An optional operand that is absent.
-struct None {};
 template <typename X>
 constexpr bool kIsNone = std::is_same_v<X, None>;
 
@@ -38,6 +36,25 @@ constexpr Type typeOf() {
     return {boolean};
   else
     return {std::is_integral_v<X> ? idx : f32};
+}
+
+/// Whether `number` keeps its value as an integer of the type `Element`, or
+/// stays as finite as it is when rounded to such a float.
+template <DType Element, Number N>
+constexpr bool holds(N number) {
+  if constexpr (Element >= f16) {
+    constexpr double kOverflows[] = {65520, 0x1.ffp127, 0x1.ffffffp127,
+                                     infinity};
+    auto real = static_cast<double>(number);
+    double magnitude = real < 0 ? -real : real;
+    return magnitude < kOverflows[Element - f16] || magnitude == infinity;
+  } else {
+    constexpr int64_t kHighest[] = {1,         INT8_MAX,  INT16_MAX,
+                                    INT32_MAX, INT64_MAX, INT64_MAX};
+    return std::cmp_less_equal(+number, kHighest[Element]) &&
+           std::cmp_greater_equal(+number,
+                                  Element == boolean ? 0 : ~kHighest[Element]);
+  }
 }
 
 /// An operator cannot have a default argument to learn its caller's line. The
@@ -56,7 +73,11 @@ struct NumberHere {
   template <Number N>
     requires(std::is_integral_v<N> == std::is_integral_v<X>)
   constexpr NumberHere(N value, Where where = Where::current())
-      : value(value), where(where) {}
+      : value(value), where(where) {
+    if constexpr (std::is_integral_v<N>)
+      ATTN_DSL_REQUIRE(holds<i64>(value),
+                       "a number is too large for a 64-bit integer");
+  }
 
   X value;
   Where where;
@@ -68,7 +89,8 @@ enum class Binary { Add, Sub, Mul, Div, Rem, Lt, Le, Gt, Ge, Eq, Ne, And, Or };
 template <Binary Op, typename L, typename R>
 constexpr auto binary(const L &lhs, const R &rhs, Where where);
 template <Type T, typename... Indices>
-constexpr auto read(const Expr<T> &table, const Indices &...indices);
+constexpr auto read(const char *pattern, const Expr<T> &table,
+                    const Indices &...indices);
 
 } // namespace detail
 
@@ -92,11 +114,22 @@ class Expr : public detail::Dag {
 public:
   static constexpr Type kType = T;
   using Dag::Dag;
+  /// g++ 12 can take equal template arguments for different ones.
+  template <Type Same>
+    requires(Same == T)
+  constexpr Expr(const Expr<Same> &other)
+      : Dag(static_cast<const Dag &>(other)) {}
 
-  /// One element. Each index is clamped to its dimension.
+  /// One element. The call fails if it uses one that the tensor lacks.
   template <detail::Operand... Indices>
   constexpr auto operator()(const Indices &...indices) const {
-    return detail::read(*this, indices...);
+    return detail::read("tensor.extract $0[$1] : @0", *this, indices...);
+  }
+  /// The same with each index clamped to its dimension.
+  template <detail::Operand... Indices>
+  constexpr auto clamped(const Indices &...indices) const {
+    return detail::read("tensor.extract $0[$1] {attn.clamp} : @0", *this,
+                        indices...);
   }
 
   ATTN_DSL_OPERATOR(+, Add)
@@ -122,27 +155,38 @@ using Scalar = Expr<Type{Element}>;
 namespace detail {
 
 template <Type T, typename... Operands>
-constexpr Expr<T> make(Kind kind, const char *pattern, Where where,
-                       const Operands &...operands) {
-  return Expr<T>({kind, &kTyping<T>, pattern, where}, operands...);
-}
-
-template <Type T, typename... Operands>
-constexpr Expr<T> op(const char *pattern, Where where,
+constexpr Expr<T> op(const char *pattern, Origin origin,
                      const Operands &...operands) {
-  return make<T>(Kind::Op, pattern, where, operands...);
+  return Expr<T>({Kind::Op, &kTyping<T>, pattern, origin}, operands...);
 }
 
-template <DType Element, typename... Operands>
-constexpr Scalar<Element> numbered(Kind kind, const char *pattern, auto number,
-                                   const Operands &...operands) {
-  Node node = {kind, &kTyping<Type{Element}>, pattern};
+/// A number as a node of the type `Element` holds it.
+template <DType Element, Number N>
+constexpr int64_t encode(N number) {
+  ATTN_DSL_REQUIRE(number == number, "a constant cannot be NaN");
+  ATTN_DSL_REQUIRE(holds<Element>(number),
+                   "a number is out of range for the element type that it "
+                   "takes; widen the other operand, as in cast<i32>(x)");
   if constexpr (Element >= f16)
-    node.real = number;
+    return bitsOf(static_cast<double>(number));
   else
-    node.integer = number;
-  require(node.real <= infinity, "a constant cannot be NaN");
-  return Scalar<Element>(node, operands...);
+    return number;
+}
+
+template <typename X>
+constexpr bool isMasked(const X &operand) {
+  if constexpr (Expression<X>)
+    return operand.root().origin.isMasked;
+  else
+    return false;
+}
+
+/// For the operands of an op that would turn a mask's infinities into NaN.
+template <typename... Operands>
+constexpr void requireUnmasked(const Operands &...operands) {
+  ATTN_DSL_REQUIRE(!(isMasked(operands) || ...),
+                   "use where(rule, scores, 0) or a softmax: mask() makes "
+                   "hidden scores -inf, and this op would give NaN");
 }
 
 } // namespace detail
@@ -151,23 +195,42 @@ constexpr Scalar<Element> numbered(Kind kind, const char *pattern, auto number,
 template <DType Element, Dim... Dims>
 constexpr Tensor<Element, Dims...>
 input(const char *name, detail::Where where = detail::Where::current()) {
-  return detail::make<detail::tensorType<Element, Dims...>()>(
-      detail::Kind::Input, name, where);
+  using namespace detail;
+  return Tensor<Element, Dims...>(
+      {Kind::Input, &kTyping<tensorType<Element, Dims...>()>, name, where, -1});
+}
+
+/// One of a series, such as a weight of each layer: `("w", 3)` is named `w.3`.
+template <DType Element, Dim... Dims>
+constexpr Tensor<Element, Dims...>
+input(const char *name, uint32_t number,
+      detail::Where where = detail::Where::current()) {
+  using namespace detail;
+  return Tensor<Element, Dims...>({Kind::Input,
+                                   &kTyping<tensorType<Element, Dims...>()>,
+                                   name, where, number});
 }
 
 /// A number that the caller passes.
 template <DType Element>
 constexpr Scalar<Element>
 scalar(const char *name, detail::Where where = detail::Where::current()) {
-  return detail::make<Type{Element}>(detail::Kind::Input, name, where);
+  using namespace detail;
+  return Scalar<Element>(
+      {Kind::Input, &kTyping<Type{Element}>, name, where, -1});
 }
 
 template <DType Element, detail::Number N>
 constexpr Scalar<Element> constant(N number) {
   ATTN_DSL_CHECK(Element >= f16 || std::is_integral_v<N>,
                  "constant: an integer type needs an integer");
-  return detail::numbered<Element>(detail::Kind::Op, "arith.constant # : @r",
-                                   number);
+  using namespace detail;
+  if constexpr (Element >= f16 || std::is_integral_v<N>)
+    return Scalar<Element>({Kind::Op,
+                            &kTyping<Type{Element}>,
+                            "arith.constant # : @r",
+                            {},
+                            encode<Element>(number)});
 }
 
 /// A constant tensor of one dimension.
@@ -178,11 +241,17 @@ constexpr auto constant(const std::array<N, Size> &numbers,
   ATTN_DSL_CHECK(Element >= f16 || std::is_integral_v<N>,
                  "constant: an integer type needs integers");
   ATTN_DSL_CHECK(Size > 0, "constant: the array is empty");
-  Dag elements = numbered<Element>(Kind::Text, "#", numbers[0]);
-  for (std::size_t i = 1; i < Size; ++i)
-    elements = numbered<Element>(Kind::Text, "$0, #", numbers[i], elements);
+  Dag elements;
+  Position last = 0;
+  for (N number : numbers)
+    last = elements.add({Kind::Text,
+                         &kTyping<Type{Element}>,
+                         "~$0, ~#",
+                         {},
+                         encode<Element>(number),
+                         last});
   return op<tensorType<Element, int64_t{Size}>()>(
-      "arith.constant dense<[$0]> : @r", where, elements);
+      "arith.constant dense<[$0]> : @r", where, Use(elements, last));
 }
 
 namespace detail {
@@ -193,11 +262,6 @@ constexpr auto makeCoordinate() {
                  "a coordinate's axis counts from the end: -1 is the last");
   constexpr Type kType = {.dtype = idx, .varies = 1U << (-1 - Axis) % kMaxRank};
   return Expr<kType>({Kind::Coordinate, &kTyping<kType>, "", {}, Axis});
-}
-
-constexpr Scalar<idx> sizeOf(const Dag &tensor, int axis, Where where) {
-  return op<Type{idx}>("tensor.dim $0, $1 : @0", where, tensor,
-                       constant<idx>(tensor.root().type().positionOf(axis)));
 }
 
 constexpr int findAxis(const Type &type, const Dim &axis) {
@@ -226,8 +290,11 @@ template <Dim Axis, Type T>
 constexpr Scalar<idx> size(const Expr<T> &tensor,
                            detail::Where where = detail::Where::current()) {
   constexpr int kAxis = detail::findAxis(T, Axis);
-  ATTN_DSL_CHECK(T.has(kAxis), "size: the tensor has no such dimension");
-  return detail::sizeOf(tensor, kAxis, where);
+  ATTN_DSL_CHECK_SIZES(T.has(kAxis), T, Type{}.followedBy(Axis),
+                       "size: the tensor has no such dimension");
+  return Scalar<idx>({detail::Kind::Size, &detail::kTyping<Type{idx}>, "",
+                      where, T.positionOf(kAxis)},
+                     tensor);
 }
 
 } // namespace attn::dsl

@@ -6,13 +6,21 @@
 #include "attn/DSL/Expr.h"
 
 #include <initializer_list>
-#include <string_view>
+
+// Clang's error for a constant that fails has its cause in a note. Where the
+// arguments are constants, this one comes before it.
+#ifdef __clang__
+#define ATTN_DSL_ERROR_IF(condition, message)                                  \
+  __attribute__((diagnose_if(condition, message, "error")))
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wgcc-compat"
+#else
+#define ATTN_DSL_ERROR_IF(condition, message)
+#endif
+#define ATTN_DSL_UNLISTED                                                      \
+  "a result depends on an input that the graph does not list"
 
 namespace attn::dsl {
-
-namespace detail {
-class Printer;
-} // namespace detail
 
 /// An input or a result in a graph's lists: `x`, or for a result `{"name", x}`.
 struct Port {
@@ -30,61 +38,102 @@ struct Port {
   const detail::Dag &value;
 };
 
+namespace detail {
+
+class Printer;
+using Ports = std::initializer_list<Port>;
+
+/// The name of an input that a result needs and `inputs` lacks, or null.
+constexpr const char *findUnlisted(Ports inputs, Ports results) {
+  Dag all;
+  for (const Port &input : inputs)
+    all.include(input.value);
+  Position listed = all.size();
+  for (const Port &result : results)
+    all.include(result.value);
+  for (Position at = all.size(); at > listed; --at)
+    if (all[at].kind == Kind::Input)
+      return all[at].pattern;
+  return nullptr;
+}
+
+/// Clang quotes this call, and so the name.
+constexpr void requireListed(const char *input) {
+  ATTN_DSL_REQUIRE(!input, ATTN_DSL_UNLISTED);
+}
+
+} // namespace detail
+
 class Graph {
 public:
   /// The kernel takes `inputs`, in this order.
-  constexpr Graph(const char *name, std::initializer_list<Port> inputs,
-                  std::initializer_list<Port> results,
+  constexpr Graph(const char *name, detail::Ports inputs, detail::Ports results,
                   detail::Where where = detail::Where::current())
+      ATTN_DSL_ERROR_IF(detail::findUnlisted(inputs, results),
+                        ATTN_DSL_UNLISTED)
       : name(name), where(where) {
-    using detail::require;
-    require(results.size() > 0, "a graph needs a result");
-    require(inputs.size() <= kMaxPorts && results.size() <= kMaxPorts,
-            "a graph has at most 128 inputs and 128 results");
+    using namespace detail;
+    ATTN_DSL_REQUIRE(results.size() > 0, "a graph needs a result");
+    ATTN_DSL_REQUIRE(results.size() <= kMaxResults,
+                     "a graph has at most 1024 results");
+    Dag inputNames, resultNames;
     for (const Port &input : inputs) {
-      require(input.value.root().kind == detail::Kind::Input && !*input.name,
-              "a graph's inputs must come from input() or scalar()");
-      this->inputs.add(input.value.root().pattern, nodes.include(input.value));
+      Node node = input.value.root();
+      ATTN_DSL_REQUIRE(node.kind == Kind::Input && !*input.name,
+                       "a graph's inputs must come from input() or scalar()");
+      addName(inputNames, node.pattern, node.number);
+      nodes.include(input.value);
     }
-    for (const Port &result : results)
-      this->results.add(result.name, nodes.include(result.value));
-    int used = 0;
-    for (const detail::Node &node : nodes)
-      used += node.kind == detail::Kind::Input;
-    require(used == this->inputs.count,
-            "a result depends on an input that the graph does not list");
+    inputCount = nodes.size();
+    for (const Port &result : results) {
+      if (*result.name)
+        addName(resultNames, result.name, 0);
+      this->results[resultCount++] = {result.name, nodes.include(result.value)};
+    }
+    for (Position at = nodes.size(); at > inputCount; --at)
+      if (nodes[at].kind == Kind::Input)
+        requireListed(nodes[at].pattern);
   }
 
   template <Type T>
-  constexpr Graph(const char *name, std::initializer_list<Port> inputs,
-                  const Expr<T> &result,
+  constexpr Graph(const char *name, detail::Ports inputs, const Expr<T> &result,
                   detail::Where where = detail::Where::current())
-      : Graph(name, inputs, std::initializer_list<Port>{result}, where) {}
+      ATTN_DSL_ERROR_IF(detail::findUnlisted(inputs, {result}),
+                        ATTN_DSL_UNLISTED)
+      : Graph(name, inputs, detail::Ports{result}, where) {}
 
 private:
   friend class detail::Printer;
-  static constexpr std::size_t kMaxPorts = 128;
+  static constexpr std::size_t kMaxResults = 1024;
 
-  struct Ports {
-    constexpr void add(const char *name, detail::Id id) {
-      for (int i = 0; i < count; ++i)
-        detail::require(!*name || std::string_view(name) != names[i],
-                        "two inputs, or two results, have the same name");
-      names[count] = name;
-      ids[count++] = id;
-    }
-
-    int count = 0;
-    const char *names[kMaxPorts] = {};
-    detail::Id ids[kMaxPorts] = {};
+  struct Result {
+    const char *name;
+    detail::Position position;
   };
+
+  static constexpr void addName(detail::Dag &names, const char *name,
+                                int64_t number) {
+    using namespace detail;
+    Position before = names.size();
+    names.add({Kind::Text, &kTyping<Type{}>, name, {}, number});
+    ATTN_DSL_REQUIRE(names.size() > before,
+                     "two inputs, or two results, have the same name");
+  }
 
   const char *name;
   detail::Where where;
+  /// The inputs come first.
   detail::Dag nodes;
-  Ports inputs, results;
+  detail::Position inputCount = 0, resultCount = 0;
+  Result results[kMaxResults] = {};
 };
 
 } // namespace attn::dsl
+
+#undef ATTN_DSL_UNLISTED
+#undef ATTN_DSL_ERROR_IF
+#ifdef __clang__
+#pragma clang diagnostic pop
+#endif
 
 #endif // ATTN_DSL_GRAPH_H

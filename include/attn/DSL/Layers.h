@@ -12,15 +12,6 @@ inline constexpr detail::None none;
 
 namespace detail {
 
-/// The text `pattern` around an operand, or nothing if it is absent.
-template <typename X>
-constexpr Dag optional(const char *pattern, const X &operand) {
-  if constexpr (kIsNone<X>)
-    return list();
-  else
-    return text(pattern, operand);
-}
-
 /// Whether `from` has the first sizes of `to`, or static 1s in their place.
 constexpr bool leads(const Type &from, const Type &to) {
   return from.rank <= to.rank &&
@@ -29,7 +20,7 @@ constexpr bool leads(const Type &from, const Type &to) {
 
 /// Positions as the ops take them: an index, or a tensor.
 template <typename X>
-constexpr auto asPositions(const X &positions) {
+constexpr decltype(auto) asPositions(const X &positions) {
   constexpr Type kType = typeOf<X>();
   ATTN_DSL_CHECK(kType.isInteger() && kType.varies == 0 &&
                      (!kType.isTensor || kType.dtype >= i32),
@@ -52,19 +43,22 @@ constexpr auto linear(const Expr<X> &x, const Expr<W> &weight,
   ATTN_DSL_CHECK(X.isFloatTensor(2) && W.isFloatTensor() && W.rank == 2,
                  "linear: the input must be [..., tokens, in] and the weight "
                  "[out, in], both of floats");
-  ATTN_DSL_CHECK(X[-1] == W[1], "linear: the input's width differs from "
-                                "the last size of the weight, [out, in]");
+  ATTN_DSL_CHECK_SIZES(X[-1] == W[1], X, W,
+                       "linear: the input's width differs from "
+                       "the last size of the weight, [out, in]");
   if constexpr (!kIsNone<Bias>)
-    ATTN_DSL_CHECK(
+    ATTN_DSL_CHECK_SIZES(
         typeOf<Bias>().isFloatTensor() && typeOf<Bias>().rank == 1 &&
             typeOf<Bias>()[0] == W[0],
+        typeOf<Bias>(), W,
         "linear: the bias needs one float for each row of the weight");
-  Id source = untransposed(weight);
+  requireUnmasked(x, weight);
+  Use source = untransposed(weight);
   return op<X.with(-1, W[0])>(
-      source ? "attn.linear $0, $1$2 transposed : (@0, @1$3) -> @r"
-             : "attn.linear $0, $1$2 : (@0, @1$3) -> @r",
-      where, x, source ? source : weight.root().id, optional(", $0", bias),
-      optional(", @0", bias), weight);
+      source.position
+          ? "attn.linear $0, $1~, $2~ transposed : (@0, @1~, @2~) -> @r"
+          : "attn.linear $0, $1~, $2~ : (@0, @1~, @2~) -> @r",
+      where, x, source.position ? source : Use(weight), bias);
 }
 
 /// `[..., tokens, heads * d]` as `[..., heads, tokens, d]`.
@@ -79,8 +73,8 @@ constexpr auto splitHeads(const Expr<T> &x,
   constexpr Type kResult =
       T.withoutLast(2).followedBy(Heads).followedBy(T[-2]).followedBy(T[-1] /
                                                                       Heads);
-  return op<kResult>("attn.split_heads $0 into $1 : @0 -> @r", where, x,
-                     integerText(Heads));
+  return op<kResult>("attn.split_heads $0 into $1 : @0 -> @r",
+                     {where, isMasked(x)}, x, integerText(Heads));
 }
 
 /// `[..., heads, tokens, d]` as `[..., tokens, heads * d]`.
@@ -91,19 +85,20 @@ constexpr auto concatHeads(const Expr<T> &x,
                  "concatHeads takes floats of [..., heads, tokens, d]");
   constexpr Type kResult =
       T.withoutLast(3).followedBy(T[-2]).followedBy(T[-3] * T[-1]);
-  return detail::op<kResult>("attn.concat_heads $0 : @0 -> @r", where, x);
+  return detail::op<kResult>("attn.concat_heads $0 : @0 -> @r",
+                             {where, isMasked(x)}, x);
 }
 
 /// How `rope` rotates, as in `halfSplit.withBase(5e5)`.
 struct Rotation {
   constexpr Rotation withBase(double number) const {
-    detail::require(0 < number && number < infinity,
-                    "rope: the base must be positive and finite");
+    ATTN_DSL_REQUIRE(0 < number && number < infinity,
+                     "rope: the base must be positive and finite");
     return {pairing, number, width};
   }
   /// Rotates only the first `channels` of each head.
   constexpr Rotation withWidth(int64_t channels) const {
-    detail::require(channels > 0, "rope: the width must be positive");
+    ATTN_DSL_REQUIRE(channels > 0, "rope: the width must be positive");
     return {pairing, base, channels};
   }
 
@@ -127,33 +122,35 @@ constexpr Expr<T> rope(const Expr<T> &x, Rotation rotation,
   using namespace detail;
   ATTN_DSL_CHECK(T.isFloatTensor(2), "rope takes floats of [..., tokens, d]");
   int64_t width = rotation.width ? rotation.width : T[-1].size;
-  require(width > 0 && width % 2 == 0 &&
-              (T[-1].isNamed() || width <= T[-1].size),
-          "rope: the width must be static, even and at most the head's");
+  ATTN_DSL_REQUIRE(
+      width > 0 && width % 2 == 0 && (T[-1].isNamed() || width <= T[-1].size),
+      "rope: the width must be static, even and at most the head's");
+  requireUnmasked(x);
   Dag at = list(), attributes = list();
   if constexpr (!kIsNone<Positions>) {
     constexpr Type kAt = typeOf<Positions>();
-    ATTN_DSL_CHECK(
+    ATTN_DSL_CHECK_SIZES(
         !kAt.isTensor || (kAt.rank > 0 && kAt[-1] == T[-2] &&
                           leads(kAt.withoutLast(1), T.withoutLast(2))),
-        "rope: a tensor of positions is [tokens] or [batch, tokens]");
+        kAt, T, "rope: a tensor of positions is [tokens] or [batch, tokens]");
     at = text(" at($0 : @0)", asPositions(positions));
   }
   if constexpr (!kIsNone<Frequencies>) {
     constexpr Type kList = typeOf<Frequencies>();
     ATTN_DSL_CHECK(kList.isFloatTensor() && kList.rank == 1,
                    "rope: the frequencies must be floats in one dimension");
-    require(rotation.base == 0 &&
-                (kList[0].isNamed() || kList[0].size == width / 2),
-            "rope: give one frequency for each pair, and then no base");
+    ATTN_DSL_REQUIRE(
+        rotation.base == 0 &&
+            (kList[0].isNamed() || kList[0].size == width / 2),
+        "rope: give one frequency for each pair, and then no base");
   }
   if (rotation.base)
-    attributes = text("base = $0", realText(rotation.base));
+    attributes = realText(rotation.base, "base = #");
   if (rotation.width)
-    attributes = list(attributes, text("width = $0", integerText(width)));
-  return op<T>("attn.rope $0 $1$2$3 {$4} : @r", where, x,
-               text(rotation.pairing), at,
-               optional(" frequencies($0 : @0)", frequencies), attributes);
+    attributes = list(attributes, integerText(width, "width = #"));
+  return op<T>("attn.rope $0 $1 : @r", where, x,
+               text("$0$1~ frequencies($2 : @2)~ {$3}", text(rotation.pairing),
+                    at, frequencies, attributes));
 }
 
 /// The whole of `cache`, with `rows` written from the position `at` on.
@@ -162,13 +159,15 @@ constexpr Expr<C> append(const Expr<C> &cache, const Expr<R> &rows,
                          const Positions &at,
                          detail::Where where = detail::Where::current()) {
   using namespace detail;
-  ATTN_DSL_CHECK(C.isFloatTensor(2) && R.with(-2, C[-2]) == C,
-                 "append: the cache and the rows may differ only in their "
-                 "second to last size");
+  ATTN_DSL_CHECK_SIZES(
+      C.isFloatTensor(2) && R.with(-2, C[-2]) == C, C, R,
+      "append: the cache and the rows may differ only in their "
+      "second to last size");
   ATTN_DSL_CHECK(C[-2].isNamed() || R[-2].size <= C[-2].size,
                  "append: the cache is shorter than the rows");
-  ATTN_DSL_CHECK(leads(typeOf<Positions>(), C.withoutLast(2)),
-                 "append: a tensor of positions must match the cache's batch");
+  ATTN_DSL_CHECK_SIZES(
+      leads(typeOf<Positions>(), C.withoutLast(2)), typeOf<Positions>(), C,
+      "append: a tensor of positions must match the cache's batch");
   return op<C>("attn.append $0 to $1 at($2 : @2) : @0, @1", where, rows, cache,
                asPositions(at));
 }
@@ -177,10 +176,12 @@ constexpr Expr<C> append(const Expr<C> &cache, const Expr<R> &rows,
 template <int Axis, Type A, Type B>
 constexpr auto concat(const Expr<A> &a, const Expr<B> &b,
                       detail::Where where = detail::Where::current()) {
-  ATTN_DSL_CHECK(A.has(Axis) && B.with(Axis, A[Axis]) == A,
-                 "concat: the tensors may differ only in size along the axis");
+  ATTN_DSL_CHECK_SIZES(
+      A.has(Axis) && B.with(Axis, A[Axis]) == A, A, B,
+      "concat: the tensors may differ only in size along the axis");
   return detail::op<A.with(Axis, A[Axis] + B[Axis])>(
-      "tensor.concat dim($2) $0, $1 : (@0, @1) -> @r", where, a, b,
+      "tensor.concat dim($2) $0, $1 : (@0, @1) -> @r",
+      {where, isMasked(a) || isMasked(b)}, a, b,
       detail::integerText(A.positionOf(Axis)));
 }
 
@@ -194,17 +195,10 @@ constexpr auto slice(const Expr<T> &x,
                      (T[Axis].isNamed() || Begin + Size <= T[Axis].size),
                  "slice: the range lies outside the tensor");
   constexpr Type kResult = T.with(Axis, Size);
-  Dag offsets = list(), sizes = list(), strides = list();
-  for (int axis = 0; axis < T.rank; ++axis) {
-    offsets =
-        list(offsets, integerText(axis == T.positionOf(Axis) ? Begin : 0));
-    sizes =
-        list(sizes, kResult[axis].isNamed() ? Dag(sizeOf(x, axis, where))
-                                            : integerText(kResult[axis].size));
-    strides = list(strides, integerText(1));
-  }
-  return op<kResult>("tensor.extract_slice $0[$1] [$2] [$3] : @0 to @r", where,
-                     x, offsets, sizes, strides);
+  return Expr<kResult>({Kind::Slice, &kTyping<kResult>, "",
+                        Origin(where, isMasked(x)),
+                        Begin * kMaxRank + T.positionOf(Axis)},
+                       x);
 }
 
 } // namespace attn::dsl

@@ -5,221 +5,369 @@
 
 #include "attn/DSL/Graph.h"
 
-#include <charconv>
+#include "attn/DSL/Spelling.h"
+
 #include <cstdio>
 #include <map>
-#include <string>
+#include <vector>
 
 namespace attn::dsl {
 namespace detail {
 
-inline std::string quoted(std::string_view text) {
-  std::string result = "\"";
-  for (unsigned char c : text) {
-    if (c >= ' ' && c != '"' && c != '\\')
-      result += static_cast<char>(c);
-    else
-      result += {'\\', "0123456789ABCDEF"[c / 16], "0123456789ABCDEF"[c % 16]};
-  }
-  return result + '"';
-}
-
-inline void addToList(std::string &list, const std::string &item) {
-  list += list.empty() || item.empty() ? item : ", " + item;
-}
-
-inline std::string spell(DType dtype) {
-  constexpr const char *kNames[] = {"i1",    "i8",  "i16",  "i32", "i64",
-                                    "index", "f16", "bf16", "f32", "f64"};
-  return kNames[dtype];
-}
-
-inline std::string spell(const Type &type) {
-  if (!type.isTensor)
-    return spell(type.dtype);
-  std::string text = "tensor<";
-  for (int axis = 0; axis < type.rank; ++axis)
-    text += type[axis].isNamed() ? "?x" : std::to_string(type[axis].size) + "x";
-  return text + spell(type.dtype) + ">";
-}
-
-inline std::string spellNumber(const Node &node) {
-  if (!node.type().isFloat())
-    return std::to_string(node.integer);
-  // MLIR takes an infinity only as its bits, and any other float with a point.
-  constexpr const char *kInfinities[][2] = {
-      {"0x7C00", "0xFC00"},
-      {"0x7F80", "0xFF80"},
-      {"0x7F800000", "0xFF800000"},
-      {"0x7FF0000000000000", "0xFFF0000000000000"}};
-  if (node.real == infinity || node.real == -infinity)
-    return kInfinities[node.type().dtype - f16][node.real < 0];
-  char digits[32];
-  std::string text(digits, std::to_chars(digits, digits + 32, node.real).ptr);
-  if (text.find('.') == std::string::npos)
-    text.insert(std::min(text.find('e'), text.size()), ".0");
-  return text;
-}
-
-/// MLIR's types have no names for sizes, so they travel with the location, from
-/// which `--emit=dot` takes them.
-inline std::string spell(Where where, const Type &type = {}) {
-  std::string place = quoted(where.file_name()) + ":" +
-                      std::to_string(where.line()) + ":" +
-                      std::to_string(where.column());
-  std::string names;
-  for (int axis = 0; axis < type.rank; ++axis)
-    addToList(names, quoted(type[axis].name));
-  return names.empty()
-             ? " loc(" + place + ")"
-             : " loc(fused<{attn.dims = [" + names + "]}>[" + place + "])";
-}
-
-/// The indexing map that broadcasts `operand` to `result`.
-inline std::string spellMap(const Type &operand, const Type &result) {
-  std::string loops, indices;
-  for (int axis = -result.rank; axis < 0; ++axis) {
-    std::string loop = "d" + std::to_string(result.positionOf(axis));
-    addToList(loops, loop);
-    if (operand.has(axis))
-      addToList(indices, operand[axis] == result[axis] ? loop : "0");
-  }
-  return "affine_map<(" + loops + ") -> (" + indices + ")>";
-}
-
 /// Prints each node once, when its first user needs it.
 class Printer {
 public:
-  explicit Printer(const Graph &graph) : graph(graph) {}
+  explicit Printer(const Graph &graph) : graph(graph) {
+    for (Position at = 1; at <= graph.nodes.size(); ++at) {
+      const Node &node = nodes.emplace_back(graph.nodes[at]);
+      types.push_back(node.kind == Kind::Rule ? spread(node) : node.type());
+      coordinates.push_back(findCoordinates(node));
+    }
+  }
 
   std::string print() {
-    std::string arguments, results, values, types;
-    for (int i = 0; i < graph.inputs.count; ++i) {
-      const Node &input = graph.nodes[graph.inputs.ids[i]];
-      function.names[input.id] = "%arg" + std::to_string(i);
-      addToList(arguments, "\n    " + function.names[input.id] + ": " +
-                               spellPort(input, input.pattern) +
-                               spell(input.where, input.type()));
+    std::string arguments, results, values, resultTypes;
+    for (Position at = 1; at <= graph.inputCount; ++at) {
+      const Node &input = nodes[at];
+      std::string name = input.pattern;
+      if (input.number >= 0)
+        name += "." + std::to_string(input.number);
+      function.names[at] = "%arg" + std::to_string(at - 1);
+      addToList(arguments, "\n    " + function.names[at] + ": " +
+                               spellPort(at, name) +
+                               spell(input.origin, types[at]));
+      for (int axis = 0; axis < types[at].rank; ++axis)
+        if (types[at][axis].isNamed())
+          checkSize({at, axis, mention(name)}, input.origin);
     }
-    for (int i = 0; i < graph.results.count; ++i) {
-      const Node &result = graph.nodes[graph.results.ids[i]];
-      addToList(values, nameOf(result.id, function, graph.where));
-      addToList(types, spell(result.type()));
-      addToList(results, spellPort(result, graph.results.names[i]));
+    for (int i = 0; i < graph.resultCount; ++i) {
+      auto [name, at] = graph.results[i];
+      addToList(values, nameOf(at, function, graph.where));
+      addToList(resultTypes, spell(types[at]));
+      addToList(results, spellPort(at, name));
     }
     return "func.func @" + quoted(graph.name) + "(" + arguments +
            ")\n    -> (" + results + ") {\n" + function.text + "  return " +
-           values + " : " + types + spell(graph.where) + "\n}" +
+           values + " : " + resultTypes + spell(graph.where) + "\n}" +
            spell(graph.where) + "\n";
   }
 
 private:
-  /// The function's body, or a map's.
+  /// The function's body, or that of a map which makes the tensor `result`.
   struct Block {
-    std::string indent;
-    int rank = 0;
+    Position result = 0;
     std::string text;
-    std::map<Id, std::string> names;
+    std::map<Position, std::string> names;
+    /// The tensors whose elements are the block's arguments.
+    std::vector<Position> inputs;
   };
 
-  static std::string spellPort(const Node &node, const char *name) {
-    return spell(node.type()) +
-           (*name ? " {attn.name = " + quoted(name) + "}" : "");
+  struct Extent {
+    Position tensor;
+    int axis;
+    /// What a message calls the tensor.
+    std::string owner;
+  };
+
+  /// A rule takes the scores' size wherever it depends on the coordinate.
+  Type spread(const Node &node) const {
+    Position rule = node.operand(0), scores = node.operand(1);
+    Type span = {types[rule].dtype, true};
+    for (int n =
+             std::max<int>(std::bit_width(coordinates[rule]), types[rule].rank);
+         n > 0; --n)
+      span = span.followedBy(
+          types[coordinates[rule] >> (n - 1) & 1 ? scores : rule][-n]);
+    return span;
   }
 
-  /// How a user in `block`, written at `where`, refers to a node.
-  std::string nameOf(Id id, Block &block, Where where) {
-    const Node &node = graph.nodes[id];
-    if (node.where.line() != 0)
-      where = node.where;
+  unsigned findCoordinates(const Node &node) const {
+    unsigned axes = 0;
+    switch (node.kind) {
+    case Kind::Coordinate:
+      return node.type().varies;
+    case Kind::Read:
+    case Kind::Twins:
+      return coordinates[node.operand(1)];
+    case Kind::Elementwise:
+    case Kind::Element:
+    case Kind::List:
+    case Kind::Map:
+      for (int i = 0; i < Node::kMaxOperands; ++i)
+        axes |= coordinates[node.operand(i)];
+      return node.type().isTensor ? axes & node.type().units() : axes;
+    default:
+      return 0;
+    }
+  }
+
+  std::string spellPort(Position at, const std::string &name) const {
+    return spell(types[at]) +
+           (name.empty() ? "" : " {attn.name = " + quoted(name) + "}");
+  }
+
+  std::string write(Block &block, const std::string &op, const Origin &origin,
+                    const Type &type = {}, const char *results = "") {
+    std::string name = "%" + std::to_string(definitions++);
+    block.text += (block.result ? "    " : "  ") + name + results + " = " + op +
+                  spell(origin, type) + "\n";
+    return name;
+  }
+
+  std::string sizeOf(Position tensor, int axis, const Origin &origin) {
+    std::string name = nameOf(tensor, function, origin);
+    std::string &size = sizes[{tensor, axis}];
+    if (size.empty()) {
+      std::string index =
+          write(function, "arith.constant " + std::to_string(axis) + " : index",
+                origin);
+      size = write(function,
+                   "tensor.dim " + name + ", " + index + " : " +
+                       spell(types[tensor]),
+                   origin);
+    }
+    return size;
+  }
+
+  /// Requires a named size to be that of the first input with the name.
+  void checkSize(const Extent &extent, const Origin &origin) {
+    std::string name = types[extent.tensor][extent.axis].name;
+    auto [known, isFirst] = namedSizes.try_emplace(name, extent);
+    if (isFirst)
+      return;
+    const Extent &first = known->second;
+    std::string values = sizeOf(first.tensor, first.axis, origin) + ", ";
+    values += sizeOf(extent.tensor, extent.axis, origin);
+    std::string same =
+        write(function, "arith.cmpi eq, " + values + " : index", origin);
+    auto place = [](const Extent &each) {
+      return "{} in dimension " + std::to_string(each.axis) + " of " +
+             each.owner;
+    };
+    function.text += "  attn.require " + same + ", " +
+                     quoted("the size " + mention(name) + " is " +
+                            place(first) + ", but " + place(extent)) +
+                     "(" + values + ")" + spell(origin) + "\n";
+  }
+
+  /// An input may be named like a size that an op computes, as in "past+new".
+  void checkComputedSizes(Position at, const Origin &origin) {
+    for (int axis = 0; axis < types[at].rank; ++axis) {
+      std::string name = types[at][axis].name;
+      if (name.find_first_of("+*/") != std::string::npos &&
+          namedSizes.contains(name))
+        checkSize({at, axis, "a computed tensor"}, origin);
+    }
+  }
+
+  /// How a user in `block` that comes from `origin` refers to a node.
+  std::string nameOf(Position at, Block &block, Origin origin) {
+    const Node &node = nodes[at];
+    if (node.origin.line != 0)
+      origin = node.origin;
     auto operand = [&](int i) {
-      return nameOf(node.operands[i], block, where);
+      return nameOf(node.operand(i), block, origin);
     };
     switch (node.kind) {
     case Kind::Text:
-      return expand(node, block, where);
+      return expand(at, block, origin);
     case Kind::List: {
       std::string items = operand(0);
       addToList(items, operand(1));
       return items;
     }
     case Kind::Result:
-      return operand(0) + "#" + std::to_string(node.integer);
-    case Kind::After:
-      operand(1);
-      return operand(0);
+      return operand(0) + "#" + std::to_string(node.number);
+    case Kind::Size:
+      return sizeOf(node.operand(0), static_cast<int>(node.number), origin);
     case Kind::Element:
-      return "%element" + std::to_string(node.integer);
+      return elementOf(node.operand(0), block, origin);
+    case Kind::Twins:
+      return operand(0);
     default:
-      return define(node, node.type().varies ? block : function, where);
+      if (node.kind == Kind::Rule && types[at] == types[node.operand(0)])
+        return operand(0);
+      return define(at, types[at].varies ? block : function, origin);
     }
   }
 
-  std::string define(const Node &node, Block &block, Where where) {
-    if (block.names.contains(node.id))
-      return block.names[node.id];
-    std::string op = node.kind == Kind::Map ? expandMap(node, where)
-                     : node.kind == Kind::Coordinate
-                         ? "linalg.index " +
-                               std::to_string(block.rank + node.integer) +
-                               " : index"
-                         : expand(node, block, where);
-    std::string name = "%" + std::to_string(definitions++);
-    block.text += block.indent;
-    if (node.kind != Kind::Check)
-      block.text += name + (node.kind == Kind::Pair ? ":2 = " : " = ");
-    block.text += op + spell(where, node.type()) + "\n";
-    return block.names[node.id] = name;
+  /// A tensor that is broadcast along a coordinate which it depends on has no
+  /// element to read there, so the map's body computes it again.
+  std::string elementOf(Position at, Block &body, const Origin &origin) {
+    if (!types[at].isTensor)
+      return nameOf(at, body, origin);
+    if (coordinates[at] & ~types[body.result].units())
+      return compute(at, body, origin);
+    auto input = std::find(body.inputs.begin(), body.inputs.end(), at);
+    if (input == body.inputs.end())
+      input = body.inputs.insert(input, at);
+    return "%element" + std::to_string(input - body.inputs.begin());
   }
 
-  std::string expand(const Node &node, Block &block, Where where) {
+  /// One element of an elementwise tensor.
+  std::string compute(Position at, Block &body, const Origin &origin) {
+    const Node &node = nodes[at];
+    if (node.kind == Kind::Elementwise)
+      return define(at, body, origin);
+    if (node.kind == Kind::Twins)
+      return compute(node.operand(1), body, origin);
+    // Even a tensor that the formula ignores gives the map its sizes.
+    for (int i = 1; node.kind == Kind::Map && i < Node::kMaxOperands; ++i)
+      if (types[node.operand(i)].isTensor)
+        elementOf(node.operand(i), body, origin);
+    return elementOf(node.operand(0), body, origin);
+  }
+
+  /// MLIR's elementwise ops take operands of one shape.
+  bool needsMap(Position at) const {
+    const Node &node = nodes[at];
+    for (int i = 0; node.kind == Kind::Elementwise && i < 3; ++i)
+      if (node.operand(i) &&
+          types[node.operand(i)].of(types[at].dtype) != types[at])
+        return types[at].isTensor;
+    return node.kind == Kind::Map || node.kind == Kind::Rule;
+  }
+
+  std::string define(Position at, Block &block, const Origin &origin) {
+    if (block.names.contains(at))
+      return block.names[at];
+    const Node &node = nodes[at];
+    std::string op =
+        node.kind == Kind::Coordinate
+            ? "linalg.index " +
+                  std::to_string(types[block.result].rank + node.number) +
+                  " : index"
+        : node.kind == Kind::Transpose  ? expandTranspose(at, origin)
+        : node.kind == Kind::Slice      ? expandSlice(at, origin)
+        : !block.result && needsMap(at) ? expandMap(at, origin)
+                                        : expand(at, block, origin);
+    block.names[at] =
+        write(block, op, origin, block.result ? Type{} : types[at],
+              node.kind == Kind::Pair ? ":2" : "");
+    if (node.kind == Kind::Op)
+      checkComputedSizes(at, origin);
+    return block.names[at];
+  }
+
+  std::string expand(Position at, Block &block, const Origin &origin) {
+    const Node &node = nodes[at];
+    bool onElements = block.result && node.kind == Kind::Elementwise;
+    auto operand = [&](char c) {
+      return c == 'r' ? at : node.operand(c - '0');
+    };
     std::string text;
+    std::size_t partBegin = 0;
+    bool isPartAbsent = false;
     for (const char *c = node.pattern; *c; ++c) {
-      if (*c == '$')
-        text += nameOf(node.operands[*++c - '0'], block, where);
-      else if (*c == '@')
-        text += spell(
-            (*++c == 'r' ? node : graph.nodes[node.operands[*c - '0']]).type());
-      else if (*c == '#')
-        text += spellNumber(node);
-      else
-        text += *c;
+      if ((*c == '$' || *c == '@') && !operand(c[1])) {
+        isPartAbsent = true;
+      } else if (*c == '$') {
+        text += onElements ? elementOf(operand(*++c), block, origin)
+                           : nameOf(operand(*++c), block, origin);
+      } else if (*c == '@') {
+        const Type &type = types[operand(*++c)];
+        text += onElements ? spell(type.dtype) : spell(type);
+      } else if (*c == '~') {
+        if (std::exchange(isPartAbsent, false))
+          text.resize(partBegin);
+        partBegin = text.size();
+      } else {
+        text += *c == '#' ? spellNumber(node) : std::string(1, *c);
+      }
     }
     return text;
   }
 
-  std::string expandMap(const Node &node, Where where) {
-    const Type &result = node.type();
-    std::string maps, loops, values, types, arguments;
-    for (int i = 2; i < Node::kMaxOperands && node.operands[i]; ++i) {
-      const Type &type = graph.nodes[node.operands[i]].type();
-      if (!type.isTensor)
-        continue;
-      addToList(maps, spellMap(type, result));
-      addToList(values, nameOf(node.operands[i], function, where));
-      addToList(types, spell(type));
-      addToList(arguments,
-                "%element" + std::to_string(i - 2) + ": " + spell(type.dtype));
+  std::string expandTranspose(Position at, const Origin &origin) {
+    Position input = nodes[at].operand(0);
+    std::string value = nameOf(input, function, origin), order, dynamic;
+    auto a = static_cast<int>(nodes[at].number / kMaxRank);
+    auto b = static_cast<int>(nodes[at].number % kMaxRank);
+    for (int axis = 0; axis < types[at].rank; ++axis) {
+      int source = axis == a ? b : axis == b ? a : axis;
+      addToList(order, std::to_string(source));
+      if (types[at][axis].isNamed())
+        addToList(dynamic, sizeOf(input, source, origin));
+    }
+    return "linalg.transpose ins(" + value + " : " + spell(types[input]) +
+           ") " + destination(at, dynamic, origin) + " permutation = [" +
+           order + "]";
+  }
+
+  std::string expandSlice(Position at, const Origin &origin) {
+    Position input = nodes[at].operand(0);
+    std::string value = nameOf(input, function, origin);
+    std::string offsets, counts, strides;
+    for (int axis = 0; axis < types[at].rank; ++axis) {
+      int64_t number = nodes[at].number;
+      addToList(
+          offsets,
+          std::to_string(axis == number % kMaxRank ? number / kMaxRank : 0));
+      addToList(counts, types[at][axis].isNamed()
+                            ? sizeOf(input, axis, origin)
+                            : std::to_string(types[at][axis].size));
+      addToList(strides, "1");
+    }
+    return "tensor.extract_slice " + value + "[" + offsets + "] [" + counts +
+           "] [" + strides + "] : " + spell(types[input]) + " to " +
+           spell(types[at]);
+  }
+
+  std::string destination(Position at, const std::string &dynamicSizes,
+                          const Origin &origin) {
+    std::string type = spell(types[at]);
+    return "outs(" +
+           write(function, "tensor.empty(" + dynamicSizes + ") : " + type,
+                 origin, types[at]) +
+           " : " + type + ")";
+  }
+
+  std::string expandMap(Position at, const Origin &origin) {
+    const Type &result = types[at];
+    Block body = {at, {}, {}, {}};
+    std::string yielded = compute(at, body, origin);
+
+    std::string maps, loops, values, valueTypes, arguments, dynamic;
+    for (int index = 0; Position input : body.inputs) {
+      addToList(maps, spellMap(types[input], result));
+      addToList(values, nameOf(input, function, origin));
+      addToList(valueTypes, spell(types[input]));
+      addToList(arguments, "%element" + std::to_string(index++) + ": " +
+                               spell(types[input].dtype));
     }
     addToList(maps, spellMap(result, result));
     addToList(arguments, "%unused: " + spell(result.dtype));
-    for (int axis = 0; axis < result.rank; ++axis)
-      addToList(loops, "\"parallel\"");
 
-    std::string destination = nameOf(node.operands[1], function, where);
-    Block body = {"    ", result.rank, {}, {}};
-    std::string yielded = nameOf(node.operands[0], body, where);
+    std::vector<Position> models = body.inputs;
+    if (nodes[at].kind == Kind::Rule)
+      models.push_back(nodes[at].operand(1));
+    for (int axis = -result.rank; axis < 0; ++axis) {
+      addToList(loops, "\"parallel\"");
+      auto model = std::find_if(models.begin(), models.end(), [&](Position m) {
+        return types[m][axis].isNamed();
+      });
+      if (result[axis].isNamed())
+        addToList(dynamic,
+                  sizeOf(*model, types[*model].positionOf(axis), origin));
+    }
     return "linalg.generic {indexing_maps = [" + maps +
            "], iterator_types = [" + loops + "]}\n      " +
-           (values.empty() ? "" : "ins(" + values + " : " + types + ") ") +
-           "outs(" + destination + " : " + spell(result) + ") {\n  ^bb0(" +
-           arguments + "):\n" + body.text + "    linalg.yield " + yielded +
-           " : " + spell(result.dtype) + spell(where) + "\n  } -> " +
-           spell(result);
+           (values.empty() ? "" : "ins(" + values + " : " + valueTypes + ") ") +
+           destination(at, dynamic, origin) + " {\n  ^bb0(" + arguments +
+           "):\n" + body.text + "    linalg.yield " + yielded + " : " +
+           spell(result.dtype) + spell(origin) + "\n  } -> " + spell(result);
   }
 
   const Graph &graph;
-  Block function = {"  ", 0, {}, {}};
+  /// These three are indexed by position.
+  std::vector<Node> nodes = {{}};
+  std::vector<Type> types = {{}};
+  /// As in `Type::varies`, the coordinates that a scalar depends on, or that a
+  /// tensor depends on along its static 1s.
+  std::vector<unsigned> coordinates = {0};
+  std::map<std::string, Extent> namedSizes;
+  std::map<std::pair<Position, int>, std::string> sizes;
+  Block function;
   int definitions = 0;
 };
 

@@ -12,14 +12,16 @@ namespace detail {
 template <Type T, Operand Gamma>
 constexpr auto asGamma(const Gamma &gamma) {
   if constexpr (Number<Gamma>) {
-    require(0 < gamma && gamma <= 1, "gamma must be above 0 and at most 1");
+    ATTN_DSL_REQUIRE(0 < gamma && gamma <= 1,
+                     "gamma must be above 0 and at most 1");
     return constant<f64>(gamma);
   } else {
     ATTN_DSL_CHECK(
         Gamma::kType.dtype >= f32 && Gamma::kType.varies == 0,
         "gamma must be a number, a scalar or a tensor of f32 or f64");
-    ATTN_DSL_CHECK(broadcastsTo(Gamma::kType, T.withoutLast(2)),
-                   "gamma's shape does not broadcast to the batch and heads");
+    ATTN_DSL_CHECK_SIZES(
+        broadcastsTo(Gamma::kType, T.withoutLast(2)), Gamma::kType, T,
+        "gamma's shape does not broadcast to the batch and heads");
     return gamma;
   }
 }
@@ -35,15 +37,15 @@ constexpr Expr<T> decay(const Expr<T> &scores, const Gamma &gamma,
   using namespace detail;
   ATTN_DSL_CHECK(T.isFloatTensor(2), "decay: the scores must be a tensor of "
                                      "floats with at least two dimensions");
-  return op<T>("attn.decay $0 by $1 causal $2 : @0, @1", where, scores,
-               asGamma<T>(gamma), text(alignment.keyword));
+  return op<T>("attn.decay $0 by $1 causal $2 : @0, @1",
+               {where, isMasked(scores)}, scores, asGamma<T>(gamma),
+               text(alignment.keyword));
 }
 
 template <Type T, detail::Operand Gamma>
 constexpr Expr<T> decay(const Expr<T> &scores, const Gamma &gamma, Causal = {},
                         detail::Where where = detail::Where::current()) {
-  return decay(detail::requireSquare(scores, where), gamma, causal.topLeft,
-               where);
+  return decay(scores, gamma, detail::alignSquare<T>(), where);
 }
 
 /// What the tokens that made `state` add to the output for `queries`.
@@ -52,11 +54,13 @@ constexpr auto readState(const Expr<Q> &queries, const Expr<S> &state,
                          const Gamma &gamma,
                          detail::Where where = detail::Where::current()) {
   using namespace detail;
-  ATTN_DSL_CHECK(
+  ATTN_DSL_CHECK_SIZES(
       Q.isFloatTensor(2) && S.isFloat() &&
           S.withoutLast(1).of(Q.dtype) == Q.withoutLast(2).followedBy(Q[-1]),
+      Q, S,
       "readState: for queries of [..., tokens, dk] the state must be "
       "[..., dk, dv]");
+  requireUnmasked(queries, state);
   return op<Q.with(-1, S[-1])>(
       "attn.read_state $0, $1 by $2 : (@0, @1, @2) -> @r", where, queries,
       state, asGamma<Q>(gamma));
@@ -68,18 +72,20 @@ constexpr auto updateState(const Expr<K> &keys, const Expr<V> &values,
                            const Gamma &gamma, const State &state = {},
                            detail::Where where = detail::Where::current()) {
   using namespace detail;
-  ATTN_DSL_CHECK(K.isFloatTensor(2) && V.isFloat() &&
-                     V.with(-1, K[-1]).of(K.dtype) == K,
-                 "updateState: keys and values may differ only in width");
+  ATTN_DSL_CHECK_SIZES(
+      K.isFloatTensor(2) && V.isFloat() && V.with(-1, K[-1]).of(K.dtype) == K,
+      K, V, "updateState: keys and values may differ only in width");
   constexpr DType kElement =
       kIsNone<State> ? (K.dtype == f64 ? f64 : f32) : typeOf<State>().dtype;
   constexpr Type kResult = V.with(-2, K[-1]).of(kElement);
-  ATTN_DSL_CHECK(kIsNone<State> ||
-                     (kResult.isFloat() && typeOf<State>() == kResult),
-                 "updateState: the state must be floats of [..., dk, dv]");
-  return op<kResult>("attn.update_state $0, $1 by $2$3 : (@0, @1, @2$4) -> @r",
-                     where, keys, values, asGamma<K>(gamma),
-                     optional(" from $0", state), optional(", @0", state));
+  ATTN_DSL_CHECK_SIZES(
+      kIsNone<State> || (kResult.isFloat() && typeOf<State>() == kResult),
+      typeOf<State>(), kResult,
+      "updateState: the state must be floats of [..., dk, dv]");
+  requireUnmasked(keys, values);
+  return op<kResult>(
+      "attn.update_state $0, $1 by $2~ from $3~ : (@0, @1, @2~, @3~) -> @r",
+      where, keys, values, asGamma<K>(gamma), state);
 }
 
 struct Norm {
@@ -107,19 +113,23 @@ constexpr Expr<T> normalize(const char *pattern, const Expr<T> &x, Norm norm,
                        std::popcount(((1U << T.positionOf(Axes)) | ...)) ==
                            sizeof...(Axes),
                    "a norm takes floats, and distinct axes of their tensor");
-    ATTN_DSL_CHECK(isAffine<Weight>(T) && isAffine<Bias>(T),
-                   "a norm's weight and bias must be floats that broadcast to "
-                   "its input");
-    require(norm.groups > 0 && divides(norm.groups, T[std::array{Axes...}[0]]),
-            "the number of groups does not divide the channels");
-    require(0 <= norm.epsilon && norm.epsilon < infinity,
-            "epsilon must be finite and not negative");
-    return op<T>(
-        pattern, where, x,
-        text("axes [$0] groups $1$2$3 {epsilon = $4}",
-             list(integerText(T.positionOf(Axes))...), integerText(norm.groups),
-             optional(" weight($0 : @0)", weight),
-             optional(" bias($0 : @0)", bias), realText(norm.epsilon)));
+    ATTN_DSL_CHECK_SIZES(
+        isAffine<Weight>(T) && isAffine<Bias>(T),
+        (isAffine<Weight>(T) ? typeOf<Bias>() : typeOf<Weight>()), T,
+        "a norm's weight and bias must be floats that broadcast to "
+        "its input");
+    ATTN_DSL_REQUIRE(norm.groups > 0 &&
+                         divides(norm.groups, T[std::array{Axes...}[0]]),
+                     "the number of groups does not divide the channels");
+    ATTN_DSL_REQUIRE(0 <= norm.epsilon && norm.epsilon < infinity,
+                     "epsilon must be finite and not negative");
+    requireUnmasked(x);
+    Dag groups =
+        text("axes [$0] groups $1", list(integerText(T.positionOf(Axes))...),
+             integerText(norm.groups));
+    return Expr<T>(
+        {Kind::Op, &kTyping<T>, pattern, where, bitsOf(norm.epsilon)}, x,
+        groups, weight, bias);
   }
 }
 
@@ -132,8 +142,9 @@ template <int... Axes, Type T, typename Weight = detail::None,
 constexpr Expr<T> groupNorm(const Expr<T> &x, Norm norm = {},
                             const Weight &weight = {}, const Bias &bias = {},
                             detail::Where where = detail::Where::current()) {
-  return detail::normalize<Axes...>("attn.group_norm $0 $1 : @r", x, norm,
-                                    weight, bias, where);
+  return detail::normalize<Axes...>("attn.group_norm $0 $1~ weight($2 : @2)~~ "
+                                    "bias($3 : @3)~ {epsilon = #} : @r",
+                                    x, norm, weight, bias, where);
 }
 
 /// The same without subtracting the mean.
@@ -142,8 +153,9 @@ template <int... Axes, Type T, typename Weight = detail::None,
 constexpr Expr<T> rmsNorm(const Expr<T> &x, Norm norm = {},
                           const Weight &weight = {}, const Bias &bias = {},
                           detail::Where where = detail::Where::current()) {
-  return detail::normalize<Axes...>("attn.group_norm rms $0 $1 : @r", x, norm,
-                                    weight, bias, where);
+  return detail::normalize<Axes...>("attn.group_norm rms $0 $1~ weight($2 : "
+                                    "@2)~~ bias($3 : @3)~ {epsilon = #} : @r",
+                                    x, norm, weight, bias, where);
 }
 
 } // namespace attn::dsl

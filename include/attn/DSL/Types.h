@@ -3,27 +3,28 @@
 #ifndef ATTN_DSL_TYPES_H
 #define ATTN_DSL_TYPES_H
 
-#include <cstdint>
-#include <stdexcept>
-#include <utility>
+#include "attn/DSL/Mistakes.h"
 
-/// A static_assert whose message comes first. Given the condition itself, clang
-/// would spell out every type in it before the words.
-#define ATTN_DSL_CHECK(condition, message)                                     \
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+/// ATTN_DSL_CHECK of a condition on the sizes in two types. If two of their
+/// names are nearly the same, an error that shows both comes first.
+#define ATTN_DSL_CHECK_SIZES(condition, one, other, message)                   \
   do {                                                                         \
     constexpr bool kFits = condition;                                          \
+    if constexpr (!kFits) {                                                    \
+      constexpr auto kNames = ::attn::dsl::detail::findNearNames(one, other);  \
+      static_assert(sizeof(::attn::dsl::detail::MisspeltOrMismatchedSizes<     \
+                           kNames.first, kNames.second>) > 0);                 \
+    }                                                                          \
     static_assert(kFits, message);                                             \
   } while (false)
 
 namespace attn::dsl {
 
 namespace detail {
-
-/// While compiling, a throw is an error that quotes this call.
-constexpr void require(bool holds, const char *otherwise) {
-  if (!holds)
-    throw std::invalid_argument(otherwise);
-}
 
 constexpr int kMaxRank = 8;
 constexpr int64_t kMaxSize = 1 << 29;
@@ -81,7 +82,7 @@ private:
     while (name[end])
       ++end;
     for (; *text; ++text) {
-      detail::require(end + 1 < kRoom, "a dimension's name has 1 to 47 bytes");
+      ATTN_DSL_REQUIRE(end + 1 < kRoom, "a dimension's name has 1 to 47 bytes");
       name[end++] = *text;
     }
   }
@@ -134,8 +135,8 @@ struct Type {
     return result;
   }
   constexpr Type followedBy(const Dim &dim) const {
-    detail::require(rank < detail::kMaxRank,
-                    "a tensor has at most 8 dimensions");
+    ATTN_DSL_REQUIRE(rank < detail::kMaxRank,
+                     "a tensor has at most 8 dimensions");
     Type result = *this;
     result.dims[result.rank++] = dim;
     return result;
@@ -145,6 +146,14 @@ struct Type {
     for (int axis = 0; axis < rank - count; ++axis)
       result = result.followedBy(dims[axis]);
     return result;
+  }
+
+  /// As in `varies`, the axes of a static 1.
+  constexpr unsigned units() const {
+    unsigned axes = 0;
+    for (int n = 0; n < rank; ++n)
+      axes |= static_cast<unsigned>(dims[rank - 1 - n] == 1) << n;
+    return axes;
   }
 
   constexpr bool isFloat() const { return dtype >= f16; }
@@ -188,6 +197,31 @@ constexpr bool broadcastsTo(const Type &from, const Type &to) {
       return false;
   return from.rank <= to.rank;
 }
+
+/// Whether two names differ, but in no more than two neighbouring letters.
+constexpr bool areNear(std::string_view a, std::string_view b) {
+  std::size_t length = std::max(a.size(), b.size());
+  while (!a.empty() && !b.empty() && a.front() == b.front())
+    a.remove_prefix(1), b.remove_prefix(1);
+  while (!a.empty() && !b.empty() && a.back() == b.back())
+    a.remove_suffix(1), b.remove_suffix(1);
+  std::size_t differing = std::max(a.size(), b.size());
+  return 0 < differing && differing <= 2 && 2 * differing <= length;
+}
+
+constexpr std::pair<Dim, Dim> findNearNames(const Type &a, const Type &b) {
+  for (int i = 0; i < a.rank; ++i)
+    for (int j = 0; j < b.rank; ++j)
+      if (areNear(a.dims[i].name, b.dims[j].name))
+        return {a.dims[i], b.dims[j]};
+  return {};
+}
+
+/// Never defined for two names, so that the error's own line shows them.
+template <Dim One, Dim Other>
+struct MisspeltOrMismatchedSizes;
+template <>
+struct MisspeltOrMismatchedSizes<Dim{}, Dim{}> {};
 
 } // namespace detail
 } // namespace attn::dsl
