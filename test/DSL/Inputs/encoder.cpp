@@ -1,9 +1,8 @@
-// BERT's encoder, with weights of their own for each of 48 layers.
+// BERT's encoder, with weights of their own for each layer.
 #include <attn/DSL.h>
 
 using namespace attn::dsl;
 
-constexpr int kLayers = 48;
 constexpr auto x = input<f32, "batch", "tokens", 16>("x");
 
 template <int64_t Out = 16, int64_t In = 16>
@@ -30,22 +29,28 @@ constexpr auto encode(const auto &x, int i) {
                    {}, row("g2", i), row("s2", i));
 }
 
-constexpr auto encoded = [] {
+template <int Layers>
+constexpr auto kEncoded = [] {
   auto y = x;
-  for (int i = 0; i < kLayers; ++i)
+  for (int i = 0; i < Layers; ++i)
     y = encode(y, i);
   return y;
 }();
 
-constexpr Graph encoder = []<int... I>(std::integer_sequence<int, I...>) {
-  return Graph("encoder",
+template <int... I>
+constexpr Graph encoder(const char *name, std::integer_sequence<int, I...>) {
+  return Graph(name,
                {x, weight("wq", I)..., row("bq", I)..., weight("wk", I)...,
                 row("bk", I)..., weight("wv", I)..., row("bv", I)...,
                 weight("wo", I)..., row("bo", I)..., row("g1", I)...,
                 row("s1", I)..., weight<32>("w1", I)..., row<32>("b1", I)...,
                 weight<16, 32>("w2", I)..., row("b2", I)..., row("g2", I)...,
                 row("s2", I)...},
-               encoded);
-}(std::make_integer_sequence<int, kLayers>());
+               kEncoded<sizeof...(I)>);
+}
 
-int main() { return emit(encoder); }
+constexpr Graph deep = encoder("deep", std::make_integer_sequence<int, 48>());
+constexpr Graph shallow =
+    encoder("shallow", std::make_integer_sequence<int, 3>());
+
+int main() { return emit(deep, shallow); }
