@@ -64,8 +64,9 @@ attn_status attn_kernel_shapes(const attn_kernel *kernel,
                                const attn_tensor *inputs, size_t input_count,
                                attn_tensor *outputs, size_t output_count);
 
-/* Runs the graph. `context` may be null. Outputs overlap neither the inputs nor
- * each other, except that the result of attn.append may be its cache. */
+/* Runs the graph. `context` may be null. An output that overlaps any other
+ * tensor is an error, except that the result of attn.append may be its cache.
+ */
 attn_status attn_kernel_run(const attn_kernel *kernel,
                             const attn_context *context,
                             const attn_tensor *inputs, size_t input_count,

@@ -15,7 +15,7 @@ typedef enum attn_dtype {
   ATTN_F16 = 2,
   ATTN_BF16 = 3,
   ATTN_F64 = 4,
-  ATTN_BOOL = 5, /* one byte: 0 or 1 */
+  ATTN_BOOL = 5, /* one byte, which is true unless it is 0 */
   ATTN_I8 = 6,
   ATTN_I16 = 7,
   ATTN_I32 = 8,

@@ -92,9 +92,13 @@ static TensorSpec describe(std::string name, Type type, bool isInput) {
   return spec;
 }
 
-static Signature describe(func::FuncOp function) {
-  Signature signature{.name = function.getName().str(),
-                      .symbol = getCSymbol(function.getName())};
+static Signature describe(func::FuncOp function,
+                          const CompileOptions &request) {
+  std::string name =
+      request.name.empty() ? function.getName().str() : request.name;
+  Signature signature{.name = name,
+                      .identifier = getCSymbol(name),
+                      .symbol = getCSymbol(request.prefix + name)};
   for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
     signature.inputs.push_back(
         describe(getInputName(function, index), type, /*isInput=*/true));
@@ -106,9 +110,13 @@ static Signature describe(func::FuncOp function) {
 
 /// Records each function's signature, and renames it to its C symbol.
 Error Graph::State::describeEntries() {
+  if (!request.name.empty() &&
+      !llvm::hasSingleElement(module->getOps<func::FuncOp>()))
+    return llvm::createStringError(
+        "--name is for one function; choose it with --entry");
   llvm::StringMap<std::string> owners;
   for (auto function : module->getOps<func::FuncOp>()) {
-    const Signature &entry = entries.emplace_back(describe(function));
+    const Signature &entry = entries.emplace_back(describe(function, request));
     for (const std::string &symbol :
          {entry.symbol, entry.symbol + kShapesSuffix.str()}) {
       auto [owner, isNew] = owners.try_emplace(symbol, entry.name);
@@ -165,7 +173,7 @@ Graph::State::compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
   if (!code)
     return file.takeError();
   if (Error error = linkAndOptimize(
-          *code, **machine,
+          *code, **machine, getExports(),
           forJit ? addPackedEntries(*code, entries.front()) : getExports()))
     return error;
   return code;
@@ -291,7 +299,8 @@ Expected<std::string> Graph::emit(Format format) && {
       return error;
     return state->withError(drawGraph(*state->module, state->options));
   case Format::Wrapper:
-    return createWrapper(state->entries, state->options.target);
+    return createWrapper(state->entries, state->options.target,
+                         state->request.prefix);
   }
   llvm_unreachable("unknown format");
 }

@@ -33,6 +33,10 @@ struct CompileOptions {
   std::string mtriple;
   /// The one function to compile. Empty means every public function.
   std::string entry;
+  /// A new name for the only function.
+  std::string name;
+  /// Goes before each function's name to make its symbol.
+  std::string prefix;
   /// Overrides the schedule that `attn-tile` would choose: fields, or the path
   /// of a file of them.
   std::string schedule;

@@ -69,13 +69,15 @@ static Error linkRuntime(Module &module) {
 
 /// The entry points check that the CPU has what the kernels use, so they, like
 /// the runtime, use nothing beyond the architecture's baseline.
-static void setFunctionAttributes(Module &module, const StringSet<> &exports) {
+static void setFunctionAttributes(Module &module, const StringSet<> &entries,
+                                  const StringSet<> &exports) {
   for (Function &function : module) {
     if (function.isDeclaration())
       continue;
     function.setUWTableKind(UWTableKind::Default);
     bool isRuntime = function.hasFnAttribute("target-cpu");
-    if (!isRuntime && !exports.contains(function.getName()))
+    if (!isRuntime && !entries.contains(function.getName()) &&
+        !exports.contains(function.getName()))
       continue;
     function.addFnAttr("target-cpu",
                        module.getTargetTriple().isX86() ? "x86-64" : "generic");
@@ -84,12 +86,13 @@ static void setFunctionAttributes(Module &module, const StringSet<> &exports) {
 }
 
 Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
+                            const StringSet<> &entries,
                             const StringSet<> &exports) {
   module.setTargetTriple(machine.getTargetTriple());
   module.setDataLayout(machine.createDataLayout());
   if (Error error = linkRuntime(module))
     return error;
-  setFunctionAttributes(module, exports);
+  setFunctionAttributes(module, entries, exports);
   internalizeModule(module, [&](const GlobalValue &value) {
     return exports.contains(value.getName());
   });

@@ -16,8 +16,9 @@ llvm::Expected<std::unique_ptr<llvm::TargetMachine>>
 createHostMachine(const Target &target);
 
 /// Links in the parts of the runtime that `module` uses, hides every symbol but
-/// `exports`, and optimises the result.
+/// `exports`, and optimises the result. `entries` check the CPU's features.
 llvm::Error linkAndOptimize(llvm::Module &module, llvm::TargetMachine &machine,
+                            const llvm::StringSet<> &entries,
                             const llvm::StringSet<> &exports);
 
 } // namespace attn

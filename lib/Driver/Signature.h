@@ -27,6 +27,8 @@ struct Signature {
   /// The function's name in the graph.
   std::string name;
   /// The kernel's name in C: `name`, unless C does not allow that.
+  std::string identifier;
+  /// Its name for the linker: the same, unless a prefix was asked for.
   std::string symbol;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;

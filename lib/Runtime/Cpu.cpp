@@ -1,6 +1,7 @@
 // Memory and threads for CPU kernels.
 #include "lib/Runtime/Call.h"
 #include "lib/Runtime/System.h"
+#include "lib/Runtime/Threads.h"
 
 using namespace attn::runtime;
 
@@ -25,7 +26,7 @@ static void *allocateAligned(const attn_context &context, uint64_t bytes) {
                           : allocateOwn(bytes);
 }
 
-/// Returns null for no bytes, and after a failure.
+/// Returns null for no bytes, and after an earlier failure.
 extern "C" [[gnu::noinline]] void *attn_rt_allocate(Call &call,
                                                     uint64_t bytes) {
   if (call.failed() || bytes == 0)
@@ -34,6 +35,11 @@ extern "C" [[gnu::noinline]] void *attn_rt_allocate(Call &call,
   if (!memory)
     fail(call, ATTN_OUT_OF_MEMORY,
          "cannot allocate %lu bytes of temporary memory", bytes);
+  else if (!__builtin_is_aligned(memory, kAlignment))
+    fail(
+        call, ATTN_INVALID_ARGUMENT,
+        "the context's allocate returned %p, which is not aligned to %lu bytes",
+        memory, kAlignment);
   return memory;
 }
 
@@ -68,7 +74,7 @@ struct Loop {
 /// finish the loop, and long tasks that come first balance well.
 static void work(void *closure, int32_t worker) {
   Loop &loop = *static_cast<Loop *>(closure);
-  if (worker >= loop.workers)
+  if (worker < 0 || worker >= loop.workers)
     return;
   char *scratch = loop.scratch + worker * loop.scratchBytes;
   while (true) {
@@ -77,12 +83,6 @@ static void work(void *closure, int32_t worker) {
       return;
     loop.task(loop.captures, index, scratch);
   }
-}
-
-static void workInTeam(void *loop) { work(loop, omp_get_thread_num()); }
-
-extern "C" int64_t attn_rt_threads(const Call &call) {
-  return call.context.threads ? call.context.threads : omp_get_max_threads();
 }
 
 /// Runs `task` for each index below `tasks`. Each worker has `scratchBytes`, a
@@ -102,14 +102,18 @@ extern "C" [[gnu::noinline]] void attn_rt_parallel_for(Call &call,
     allBytes = UINT64_MAX;
   auto *scratch = static_cast<char *>(attn_rt_allocate(call, allBytes));
   if (call.failed())
-    return;
+    return attn_rt_release(call, scratch);
 
   Loop loop{task, captures, tasks, workers, scratch, scratchBytes};
   if (workers == 1)
     work(&loop, 0);
   else if (context.parallel_for)
     context.parallel_for(context.user, workers, work, &loop);
-  else // The whole team, as libgomp ends the threads that a team leaves out.
-    GOMP_parallel(workInTeam, &loop, threads, 0);
+  else
+    runTeam(work, &loop, workers, threads);
+  if (__atomic_load_n(&loop.nextTask, __ATOMIC_RELAXED) < tasks)
+    fail(call, ATTN_INVALID_ARGUMENT,
+         "the context's parallel_for returned before it had run its %d workers",
+         workers);
   attn_rt_release(call, scratch);
 }

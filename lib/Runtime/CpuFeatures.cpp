@@ -11,24 +11,31 @@ using namespace attn::runtime;
 
 #ifdef __x86_64__
 
+using Word = unsigned;
 static constexpr auto &kFeatures = kX86Features;
 
-static void readFeatureWords(unsigned *words) {
+static void readFeatureWords(Word *words) {
   unsigned unused = 0;
   __get_cpuid(1, &unused, &unused, &words[Cpuid1Ecx], &unused);
   __get_cpuid_count(7, 0, &unused, &words[Cpuid7Ebx], &words[Cpuid7Ecx],
                     &words[Cpuid7Edx]);
   __get_cpuid_count(7, 1, &words[Cpuid7Subleaf1Eax], &unused, &unused,
                     &words[Cpuid7Subleaf1Edx]);
+  __get_cpuid(0x80000001, &unused, &unused, &words[CpuidExtendedEcx], &unused);
+  unsigned avx10 = 0;
+  if (words[Cpuid7Subleaf1Edx] & bit_AVX10)
+    __get_cpuid_count(0x24, 0, &unused, &avx10, &unused, &unused);
+  words[Avx10Versions] = (avx10 & 0xff) >= 2 ? 0b110 : 0;
   if (words[Cpuid1Ecx] & bit_OSXSAVE)
     asm volatile("xgetbv" : "=a"(words[Xcr0]), "=d"(unused) : "c"(0));
 }
 
 #else
 
+using Word = unsigned long;
 static constexpr auto &kFeatures = kArmFeatures;
 
-static void readFeatureWords(unsigned *words) {
+static void readFeatureWords(Word *words) {
   words[Hwcap] = getauxval(/*AT_HWCAP*/ 16);
   words[Hwcap2] = getauxval(/*AT_HWCAP2*/ 26);
 }
@@ -36,8 +43,8 @@ static void readFeatureWords(unsigned *words) {
 #endif
 
 [[gnu::cold, gnu::noinline]] static bool hasFeatures(Call &call,
-                                                     uint32_t required) {
-  unsigned words[FeatureWordCount] = {};
+                                                     uint64_t required) {
+  Word words[FeatureWordCount] = {};
   readFeatureWords(words);
   for (const CpuFeature &feature : kFeatures) {
     if (required & 1 && !(words[feature.word] >> feature.bit & 1)) {
@@ -52,9 +59,9 @@ static void readFeatureWords(unsigned *words) {
   return true;
 }
 
-extern "C" void attn_rt_check_cpu(Call &call, uint32_t required) {
+extern "C" void attn_rt_check_cpu(Call &call, uint64_t required) {
   // Asking takes microseconds in a virtual machine, so it is done once.
-  static uint32_t confirmed = 0;
+  static uint64_t confirmed = 0;
   if (__atomic_load_n(&confirmed, __ATOMIC_RELAXED) != required &&
       hasFeatures(call, required))
     __atomic_store_n(&confirmed, required, __ATOMIC_RELAXED);

@@ -1,5 +1,7 @@
 // The instruction set extensions that a kernel checks for before it uses them.
-// The compiler passes a mask of positions in one of these tables.
+// The compiler passes a mask of positions in one of these tables. They hold all
+// that LLVM may choose for ordinary code, and none that only an intrinsic asks
+// for, such as AES, which a virtual machine may hide.
 #ifndef ATTN_RUNTIME_CPUFEATURES_H
 #define ATTN_RUNTIME_CPUFEATURES_H
 
@@ -13,6 +15,9 @@ enum FeatureWord : unsigned char {
   Cpuid7Edx,
   Cpuid7Subleaf1Eax,
   Cpuid7Subleaf1Edx,
+  CpuidExtendedEcx,
+  /// Bit n says that AVX10 has at least version n.
+  Avx10Versions,
   /// The registers that the operating system saves.
   Xcr0,
   Hwcap,
@@ -22,7 +27,7 @@ enum FeatureWord : unsigned char {
 
 struct CpuFeature {
   /// LLVM's name.
-  char name[14];
+  char name[16];
   FeatureWord word;
   unsigned char bit;
 };
@@ -45,11 +50,48 @@ constexpr CpuFeature kX86Features[] = {
     {"avx512bf16", Cpuid7Subleaf1Eax, 5},
     {"avx512fp16", Cpuid7Edx, 23},
     {"avxneconvert", Cpuid7Subleaf1Edx, 5},
+    {"sse3", Cpuid1Ecx, 0},
+    {"pclmul", Cpuid1Ecx, 1},
+    {"ssse3", Cpuid1Ecx, 9},
+    {"sse4.1", Cpuid1Ecx, 19},
+    {"movbe", Cpuid1Ecx, 22},
+    {"popcnt", Cpuid1Ecx, 23},
+    {"bmi", Cpuid7Ebx, 3},
+    {"avx512ifma", Cpuid7Ebx, 21},
+    {"avx512cd", Cpuid7Ebx, 28},
+    {"gfni", Cpuid7Ecx, 8},
+    {"vpclmulqdq", Cpuid7Ecx, 10},
+    {"avx512vnni", Cpuid7Ecx, 11},
+    {"avx512bitalg", Cpuid7Ecx, 12},
+    {"avx512vpopcntdq", Cpuid7Ecx, 14},
+    {"avxvnni", Cpuid7Subleaf1Eax, 4},
+    {"avxifma", Cpuid7Subleaf1Eax, 23},
+    {"avxvnniint8", Cpuid7Subleaf1Edx, 4},
+    {"avxvnniint16", Cpuid7Subleaf1Edx, 10},
+    {"avx10.2", Avx10Versions, 2},
+    // All of APX has one bit, and LLVM's CPUs that have any of it have this.
+    {"egpr", Cpuid7Subleaf1Edx, 21},
+    {"egpr", Xcr0, 19},
+    {"sahf", CpuidExtendedEcx, 0},
+    {"lzcnt", CpuidExtendedEcx, 5},
+    {"sse4a", CpuidExtendedEcx, 6},
+    {"xop", CpuidExtendedEcx, 11},
+    {"fma4", CpuidExtendedEcx, 16},
+    {"tbm", CpuidExtendedEcx, 21},
 };
 
 constexpr CpuFeature kArmFeatures[] = {
-    {"lse", Hwcap, 8},   {"fullfp16", Hwcap, 10}, {"sve", Hwcap, 22},
-    {"sve2", Hwcap2, 1}, {"bf16", Hwcap2, 14},
+    {"lse", Hwcap, 8},        {"fullfp16", Hwcap, 10},
+    {"sve", Hwcap, 22},       {"sve2", Hwcap2, 1},
+    {"bf16", Hwcap2, 14},     {"rdm", Hwcap, 12},
+    {"complxnum", Hwcap, 14}, {"rcpc", Hwcap, 15},
+    {"dotprod", Hwcap, 20},   {"fp16fml", Hwcap, 23},
+    {"sha3", Hwcap, 17},      {"cmpbr", Hwcap, 33},
+    {"fprcvt", Hwcap, 34},    {"sve2p2", Hwcap, 41},
+    {"fptoint", Hwcap2, 8},   {"i8mm", Hwcap2, 13},
+    {"cssc", Hwcap2, 34},     {"sve2p1", Hwcap2, 36},
+    {"mops", Hwcap2, 43},     {"sve-b16b16", Hwcap2, 45},
+    {"faminmax", Hwcap2, 50},
 };
 
 } // namespace attn::runtime

@@ -1,5 +1,7 @@
 // Checks of the caller's tensor descriptors. Each `name` is a phrase for
 // messages, such as "input 'q'".
+#include "lib/Runtime/Descriptors.h"
+
 #include "lib/Runtime/Call.h"
 #include "lib/Runtime/System.h"
 
@@ -61,7 +63,11 @@ static bool hasShape(const attn_tensor &tensor, const int64_t *sizes,
   return true;
 }
 
-static bool isEmpty(const attn_tensor &tensor) {
+int64_t attn::runtime::getElementBytes(const attn_tensor &tensor) {
+  return kDtypes[tensor.dtype].bytes;
+}
+
+bool attn::runtime::isEmpty(const attn_tensor &tensor) {
   for (int32_t axis = 0; axis < tensor.rank; ++axis)
     if (tensor.sizes[axis] == 0)
       return true;

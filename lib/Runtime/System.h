@@ -11,6 +11,11 @@ struct alignas(8) Mutex {
   char opaque[64];
 };
 
+/// pthread_t
+using Thread = unsigned long;
+
+/// O_RDONLY | O_CLOEXEC
+constexpr int kReadWithoutInheriting = 0x80000;
 /// RTLD_NOW
 constexpr int kResolveNow = 2;
 /// MADV_HUGEPAGE
@@ -24,6 +29,15 @@ int madvise(void *first, size_t bytes, int advice);
 unsigned long getauxval(unsigned long type);
 int snprintf(char *buffer, size_t size, const char *format, ...);
 int vsnprintf(char *buffer, size_t size, const char *format, va_list values);
+int sscanf(const char *text, const char *format, ...);
+char *strrchr(const char *text, int character);
+int open(const char *path, int flags, ...);
+long read(int file, void *buffer, size_t bytes);
+int close(int file);
+int getpid();
+int pthread_create(Thread *thread, const void *attributes,
+                   void *(*body)(void *), void *data);
+int pthread_join(Thread thread, void **result);
 int pthread_mutex_lock(Mutex *mutex);
 int pthread_mutex_unlock(Mutex *mutex);
 void *dlopen(const char *file, int flags);
@@ -34,6 +48,7 @@ char *dlerror();
 void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,
                    unsigned flags);
 int omp_get_max_threads();
+int omp_get_num_procs();
 int omp_get_thread_num();
 }
 // NOLINTEND(readability-identifier-naming)

@@ -74,6 +74,7 @@ private:
   void check(tensor::CollapseShapeOp collapse);
   void check(tensor::ConcatOp concat);
   void check(tensor::PadOp pad);
+  void check(scf::ForOp loop);
   void check(LinearOp linear);
   void check(SplitHeadsOp split);
   void check(ConcatHeadsOp concat);
@@ -448,6 +449,15 @@ void Checker::check(tensor::PadOp pad) {
   }
 }
 
+/// A tensor that a kernel's loop carries has one buffer for all steps.
+void Checker::check(scf::ForOp loop) {
+  b.setInsertionPoint(loop.getBody()->getTerminator());
+  for (auto [first, next] :
+       llvm::zip_equal(loop.getInitArgs(), loop.getYieldedValues()))
+    if (isa<RankedTensorType>(first.getType()))
+      requireSameSizes(next, first);
+}
+
 /// The first `count` dimensions of `from` broadcast to those of `to`.
 void Checker::requireLeads(Value from, Value to, int64_t count) {
   for (int64_t i : llvm::seq(count))
@@ -553,6 +563,7 @@ void Checker::run() {
       })
       .Case<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp, AppendOp>(
           [&](auto typed) { check(typed); })
+      .Case([&](scf::ForOp loop) { check(loop); })
       .Case([&](linalg::SoftmaxOp softmax) {
         requireSameSizes(softmax.getInput(), softmax.getOutput());
       })

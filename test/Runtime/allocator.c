@@ -24,6 +24,14 @@ static void release(void *user, void *memory) {
   free(memory);
 }
 
+static void *misalign(void *user, size_t bytes, size_t alignment) {
+  return (char *)allocate(user, bytes + 16, alignment) + 16;
+}
+
+static void release_misaligned(void *user, void *memory) {
+  release(user, (char *)memory - 16);
+}
+
 static void run(problem p, int refuses) {
   heap h = {refuses, 0, 0};
   attn_context context = {.allocate = allocate, .release = release, .user = &h};
@@ -45,5 +53,13 @@ int main(void) {
   // CHECK-NEXT: status 1: the context must set both allocate and {{.*}}
   problem p = make_problem(1, 2);
   report(solve(&(attn_context){.allocate = allocate}, &p));
+
+  // CHECK-NEXT: status 1: the context's allocate {{.*}} aligned to 64 bytes
+  // CHECK-NEXT: untouched, 0 live
+  heap h = {0, 0, 0};
+  attn_context context = {
+      .allocate = misalign, .release = release_misaligned, .user = &h};
+  report(solve(&context, &p));
+  printf("%s, %d live\n", judge(&p), h.live);
   return 0;
 }

@@ -30,6 +30,11 @@ static void run_backwards(void *user, int32_t count, attn_worker worker,
     worker(closure, count);
 }
 
+static void run_nothing(void *user, int32_t count, attn_worker worker,
+                        void *closure) {
+  (void)user, (void)count, (void)worker, (void)closure;
+}
+
 static void *call_repeatedly(void *factor) {
   for (int repeat = 0; repeat < 5; ++repeat) {
     problem p = make_problem(MANY_ROWS, *(float *)factor);
@@ -54,9 +59,14 @@ int main(void) {
                                 .user = "pool"});
 
   // CHECK-NEXT: status 1, untouched, 1 threads
+  run(MANY_ROWS, (attn_context){.threads = 3, .parallel_for = run_nothing});
+  // CHECK-NEXT: status 1, untouched, 1 threads
   run(MANY_ROWS, (attn_context){.threads = -1});
   // CHECK-NEXT: status 0, right, 4 threads
   run(MANY_ROWS, (attn_context){0});
+
+  // CHECK-NEXT: status 0, right, {{[0-9]+}} threads
+  run(MANY_ROWS, (attn_context){.threads = INT32_MAX});
 
   // CHECK-COUNT-3: a concurrent call is right
   pthread_t callers[3];

@@ -1,12 +1,43 @@
 #include "lib/Codegen/Common/MachineCode.h"
 
 #include "llvm/Analysis/TargetLibraryInfo.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"
 
 using namespace llvm;
 
+/// A caller's boolean is true if its byte is not 0. LLVM would read one bit.
+static void loadBooleansAsBytes(Function &function) {
+  for (Instruction &instruction :
+       make_early_inc_range(instructions(function))) {
+    auto *load = dyn_cast<LoadInst>(&instruction);
+    if (!load || !load->getType()->isIntegerTy(1))
+      continue;
+    IRBuilder<> b(load);
+    load->replaceAllUsesWith(b.CreateIsNotNull(
+        b.CreateLoad(b.getInt8Ty(), load->getPointerOperand())));
+    load->eraseFromParent();
+  }
+}
+
+/// And LLVM would leave the other seven bits to chance.
+static void storeBooleansAsBytes(Function &function) {
+  for (Instruction &instruction : instructions(function))
+    if (auto *store = dyn_cast<StoreInst>(&instruction);
+        store && store->getValueOperand()->getType()->isIntegerTy(1)) {
+      IRBuilder<> b(store);
+      store->setOperand(0,
+                        b.CreateZExt(store->getValueOperand(), b.getInt8Ty()));
+    }
+}
+
 void attn::optimize(Module &module, TargetMachine &machine) {
+  for (Function &function : module) {
+    loadBooleansAsBytes(function);
+    storeBooleansAsBytes(function);
+  }
   // The emitters have chosen what to unroll and what to keep in vectors. The
   // loop vectoriser is for the ops that did not fuse.
   PipelineTuningOptions tuning;

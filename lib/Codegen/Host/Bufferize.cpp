@@ -7,6 +7,7 @@
 #include "dialect/AttnDialect.h"
 #include "lib/Codegen/Common/Operands.h"
 #include "lib/Codegen/Host/Caches.h"
+#include "lib/Codegen/Host/CarriedTensors.h"
 #include "lib/Codegen/Host/KernelABI.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -141,6 +142,7 @@ static FrozenRewritePatternSet getPreparationPatterns(MLIRContext *context) {
   bufferization::ToTensorOp::getCanonicalizationPatterns(patterns, context);
   scf::populateSCFForLoopCanonicalizationPatterns(patterns);
   tensor::populateDecomposeTensorConcatPatterns(patterns);
+  addCarriedSizePatterns(patterns);
   patterns.add(decomposeSoftmax);
   patterns.add(fillSplat);
   return patterns;
@@ -216,10 +218,36 @@ static void disambiguate(memref::SubViewOp op) {
   op.erase();
 }
 
+/// Marks the outputs that may be the cache which `copy` reads.
+static void markUpdates(linalg::CopyOp copy) {
+  auto cache = dyn_cast<BlockArgument>(copy.getInputs()[0]);
+  if (!copy->hasAttr(kCacheAttr) || !cache)
+    return;
+  auto function = copy->getParentOfType<func::FuncOp>();
+  auto mark = [&](Value buffer) {
+    auto output = dyn_cast<BlockArgument>(buffer);
+    if (output && output.getOwner() == cache.getOwner())
+      function.setArgAttr(
+          output.getArgNumber(), kUpdatesAttr,
+          mlir::Builder(function).getIndexAttr(cache.getArgNumber()));
+  };
+  Value updated = copy.getOutputs()[0];
+  mark(updated);
+  // A cache that nothing else reads may also come back by way of a copy.
+  if (llvm::all_of(cache.getUsers(), [&](Operation *user) {
+        return user == copy || isa<memref::DimOp>(user) ||
+               isOpTriviallyDead(user);
+      }))
+    for (Operation *user : updated.getUsers())
+      if (auto onward = dyn_cast<linalg::CopyOp>(user))
+        mark(onward.getOutputs()[0]);
+}
+
 static LogicalResult bufferizeBodies(ModuleOp module) {
   IRRewriter rewriter(module.getContext());
   if (failed(bufferization::eliminateEmptyTensors(rewriter, module)))
     return failure();
+  copyCarriedTensors(module);
   bufferization::OneShotBufferizationOptions options;
   // Unlike memref.copy, this becomes a parallel loop on any target.
   options.memCpyFn = [](OpBuilder &b, Location loc, Value from, Value to) {
@@ -250,6 +278,7 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
     if (failed(bufferizeBodies(module)))
       return signalPassFailure();
     module.walk(disambiguate);
+    module.walk(markUpdates);
     skipCopiesOfCachesInPlace(module);
   }
 };

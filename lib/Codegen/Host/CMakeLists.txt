@@ -2,6 +2,7 @@ add_attn_library(AttnCodegenHost
   BufferizableAttention.cpp
   Bufferize.cpp
   Caches.cpp
+  CarriedTensors.cpp
   Distribute.cpp
   ExpandForLLVM.cpp
   FreeBuffers.cpp

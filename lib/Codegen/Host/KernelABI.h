@@ -17,6 +17,10 @@ constexpr llvm::StringLiteral kNameAttr = "attn.name";
 /// After bufferization, marks an argument that was a result.
 constexpr llvm::StringLiteral kOutputAttr = "bufferize.result";
 
+/// After bufferization, gives an output the number of the input that it may be:
+/// a cache that is updated in place.
+constexpr llvm::StringLiteral kUpdatesAttr = "attn.updates";
+
 /// After bufferization, refers to the function that checks a kernel's inputs
 /// and returns the dynamic sizes of its outputs.
 constexpr llvm::StringLiteral kShapesAttr = "attn.shapes";

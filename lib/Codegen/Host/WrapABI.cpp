@@ -43,17 +43,18 @@ class EntryBuilder {
 public:
   EntryBuilder(func::FuncOp kernel, const Twine &name, bool takesContext);
 
-  void buildRun(uint32_t cpuFeatures);
-  void buildShapes(uint32_t cpuFeatures);
+  void buildRun(uint64_t cpuFeatures);
+  void buildShapes(uint64_t cpuFeatures);
 
 private:
   void declare(const Twine &name, bool takesContext);
-  void checkCpu(uint32_t features);
+  void checkCpu(uint64_t features);
   void continueIfOk();
   void checkData(const Parameter &parameter, StringRef check);
   void passType(StringRef callee, const Parameter &parameter,
                 function_ref<Value()> nextDynamicSize);
   void checkInputTypes();
+  void checkApart();
   void passOutputTypes(StringRef callee);
   Value loadField(const Parameter &parameter, Type type, size_t offset);
   Value load(const Parameter &parameter);
@@ -116,10 +117,10 @@ void EntryBuilder::declare(const Twine &name, bool takesContext) {
   callExternal(b, "attn_rt_begin", nullptr, {call, status, context});
 }
 
-void EntryBuilder::checkCpu(uint32_t features) {
+void EntryBuilder::checkCpu(uint64_t features) {
   if (features != 0)
     callExternal(b, "attn_rt_check_cpu", nullptr,
-                 {call, constant(features, 32)});
+                 {call, constant(static_cast<int64_t>(features), 64)});
 }
 
 /// Makes the rest of the entry point depend on the checks so far.
@@ -159,6 +160,30 @@ void EntryBuilder::checkInputTypes() {
   for (const Parameter &input : inputs)
     passType("attn_rt_check_type", input,
              [&] { return constant(runtime::kAnySize, 64); });
+}
+
+/// Scalars are read before anything is written, so they may lie anywhere.
+void EntryBuilder::checkApart() {
+  SmallVector<Value> descriptors, names, caches;
+  SmallVector<int64_t> positions;
+  for (const Parameter &parameter : llvm::concat<Parameter>(inputs, outputs)) {
+    positions.push_back(static_cast<int64_t>(descriptors.size()));
+    if (parameter.isScalar())
+      continue;
+    descriptors.push_back(parameter.descriptor);
+    names.push_back(createString(b, parameter.description));
+  }
+  for (size_t output : llvm::seq(outputs.size())) {
+    auto input = kernel.getArgAttrOfType<IntegerAttr>(
+        1 + inputs.size() + output, kUpdatesAttr);
+    caches.push_back(constant(input ? positions[input.getInt()] : -1, 32));
+  }
+  auto count = static_cast<int64_t>(descriptors.size());
+  callExternal(b, "attn_rt_check_apart", nullptr,
+               {call, createStackArray(b, descriptors),
+                createStackArray(b, names),
+                constant(count - static_cast<int64_t>(outputs.size()), 32),
+                constant(count, 32), createStackArray(b, caches)});
 }
 
 /// Runs the shape function, and hands each output's type to `callee`.
@@ -213,7 +238,7 @@ ValueRange EntryBuilder::callWith(func::FuncOp callee,
   return func::CallOp::create(b, callee, arguments).getResults();
 }
 
-void EntryBuilder::buildRun(uint32_t cpuFeatures) {
+void EntryBuilder::buildRun(uint64_t cpuFeatures) {
   checkCpu(cpuFeatures);
   checkInputTypes();
   for (const Parameter &input : inputs)
@@ -222,12 +247,13 @@ void EntryBuilder::buildRun(uint32_t cpuFeatures) {
   passOutputTypes("attn_rt_check_type");
   for (const Parameter &output : outputs)
     checkData(output, "attn_rt_check_writable");
+  checkApart();
   continueIfOk();
   callWith(kernel, llvm::to_vector(llvm::concat<Parameter>(inputs, outputs)));
 }
 
 /// Shapes may depend on scalars, but on no tensor's data.
-void EntryBuilder::buildShapes(uint32_t cpuFeatures) {
+void EntryBuilder::buildShapes(uint64_t cpuFeatures) {
   checkCpu(cpuFeatures);
   checkInputTypes();
   for (const Parameter &input : inputs)
@@ -238,14 +264,14 @@ void EntryBuilder::buildShapes(uint32_t cpuFeatures) {
 }
 
 /// The features of `target`, as a mask over the runtime's table.
-static uint32_t getFeatureMask(const Target &target) {
+static uint64_t getFeatureMask(const Target &target) {
   ArrayRef<runtime::CpuFeature> table = runtime::kArmFeatures;
   if (llvm::Triple(target.triple).isX86())
     table = runtime::kX86Features;
-  uint32_t mask = 0;
+  uint64_t mask = 0;
   for (auto [position, feature] : llvm::enumerate(table))
     if (target.has(feature.name))
-      mask |= 1U << position;
+      mask |= uint64_t{1} << position;
   return mask;
 }
 
@@ -256,7 +282,7 @@ struct WrapABIPass : attn::impl::WrapABIPassBase<WrapABIPass> {
     FailureOr<Target> target = Target::of(getOperation());
     if (failed(target))
       return signalPassFailure();
-    uint32_t features = getFeatureMask(*target);
+    uint64_t features = getFeatureMask(*target);
     for (auto kernel : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       if (!kernel->hasAttr(kShapesAttr))
         continue;
