@@ -21,6 +21,7 @@ add_attn_library(AttnTransforms
   ScalarRegions.cpp
   Scalarizer.cpp
   Sizes.cpp
+  SpelledSoftmax.cpp
   Tiling/ChooseSchedule.cpp
   Tiling/Grid.cpp
   Tiling/KeyPlan.cpp

@@ -12,6 +12,7 @@
 #include "lib/Transforms/ScalarRegions.h"
 #include "lib/Transforms/Scalarizer.h"
 #include "lib/Transforms/Sizes.h"
+#include "lib/Transforms/SpelledSoftmax.h"
 #include "lib/Transforms/WeightsInBlocks.h"
 #include "lib/Transforms/WidenFloats.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
@@ -192,7 +193,16 @@ LogicalResult FusePass::checkNothingIsStored() {
       return check(op, op->getResult(0));
     return WalkResult::advance();
   });
-  return failure(result.wasInterrupted());
+  if (result.wasInterrupted())
+    return failure();
+  if (Operation *power = findSpelledSoftmax(getOperation()))
+    return emitError(power->getLoc())
+           << "a score matrix would be stored: these exponentials of a "
+              "product are summed, but were not recognised as a softmax"
+           << (getOperation()->hasAttr(kStandaloneAttr)
+                   ? ""
+                   : "; run attn-raise first");
+  return success();
 }
 
 void FusePass::runOnOperation() {

@@ -56,6 +56,16 @@ static void convertReshape(tensor::ReshapeOp op) {
 /// TOSA's lowering copies an operand if a dynamic dimension is 1 at run time.
 /// Here only a static 1 broadcasts, and sizes that differ are an error.
 static void dropDynamicBroadcast(scf::IfOp op) {
+  // attn-check-shapes leaves the ops of someone else's module alone.
+  Builder b(op.getLoc(), op);
+  for (auto stretched : op.thenBlock()->getOps<tensor::EmptyOp>())
+    for (Value size : stretched.getDynamicSizes())
+      if (size.getParentBlock() != op.thenBlock())
+        RequireOp::create(
+            b, (!Expr(b, op.getCondition())) | (Expr(b, size) <= 1),
+            "a dynamic size is 1 where another operand's is {}; only a static "
+            "1 broadcasts",
+            size);
   op.replaceAllUsesWith(op.elseYield().getOperands());
   op.erase();
 }

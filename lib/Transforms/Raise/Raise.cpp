@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/Transforms/Transforms.h"
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 
@@ -92,7 +93,28 @@ static void raise(func::FuncOp function) {
 namespace {
 
 struct RaisePass : impl::RaisePassBase<RaisePass> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    createConvertForeignPass()->getDependentDialects(registry);
+  }
+
+  /// attn-compile has done this before, and a user's pipeline has not.
+  LogicalResult convertTosa() {
+    WalkResult search = getOperation().walk([](Operation *op) {
+      return isa_and_present<tosa::TosaDialect>(op->getDialect())
+                 ? WalkResult::interrupt()
+                 : WalkResult::advance();
+    });
+    if (!search.wasInterrupted())
+      return success();
+    OpPassManager pm(ModuleOp::getOperationName());
+    pm.addPass(createConvertForeignPass());
+    return runPipeline(pm, getOperation());
+  }
+
   void runOnOperation() override {
+    if (failed(convertTosa()))
+      return signalPassFailure();
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (function.getBody().hasOneBlock() && !usesBuffers(function))
         raise(function);
