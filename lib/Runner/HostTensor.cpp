@@ -62,6 +62,7 @@ Expected<HostTensor> HostTensor::allocate(const ElementType &type,
     return bytes.takeError();
 
   HostTensor tensor;
+  tensor.layout = order;
   tensor.storage =
       WritableMemoryBuffer::getNewUninitMemBuffer(*bytes, "", Align(64));
   if (!tensor.storage)

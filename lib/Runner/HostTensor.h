@@ -61,6 +61,7 @@ public:
   }
   llvm::MutableArrayRef<char> bytes() { return storage->getBuffer(); }
   llvm::StringRef bytes() const { return storage->MemoryBuffer::getBuffer(); }
+  Order order() const { return layout; }
   size_t numElements() const { return bytes().size() / type().bytes; }
 
   /// The element at `position` in memory order.
@@ -68,6 +69,7 @@ public:
 
 private:
   attn_tensor view = {};
+  Order layout = Order::C;
   std::unique_ptr<llvm::WritableMemoryBuffer> storage;
 };
 

@@ -1,5 +1,6 @@
 #include "lib/Runner/Inputs.h"
 
+#include "lib/Runner/Conversion.h"
 #include "lib/Runner/TensorFiles.h"
 
 #include "llvm/ADT/APFloat.h"
@@ -44,17 +45,6 @@ static std::optional<uint64_t> parseLiteral(StringRef text,
   if (!status || (*status & APFloat::opOverflow))
     return std::nullopt;
   return value.bitcastToAPInt().getZExtValue();
-}
-
-static Error checkType(const HostTensor &tensor, const TensorSpec &spec) {
-  const ElementType &wanted = ElementType::of(spec.dtype);
-  if (tensor.type().dtype == wanted.dtype)
-    return Error::success();
-  std::string fix = wanted.dtype == ATTN_BF16
-                        ? "tensor.to(torch.bfloat16), as .safetensors"
-                        : fmt::format("array.astype(np.{})", wanted.numpy);
-  return runError("holds {}, but input '{}' is {}; save {}",
-                  tensor.type().numpy, spec.name, spec.type, fix);
 }
 
 namespace {
@@ -104,8 +94,10 @@ std::string Binder::describeInputs() const {
 Error Binder::bind(size_t index, Expected<HostTensor> tensor,
                    StringRef origin) {
   const TensorSpec &spec = signature.inputs[index];
-  if (Error error = tensor ? checkType(*tensor, spec) : tensor.takeError())
-    return within(origin, std::move(error));
+  if (tensor)
+    tensor = convertFor(spec, std::move(*tensor));
+  if (!tensor)
+    return within(origin, tensor.takeError());
   if (const std::optional<Binding> &earlier = bound[index])
     return runError("input '{}' is given twice: by {} and by {}", spec.name,
                     earlier->origin, origin.str());

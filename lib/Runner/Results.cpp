@@ -11,34 +11,37 @@ using namespace llvm;
 
 namespace attn {
 
-static std::string pathOf(StringRef directory, const TensorSpec &spec) {
-  SmallString<128> path(directory);
-  sys::path::append(
-      path, spec.name + (spec.dtype == ATTN_BF16 ? ".safetensors" : ".npy"));
-  return path.str().str();
+static std::string toText(StringRef name) {
+  return json::isUTF8(name) ? name.str() : json::fixUTF8(name);
 }
 
-static bool isFileName(StringRef name) {
-  return !name.empty() && !name.contains('/') && !name.contains('\0') &&
-         json::isUTF8(name);
+/// Exporters write names such as /layer/Relu_output_0.
+static std::string toFileName(StringRef name) {
+  // Leaves room in a file name's 255 bytes for suffixes.
+  constexpr size_t kMostBytes = 215;
+  std::string text = toText(StringRef(toText(name)).take_front(kMostBytes));
+  std::ranges::replace_if(text, [](char c) { return c == '/' || !c; }, '_');
+  return text.empty() ? "_" : text;
 }
 
-Error checkResultPaths(StringRef directory, ArrayRef<TensorSpec> specs) {
+/// A result that can keep its name does, and the others give way.
+static std::vector<std::string> chooseFileNames(ArrayRef<TensorSpec> specs) {
+  StringSet<> taken;
+  for (const TensorSpec &spec : specs)
+    taken.insert(spec.name);
+  std::vector<std::string> names;
+  for (auto [index, spec] : enumerate(specs)) {
+    std::string &name = names.emplace_back(toFileName(spec.name));
+    while (name != spec.name && !taken.insert(name).second)
+      name += fmt::format(".{}", index);
+  }
+  return names;
+}
+
+Error checkResultDirectory(StringRef directory) {
   if (sys::fs::exists(directory) && !sys::fs::is_directory(directory))
     return runError("{}: -o takes a directory, and this is a file",
                     directory.str());
-  StringSet<> seen;
-  for (const TensorSpec &spec : specs) {
-    if (!isFileName(spec.name)) {
-      std::string escaped;
-      raw_string_ostream(escaped).write_escaped(spec.name);
-      return runError("result name '{}' cannot be a file name; change its "
-                      "attn.name",
-                      escaped);
-    }
-    if (!seen.insert(pathOf(directory, spec)).second)
-      return runError("two results are named '{}'", spec.name);
-  }
   return Error::success();
 }
 
@@ -47,11 +50,15 @@ Error writeResults(StringRef directory, ArrayRef<TensorSpec> specs,
   if (std::error_code error = sys::fs::create_directories(directory))
     return createFileError(directory, error);
   std::vector<OutputFile> files;
-  for (auto [spec, tensor] : zip_equal(specs, results)) {
-    files.push_back({.path = pathOf(directory, spec)});
+  std::vector<std::string> names = chooseFileNames(specs);
+  for (auto [spec, tensor, name] : zip_equal(specs, results, names)) {
+    SmallString<128> path(directory);
+    sys::path::append(
+        path, name + (spec.dtype == ATTN_BF16 ? ".safetensors" : ".npy"));
+    files.push_back({.path = std::string(path)});
     raw_string_ostream os(files.back().bytes);
     if (spec.dtype == ATTN_BF16)
-      writeSafetensors(tensor, spec.name, os);
+      writeSafetensors(tensor, toText(spec.name), os);
     else
       writeNpy(tensor, os);
   }

@@ -7,12 +7,12 @@
 
 namespace attn {
 
-/// Fails unless each result has a file of its own, directly in `directory`.
-llvm::Error checkResultPaths(llvm::StringRef directory,
-                             llvm::ArrayRef<TensorSpec> specs);
+/// Fails if `directory` is a file.
+llvm::Error checkResultDirectory(llvm::StringRef directory);
 
 /// Creates `directory` and writes NAME.npy (NAME.safetensors for bf16) for each
-/// result. No file appears until all are complete.
+/// result. A name that no file can have is changed as little as will do. No
+/// file appears until all are complete.
 llvm::Error writeResults(llvm::StringRef directory,
                          llvm::ArrayRef<TensorSpec> specs,
                          llvm::ArrayRef<HostTensor> results);

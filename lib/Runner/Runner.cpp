@@ -155,8 +155,7 @@ Error runGraph(const RunOptions &options, raw_ostream &os) {
   // All that can be refused without compiling comes first.
   const Signature &signature = graph->entries().front();
   if (!options.outputDirectory.empty())
-    if (Error error =
-            checkResultPaths(options.outputDirectory, signature.outputs))
+    if (Error error = checkResultDirectory(options.outputDirectory))
       return error;
   Expected<Tensors> inputs = bindInputs(signature, options.inputs);
   if (!inputs)

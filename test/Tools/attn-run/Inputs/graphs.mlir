@@ -20,6 +20,8 @@ func.func @scalars(%x: f32, %n: i8, %on: i1) -> tensor<2xf32> {
   return %both : tensor<2xf32>
 }
 
-func.func @escapes(%a: !matrix) -> (!matrix {attn.name = "../outside"}) {
-  return %a : !matrix
+func.func @names(%a: !matrix, %b: !matrix)
+    -> (!matrix {attn.name = "../outside"}, !matrix {attn.name = "/layer/Relu_output_0"},
+        !matrix {attn.name = "_layer_Relu_output_0"}) {
+  return %a, %a, %b : !matrix, !matrix, !matrix
 }
