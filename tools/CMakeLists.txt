@@ -2,7 +2,8 @@ add_attn_tool(attn-compile attn-compile/attn-compile.cpp
               LINKS AttnRunner AttnLinker)
 add_attn_tool(attn-lsp-server attn-lsp-server/attn-lsp-server.cpp
               LINKS AttnDialect)
-add_attn_tool(attn-opt attn-opt/attn-opt.cpp LINKS AttnPipelines)
+add_attn_tool(attn-opt attn-opt/attn-opt.cpp
+              LINKS AttnGuardedParser AttnPipelines)
 add_attn_tool(attn-run attn-run/attn-run.cpp LINKS AttnRunner)
 add_attn_tool(attn-translate attn-translate/attn-translate.cpp LINKS AttnDriver)
 

@@ -13,10 +13,13 @@
   }
 
 ATTN_EMBED(embeddedHeader, ATTN_RUNTIME_HEADER)
+ATTN_EMBED(embeddedMacros, ATTN_SYSTEM_MACROS)
 ATTN_EMBED(embeddedX86, ATTN_RUNTIME_DIR "/x86_64.bc")
 ATTN_EMBED(embeddedArm, ATTN_RUNTIME_DIR "/aarch64.bc")
 
 llvm::StringRef attn::getRuntimeHeader() { return embeddedHeader(); }
+
+llvm::StringRef attn::getSystemMacros() { return embeddedMacros(); }
 
 llvm::StringRef attn::getRuntimeBitcode(llvm::Triple::ArchType architecture) {
   return architecture == llvm::Triple::aarch64 ? embeddedArm() : embeddedX86();

@@ -11,6 +11,9 @@ namespace attn {
 /// The text of attn/Runtime.h.
 llvm::StringRef getRuntimeHeader();
 
+/// A `#define` line for each macro of the headers in SystemHeaders.h.
+llvm::StringRef getSystemMacros();
+
 /// lib/Runtime as LLVM bitcode for `architecture`, which is x86-64 or aarch64.
 llvm::StringRef getRuntimeBitcode(llvm::Triple::ArchType architecture);
 

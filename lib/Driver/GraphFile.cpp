@@ -1,13 +1,11 @@
 #include "lib/Driver/GraphFile.h"
 #include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Driver/GuardedParser.h"
 #include "lib/Import/ImportOnnx.h"
 
-#include "mlir/AsmParser/AsmParser.h"
-#include "mlir/AsmParser/AsmParserState.h"
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/ConvertUTF.h"
-#include "llvm/Support/CrashRecoveryContext.h"
 
 #include <fmt/format.h>
 
@@ -114,12 +112,9 @@ static void nameArguments(func::FuncOp function, const AsmParserState &source) {
 OwningOpRef<ModuleOp> GraphFile::parse() {
   const llvm::MemoryBuffer &file =
       *sources.getMemoryBuffer(sources.getMainFileID());
-  ParserConfig config(&context);
   Block block;
   AsmParserState source;
-  if (failed(isBytecode(file)
-                 ? readBytecodeFile(file, &block, config)
-                 : parseAsmSourceFile(sources, &block, config, &source)))
+  if (parseGuarded(sources, context, block, source) != ParseOutcome::Parsed)
     return nullptr;
   block.walk([&](func::FuncOp function) { nameArguments(function, source); });
   return mlir::detail::constructContainerOpForParserIfNecessary<ModuleOp>(
@@ -138,17 +133,8 @@ GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file) {
   if (!isBytecode(*source))
     if (llvm::Error error = checkText(*source))
       return error;
-  StringRef name = source->getBufferIdentifier();
   sources.AddNewSourceBuffer(std::move(source), SMLoc());
-  // Some of upstream's parsers, as linalg.broadcast's, crash after they have
-  // reported an error. A program that owns its signals can enable this net.
-  OwningOpRef<ModuleOp> module;
-  bool survived =
-      llvm::CrashRecoveryContext().RunSafely([&] { module = parse(); });
-  if (module)
+  if (OwningOpRef<ModuleOp> module = parse())
     return module;
-  if (!survived && errors.empty())
-    return llvm::createStringError(
-        fmt::format("MLIR's parser crashed on '{}'", name));
   return takeError();
 }

@@ -4,6 +4,7 @@
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
 
 #include <fmt/format.h>
 
@@ -40,6 +41,18 @@ static std::error_code write(const std::string &path, StringRef bytes) {
 static Error cannotWrite(const OutputFile &file, StringRef reason) {
   return createStringError(
       fmt::format("cannot write '{}': {}", file.path, reason.str()));
+}
+
+Error attn::checkIsOurs(StringRef path, StringRef mark) {
+  if (!sys::fs::is_regular_file(path))
+    return Error::success();
+  auto file = MemoryBuffer::getFile(path);
+  if (file &&
+      ((*file)->getBuffer().empty() || (*file)->getBuffer().starts_with(mark)))
+    return Error::success();
+  return cannotWrite({path.str()},
+                     "attn-compile did not write the file that is there; move "
+                     "it, or choose another -o");
 }
 
 Error attn::writeAllOrNone(ArrayRef<OutputFile> files) {

@@ -30,6 +30,10 @@ struct OutputFile {
 /// Whether `path` is standard output (`-`), a device or a pipe.
 bool isStream(llvm::StringRef path);
 
+/// Fails if `path` holds something that does not begin with `mark`. It is for a
+/// file that lands beside the one that the user named.
+llvm::Error checkIsOurs(llvm::StringRef path, llvm::StringRef mark);
+
 /// Writes each file beside its path, and renames them once all are complete.
 /// A stream is written directly.
 llvm::Error writeAllOrNone(llvm::ArrayRef<OutputFile> files);

@@ -6,6 +6,9 @@
 
 namespace attn {
 
+/// How the file of a tuned schedule begins.
+constexpr llvm::StringLiteral kTunedMark = "# Tuned for ";
+
 /// The fields, between commas, of a schedule that is given as such or as a
 /// path.
 llvm::Expected<std::string> readSchedule(llvm::StringRef fieldsOrPath);

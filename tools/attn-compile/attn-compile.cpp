@@ -80,11 +80,11 @@ static std::string beside(StringRef output, StringRef extension) {
 
 static void warnOfRenamedKernels(ArrayRef<Signature> kernels) {
   for (const Signature &kernel : kernels)
-    if (kernel.symbol != kernel.name)
+    if (kernel.identifier != kernel.name)
       fmt::print(stderr,
                  "attn-compile: warning: '{}' cannot name a C function, so the "
                  "kernel is named '{}'\n",
-                 kernel.name, kernel.symbol);
+                 kernel.name, kernel.identifier);
 }
 
 static Error checkFlags(const Request &request) {
@@ -118,6 +118,18 @@ static Expected<std::optional<Product>> chooseProduct(const Request &request) {
   return std::nullopt;
 }
 
+static Error checkFilesBeside(const Request &request, const Product &product) {
+  if (isStream(request.output))
+    return Error::success();
+  if (request.tune)
+    if (Error error =
+            checkIsOurs(beside(request.output, ".schedule"), kTunedMark))
+      return error;
+  return product.hasHeader()
+             ? checkIsOurs(beside(request.output, ".h"), kHeaderMark)
+             : Error::success();
+}
+
 static Error addProduct(std::vector<OutputFile> &files, Graph graph,
                         const Product &product, const Request &request) {
   std::vector<Signature> kernels = graph.entries();
@@ -141,6 +153,9 @@ static Error compile(const Request &request) {
   Expected<std::optional<Product>> product = chooseProduct(request);
   if (!product)
     return product.takeError();
+  if (*product)
+    if (Error error = checkFilesBeside(request, **product))
+      return error;
   Expected<std::unique_ptr<MemoryBuffer>> source = readSource(request.input);
   if (!source)
     return source.takeError();
@@ -204,6 +219,10 @@ static Request parseFlags(int argc, char **argv) {
                cl::desc("x86_64-linux-gnu or aarch64-linux-gnu"));
   Text entry("entry", ours, cl::value_desc("name"),
              cl::desc("The function to compile (default: every public one)"));
+  Text name("name", ours, cl::value_desc("name"),
+            cl::desc("The function's name in C (default: the graph's own)"));
+  Text prefix("prefix", ours, cl::value_desc("text"),
+              cl::desc("Put this before the name of every symbol"));
   Text schedule("schedule", ours, cl::value_desc("fields or file"),
                 cl::desc("Override the schedule of fused kernels"));
   Switch tune("tune", ours,
@@ -238,6 +257,8 @@ static Request parseFlags(int argc, char **argv) {
                       .mcpu = mcpu,
                       .mtriple = mtriple,
                       .entry = entry,
+                      .name = name,
+                      .prefix = prefix,
                       .schedule = schedule,
                       .requireFusion = requireFusion,
                       .reference = reference,

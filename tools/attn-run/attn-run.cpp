@@ -2,7 +2,6 @@
 #include "lib/Runner/Runner.h"
 
 #include "llvm/Support/CommandLine.h"
-#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/InitLLVM.h"
 
 #include <map>
@@ -11,7 +10,6 @@ using namespace llvm;
 
 int main(int argc, char **argv) {
   InitLLVM init(argc, argv);
-  CrashRecoveryContext::Enable();
 
   cl::ResetCommandLineParser(); // forgets the flags of LLVM's libraries
   cl::OptionCategory category("attn-run options");

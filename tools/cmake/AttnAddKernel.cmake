@@ -1,6 +1,6 @@
 # attn_add_kernel(name source [STATIC | SHARED] [REQUIRE_FUSION]
-#                 [TARGET chip] [CPUS cpu...] [ENTRY function] [SCHEDULE file]
-#                 [OPTIONS flag...] [DEPENDS file...])
+#                 [TARGET chip] [CPUS cpu...] [ENTRY function] [NAME name]
+#                 [SCHEDULE file] [OPTIONS flag...] [DEPENDS file...])
 #
 # Makes the library `name` of a DSL program or a graph file, with the headers
 # name.h and name.hpp. docs/cmake.md describes the arguments.
@@ -9,7 +9,7 @@ cmake_policy(VERSION 3.20)
 
 function(attn_add_kernel name source)
   cmake_parse_arguments(PARSE_ARGV 2 ARG "STATIC;SHARED;REQUIRE_FUSION"
-                        "TARGET;ENTRY;SCHEDULE" "CPUS;OPTIONS;DEPENDS")
+                        "TARGET;ENTRY;NAME;SCHEDULE" "CPUS;OPTIONS;DEPENDS")
   if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "attn_add_kernel(${name}) does not understand: "
             ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES})
@@ -18,6 +18,10 @@ function(attn_add_kernel name source)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/${name}.attn)
   set(stem ${folder}/${name})
   file(MAKE_DIRECTORY ${folder})
+
+  # Where exporters put a model's external weights.
+  file(GLOB weights ${source}.data ${source}_data*)
+  list(APPEND ARG_DEPENDS ${weights})
 
   set(graph ${source})
   if(source MATCHES "\\.(cpp|cc|cxx)$")
@@ -32,7 +36,8 @@ function(attn_add_kernel name source)
                        DEPENDS ${name}_graph VERBATIM)
   endif()
 
-  set(flags ${ARG_OPTIONS})
+  # Two libraries may hold functions of one name, as two model.onnx do.
+  set(flags --prefix=${name}_ ${ARG_OPTIONS})
   if(ARG_TARGET)
     list(APPEND flags --target=${ARG_TARGET})
   endif()
@@ -42,6 +47,9 @@ function(attn_add_kernel name source)
   endif()
   if(ARG_ENTRY)
     list(APPEND flags --entry=${ARG_ENTRY})
+  endif()
+  if(ARG_NAME)
+    list(APPEND flags --name=${ARG_NAME})
   endif()
   if(ARG_SCHEDULE)
     cmake_path(ABSOLUTE_PATH ARG_SCHEDULE NORMALIZE)
@@ -69,7 +77,16 @@ function(attn_add_kernel name source)
     set(kind STATIC)
   endif()
   add_library(${name} ${kind} ${stem}.o ${stem}.h ${stem}.hpp)
-  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${folder}>)
+  # A header such as time.h must not hide the system's <time.h>.
+  set(systemHeaders ${CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES}
+                    ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+  list(TRANSFORM systemHeaders APPEND /${name}.h)
+  file(GLOB namesakes ${systemHeaders})
+  if(namesakes)
+    target_compile_options(${name} INTERFACE $<BUILD_INTERFACE:-iquote${folder}>)
+  else()
+    target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${folder}>)
+  endif()
   if(CMAKE_CXX_COMPILER_LOADED)
     set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
     target_link_libraries(${name} INTERFACE $<BUILD_INTERFACE:Attn::DSL>)

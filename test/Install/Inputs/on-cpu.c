@@ -1,6 +1,9 @@
+// The GPU's library, which has a `scale` too, is linked first.
 #include "cpu.h"
+#include "time.h"
 
 #include <attn/Compiler.h>
+#include <time.h>
 
 int main(void) {
   float in = 21, out = 0;
@@ -9,5 +12,8 @@ int main(void) {
   attn_kernel *kernel = attn_kernel_compile_file("../scale.mlir", NULL);
   int compiles = attn_kernel_error(kernel) == NULL;
   attn_kernel_free(kernel);
-  return !compiles || scale(NULL, &x, &y).code != ATTN_OK || out != 42;
+  int isNamed = twice(NULL, &x, &y).code == ATTN_OK && time(NULL) > 0;
+  out = 0;
+  return !compiles || !isNamed || scale(NULL, &x, &y).code != ATTN_OK ||
+         out != 42;
 }
