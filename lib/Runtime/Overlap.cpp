@@ -2,7 +2,8 @@
 //
 // Most tensors lie in ranges of addresses that do not meet. Where two ranges
 // do, as for slices of one packed tensor, the test is exact: it looks for
-// indices at which both reach the same byte.
+// indices at which both reach the same byte. That part seldom runs, and is not
+// optimised, as it would lengthen every compile.
 #include "lib/Runtime/Call.h"
 #include "lib/Runtime/Descriptors.h"
 
@@ -42,7 +43,7 @@ private:
 
 } // namespace
 
-[[clang::minsize]] void Sums::add(int64_t step, int64_t most) {
+[[clang::optnone]] void Sums::add(int64_t step, int64_t most) {
   if (step == 0 || most <= 0)
     return;
   step = step < 0 ? -step : step;
@@ -52,13 +53,13 @@ private:
   terms[at] = {step, most};
 }
 
-[[clang::minsize]] void Sums::addAxes(const attn_tensor &tensor, int64_t unit) {
+[[clang::optnone]] void Sums::addAxes(const attn_tensor &tensor, int64_t unit) {
   for (int32_t axis = 0; axis < tensor.rank; ++axis)
     if (tensor.sizes[axis] > 1)
       add(tensor.strides[axis] * unit, tensor.sizes[axis] - 1);
 }
 
-[[clang::minsize]] bool Sums::mayReach(int64_t target) {
+[[clang::optnone]] bool Sums::mayReach(int64_t target) {
   terms[count] = {};
   for (int i = count - 1; i >= 0; --i) {
     Term &term = terms[i];
@@ -81,7 +82,7 @@ private:
   return search(0, target);
 }
 
-[[clang::minsize]] bool Sums::search(int first, int64_t target) {
+[[clang::optnone]] bool Sums::search(int first, int64_t target) {
   const Term &term = terms[first];
   if (target == 0 || --triesLeft < 0)
     return true;
@@ -120,9 +121,25 @@ static Range findRange(Call &call, const attn_tensor &tensor,
   return range;
 }
 
+/// Whether each stride steps over all that the smaller ones reach.
+static bool isNested(const attn_tensor &tensor) {
+  for (int32_t axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.sizes[axis] == 1)
+      continue;
+    int64_t step = __builtin_labs(tensor.strides[axis]), inner = 0;
+    for (int32_t other = 0; other < tensor.rank; ++other)
+      if (other != axis && __builtin_labs(tensor.strides[other]) <= step)
+        inner +=
+            __builtin_labs(tensor.strides[other]) * (tensor.sizes[other] - 1);
+    if (inner >= step)
+      return false;
+  }
+  return true;
+}
+
 /// Two elements meet if a step along one axis can be undone along those of
 /// smaller strides.
-[[clang::minsize]] static bool overlapsItself(const attn_tensor &tensor) {
+[[clang::optnone]] static bool overlapsItself(const attn_tensor &tensor) {
   Sums axes;
   axes.addAxes(tensor, 1);
   int64_t inner = 0;
@@ -142,8 +159,8 @@ static Range findRange(Call &call, const attn_tensor &tensor,
 }
 
 /// Counts up from the first byte of `a`, and down from the last of `b`.
-[[gnu::cold]] static bool overlap(const attn_tensor &a, const attn_tensor &b,
-                                  uint64_t distance) {
+[[clang::optnone]] static bool
+overlap(const attn_tensor &a, const attn_tensor &b, uint64_t distance) {
   Sums offsets;
   offsets.addAxes(a, getElementBytes(a));
   offsets.addAxes(b, getElementBytes(b));
@@ -170,7 +187,7 @@ attn_rt_check_apart(Call &call, const attn_tensor *const *tensors,
     Range own = ranges[i] = findRange(call, *tensors[i], names[i]);
     if (i < firstOutput || own.bytes == 0)
       continue;
-    if (overlapsItself(*tensors[i]))
+    if (!isNested(*tensors[i]) && overlapsItself(*tensors[i]))
       fail(call, ATTN_INVALID_ARGUMENT,
            "%s has strides that make its elements overlap", names[i]);
     for (int32_t j = 0; j < i; ++j) {

@@ -1,3 +1,5 @@
+// What only a forked process runs is not optimised, as that would lengthen
+// every compile.
 #include "lib/Runtime/Threads.h"
 
 #include "lib/Runtime/System.h"
@@ -15,7 +17,7 @@ struct Job {
 } // namespace
 
 /// Linux flags a process that has forked and not yet run another program.
-[[gnu::cold]] static bool isFlaggedAsForked() {
+[[clang::optnone]] static bool isFlaggedAsForked() {
   constexpr unsigned kForkedWithoutExec = 0x40;
   int file = open("/proc/self/stat", kReadWithoutInheriting);
   if (file < 0)
@@ -58,8 +60,7 @@ static void *workAlone(void *data) {
   return nullptr;
 }
 
-[[gnu::cold, gnu::noinline]] static void runOnNewThreads(Job &job,
-                                                         int32_t count) {
+[[clang::optnone]] static void runOnNewThreads(Job &job, int32_t count) {
   auto *threads =
       static_cast<Thread *>(__builtin_alloca(count * sizeof(Thread)));
   int32_t started = 0;
