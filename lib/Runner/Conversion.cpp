@@ -10,8 +10,9 @@ namespace attn {
 /// holds every integer of a type that an i64 would be narrowed to.
 static std::optional<uint64_t> encode(double number, const ElementType &type) {
   if (type.epsilon == 0) {
-    double limit = std::ldexp(1, static_cast<int>(8 * type.bytes - 1));
-    if (number < -limit || number >= limit)
+    double values = std::ldexp(1, static_cast<int>(8 * type.bytes));
+    double lowest = type.numpy.starts_with("uint") ? 0 : -values / 2;
+    if (number < lowest || number >= lowest + values)
       return std::nullopt;
     return static_cast<int64_t>(number);
   }

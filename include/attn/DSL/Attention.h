@@ -185,7 +185,7 @@ constexpr Expr<T> mask(const Expr<T> &scores, const Expr<R> &rule,
   ATTN_DSL_CHECK_SIZES(
       broadcastsTo(R, T), R, T,
       "mask: the rule's shape does not broadcast to the scores'");
-  auto spell = [&](const auto &) {
+  auto spell = [&] {
     if constexpr (R.isFloat())
       return dsl::where(rule == -infinity, -infinity,
                         scores + cast<T.dtype>(rule, where), where);

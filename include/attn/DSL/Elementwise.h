@@ -77,7 +77,7 @@ constexpr Expr<T> withTwin(const Expr<T> &tensor, Spell spell) {
     return tensor;
   else
     return Expr<T>({Kind::Twins, &kTyping<T>, "", tensor.root().origin}, tensor,
-                   spell(tensor));
+                   spell());
 }
 
 /// `x` as a number of the type `To`. Not every pair of types has one op.
@@ -215,7 +215,7 @@ constexpr Expr<T> scale(const Expr<T> &tensor, const X &factor, Where where) {
   constexpr Patterns kProduct = kBinaryPatterns[static_cast<int>(Binary::Mul)];
   Node node = {Kind::Op, &kTyping<T>, "attn.scale $0 by $1 : @r",
                Origin(where, isMasked(tensor))};
-  auto spell = [&](const auto &) {
+  auto spell = [&] {
     constexpr DType kWide = T.dtype == f64 ? f64 : f32;
     return convert<T.dtype>(
         combineIn<kWide, kWide>(kProduct, tensor, factor, where), where);
@@ -373,7 +373,7 @@ constexpr auto minimum(const L &lhs, const R &rhs,
                        detail::Where where = detail::Where::current()) {
   return detail::combine(
       {"arith.minimumf $0, $1 : @0", "arith.minsi $0, $1 : @0"}, lhs, rhs,
-      where);
+      where, detail::isMasked(lhs) || detail::isMasked(rhs));
 }
 
 template <typename L, typename R>

@@ -140,9 +140,13 @@ class Program:
         return self.one_of(
             lambda: binary(f"({{}} {sign} {{}})", ARITHMETIC[sign]),
             lambda: binary(f"({{}} {sign} {{}})", ARITHMETIC[sign], number(pick([-7, 2, 100]))),
-            lambda: binary("({} / {})", lambda x, y: (x - np.fmod(x, y)) // y, number(pick([3, -4]))),
+            lambda: binary(
+                "({} / {})", lambda x, y: (x - np.fmod(x, y)) // y, number(pick([3, -4]))
+            ),
             lambda: binary("({} % {})", np.fmod, number(pick([2, 5, -3]))),
-            lambda: binary(*pick([("minimum({}, {})", np.minimum), ("maximum({}, {})", np.maximum)])),
+            lambda: binary(
+                *pick([("minimum({}, {})", np.minimum), ("maximum({}, {})", np.maximum)])
+            ),
             lambda: self.lookup(pick(["i8", "i32"]), depth),
             lambda: apply("cast<i16>({})", "i16", np.trunc, self.exact(depth - 1)),
             lambda: apply("cast<i8>({})", "i8", np.asarray, self.boolean(depth - 1)),
@@ -197,7 +201,11 @@ class Program:
             return apply(code, "f32", function, self.exact(depth - 1), self.exact(0))
 
         def choose():
-            operands = self.boolean(depth - 1), self.exact(depth - 1), pick([self.exact(0), number(2)])
+            operands = (
+                self.boolean(depth - 1),
+                self.exact(depth - 1),
+                pick([self.exact(0), number(2)]),
+            )
             return apply("where({}, {}, {})", "f32", np.where, *operands)
 
         def mapped():
@@ -215,9 +223,15 @@ class Program:
             lambda: unary("({} * -0.5)", lambda x: x * -0.5),
             lambda: unary("(1 - abs({}))", lambda x: 1 - abs(x)),
             lambda: unary(f"floor(ceil({{}}) * {divisor} / {divisor})", np.ceil),
-            lambda: apply("cast<f32>({} % 5)", "f32", lambda i: np.fmod(i, 5), self.integer(depth - 1)),
             lambda: apply(
-                "({} + {} % 3)", "f32", lambda x, i: x + i % 3, self.exact(depth - 1), self.coordinate()
+                "cast<f32>({} % 5)", "f32", lambda i: np.fmod(i, 5), self.integer(depth - 1)
+            ),
+            lambda: apply(
+                "({} + {} % 3)",
+                "f32",
+                lambda x, i: x + i % 3,
+                self.exact(depth - 1),
+                self.coordinate(),
             ),
             lambda: self.lookup("f32", depth),
             choose,
