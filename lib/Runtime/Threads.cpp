@@ -26,11 +26,10 @@ struct Job {
   read(file, text, sizeof(text) - 1);
   close(file);
   // The flags are the seventh field after the program's name.
-  const char *afterName = strrchr(text, ')');
-  unsigned flags = 0;
-  return afterName &&
-         sscanf(afterName, ") %*s %*s %*s %*s %*s %*s %u", &flags) == 1 &&
-         flags & kForkedWithoutExec;
+  const char *field = strrchr(text, ')');
+  for (int i = 0; i < 7 && field; ++i)
+    field = strchr(field + 1, ' ');
+  return field && strtoul(field, nullptr, 10) & kForkedWithoutExec;
 }
 
 /// A forked child has none of the threads that libgomp remembers, and would

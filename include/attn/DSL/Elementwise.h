@@ -88,8 +88,8 @@ constexpr auto convert(const Expr<T> &x, Where where)
   [[maybe_unused]] auto by = [&](const char *pattern) {
     return apply<To>(pattern, {where, isMasked(x)}, x);
   };
-  if constexpr (kFrom == To)
-    return x;
+  if constexpr (kFrom == To) // A copy would cost as much as an op.
+    return x;                // NOLINT(bugprone-return-const-ref-from-parameter)
   else if constexpr ((kFrom == idx && To >= f16) ||
                      (To == idx && !T.isInteger()))
     return convert<To>(convert<i64>(x, where), where);

@@ -16,8 +16,9 @@
     constexpr bool kFits = condition;                                          \
     if constexpr (!kFits) {                                                    \
       constexpr auto kNames = ::attn::dsl::detail::findNearNames(one, other);  \
-      static_assert(sizeof(::attn::dsl::detail::MisspeltOrMismatchedSizes<     \
-                           kNames.first, kNames.second>) > 0);                 \
+      static_cast<void>(sizeof(                                                \
+          ::attn::dsl::detail::MisspeltOrMismatchedSizes<kNames.first,         \
+                                                         kNames.second>));     \
     }                                                                          \
     static_assert(kFits, message);                                             \
   } while (false)
