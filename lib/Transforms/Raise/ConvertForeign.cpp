@@ -70,13 +70,26 @@ static void dropDynamicBroadcast(scf::IfOp op) {
   op.erase();
 }
 
+/// Once their operands prove the same, upstream folds these to a constant, even
+/// of a dynamic size. In a map's body it folds the scalars.
+static void protectFromFolding(Operation *op) {
+  if (!isa<arith::CmpIOp, arith::XOrIOp>(op))
+    return;
+  auto type = dyn_cast<RankedTensorType>(op->getResult(0).getType());
+  if (!type || type.hasStaticShape())
+    return;
+  PatternRewriter rewriter(op->getContext());
+  rewriter.setInsertionPoint(op);
+  generalize(op, rewriter);
+}
+
 namespace {
 
 class ConvertForeignPass
     : public impl::ConvertForeignPassBase<ConvertForeignPass> {
 public:
   void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<AttnDialect>();
+    registry.insert<AttnDialect, linalg::LinalgDialect>();
     getTosaPipeline().getDependentDialects(registry);
   }
 
@@ -86,6 +99,7 @@ public:
         return signalPassFailure();
     getOperation().walk(convertAssertion);
     getOperation().walk(convertReshape);
+    getOperation().walk(protectFromFolding);
   }
 
 private:

@@ -1,0 +1,14 @@
+// Upstream would fold these to constants, which cannot have a dynamic size.
+// RUN: attn-compile %s --emit=tiled -o - | FileCheck %s
+
+// CHECK-NOT: arith.constant dense
+// CHECK: arith.constant true
+!x = tensor<?xi32>
+func.func @same(%x: !x) -> (tensor<?xi1>, !x, !x) {
+  %once = arith.muli %x, %x : !x
+  %again = arith.muli %x, %x : !x
+  %equal = arith.cmpi eq, %once, %again : !x
+  %bits = arith.xori %x, %x : !x
+  %difference = arith.subi %x, %x : !x
+  return %equal, %bits, %difference : tensor<?xi1>, !x, !x
+}
