@@ -29,6 +29,7 @@ add_attn_library(AttnTransforms
   ScalarRegions.cpp
   Scalarizer.cpp
   Sizes.cpp
+  SpelledSoftmax.cpp
   Stretch.cpp
   Tiling/ChooseSchedule.cpp
   Tiling/Grid.cpp

@@ -57,8 +57,31 @@ static void convertReshape(tensor::ReshapeOp op) {
 /// TOSA's lowering copies an operand if a dynamic dimension is 1 at run time.
 /// Here only a static 1 broadcasts, and sizes that differ are an error.
 static void dropDynamicBroadcast(scf::IfOp op) {
+  // attn-check-shapes leaves the ops of someone else's module alone.
+  Builder b(op.getLoc(), op);
+  for (auto stretched : op.thenBlock()->getOps<tensor::EmptyOp>())
+    for (Value size : stretched.getDynamicSizes())
+      if (size.getParentBlock() != op.thenBlock())
+        RequireOp::create(
+            b, (!Expr(b, op.getCondition())) | (Expr(b, size) <= 1),
+            "a dynamic size is 1 where another operand's is {}; only a static "
+            "1 broadcasts",
+            size);
   op.replaceAllUsesWith(op.elseYield().getOperands());
   op.erase();
+}
+
+/// Once their operands prove the same, upstream folds these to a constant, even
+/// of a dynamic size. In a map's body it folds the scalars.
+static void protectFromFolding(Operation *op) {
+  if (!isa<arith::CmpIOp, arith::XOrIOp>(op))
+    return;
+  auto type = dyn_cast<RankedTensorType>(op->getResult(0).getType());
+  if (!type || type.hasStaticShape())
+    return;
+  PatternRewriter rewriter(op->getContext());
+  rewriter.setInsertionPoint(op);
+  generalize(op, rewriter);
 }
 
 namespace {
@@ -67,7 +90,7 @@ class ConvertForeignPass
     : public impl::ConvertForeignPassBase<ConvertForeignPass> {
 public:
   void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<AttnDialect>();
+    registry.insert<AttnDialect, linalg::LinalgDialect>();
     getTosaPipeline().getDependentDialects(registry);
   }
 
@@ -77,6 +100,7 @@ public:
         return signalPassFailure();
     getOperation().walk(convertAssertion);
     getOperation().walk(convertReshape);
+    getOperation().walk(protectFromFolding);
   }
 
 private:
