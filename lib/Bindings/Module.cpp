@@ -71,6 +71,32 @@ struct BFloat16Bits {
   nb::object array;
 };
 
+/// The start of DLPack's DLManagedTensorVersioned, which nanobind keeps
+/// private.
+struct VersionedHeader {
+  static constexpr uint64_t kIsCopied = 2;
+
+  uint32_t major, minor;
+  void *context, *deleter;
+  uint64_t flags;
+};
+
+/// nanobind heeds neither a capsule's version nor that it holds a copy.
+std::string checkCapsule(nb::handle capsule, bool isOutput) {
+  constexpr const char *name = "dltensor_versioned";
+  if (!PyCapsule_IsValid(capsule.ptr(), name))
+    return {};
+  auto *header =
+      static_cast<VersionedHeader *>(PyCapsule_GetPointer(capsule.ptr(), name));
+  if (header->major != 1)
+    return fmt::format("has DLPack version {}.{}; expected version 1",
+                       header->major, header->minor);
+  if (isOutput && (header->flags & VersionedHeader::kIsCopied))
+    return "was exported as a copy (DLPack's IS_COPIED), so it cannot be "
+           "written";
+  return {};
+}
+
 nb::tuple toTuple(const int64_t *sizes, int32_t rank) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(rank));
   for (int32_t axis = 0; axis < rank; ++axis)
@@ -165,12 +191,14 @@ private:
     bool isBoxed = nb::isinstance<BFloat16Bits>(object);
     if (isBoxed)
       object = nb::inst_ptr<BFloat16Bits>(object)->array;
+    constexpr bool isOutput = std::is_same_v<Array, nb::ndarray<>>;
+    if (std::string why = checkCapsule(object, isOutput); !why.empty())
+      refuse(PyExc_ValueError, why);
     Array array;
     if (!nb::try_cast(object, array, /*convert=*/false))
       refuse(PyExc_TypeError,
              fmt::format("must be {} array that DLPack can describe, not {}",
-                         std::is_same_v<Array, nb::ndarray<>> ? "a writable"
-                                                              : "an",
+                         isOutput ? "a writable" : "an",
                          nb::inst_name(object).c_str()));
 
     const Dtype *dtype = std::ranges::find_if(kDtypes, [&](const Dtype &d) {

@@ -14,6 +14,7 @@ from attnc._core import BFloat16Bits
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
+_DLPACK_VERSION = (1, 0)
 
 NO_GRADIENTS = (
     "attnc has no backward pass, but an input needs gradients; "
@@ -28,11 +29,18 @@ class Library:
 
     def export(self, array: Any, stream: int | None) -> object:
         """What `_core.Call` takes for `array`. `stream` is None on the CPU."""
+        if not hasattr(array, "__dlpack__"):
+            return array
+        options = {}
         device = getattr(array, "__dlpack_device__", None)
         if stream is not None and device and device()[0] in _DLPACK_CUDA_DEVICES:
             # The library makes our stream wait for its own work on the array.
-            return array.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
-        return array
+            options["stream"] = stream or _DLPACK_DEFAULT_STREAM
+        # Only a capsule with a version says whether it is read-only or a copy.
+        try:
+            return array.__dlpack__(max_version=_DLPACK_VERSION, **options)
+        except TypeError:  # This is how DLPack says to serve older libraries.
+            return array.__dlpack__(**options)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
         return np.empty(shape, dtype)
@@ -49,6 +57,8 @@ class Library:
 
 class NumPy(Library):
     def export(self, array: Any, stream: int | None) -> object:
+        if type(array).__dlpack__ is not np.ndarray.__dlpack__:
+            return super().export(array, stream)
         return BFloat16Bits(array.view(np.uint16)) if array.dtype == _BFLOAT16 else array
 
 

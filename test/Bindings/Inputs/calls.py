@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shutil
 import subprocess
@@ -69,6 +70,33 @@ def test_any_dlpack_array(kernel):
 
     arrays = heads(2)
     check(kernel(*map(Foreign, arrays)), *arrays)
+
+
+def test_dlpacks_flags_and_version(scale):
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    class Foreign:
+        def __init__(self, array, copy=False, major=1):
+            self.array, self.copy, self.major = array, copy, major
+
+        def __dlpack__(self, max_version=None):
+            capsule = self.array.__dlpack__(max_version=max_version, copy=self.copy)
+            ctypes.c_uint32.from_address(pointer(capsule, b"dltensor_versioned")).value = self.major
+            return capsule
+
+    x, out = np.ones((2, 2, 3), np.float32)
+    scale(Foreign(x, copy=True), 2, out=Foreign(out))
+    assert (out == 2).all()
+    with pytest.raises(ValueError, match="output 'out0' was exported as a copy"):
+        scale(x, 3, out=Foreign(out, copy=True))
+    with pytest.raises(ValueError, match="input 'x' has DLPack version 2"):
+        scale(Foreign(x, major=2), 3)
+    with pytest.raises(ValueError, match="output 'out0' has DLPack version 2"):
+        scale(x, 3, out=Foreign(out, major=2))
+    with pytest.raises(TypeError, match="must be a writable array"):
+        scale(x, 3, out=Foreign(np.broadcast_to(out, out.shape)))
 
 
 def test_bfloat16_scalars_and_several_outputs():
