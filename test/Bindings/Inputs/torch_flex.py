@@ -1,8 +1,12 @@
+import math
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 
+import attnc
 from attnc.torch import _flex, flex_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -89,12 +93,77 @@ def test_as_pytorchs_own():
     check(compiled(*arguments, **options)[0], expected_out)
 
 
-def test_a_block_mask_of_blocks_alone():
-    count = torch.ones(1, 1, 1, dtype=torch.int32, device=DEVICE)
-    order = torch.tensor([[[[1, 0]]]], dtype=torch.int32, device=DEVICE)
-    blocks = flex.BlockMask.from_kv_blocks(count, order, seq_lengths=(QUERIES, KEYS))
-    expected, _ = reference(mask_mod=lambda b, h, i, j: j >= 128)
+def blocks_of(partial, full=None, **options):
+    """Each list has the blocks of 32 queries by 64 keys in one row."""
+    lists = []
+    for rows in filter(None, (partial, full)):
+        most = max(map(len, rows))
+        lists.append(torch.tensor([[list(map(len, rows))]], dtype=torch.int32, device=DEVICE))
+        padded = [row + [99] * (most - len(row)) for row in rows]
+        lists.append(torch.tensor([[padded]], dtype=torch.int32, device=DEVICE))
+    options = {"seq_lengths": (QUERIES, KEYS), "compute_q_blocks": False} | options
+    return flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=(32, 64), **options)
+
+
+def test_a_block_mask_is_read_whole():
+    expected, _ = reference(mask_mod=lambda b, h, i, j: j // 64 == 2 - i // 32)
+    check(flex_attention(Q, K, V, block_mask=blocks_of([[2], [1]])), expected)
+
+    blocks = blocks_of([[2], []], [[0], [2, 1]], mask_mod=lambda b, h, i, j: j % 2 == 0)
+    expected, _ = reference(
+        mask_mod=lambda b, h, i, j: torch.where(i < 32, (j < 64) | (j > 127) & (j % 2 == 0), j > 63)
+    )
     check(flex_attention(Q, K, V, block_mask=blocks), expected)
+
+
+def test_a_wrong_block_mask():
+    for message, blocks in [
+        ("lengths 45 and 192, not 45 and 150", blocks_of([[0], [0]], seq_lengths=(45, 192))),
+        ("lengths 44 and 150, not 45 and 150", blocks_of([[0], [0]], seq_lengths=(44, 150))),
+        ("kv_indices has 3, which is outside 0 to 2", blocks_of([[3], [0]])),
+        ("full_kv_indices has -1", blocks_of([[0], [0]], [[1], [-1]])),
+        (r"block at \[0, 0, 1, 2\] more than once", blocks_of([[0], [2]], [[1], [2]])),
+        (r"kv_num_blocks of \[1, 1, 1\]", blocks_of([[0]])),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            flex_attention(Q, K, V, block_mask=blocks)
+
+
+def test_pytorchs_types_and_operations():
+    times = 1.7e9 + 7 * torch.arange(KEYS, dtype=torch.float64, device=DEVICE)
+    large = torch.arange(KEYS, dtype=torch.int32, device=DEVICE) * 40503
+    tenths = torch.arange(KEYS, device=DEVICE) / 10
+
+    def in_place(b, h, i, j):
+        narrow = DOCUMENT[j].clone()
+        narrow += i * 9
+        return narrow < 100
+
+    mask_mods = [
+        lambda b, h, i, j: times[i] - times[j] < 60,
+        lambda b, h, i, j: large[i] * large[j] >= 0,
+        lambda b, h, i, j: (j * 7 + 300).bfloat16() == j * 7 + 300,
+        lambda b, h, i, j: (j * 1e-7).half() > j * 1e-7,
+        lambda b, h, i, j: abs(i - j) <= 5.0**h,
+        lambda b, h, i, j: tenths[i] // 0.2 == tenths[j] // 0.2,
+        lambda b, h, i, j: tenths[j].where(i > j, 2) < 1,
+        lambda b, h, i, j: HALF.where(i > j, 2) < 1,
+        lambda b, h, i, j: (torch.log((abs(i - j) + 1) / 8) / math.log(16) * 8).long() % 2 == 0,
+        in_place,
+    ]
+    for mask_mod in mask_mods:
+        check(flex_attention(Q, K, V, mask_mod=mask_mod), reference(mask_mod=mask_mod)[0])
+
+
+def test_masks_are_still_solved():
+    def remarks(score_mod=None, mask_mod=None):
+        with mock.patch("attnc.compile", wraps=attnc.compile) as compile:
+            _flex._compile.cache_clear()
+            flex_attention(Q, K, V, score_mod, mask_mod=mask_mod)
+        return attnc.compile(*compile.call_args.args, remarks=True).diagnostics
+
+    assert "outside the mask's intervals" in remarks(mask_mod=MASK_MODS["window"])
+    assert "outside the mask's intervals" in remarks(SCORE_MODS["where"])
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -119,13 +188,36 @@ def test_a_changing_closure_needs_no_new_kernel(compiled):
     assert _flex._compile.cache_info().misses == 1
 
 
-def test_a_float_that_changes_under_torch_compile():
-    def attend(cap):
-        return flex_attention(Q, K, V, lambda s, b, h, i, j: cap * torch.tanh(s / cap))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_changing_floats_need_no_new_kernel(compiled):
+    def capped(cap, by=1):
+        return lambda s, b, h, i, j: cap * torch.tanh(s * by / cap)
 
-    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    for cap in (1.0, 2.0, 3.0):
-        check(compiled(cap), attend(cap))
+    def attend(cap, scale):
+        return flex_attention(Q, K, V, capped(cap), scale=scale)
+
+    torch.compiler.reset()
+    function = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    _flex._compile.cache_clear()
+    for step in range(1, 13):
+        cap, scale = step + 0.5, 1 / step
+        expected, _ = reference(capped(cap, by=4 * scale))
+        check(function(cap, scale), expected)
+    assert _flex._compile.cache_info().misses == 1
+
+
+def test_other_ways_to_capture():
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return flex_attention(q, K, V, SCORE_MODS["alibi"])
+
+    expected, _ = reference(SCORE_MODS["alibi"])
+    torch.compiler.reset()
+    check(torch.compile(Layer(), fullgraph=True, backend="eager")(Q), expected)
+    for strict in (False, True):
+        check(torch.export.export(Layer(), (Q,), strict=strict).module()(Q), expected)
+    with torch.inference_mode():
+        check(flex_attention(Q, K, V, lambda *x: SCORE_MODS["alibi"](*x) + 0), expected)
 
 
 def test_refusals():
@@ -133,11 +225,13 @@ def test_refusals():
     for error, message, score_mod in [
         (NotImplementedError, "no backward pass", lambda s, b, h, i, j: s * learned[h]),
         (NotImplementedError, "cannot compile 'lgamma'", lambda s, b, h, i, j: s.lgamma()),
-        (NotImplementedError, "cannot compile 'add_'", lambda s, b, h, i, j: s.add_(1)),
         (TypeError, "cannot branch", lambda s, b, h, i, j: s if i > j else -s),
-        (TypeError, "rank 4 has 1 indices", lambda s, b, h, i, j: s + BIAS[b]),
-        (TypeError, "cannot compute with slice", lambda s, b, h, i, j: s + BIAS[b, :]),
-        (TypeError, "'add' in a score_mod.*alpha", lambda s, b, h, i, j: s.add(i, alpha=2)),
+        (TypeError, "'add' is applied to a tensor of rank 3", lambda s, b, h, i, j: s + BIAS[b]),
+        (TypeError, "'size' is applied to", lambda s, b, h, i, j: s / BIAS[b].size(0)),
+        (TypeError, "must be an integer, not slice", lambda s, b, h, i, j: s + BIAS[b, :]),
+        (TypeError, "must be an integer, not torch.bool", lambda s, b, h, i, j: SLOPES[i > j]),
+        (TypeError, "returns a tensor of rank 1", lambda s, b, h, i, j: RELATIVE[h]),
+        (TypeError, "must return a value", lambda s, b, h, i, j: None),
     ]:
         with pytest.raises(error, match=message):
             flex_attention(Q, K, V, score_mod)

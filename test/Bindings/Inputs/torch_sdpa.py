@@ -1,9 +1,10 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
+from attnc.torch import _sdpa
 from attnc.torch import scaled_dot_product_attention as ours
 from attnc.torch._graph import chip_for
 
@@ -74,6 +75,22 @@ def test_causal_bias():
     q, k, v = random(1, 2, 3, 16), random(1, 2, 9, 16), random(1, 2, 9, 16)
     keep = torch.ones(3, 9, dtype=torch.bool, device=DEVICE).tril(6)
     torch.testing.assert_close(ours(q, k, v, causal_lower_right(3, 9)), theirs(q, k, v, keep))
+    for bias in (causal_lower_right(5, 5), causal_lower_right(1, 9), causal_upper_left(2, 4)):
+        torch.testing.assert_close(ours(q, k, v, bias), theirs(q, k, v, bias))
+    with pytest.raises(ValueError, match="CausalBias for lengths 3 and 8, not 3 and 9"):
+        ours(q, k, v, causal_lower_right(3, 8))
+
+
+def test_a_changing_scale_needs_no_new_kernel():
+    q, k, v = random(3, 1, 2, 20, 16)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    tensor = torch.zeros(())
+    _sdpa._compile.cache_clear()
+    for step in range(1, 13):
+        expected = check(q, k, v, scale=1 / step)
+        torch.testing.assert_close(ours(q, k, v, scale=tensor.fill_(1 / step)), expected)
+        torch.testing.assert_close(compiled(q, k, v, scale=1 / step), expected)
+    assert _sdpa._compile.cache_info().misses == 1
 
 
 def test_the_layout_follows_the_query():
@@ -91,10 +108,12 @@ def test_autocast():
 
 def test_refusals():
     q, k, v = random(3, 1, 2, 5, 16)
+    learned = torch.ones((), requires_grad=True)
     for error, message, arguments in [
         (NotImplementedError, "no dropout", (q, k, v, None, 0.1)),
         (NotImplementedError, "no backward pass", (q, k, v.clone().requires_grad_())),
         (NotImplementedError, "no backward pass", (q, k, v, random(5, 5).requires_grad_())),
+        (NotImplementedError, "no backward pass", (q, k, v, None, 0, False, learned)),
         (TypeError, "one floating-point dtype", (q, k.half(), v)),
         (TypeError, "boolean or floating-point", (q, k, v, random(5, 5).int())),
         (ValueError, r"mask of \[1, 1, 5, 4\] does not broadcast", (q, k, v, random(5, 4))),
@@ -118,7 +137,7 @@ def test_torch_compile():
         mask = random(2, 1, 1, tokens) > 0
         torch.testing.assert_close(compiled(q, k, v, mask), layer(q, k, v, mask))
     op = torch.ops.attnc.scaled_dot_product_attention.default
-    torch.library.opcheck(op, (q, k, v, [mask], None, "top_left", 0.25, None))
+    torch.library.opcheck(op, (q, k, v, [mask], None, "top_left", torch.tensor(0.3).double(), None))
 
 
 def test_chips():

@@ -5,23 +5,31 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.nn.attention.flex_attention import AuxOutput
 
 import attnc
+from attnc.torch._aten import Table
+from attnc.torch._block_mask import MaskMod, to_mask_mod
+from attnc.torch._capture import Capture, call, stand_ins
 from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
 from attnc.torch._operands import (
     LOADED_KERNELS,
+    as_number,
     empty_output,
     needs_dispatch,
     prepare,
     refuse_gradients,
-    resolve_scale,
 )
-from attnc.torch._scalars import Table, translate
-from attnc.torch._tracing import Captures, trace
+from attnc.torch._program import read
+from attnc.torch._scalars import MAX_SIZE, Emitter, Scalar
+from attnc.torch._translate import Inputs, translate
 
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
-MaskMod = Callable[[Any, Any, Any, Any], Any]
+
+#: A kernel takes unsigned integers by their bits.
+_SIGNED = {torch.uint8: torch.int8, torch.uint16: torch.int16, torch.uint32: torch.int32}
+_COORDINATES = ["%b", "%h", "%i", "%j"]
 
 
 def flex_attention(
@@ -51,31 +59,17 @@ def flex_attention(
     if block_mask is not None:
         if mask_mod is not None:
             raise ValueError("pass mask_mod or block_mask, not both")
-        mask_mod = _to_mask_mod(block_mask, query, key)
+        mask_mod = to_mask_mod(block_mask, query, key)
 
-    captures = Captures()
-    indices = [torch.int64] * 4
-    real = _score_dtype(query)
-    score = "" if score_mod is None else trace(score_mod, [real, *indices], query.device, captures)
-    mask = "" if mask_mod is None else trace(mask_mod, indices, query.device, captures)
-    tensors = (query, key, value, *captures.tensors)
-    refuse_gradients(tensors)
+    # One set of stand-ins for each function, since a function may change its arguments in place.
+    scalars = stand_ins([_score_dtype(query), *[torch.int64] * 8], query.device)
+    score = None if score_mod is None else call(score_mod, scalars[:5])
+    mask = None if mask_mod is None else call(mask_mod, scalars[5:])
+    if (score is None) != (score_mod is None) or (mask is None) != (mask_mod is None):
+        raise TypeError("a score_mod or mask_mod must return a value, not None")
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
-    run = _OP if needs_dispatch(tensors) else _run
-    out, *lse = run(
-        query,
-        key,
-        value,
-        score,
-        mask,
-        captures.tensors,
-        captures.integers,
-        resolve_scale(scale, query),
-        with_lse,
-    )
+    out, *lse = _attend(query, key, value, scalars[0], score, mask, scale, with_lse)
     if return_aux is not None:
-        from torch.nn.attention.flex_attention import AuxOutput
-
         return out, AuxOutput(*lse)
     return (out, *lse) if return_lse else out
 
@@ -84,26 +78,76 @@ def _score_dtype(query: Tensor) -> torch.dtype:
     return torch.float64 if query.dtype == torch.float64 else torch.float32
 
 
-def _to_mask_mod(block_mask: Any, query: Tensor, key: Tensor) -> MaskMod:
-    """A BlockMask can hide blocks that its own mask_mod does not."""
-    if block_mask.shape[-2] < query.shape[-2] or block_mask.shape[-1] < key.shape[-2]:
-        raise ValueError(
-            f"block_mask is for lengths {block_mask.shape[-2]} and {block_mask.shape[-1]}, "
-            f"not {query.shape[-2]} and {key.shape[-2]}"
-        )
-    blocks = block_mask.to_dense().bool().expand(query.shape[0], query.shape[1], -1, -1)
-    rows, columns = block_mask.BLOCK_SIZE
-    inner = block_mask.mask_mod
-    return lambda b, h, i, j: blocks[b, h, i // rows, j // columns] & inner(b, h, i, j)
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    stand_in: Any,
+    score: Any,
+    mask: Any,
+    scale: Any,
+    with_lse: bool,
+) -> list[Tensor]:
+    """Takes what the two functions made of their stand-ins."""
+    refuse_gradients([query, key, value])
+    if not isinstance(stand_in, fx.Proxy):
+        refuse_gradients([x for x in (score, mask) if isinstance(x, Tensor)])
+        return _empty_outputs(query, value, with_lse)
+    capture: Capture = stand_in.tracer
+    score, mask = capture.programs([score, mask])
+    refuse_gradients(capture.tensors)
+    for_op = needs_dispatch((query, key, value, *capture.tensors))
+    floats = [as_number(x, for_op) for x in capture.floats]
+    inputs = capture.tensors, capture.integers, floats, as_number(scale, for_op)
+    outputs: list[Tensor] = (_OP if for_op else _run)(
+        query, key, value, score, mask, *inputs, with_lse
+    )
+    return outputs
 
 
 def _declare(graph: AttentionGraph, index: int, dtype: torch.dtype, rank: int) -> Table:
-    unsigned = dtype == torch.uint8
-    if dtype not in ELEMENTS and not unsigned:
+    element = ELEMENTS.get(_SIGNED.get(dtype, dtype))
+    if element is None:
         raise TypeError(f"a score_mod or mask_mod cannot read a tensor of {dtype}")
-    element = "i8" if unsigned else ELEMENTS[dtype]
     spelling = tensor_type("?" * rank, element)
-    return Table(graph.parameter(f"tensor{index}", spelling), spelling, rank, element, unsigned)
+    return Table(graph.parameter(f"tensor{index}", spelling), spelling, element, dtype, rank)
+
+
+def _coordinates(e: Emitter) -> list[Scalar]:
+    values = [e.emit(f"arith.index_cast {x} : index to i64", torch.int64) for x in _COORDINATES]
+    return [e.bounded(value, [0, MAX_SIZE]) for value in values]
+
+
+def _add_score_mod(graph: AttentionGraph, program: str, inputs: Inputs) -> None:
+    e, dtype = Emitter(), torch.float64 if graph.real == "f64" else torch.float32
+    e.lines += [f"{name} = linalg.index {axis} : index" for axis, name in enumerate(_COORDINATES)]
+    arguments = dict(enumerate([Scalar("%score", dtype), *_coordinates(e)]))
+    result = e.convert(translate(e, read(program), arguments, inputs), dtype)
+    graph.then(
+        f"linalg.map ins({graph.scores} : !scores) outs({graph.scores} : !scores) "
+        f"(%score: {graph.real}, %unused: {graph.real}) {_block(e, 'linalg', result)}"
+    )
+
+
+def _add_mask_mod(graph: AttentionGraph, program: str, inputs: Inputs) -> None:
+    e = Emitter()
+    e.lines += [f"^bb0({', '.join(f'{name}: index' for name in _COORDINATES)}):"]
+    result = translate(e, read(program), dict(enumerate(_coordinates(e), start=5)), inputs)
+    if result.dtype != torch.bool:
+        raise TypeError(f"a mask_mod must return a boolean, not {result.dtype}")
+    axes = [graph.add(f"arith.constant {axis} : index") for axis in range(3)]
+    sizes = [graph.add(f"tensor.dim %query, {axis} : {graph.keys}") for axis in axes]
+    sizes += [graph.add(f"tensor.dim %key, {axes[2]} : {graph.keys}")]
+    spelling, body = tensor_type("????", "i1"), _block(e, "tensor", result)
+    graph.mask(
+        "where", graph.add(f"tensor.generate {', '.join(sizes)} {body} : {spelling}"), spelling
+    )
+
+
+def _block(e: Emitter, dialect: str, result: Scalar) -> str:
+    lines = ["{", *e.lines, f"{dialect}.yield {result.name} : {result.type}"]
+    return "\n    ".join(lines) + "\n  }"
 
 
 @lru_cache(LOADED_KERNELS)
@@ -114,35 +158,22 @@ def _compile(
     mask: str,
     tensors: tuple[tuple[torch.dtype, int], ...],
     integers: int,
-    scale: float,
+    floats: int,
+    has_scale: bool,
     with_lse: bool,
 ) -> attnc.Kernel:
     graph = AttentionGraph(*operands)
-    graph.scale(scale)
-    tables = [_declare(graph, index, *tensor) for index, tensor in enumerate(tensors)]
-    numbers = [graph.parameter(f"integer{index}", "i64") for index in range(integers)]
-    coordinates = ["%b", "%h", "%i", "%j"]
+    inputs = Inputs(
+        [_declare(graph, index, *tensor) for index, tensor in enumerate(tensors)],
+        [graph.parameter(f"integer{index}", "i64") for index in range(integers)],
+        [graph.parameter(f"float{index}", "f64") for index in range(floats)],
+    )
+    graph.scale(has_scale)
     if score:
-        lines = [f"{name} = linalg.index {axis} : index" for axis, name in enumerate(coordinates)]
-        lines += translate(score, "%score", coordinates, tables, numbers, graph.real)
-        graph.then(
-            f"linalg.map ins({graph.scores} : !scores) outs({graph.scores} : !scores) "
-            f"(%score: {graph.real}, %unused: {graph.real}) {_block(lines)}"
-        )
+        _add_score_mod(graph, score, inputs)
     if mask:
-        axes = [graph.add(f"arith.constant {axis} : index") for axis in range(3)]
-        sizes = [graph.add(f"tensor.dim %query, {axis} : {graph.keys}") for axis in axes]
-        sizes += [graph.add(f"tensor.dim %key, {axes[2]} : {graph.keys}")]
-        lines = [f"^bb0({', '.join(f'{name}: index' for name in coordinates)}):"]
-        lines += translate(mask, None, coordinates, tables, numbers, graph.real)
-        spelling = tensor_type("????", "i1")
-        keep = graph.add(f"tensor.generate {', '.join(sizes)} {_block(lines)} : {spelling}")
-        graph.mask("where", keep, spelling)
+        _add_mask_mod(graph, mask, inputs)
     return graph.compile(device, log_sum_exp=with_lse)
-
-
-def _block(lines: list[str]) -> str:
-    return "\n    ".join(["{", *lines]) + "\n  }"
 
 
 def _empty_outputs(query: Tensor, value: Tensor, with_lse: bool) -> list[Tensor]:
@@ -160,25 +191,37 @@ def _run(
     mask: str,
     tensors: list[Tensor],
     integers: list[int],
-    scale: float,
+    floats: list[Any],
+    scale: Tensor | float | None,
     with_lse: bool,
 ) -> list[Tensor]:
     device = query.device
     operands = (query.dtype, 4, query.shape[-1], value.shape[-1])
     forms = tuple((tensor.dtype, tensor.dim()) for tensor in tensors)
-    kernel = _compile(device, operands, score, mask, forms, len(integers), scale, with_lse)
+    counts = len(integers), len(floats)
+    kernel = _compile(device, operands, score, mask, forms, *counts, scale is not None, with_lse)
     # As in PyTorch, a tensor of rank 0 may be on the host whatever the device.
     tensors = [t if t.dim() else t.to(device) for t in tensors]
-    tensors = [t.view(torch.int8) if t.dtype == torch.uint8 else t for t in tensors]
+    tensors = [t.view(_SIGNED[t.dtype]) if t.dtype in _SIGNED else t for t in tensors]
     outputs = _empty_outputs(query, value, with_lse)
-    kernel(query, key, value, *tensors, *integers, out=outputs)
+    kernel(
+        query,
+        key,
+        value,
+        *tensors,
+        *integers,
+        *floats,
+        *[] if scale is None else [scale],
+        out=outputs,
+    )
     return outputs
 
 
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
 _LIBRARY.define(
     "flex_attention(Tensor query, Tensor key, Tensor value, str score, str mask, "
-    "Tensor[] tensors, SymInt[] integers, float scale, bool with_lse) -> Tensor[]"
+    "Tensor[] tensors, SymInt[] integers, Tensor[] floats, Tensor? scale, bool with_lse)"
+    " -> Tensor[]"
 )
 _OP = torch.ops.attnc.flex_attention.default
 _LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")

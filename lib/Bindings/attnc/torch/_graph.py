@@ -39,6 +39,7 @@ class AttentionGraph:
         self.real = "f64" if dtype == torch.float64 else "f32"
         #: The latest scores.
         self.scores = ""
+        self._width = width
         self._rows: list[object] = ["?"] * (rank - 1)
         #: The type of Q and of K.
         self.keys = tensor_type([*self._rows, width], ELEMENTS[dtype])
@@ -65,8 +66,15 @@ class AttentionGraph:
         """Appends an op whose result is the new scores."""
         self.scores = self.add(op)
 
-    def scale(self, factor: float) -> None:
-        self.then(f"attn.scale {self.scores} by {factor:.17e} : !scores")
+    def scale(self, is_given: bool) -> None:
+        """By the next parameter, or else by 1/√width."""
+        factor = self.number("scale") if is_given else f"{max(self._width, 1) ** -0.5:.17e}"
+        self.then(f"attn.scale {self.scores} by {factor} : !scores")
+
+    def number(self, name: str) -> str:
+        """A parameter that takes one of Python's floats, in the type of the scores."""
+        value = self.parameter(name, "f64")
+        return value if self.real == "f64" else self.add(f"arith.truncf {value} : f64 to f32")
 
     def mask(self, how: str, operand: str, spelling: str) -> None:
         self.then(f"attn.mask {self.scores} {how} {operand} : !scores, {spelling}")

@@ -1,7 +1,7 @@
 """What both drop-ins do to Q, K and V. Dynamo traces all of it."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +15,11 @@ LOADED_KERNELS = 256
 
 
 def refuse_gradients(tensors: Sequence[Tensor]) -> None:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                raise NotImplementedError(NO_GRADIENTS)
-    if forward_ad._current_level >= 0:
-        for tensor in tensors:
-            if forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError("attnc has no derivative, but an input has a tangent")
+    for tensor in tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(NO_GRADIENTS)
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("attnc has no derivative, but an input has a tangent")
 
 
 def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
@@ -77,8 +74,16 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
 
 
-def resolve_scale(scale: float | None, query: Tensor) -> float:
-    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+def as_number(value: Any, for_op: bool) -> Any:
+    """A float that may change with each call. Our ops take it as a tensor, which torch.compile
+    does not specialise on.
+    """
+    if isinstance(value, Tensor):
+        refuse_gradients([value])
+        return value.reshape(()).to("cpu", torch.float64)
+    if value is None:
+        return None
+    return torch.ones((), dtype=torch.float64, device="cpu") * value if for_op else float(value)
 
 
 def empty_output(query: Tensor, value: Tensor) -> Tensor:

@@ -1,340 +1,185 @@
-"""Spells a trace as MLIR's scalar arithmetic, with PyTorch's rules of promotion and rounding.
+"""MLIR's scalar arithmetic, on values that have PyTorch's dtypes.
 
-A value is a boolean, a 64-bit integer or a float of the scores' type. The compiler narrows the
-integers where it can prove that 32 bits are enough.
+Every integer is held in 64 bits and wraps at its dtype's width. The compiler narrows those that it
+can prove to fit in 32. A 16-bit float is held in f32, and rounded after each operation.
 """
 
 import math
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-#: No dimension is larger, so sums of a few such integers and coordinates fit in 32 bits.
-MAX_INTEGER = 1 << 29
+import torch
 
-_BOOL, _INTEGER = "i1", "i64"
-_DTYPES = {"torch.bool": _BOOL, "torch.int32": _INTEGER, "torch.int64": _INTEGER}
-_DTYPES |= {"torch.float16": "f16", "torch.bfloat16": "bf16"}
-_DTYPES |= {"torch.float32": "f32", "torch.float64": "f64"}
+#: No dimension is larger.
+MAX_SIZE = 1 << 29
+
+_UNSIGNED = {torch.uint8: 8, torch.uint16: 16, torch.uint32: 32}
+_BITS = _UNSIGNED | {torch.int8: 8, torch.int16: 16, torch.int32: 32, torch.int64: 64}
+_HELD_IN = dict.fromkeys(_BITS, "i64") | {torch.bool: "i1", torch.float64: "f64"}
+_HELD_IN |= dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], "f32")
+
+_PREDICATES = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge"}
+_PREDICATES |= {"eq": "eq oeq", "ne": "ne une"}
+
+
+def limits(dtype: torch.dtype) -> tuple[int, int]:
+    bits = _BITS[dtype]
+    return (0, 2**bits - 1) if dtype in _UNSIGNED else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 @dataclass(frozen=True)
 class Scalar:
     name: str
-    type: str
-    #: Whether it is known not to be negative. Such an index needs no wrapping.
-    natural: bool = False
+    dtype: torch.dtype
+    #: Bounds of an integer. Within its dtype's it needs no wrapping, nor as an index if low >= 0.
+    low: int = -(2**63)
+    high: int = 2**63 - 1
+    #: Whether it is one of Python's numbers, rather than a tensor.
+    is_number: bool = False
+
+    @property
+    def type(self) -> str:
+        return _HELD_IN[self.dtype]
+
+    @property
+    def is_float(self) -> bool:
+        return self.type[0] == "f"
 
 
-@dataclass(frozen=True)
-class Table:
-    """A captured tensor, and the indices that it has been given so far."""
+class Emitter:
+    """Collects the lines of one block. Operands have one dtype, or are Python's numbers."""
 
-    name: str
-    type: str
-    rank: int
-    element: str
-    unsigned: bool
-    indices: tuple[str, ...] = ()
-
-
-class _Emitter:
-    """Each method takes Scalars, Tables that have all their indices, or Python's numbers."""
-
-    def __init__(self, real: str) -> None:
-        self.real = real
+    def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def emit(self, op: str, type: str, natural: bool = False) -> Scalar:
+    def line(self, op: str) -> str:
         name = f"%s{len(self.lines)}"
         self.lines.append(f"{name} = {op}")
-        return Scalar(name, type, natural or type == _BOOL)
+        return name
 
-    def apply(self, op: str, *operands: Scalar, natural: bool = False) -> Scalar:
-        type = operands[0].type
-        return self.emit(f"{op} {', '.join(x.name for x in operands)} : {type}", type, natural)
+    def emit(self, op: str, dtype: torch.dtype) -> Scalar:
+        """`op` gives a value that `dtype` can hold."""
+        if dtype not in _HELD_IN:
+            raise TypeError(f"a score_mod or mask_mod cannot compute in {dtype}")
+        return Scalar(self.line(op), dtype, *limits(dtype) if dtype in _BITS else ())
 
-    def cast(self, op: str, x: Scalar, type: str, natural: bool = False) -> Scalar:
-        return self.emit(f"arith.{op} {x.name} : {x.type} to {type}", type, natural)
-
-    def scalar(self, x: Any) -> Scalar:
+    def number(self, x: Any) -> Scalar:
         if isinstance(x, Scalar):
             return x
-        if isinstance(x, Table):
-            return self._read(x)
         if isinstance(x, bool):
-            return self.emit(f"arith.constant {str(x).lower()}", _BOOL)
-        if isinstance(x, int):
-            return self.emit(f"arith.constant {x} : {_INTEGER}", _INTEGER, x >= 0)
-        if isinstance(x, float):
-            bits = self.emit(f"arith.constant 0x{struct.pack('>d', x).hex()} : f64", "f64")
-            return self._resize(bits)
-        raise TypeError(f"expected a number, not {x}")
+            value = self.emit(f"arith.constant {str(x).lower()}", torch.bool)
+        elif isinstance(x, int):
+            value = replace(self.emit(f"arith.constant {x} : i64", torch.int64), low=x, high=x)
+        else:
+            bits = struct.pack(">d", x).hex()
+            value = self.emit(f"arith.constant 0x{bits} : f64", torch.float64)
+        return replace(value, is_number=True)
 
-    def _read(self, table: Table) -> Scalar:
-        if len(table.indices) != table.rank:
-            raise TypeError(f"a tensor of rank {table.rank} has {len(table.indices)} indices")
-        read = f"tensor.extract {table.name}[{', '.join(table.indices)}] : {table.type}"
-        x = self.emit(read, table.element)
-        if x.type in (_BOOL, _INTEGER):
+    def apply(self, op: str, x: Scalar, *others: Any) -> Scalar:
+        """One op in the type that holds x, neither wrapped nor rounded."""
+        dtype = held_as(x.dtype)
+        names = [x.name, *[self._like(x, other).name for other in others]]
+        return self.emit(f"{op} {', '.join(names)} : {x.type}", dtype)
+
+    def cast(self, op: str, x: Scalar, dtype: torch.dtype) -> Scalar:
+        return self.emit(f"arith.{op} {x.name} : {x.type} to {_HELD_IN.get(dtype)}", dtype)
+
+    def _like(self, x: Scalar, other: Any) -> Scalar:
+        return other if isinstance(other, Scalar) else self.convert(other, held_as(x.dtype))
+
+    def compare(self, relation: str, x: Scalar, other: Any) -> Scalar:
+        if x.dtype == torch.bool:
+            x, other = self.convert(x, torch.int64), self.convert(other, torch.int64)
+        op = f"cmp{x.type[0]} {_PREDICATES[relation].split()[x.is_float]}"
+        return self.emit(
+            f"arith.{op}, {x.name}, {self._like(x, other).name} : {x.type}", torch.bool
+        )
+
+    def select(self, condition: Scalar, x: Any, y: Any) -> Scalar:
+        like = x if isinstance(x, Scalar) else y
+        x, y = self._like(like, x), self._like(like, y)
+        name = self.line(f"arith.select {condition.name}, {x.name}, {y.name} : {x.type}")
+        return Scalar(name, held_as(x.dtype), min(x.low, y.low), max(x.high, y.high))
+
+    def bounded(self, x: Scalar, bounds: list[int]) -> Scalar:
+        """`bounds` enclose what x would be had it not overflowed."""
+        least, most = limits(torch.int64)
+        fits = x.type == "i64" and least <= min(bounds) and max(bounds) <= most
+        return replace(x, low=min(bounds), high=max(bounds)) if fits else x
+
+    def convert(self, value: Any, dtype: torch.dtype) -> Scalar:
+        """As `Tensor.to`."""
+        x = replace(self.number(value), is_number=False)
+        if dtype not in _HELD_IN:
+            raise TypeError(f"a score_mod or mask_mod cannot compute in {dtype}")
+        if x.dtype == dtype:
             return x
-        if x.type.startswith("i"):
-            return self.cast("extui" if table.unsigned else "extsi", x, _INTEGER, table.unsigned)
-        return self._resize(x)
+        if dtype == torch.bool:
+            return self.compare("ne", x, 0)
+        if dtype in _BITS:
+            return self._wrap(self._to_integer(x, dtype), dtype)
+        wide = held_as(dtype)
+        if not x.is_float:
+            x = self.cast("uitofp" if x.dtype == torch.bool else "sitofp", x, wide)
+        elif x.type != _HELD_IN[wide]:
+            x = self.cast("truncf" if x.type == "f64" else "extf", x, wide)
+        if dtype != wide:
+            x = self._round(x, dtype)
+        return replace(x, dtype=dtype)
 
-    def _resize(self, x: Scalar) -> Scalar:
-        if x.type == self.real:
+    def _to_integer(self, x: Scalar, dtype: torch.dtype) -> Scalar:
+        if x.dtype == torch.bool:
+            return self.bounded(self.cast("extui", x, torch.int64), [0, 1])
+        if not x.is_float:
             return x
-        return self.cast("truncf" if x.type == "f64" else "extf", x, self.real)
+        # C++ leaves a float that does not fit undefined. This is what PyTorch gives on x86.
+        least, _ = limits(torch.int64 if dtype in (torch.int64, *_UNSIGNED) else torch.int32)
+        fits = self.compare("lt", self.apply("math.absf", x), -float(least))
+        whole = self.cast("fptosi", self.select(fits, x, least), torch.int64)
+        return self.bounded(whole, [least, -least - 1])
 
-    def convert(self, value: Any, type: str) -> Scalar:
-        """Every float type stands for that of the scores."""
-        x = self.scalar(value)
-        if type == _BOOL:
-            return x if x.type == _BOOL else self.compare("ne", "une", x, 0)
-        if type == _INTEGER and x.type != _INTEGER:
-            return self.cast("extui" if x.type == _BOOL else "fptosi", x, type, x.natural)
-        if type == _INTEGER:
-            return x
-        if x.type == self.real:
-            return x
-        return self.cast("uitofp" if x.type == _BOOL else "sitofp", x, self.real)
+    def _wrap(self, x: Scalar, dtype: torch.dtype) -> Scalar:
+        least, most = limits(dtype)
+        if least <= x.low and x.high <= most:
+            return replace(x, dtype=dtype)
+        narrow = f"i{_BITS[dtype]}"
+        return self.widen(self.line(f"arith.trunci {x.name} : i64 to {narrow}"), narrow, dtype)
 
-    def promote(self, *values: Any, at_least: str = _BOOL) -> list[Scalar]:
-        scalars = [self.scalar(value) for value in values]
-        order = [_BOOL, _INTEGER, self.real]
-        type = max([at_least, *(x.type for x in scalars)], key=order.index)
-        return [self.convert(x, type) for x in scalars]
+    def widen(self, name: str, element: str, dtype: torch.dtype) -> Scalar:
+        """A value of `dtype` from the type that stores it."""
+        held = _HELD_IN[dtype]
+        if element == held:
+            return Scalar(name, dtype)
+        op = "extf" if held == "f32" else "extui" if dtype in _UNSIGNED else "extsi"
+        return self.emit(f"arith.{op} {name} : {element} to {held}", dtype)
 
-    def arithmetic(self, ops: str, input: Any, other: Any) -> Scalar:
-        """`ops` names the op for booleans, integers and floats, or has "-" for none."""
-        x, y = self.promote(input, other)
-        op = ops.split()[[_BOOL, _INTEGER, self.real].index(x.type)]
-        if op == "-":
-            raise TypeError(f"it is not defined for {x.type}")
-        natural = x.natural and y.natural and op != "subi"
-        return self.apply(f"arith.{op}", x, y, natural=natural)
+    def _round(self, x: Scalar, dtype: torch.dtype) -> Scalar:
+        """To the nearest 16-bit float. Fusion may drop a change of type, but keeps arithmetic."""
+        format = torch.finfo(dtype)
+        dropped = 23 + int(math.log2(format.eps))
 
-    def compare(self, integer: str, real: str, input: Any, other: Any) -> Scalar:
-        x, y = self.promote(input, other, at_least=_INTEGER)
-        op = f"cmpi {integer}" if x.type == _INTEGER else f"cmpf {real}"
-        return self.emit(f"arith.{op}, {x.name}, {y.name} : {x.type}", _BOOL)
+        def on_bits(op: str, bits: str, other: str | int) -> str:
+            if isinstance(other, int):
+                other = self.line(f"arith.constant {other} : i32")
+            return self.line(f"arith.{op} {bits}, {other} : i32")
 
-    def logical(self, op: str, input: Any, other: Any) -> Scalar:
-        return self.apply(f"arith.{op}", self.convert(input, _BOOL), self.convert(other, _BOOL))
-
-    def function(self, name: str, input: Any) -> Scalar:
-        return self.apply(f"math.{name}", self.convert(input, self.real))
-
-    def round(self, name: str, input: Any) -> Scalar:
-        x = self.scalar(input)
-        return self.function(name, x) if x.type == self.real else x
-
-    def call(self, name: str, *operands: Any) -> Scalar:
-        result: Scalar = OPERATIONS[name](self, *operands)
-        return result
-
-    def where(self, condition: Any, input: Any, other: Any) -> Scalar:
-        test, (x, y) = self.convert(condition, _BOOL), self.promote(input, other)
-        op = f"arith.select {test.name}, {x.name}, {y.name} : {x.type}"
-        return self.emit(op, x.type, x.natural and y.natural)
-
-    def neg(self, input: Any) -> Scalar:
-        x = self.scalar(input)
-        return self.apply("arith.negf", x) if x.type == self.real else self.call("sub", 0, x)
-
-    def abs(self, input: Any) -> Scalar:
-        x = self.scalar(input)
-        if x.type == self.real:
-            return self.function("absf", x)
-        return x if x.natural else self.apply("math.absi", x, natural=True)
-
-    def invert(self, input: Any) -> Scalar:
-        x = self.scalar(input)
-        return self.call("xor", x, True if x.type == _BOOL else -1)
-
-    def divide(self, input: Any, other: Any, rounding_mode: str | None = None) -> Scalar:
-        x, y = self.promote(input, other, at_least=_INTEGER if rounding_mode else self.real)
-        if x.type == self.real:
-            quotient = self.apply("arith.divf", x, y)
-            return self.function(rounding_mode, quotient) if rounding_mode else quotient
-        natural = x.natural and y.natural
-        op = "divsi" if natural or rounding_mode == "trunc" else "floordivsi"
-        return self.apply(f"arith.{op}", x, y, natural=natural)
-
-    def remainder(self, input: Any, other: Any) -> Scalar:
-        """It has the sign of the divisor."""
-        x, y = self.promote(input, other, at_least=_INTEGER)
-        rest = self.call("fmod", x, y)
-        if rest.natural:
-            return rest
-        signs_differ = self.call("xor", self.call("lt", rest, 0), self.call("lt", y, 0))
-        wrong = self.call("and", signs_differ, self.call("ne", rest, 0))
-        return replace(self.where(wrong, self.call("add", rest, y), rest), natural=y.natural)
-
-    def power(self, input: Any, exponent: Any) -> Scalar:
-        x, y = self.promote(input, exponent, at_least=_INTEGER)
-        if exponent in (1, 2, 3, 4):
-            return x if exponent == 1 else self.call("mul", self.power(x, exponent - 1), x)
-        if exponent == 0.5:
-            return self.function("sqrt", x)
-        if x.type == _INTEGER:
-            return self.apply("math.ipowi", x, y)
-        if isinstance(input, (int, float)) and input > 0:
-            return self.function("exp2", self.call("mul", y, math.log2(input)))
-        return self.apply("math.powf", x, y)
-
-    def clamp(self, input: Any, min: Any = None, max: Any = None) -> Scalar:
-        x = self.scalar(input) if min is None else self.call("maximum", input, min)
-        return x if max is None else self.call("minimum", x, max)
-
-    def index(self, table: object, indices: Any) -> Table:
-        if not isinstance(table, Table):
-            raise TypeError("only a captured tensor can be indexed")
-        for index in indices if isinstance(indices, tuple) else (indices,):
-            x = self.scalar(index)
-            if x.type != _INTEGER or len(table.indices) == table.rank:
-                raise TypeError(f"a tensor of rank {table.rank} takes that many integers")
-            if not x.natural:
-                axis = self.emit(f"arith.constant {len(table.indices)} : index", "index")
-                size = self.emit(f"tensor.dim {table.name}, {axis.name} : {table.type}", "index")
-                wrapped = self.call("add", x, self.cast("index_cast", size, _INTEGER))
-                x = self.where(self.call("lt", x, 0), wrapped, x)
-            name = self.cast("index_cast", x, "index").name
-            table = replace(table, indices=(*table.indices, name))
-        return table
-
-    def to(self, input: Any, *places: Any, dtype: Any = None, device: Any = None) -> Scalar:
-        """Takes a dtype, or a value that has one, and ignores a device."""
-        for place in (dtype, *places):
-            if isinstance(place, (Scalar, Table)):
-                return self.convert(input, self.scalar(place).type)
-            if place in _DTYPES:
-                return self.convert(input, _DTYPES[place])
-            if str(place).startswith("torch."):
-                raise TypeError(f"there is no conversion to {place}")
-        return self.scalar(input)
-
-    def fill(
-        self, value: Any, like: Any, size: Any = (), dtype: Any = None, device: Any = None
-    ) -> Scalar:
-        if size != ():
-            raise TypeError("only scalars can be made")
-        return self.to(value, dtype or like)
-
-    def run_time_integer(self, name: str, natural: bool) -> Scalar:
-        """The bounds always hold. Stating them lets the compiler compute in 32 bits."""
-        low, high = (0, MAX_INTEGER) if natural else (-MAX_INTEGER, 0)
-        return replace(self.clamp(Scalar(name, _INTEGER), low, high), natural=natural)
+        size = self.apply("math.absf", x)
+        bits = self.line(f"arith.bitcast {size.name} : f32 to i32")
+        is_odd = on_bits("andi", on_bits("shrui", bits, dropped), 1)
+        bits = on_bits("addi", on_bits("addi", bits, 2 ** (dropped - 1) - 1), is_odd)
+        bits = on_bits("andi", bits, -(2**dropped))
+        normal = self.emit(f"arith.bitcast {bits} : i32 to f32", torch.float32)
+        normal = self.select(self.compare("gt", normal, format.max), math.inf, normal)
+        # The last bit of this sum is worth one step between subnormal numbers.
+        shift = format.smallest_normal * 2**dropped
+        tiny = self.apply("arith.subf", self.apply("arith.addf", size, shift), shift)
+        rounded = self.select(self.compare("ge", size, format.smallest_normal), normal, tiny)
+        return self.apply("math.copysign", rounded, x)
 
 
-_Operation = Callable[..., Any]
-
-
-def _method(method: _Operation, *first: Any, **named: Any) -> _Operation:
-    return lambda emitter, *rest, **more: method(emitter, *first, *rest, **named, **more)
-
-
-_E = _Emitter
-_FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh atan erf"
-_CONVERSIONS = {"bool": _BOOL, "int": _INTEGER, "long": _INTEGER, "half": "f16"}
-_CONVERSIONS |= {"bfloat16": "bf16", "float": "f32", "double": "f64"}
-
-# Each key lists the names of one operation, as a function, a method or an operator.
-_SYNONYMS: dict[str, _Operation] = {
-    "add": _method(_E.arithmetic, "ori addi addf"),
-    "sub subtract": _method(_E.arithmetic, "- subi subf"),
-    "mul multiply": _method(_E.arithmetic, "andi muli mulf"),
-    "fmod": _method(_E.arithmetic, "- remsi remf"),
-    "minimum min": _method(_E.arithmetic, "andi minsi minimumf"),
-    "maximum max": _method(_E.arithmetic, "ori maxsi maximumf"),
-    "and bitwise_and": _method(_E.arithmetic, "andi andi -"),
-    "or bitwise_or": _method(_E.arithmetic, "ori ori -"),
-    "xor bitwise_xor": _method(_E.arithmetic, "xori xori -"),
-    "lshift bitwise_left_shift": _method(_E.arithmetic, "- shli -"),
-    "rshift bitwise_right_shift": _method(_E.arithmetic, "- shrsi -"),
-    "lt less": _method(_E.compare, "slt", "olt"),
-    "le less_equal": _method(_E.compare, "sle", "ole"),
-    "gt greater": _method(_E.compare, "sgt", "ogt"),
-    "ge greater_equal": _method(_E.compare, "sge", "oge"),
-    "eq": _method(_E.compare, "eq", "oeq"),
-    "ne not_equal": _method(_E.compare, "ne", "une"),
-    "logical_and": _method(_E.logical, "andi"),
-    "logical_or": _method(_E.logical, "ori"),
-    "logical_xor": _method(_E.logical, "xori"),
-    "logical_not": _method(_E.logical, "xori", True),
-    "invert bitwise_not": _E.invert,
-    "div divide truediv true_divide": _E.divide,
-    "floordiv floor_divide": _method(_E.divide, rounding_mode="floor"),
-    "mod remainder": _E.remainder,
-    "pow": _E.power,
-    "neg negative": _E.neg,
-    "abs absolute": _E.abs,
-    "clamp clip clamp_min": _E.clamp,
-    "clamp_max": lambda e, input, max: e.clamp(input, max=max),
-    "where": _E.where,
-    "masked_fill": lambda e, input, mask, value: e.where(mask, e.to(value, input), input),
-    "relu": lambda e, input, inplace=False: e.clamp(input, 0),
-    "square": _method(_E.power, exponent=2),
-    "reciprocal": _method(_E.divide, 1),
-    "sigmoid": lambda e, input: e.divide(1, e.call("add", e.function("exp", e.neg(input)), 1)),
-    "sign": lambda e, x: e.to(e.where(e.call("lt", x, 0), -1, e.call("gt", x, 0)), x),
-    "round": _method(_E.round, "roundeven"),
-    "getitem": _E.index,
-    "to type type_as": _E.to,
-    # A value stands for its own dtype.
-    "pos clone detach dtype": _E.scalar,
-    "new_zeros zeros_like": _method(_E.fill, 0),
-    "new_ones ones_like": _method(_E.fill, 1),
-    "new_full": lambda e, like, size, fill_value, **rest: e.fill(fill_value, like, size, **rest),
-    "full_like": lambda e, like, fill_value, **rest: e.fill(fill_value, like, **rest),
-    **{name: _method(_E.round, name) for name in ("floor", "ceil", "trunc")},
-    **{name: _method(_E.function, name) for name in _FUNCTIONS.split()},
-    **{name: partial(_E.convert, type=type) for name, type in _CONVERSIONS.items()},
-}
-OPERATIONS = {name: operation for names, operation in _SYNONYMS.items() for name in names.split()}
-
-
-def translate(
-    trace: str,
-    score: str | None,
-    coordinates: list[str],
-    tables: list[Table],
-    integers: list[str],
-    real: str,
-) -> list[str]:
-    """The body of a linalg.map over `score`, or without that of a tensor.generate of booleans."""
-    e = _Emitter(real)
-    arguments = [Scalar(score, real)] if score else []
-    arguments += [e.cast("index_cast", Scalar(c, "index"), _INTEGER, True) for c in coordinates]
-    values: list[Any] = []
-    leaves: dict[str, Callable[[str], Any]] = {
-        "$argument": lambda text: arguments[int(text)],
-        "$tensor": lambda text: tables[int(text)],
-        "$natural": lambda text: e.run_time_integer(integers[int(text)], natural=True),
-        "$negative": lambda text: e.run_time_integer(integers[int(text)], natural=False),
-        "$tuple": lambda text: tuple(values[int(word)] for word in text.split()),
-        "$word": lambda text: None if text == "None" else text,
-        "$bool": lambda text: text == "1",
-        "$int": int,
-        "$float": float,
-    }
-    for step in trace.split(";"):
-        name, _, text = step.partition(" ")
-        if name in leaves:
-            values.append(leaves[name](text))
-            continue
-        words = [word.rpartition("=") for word in text.split()]
-        operands = [values[int(number)] for key, _, number in words if not key]
-        named = {key: values[int(number)] for key, _, number in words if key}
-        try:
-            values.append(OPERATIONS[name](e, *operands, **named))
-        except TypeError as error:
-            raise TypeError(f"'{name}' in a {'score' if score else 'mask'}_mod: {error}") from None
-
-    if not score and values[-1].type != _BOOL:
-        raise TypeError("a mask_mod must return a boolean")
-    result = e.convert(values[-1], real if score else _BOOL)
-    return [*e.lines, f"{'linalg' if score else 'tensor'}.yield {result.name} : {result.type}"]
+def held_as(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which arithmetic on `dtype` is done."""
+    if dtype in (torch.float16, torch.bfloat16):
+        return torch.float32
+    return torch.int64 if dtype in _BITS else dtype

@@ -4,16 +4,17 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import attnc
 from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
 from attnc.torch._operands import (
     LOADED_KERNELS,
+    as_number,
     empty_output,
     needs_dispatch,
     prepare,
     refuse_gradients,
-    resolve_scale,
     with_rank,
 )
 
@@ -30,14 +31,27 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch.nn.functional.scaled_dot_product_attention, without dropout or gradients."""
     causal = "top_left" if is_causal else None
-    # The masks of torch.nn.attention.bias hold an alignment and no data.
-    if type(attn_mask).__name__ == "CausalBias" and attn_mask is not None:
+    if isinstance(attn_mask, CausalBias):
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias")
-        causal = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
-        attn_mask = None
+        attn_mask, causal = _read_bias(attn_mask, query, key)
     masks = [] if attn_mask is None else [attn_mask]
     return attend(query, key, value, masks, dropout_p, causal, scale, enable_gqa)
+
+
+def _read_bias(bias: CausalBias, query: Tensor, key: Tensor) -> tuple[Tensor | None, str | None]:
+    """A mask or an alignment. As in PyTorch, the lengths matter only if they move the diagonal."""
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant == CausalVariant.UPPER_LEFT or queries == keys:
+        return None, "top_left"
+    if queries == query.shape[-2] and keys == key.shape[-2]:
+        return None, "bottom_right"
+    if queries not in (1, query.shape[-2]) or keys not in (1, key.shape[-2]):
+        raise ValueError(
+            f"attn_mask is a CausalBias for lengths {queries} and {keys}, "
+            f"not {query.shape[-2]} and {key.shape[-2]}"
+        )
+    return query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries), None
 
 
 def attend(
@@ -64,8 +78,9 @@ def attend(
         if mask.dim() > rank:
             raise ValueError(f"the mask has {mask.dim()} dimensions, but the scores have {rank}")
     query, key, value = prepare(query, key, value, grouped)
-    run = _OP if needs_dispatch(tensors) else _run
-    out = run(query, key, value, masks, sinks, causal, resolve_scale(scale, query), softcap)
+    for_op = needs_dispatch(tensors)
+    numbers = as_number(scale, for_op), as_number(softcap, for_op)
+    out = (_OP if for_op else _run)(query, key, value, masks, sinks, causal, *numbers)
     return out if rank >= 4 else out[(0,) * (4 - rank)]
 
 
@@ -94,14 +109,18 @@ def _compile(
     masks: tuple[tuple[torch.dtype, bool, bool], ...],
     sinks: bool,
     causal: str | None,
-    scale: float,
-    softcap: float | None,
+    has_scale: bool,
+    has_softcap: bool,
 ) -> attnc.Kernel:
     graph = AttentionGraph(*operands)
-    graph.scale(scale / (softcap or 1))
-    if softcap:
+    graph.scale(has_scale)
+    if has_softcap:
+        cap = graph.number("softcap")
+        one = graph.add(f"arith.constant 1.0 : {graph.real}")
+        inverse = graph.add(f"arith.divf {one}, {cap} : {graph.real}")
+        graph.then(f"attn.scale {graph.scores} by {inverse} : !scores")
         graph.then(f"math.tanh {graph.scores} : !scores")
-        graph.scale(softcap)
+        graph.then(f"attn.scale {graph.scores} by {cap} : !scores")
     batch = "?" * (operands[1] - 3)
     for index, (dtype, *shared) in enumerate(masks):
         if dtype != torch.bool and not dtype.is_floating_point:
@@ -122,11 +141,11 @@ def _run(
     masks: list[Tensor],
     sinks: Tensor | None,
     causal: str | None,
-    scale: float,
-    softcap: float | None,
+    scale: Tensor | float | None,
+    softcap: Tensor | float | None,
 ) -> Tensor:
     shape = query.shape
-    extras, forms = [], []
+    extras, forms = [number for number in (scale, softcap) if number is not None], []
     for mask in masks:
         fitted = _fit(mask, (*shape[:-1], key.shape[-2]))
         extras.append(fitted)
@@ -134,9 +153,8 @@ def _run(
     if sinks is not None:
         extras.append(sinks.to(torch.promote_types(query.dtype, torch.float32)))
     operands = (query.dtype, len(shape), shape[-1], value.shape[-1])
-    kernel = _compile(
-        query.device, operands, tuple(forms), sinks is not None, causal, scale, softcap
-    )
+    options = (sinks is not None, causal, scale is not None, softcap is not None)
+    kernel = _compile(query.device, operands, tuple(forms), *options)
     return kernel(query, key, value, *extras, out=empty_output(query, value))
 
 
@@ -144,7 +162,7 @@ def _run(
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
 _LIBRARY.define(
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor[] masks, "
-    "Tensor? sinks, str? causal, float scale, float? softcap) -> Tensor"
+    "Tensor? sinks, str? causal, Tensor? scale, Tensor? softcap) -> Tensor"
 )
 _OP = torch.ops.attnc.scaled_dot_product_attention.default
 _LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")
