@@ -15,7 +15,7 @@ set_target_properties(AttnPython PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH $ORIGIN)
 file(MAKE_DIRECTORY ${package})
-file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/torch)
+file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/torch attnc/transformers)
 foreach(source ${sources})
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

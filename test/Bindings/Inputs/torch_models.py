@@ -1,79 +1,95 @@
 import pytest
+import tiny_models
 import torch
 import transformers as hf
 
-import attnc.transformers  # noqa: F401
+import attnc.transformers
+from attnc.transformers._masks import CausalMask
 
-PROMPTS = [
-    "The capital of France is",
-    "Attention lets every token look at the tokens before it, so that a language model can",
-    "Hi",
-]
-SMALL = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 4, "initializer_range": 0.3}
-GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 6}
+TOKENS = torch.randint(3, 50, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
-def our_calls(function):
-    with torch.profiler.profile() as profile:
-        function()
-    return sum(event.name.startswith("attnc::") for event in profile.events())
-
-
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_the_same_greedy_tokens(name):
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    model = hf.AutoModelForCausalLM.from_pretrained(
-        name, attn_implementation="attnc", dtype=torch.float32
-    )
-    batches = [tokenizer(p, return_tensors="pt", padding=True) for p in (PROMPTS[1], PROMPTS)]
-
-    def generate(batch, count=24, **options):
-        return model.generate(**batch, max_new_tokens=count, do_sample=False, **options).tolist()
-
-    assert our_calls(lambda: generate(batches[0], 1)) == model.config.num_hidden_layers
-    ours = [generate(batch) for batch in batches]
-    assert generate(batches[1], cache_implementation="static") == ours[1]
-    model.set_attn_implementation("sdpa")
-    assert our_calls(lambda: generate(batches[0], 1)) == 0
-    assert [generate(batch) for batch in batches] == ours
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        hf.BertConfig(**SMALL),
-        hf.Gemma2Config(**GROUPED, attn_logit_softcapping=0.5),
-        hf.GptOssConfig(**GROUPED, num_local_experts=2, num_experts_per_tok=1),
-        hf.T5Config(vocab_size=50, d_model=32, d_kv=16, d_ff=32, num_layers=2, num_heads=4),
-    ],
-    ids=["encoder", "softcap and window", "sinks", "relative bias and cross-attention"],
-)
-@pytest.mark.parametrize("padding", [0, 5])
-@torch.no_grad()
-def test_other_kinds_of_attention(config, padding):
-    inputs = {"input_ids": torch.randint(50, (2, 20)), "attention_mask": torch.ones(2, 20)}
-    inputs["attention_mask"][0, :padding] = 0
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    results = []
-    for implementation in ("eager", "attnc"):
-        torch.manual_seed(0)
-        model = hf.AutoModel.from_config(config, attn_implementation=implementation).eval()
-        results.append(model(**inputs).last_hidden_state[:, padding:])
-    assert our_calls(lambda: model(**inputs)) >= 2
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-
-
-def test_torch_compile_and_refusals():
-    tokens = torch.randint(50, (2, 20))
-    model = hf.AutoModel.from_config(hf.LlamaConfig(**SMALL), attn_implementation="attnc").eval()
+@pytest.fixture(autouse=True)
+def inference():
     with torch.no_grad():
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        torch.testing.assert_close(compiled(tokens)[0], model(tokens)[0])
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        model(tokens)
-    config = hf.BloomConfig(vocab_size=50)
-    with pytest.raises(NotImplementedError, match="modeling_bloom do not let a back end"):
-        hf.AutoModel.from_config(config, attn_implementation="attnc")(tokens)
+        yield
+
+
+def both(family, **changes):
+    configs = [tiny_models.configuration(family, **changes) for _ in range(2)]
+    return map(tiny_models.build, configs, ("attnc", "eager"))
+
+
+def check(result, expected):
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_cross_attention_is_not_causal():
+    from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
+
+    results = []
+    for implementation in ("attnc", "eager"):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+        config = hf.MllamaTextConfig(**sizes, attn_implementation=implementation)
+        layer = MllamaTextCrossAttention(config, layer_idx=0).eval()
+        results.append(layer(torch.randn(2, 5, 64), torch.randn(2, 9, 64))[0])
+    check(*results)
+
+
+def test_a_causal_mask_is_not_stored():
+    model, _ = both("llama")
+    masks = []
+    model.model.layers[-1].self_attn.register_forward_hook(
+        lambda module, args, kwargs, out: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    cache = model(TOKENS[:, :12], attention_mask=torch.ones(2, 12)).past_key_values
+    model(TOKENS[:, 12:], past_key_values=cache)
+    assert all(isinstance(mask, CausalMask) for mask in masks)
+    assert all(mask.opened is None for mask in masks)
+    assert [mask.alignment for mask in masks] == ["top_left", "bottom_right"]
+    assert torch.equal(masks[1][0, 0] == 0, torch.ones(8, 20, dtype=torch.bool).tril(12))
+
+
+def test_torch_compile():
+    ours, eager = both("llama", num_hidden_layers=1)
+    expected = eager(TOKENS).logits
+    check(torch.compile(ours, fullgraph=True, backend="aot_eager")(TOKENS).logits, expected)
+    # The mask is then made outside what is compiled.
+    ours.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    check(ours(TOKENS).logits, expected)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(ours(TOKENS).logits, expected)
+
+
+def test_arguments_are_honoured_or_named():
+    q, k, v = torch.randn(3, 1, 2, 6, 16)
+    attention, sdpa = attnc.transformers.attention, torch.nn.functional.scaled_dot_product_attention
+    for options in ({}, {"is_causal": True}):
+        check(
+            attention(None, q, k, v, None, **options)[0].transpose(1, 2), sdpa(q, k, v, **options)
+        )
+    with pytest.raises(ValueError, match="is_causal=True without a mask"):
+        attention(None, q[:, :, :2], k, v, None, is_causal=True)
+    for name, value in [
+        ("sliding_window", 3),
+        ("cu_seq_lens_q", torch.tensor([0, 2, 6])),
+        ("indices", torch.zeros(1, 6, 2)),
+        ("head_mask", torch.ones(2)),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"cannot take '{name}' into account"):
+            attention(None, q, k, v, None, **{name: value})
+    model, _ = both("llama")
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="no backward pass"):
+        model(TOKENS)
+
+
+@pytest.mark.parametrize("family", ["bloom", "deberta-v2", "gpt_neo", "git", "sam"])
+def test_a_model_with_its_own_attention(family):
+    message = r"do not let a back end replace their attention, which \w+Attention computes"
+    with torch.device("meta"):
+        with pytest.raises(NotImplementedError, match=message):
+            hf.AutoModel.from_config(hf.AutoConfig.for_model(family), attn_implementation="attnc")
+        model = hf.AutoModel.from_config(hf.AutoConfig.for_model(family))
+        with pytest.raises(NotImplementedError, match=message):
+            model.set_attn_implementation("attnc")

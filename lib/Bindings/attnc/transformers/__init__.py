@@ -1,0 +1,13 @@
+"""Importing this module adds `attn_implementation="attnc"` to Hugging Face transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnc.transformers._attention import attention
+from attnc.transformers._masks import make_mask
+from attnc.transformers._models import NAME, check_models_as_they_load
+
+__all__: list[str] = []
+
+AttentionInterface.register(NAME, attention)
+AttentionMaskInterface.register(NAME, make_mask)
+check_models_as_they_load()

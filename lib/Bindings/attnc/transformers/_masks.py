@@ -1,0 +1,106 @@
+"""Gives a model the masks of eager attention, which say everything and which any model can read.
+
+For `sdpa`, transformers leaves a causal mask out, and the back end must guess that there was one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+
+class CausalMask(Tensor):  # type: ignore[misc]
+    """A mask that takes no memory unless a model's own code looks at it."""
+
+    alignment: str
+    #: The arguments of `make_mask`.
+    options: dict[str, Any]
+    #: Once a model has seen its elements, it may have changed them.
+    opened: Tensor | None
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _reads_no_element(function):
+            return super().__torch_function__(function, (), args, kwargs)
+        args, kwargs = map_aggregate((args, kwargs or {}), _open)
+        return function(*args, **kwargs)
+
+
+def _reads_no_element(function: Any) -> bool:
+    name = function.__name__
+    if name == "__get__":
+        return function.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real")
+    is_flag = name.lstrip("_").startswith("is_") and name != "is_nonzero"
+    return is_flag or name in ("size", "dim", "stride", "storage_offset", "untyped_storage")
+
+
+def _open(value: Any) -> Any:
+    if not isinstance(value, CausalMask):
+        return value
+    if value.opened is None:
+        value.opened = _additive(**value.options)
+    return value.opened
+
+
+def _find_alignment(
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    **others: Any,
+) -> str | None:
+    """Where the diagonal is, if the mask is causal and nothing more."""
+    fits_in_window = allow_is_causal_skip and kv_offset + kv_length < (local_size or 0)
+    if mask_function is not causal_mask_function and not fits_in_window:
+        return None
+    offset = int(q_offset - kv_offset)
+    if attention_mask is not None:
+        seen = attention_mask[:, kv_offset : kv_offset + offset + q_length]
+        if seen.shape[-1] != offset + q_length or not seen.all():
+            return None
+    if offset == 0:
+        return "top_left"
+    return "bottom_right" if offset == kv_length - q_length and offset > 0 else None
+
+
+def _additive(dtype: torch.dtype = torch.float32, **options: Any) -> Tensor | None:
+    """`eager_mask`, without a copy for each sequence or query that shares it."""
+    keep = sdpa_mask(**options | {"allow_is_causal_skip": False})
+    if keep is None:
+        return None
+    own = keep[tuple(slice(None if step else 1) for step in keep.stride())]
+    zero = torch.zeros((), dtype=dtype, device=keep.device)
+    return torch.where(own, zero, torch.finfo(dtype).min).expand(keep.shape)
+
+
+def make_mask(**options: Any) -> Tensor | None:
+    # One row is small, and a tracer could not follow a CausalMask.
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    alignment = None if is_traced or options["q_length"] == 1 else _find_alignment(**options)
+    if alignment is None:
+        return _additive(**options)
+    # A static cache moves its offset in place.
+    options["q_offset"] = int(options.get("q_offset", 0))
+    shape = options["batch_size"], 1, options["q_length"], options["kv_length"]
+    blank = torch.full((), torch.nan, dtype=options.get("dtype"), device=options.get("device"))
+    mask: CausalMask = blank.expand(shape).as_subclass(CausalMask)
+    mask.alignment, mask.options, mask.opened = alignment, options, None
+    return mask
+
+
+def read_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor | None, str | None]:
+    """A tensor, or the alignment that stands for it."""
+    if not isinstance(mask, CausalMask):
+        return mask, None
+    lengths = mask.options["q_length"], mask.options["kv_length"]
+    if mask.opened is None and lengths == (query.shape[-2], key.shape[-2]):
+        return None, mask.alignment
+    return _open(mask), None

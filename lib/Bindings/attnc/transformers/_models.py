@@ -1,0 +1,73 @@
+"""Refuses a model that would never call us. transformers checks only for its own back ends."""
+
+import functools
+import inspect
+import sys
+from types import ModuleType
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from attnc.transformers._attention import expect_inputs
+
+NAME = "attnc"
+
+
+def _refuse(layer: type, *arguments: Any, **named: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"the models of {layer.__module__} do not let a back end replace their attention, which "
+        f"{layer.__name__} computes itself; use attn_implementation='eager' for it"
+    )
+
+
+def _file_of(model: PreTrainedModel) -> ModuleType | None:
+    """Where the model's layers are, even if the user has derived a class from it."""
+    kinds = [kind for kind in type(model).__mro__ if issubclass(kind, PreTrainedModel)]
+    return sys.modules.get(kinds[:-1][-1].__module__) if kinds[:-1] else None
+
+
+def _check(model: PreTrainedModel) -> None:
+    expect_inputs(inspect.signature(model.forward).parameters)
+    file = _file_of(model)
+    if file is None:
+        return
+    built = {type(layer) for layer in model.modules()}
+    for name, member in list(vars(file).items()):
+        is_layer = isinstance(member, type) and issubclass(member, nn.Module)
+        is_own_attention = is_layer and member.__module__ == file.__name__ and "Attention" in name
+        if is_own_attention and not hasattr(file, "ALL_ATTENTION_FUNCTIONS"):
+            _refuse(member)
+        # A layer that is picked from a table by the back end's name would give a bare KeyError.
+        if name.endswith("ATTENTION_CLASSES") and "eager" in member:
+            member.setdefault(NAME, functools.partial(_refuse, member["eager"]))
+            if built.intersection(member.values()):
+                _refuse(member["eager"])
+
+
+def check_models_as_they_load() -> None:
+    """transformers has no hook for this, so we wrap the two methods that take a back end's name."""
+    choose, switch = (
+        PreTrainedModel.get_correct_attn_implementation,
+        PreTrainedModel.set_attn_implementation,
+    )
+
+    @functools.wraps(choose)
+    def checked_choose(self: PreTrainedModel, *arguments: Any, **named: Any) -> Any:
+        name = choose(self, *arguments, **named)
+        if name == NAME:
+            _check(self)
+        return name
+
+    @functools.wraps(switch)
+    def checked_switch(
+        self: PreTrainedModel, attn_implementation: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if attn_implementation == NAME:
+            for part in self.modules():
+                if isinstance(part, PreTrainedModel):
+                    _check(part)
+        return switch(self, attn_implementation, *rest, **named)
+
+    PreTrainedModel.get_correct_attn_implementation = checked_choose
+    PreTrainedModel.set_attn_implementation = checked_switch
