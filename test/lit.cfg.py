@@ -62,3 +62,7 @@ config.available_features.update(filter(shutil.which, tools))
 find_torch = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
 if subprocess.run([config.python, "-c", find_torch]).returncode == 0:
     config.available_features.add("torch")
+# These take minutes, or download a model.
+if lit_config.params.get("large"):
+    config.available_features.add("large")
+    config.environment.update({name: environ[name] for name in environ if name.startswith("HF_")})

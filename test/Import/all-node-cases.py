@@ -1,6 +1,6 @@
 # The onnx package's cases for all other operators. They take minutes, so they run with the large
 # tests. A case may be refused for an operator, a type or an opset that the importer lacks.
-# REQUIRES: torch
+# REQUIRES: large
 # RUN: %pytest %s
 
 import re

@@ -1,7 +1,7 @@
 # Real exports, each a folder with model.onnx and data sets of input_NAME.npy and output_NAME.npy.
 # All of them take minutes, so they run with the large tests, and every fourth runs always.
 # REQUIRES: onnx-cases
-# RUN: env STRIDE=%if torch %{1%} %else %{4%} %pytest %s
+# RUN: env STRIDE=%if large %{1%} %else %{4%} %pytest %s
 
 import os
 from pathlib import Path

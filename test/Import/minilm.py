@@ -1,5 +1,5 @@
 # A whole published model, on padded batches.
-# REQUIRES: torch
+# REQUIRES: large
 # RUN: %pytest %s
 
 from pathlib import Path

@@ -1,6 +1,6 @@
 # Whole models of public families, through both of PyTorch's exporters. Each must fuse, and must
 # match PyTorch on two shapes from one compile.
-# REQUIRES: torch
+# REQUIRES: large
 # RUN: %pytest %s
 
 import pytest
