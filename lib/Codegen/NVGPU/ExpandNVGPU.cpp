@@ -109,9 +109,41 @@ LogicalResult replaceByIntrinsic(Op op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Long division, one bit of the quotient at a time. Each step is exact.
+LogicalResult expandRemainder(arith::RemFOp op, PatternRewriter &rewriter) {
+  Builder b(op.getLoc(), rewriter);
+  FloatType type = op.getType().isF64() ? b.getF64Type() : b.getF32Type();
+  Expr x = Expr(b, op.getLhs()).to(type), rest = callIntrinsic("llvm.fabs", x);
+  Expr divisor = callIntrinsic("llvm.fabs", Expr(b, op.getRhs()).to(type));
+  Expr isDefined = rest < INFINITY;
+  isDefined = isDefined & (divisor > 0);
+
+  int fraction = static_cast<int>(type.getFPMantissaWidth()) - 1;
+  auto exponent = [&](Expr of) {
+    Expr bits = nvgpu::bitcast(of, b.getIntegerType(type.getWidth()));
+    return (bits >> fraction).toI32();
+  };
+  Expr lowest = exponent(divisor), multiple = divisor;
+  lowest = select(equal(lowest, 0), -fraction, lowest);
+  Expr steps = exponent(rest) - lowest + 1;
+  forLoop(b, 0, steps, 1, {multiple}, [&](Expr) {
+    Expr twice = multiple + multiple;
+    multiple = select(twice <= rest, twice, multiple);
+  });
+  forLoop(b, 0, steps, 1, {multiple, rest}, [&](Expr) {
+    Expr fits = multiple >= divisor;
+    fits = fits & (multiple <= rest);
+    rest = select(fits, rest - multiple, rest);
+    multiple = multiple * 0.5;
+  });
+  rest = select(isDefined, callIntrinsic("llvm.copysign", {rest, x}), NAN);
+  rewriter.replaceOp(op, rest.to(op.getType()).value());
+  return success();
+}
+
 bool isSupported(Operation *op) {
   if (!isa<math::MathDialect>(op->getDialect()))
-    return !isa<arith::RemFOp>(op);
+    return true;
   return isa<math::AbsIOp, math::CountLeadingZerosOp,
              math::CountTrailingZerosOp, math::CtPopOp, math::FmaOp,
              math::IsFiniteOp, math::IsNaNOp, math::TruncOp>(op);
@@ -145,6 +177,7 @@ RewritePatternSet expansions(MLIRContext *context) {
                                    "asinh", "acosh", "atanh", "clampf"});
   arith::populateCeilFloorDivExpandOpsPatterns(patterns);
   memref::populateExpandStridedMetadataPatterns(patterns);
+  patterns.add(expandRemainder);
   return patterns;
 }
 

@@ -63,6 +63,34 @@ def test_functions(dtype, storage, functions, tolerance, tmp_path):
         np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=call)
 
 
+@pytest.mark.parametrize("storage", [np.float16, np.float32, np.float64])
+def test_remainder_is_exact(storage, tmp_path):
+    limits = np.finfo(storage)
+    row = f"tensor<?xf{limits.bits}>"
+    text = f"""func.func @rest(%x: {row}, %y: {row}) -> {row} {{
+      %rest = arith.remf %x, %y : {row}
+      return %rest : {row}
+    }}"""
+    Graph("rest", text).compile(tmp_path / "rest.so", ["--target=sm_80"])
+    values = [
+        0,
+        0.2,
+        -1,
+        3,
+        -7.5,
+        1000.1,
+        limits.max,
+        3 * limits.smallest_subnormal,
+        np.inf,
+        np.nan,
+    ]
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.array(values, storage)] * 2))
+    device = Cuda()
+    with device.scope(), np.errstate(invalid="ignore"):
+        [result] = Call(device, str(tmp_path / "rest.so"), "rest", [x, y], 1).run()
+        np.testing.assert_array_equal(result, np.fmod(x, y))
+
+
 def test_refusal(tmp_path):
     with pytest.raises(CompileError, match=r"math\.sin on 'f64' is not supported on a GPU"):
         compile_all(["sin %x"], "f64", tmp_path / "all.so")
