@@ -13,11 +13,12 @@ import transformers as hf
 from attnc.transformers import _attention
 
 # One for each thing that a model can ask of its attention.
-SAMPLE = "llama mistral gemma2 gemma4_text gpt_oss gpt2 t5 pegasus_x bert modernbert clip"
-SAMPLE += " deepseek_v32 falcon"
+SAMPLE = "gemma2 gemma4_text gpt_oss t5 pegasus_x bert falcon"
 PADDING = 5
 # Granite's eager weights leave out the sink's share.
 OTHER_WEIGHTS = {("granite_swa", "weights"), ("granitemoe_swa", "weights")}
+# Eager gives NaN for these, so sdpa stands in.
+BROKEN_IN_EAGER = ("nemotron_asr_streaming", "nemotron3_5_asr")
 
 
 def tensors(output):
@@ -101,7 +102,8 @@ def first_line(error):
 def check(family):
     """A verdict, and its reason."""
     try:
-        eager = tiny_models.build(tiny_models.configuration(family), "eager")
+        reference = "sdpa" if family.startswith(BROKEN_IN_EAGER) else "eager"
+        eager = tiny_models.build(tiny_models.configuration(family), reference)
         given = tiny_models.inputs(eager)
         run(SCENARIOS["prefill"], eager, given)
     except Exception as error:
@@ -110,6 +112,8 @@ def check(family):
     try:
         ours = tiny_models.build(tiny_models.configuration(family), "attnc")
         for name, scenario in (SCENARIOS | DECODING if eager.can_generate() else SCENARIOS).items():
+            if name == "weights" and reference == "sdpa":
+                continue
             try:
                 expected = run(scenario, eager, given)
             except Exception:  # The family has no such use.

@@ -1,15 +1,13 @@
 """The attention function. It computes what eager attention does, or names what it cannot."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers.utils import output_capturing
 
 from attnc.torch._sdpa import attend
 from attnc.transformers._masks import read_mask
+from attnc.transformers._weights import are_weights_requested, compute_weights
 
 #: A model hands its keyword arguments down to every layer. These have had their effect elsewhere.
 _for_other_layers = {"use_cache", "past_key_values", "cache_position", "position_ids", "seq_idx"}
@@ -55,8 +53,8 @@ def attention(
     scale = None if isinstance(scaling, float) and scaling == query.shape[-1] ** -0.5 else scaling
     out = attend(query, key, value, masks, dropout, causal, scale, True, softcap, s_aux)
     weights = None
-    if output_attentions or _wants_weights():
-        weights = _weights(query, key, masks, causal, scale, softcap, s_aux)
+    if output_attentions or are_weights_requested():
+        weights = compute_weights(query, key, masks, causal, scale, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
 
 
@@ -72,45 +70,3 @@ def _refuse_others(others: dict[str, Any], has_mask: bool, length: int) -> None:
         if name != "sliding_window" or value < length:
             shown = f"a tensor of {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise NotImplementedError(f"attnc cannot take '{name}' into account; it is {shown}")
-
-
-def _wants_weights() -> bool:
-    """Not every model hands `output_attentions` down, and transformers has no public way to ask."""
-    recorded = output_capturing._active_collector.get() or ()
-    if any(name.endswith("attentions") for name in recorded):
-        return True
-    if torch.compiler.is_compiling():
-        return False
-    # In older models, such as Falcon, it gets as far as the layer that calls us.
-    return bool(sys._getframe(2).f_locals.get("output_attentions"))
-
-
-def _weights(
-    query: Tensor,
-    key: Tensor,
-    masks: list[Tensor],
-    causal: str | None,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """The matrix that the kernel never stores."""
-    real = torch.promote_types(query.dtype, torch.float32)
-    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-    scores = (
-        query.to(real) @ key.to(real).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    )
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    queries, keys = scores.shape[-2:]
-    if causal:
-        keep = scores.new_ones(queries, keys, dtype=torch.bool)
-        masks = [*masks, keep.tril(0 if causal == "top_left" else keys - queries)]
-    for mask in masks:
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        )
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
-    is_blind = scores.isneginf().all(-1, keepdim=True)
-    return scores.softmax(-1).masked_fill(is_blind, 0)[..., :keys].to(query.dtype)

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+#: These read every mask as booleans, so that eager's comes out inverted.
+_NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
+
 
 class CausalMask(Tensor):  # type: ignore[misc]
     """A mask that takes no memory unless a model's own code looks at it."""
@@ -74,8 +77,8 @@ def _find_alignment(
 def _additive(dtype: torch.dtype = torch.float32, **options: Any) -> Tensor | None:
     """`eager_mask`, without a copy for each sequence or query that shares it."""
     keep = sdpa_mask(**options | {"allow_is_causal_skip": False})
-    if keep is None:
-        return None
+    if keep is None or getattr(options.get("config"), "model_type", "") in _NEED_BOOLEANS:
+        return keep
     own = keep[tuple(slice(None if step else 1) for step in keep.stride())]
     zero = torch.zeros((), dtype=dtype, device=keep.device)
     return torch.where(own, zero, torch.finfo(dtype).min).expand(keep.shape)

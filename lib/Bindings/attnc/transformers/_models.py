@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnc.transformers._attention import expect_inputs
+from attnc.transformers._weights import watch_for_requests
 
 NAME = "attnc"
 
@@ -28,7 +29,6 @@ def _file_of(model: PreTrainedModel) -> ModuleType | None:
 
 
 def _check(model: PreTrainedModel) -> None:
-    expect_inputs(inspect.signature(model.forward).parameters)
     file = _file_of(model)
     if file is None:
         return
@@ -45,6 +45,12 @@ def _check(model: PreTrainedModel) -> None:
                 _refuse(member["eager"])
 
 
+def _admit(model: PreTrainedModel) -> None:
+    _check(model)
+    expect_inputs(inspect.signature(model.forward).parameters)
+    watch_for_requests(model)
+
+
 def check_models_as_they_load() -> None:
     """transformers has no hook for this, so we wrap the two methods that take a back end's name."""
     choose, switch = (
@@ -56,7 +62,7 @@ def check_models_as_they_load() -> None:
     def checked_choose(self: PreTrainedModel, *arguments: Any, **named: Any) -> Any:
         name = choose(self, *arguments, **named)
         if name == NAME:
-            _check(self)
+            _admit(self)
         return name
 
     @functools.wraps(switch)
