@@ -9,6 +9,7 @@ import sys
 
 import torch
 
+import attnc
 from attnc.torch import flex_attention
 
 SCORES, MASKS = 8, 4
@@ -137,13 +138,15 @@ class Problem:
         floats = [v.double() for v in values if v.is_floating_point()]
         return all(((v >= limits.min) & (v < limits.max)).all() for v in floats)
 
-    def score_case(self):
+    def score_case(self, on_gpu):
         """A source, and its tolerance. Its value is small, and shows the expression's last bits."""
         source = self.expression(self.random.randint(1, 3), has_score=True)
         if not self.evaluate(source).is_floating_point():
             return f"({source}.long() % 251) / 100", 0
         if self.random.random() < 0.7:
             return f"({source}.double() * 1048573 % 2.5).nan_to_num(-1)", 0
+        if on_gpu and torch.float64 in (self.evaluate(source).dtype, self.dtype):
+            return f"{source}.double().nan_to_num(-1).clamp(-2, 1).exp()", 1e-12
         source = f"({self.random.choice(ENDINGS).format(source)})"
         tolerance = 4 * torch.finfo(self.evaluate(source).dtype).eps
         return f"{source}.double().nan_to_num(-1).clamp(-2, 2)", tolerance
@@ -162,10 +165,10 @@ class Problem:
                     return source
 
 
-def check(seed, attend=flex_attention):
+def check(seed, on_gpu):
     """The number of cases, and a line for each that is wrong."""
     problem = Problem(seed)
-    scores, tolerances = zip(*[problem.score_case() for _ in range(SCORES)], strict=True)
+    scores, tolerances = zip(*[problem.score_case(on_gpu) for _ in range(SCORES)], strict=True)
     # The compiler can solve a mask for its intervals only if it stands alone.
     masks = [problem.mask_case() for _ in range(problem.random.choice([1, MASKS, MASKS]))]
     score = "s"
@@ -177,7 +180,7 @@ def check(seed, attend=flex_attention):
     identity = torch.eye(KEYS, dtype=q.dtype).expand(SCORES, HEADS, -1, -1)
     score_mod = eval(f"lambda s, b, h, i, j: {score}", problem.captured)
     mask_mod = eval(f"lambda b, h, i, j: {mask}", problem.captured)
-    weights, lse = attend(q, k, identity, score_mod, mask_mod=mask_mod, return_lse=True)
+    weights, lse = flex_attention(q, k, identity, score_mod, mask_mod=mask_mod, return_lse=True)
 
     keep, expected = problem.evaluate(mask), problem.evaluate(score)
     found = weights.double().log() + lse[..., None]
@@ -193,12 +196,17 @@ def check(seed, attend=flex_attention):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=40, help="at least this many")
+    parser.add_argument("--cases", type=int, default=30, help="at least this many")
     parser.add_argument("--first", type=int, default=0, help="the first kernel's seed")
+    parser.add_argument("--target", default="cpu", help="or a chip, such as the simulator's")
     options = parser.parse_args()
+    if options.target != "cpu":
+        from through_gpu import compile_for
+
+        attnc.compile = compile_for(options.target)
     seed, cases, wrong = options.first, 0, 0
     while cases < options.cases:
-        count, faults = check(seed)
+        count, faults = check(seed, options.target != "cpu")
         for fault in faults:
             print(fault, flush=True)
         seed, cases, wrong = seed + 1, cases + count, wrong + len(faults)

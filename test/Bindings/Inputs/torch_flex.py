@@ -220,6 +220,12 @@ def test_other_ways_to_capture():
         check(flex_attention(Q, K, V, lambda *x: SCORE_MODS["alibi"](*x) + 0), expected)
 
 
+def test_a_function_that_ignores_its_arguments():
+    for score_mod in (lambda s, *_: s, lambda *_: HALF, lambda *_: 0.5):
+        expected, _ = reference(lambda s, *at, f=score_mod: f(s, *at) + 0 * s)
+        check(flex_attention(Q, K, V, score_mod, mask_mod=flex.noop_mask), expected)
+
+
 def test_refusals():
     learned = SLOPES.clone().requires_grad_()
     for error, message, score_mod in [

@@ -213,11 +213,19 @@ class Operation:
             return self._evaluate("powf", x, y)
         if x.low == x.high == 2:
             return self.shift(1, y, "shli")
+        return self._integer_power(x, y)
+
+    def _integer_power(self, x: Scalar, exponent: Scalar) -> Scalar:
+        e, power, square = self.e, self.operand(1), x
+        for bit in range(max(exponent.high, 1).bit_length()):
+            is_set = e.compare("ne", e.apply("arith.andi", exponent, 1 << bit), 0)
+            power = e.select(is_set, e.apply("arith.muli", power, square), power)
+            square = e.apply("arith.muli", square, square)
+        if exponent.low >= 0:
+            return power
         # Only 1 and -1 have a negative power that is not 0.
-        e, is_negative = self.e, self.e.compare("lt", y, 0)
-        power = e.apply("math.ipowi", x, e.select(is_negative, e.apply("arith.andi", y, 1), y))
-        is_lost = e.apply("arith.andi", is_negative, e.compare("ne", e.apply("math.absi", x), 1))
-        return e.select(is_lost, 0, power)
+        is_unit = e.compare("eq", e.apply("math.absi", x), 1)
+        return e.select(e.apply("arith.ori", is_unit, e.compare("ge", exponent, 0)), power, 0)
 
     def _multiply_out(self, x: Scalar, exponent: int) -> Scalar:
         if exponent < 0:
@@ -231,8 +239,8 @@ class Operation:
         return self.mul(square, x) if exponent % 2 else square
 
     def _evaluate(self, name: str, *operands: Scalar) -> Scalar:
-        # Rounded from f64, a result that f32 can hold is exact: 5² is 25, and log₂ 8 is 3.
-        if self.is_exact and name in ("exp", "exp2", "log", "log2", "log10", "powf"):
+        # Rounded from f64, a result that f32 can hold is exact: log₂ 8 is 3. Powers are so already.
+        if self.is_exact and name in ("exp", "exp2", "log", "log2"):
             operands = tuple(self.e.convert(x, torch.float64) for x in operands)
         return self.e.apply(f"math.{name}", *operands)
 

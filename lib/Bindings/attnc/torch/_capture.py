@@ -6,6 +6,7 @@ goes on to make_fx, which is slow.
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ class _StandIn(fx.Proxy):  # type: ignore[misc]
     # NumPy's numbers then leave the arithmetic to us.
     __array_ufunc__ = None
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # A library asks whether this is an array.
+            raise AttributeError(name)
+        return super().__getattr__(name)
+
     @property
     def device(self) -> torch.device:
         device: torch.device = self.tracer.device
@@ -47,6 +53,17 @@ class _StandIn(fx.Proxy):  # type: ignore[misc]
     @property
     def dtype(self) -> torch.dtype:
         return self.tracer.dtype_of(self.node)
+
+
+class _Argument(_StandIn):
+    """Has a node only once it is used, since making one is most of a small call's time."""
+
+    def __init__(self, capture: "Capture", input: Input) -> None:
+        self.tracer, self._input = capture, input
+
+    @cached_property
+    def node(self) -> fx.Node:
+        return self.tracer.add_input(self._input)
 
 
 def _in_place(target: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +88,8 @@ class Capture(GraphAppendingTracer):  # type: ignore[misc]
         self._operation = ""
 
     def add_input(self, input: Input) -> fx.Node:
-        node = self.graph.create_node("placeholder", f"input{len(self.inputs)}")
+        name = f"input{len(self.inputs)}"
+        node = self.graph.create_node("placeholder", name, name=name)
         self.inputs[node] = input
         return node
 
@@ -140,8 +158,7 @@ def stand_ins(dtypes: Sequence[torch.dtype], device: torch.device) -> list[Any]:
     if is_fake and get_proxy_mode() is None:
         return [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
     capture = Capture(device)
-    inputs = [Input("argument", index, dtype) for index, dtype in enumerate(dtypes)]
-    return [capture.proxy(capture.add_input(input)) for input in inputs]
+    return [_Argument(capture, Input("argument", *place)) for place in enumerate(dtypes)]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
