@@ -1,0 +1,72 @@
+"""The attention function. It computes what eager attention does, or names what it cannot."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from attnc.torch._sdpa import attend
+from attnc.transformers._masks import read_mask
+from attnc.transformers._weights import are_weights_requested, compute_weights
+
+#: A model hands its keyword arguments down to every layer. These have had their effect elsewhere.
+_for_other_layers = {"use_cache", "past_key_values", "cache_position", "position_ids", "seq_idx"}
+_for_other_layers |= {"output_hidden_states", "output_router_logits", "return_dict"}
+_for_other_layers |= {"logits_to_keep", "labels", "shift_labels", "num_items_in_batch"}
+_for_other_layers |= {"token_type_ids", "deterministic"}
+
+#: Some back end or model changes attention by these, whoever else takes them too.
+_FOR_ATTENTION = {"sliding_window", "indices", "block_indices", "sinks", "head_mask", "cache"}
+_FOR_ATTENTION |= {"cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens"}
+
+#: FlashAttention takes these in place of a mask. Any mask that comes with them includes them.
+_IN_THE_MASK = {"sliding_window", "indices"}
+
+
+def attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]."""
+    _refuse_others(others, attention_mask is not None, max(query.shape[2], key.shape[2]))
+    mask, causal = read_mask(attention_mask, query, key)
+    if is_causal and attention_mask is None:
+        if query.shape[2] != key.shape[2]:
+            raise ValueError(
+                f"is_causal=True without a mask does not say which of the {key.shape[2]} keys "
+                f"the {query.shape[2]} queries line up with"
+            )
+        causal = "top_left"
+    masks = [x for x in (position_bias, mask) if x is not None]
+    # A kernel has the usual scale built in.
+    scale = None if isinstance(scaling, float) and scaling == query.shape[-1] ** -0.5 else scaling
+    out = attend(query, key, value, masks, dropout, causal, scale, True, softcap, s_aux)
+    weights = None
+    if output_attentions or are_weights_requested():
+        weights = compute_weights(query, key, masks, causal, scale, softcap, s_aux)
+    return out.transpose(1, 2).contiguous(), weights
+
+
+def expect_inputs(names: Iterable[str]) -> None:
+    """The parameters of a model's `forward`, such as `image_sizes`, may reach us as well."""
+    _for_other_layers.update(set(names) - _FOR_ATTENTION)
+
+
+def _refuse_others(others: dict[str, Any], has_mask: bool, length: int) -> None:
+    for name, value in others.items():
+        if value is None or name in _for_other_layers or (has_mask and name in _IN_THE_MASK):
+            continue
+        if name != "sliding_window" or value < length:
+            shown = f"a tensor of {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise NotImplementedError(f"attnc cannot take '{name}' into account; it is {shown}")
