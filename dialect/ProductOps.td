@@ -89,9 +89,10 @@ def Attn_ProductOp : Attn_Op<"product", [
 }
 
 def Attn_ThreadsOp : Attn_Op<"threads", [Pure]> {
-  let summary = "internal: the most threads that this call may use on a CPU";
+  let summary = "internal: a CPU's threads or a GPU's multiprocessors, for this call";
   let description = [{
-    It may decide how work is shared out, but never the order of a sum.
+    It may decide how work is shared out. On a CPU it never decides the order of
+    a sum.
   }];
   let results = (outs Index:$result);
   let assemblyFormat = "attr-dict";

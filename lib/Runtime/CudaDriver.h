@@ -58,7 +58,6 @@ struct PoolProperties {
   F(cuMemsetD8Async, void *, unsigned char, size_t, Handle)                    \
   F(cuMemAlloc_v2, void **, size_t)                                            \
   F(cuMemcpyHtoD_v2, void *, const void *, size_t)                             \
-  F(cuMemsetD8Async, void *, unsigned char, size_t, Handle)                    \
   F(cuMemPoolCreate, Handle *, const PoolProperties *)                         \
   F(cuMemPoolSetAttribute, Handle, int, void *)                                \
   F(cuMemAllocFromPoolAsync, void **, size_t, Handle, Handle)                  \

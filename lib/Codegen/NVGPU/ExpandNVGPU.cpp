@@ -4,6 +4,7 @@
 #include "attn/Passes.h"
 #include "lib/Codegen/Common/Elementary.h"
 #include "lib/Codegen/NVGPU/InlinePtx.h"
+#include "lib/Codegen/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

@@ -100,14 +100,8 @@ DRIVER_API cuMemsetD8_v2(uint64_t to, unsigned char value, size_t size) {
                    [&](std::byte *bytes) { std::memset(bytes, value, size); });
 }
 
-// These two are never captured by a kernel's launcher, and refuse to be.
-
+/// A kernel's launcher never captures this, so it refuses to be.
 DRIVER_API cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t size,
                                 Stream * /*stream*/) {
   return cuMemcpyDtoH_v2(to, from, size);
-}
-
-DRIVER_API cuMemsetD8Async(uint64_t to, unsigned char value, size_t size,
-                           Stream * /*stream*/) {
-  return cuMemsetD8_v2(to, value, size);
 }
