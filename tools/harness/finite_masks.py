@@ -29,7 +29,7 @@ class FiniteMask:
         text = f"""
         !heads = tensor<?x?x?x{WIDTH}x{self.dtype}>
         !scores = tensor<?x?x?x?xf32>
-        func.func @finite(%q: !heads, %k: !heads, %v: !heads, %bias: tensor<?xf32>) -> !heads {{
+        func.func @attend(%q: !heads, %k: !heads, %v: !heads, %bias: tensor<?xf32>) -> !heads {{
           %dots = attn.matmul %q, %k transpose_rhs grouped : (!heads, !heads) -> !scores
           %scores = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {{
             %i = linalg.index 2 : index
