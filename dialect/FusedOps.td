@@ -101,7 +101,7 @@ def Attn_ReadOp : Attn_Op<"read", [Pure,
                    "::llvm::cast<TableType>($_self).getElementType()">]> {
   let summary = "one element of a captured tensor";
   let description = [{
-    Each index is clamped to its dimension, so a read is never out of bounds.
+    An index outside its dimension fails the call, unless `attn.clamp` is set.
   }];
   let arguments = (ins Attn_TableType:$table,
                        Variadic<AnyTypeOf<[Index, I32]>>:$indices);
@@ -120,7 +120,7 @@ def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
 }
 
 def Attn_RequireOp : Attn_Op<"require", [MemoryEffects<[MemWrite]>]> {
-  let summary = "internal: fails the call unless a condition on sizes holds";
+  let summary = "internal: fails the call unless a condition holds";
   let description = [{
     Each `{}` in the message stands for the next of `values`.
   }];

@@ -172,7 +172,7 @@ def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_InfersShape]> {
   let description = [{
     From a cache of `[pages, heads, page size, d]` and a table of
     `[batch, n]` page numbers, gives `[batch, heads, n · page size, d]`. Page
-    numbers are clamped to the cache. A fused attention reads it in place.
+    numbers are checked where used. A fused attention reads it in place.
 
     ```mlir
     !cache = tensor<?x8x16x64xf16>

@@ -35,7 +35,7 @@ class GraphPass<string name> : Pass<name, "::mlir::ModuleOp"> {
 }
 
 def CheckShapesPass : GraphPass<"attn-check-shapes"> {
-  let summary = "Checks at run time the sizes that the types leave open";
+  let summary = "Checks at run time the open sizes, and data used as indices";
   let description = [{
     Run it before attn-fuse: a fused kernel takes the sizes on trust.
 
