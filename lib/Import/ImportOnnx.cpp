@@ -218,7 +218,10 @@ void Importer::importNodes(const Nodes &nodes, Scope &scope) {
   llvm::SaveAndRestore deeper(depth, depth + 1);
   for (const onnx::NodeProto *proto : sortNodes(nodes)) {
     moveTo(proto->op_type() + " '" + getName(*proto) + "'");
-    Node node = {.emit = emit, .weights = weights, .opset = model.opset()};
+    Node node = {.emit = emit,
+                 .weights = weights,
+                 .opset = model.opset(),
+                 .isAmongProducts = model.hasProducts()};
     for (const std::string &name : proto->input())
       node.inputs.push_back(name.empty() ? Tensor() : lookUp(name, scope));
     for (const std::string &name : proto->output())

@@ -82,6 +82,7 @@ struct Model::Survey {
   /// The names of nodes, by operator.
   std::map<std::string, std::vector<std::string>> unsupported;
   DenseMap<const FunctionProto *, int64_t> functionSizes;
+  bool hasProducts = false;
 };
 
 /// Returns the number of nodes after inlining.
@@ -100,6 +101,8 @@ int64_t Model::survey(const Nodes &nodes, int64_t depth, Survey &found) const {
       std::string prefix = isStandard(node.domain()) ? "" : node.domain() + ".";
       found.unsupported[prefix + node.op_type()].push_back(getName(node));
     }
+    found.hasProducts |= is_contained({"Attention", "Einsum", "Gemm", "MatMul"},
+                                      StringRef(node.op_type()));
     for (const onnx::AttributeProto &attribute : node.attribute())
       if (attribute.has_g())
         count += survey(attribute.g().node(), depth + 1, found);
@@ -132,6 +135,7 @@ Model::Model(StringRef bytes) {
 
   Survey found;
   survey(graph().node(), 0, found);
+  multiplies = found.hasProducts;
   std::string list;
   for (const auto &[name, nodes] : found.unsupported)
     list += fmt::format("\n  {}: '{}'", name, fmt::join(nodes, "', '"));

@@ -23,6 +23,7 @@ public:
 
   const onnx::GraphProto &graph() const { return proto.graph(); }
   int64_t opset() const { return version; }
+  bool hasProducts() const { return multiplies; }
   /// The function of the model's own that `node` calls, if any.
   const onnx::FunctionProto *findFunction(const onnx::NodeProto &node) const;
 
@@ -32,6 +33,7 @@ private:
 
   onnx::ModelProto proto;
   int64_t version = 0;
+  bool multiplies = false;
   std::map<std::tuple<std::string, std::string, std::string>,
            const onnx::FunctionProto *>
       functions;

@@ -50,6 +50,9 @@ struct Node {
   Emitter &emit;
   Weights &weights;
   int64_t opset;
+  /// Whether the model has products. Those fuse only if its reshapes are seen
+  /// to keep batches, heads and tokens apart.
+  bool isAmongProducts;
   /// One that is left out has no value.
   Tensors inputs;
   llvm::SmallVector<bool> outputs;

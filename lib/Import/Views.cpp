@@ -88,11 +88,16 @@ static std::pair<Groups, Groups> coarsen(ArrayRef<Size> from,
     left.emplace_back(ArrayRef(loopRange(std::exchange(lastI, i), i)));
     right.emplace_back(ArrayRef(loopRange(std::exchange(lastJ, j), j)));
   };
+  // The rest of two equal counts is equal too, unless a common part is 0.
+  bool isIdentity = product(from) == product(to);
+  auto cancel = [&](ArrayRef<Size> lhs, ArrayRef<Size> rhs) {
+    Size part = product(lhs);
+    return part == product(rhs) && (isIdentity || part.asConstant());
+  };
   for (int64_t i = 1; i < std::ssize(from); ++i)
     for (int64_t j = lastJ + 1; j < std::ssize(to) && lastI < i; ++j)
-      if (product(from.slice(lastI, i - lastI)) ==
-              product(to.slice(lastJ, j - lastJ)) ||
-          product(from.drop_front(i)) == product(to.drop_front(j)))
+      if (cancel(from.slice(lastI, i - lastI), to.slice(lastJ, j - lastJ)) ||
+          cancel(from.drop_front(i), to.drop_front(j)))
         cut(i, j);
   cut(std::ssize(from), std::ssize(to));
   return {left, right};
@@ -175,7 +180,13 @@ Tensor Emitter::slice(const Tensor &tensor, ArrayRef<Span> spans) {
     steps.push_back(span.step);
   }
   RankedTensorType type = typeOf(counts, tensor.element());
-  if (llvm::is_contained(counts, 0))
+  auto startsAtEnd = [&](const auto &pair) {
+    const auto &[span, size] = pair;
+    return span.step > 0 && symbols.resolve(span.first - size) == 0;
+  };
+  if (llvm::is_contained(counts, 0) ||
+      (!type.hasStaticShape() &&
+       llvm::any_of(llvm::zip(spans, tensor.shape), startsAtEnd)))
     return type.hasStaticShape()
                ? fromScalars(tensor.element(), counts, {})
                : withShape(createEmpty(counts, tensor.element()), counts);

@@ -25,11 +25,17 @@ def test_chains_leave_only_views(tmp_path):
         inferred = Equal(rows, rest) ones = Where(inferred, second, rows) same = Expand(flat, ones)
         heads = Concat<axis=0>(b, n, rest, eight) $ = Reshape(same, heads)"""
     arrays = {"first": ints(0), "second": ints(1), "rest": ints(-1), "eight": ints(8)}
-    path = save(model_of("float[b,n,32] x", [chain], **arrays), tmp_path)
+    path = save(
+        model_of("float[b,n,32] x, float[2,2] w", [chain, "$ = MatMul(w, w)"], **arrays), tmp_path
+    )
     text = tool("attn-translate", "--import-onnx", path)
     assert "-> (tensor<?x?x4x8xf32>" in text
     ops = {word for word in text.split() if word.startswith(("tensor.", "linalg.", "attn."))}
-    assert ops - {"attn.require"} == {"tensor.dim", "tensor.collapse_shape", "tensor.expand_shape"}
+    assert ops - {"attn.require", "attn.matmul"} == {
+        "tensor.dim",
+        "tensor.collapse_shape",
+        "tensor.expand_shape",
+    }
 
 
 def test_slices(tmp_path):
@@ -97,6 +103,17 @@ def test_sizes_that_stand_for_others_at_the_call(tmp_path):
     ]:
         y = compiled({"x": x, "z": np.empty(np.add(target, 1), bool)})["y0"]
         np.testing.assert_array_equal(y, x.reshape(shape), strict=True)
+
+
+def test_a_size_of_zero_in_the_input_copies_too(tmp_path):
+    nodes = ["n = Shape<start=1>(x) s = Concat<axis=0>(n, rest) $ = Reshape(x, s)"]
+    x = np.empty((3, 0), np.float32)
+    model = model_of("float[m,n] x", nodes, rest=ints(-1))
+    assert Compiled(model, tmp_path)({"x": x})["y0"].shape == (3, 0)
+    (tmp_path / "products").mkdir()
+    model = model_of("float[m,n] x", [*nodes, "$ = MatMul(rest, rest)"], rest=ints(-1))
+    with pytest.raises(KernelError, match="Reshape 'y0': the input is empty"):
+        Compiled(model, tmp_path / "products")({"x": x})
 
 
 def test_sizes_wrap_in_32_bits(tmp_path):

@@ -70,7 +70,8 @@ def test_computed_amounts_crop_before_they_pad(tmp_path):
 def test_empty_tensors(tmp_path):
     nodes = ["$ = Pad(none, amounts, seven)", "$ = ScatterND(x, at, none)"]
     nodes += [
-        "s = Shape(none) n = Squeeze(s) r = Range(zero, n, one) grid = Unsqueeze(r, last) $ = ScatterND(x, grid, none)"
+        "s = Shape(none) n = Squeeze(s) r = Range(zero, n, one) "
+        "grid = Unsqueeze(r, last) $ = ScatterND(x, grid, none)"
     ]
     nodes += ["$ = Slice(none, start, start, last, last)"]
     arrays = {
@@ -107,7 +108,8 @@ INDEXERS = {
     "ScatterElements": "$ = ScatterElements(x, i, u)",
     "ScatterND": "row = Slice(x, zero, one) $ = ScatterND(x, i, row)",
     "RotaryEmbedding": "$ = RotaryEmbedding(head, x, x, i)",
-    "TensorScatter": "cache = Unsqueeze(x, zero) rows = Slice(cache, zero, one, one) at = Reshape(i, last) $ = TensorScatter(cache, rows, at)",
+    "TensorScatter": "cache = Unsqueeze(x, zero) rows = Slice(cache, zero, one, one) "
+    "at = Reshape(i, last) $ = TensorScatter(cache, rows, at)",
 }
 
 

@@ -101,7 +101,9 @@ static bool isPartOf(Symbols &symbols, const Size &size, const Tensor &input) {
 }
 
 /// Makes a size that turns out to be 0 in a call the input's.
-static void copyZeros(Symbols &symbols, const Tensor &input, Shape &shape) {
+static void copyZeros(const Node &node, Shape &shape) {
+  Symbols &symbols = node.emit.symbols;
+  const Tensor &input = node[0];
   Expr anyDiffers = equal(symbols.valueOf(0), 1), count = symbols.valueOf(1);
   for (auto [i, size] : llvm::enumerate(shape)) {
     Expr exact = symbols.valueOf(size);
@@ -110,15 +112,14 @@ static void copyZeros(Symbols &symbols, const Tensor &input, Shape &shape) {
       exact = select(equal(given, 0), symbols.valueOf(input.shape[i]), given);
       if (given.value() == symbols.valueOf(input.shape[i]).value())
         exact = given;
-      else if (isPartOf(symbols, size, input))
+      else if (node.isAmongProducts && isPartOf(symbols, size, input))
         anyDiffers = anyDiffers | notEqual(exact, given);
       else
         size = symbols.sizeOf(exact);
     }
     count = count * max(exact, 0);
   }
-  // The sizes that were left as they are keep a model's heads and batches
-  // apart. They are right unless the input is empty and the copy fits it too.
+  // Sizes that were left as they are hold unless the copy fits the input too.
   symbols.require(!(anyDiffers & equal(count, 0)),
                   "the input is empty, and a size of 0 would stand for another "
                   "of its sizes; export with allowzero",
@@ -153,11 +154,12 @@ static Tensors reshape(const Node &node) {
   for (auto [i, size] : llvm::enumerate(shape))
     if (copies && size == 0)
       size = node[0].shape[normalize(static_cast<int64_t>(i), node[0].rank())];
-  symbols.requireSupposed(node[0].shape, shape);
+  if (node.isAmongProducts)
+    symbols.requireSupposed(node[0].shape, shape);
   for (Size &size : shape)
     size = symbols.resolve(size);
   if (copies)
-    copyZeros(symbols, node[0], shape);
+    copyZeros(node, shape);
   if (auto *inferred = llvm::find(shape, -1); inferred != shape.end()) {
     *inferred = 1;
     if (llvm::is_contained(shape, -1))

@@ -14,7 +14,6 @@ from harness.calls import Call
 from harness.devices import Cuda, Host
 from harness.graphs import CompileError
 
-
 #: Where `Compiled` runs a model.
 TARGET = os.environ.get("TARGET", "cpu")
 

@@ -382,6 +382,8 @@ def cut(c):
         )
         for _ in range(2)
     )
+    # ONNX Runtime alone reads this end as the start of the axis.
+    need(not steps or not any(ends.array[np.less(steps, 0)] == END))
     c.node("Slice", x, starts, ends, axes and c.constant(axes), steps and c.constant(steps))
 
 
