@@ -149,6 +149,7 @@ def test_pytorchs_types_and_operations():
         lambda b, h, i, j: tenths[j].where(i > j, 2) < 1,
         lambda b, h, i, j: HALF.where(i > j, 2) < 1,
         lambda b, h, i, j: (torch.log((abs(i - j) + 1) / 8) / math.log(16) * 8).long() % 2 == 0,
+        lambda b, h, i, j: DOCUMENT[j].clamp(-3, 300) > 127,
         in_place,
     ]
     for mask_mod in mask_mods:

@@ -131,6 +131,9 @@ class Operation:
         return self.e.bounded(self.binary(ops, x, y), [pick(x.low, y.low), pick(x.high, y.high)])
 
     def clamp(self, x: Any, min: Any = None, max: Any = None) -> Scalar:
+        # Unlike other numbers, a bound does not wrap to a narrow integer's type.
+        if held_as(self.dtype) == torch.int64:
+            self.dtype = torch.int64
         floored = self.operand(x) if min is None else self.extreme(x, min, builtins.max)
         return floored if max is None else self.extreme(floored, max, builtins.min)
 
