@@ -128,7 +128,7 @@ static std::string declarePlainName(const Signature &kernel) {
   if (kernel.identifier == kernel.symbol)
     return "";
   std::string aliases, refusals;
-  for (const char *suffix : {"", "_shapes"}) {
+  for (const char *suffix : {"", "_shapes", "_status"}) {
     aliases +=
         fmt::format("extern __typeof__({1}{2}) {0}{2} __asm__(\"{1}{2}\");\n",
                     kernel.identifier, kernel.symbol, suffix);

@@ -80,6 +80,11 @@ inline void {0}({3}{4},
     const attn_context *context = nullptr) {{
   ::attn::detail::run(::attn::abi::{7}, context{5}{6});
 }}
+
+/// On a GPU, waits for the stream and throws if a call was given bad data.
+inline void {0}_status(const attn_context *context = nullptr) {{
+  ::attn::detail::run(::attn::abi::{7}_status, context);
+}}
 )",
       kernel.identifier, fmt::join(inputs.parameters, ","), infer, leading,
       fmt::join(outputs.parameters, ","), inputs.arguments, outputs.arguments,
