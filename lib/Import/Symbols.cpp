@@ -288,7 +288,7 @@ static std::set<unsigned> symbolsOf(const Size &size) {
   return numbers;
 }
 
-Size Symbols::requireUnwrapped(Size size) {
+Size Symbols::requireUnwrapped(const Size &size) {
   for (unsigned number : symbolsOf(size))
     if (std::optional<Size> exact =
             std::exchange(symbols[number].unwrapped, {}))

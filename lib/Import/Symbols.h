@@ -36,7 +36,7 @@ public:
   Size requireEqual(const Size &lhs, const Size &rhs, const llvm::Twine &what);
 
   /// `size`, required not to have wrapped around in 32 bits on its way.
-  Size requireUnwrapped(Size size);
+  Size requireUnwrapped(const Size &size);
 
   /// Notes that two sizes are usually equal, as they are if they have one name
   /// or are broadcast together. Nothing follows until `requireSupposed`.

@@ -60,6 +60,20 @@ static Expr hardSigmoid(Expr x, double alpha, double beta) {
   return maximum(line, x.like(0));
 }
 
+static Expr clippedLine(Elements x, const Node &node) {
+  return hardSigmoid(x[0], node.real("alpha", 0.2), node.real("beta", 0.5));
+}
+
+static Expr leakyRelu(Elements x, const Node &node) {
+  Expr leak = x[0] * node.real("alpha", 0.01);
+  return select(x[0] < 0, leak, x[0]);
+}
+
+static Expr elu(Elements x, const Node &node) {
+  Expr tail = apply<math::ExpM1Op>(x[0]) * node.real("alpha", 1);
+  return select(x[0] < 0, tail, x[0]);
+}
+
 static Expr swish(Elements x, const Node &node) {
   return x[0] * sigmoid(x[0] * node.real("alpha", 1));
 }
@@ -113,17 +127,18 @@ static Expr floatPower(Expr base, Expr exponent) {
   return apply<math::PowFOp>(base, exponent);
 }
 
-static Expr raise(Expr base, Expr exponent) {
+static Expr raise(Expr base, Expr exponent, bool isNonNegative) {
   Type result = base.type(), f64 = base.builder().getF64Type();
   if (isFloat(base)) {
-    // Rounding an exponent to f32 could make an odd one even.
-    std::optional<int64_t> whole = exponent.asConstant();
-    bool fits = whole ? llvm::isInt<24>(*whole)
-                      : exponent.type().getIntOrFloatBitWidth() <=
-                            (isFloat(exponent) ? 32 : 16);
-    Type type = fits ? widened(result) : f64;
-    base = base.to(type);
-    return floatPower(base, exponent.to(type)).to(result);
+    base = base.to(widened(result));
+    Expr power = floatPower(base, exponent.to(base.type()));
+    if (isFloat(exponent) || isNonNegative ||
+        llvm::isInt<24>(exponent.asConstant().value_or(INT64_MAX)))
+      return power.to(result);
+    // Rounding may have made an odd exponent even.
+    Expr isOdd = notEqual(exponent & 1, 0);
+    return select(isOdd, apply<math::CopySignOp>(power, base), power)
+        .to(result);
   }
   if (!isFloat(exponent))
     return integerPower(base, exponent);
@@ -139,8 +154,15 @@ static Expr raise(Expr base, Expr exponent) {
 static Tensors power(const Node &node) {
   if (node[0].isBoolean() || node[1].isBoolean())
     refuse("it does not take i1");
-  return {node.emit.map(node[0].element(), node.inputs,
-                        [](Elements x) { return raise(x[0], x[1]); })};
+  auto hasNoSign = [](Value scalar) {
+    APFloat number(0.0);
+    return matchPattern(scalar, m_ConstantFloat(&number)) &&
+           !number.isNegative();
+  };
+  bool isNonNegative = node[0].known && llvm::all_of(*node[0].known, hasNoSign);
+  return {node.emit.map(node[0].element(), node.inputs, [&](Elements x) {
+    return raise(x[0], x[1], isNonNegative);
+  })};
 }
 
 static Tensors where(const Node &node) {
@@ -301,22 +323,9 @@ ArrayRef<Operator> getElementwiseOperators() {
             [](Expr x) { return x * apply<math::TanhOp>(softplus(x)); }),
       unary("HardSwish", Floats,
             [](Expr x) { return x * hardSigmoid(x, 1.0 / 6, 0.5); }),
-      withAttributes("HardSigmoid", 1, Floats, "alpha beta",
-                     [](Elements x, const Node &node) {
-                       return hardSigmoid(x[0], node.real("alpha", 0.2),
-                                          node.real("beta", 0.5));
-                     }),
-      withAttributes("LeakyRelu", 1, Floats, "alpha",
-                     [](Elements x, const Node &node) {
-                       Expr leak = x[0] * node.real("alpha", 0.01);
-                       return select(x[0] < 0, leak, x[0]);
-                     }),
-      withAttributes("Elu", 1, Floats, "alpha",
-                     [](Elements x, const Node &node) {
-                       Expr tail =
-                           apply<math::ExpM1Op>(x[0]) * node.real("alpha", 1);
-                       return select(x[0] < 0, tail, x[0]);
-                     }),
+      withAttributes("HardSigmoid", 1, Floats, "alpha beta", clippedLine),
+      withAttributes("LeakyRelu", 1, Floats, "alpha", leakyRelu),
+      withAttributes("Elu", 1, Floats, "alpha", elu),
       withAttributes("Gelu", 1, Floats, "approximate", gelu),
       withAttributes("Swish", 1, Floats, "alpha", swish),
       withAttributes(

@@ -303,8 +303,10 @@ def main():
         seeds = range(first, min(first + options.per_model, end))
         cases = [draw_case(seed, opset, operators) for seed in seeds]
         for fault in find_faults(cases, opset):
-            print(f"FAULT {fault}\n", flush=True)
-            counts["faults"] += 1
+            # GPUs lack some functions, most of them in f64, and the compiler says so.
+            kind = "refused" if "is not supported on a GPU" in fault else "faults"
+            print(f"{kind}: {fault}\n", flush=True)
+            counts[kind] += 1
         for case in cases:
             alone = len(case.answers) == 1
             counts["one oracle" if alone else "both agree" if is_settled(case) else "differ"] += 1
