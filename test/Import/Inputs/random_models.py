@@ -201,6 +201,11 @@ class Case:
             ),
             "reference": lambda: ReferenceEvaluator(model),
         }
+        is_empty = any(x.size == 0 for x in self.feeds.values()) or any(
+            0 in constant.dims for constant in self.constants
+        )
+        if is_empty and any(node.op_type == "Einsum" for node in self.nodes):
+            del oracles["ONNX Runtime"]  # It may divide by 0, which ends the process.
         self.answers = {}
         for name, oracle in oracles.items():
             try:
