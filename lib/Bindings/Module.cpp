@@ -286,6 +286,13 @@ void defineKernel(nb::module_ &module) {
                                    toList({s.inputs, s.input_count}),
                                    toList({s.outputs, s.output_count}));
            })
+      .def("check",
+           [](const Kernel &self, uintptr_t stream) {
+             attn_context context = {.stream =
+                                         reinterpret_cast<void *>(stream)};
+             check(withoutGil(
+                 [&] { return attn_kernel_status(self.get(), &context); }));
+           })
       .def("ir", [](const Kernel &self, const char *stage) {
         const char *text = nullptr;
         check(withoutGil(

@@ -61,6 +61,10 @@ class Kernel:
         """The kernel at one stage of the compiler."""
         return self._code.ir(stage)
 
+    def check(self, stream: int = 0) -> None:
+        """Waits for a `CUstream`, and raises if a replay of a CUDA graph on it met bad data."""
+        self._code.check(stream)
+
     def __call__(
         self,
         /,

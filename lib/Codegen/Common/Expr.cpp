@@ -242,6 +242,22 @@ void forLoop(Builder &b, Term begin, Term end, Term step,
   carried.rebind(loop.getResults());
 }
 
+void whileLoop(Builder &b, const Carried &carried,
+               function_ref<Expr()> condition, function_ref<void()> body) {
+  SmallVector<Value> initial = carried.values();
+  auto loop = scf::WhileOp::create(b, ValueRange(initial).getTypes(), initial,
+                                   nullptr, nullptr);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(loop.getBeforeBody());
+  carried.rebind(loop.getBeforeArguments());
+  scf::ConditionOp::create(b, condition().value(), carried.values());
+  b.setInsertionPointToStart(loop.getAfterBody());
+  carried.rebind(loop.getAfterArguments());
+  body();
+  scf::YieldOp::create(b, carried.values());
+  carried.rebind(loop.getResults());
+}
+
 void ifThen(Expr condition, const Carried &carried, function_ref<void()> then,
             function_ref<void()> otherwise) {
   if (std::optional<int64_t> known = condition.asConstant()) {

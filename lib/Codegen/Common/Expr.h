@@ -138,6 +138,11 @@ private:
 void forLoop(Builder &b, Term begin, Term end, Term step,
              const Carried &carried, llvm::function_ref<void(Expr)> body);
 
+/// `while (condition()) body()`
+void whileLoop(Builder &b, const Carried &carried,
+               llvm::function_ref<Expr()> condition,
+               llvm::function_ref<void()> body);
+
 /// `if (condition) then() else otherwise()`; a known condition emits no branch.
 void ifThen(Expr condition, const Carried &carried,
             llvm::function_ref<void()> then,

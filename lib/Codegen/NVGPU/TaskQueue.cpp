@@ -4,7 +4,6 @@
 #include "lib/Codegen/NVGPU/Instructions.h"
 #include "lib/Codegen/NVGPU/Layout.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
 
@@ -12,25 +11,6 @@ namespace attn::nvgpu {
 
 /// Tasks are counted in 32 bits. The launch refuses more blocks than this.
 static constexpr int maxTasks = 1 << 30;
-
-static void whileLoop(Builder &b, const Carried &carried,
-                      function_ref<Expr()> condition,
-                      function_ref<void()> body) {
-  SmallVector<Value> initial = carried.values();
-  auto loop = scf::WhileOp::create(b, ValueRange(initial).getTypes(), initial,
-                                   nullptr, nullptr);
-  {
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPointToEnd(loop.getBeforeBody());
-    carried.rebind(loop.getBeforeArguments());
-    scf::ConditionOp::create(b, condition().value(), carried.values());
-    b.setInsertionPointToEnd(loop.getAfterBody());
-    carried.rebind(loop.getAfterArguments());
-    body();
-    scf::YieldOp::create(b, carried.values());
-  }
-  carried.rebind(loop.getResults());
-}
 
 TaskQueue::TaskQueue(Expr tasks, bool isPersistent, bool areEven)
     : tasks(tasks), blocks(tasks), isPersistent(isPersistent) {

@@ -38,24 +38,6 @@ void inCheckRegion(Builder &b, function_ref<void()> body) {
   scf::YieldOp::create(b);
 }
 
-/// `while (condition()) body()`
-static void whileLoop(Builder &b, const Carried &carried,
-                      function_ref<Expr()> condition,
-                      function_ref<void()> body) {
-  SmallVector<Value> initial = carried.values();
-  auto loop = scf::WhileOp::create(b, ValueRange(initial).getTypes(), initial,
-                                   nullptr, nullptr);
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToStart(loop.getBeforeBody());
-  carried.rebind(loop.getBeforeArguments());
-  scf::ConditionOp::create(b, condition().value(), carried.values());
-  b.setInsertionPointToStart(loop.getAfterBody());
-  carried.rebind(loop.getAfterArguments());
-  body();
-  scf::YieldOp::create(b, carried.values());
-  carried.rebind(loop.getResults());
-}
-
 namespace {
 
 /// The search for hazards that depend on the same coordinates.
