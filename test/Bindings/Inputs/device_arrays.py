@@ -59,20 +59,43 @@ def test_attention():
     assert q.streams == out.streams == [1]  # DLPack's number for the default stream
 
 
-def test_work_goes_to_the_given_stream(scale):
-    x, out = (DeviceArray(np.ones((2, 2), np.float32)) for _ in range(2))
-    scale(x, 2, out=out)
+def capture(call):
+    """Records `call(stream)` on a new stream. Returns that, and what replays it there."""
     stream, graph, executable = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
     assert driver.cuStreamCreate(ctypes.byref(stream), 0) == 0
     assert driver.cuStreamBeginCapture_v2(stream, 0) == 0
-    scale(x, 3, out=out, stream=stream.value)
+    call(stream.value)
     assert driver.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0
-    assert x.streams[-1] == stream.value
-    assert (out.read() == 2).all()
     no_flags = ctypes.c_uint64(0)
     assert driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, no_flags) == 0
-    assert driver.cuGraphLaunch(executable, stream) == 0
+    return stream.value, lambda: driver.cuGraphLaunch(executable, stream)
+
+
+def test_work_goes_to_the_given_stream(scale):
+    x, out = (DeviceArray(np.ones((2, 2), np.float32)) for _ in range(2))
+    scale(x, 2, out=out)
+    stream, replay = capture(lambda stream: scale(x, 3, out=out, stream=stream))
+    assert x.streams[-1] == stream
+    assert (out.read() == 2).all()
+    assert replay() == 0
     assert (out.read() == 3).all()
+
+
+def test_bad_data_in_a_replay_is_reported():
+    text = """func.func @halve(%x: tensor<2xi32>, %by: tensor<2xi32>) -> tensor<2xi32> {
+      %y = arith.divsi %x, %by : tensor<2xi32>
+      return %y : tensor<2xi32>
+    }"""
+    kernel = attnc.compile(text, target="sm_80")
+    x, by, out = (DeviceArray(np.int32([4, 2])) for _ in range(3))
+    kernel(x, by, out=out)
+    stream, replay = capture(lambda stream: kernel(x, by, out=out, stream=stream))
+    assert replay() == 0
+    kernel.check(stream)
+    device.write(by.address, np.int32([4, 0]).tobytes())
+    assert replay() == 0
+    with pytest.raises(ValueError, match="the divisor from 'by' is 0"):
+        kernel.check(stream)
 
 
 def test_arrays_in_the_wrong_place(scale):
