@@ -222,7 +222,7 @@ Expr StagedTerms::fetch(const Stage &stage, int row, int column,
     byte %= chunkBytes;
   }
   for (auto [i, value] : llvm::enumerate(
-           load(advance(sharedPointer(start), byte), stage.stored, 2)))
+           loadPair(advance(sharedPointer(start), byte), stage.stored)))
     loaded[{&stage, down, even + i}] = value;
   return loaded[{&stage, down, slot}];
 }
