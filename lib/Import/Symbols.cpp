@@ -320,12 +320,29 @@ void Symbols::requireSupposed(ArrayRef<Size> from, ArrayRef<Size> to) {
     }
     return parts;
   };
-  for (const Size &own : partsOf(from))
-    for (const Size &wanted : partsOf(to))
-      if (resolve(own - wanted, &Symbol::guess) == 0 &&
-          !partsOf(to).contains(resolve(own)) &&
-          !partsOf(from).contains(resolve(wanted)))
-        requireEqual(own, wanted, "a size and the one that it is reshaped by");
+  auto requireOneSided = [&](ArrayRef<Size> lhs, ArrayRef<Size> rhs) {
+    for (const Size &own : partsOf(lhs))
+      for (const Size &wanted : partsOf(rhs))
+        if (resolve(own - wanted, &Symbol::guess) == 0 &&
+            !partsOf(rhs).contains(resolve(own)) &&
+            !partsOf(lhs).contains(resolve(wanted)))
+          requireEqual(own, wanted,
+                       "a size and the one that it is reshaped by");
+  };
+  requireOneSided(from, to);
+  if (rest != 1)
+    return;
+  // One side may mention a size more often, as in [n, m] to [n, n].
+  Shape left, right(to);
+  for (const Size &own : from) {
+    auto *twin = llvm::find_if(
+        right, [&](const Size &size) { return resolve(own - size) == 0; });
+    if (twin == right.end())
+      left.push_back(own);
+    else
+      right.erase(twin);
+  }
+  requireOneSided(left, right);
 }
 
 bool Symbols::mayBeOne(const Size &size) {

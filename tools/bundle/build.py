@@ -1,4 +1,4 @@
-"""Compiles kernels into a folder or an archive; `python3 BUNDLE` then checks and times them on a GPU."""
+"""Compiles kernels into a bundle; `python3 BUNDLE` then checks and times them on a GPU."""
 
 import argparse
 import os
