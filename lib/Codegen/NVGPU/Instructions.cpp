@@ -129,18 +129,12 @@ Expr load(Expr pointer, Type type) {
   return {b, LLVM::LoadOp::create(b, type, pointer.value())};
 }
 
-Exprs loadPair(Expr pointer, Type type) {
+Exprs load(Expr pointer, Type type, int count) {
   Builder &b = pointer.builder();
-  unsigned bits = type.getIntOrFloatBitWidth();
-  // From a vector of narrow elements, LLVM would go on to packed arithmetic.
-  if (bits < 32) {
-    Expr both = load(pointer, b.getIntegerType(2 * bits));
-    return {bitcast(both.to(b.getIntegerType(bits)), type),
-            bitcast((both >> bits).to(b.getIntegerType(bits)), type)};
-  }
-  Value both = LLVM::LoadOp::create(b, VectorType::get(2, type),
-                                    pointer.value(), /*alignment=*/bits / 4);
-  return wrap(b, vector::ToElementsOp::create(b, both).getResults());
+  Value all = LLVM::LoadOp::create(
+      b, VectorType::get(count, type), pointer.value(),
+      /*alignment=*/count * type.getIntOrFloatBitWidth() / 8);
+  return wrap(b, vector::ToElementsOp::create(b, all).getResults());
 }
 
 void store(Expr pointer, ArrayRef<Expr> values) {

@@ -41,8 +41,8 @@ Expr addressOf(const Strided &memory);
 Expr globalPointer(const Strided &memory, Expr elementOffset);
 Expr advance(Expr pointer, Term bytes);
 Expr load(Expr pointer, mlir::Type type);
-/// Loads two neighbours in one aligned access.
-Exprs loadPair(Expr pointer, mlir::Type type);
+/// Loads neighbours in one aligned access.
+Exprs load(Expr pointer, mlir::Type type, int count);
 /// Stores the values side by side, in one aligned access.
 void store(Expr pointer, llvm::ArrayRef<Expr> values);
 

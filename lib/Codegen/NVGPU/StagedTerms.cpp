@@ -222,7 +222,7 @@ Expr StagedTerms::fetch(const Stage &stage, int row, int column,
     byte %= chunkBytes;
   }
   for (auto [i, value] : llvm::enumerate(
-           loadPair(advance(sharedPointer(start), byte), stage.stored)))
+           load(advance(sharedPointer(start), byte), stage.stored, 2)))
     loaded[{&stage, down, even + i}] = value;
   return loaded[{&stage, down, slot}];
 }
