@@ -126,6 +126,23 @@ static Action decodeArithmetic(Statement &s, Type t) {
   return lanewise(s, pick, t, t);
 }
 
+/// Two 16-bit numbers in each register.
+static Action decodePacked(Statement &s, Type t) {
+  bool adds = s.name() == "add", takesLeast = s.name() == "min";
+  s.check(adds || takesLeast || s.name() == "max");
+  s.needsHopper();
+  auto both = [=](Word a, Word b) {
+    Word result = 0, bias = t.isSigned() ? 0x8000 : 0;
+    for (unsigned shift : {0, 16}) {
+      Word x = a >> shift & 0xffff, y = b >> shift & 0xffff;
+      Word picked = ((x ^ bias) < (y ^ bias)) == takesLeast ? x : y;
+      result |= ((adds ? x + y : picked) & 0xffff) << shift;
+    }
+    return result;
+  };
+  return lanewise(s, both, u32, u32);
+}
+
 static Action decodeFunnelShift(Statement &s) {
   bool left = s.take("l"), clamps = s.take("clamp");
   s.check((left || s.take("r")) && (clamps || s.take("wrap")));
@@ -190,6 +207,8 @@ static Action decodeComparison(Statement &s, Type t) {
 Action sim::decodeInteger(Statement &s) {
   Type type = s.takeType();
   s.check(type.isInteger());
+  if (type.elements == 2)
+    return decodePacked(s, type);
   if (s.name() == "setp")
     return decodeComparison(s, type);
   if (Action action = decodeArithmetic(s, type))

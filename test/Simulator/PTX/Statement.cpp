@@ -19,6 +19,8 @@ std::optional<Type> sim::parseType(std::string_view name) {
         {"bf16x2", {Type::BFloat, 16, 2}},
         {"f64", f64},
         {"f32x2", {Type::Float, 32, 2}},
+        {"s16x2", {Type::Signed, 16, 2}},
+        {"u16x2", {Type::Unsigned, 16, 2}},
         {"tf32", tf32}};
     for (unsigned bits : {8, 16, 32, 64}) {
       types["b" + std::to_string(bits)] = {Type::Unsigned, bits};
