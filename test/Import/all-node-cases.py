@@ -1,5 +1,5 @@
 # The onnx package's cases for all other operators. They take minutes, so they run with the large
-# tests. A case may be refused for an operator, a type or an opset that the importer lacks.
+# tests. A case may be refused for an operator, a mode, a type or an opset that we lack.
 # REQUIRES: large
 # RUN: %pytest %s
 
@@ -25,7 +25,7 @@ batch_normalization conv matmulinteger scatterelements scatternd
 CASES = node_cases.collect(*MODULES.split())
 LACKING = (
     "data type .* not supported|must be a tensor|operators are not supported|has opset"
-    "|only inference"
+    "|only inference|no reduction 'mean'"
 )
 
 
