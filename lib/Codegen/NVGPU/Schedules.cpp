@@ -15,13 +15,15 @@ struct Row {
   /// The row serves widths up to this, if the chip has the shared memory.
   int64_t width;
   unsigned queryTile, keyTile, warps, stages;
+  unsigned cacheMib = 32;
+  /// It leaves no shared memory in which to stage a bias or a mask.
+  bool isFull = false;
 };
 
 // A third warpgroup hides more of the softmax, but leaves each 160 registers.
 constexpr Row wgmmaRows[] = {
-    {64, 192, 128, 12, 2},
-    {128, 128, 128, 8, 2},
-    {192, 128, 96, 8, 2},
+    {64, 192, 128, 12, 3}, {128, 128, 128, 8, 2, 12},
+    {192, 128, 96, 8, 2},  {256, 128, 80, 8, 2, 32, true},
     {256, 128, 64, 8, 2},
 };
 
@@ -60,11 +62,13 @@ ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
 Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
   bool useWgmma = chip.hasWgmma && !problem.decode && !whyNotWgmma(problem);
   Schedule schedule{.keyLoop = useWgmma ? KeyLoop::Wgmma : KeyLoop::Mma,
-                    .cacheMib = 32,
                     .pingPong = useWgmma,
                     .overlap = useWgmma,
                     .persistent = useWgmma};
   for (const Row &row : rowsFor(problem, schedule.keyLoop)) {
+    if (row.isFull && (problem.hasScore || problem.needsRegisters))
+      continue;
+    schedule.cacheMib = row.cacheMib;
     schedule.queryTile = row.queryTile;
     schedule.keyTile = row.keyTile;
     schedule.warps = row.warps;
