@@ -1,7 +1,6 @@
 add_attn_library(AttnAnalysis
-  MaskAnalysis.cpp
   RangeEmitter.cpp
   RangeRules.cpp
   RegionValues.cpp
-  LINKS AttnCodegenCommon
+  LINKS AttnEmit
 )

@@ -6,7 +6,7 @@
 #ifndef ATTN_ANALYSIS_RANGERULES_H
 #define ATTN_ANALYSIS_RANGERULES_H
 
-#include "lib/Codegen/Common/Expr.h"
+#include "lib/Emit/Expr.h"
 
 namespace attn {
 

@@ -12,7 +12,7 @@ add_attn_library(AttnDriver
   OutputFiles.cpp
   ScheduleFile.cpp
   Wrapper.cpp
-  LINKS AttnGuardedParser AttnInspect AttnImport AttnPipelines
+  LINKS AttnGuardedParser AttnInspect AttnOnnx AttnPipelines
 )
 # The cache tells compilers apart by this.
 target_link_options(AttnDriver INTERFACE LINKER:--build-id=sha1)

@@ -2,7 +2,7 @@
 #ifndef ATTN_DRIVER_DISPATCH_H
 #define ATTN_DRIVER_DISPATCH_H
 
-#include "lib/Codegen/Common/Target.h"
+#include "lib/Target/Target.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/IR/Module.h"
 

@@ -2,8 +2,8 @@
 #ifndef ATTN_DRIVER_HOSTCODEGEN_H
 #define ATTN_DRIVER_HOSTCODEGEN_H
 
-#include "lib/Codegen/Common/MachineCode.h"
-#include "lib/Codegen/Common/Target.h"
+#include "lib/Target/MachineCode.h"
+#include "lib/Target/Target.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/Error.h"

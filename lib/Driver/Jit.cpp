@@ -1,6 +1,6 @@
 #include "lib/Driver/Jit.h"
 
-#include "lib/Codegen/Common/Target.h"
+#include "lib/Target/Target.h"
 #include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"

@@ -2,8 +2,8 @@
 #ifndef ATTN_DRIVER_KERNELCACHE_H
 #define ATTN_DRIVER_KERNELCACHE_H
 
-#include "lib/Codegen/Common/Target.h"
 #include "lib/Driver/Compiler.h"
+#include "lib/Target/Target.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace attn {

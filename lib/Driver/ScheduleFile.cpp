@@ -1,7 +1,7 @@
 #include "lib/Driver/ScheduleFile.h"
 
-#include "lib/Codegen/Common/Schedule.h"
 #include "lib/Driver/GraphFile.h"
+#include "lib/Target/Schedule.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <fmt/format.h>

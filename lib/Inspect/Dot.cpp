@@ -1,5 +1,5 @@
 // Draws the graph as it was written, with a cluster for each fused kernel.
-#include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Host/KernelABI.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Trace.h"

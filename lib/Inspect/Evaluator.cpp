@@ -1,6 +1,6 @@
 #include "lib/Inspect/Evaluator.h"
 
-#include "lib/Codegen/Common/Target.h"
+#include "lib/Target/Target.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMTypes.h"

@@ -2,7 +2,7 @@
 #ifndef ATTN_INSPECT_QUESTION_H
 #define ATTN_INSPECT_QUESTION_H
 
-#include "lib/Codegen/Common/Choices.h"
+#include "lib/Target/Choices.h"
 
 #include <cstdint>
 #include <optional>

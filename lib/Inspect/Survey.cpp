@@ -1,10 +1,10 @@
 // What tuning has to know about a graph.
 
-#include "lib/Codegen/Common/Schedule.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Inspect/Trace.h"
-#include "lib/Transforms/Tiling/ChooseSchedule.h"
+#include "lib/Target/Schedule.h"
+#include "lib/Tiling/ChooseSchedule.h"
 
 using namespace mlir;
 

@@ -1,9 +1,9 @@
 #include "lib/Inspect/TileMap.h"
 
-#include "lib/Analysis/MaskAnalysis.h"
-#include "lib/Codegen/Host/KernelABI.h"
+#include "lib/Fusion/PeelMasks.h"
+#include "lib/Host/KernelABI.h"
 #include "lib/Inspect/Scenario.h"
-#include "lib/Transforms/PeelMasks.h"
+#include "lib/Tiling/MaskAnalysis.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 
 #include <fmt/format.h>

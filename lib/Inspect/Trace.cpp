@@ -1,7 +1,7 @@
 #include "lib/Inspect/Trace.h"
 
 #include "dialect/AttnDialect.h"
-#include "lib/Transforms/Scalarizer.h"
+#include "lib/Fusion/Scalarizer.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;

@@ -1,10 +1,5 @@
 add_attn_library(AttnPipelines
   Pipelines.cpp
   Registration.cpp
-  LINKS
-  AttnCodegenCPU
-  AttnCodegenHost
-  AttnCodegenNVGPU
-  AttnConversion
-  AttnTransforms
+  LINKS AttnCPU AttnFrontend AttnLowering AttnNVGPU
 )

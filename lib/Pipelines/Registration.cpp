@@ -3,8 +3,8 @@
 #include "attn/Pipelines.h"
 
 #include "dialect/AttnDialect.h"
-#include "lib/Codegen/Host/BufferizableAttention.h"
-#include "lib/Codegen/Host/Caches.h"
+#include "lib/Memory/BufferizableAttention.h"
+#include "lib/Memory/Caches.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/Pass/PassRegistry.h"

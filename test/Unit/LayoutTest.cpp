@@ -1,6 +1,6 @@
 // The GPU layouts against their definitions in the PTX ISA, without any IR.
 
-#include "lib/Codegen/NVGPU/Layout.h"
+#include "lib/Backend/NVGPU/Layout.h"
 
 #include <cstdio>
 #include <set>

@@ -2,7 +2,7 @@
 #include "lib/Driver/Compiler.h"
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/OutputFiles.h"
-#include "lib/Import/ImportOnnx.h"
+#include "lib/Frontend/Onnx/ImportOnnx.h"
 
 #include "mlir/IR/AsmState.h"
 #include "llvm/Support/CommandLine.h"

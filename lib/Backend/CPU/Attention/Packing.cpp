@@ -1,0 +1,209 @@
+#include "lib/Backend/CPU/Attention/Packing.h"
+
+#include "lib/Backend/CPU/Attention/Shifts.h"
+#include "lib/Backend/CPU/FinishRow.h"
+
+using namespace mlir;
+
+namespace attn::cpu {
+namespace {
+
+/// An odd number of cache lines, so that a walk down a column uses every set.
+Expr pitchFor(Expr words) {
+  constexpr int64_t line = 16;
+  return (ceilDiv(words, line) | 1) * line;
+}
+
+} // namespace
+
+PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
+    : format(task.usesPairs), remainingScale(task.usesPairs ? task.scale : 1),
+      depth(ceilDiv(task.key.width, format.elements())), task(task), b(task.b),
+      lanes(task.simd.lanes), leastSlots(narrow.rows),
+      columns(roundUp(max(wide.cover(task.value.width).back().end,
+                          narrow.cover(task.value.width).back().end),
+                      lanes)) {
+  Type word = b.getF32Type();
+  int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
+  int64_t slots = std::max<int64_t>(task.schedule.keyTile, leastSlots);
+  Expr paddedDepth = roundUp(depth, lanes);
+  queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
+  // A row's last vector reaches into the next row, which is written later.
+  Buffer keys = Buffer::scratch(b, word, {slots * depth + lanes});
+  keyCopy = Buffer({b, Strided(b, keys.memref).flat()});
+  values = Buffer::scratch(
+      b, word, {llvm::divideCeil(slots, format.elements()), pitchFor(columns)});
+  outputs = Buffer::scratch(b, word, {groups, columns, lanes});
+  staging = Buffer::scratch(b, word, {lanes, max(paddedDepth, columns)});
+}
+
+Expr PackedOperands::loadWords(const Matrix &matrix, Expr row,
+                               Expr column) const {
+  if (format.elements() == 1)
+    return matrix.load(row, column);
+  return bitcast(matrix.loadBits(row, column, lanes * 2), b.getF32Type());
+}
+
+void PackedOperands::clearOutputs(Expr group) const {
+  forLoop(b, 0, columns, 1, {}, [&](Expr column) {
+    outputs.store(floatVector(b, lanes, 0), {group, column, 0});
+  });
+}
+
+void PackedOperands::packQueries(Expr group) const {
+  int64_t perWord = format.elements();
+  auto loadScaled = [&](const Matrix &query, Expr row, Expr column) {
+    Expr words = loadWords(query, row, column);
+    return perWord == 1 ? words * task.scale : words;
+  };
+  auto transpose = [&](function_ref<Expr(int64_t lane, Expr word)> take) {
+    forLoop(b, 0, depth, lanes, {}, [&](Expr word) {
+      transposeSquare(
+          lanes, [&](int64_t i) { return take(i, word); },
+          [&](int64_t i, Expr x) { queries.store(x, {group, word + i, 0}); });
+    });
+  };
+  auto inPlace = [&](const Matrix &query) {
+    Exprs rows;
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      rows.push_back(task.queryRow(group * lanes + lane));
+    transpose([&](int64_t lane, Expr word) {
+      return loadScaled(query, rows[lane], word * perWord);
+    });
+  };
+  auto staged = [&](const Matrix &query) {
+    forLoop(b, 0, lanes, 1, {}, [&](Expr lane) {
+      Expr row = task.queryRow(group * lanes + lane);
+      query.forEachColumn(lanes * perWord, {}, [&](Expr column) {
+        staging.store(loadScaled(query, row, column), {lane, column / perWord});
+      });
+    });
+  };
+  task.query.branchOnRegularity(lanes * perWord, inPlace,
+                                [&](const Matrix &query) {
+                                  query.branchOnStride({}, staged);
+                                  transpose([&](int64_t lane, Expr word) {
+                                    return staging.load({lane, word}, lanes);
+                                  });
+                                });
+}
+
+KeyWords PackedOperands::packKeys(const Keys &tile) const {
+  int64_t perWord = format.elements();
+  auto copy = [&](const Matrix &key) {
+    // Copies of the last key fill a register tile; they change no maximum.
+    forLoop(b, 0, max(tile.count, leastSlots), 1, {}, [&](Expr slot) {
+      Expr row = task.operands.keyOffset(tile.at(slot));
+      key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
+        keyCopy.store(loadWords(key, row, column),
+                      {slot * depth + column / perWord});
+      });
+    });
+  };
+  if (!task.key.elementType.isF32() || task.op.getPageTable()) {
+    task.key.branchOnStride({}, copy);
+    return {keyCopy, depth.like(0)};
+  }
+  ArrayRef<Expr> strides = task.operands.key.strides;
+  Expr isDense = equal(strides.back(), 1) & equal(strides.end()[-2], depth);
+  Expr inPlace = isDense & (tile.count >= leastSlots);
+  ifThen(!inPlace, {}, [&] { task.key.branchOnStride({}, copy); });
+  return {Buffer(select(inPlace, task.key.flat.memref, keyCopy.memref)),
+          select(inPlace, task.operands.keyOffset(tile.begin), 0)};
+}
+
+Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,
+                                    ArrayRef<Expr> rows, Expr slot,
+                                    Expr column) const {
+  if (format.elements() == 1)
+    return value.load(rows[0], column);
+  auto loadHalves = [&](Expr row) {
+    return zeroExtend(value.loadBits(row, column, lanes), b.getI32Type());
+  };
+  Expr low = loadHalves(rows[0]), high = loadHalves(rows[1]) << 16;
+  Expr kept = select(slot + 1 < tile.count, i32Constant(b, -1), 0);
+  return bitcast(low | (high & kept), b.getF32Type());
+}
+
+ValueBounds PackedOperands::packValues(const Keys &tile) const {
+  // The greatest magnitude, as an integer so that NaN counts.
+  int64_t bits = 32 / format.elements();
+  Type integer = b.getIntegerType(bits);
+  int64_t magnitude = llvm::maxIntN(bits);
+  Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
+
+  auto packWord = [&](const Matrix &value, Expr slot) {
+    Exprs rows;
+    for (int64_t i = 0; i < format.elements(); ++i)
+      rows.push_back(task.operands.valueOffset(tile.at(slot + i)));
+    Expr word = slot / format.elements();
+    value.forEachColumn(lanes, {greatest}, [&](Expr column) {
+      Expr words = loadValueWords(value, tile, rows, slot, column);
+      values.store(words, {word, column});
+      greatest = max(greatest, bitcast(words, integer) & magnitude);
+    });
+    forLoop(b, roundUp(value.width, lanes), columns, lanes, {},
+            [&](Expr column) {
+              values.store(floatVector(b, lanes, 0), {word, column});
+            });
+  };
+  task.value.branchOnStride({greatest}, [&](const Matrix &value) {
+    forLoop(b, 0, tile.count, format.elements(), {greatest},
+            [&](Expr slot) { packWord(value, slot); });
+  });
+  auto isBelow = [&](int64_t exponent) {
+    return allOf(greatest < ((127 + exponent) << (bits - 9)));
+  };
+  return {isBelow(128),
+          isBelow(moderateExponent) & !isBelow(-moderateExponent)};
+}
+
+void PackedOperands::unpackOutputs(Expr group, Expr factors) const {
+  Expr width = task.output.width, first = group * lanes;
+  auto transpose =
+      [&](function_ref<void(Expr, int64_t lane, Expr column)> put) {
+        forLoop(b, 0, width, lanes, {}, [&](Expr column) {
+          transposeSquare(
+              lanes,
+              [&](int64_t i) {
+                return outputs.load({group, column + i, 0}, lanes) * factors;
+              },
+              [&](int64_t i, Expr x) { put(x, i, column); });
+        });
+      };
+  // Spare lanes repeat the last row, and so store it again.
+  auto inPlace = [&](const Matrix &output) {
+    Exprs rows;
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      rows.push_back(task.outputRow(first + lane));
+    transpose([&](Expr x, int64_t lane, Expr column) {
+      output.store(x, rows[lane], column);
+    });
+  };
+  bool hasEpilogue = !task.op.getEpilogue().empty();
+  auto staged = [&](const Matrix &whole) {
+    transpose([&](Expr x, int64_t lane, Expr column) {
+      staging.store(x, {lane, column});
+    });
+    Expr count = min(task.rows - first, lanes);
+    if (hasEpilogue)
+      forLoop(b, 0, count, 1, {}, [&](Expr lane) {
+        applyEpilogue(task.epilogue, {staging, lane, width, lanes},
+                      task.coordinatesOf(first + lane));
+      });
+    whole.branchOnStride({}, [&](const Matrix &output) {
+      forLoop(b, 0, count, 1, {}, [&](Expr lane) {
+        Expr row = task.outputRow(first + lane);
+        output.forEachColumn(lanes, {}, [&](Expr column) {
+          output.store(staging.load({lane, column}, lanes), row, column);
+        });
+      });
+    });
+  };
+  if (hasEpilogue)
+    staged(task.output);
+  else
+    task.output.branchOnRegularity(lanes, inPlace, staged);
+}
+
+} // namespace attn::cpu

@@ -1,0 +1,71 @@
+// The copies of Q, K, V and the output that the `lanes` key loop works on.
+//
+// Copying a key tile costs a percent or two of its products. In return the
+// products see one element type, constant strides and no ragged edge.
+
+#ifndef ATTN_BACKEND_CPU_ATTENTION_PACKING_H
+#define ATTN_BACKEND_CPU_ATTENTION_PACKING_H
+
+#include "lib/Backend/CPU/Attention/Blocking.h"
+#include "lib/Backend/CPU/RegisterTile.h"
+
+namespace attn::cpu {
+
+/// What holds for a tile of V; each is an i1.
+struct ValueBounds {
+  Expr isFinite;
+  /// The greatest magnitude is within 2^±moderateExponent.
+  Expr isModerate;
+};
+
+/// Where a tile of K lies: `memory[first + slot · depth + word]`.
+struct KeyWords {
+  Buffer memory;
+  Expr first;
+};
+
+/// A `group` is as many consecutive rows as a vector has lanes.
+class PackedOperands {
+public:
+  /// The copies have room for register tiles of both shapes.
+  PackedOperands(const Task &task, Blocking wide, Blocking narrow);
+
+  void clearOutputs(Expr group) const;
+  /// Transposes a group of Q.
+  void packQueries(Expr group) const;
+  /// Copies the tile, unless K already is what its copy would be.
+  KeyWords packKeys(const Keys &tile) const;
+  ValueBounds packValues(const Keys &tile) const;
+  /// Transposes a group's outputs back, each row times its lane of `factors`.
+  void unpackOutputs(Expr group, Expr factors) const;
+
+  WordFormat format;
+  /// The part of the task's scale that Q could not take without rounding.
+  double remainingScale;
+  /// The words in a row of Q or K.
+  Expr depth;
+
+  Buffer queries; ///< [group][word][lane]
+  Buffer values;  ///< [word of slots][column]
+  Buffer outputs; ///< [group][column][lane]
+
+private:
+  /// One register of a row of Q or K.
+  Expr loadWords(const Matrix &matrix, Expr row, Expr column) const;
+  /// One register of V's rows for the word that starts at `slot`.
+  Expr loadValueWords(const Matrix &value, const Keys &tile,
+                      llvm::ArrayRef<Expr> rows, Expr slot, Expr column) const;
+
+  const Task &task;
+  Builder &b;
+  int64_t lanes, leastSlots;
+  /// V's width, with room for whole register tiles and whole vectors.
+  Expr columns;
+  Buffer keyCopy;
+  /// One group's rows on their way to or from a transposition.
+  Buffer staging;
+};
+
+} // namespace attn::cpu
+
+#endif // ATTN_BACKEND_CPU_ATTENTION_PACKING_H

@@ -1,0 +1,86 @@
+// What both key loops know about the attn.partial that they lower.
+
+#ifndef ATTN_BACKEND_CPU_ATTENTION_TASK_H
+#define ATTN_BACKEND_CPU_ATTENTION_TASK_H
+
+#include "lib/Backend/CPU/Matrices.h"
+#include "lib/Backend/Shared/Normalizer.h"
+#include "lib/Backend/Shared/RowEpilogue.h"
+#include "lib/Target/Schedule.h"
+
+namespace attn::cpu {
+
+/// One step of the key loop. A key's `slot` is its place within the tile.
+struct Keys {
+  /// The key in a slot; the last key fills any slots past the end.
+  Expr at(Expr slot) const { return begin + min(slot, count - 1).toI32(); }
+
+  /// i32
+  Expr begin;
+  /// index
+  Expr count;
+  /// i1: the mask has to run.
+  Expr masked;
+};
+
+struct Step {
+  Keys keys;
+  /// The tile after this one; on the last step, this one again.
+  Keys next;
+  /// index
+  Expr number;
+  /// i1
+  Expr isFirst, isLast;
+};
+
+struct Task {
+  Task(Builder &b, PartialOp op, const Simd &simd);
+
+  /// The keys of a step; those of the last step for any later one.
+  Keys keysAt(Expr step) const;
+  void forEachStep(llvm::function_ref<void(const Step &)> body) const;
+
+  /// The coordinates of a row or a vector of rows. The last row fills any
+  /// places past the end, so that padding needs no mask.
+  Exprs coordinatesOf(Expr row) const;
+
+  /// The offsets of rows in `query` and `output`.
+  Expr queryRow(Expr row) const;
+  Expr outputRow(Expr row) const;
+
+  /// A normaliser for weights that are going to be rounded to `weightType`.
+  Normalizer normalizer(mlir::Type weightType) const;
+
+  /// Writes a row's scalar state, if the op asks for statistics.
+  void storeStatistics(Expr row, Expr highest, Expr sum) const;
+
+  Builder &b;
+  mutable PartialOp op;
+  Simd simd;
+  Schedule schedule;
+  Operands operands;
+  Matrix query, key, value, output;
+  /// index
+  Expr rows, firstQueryRow;
+  bool hasScore, hasMask;
+  /// The products take two bf16 elements at a time.
+  bool usesPairs;
+  /// The softmax is that of Shifts.h. A score region's results may be too large
+  /// to be scaled before they are shifted, and weights that are rounded to bf16
+  /// do better if the greatest is exactly 1.
+  bool hasWholeShifts;
+  /// What products of Q and K are multiplied by. If they go straight into a
+  /// softmax, it takes them to that softmax's units.
+  double scale;
+  /// The score of a key that is not visible.
+  double hidden;
+  RowEpilogue epilogue;
+};
+
+// The two key loops.
+void emitLanesLoop(const Task &task);
+void emitDotsLoop(const Task &task);
+
+} // namespace attn::cpu
+
+#endif // ATTN_BACKEND_CPU_ATTENTION_TASK_H

@@ -1,0 +1,26 @@
+add_attn_library(AttnCPU
+  Attention/Blocking.cpp
+  Attention/Dots.cpp
+  Attention/Lanes.cpp
+  Attention/Lookahead.cpp
+  Attention/Packing.cpp
+  Attention/Shifts.cpp
+  Attention/Task.cpp
+  Attention/Visibility.cpp
+  FinishRow.cpp
+  Functions.cpp
+  LowerCpu.cpp
+  Matrices.cpp
+  Product/Factors.cpp
+  Product/PackWeights.cpp
+  Product/Plan.cpp
+  Product/Product.cpp
+  Product/StoreSums.cpp
+  Recurrence/Chunks.cpp
+  RegisterTile.cpp
+  Schedules.cpp
+  Tables.cpp
+  VectorBody.cpp
+  Vectors.cpp
+  LINKS AttnBackendShared AttnTiling
+)

@@ -1,0 +1,94 @@
+#include "attn/Passes.h"
+#include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Functions.h"
+#include "lib/Backend/CPU/Product/Product.h"
+#include "lib/Backend/CPU/Recurrence/Chunks.h"
+#include "lib/Tiling/Buffers.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
+
+using namespace mlir;
+
+namespace attn {
+#define GEN_PASS_DEF_LOWERCPUPASS
+#include "attn/Passes.h.inc"
+
+namespace {
+
+LogicalResult checkSchedule(PartialOp op, const cpu::Simd &simd) {
+  Schedule schedule = Schedule::from(op.getSchedule());
+  auto refuse = [&] { return emitError(op.getLoc(), "a CPU schedule "); };
+  if (schedule.keyLoop != KeyLoop::Lanes && schedule.keyLoop != KeyLoop::Dots)
+    return refuse() << "needs key_loop = lanes or dots, not "
+                    << stringifyKeyLoop(schedule.keyLoop);
+  // One register is for each factor of a product.
+  if (int64_t most = simd.registers - 2;
+      schedule.registerRows < 1 || schedule.registerRows > most)
+    return refuse() << "needs register_rows from 1 to " << most
+                    << " on this target, not " << schedule.registerRows;
+  if (schedule.warps || schedule.stages || schedule.tf32 || schedule.pingPong ||
+      schedule.overlap || schedule.persistent)
+    return refuse() << "cannot set warps, stages, tf32, ping_pong, overlap or "
+                       "persistent, which are for GPUs";
+  return success();
+}
+
+LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
+  if (failed(checkSchedule(op, simd)))
+    return failure();
+  Builder b(op.getLoc(), op);
+  cpu::Task task(b, op, simd);
+  if (task.schedule.keyLoop == KeyLoop::Lanes)
+    cpu::emitLanesLoop(task);
+  else
+    cpu::emitDotsLoop(task);
+  op.erase();
+  return success();
+}
+
+void lower(ProductOp op, const cpu::Simd &simd, const Scope &scope) {
+  // Someone else's module has no runtime of ours to ask.
+  constexpr int64_t likelyThreads = 8;
+  op = cast<ProductOp>(moveToBuffers(op));
+  Builder b(op.getLoc(), op);
+  cpu::emitProduct(op, simd,
+                   scope.isStandalone()
+                       ? Expr(b, ThreadsOp::create(b, b.getIndexType()))
+                       : indexConstant(b, likelyThreads));
+  op.erase();
+}
+
+struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<arith::ArithDialect, bufferization::BufferizationDialect,
+                    LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
+                    scf::SCFDialect, vector::VectorDialect,
+                    x86vector::X86VectorDialect>();
+  }
+
+  void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    cpu::Simd simd = cpu::Simd::of(*target);
+    Scope scope(getOperation());
+    getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
+    getOperation().walk([&](ChunksOp op) {
+      Builder b(op.getLoc(), op);
+      cpu::emitChunks(b, op, simd);
+      op.erase();
+    });
+    WalkResult result = getOperation().walk(
+        [&](PartialOp op) -> WalkResult { return lower(op, simd); });
+    if (result.wasInterrupted() || failed(cpu::expandFunctions(scope, simd)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace attn

@@ -1,0 +1,152 @@
+// cp.async and TMA move aligned runs of 16 bytes. Rather than give every kernel
+// a second, slow way to load, the host copies the rare operand that has none.
+
+#include "attn/Passes.h"
+#include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Backend/Shared/Operands.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+using namespace mlir;
+
+namespace attn {
+#define GEN_PASS_DEF_ALIGNOPERANDSPASS
+#include "attn/Passes.h.inc"
+
+namespace {
+
+class Aligner {
+public:
+  Aligner(Builder &b, Value original)
+      : b(b), original(original), type(cast<MemRefType>(original.getType())),
+        memory(b, original), bytes(type.getElementTypeBitWidth() / 8),
+        chunk(nvgpu::chunkBytes / bytes) {}
+
+  /// The original, or a view of the copy if `needsCopy`.
+  Value choose(bool isOutput);
+
+  void copyIn() const { copy(original, standIn); }
+  void copyOut() const { copy(standIn, original); }
+
+private:
+  Expr isAligned() const;
+  Value view(Value base, Expr offset, ArrayRef<Expr> strides) const;
+  void copy(Value from, Value to) const {
+    ifThen(needsCopy, {}, [&] { linalg::CopyOp::create(b, from, to); });
+  }
+
+  Builder &b;
+  Value original, standIn;
+  MemRefType type;
+  Strided memory;
+  /// Bytes in an element, and elements in a chunk.
+  int64_t bytes, chunk;
+  Expr needsCopy;
+};
+
+Expr Aligner::isAligned() const {
+  Expr address(b,
+               memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base));
+  Expr aligned =
+      equal((address + memory.offset * bytes) % nvgpu::chunkBytes, 0);
+  for (auto [size, stride] :
+       llvm::zip(ArrayRef(memory.sizes).drop_back(), memory.strides))
+    aligned =
+        aligned & ((size <= 1) | ((stride >= 0) & equal(stride % chunk, 0)));
+  Expr rowStride = memory.strides[memory.strides.size() - 2];
+  return aligned & (rowStride <= nvgpu::maxRowStride);
+}
+
+Value Aligner::view(Value base, Expr offset, ArrayRef<Expr> strides) const {
+  SmallVector<OpFoldResult> mixedStrides(llvm::map_range(
+      strides.drop_back(), [](Expr stride) { return stride.value(); }));
+  mixedStrides.push_back(b.getIndexAttr(1));
+  SmallVector<int64_t> known(type.getRank(), ShapedType::kDynamic);
+  known.back() = 1;
+  auto layout = b.getAttr<StridedLayoutAttr>(ShapedType::kDynamic, known);
+  return memref::ReinterpretCastOp::create(
+      b, MemRefType::get(type.getShape(), type.getElementType(), layout), base,
+      OpFoldResult(offset.value()),
+      memref::getMixedSizes(b, b.getLoc(), original), mixedStrides);
+}
+
+Value Aligner::choose(bool isOutput) {
+  Expr width = memory.sizes.back();
+  // Kernels store a row that is not whole chunks element by element.
+  bool needsAlignment = !isOutput || type.getShape().back() % chunk == 0;
+  Expr usable = (width <= 1) | equal(memory.strides.back(), 1);
+  needsCopy = !(needsAlignment ? usable & isAligned() : usable);
+
+  Exprs strides(type.getRank(), width.like(1));
+  Expr elements = ceilDiv(width, chunk) * chunk;
+  for (int64_t i = type.getRank() - 2; i >= 0; --i) {
+    strides[i] = elements;
+    elements = elements * memory.sizes[i];
+  }
+  Value buffer = memref::AllocOp::create(
+      b, MemRefType::get({ShapedType::kDynamic}, type.getElementType()),
+      select(needsCopy, elements, 0).value());
+  Expr zero = width.like(0);
+  standIn = view(buffer, zero, strides);
+  return arith::SelectOp::create(
+      b, needsCopy.value(), standIn,
+      view(memory.base, memory.offset, memory.strides));
+}
+
+void alignInput(Builder &b, OpOperand &input) {
+  Aligner aligner(b, input.get());
+  input.set(aligner.choose(/*isOutput=*/false));
+  aligner.copyIn();
+}
+
+/// A product stores its results element by element, wherever they lie.
+void alignFactors(ProductOp op) {
+  if (!op.hasPureBufferSemantics())
+    return;
+  Builder b(op.getLoc(), op);
+  alignInput(b, op.getInputMutable());
+  for (OpOperand &weight : op.getWeightsMutable())
+    alignInput(b, weight);
+}
+
+/// Replaces an operand that has a layout by a transposed view without one.
+void applyLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr layout) {
+  if (layout)
+    operand.set(memref::TransposeOp::create(
+        b, operand.get(),
+        AffineMapAttr::get(AffineMap::getPermutationMap(layout.asArrayRef(),
+                                                        b.getContext()))));
+}
+
+template <typename Op>
+void align(Op op) {
+  if (!op.hasPureBufferSemantics())
+    return;
+  Builder b(op.getLoc(), op);
+  OpOperand &output = op.getOutputsMutable()[0];
+  auto &layouts = op.getProperties();
+  applyLayout(b, op.getQueryMutable(), std::exchange(layouts.query_layout, {}));
+  applyLayout(b, op.getKeyMutable(), std::exchange(layouts.key_layout, {}));
+  applyLayout(b, op.getValueMutable(), std::exchange(layouts.value_layout, {}));
+  applyLayout(b, output, std::exchange(layouts.output_layout, {}));
+
+  for (OpOperand *input :
+       {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})
+    alignInput(b, *input);
+  Aligner aligner(b, output.get());
+  output.set(aligner.choose(/*isOutput=*/true));
+  b.setInsertionPointAfter(op);
+  aligner.copyOut();
+}
+
+struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
+  void runOnOperation() override {
+    getOperation().walk(alignFactors);
+    getOperation().walk(align<AttentionOp>);
+    getOperation().walk(align<RetentionOp>);
+  }
+};
+
+} // namespace
+} // namespace attn

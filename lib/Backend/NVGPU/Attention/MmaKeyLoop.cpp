@@ -1,0 +1,190 @@
+// The key loop for sm_80 and later: cp.async fills shared memory, and each warp
+// multiplies its own rows by every key with mma.sync.
+
+#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
+#include "lib/Backend/NVGPU/Attention/WarpRows.h"
+#include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Resources.h"
+#include "lib/Backend/NVGPU/SharedTile.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+namespace {
+
+class MmaKeyLoop {
+public:
+  MmaKeyLoop(Builder &b, PartialOp op, const Chip &chip)
+      : b(b), op(op), chip(chip), shape(op), operands(b, op),
+        type(operands.query.elementType), thread(threadIndex(b)),
+        lane(thread % warpSize),
+        firstRow(thread / warpSize * shape.rowsPerWarp()),
+        rowBlocks(shape.rowsPerWarp() / 16),
+        steps(Expr(b, op.getSteps()).toI32()),
+        products(lane, shape.schedule.tf32) {
+    for (Strided *operand : {&operands.key, &operands.value}) {
+      Expr &rowStride = operand->strides[operand->strides.size() - 2];
+      rowStride = rowStride & maxRowStride;
+    }
+  }
+
+  void emit();
+
+private:
+  void copyQueries();
+  void copyKeys(Expr step);
+  void copyValues(Expr step);
+  void waitForOldestTile();
+  SharedTile queries() const { return {shape.queries(), lane.like(0), type}; }
+  SharedTile keysAt(Expr step) const;
+  SharedTile valuesAt(Expr step) const;
+
+  Exprs loadQueries(int rowBlock, Expr panel, int keyStep) const;
+  void holdQueriesIfFew();
+
+  Builder &b;
+  PartialOp op;
+  const Chip &chip;
+  TileShape shape;
+  Operands operands;
+  Type type;
+  Expr thread, lane, firstRow;
+  int rowBlocks;
+  Expr steps;
+  WarpProducts products;
+  /// By key step, then row block. Empty if Q is read anew for each tile.
+  SmallVector<Exprs> heldQueries;
+};
+
+} // namespace
+
+void MmaKeyLoop::emit() {
+  WarpRows rows(op, chip, operands, firstRow, shape.rowsPerWarp(), lane);
+
+  // Tiles are copied in the order K₀ V₀ K₁ V₁ …, one group each. As soon as the
+  // block is done with a tile, the copy that reuses its memory starts.
+  copyQueries();
+  rows.terms.requestRows(steps.like(0));
+  for (int step = 0; step < shape.stages; ++step) {
+    copyKeys(steps.like(step));
+    if (step + 1 < shape.stages)
+      copyValues(steps.like(step));
+  }
+  holdQueriesIfFew();
+
+  forLoop(b, 0, steps, 1, rows, [&](Expr step) {
+    waitForOldestTile();
+    copyValues(step + (shape.stages - 1));
+    Fragment scores = products.multiplyTransposed(
+        shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
+        keysAt(step));
+
+    KeyTile keys = inlineKeys(op, step);
+    rows.terms.fillLines(keys);
+    if (rows.terms.plan.has(Stage::Rows)) {
+      // A table's rows come one step ahead, in the group of a tile of K.
+      waitForCopies(b, std::min(shape.stages - 1, 1));
+      syncBlock(b);
+      rows.applyRegions(scores, keys);
+      rows.terms.requestRows(step + 1);
+      copyKeys(step + shape.stages);
+    } else {
+      waitForOldestTile();
+      copyKeys(step + shape.stages);
+      rows.applyRegions(scores, keys);
+    }
+    rows.rescale(rows.normalize(scores));
+    products.addProduct(rows.output, scores, valuesAt(step));
+  });
+  rows.finish();
+}
+
+//===----------------------------------------------------------------------===//
+// Global to shared memory
+//===----------------------------------------------------------------------===//
+
+// Rows past a tile's end repeat its last one. Nothing out of bounds or past a
+// sequence's length is read, and the mask gives the repeats no weight.
+
+void MmaKeyLoop::copyQueries() {
+  ifThen(steps > 0, {}, [&] {
+    queries().copyAsync(shape.threads(), [&](Expr row) {
+      Exprs at = operands.coordinatesOf(min(row, operands.rows - 1));
+      return globalPointer(operands.query, operands.queryOffset(at));
+    });
+  });
+}
+
+void MmaKeyLoop::copyKeys(Expr step) {
+  ifThen(step < steps, {}, [&] {
+    KeyTile keys = inlineKeys(op, step);
+    keysAt(step).copyAsync(shape.threads(), [&](Expr row) {
+      Expr key = min(keys.begin + row, keys.end - 1);
+      return globalPointer(operands.key, operands.keyOffset(key));
+    });
+  });
+  commitCopies(b);
+}
+
+void MmaKeyLoop::copyValues(Expr step) {
+  ifThen(step < steps, {}, [&] {
+    KeyTile keys = inlineKeys(op, step);
+    valuesAt(step).copyAsync(shape.threads(), [&](Expr row) {
+      Expr key = min(keys.begin + row, keys.end - 1);
+      return globalPointer(operands.value, operands.valueOffset(key));
+    });
+  });
+  commitCopies(b);
+}
+
+/// Once it returns, every warp has also finished with the tile before.
+void MmaKeyLoop::waitForOldestTile() {
+  waitForCopies(b, 2 * shape.stages - 2);
+  syncBlock(b);
+}
+
+SharedTile MmaKeyLoop::keysAt(Expr step) const {
+  Expr stage = step % shape.stages * shape.keys().size();
+  return {shape.keys(), stage + shape.keysOffset(), type};
+}
+
+SharedTile MmaKeyLoop::valuesAt(Expr step) const {
+  Expr stage = step % shape.stages * shape.values().size();
+  return {shape.values(), stage + shape.valuesOffset(), type};
+}
+
+//===----------------------------------------------------------------------===//
+// Q as an operand
+//===----------------------------------------------------------------------===//
+
+Exprs MmaKeyLoop::loadQueries(int rowBlock, Expr panel, int keyStep) const {
+  if (!heldQueries.empty())
+    return heldQueries[keyStep * rowBlocks + rowBlock];
+  return products.loadOperand(queries(), firstRow, rowBlock, panel, keyStep);
+}
+
+void MmaKeyLoop::holdQueriesIfFew() {
+  constexpr int registersForTiles = 168;
+  int needed = rowBlocks * (4 * shape.keySteps() +
+                            (shape.keyTile + shape.paddedValueWidth()) / 2);
+  if (type.isF32() || needed > registersForTiles)
+    return;
+  SmallVector<Exprs> held(static_cast<size_t>(shape.keySteps()) * rowBlocks,
+                          Exprs(4, lane.like(0)));
+  ifThen(steps > 0, held, [&] {
+    waitForOldestTile();
+    for (auto [i, registers] : llvm::enumerate(held)) {
+      int index = static_cast<int>(i);
+      llvm::copy(
+          loadQueries(index % rowBlocks, lane.like(0), index / rowBlocks),
+          registers.begin());
+    }
+  });
+  heldQueries = held;
+}
+
+void emitMmaKeyLoop(Builder &b, PartialOp op, const Chip &chip) {
+  MmaKeyLoop(b, op, chip).emit();
+}
+
+} // namespace attn::nvgpu

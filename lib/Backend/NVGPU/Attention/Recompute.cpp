@@ -1,0 +1,112 @@
+#include "lib/Backend/NVGPU/Attention/Recompute.h"
+
+#include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Resources.h"
+#include "lib/Backend/Shared/Regions.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+namespace {
+
+/// The scores of one key, which the four lanes of a row all hold.
+class KeyScores final : public ScoreTile {
+public:
+  Rows maxOfRows(const Rows &floor) override {
+    Rows highest;
+    for (auto [before, score] : llvm::zip(floor, scores))
+      highest.push_back(max(before, score));
+    return highest;
+  }
+
+  Rows weighAndSum(const Rows &sums,
+                   function_ref<Expr(Expr, size_t)> weigh) override {
+    Rows totals;
+    for (auto [row, score] : llvm::enumerate(scores)) {
+      score = weigh(score, row);
+      totals.push_back(sums[row] + score);
+    }
+    return totals;
+  }
+
+  Rows scores;
+};
+
+Expr loadElement(const Strided &matrix, Expr row, Expr column) {
+  Expr pointer =
+      advance(globalPointer(matrix, row),
+              column * (matrix.elementType.getIntOrFloatBitWidth() / 8));
+  return load(pointer, matrix.elementType).toF32();
+}
+
+/// The lanes of a row take turns at the columns of Q and K.
+Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
+                 Expr key) {
+  Builder &b = key.builder();
+  Rows dots(rows.coordinates.size(), f32Constant(b, 0));
+  Expr keyRow = operands.keyOffset(key);
+  Exprs queryRows;
+  for (Exprs at : rows.coordinates) {
+    for (auto [coordinate, size] : llvm::zip(at, operands.output.sizes))
+      coordinate = min(coordinate, size.toI32() - 1);
+    queryRows.push_back(operands.queryOffset(at));
+  }
+  int width = TileShape(op).keyWidth;
+  forLoop(b, key.like(0), width, 4, dots, [&](Expr first) {
+    Expr column = first + rows.lane % 4, exists = column < width;
+    column = min(column, width - 1);
+    Expr factor = loadElement(operands.key, keyRow, column);
+    for (auto [dot, row] : llvm::zip(dots, queryRows))
+      dot = select(exists,
+                   fma(loadElement(operands.query, row, column), factor, dot),
+                   dot);
+  });
+  return llvm::map_to_vector<4>(dots, Fragment::sumAcrossLanes);
+}
+
+} // namespace
+
+void recompute(PartialOp op, ThreadRows rows, Fragment &output,
+               SoftmaxState &state) {
+  Builder &b = rows.lane.builder();
+  // Addresses shared with the fast loop would hold registers all through it.
+  Operands operands(b, op, llvm::map_to_vector<4>(op.getOrigin(), [&](Value x) {
+                      return unhoistable(Expr(b, x).toI32());
+                    }));
+  rows.normalizer.fuseScale = false;
+  output.map([](Expr element, int, int) { return element.like(0); });
+  SoftmaxState empty = Normalizer::init(b, b.getF32Type(), output.layout.rows);
+  state.carried().rebind(empty.carried().values());
+
+  int width = TileShape(op).valueWidth;
+  auto addKey = [&](Expr key) {
+    KeyScores tile;
+    for (auto [row, dot] :
+         llvm::zip(rows.coordinates, multiplyKey(op, operands, rows, key)))
+      tile.scores.push_back(select(inlineMask(op, row, key),
+                                   inlineScore(op, dot, row, key),
+                                   rows.normalizer.hiddenScore()));
+    Rows factors = rows.normalizer.step(tile, state);
+    Expr valueRow = operands.valueOffset(key);
+    Expr origin = FragmentLayout::originOf(unhoistable(rows.lane)).column;
+    for (int column = 0; column < output.layout.columns; ++column) {
+      int offset = FragmentLayout::columnOffset(column);
+      // The lanes' origins are 0 to 6.
+      Expr at = offset + 6 < width ? origin + offset
+                                   : min(origin + offset, width - 1);
+      Expr value = loadElement(operands.value, valueRow, at);
+      for (auto [row, weight] : llvm::enumerate(tile.scores)) {
+        Expr &sum = output.at(static_cast<int>(row), column);
+        sum = sum * factors[row];
+        sum = select(equal(weight, 0), sum, fma(weight, value, sum));
+      }
+    }
+  };
+  forLoop(b, 0, Expr(b, op.getSteps()).toI32(), 1, {output, state},
+          [&](Expr step) {
+            KeyTile keys = inlineKeys(op, step);
+            forLoop(b, keys.begin, keys.end, 1, {output, state}, addKey);
+          });
+}
+
+} // namespace attn::nvgpu

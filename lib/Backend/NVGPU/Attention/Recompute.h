@@ -1,0 +1,26 @@
+// A slow key loop without tensor cores or shared memory, for the rare warp
+// whose result the fast one spoilt. It needs nothing of other warps.
+
+#ifndef ATTN_BACKEND_NVGPU_ATTENTION_RECOMPUTE_H
+#define ATTN_BACKEND_NVGPU_ATTENTION_RECOMPUTE_H
+
+#include "lib/Backend/NVGPU/Fragment.h"
+#include "lib/Backend/Shared/Operands.h"
+
+namespace attn::nvgpu {
+
+struct ThreadRows {
+  /// For each row of the thread's own matrix.
+  llvm::ArrayRef<Exprs> coordinates;
+  Expr lane;
+  Normalizer normalizer;
+};
+
+/// Replaces `output` and `state`, whose sums then cover whole rows. Weights
+/// stay in f32, and a key without weight adds nothing, whatever V holds.
+void recompute(PartialOp op, ThreadRows rows, Fragment &output,
+               SoftmaxState &state);
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_ATTENTION_RECOMPUTE_H

@@ -1,0 +1,60 @@
+// Evaluates the score and mask regions for a warp's rows, with the terms of a
+// StagingPlan taken from shared memory.
+
+#ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
+#define ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
+
+#include "lib/Backend/NVGPU/Attention/StagingPlan.h"
+#include "lib/Backend/Shared/Operands.h"
+#include "lib/Backend/Shared/Regions.h"
+
+namespace attn::nvgpu {
+
+class StagedTerms {
+public:
+  /// The warp owns `count` rows of the tile from `first` on, and the thread
+  /// those with the coordinates `rows`.
+  StagedTerms(PartialOp op, const Chip &chip, const Operands &operands,
+              Expr first, int count, Expr lane, llvm::ArrayRef<Exprs> rows);
+
+  /// Starts to copy the rows of tables for a step, if there is such a step.
+  /// The caller commits the copies, and waits for them.
+  void requestRows(Expr step) const;
+  /// Computes the terms that vary by key or by diagonal.
+  void fillLines(const KeyTile &keys) const;
+
+  /// The values of the stages that a thread has loaded in the current block.
+  using Loaded = std::map<std::tuple<const Stage *, int, int>, Expr>;
+
+  /// For one element of the thread's own matrix, whose key is `key`.
+  Expr score(Expr product, int row, int column, Expr key, Loaded &loaded) const;
+  Expr isVisible(int row, int column, Expr key, Loaded &loaded) const;
+
+  const StagingPlan plan;
+
+private:
+  mlir::IRMapping bind(mlir::Region &region, llvm::ArrayRef<Expr> row,
+                       Expr key) const;
+  Expr evaluate(mlir::Value term, llvm::ArrayRef<Expr> row, Expr key) const;
+  Expr evaluateResult(mlir::Region &region, mlir::IRMapping &values,
+                      mlir::Value Stage::*place, int row, int column,
+                      Loaded &loaded) const;
+  Expr fetch(const Stage &stage, int row, int column, Loaded &loaded) const;
+  void copyRows(const Stage &stage, const KeyTile &keys) const;
+  Expr offsetOf(const Stage &stage) const;
+  SwizzledLayout layoutOf(const Stage &stage) const {
+    return {count, stage.length * stage.elementBytes()};
+  }
+
+  mutable PartialOp op;
+  const Operands &operands;
+  Expr first, lane;
+  int count;
+  llvm::SmallVector<Exprs> rows;
+  /// The plan's row terms, for each of the thread's rows.
+  llvm::SmallVector<Exprs> rowValues;
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H

@@ -1,0 +1,60 @@
+// Which parts of the score and mask regions a warp fetches together, into its
+// own shared memory, rather than each thread for each of its scores.
+
+#ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
+#define ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
+
+#include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Target/Target.h"
+
+namespace attn::nvgpu {
+
+struct Stage {
+  enum Kind : uint8_t {
+    /// One value for each key, such as a padding mask.
+    Keys,
+    /// One for each difference of key and query, such as ALiBi or T5's bias.
+    Diagonals,
+    /// Rows of a table whose last index is the key, such as a dense bias.
+    Rows
+  };
+
+  Kind kind;
+  /// The term in the score region and in the mask region. One may be null.
+  mlir::Value inScore, inMask;
+  /// What shared memory holds it as.
+  mlir::Type stored;
+  /// The values of a line, rounded up to whole warps, or those of one row.
+  int length;
+  /// Warp w's part starts at `offset + w · warpBytes`.
+  int offset, warpBytes;
+
+  mlir::Value term() const { return inScore ? inScore : inMask; }
+  int elementBytes() const {
+    return static_cast<int>(stored.getIntOrFloatBitWidth() / 8);
+  }
+};
+
+struct StagingPlan {
+  /// Stages what fits the chip's shared memory beside the op's tiles.
+  StagingPlan(PartialOp op, const Chip &chip);
+
+  bool has(Stage::Kind kind) const {
+    return llvm::any_of(stages, [&](const Stage &s) { return s.kind == kind; });
+  }
+
+  llvm::SmallVector<Stage> stages;
+  /// Reads of the score region that no key affects, such as a head's slope.
+  llvm::SmallVector<mlir::Value> rowTerms;
+  /// The mask's conditions that a term of the score is not −inf. The sum hides
+  /// such a key by itself, unless its product is not finite; and that shows.
+  llvm::SmallVector<mlir::Value> implied;
+  /// Whether the mask still reads global memory for each key.
+  bool maskGathers = false;
+  /// Of the whole block, with its tiles.
+  int sharedBytes;
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H

@@ -1,0 +1,215 @@
+// What feeds a Hopper kernel: a warp that asks TMA for each tile as soon as the
+// tile's stage is free, or four that gather the tiles from pages.
+
+#include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
+#include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/SharedTile.h"
+#include "lib/Backend/Shared/Regions.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+namespace {
+
+/// One head's matrix, as TMA sees it.
+struct Source {
+  Value map;
+  Exprs batch;
+  SwizzledLayout layout;
+  /// Those of the layout that a copy fills.
+  Term rows;
+
+  /// Starts to copy a tile from `firstRow` on. What lies outside the tensor
+  /// arrives as zeros.
+  void copy(Expr firstRow, Expr offset, const MBarrier &done) const {
+    constexpr int panelColumns = SwizzledLayout::panelBytes / 2;
+    Builder &b = offset.builder();
+    Type clusterPointer = LLVM::LLVMPointerType::get(
+        b.getContext(),
+        static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
+    Expr isElected = electOne(b);
+    done.arriveIf(isElected,
+                  rows.materialize(b, offset.type()) *
+                      (layout.panels() * SwizzledLayout::panelBytes));
+    ifThen(isElected, {}, [&] {
+      for (int panel = 0; panel < layout.panels(); ++panel) {
+        SmallVector<Value> at{offset.like(panel * panelColumns), firstRow};
+        llvm::append_range(at, llvm::reverse(batch));
+        // A block's own addresses are also its cluster's. A cast would get
+        // there by way of a generic pointer.
+        Value target = LLVM::IntToPtrOp::create(
+            b, clusterPointer,
+            sharedAddress(offset + panel * layout.panelSize()).value());
+        NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+            b, target, map, at, done.pointer, /*im2colOffsets=*/{},
+            /*multicastMask=*/{}, /*l2CacheHint=*/{}, NVVM::TMALoadMode::TILE,
+            /*isCTAOnly=*/false, /*group=*/{}, /*predicate=*/{});
+      }
+    });
+  }
+};
+
+class Producer {
+public:
+  Producer(Builder &b, Rings rings, const TensorMaps &maps)
+      : b(b), rings(rings), maps(maps), ownParity(i32Constant(b, 0)) {}
+
+  void emitTask(PartialOp op);
+  void emitPagedTask(PartialOp op, Expr warp);
+  Carried carried() { return {rings, ownParity}; }
+
+private:
+  void produceQueries(const TileShape &shape, const Operands &operands);
+  void copyShortValues(const Source &values, const KeyTile &keys, Expr tile);
+
+  Builder &b;
+  Rings rings;
+  TensorMaps maps;
+  Expr ownParity;
+};
+
+} // namespace
+
+static void produce(const Source &from, Expr row, const Ring &to, Expr tile) {
+  to.waitUntilFree(tile);
+  from.copy(row, to.offsetOf(tile), to.full(tile));
+}
+
+void Producer::produceQueries(const TileShape &shape,
+                              const Operands &operands) {
+  produce({maps.query, operands.batchIn(operands.query, operands.origin),
+           shape.queries(), maps.queryRows},
+          operands.origin.back(), rings.queries, rings.queryTile);
+}
+
+/// Copies one tile of K or V with cp.async, which takes pages of any size. Rows
+/// past the tile's end repeat its last one.
+static void gather(const Strided &cache, function_ref<Expr(Expr key)> offsetOf,
+                   const KeyTile &keys, SwizzledLayout layout, const Ring &ring,
+                   Expr tile) {
+  Builder &b = tile.builder();
+  // Each lane looks up a few rows, while the stage may still be in use.
+  Expr lane = unhoistable(threadIndex(b)) % warpSize;
+  Exprs offsets;
+  for (int first = 0; first < layout.rows; first += warpSize)
+    offsets.push_back(offsetOf(min(keys.begin + lane + first, keys.end - 1)));
+  ring.waitUntilFree(tile);
+
+  constexpr int rowsAtOnce = warpSize / SwizzledLayout::chunksInPanel;
+  for (auto [i, offset] : llvm::enumerate(offsets)) {
+    int first = static_cast<int>(i) * warpSize;
+    int count = std::min(warpSize, layout.rows - first);
+    // Unrolled further, the addresses would not fit a producer's registers.
+    forLoop(b, 0, uniform(lane.like(count)), 4 * rowsAtOnce, {}, [&](Expr top) {
+      Expr start =
+          ring.offsetOf(tile) + (top + first) * SwizzledLayout::panelBytes;
+      SharedTile{layout, start, cache.elementType}.copyRowsAsync(
+          4 * rowsAtOnce, warpSize, [&](Expr row) {
+            return globalPointer(cache, readLane(offset.toI64(), top + row));
+          });
+    });
+  }
+  commitCopies(b);
+  waitForCopies(b, 0);
+  fenceAsyncProxy(b);
+  syncWarp(b);
+  ring.full(tile).arriveIf(equal(lane, 0));
+}
+
+/// A warp waits for its copy, so two take turns at K, and two at V.
+void Producer::emitPagedTask(PartialOp op, Expr warp) {
+  TileShape shape(op);
+  Operands operands(b, op);
+  Expr steps = Expr(b, op.getSteps()).toI32();
+  ifThen(steps > 0, rings, [&] {
+    ifThen(equal(warp, 3), {}, [&] { produceQueries(shape, operands); });
+    forLoop(b, (rings.firstKeyTile ^ warp) & 1, steps, 2, {}, [&](Expr step) {
+      KeyTile keys = inlineKeys(op, step);
+      Expr tile = rings.firstKeyTile + step;
+      ifThen(
+          warp < 2, {},
+          [&] {
+            gather(operands.key,
+                   std::bind_front(&Operands::keyOffset, &operands), keys,
+                   shape.keys(), rings.keys, tile);
+          },
+          [&] {
+            gather(operands.value,
+                   std::bind_front(&Operands::valueOffset, &operands), keys,
+                   shape.values(), rings.values, tile);
+          });
+    });
+    rings.endTask(steps);
+  });
+}
+
+void Producer::emitTask(PartialOp op) {
+  TileShape shape(op);
+  Operands operands(b, op);
+  auto source = [&](Value map, const Strided &operand, SwizzledLayout layout) {
+    return Source{map, operands.batchIn(operand, operands.origin), layout,
+                  layout.rows};
+  };
+  Source keys = source(maps.key, operands.key, shape.keys());
+  Source values = source(maps.value, operands.value, shape.values());
+
+  Expr steps = Expr(b, op.getSteps()).toI32();
+  Expr length = ArrayRef(operands.value.sizes).drop_back().back().toI32();
+  ifThen(steps > 0, *this, [&] {
+    forLoop(b, 0, steps, 1, ownParity, [&](Expr step) {
+      KeyTile range = inlineKeys(op, step);
+      Expr tile = rings.firstKeyTile + step;
+      produce(keys, range.begin, rings.keys, tile);
+      // Q comes second, as its one stage is the last to be released.
+      ifThen(equal(step, 0), {}, [&] { produceQueries(shape, operands); });
+      ifThen(
+          range.end < min(range.begin + shape.keyTile, length), ownParity,
+          [&] { copyShortValues(values, range, tile); },
+          [&] { produce(values, range.begin, rings.values, tile); });
+    });
+    rings.endTask(steps);
+  });
+}
+
+/// TMA copies whole tiles, and the rows past a sequence's end may hold NaN,
+/// which even a zero weight would spread. The producer receives such a tile
+/// itself and clears those rows before it hands the tile over.
+void Producer::copyShortValues(const Source &values, const KeyTile &keys,
+                               Expr tile) {
+  Expr offset = rings.values.offsetOf(tile);
+  MBarrier received(i32Constant(b, rings.producerBarrier));
+  rings.values.waitUntilFree(tile);
+  values.copy(keys.begin, offset, received);
+  received.wait(ownParity);
+  ownParity = ownParity ^ 1;
+
+  // All lanes take the same branches, so ptxas keeps the producer's values in
+  // uniform registers.
+  forLoop(b, keys.end - keys.begin, values.layout.rows, 1, {}, [&](Expr row) {
+    Expr word = offset + row * SwizzledLayout::panelBytes + threadIndex(b) * 4;
+    for (int panel = 0; panel < values.layout.panels(); ++panel)
+      store(sharedPointer(word + panel * values.layout.panelSize()),
+            row.like(0));
+  });
+  fenceAsyncProxy(b);
+  syncWarp(b);
+  rings.values.full(tile).arriveIf(electOne(b));
+}
+
+int producerWarps(const TileShape &shape) {
+  return shape.problem.paged ? 4 : 1;
+}
+
+void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
+                  TaskLoop forEachTask) {
+  Producer producer(b, rings, maps);
+  forEachTask(producer, [&](PartialOp op) {
+    if (op.getPageTable())
+      producer.emitPagedTask(op, warp);
+    else
+      producer.emitTask(op);
+  });
+}
+
+} // namespace attn::nvgpu

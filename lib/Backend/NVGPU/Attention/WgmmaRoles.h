@@ -1,0 +1,47 @@
+// The roles of a Hopper kernel. The first warpgroup produces tiles;
+// each other warpgroup consumes them for 64 queries of its own.
+
+#ifndef ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
+#define ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
+
+#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
+#include "lib/Backend/NVGPU/Attention/Ring.h"
+#include "lib/Backend/NVGPU/Resources.h"
+
+namespace attn::nvgpu {
+
+/// What the roles share, and one role's count of the tiles that went by.
+struct Rings {
+  Rings(Builder &b, const TileShape &shape);
+
+  /// The count moves on when a task ends.
+  void endTask(Expr steps);
+  Carried carried() { return {queryTile, firstKeyTile}; }
+
+  Ring queries, keys, values;
+  /// Holds the numbers of tasks.
+  Ring tasks;
+  /// The byte offset of a barrier that only the producer uses.
+  int producerBarrier;
+  Expr queryTile, firstKeyTile;
+};
+
+/// How a consumer's registers are spent.
+int consumerRegisters(const TileShape &shape);
+
+/// Emits a role's loop over its block's tasks, with `lower` in place of the
+/// attn.partial. The variables are carried from one task to the next.
+using TaskLoop = llvm::function_ref<void(
+    const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
+
+/// The warps of the first warpgroup that have work.
+int producerWarps(const TileShape &shape);
+
+void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
+                  TaskLoop forEachTask);
+void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
+                  Rings rings, Expr warp, TaskLoop forEachTask);
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H

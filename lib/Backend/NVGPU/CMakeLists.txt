@@ -1,0 +1,30 @@
+add_attn_library(AttnNVGPU
+  AlignOperands.cpp
+  Attention/MmaKeyLoop.cpp
+  Attention/PrepareScore.cpp
+  Attention/Recompute.cpp
+  Attention/Ring.cpp
+  Attention/StagedTerms.cpp
+  Attention/StagingPlan.cpp
+  Attention/TaskQueue.cpp
+  Attention/TensorMaps.cpp
+  Attention/WarpRows.cpp
+  Attention/WgmmaConsumer.cpp
+  Attention/WgmmaKernel.cpp
+  Attention/WgmmaProducer.cpp
+  EmbedPtx.cpp
+  ExpandNVGPU.cpp
+  Fragment.cpp
+  InlinePtx.cpp
+  Instructions.cpp
+  LowerNVGPU.cpp
+  OutputRows.cpp
+  Product/Product.cpp
+  Ptx.cpp
+  Recurrence/Chunks.cpp
+  Resources.cpp
+  Schedules.cpp
+  SharedTile.cpp
+  Wgmma.cpp
+  LINKS AttnBackendShared AttnHost
+)

@@ -1,0 +1,72 @@
+#include "lib/Backend/NVGPU/Fragment.h"
+
+#include "lib/Backend/NVGPU/Instructions.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+
+/// Combines the values of the four lanes that share a row.
+static Expr reduceLanes(Expr value, Expr (*combine)(Term, Term)) {
+  for (int distance : {1, 2})
+    value = combine(value, shuffleXor(value, distance));
+  return value;
+}
+
+Fragment::Fragment(Builder &b, int rows, int columns)
+    : layout(FragmentLayout::forMatrix(rows, columns)),
+      registers(layout.size(), f32Constant(b, 0)) {}
+
+void Fragment::map(function_ref<Expr(Expr, int, int)> function) {
+  for (int column = 0; column < layout.columns; ++column)
+    for (int row = 0; row < layout.rows; ++row)
+      at(row, column) = function(at(row, column), row, column);
+}
+
+void Fragment::scaleRows(const Rows &factors) {
+  map([&](Expr element, int row, int) { return element * factors[row]; });
+}
+
+Exprs Fragment::pack(Type type) const {
+  Exprs packed;
+  for (size_t i = 0; i < registers.size(); i += 2)
+    packed.push_back(packPair(registers[i], registers[i + 1], type));
+  return packed;
+}
+
+Expr Fragment::reduceRow(int row, Expr start, Expr (*combine)(Term, Term)) {
+  // Two chains, so that an instruction need not wait for the one before.
+  Expr even = combine(start, at(row, 0)), odd = at(row, 1);
+  for (int column = 2; column < layout.columns; column += 2) {
+    even = combine(even, at(row, column));
+    odd = combine(odd, at(row, column + 1));
+  }
+  return combine(even, odd);
+}
+
+Expr Fragment::isFinite(int row) {
+  Expr sum = reduceRow(row, at(row, 0).like(0), operator+);
+  return equal(sum * 0, 0);
+}
+
+Rows Fragment::maxOfRows(const Rows &floor) {
+  Rows highest;
+  for (int row = 0; row < layout.rows; ++row)
+    highest.push_back(reduceLanes(reduceRow(row, floor[row], max), max));
+  return highest;
+}
+
+Rows Fragment::weighAndSum(const Rows &sums,
+                           function_ref<Expr(Expr, size_t)> weigh) {
+  map([&](Expr score, int row, int) { return weigh(score, row); });
+  Rows result;
+  for (int row = 0; row < layout.rows; ++row)
+    result.push_back(reduceRow(row, sums[row], operator+));
+  return result;
+}
+
+Expr Fragment::sumAcrossLanes(Expr part) {
+  return reduceLanes(part, operator+);
+}
+
+} // namespace attn::nvgpu

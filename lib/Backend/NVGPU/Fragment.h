@@ -1,0 +1,52 @@
+// A thread's part of a warp's f32 matrix.
+
+#ifndef ATTN_BACKEND_NVGPU_FRAGMENT_H
+#define ATTN_BACKEND_NVGPU_FRAGMENT_H
+
+#include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Backend/Shared/Normalizer.h"
+
+namespace attn::nvgpu {
+
+class Fragment final : public ScoreTile {
+public:
+  /// Zeros. The sizes are those of the warp's whole matrix.
+  Fragment(Builder &b, int rows, int columns);
+
+  /// An element of the thread's own matrix.
+  Expr &at(int row, int column) {
+    return registers[layout.registerOf(row, column)];
+  }
+  /// The four registers of one block of 16 × 8.
+  llvm::MutableArrayRef<Expr> block(int row, int column) {
+    return {&at(2 * row, 2 * column), 4};
+  }
+
+  /// Replaces each element by `function(element, row, column)`.
+  void map(llvm::function_ref<Expr(Expr, int row, int column)> function);
+  void scaleRows(const Rows &factors);
+  /// Whether the sum of the thread's part of a row is.
+  Expr isFinite(int row);
+
+  /// The matrix rounded to a 16-bit type, as A operands: four registers for
+  /// each block of 16 × 16.
+  Exprs pack(mlir::Type type) const;
+
+  Rows maxOfRows(const Rows &floor) override;
+  /// Each lane keeps the sum of its own columns; see `sumAcrossLanes`.
+  Rows weighAndSum(const Rows &sums,
+                   llvm::function_ref<Expr(Expr, size_t)> weigh) override;
+  static Expr sumAcrossLanes(Expr part);
+
+  Carried carried() { return {registers}; }
+
+  FragmentLayout layout;
+  Exprs registers;
+
+private:
+  Expr reduceRow(int row, Expr start, Expr (*combine)(Term, Term));
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_FRAGMENT_H

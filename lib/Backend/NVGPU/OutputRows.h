@@ -1,0 +1,29 @@
+// The way out of a kernel for the rows of a Fragment: an epilogue, and a store.
+
+#ifndef ATTN_BACKEND_NVGPU_OUTPUTROWS_H
+#define ATTN_BACKEND_NVGPU_OUTPUTROWS_H
+
+#include "lib/Backend/NVGPU/Fragment.h"
+#include "lib/Backend/Shared/RowEpilogue.h"
+
+namespace attn::nvgpu {
+
+/// One row of a thread's own matrix, which it shares with three other lanes.
+struct OutputRow {
+  /// Rewrites the row in place. Every lane of the warp must run this.
+  void applyEpilogue(const RowEpilogue &epilogue,
+                     llvm::ArrayRef<Expr> coordinates, Expr firstColumn) const;
+
+  /// Stores the row at the address `start`, if it `exists`.
+  void store(Expr start, mlir::Type type, Expr exists) const;
+
+  Fragment &matrix;
+  int row;
+  /// The columns that are no padding.
+  int width;
+  Expr lane;
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_OUTPUTROWS_H

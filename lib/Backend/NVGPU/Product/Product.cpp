@@ -1,0 +1,479 @@
+// A block multiplies a tile of the input's rows by a tile of one weight's
+// columns, 128 bytes of depth at a time. The sums then go through shared
+// memory, so that the epilogue is one short loop in which a thread has a column
+// to itself, and can reach the column that rotation pairs with it.
+
+#include "lib/Backend/NVGPU/Product/Product.h"
+
+#include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/SharedTile.h"
+#include "lib/Backend/NVGPU/Wgmma.h"
+#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Tasks.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+namespace {
+
+constexpr int warps = 4, threads = warps * warpSize;
+/// A warp's columns, and the most that a block takes.
+constexpr int warpColumns = 64, maxColumns = 256;
+/// Up to this many rows, reading the weights takes longer than the arithmetic.
+constexpr int fewRows = 64;
+
+/// The table has each row's offsets in the input and in the output, as i64,
+/// and then its coordinates, as i32.
+constexpr int inputField = 0, outputField = 8, coordinatesField = 16;
+
+/// Tiles hold whole heads, and start on a chunk whatever the element type.
+int64_t columnUnit(int64_t headWidth) {
+  return std::lcm(std::max<int64_t>(headWidth, 1), chunkBytes / 2);
+}
+
+/// The sizes of a block's tiles, and their places in shared memory: a table of
+/// the rows, then the stages, which the sums overwrite at the end.
+struct ProductTiles {
+  ProductTiles(ProductOp op, const Chip &chip, bool isFew);
+
+  /// In elements.
+  int depth() const { return SwizzledLayout::panelBytes / elementBytes; }
+  SwizzledLayout input() const { return {rows, SwizzledLayout::panelBytes}; }
+  SwizzledLayout weights() const {
+    return rowsAreColumns ? SwizzledLayout{columns, SwizzledLayout::panelBytes}
+                          : SwizzledLayout{depth(), columns * elementBytes};
+  }
+  int stageBytes() const { return input().size() + weights().size(); }
+  int tableEntryBytes() const {
+    return llvm::alignTo(coordinatesField + 4 * (rank - 1), 8);
+  }
+  int start() const {
+    return llvm::alignTo(rows * tableEntryBytes(),
+                         SwizzledLayout::period * SwizzledLayout::panelBytes);
+  }
+  /// The padding keeps the rows that a warp writes together in different banks.
+  int sumsPitch() const { return 4 * (columns + 8); }
+  int sharedBytes() const {
+    return start() +
+           std::max(stages * stageBytes(), slices * rows * sumsPitch());
+  }
+
+  int elementBytes, rank;
+  /// The weights are `[n, k]`.
+  bool rowsAreColumns;
+  int rows, columns, warpRows, stages;
+  /// With few rows each warp takes all of the tile, and a slice of the depth.
+  int slices;
+  /// The four warps multiply as one, each with 16 of every 64 rows.
+  bool usesWgmma;
+};
+
+ProductTiles::ProductTiles(ProductOp op, const Chip &chip, bool isFew)
+    : elementBytes(getElementTypeOrSelf(op.getInput()).isF32() ? 4 : 2),
+      rank(static_cast<int>(op.getRank())),
+      rowsAreColumns(op.getTransposeWeights()),
+      columns(isFew ? warpColumns : 2 * warpColumns),
+      warpRows(isFew ? 16 : 128 / elementBytes), slices(isFew ? warps : 1),
+      usesWgmma(chip.hasWgmma && !isFew && elementBytes == 2) {
+  for (unsigned output : llvm::seq(op.getOutputs().size()))
+    while (columns < columnUnit(op.getHeadWidth(output)))
+      columns *= 2;
+  rows = isFew ? warpRows : warpRows * warps * warpColumns / columns;
+  // Two blocks fit a multiprocessor of the larger chips.
+  int budget = std::min<int>(chip.sharedBytes, 110 << 10);
+  stages = std::clamp((budget - start()) / stageBytes(), 2, isFew ? 8 : 4);
+}
+
+/// How the outputs are cut into tiles. The rows of a whole batch form one
+/// matrix, unless the weights have a batch too.
+struct ProductGrid {
+  ProductGrid(Builder &b, ProductOp op);
+
+  Exprs rowCounts;
+  Expr matrices, rows;
+};
+
+ProductGrid::ProductGrid(Builder &b, ProductOp op)
+    : rowCounts(Strided(b, op.getOutputs()[0]).sizes),
+      matrices(indexConstant(b, 1)) {
+  rowCounts.pop_back();
+  rows = product(rowCounts);
+  if (cast<ShapedType>(op.getWeights()[0].getType()).getRank() > 2) {
+    matrices = product(ArrayRef(rowCounts).drop_back());
+    rows = rowCounts.back();
+  }
+}
+
+class ProductBlock {
+public:
+  /// Emits the host's count of the tasks.
+  ProductBlock(Builder &b, ProductOp op, const ProductGrid &grid,
+               const ProductTiles &tiles);
+
+  Expr tasks() const {
+    return grid.matrices * rowTiles * columnTileEnds.back();
+  }
+  void emit(Expr task);
+
+private:
+  int64_t columnsOf(unsigned output) {
+    return llvm::alignDown(tiles.columns, columnUnit(op.getHeadWidth(output)));
+  }
+  void locate(Expr task);
+  void fillRowTable();
+  Expr tableField(Expr row, int field) const {
+    return sharedPointer(row * tiles.tableEntryBytes() + field);
+  }
+  SharedTile inputTile(Expr step) const;
+  SharedTile weightTile(Expr step) const;
+  void copyTiles(Expr step);
+  void multiplyTiles(Fragment &sums, Expr step);
+  Expr sumAt(Expr slice, Expr row, Expr column) const;
+  void startTiles(MutableArrayRef<Fragment> sums, Expr step);
+  void shareSums(MutableArrayRef<Fragment> sums);
+  Expr applyEpilogue(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
+  Expr rotate(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
+  Expr finalElement(unsigned output, Expr row, Expr column);
+  void storeOutput(unsigned output);
+
+  Builder &b;
+  ProductOp op;
+  const ProductGrid &grid;
+  const ProductTiles &tiles;
+  Type type;
+  Expr rowTiles;
+  /// Column tiles are numbered through all the outputs.
+  Exprs columnTileEnds;
+
+  // The task. `firstRow` counts through the batch.
+  Expr which, firstRow, rows, firstColumn, columns, depth;
+  Expr weights, weightStride;
+  // The thread, and where its warp works in the tile.
+  Expr thread, lane, slice, warpRow, warpColumn;
+};
+
+ProductBlock::ProductBlock(Builder &b, ProductOp op, const ProductGrid &grid,
+                           const ProductTiles &tiles)
+    : b(b), op(op), grid(grid), tiles(tiles),
+      type(getElementTypeOrSelf(op.getInput())),
+      rowTiles(ceilDiv(grid.rows, tiles.rows)) {
+  Expr end = indexConstant(b, 0);
+  for (auto [i, output] : llvm::enumerate(op.getOutputs())) {
+    end = end + ceilDiv(Strided(b, output).sizes.back(), columnsOf(i));
+    columnTileEnds.push_back(end);
+  }
+}
+
+void ProductBlock::emit(Expr task) {
+  locate(task.toI32());
+  fillRowTable();
+  Expr steps = ceilDiv(depth, tiles.depth());
+  auto prefetch = [&](Expr step) {
+    ifThen(step < steps, {}, [&] { copyTiles(step); });
+    commitCopies(b);
+  };
+  forLoop(b, steps.like(0), tiles.stages - 1, 1, {}, prefetch);
+
+  SmallVector<Fragment, 2> sums;
+  if (tiles.usesWgmma)
+    sums.assign(tiles.rows / 64, Fragment(b, 16, tiles.columns));
+  else
+    sums.emplace_back(b, tiles.warpRows,
+                      tiles.slices > 1 ? tiles.columns : warpColumns);
+  forLoop(b, 0, steps, 1, sums, [&](Expr step) {
+    waitForCopies(b, tiles.stages - 2);
+    if (tiles.usesWgmma)
+      fenceAsyncProxy(b);
+    syncBlock(b);
+    if (tiles.usesWgmma)
+      startTiles(sums, step);
+    prefetch(step + (tiles.stages - 1));
+    if (tiles.usesWgmma)
+      waitForProducts(sums, b, /*pending=*/0);
+    else
+      multiplyTiles(sums.front(), step);
+  });
+
+  shareSums(sums);
+  for (unsigned output : llvm::seq(op.getOutputs().size()))
+    ifThen(equal(which, output), {}, [&] { storeOutput(output); });
+}
+
+void ProductBlock::locate(Expr task) {
+  // A band of rows meets all the columns while it is in L2.
+  constexpr int bandTiles = 16;
+  Expr down = rowTiles.toI32(), across = columnTileEnds.back().toI32();
+  Exprs at = delinearize(task, {task, down * across});
+  Expr band = at[1] / (across * bandTiles) * bandTiles;
+  Exprs inBand =
+      delinearize(at[1] - band * across, {across, min(down - band, bandTiles)});
+  Expr top = (band + inBand[1]).toIndex() * tiles.rows;
+  firstRow = at[0].toIndex() * grid.rows + top;
+  rows = min(grid.rows - top, tiles.rows).toI32();
+
+  Expr tile = inBand[0];
+  which = tile.like(0);
+  columns = tile.like(columnsOf(0));
+  firstColumn = tile * columns;
+  for (unsigned output = 1; output < columnTileEnds.size(); ++output) {
+    Expr local = tile - columnTileEnds[output - 1].toI32();
+    which = select(local >= 0, output, which);
+    columns = select(local >= 0, columnsOf(output), columns);
+    firstColumn = select(local >= 0, local * columns, firstColumn);
+  }
+
+  Strided matrix = Strided::choose(op.getWeights(), which);
+  Expr width = matrix.sizes.end()[tiles.rowsAreColumns ? -2 : -1].toI32();
+  columns = min(columns, width - firstColumn);
+  depth = Strided(b, op.getInput()).sizes.back().toI32();
+  Expr offset = matrix.matrixOffset(grid.rowCounts,
+                                    delinearize(firstRow, grid.rowCounts));
+  weightStride = matrix.strides.end()[-2] * tiles.elementBytes;
+  Expr columnStride = matrix.strides.end()[tiles.rowsAreColumns ? -2 : -1];
+  weights =
+      globalPointer(matrix, offset + firstColumn.toIndex() * columnStride);
+
+  thread = threadIndex(b);
+  lane = thread % warpSize;
+  Expr warp = thread / warpSize;
+  slice = warp % tiles.slices;
+  warp = tiles.slices > 1 ? warp.like(0) : warp;
+  warpRow = warp / (tiles.columns / warpColumns) * tiles.warpRows;
+  warpColumn = warp % (tiles.columns / warpColumns) * warpColumns;
+  if (tiles.usesWgmma) {
+    warpRow = warp * 16;
+    warpColumn = warp.like(0);
+  }
+}
+
+/// Finding a row takes divisions, so one thread does it for all. Rows past the
+/// end repeat the last one.
+void ProductBlock::fillRowTable() {
+  ifThen(thread < tiles.rows, {}, [&] {
+    Strided input(b, op.getInput());
+    Exprs at =
+        delinearize(firstRow + min(thread, rows - 1).toIndex(), grid.rowCounts);
+    Expr offset = input.matrixOffset(grid.rowCounts, at) +
+                  at.back() * input.strides.end()[-2];
+    store(tableField(thread, inputField), offset.toI64());
+    for (auto [i, output] : llvm::enumerate(op.getOutputs()))
+      offset = select(equal(which, i), Strided(b, output).offsetOf(at), offset);
+    store(tableField(thread, outputField), offset.toI64());
+    // The padding is written too, as LLVM widens three loads to one of four.
+    at.resize(llvm::alignTo(at.size(), 2), at.back());
+    for (auto [i, coordinate] : llvm::enumerate(at))
+      store(tableField(thread, coordinatesField + 4 * i), coordinate.toI32());
+  });
+  syncBlock(b);
+}
+
+SharedTile ProductBlock::inputTile(Expr step) const {
+  return {tiles.input(),
+          step % tiles.stages * tiles.stageBytes() + tiles.start(), type};
+}
+
+SharedTile ProductBlock::weightTile(Expr step) const {
+  return {tiles.weights(), inputTile(step).offset + tiles.input().size(), type};
+}
+
+/// What lies past the depth arrives as zeros, on both sides.
+void ProductBlock::copyTiles(Expr step) {
+  Strided input(b, op.getInput());
+  Expr first = step * tiles.depth(), left = min(depth - first, tiles.depth());
+  Expr bytes = left * tiles.elementBytes;
+  auto atDepth = [&](Expr pointer) {
+    return advance(pointer, first.toI64() * tiles.elementBytes);
+  };
+  auto weightRow = [&](Expr row) {
+    return advance(weights, (row.toIndex() * weightStride).toI64());
+  };
+
+  // A load from shared memory between two copies would wait for the first.
+  Exprs offsets;
+  for (Expr row : SharedTile::rowsCopiedBy(thread, threads, tiles.rows))
+    offsets.push_back(load(tableField(row, inputField), b.getI64Type()));
+  auto inputRow = [&, next = offsets.begin()](Expr) mutable {
+    return atDepth(globalPointer(input, *next++));
+  };
+  inputTile(step).copyAsync(threads, inputRow, nullptr, bytes);
+  if (tiles.rowsAreColumns)
+    weightTile(step).copyAsync(
+        threads,
+        [&](Expr row) { return atDepth(weightRow(min(row, columns - 1))); },
+        nullptr, bytes);
+  else
+    weightTile(step).copyAsync(
+        threads,
+        [&](Expr row) { return weightRow(first + min(row, left - 1)); },
+        [&](Expr row) { return row < left; }, columns * tiles.elementBytes);
+}
+
+void ProductBlock::multiplyTiles(Fragment &sums, Expr step) {
+  SharedTile lhs = inputTile(step), rhs = weightTile(step);
+  lhs.offset = lhs.offset + warpRow * SwizzledLayout::panelBytes;
+  rhs.offset =
+      rhs.offset + (tiles.rowsAreColumns
+                        ? warpColumn * SwizzledLayout::panelBytes
+                        : warpColumn / tiles.depth() * rhs.layout.panelSize());
+  WarpProducts products(lane, /*tf32=*/false);
+  auto addStep = [&](Expr k) {
+    products.addSharedStep(sums, lhs, rhs, tiles.rowsAreColumns, k);
+  };
+  // Unrolled, the many independent products of f32 make ptxas spill.
+  if (type.isF32() && tiles.slices == 1)
+    return forLoop(b, step.like(0), lhs.steps(), 1, sums, addStep);
+  for (int k = 0; k < lhs.steps(); k += tiles.slices)
+    addStep(slice + k);
+}
+
+void ProductBlock::startTiles(MutableArrayRef<Fragment> sums, Expr step) {
+  SharedTile lhs = inputTile(step), rhs = weightTile(step);
+  Descriptor right(rhs.offset, rhs.layout);
+  NVVM::WgmmaFenceAlignedOp::create(b);
+  for (int k = 0; k < lhs.steps(); ++k)
+    for (auto [i, part] : llvm::enumerate(sums)) {
+      Descriptor left(lhs.offset + i * 64 * SwizzledLayout::panelBytes,
+                      lhs.layout);
+      SmallVector<Value> sum = unwrap(part.registers);
+      part.carried().rebind(
+          WgmmaOp::create(b, ValueRange(sum).getTypes(), left.atColumns(k),
+                          tiles.rowsAreColumns ? right.atColumns(k)
+                                               : right.atRows(k),
+                          sum, type, /*rhs_rows_are_k=*/!tiles.rowsAreColumns)
+              .getResults());
+    }
+  NVVM::WgmmaGroupSyncAlignedOp::create(b);
+}
+
+Expr ProductBlock::sumAt(Expr slice, Expr row, Expr column) const {
+  return sharedPointer((slice * tiles.rows + row) * tiles.sumsPitch() +
+                       column * 4 + tiles.start());
+}
+
+void ProductBlock::shareSums(MutableArrayRef<Fragment> sums) {
+  syncBlock(b);
+  Position<Expr> origin = FragmentLayout::originOf(lane);
+  Expr corner = sumAt(slice, warpRow + origin.row, warpColumn + origin.column);
+  for (auto [i, part] : llvm::enumerate(sums))
+    for (int row = 0; row < part.layout.rows; ++row)
+      for (int column = 0; column < part.layout.columns; column += 2)
+        store(advance(corner,
+                      (64 * i + FragmentLayout::rowOffset(row)) *
+                              tiles.sumsPitch() +
+                          FragmentLayout::columnOffset(column) * int64_t{4}),
+              {part.at(row, column), part.at(row, column + 1)});
+  syncBlock(b);
+}
+
+/// The element before rotation. `at` holds the coordinates of `row`.
+Expr ProductBlock::applyEpilogue(unsigned output, Expr row, ArrayRef<Expr> at,
+                                 Expr column) {
+  Expr sum = load(sumAt(row.like(0), row, column), b.getF32Type());
+  for (int other = 1; other < tiles.slices; ++other)
+    sum = sum + load(sumAt(row.like(other), row, column), b.getF32Type());
+  return inlineEpilogue(op, output, sum, at, (firstColumn + column).toIndex());
+}
+
+Expr ProductBlock::rotate(unsigned output, Expr row, ArrayRef<Expr> at,
+                          Expr column) {
+  Strided table(b, op.getRotation());
+  int64_t width =
+      cast<ShapedType>(op.getRotation().getType()).getShape().back();
+  Expr channel = column % op.getHeadWidth(output), turns = channel < width;
+  Expr partner =
+      op.getPairing() == Pairing::Interleaved
+          ? column ^ 1
+          : select(channel < width / 2, column + width / 2, column - width / 2);
+  Expr cosine = rotationOffset(table, at) +
+                min(channel, width - 1).toIndex() * table.strides.back();
+  auto read = [&](Expr offset) {
+    return load(globalPointer(table, offset), b.getF32Type());
+  };
+  Expr own = applyEpilogue(output, row, at, column);
+  Expr other = applyEpilogue(output, row, at, select(turns, partner, column));
+  Expr turned = own * read(cosine);
+  return select(
+      turns, fma(other, read(cosine + table.strides.end()[-2]), turned), own);
+}
+
+Expr ProductBlock::finalElement(unsigned output, Expr row, Expr column) {
+  Exprs at;
+  for (int i = 0; i + 1 < tiles.rank; ++i)
+    at.push_back(load(tableField(row, coordinatesField + 4 * i), b.getI32Type())
+                     .toIndex());
+  return op.getHeadWidth(output) ? rotate(output, row, at, column)
+                                 : applyEpilogue(output, row, at, column);
+}
+
+void ProductBlock::storeOutput(unsigned output) {
+  // No load moves above a store, so several rows load before any of them
+  // stores.
+  constexpr int rowsAtOnce = 8;
+  Strided memory(b, op.getOutputs()[output]);
+  int across = std::min(threads, tiles.columns),
+      down = threads / across * rowsAtOnce;
+  forLoop(b, thread % across, columns, across, {}, [&](Expr column) {
+    Expr inRow = (firstColumn + column).toIndex() * memory.strides.back();
+    forLoop(b, thread / across * rowsAtOnce, rows, down, {}, [&](Expr top) {
+      Exprs elements;
+      for (int i = 0; i < rowsAtOnce; ++i)
+        elements.push_back(finalElement(output, top + i, column));
+      for (auto [i, element] : llvm::enumerate(elements)) {
+        Expr offset = load(tableField(top + i, outputField), b.getI64Type());
+        ifThen(top + i < rows, {}, [&] {
+          store(globalPointer(memory, offset.toIndex() + inRow),
+                element.to(memory.elementType));
+        });
+      }
+    });
+  });
+}
+
+LogicalResult check(ProductOp op) {
+  Type type = getElementTypeOrSelf(op.getInput());
+  SmallVector<Value> factors(op.getWeights());
+  factors.push_back(op.getInput());
+  if (op.getPacked() || !llvm::all_of(factors, [&](Value factor) {
+        auto buffer = dyn_cast<MemRefType>(factor.getType());
+        return buffer && buffer.isLastDimUnitStride() &&
+               buffer.getElementType() == type;
+      }))
+    return op.emitOpError(
+        "needs factors of one type, as attn-align-operands gives them");
+  for (unsigned output : llvm::seq(op.getOutputs().size()))
+    if (!canRotate(op.getHeadWidth(output)))
+      return op.emitOpError("has heads that are too wide to rotate on a GPU");
+  return success();
+}
+
+} // namespace
+
+bool canRotate(int64_t headWidth) {
+  return columnUnit(headWidth) <= maxColumns;
+}
+
+FailureOr<SmallVector<BlockLoop>> expandProduct(ProductOp op,
+                                                const Chip &chip) {
+  if (failed(check(op)))
+    return failure();
+  Builder b(op.getLoc(), op);
+  ProductGrid grid(b, op);
+  SmallVector<BlockLoop> loops;
+  auto emitLoop = [&](bool isFew) {
+    ProductTiles tiles(op, chip, isFew);
+    ProductBlock block(b, op, grid, tiles);
+    loops.push_back(
+        {forEachTask(block.tasks(), [&](Expr task) { block.emit(task); }),
+         threads, tiles.sharedBytes(), isFew ? "product_few" : "product"});
+  };
+  ifThen(
+      grid.rows <= fewRows, {}, [&] { emitLoop(true); },
+      [&] { emitLoop(false); });
+  op.erase();
+  return loops;
+}
+
+} // namespace attn::nvgpu

@@ -1,0 +1,23 @@
+// From kernels in the LLVM dialect to PTX, and from PTX to a cubin.
+
+#ifndef ATTN_BACKEND_NVGPU_PTX_H
+#define ATTN_BACKEND_NVGPU_PTX_H
+
+#include "lib/Target/Target.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace attn::nvgpu {
+
+/// Compiles a gpu.module. Failures are reported as diagnostics.
+mlir::FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
+                                          const Chip &chip);
+
+/// The PTX that attn-embed-ptx left in a module.
+llvm::StringRef getEmbeddedPtx(mlir::ModuleOp module);
+
+/// Runs the CUDA Toolkit's ptxas.
+llvm::Expected<std::string> assemble(llvm::StringRef ptx, const Chip &chip);
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_PTX_H

@@ -1,0 +1,51 @@
+// What a schedule needs of a chip, and whether it can run there.
+
+#ifndef ATTN_BACKEND_NVGPU_RESOURCES_H
+#define ATTN_BACKEND_NVGPU_RESOURCES_H
+
+#include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Target/Schedule.h"
+
+namespace attn::nvgpu {
+
+constexpr int warpgroupSize = 4 * warpSize;
+
+/// The sizes of one block's tiles, and their places in shared memory: Q, the
+/// stages of K, the stages of V, and then the barriers of a wgmma kernel.
+struct TileShape {
+  TileShape(const Problem &problem, const Schedule &schedule);
+  /// The op's widths must be static.
+  explicit TileShape(PartialOp op);
+
+  /// One product covers 32 bytes of a row of Q and K.
+  int keySteps() const { return (keyWidth * elementBytes + 31) / 32; }
+  int paddedValueWidth() const { return (valueWidth + 15) / 16 * 16; }
+  int rowsPerWarp() const { return queryTile / warps; }
+  int threads() const;
+
+  SwizzledLayout queries() const {
+    return {queryTile, keyWidth * elementBytes};
+  }
+  SwizzledLayout keys() const { return {keyTile, keyWidth * elementBytes}; }
+  SwizzledLayout values() const { return {keyTile, valueWidth * elementBytes}; }
+  int keysOffset() const { return queries().size(); }
+  int valuesOffset() const { return keysOffset() + stages * keys().size(); }
+  int barriersOffset() const {
+    return valuesOffset() + stages * values().size();
+  }
+  int sharedBytes() const;
+
+  /// Why this cannot run on `chip`; empty if it can.
+  std::string whyNotOn(const Chip &chip) const;
+
+  Problem problem;
+  Schedule schedule;
+  int elementBytes, keyWidth, valueWidth, queryTile, keyTile, warps, stages;
+};
+
+/// Why the wgmma key loop cannot serve a problem; null if it can.
+const char *whyNotWgmma(const Problem &problem);
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_RESOURCES_H

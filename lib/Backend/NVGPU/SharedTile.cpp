@@ -1,0 +1,252 @@
+#include "lib/Backend/NVGPU/SharedTile.h"
+
+#include "lib/Backend/NVGPU/Instructions.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+
+/// Eight adjacent threads copy one row of a panel.
+static constexpr int across = SwizzledLayout::chunksInPanel;
+
+Exprs SharedTile::rowsCopiedBy(Expr thread, int threads, int rows) {
+  Exprs copied;
+  for (int first = 0; first < rows; first += threads / across)
+    copied.push_back(thread / across + first);
+  return copied;
+}
+
+void SharedTile::copyRowsAsync(int rows, int threads,
+                               function_ref<Expr(Expr)> rowPointer,
+                               function_ref<Expr(Expr)> exists,
+                               std::optional<Expr> rowBytes) const {
+  Builder &b = offset.builder();
+  int rowsAtOnce = threads / across;
+  Expr thread = threadIndex(b) % threads;
+  Position<Expr> own{thread / across, thread % across};
+
+  for (int first = 0; first < rows; first += rowsAtOnce) {
+    int phase = first % SwizzledLayout::period;
+    Expr inTile = first + rowsAtOnce <= rows ? constant(b, b.getI1Type(), 1)
+                                             : own.row < rows - first;
+    ifThen(inTile, {}, [&] {
+      Expr source = rowPointer(own.row + first);
+      for (int panel = 0; panel < layout.panels(); ++panel) {
+        // Columns past the width become zeros, which add nothing to a product.
+        Expr left = rowBytes.value_or(thread.like(layout.rowBytes)) -
+                    panel * SwizzledLayout::panelBytes;
+        Expr column = own.column * chunkBytes, bytes = thread.like(chunkBytes);
+        if (left.asConstant().value_or(0) < SwizzledLayout::panelBytes) {
+          bytes = clamp(left - column, 0, chunkBytes);
+          column = select(column < left, column, 0);
+        }
+        if (exists)
+          bytes = select(exists(own.row + first), bytes, 0);
+        Expr target = layout.offsetOf<Expr>({own.row + phase, own.column},
+                                            {first - phase, panel * across});
+        copyChunkAsync(sharedPointer(offset + target),
+                       advance(advance(source, column),
+                               panel * SwizzledLayout::panelBytes),
+                       bytes);
+      }
+    });
+  }
+}
+
+Expr SharedTile::pointerTo(Expr row, Expr column) const {
+  Expr byte = column * (type.getIntOrFloatBitWidth() / 8);
+  Expr panel = byte / SwizzledLayout::panelBytes * layout.panelSize();
+  Expr chunk = layout.offsetOf<Expr>(
+      {row, byte / chunkBytes % SwizzledLayout::chunksInPanel}, {0, 0});
+  Expr start = offset + panel + chunk;
+  return sharedPointer(start + byte % chunkBytes);
+}
+
+static int rowBlocksOf(const Fragment &matrix) {
+  return matrix.layout.rows / 2;
+}
+static int columnBlocksOf(const Fragment &matrix) {
+  return matrix.layout.columns / 2;
+}
+
+WarpProducts::Operand WarpProducts::split(Type type,
+                                          ArrayRef<Expr> registers) const {
+  if (!type.isF32())
+    return {Exprs(registers)};
+  Operand operand;
+  for (Expr bits : registers) {
+    Expr whole = bitcast(bits, type);
+    operand.high.push_back(roundToTf32(whole));
+    if (!tf32)
+      operand.low.push_back(
+          roundToTf32(whole - bitcast(operand.high.back(), type)));
+  }
+  return operand;
+}
+
+void WarpProducts::multiplyAdd(Type type, MutableArrayRef<Expr> sum,
+                               const Operand &lhs, const Operand &rhs) {
+  if (lhs.low.empty()) {
+    llvm::copy(mmaSync(type, lhs.high, rhs.high, sum), sum.begin());
+    return;
+  }
+  // Tensor cores truncate as they accumulate, a bias that would grow with the
+  // number of keys. So each product starts from zero and is added outside them.
+  Exprs product(4, sum.front().like(0));
+  product = mmaSync(type, lhs.low, rhs.high, product);
+  product = mmaSync(type, lhs.high, rhs.low, product);
+  product = mmaSync(type, lhs.high, rhs.high, product);
+  for (auto [total, term] : llvm::zip_equal(sum, product))
+    total = total + term;
+}
+
+/// Adds to the columns of blocks n and n + 1, whose right operands are `pair`.
+void WarpProducts::addToPair(Fragment &sums, int n, ArrayRef<Operand> left,
+                             Type type, ArrayRef<Expr> pair) const {
+  Operand first = split(type, pair.take_front(2));
+  Operand second = split(type, pair.take_back(2));
+  for (int m = 0; m < rowBlocksOf(sums); ++m) {
+    multiplyAdd(type, sums.block(m, n), left[m], first);
+    multiplyAdd(type, sums.block(m, n + 1), left[m], second);
+  }
+}
+
+Exprs WarpProducts::loadOperand(const SharedTile &tile, Expr firstRow,
+                                int rowBlock, Expr panel, int step) const {
+  Position<Expr> chunk = rowsFirstChunk(lane);
+  chunk.row = chunk.row + firstRow;
+  Expr start = tile.offset + panel * tile.layout.panelSize();
+  return loadMatrices(sharedPointer(
+      start + tile.layout.offsetOf(chunk, {16 * rowBlock, 2 * step})));
+}
+
+/// Covers the 32 bytes of each row that lie `step` steps after `panel`.
+void WarpProducts::addStep(Fragment &sums, LoadOperand lhs,
+                           const SharedTile &rhs, Expr panel, int step) const {
+  SmallVector<Operand> left;
+  for (int m = 0; m < rowBlocksOf(sums); ++m)
+    left.push_back(split(rhs.type, lhs(m, panel, step)));
+  Expr tile = rhs.offset + panel * rhs.layout.panelSize();
+  Position<Expr> chunk = columnsFirstChunk(lane);
+  for (int n = 0; n < columnBlocksOf(sums); n += 2)
+    addToPair(sums, n, left, rhs.type,
+              loadMatrices(sharedPointer(
+                  tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step}))));
+}
+
+Fragment WarpProducts::multiplyTransposed(int rows, LoadOperand lhs,
+                                          const SharedTile &rhs) const {
+  Builder &b = lane.builder();
+  Fragment sums(b, rows, rhs.layout.rows);
+  // The products of f32 do not wait for each other. Unrolled, ptxas starts so
+  // many at once that it spills.
+  constexpr int stepsInPanel = SwizzledLayout::chunksInPanel / 2;
+  int looped = rhs.type.isF32() ? rhs.steps() / stepsInPanel : 0;
+  if (looped > 0)
+    forLoop(b, lane.like(0), looped, 1, sums, [&](Expr panel) {
+      for (int k = 0; k < stepsInPanel; ++k)
+        addStep(sums, lhs, rhs, panel, k);
+    });
+  for (int k = looped * stepsInPanel; k < rhs.steps(); ++k)
+    addStep(sums, lhs, rhs, lane.like(0), k);
+  return sums;
+}
+
+void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
+                              const SharedTile &rhs) const {
+  if (rhs.type.isF32()) {
+    addF32Product(sums, lhs, rhs);
+    return;
+  }
+  Exprs packed = lhs.pack(rhs.type);
+  Position<Expr> chunk = rowsFirstChunk(lane);
+  int steps = columnBlocksOf(lhs) / 2;
+  for (int k = 0; k < steps; ++k)
+    for (int n = 0; n < columnBlocksOf(sums); n += 2) {
+      Exprs pair = loadMatrices(
+          sharedPointer(rhs.offset + rhs.layout.offsetOf(chunk, {16 * k, n})),
+          /*transposed=*/true);
+      for (int m = 0; m < rowBlocksOf(sums); ++m) {
+        size_t block = m * steps + k;
+        Operand left = split(rhs.type, ArrayRef(packed).slice(4 * block, 4));
+        multiplyAdd(rhs.type, sums.block(m, n), left, {{pair[0], pair[1]}});
+        multiplyAdd(rhs.type, sums.block(m, n + 1), left, {{pair[2], pair[3]}});
+      }
+    }
+}
+
+void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
+                                 const SharedTile &rhs, bool transposed,
+                                 Expr step) const {
+  auto loadAlongRows = [&](const SharedTile &tile, Position<Expr> chunk,
+                           int row) {
+    chunk.column = chunk.column + step * 2;
+    return loadMatrices(
+        sharedPointer(tile.offset + tile.layout.offsetOf(chunk, {row, 0})));
+  };
+  // The operands of blocks n and n + 1.
+  auto loadRight = [&](int n) {
+    if (transposed)
+      return loadAlongRows(rhs, columnsFirstChunk(lane), 8 * n);
+    Expr top =
+        rhs.offset + step * (rhs.layout.rows / 4 * SwizzledLayout::panelBytes);
+    if (!rhs.type.isF32())
+      return loadMatrices(
+          sharedPointer(top +
+                        rhs.layout.offsetOf(rowsFirstChunk(lane), {0, n})),
+          /*transposed=*/true);
+    Exprs elements;
+    for (int block : {n, n + 1})
+      for (int row : {0, 4}) {
+        Expr chunk = rhs.layout.offsetOf<Expr>({lane % 4 + row, lane / 16},
+                                               {0, 2 * block});
+        elements.push_back(
+            load(sharedPointer(top + chunk + lane / 4 % 4 * 4), rhs.type));
+      }
+    return elements;
+  };
+
+  SmallVector<Operand> left;
+  for (int m = 0; m < rowBlocksOf(sums); ++m)
+    left.push_back(
+        split(rhs.type, loadAlongRows(lhs, rowsFirstChunk(lane), 16 * m)));
+  for (int n = 0; n < columnBlocksOf(sums); n += 2)
+    addToPair(sums, n, left, rhs.type, loadRight(n));
+}
+
+/// A tf32 product wants a lane to hold columns t and t + 4 of the left side,
+/// but it has 2t and 2t + 1. A sum may take its terms in any order, so the lane
+/// reads those two rows of the right side instead.
+void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
+                                 const SharedTile &rhs) const {
+  Expr column = lane / 4;
+  Expr tile = rhs.offset + column % 4 * 4;
+  // Left alone, ptxas starts so many of these independent products that it
+  // spills. So a load's address seems to depend on a sum some blocks back.
+  constexpr int ahead = 4;
+  int blocks = columnBlocksOf(sums);
+  Expr zero = blocks > 2 * ahead ? unhoistable(lane.like(0)) : lane.like(0);
+  for (int k = 0; k < columnBlocksOf(lhs); ++k) {
+    SmallVector<Operand> left;
+    for (int m = 0; m < rowBlocksOf(sums); ++m) {
+      ArrayRef<Expr> w = lhs.block(m, k);
+      left.push_back(split(rhs.type, {w[0], w[2], w[1], w[3]}));
+    }
+    for (int n = 0; n < blocks; ++n) {
+      if (n % ahead == 0 && blocks > 2 * ahead)
+        for (Expr sum : sums.block(0, (n + blocks - ahead - 1) % blocks))
+          tile = tile | (bitcast(sum, zero.type()) & zero);
+      Exprs elements;
+      for (int row : {0, 1}) {
+        Expr offset = rhs.layout.offsetOf<Expr>(
+            {lane % 4 * 2 + row, column / 4}, {8 * k, 2 * n});
+        elements.push_back(load(sharedPointer(tile + offset), rhs.type));
+      }
+      Operand right = split(rhs.type, elements);
+      for (int m = 0; m < rowBlocksOf(sums); ++m)
+        multiplyAdd(rhs.type, sums.block(m, n), left[m], right);
+    }
+  }
+}
+
+} // namespace attn::nvgpu

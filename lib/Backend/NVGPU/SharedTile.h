@@ -1,0 +1,90 @@
+// A matrix in shared memory: how a block fills it, and how a warp multiplies by
+// it with mma.sync.
+
+#ifndef ATTN_BACKEND_NVGPU_SHAREDTILE_H
+#define ATTN_BACKEND_NVGPU_SHAREDTILE_H
+
+#include "lib/Backend/NVGPU/Fragment.h"
+
+namespace attn::nvgpu {
+
+struct SharedTile {
+  /// Starts a copy by `threads` adjacent threads, of each row from the address
+  /// that `rowPointer` gives. A row for which `exists` is false becomes zeros,
+  /// and so does what lies past `rowBytes`, which is the layout's unless given.
+  void copyAsync(int threads, llvm::function_ref<Expr(Expr row)> rowPointer,
+                 llvm::function_ref<Expr(Expr row)> exists = nullptr,
+                 std::optional<Expr> rowBytes = {}) const {
+    copyRowsAsync(layout.rows, threads, rowPointer, exists, rowBytes);
+  }
+
+  /// The same for the first `rows` rows alone.
+  void copyRowsAsync(int rows, int threads,
+                     llvm::function_ref<Expr(Expr row)> rowPointer,
+                     llvm::function_ref<Expr(Expr row)> exists = nullptr,
+                     std::optional<Expr> rowBytes = {}) const;
+
+  /// The rows that one thread asks `rowPointer` for, in order.
+  static Exprs rowsCopiedBy(Expr thread, int threads, int rows);
+
+  /// The address of any element.
+  Expr pointerTo(Expr row, Expr column) const;
+
+  /// One product covers 32 bytes of a row.
+  int steps() const { return (layout.rowBytes + 31) / 32; }
+
+  SwizzledLayout layout;
+  /// In bytes, i32.
+  Expr offset;
+  mlir::Type type;
+};
+
+class WarpProducts {
+public:
+  /// With `tf32`, an f32 operand is rounded, for one product in place of three.
+  WarpProducts(Expr lane, bool tf32) : lane(lane), tf32(tf32) {}
+
+  /// The A operand of one block of 16 rows, `step` steps after `panel`.
+  using LoadOperand =
+      llvm::function_ref<Exprs(int rowBlock, Expr panel, int step)>;
+
+  /// Such an operand out of the rows of `tile` from `firstRow` on.
+  Exprs loadOperand(const SharedTile &tile, Expr firstRow, int rowBlock,
+                    Expr panel, int step) const;
+
+  /// lhs · rhsᵀ, for a left side of `rows` rows.
+  Fragment multiplyTransposed(int rows, LoadOperand lhs,
+                              const SharedTile &rhs) const;
+
+  /// sums += lhs · rhs. The left side is rounded to the right side's type.
+  void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;
+
+  /// sums += lhs · rhs or lhs · rhsᵀ, over the 32 bytes of the left side's rows
+  /// that `step` numbers. They lie in its first panel.
+  void addSharedStep(Fragment &sums, const SharedTile &lhs,
+                     const SharedTile &rhs, bool transposed, Expr step) const;
+
+private:
+  /// The registers of one operand of mma.sync. An f32 is split into two tf32
+  /// numbers, `high` and the `low` that rounding left over.
+  struct Operand {
+    Exprs high, low;
+  };
+
+  Operand split(mlir::Type type, llvm::ArrayRef<Expr> registers) const;
+  static void multiplyAdd(mlir::Type type, llvm::MutableArrayRef<Expr> sum,
+                          const Operand &lhs, const Operand &rhs);
+  void addToPair(Fragment &sums, int n, llvm::ArrayRef<Operand> left,
+                 mlir::Type type, llvm::ArrayRef<Expr> pair) const;
+  void addStep(Fragment &sums, LoadOperand lhs, const SharedTile &rhs,
+               Expr panel, int step) const;
+  void addF32Product(Fragment &sums, Fragment &lhs,
+                     const SharedTile &rhs) const;
+
+  Expr lane;
+  bool tf32;
+};
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_SHAREDTILE_H

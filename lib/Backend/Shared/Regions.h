@@ -1,0 +1,56 @@
+// Inlines the regions of attn.partial. This is the only place where a back end
+// meets a mask or a bias, which is why a new variant needs no back-end code.
+
+#ifndef ATTN_BACKEND_SHARED_REGIONS_H
+#define ATTN_BACKEND_SHARED_REGIONS_H
+
+#include "dialect/AttnDialect.h"
+#include "lib/Emit/Expr.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace attn {
+
+/// The keys of one step of the key loop.
+struct KeyTile {
+  /// i32
+  Expr begin, end;
+  /// i1: every row sees every key in [begin, end).
+  Expr unmasked;
+
+  Carried carried() { return {begin, end, unmasked}; }
+};
+
+KeyTile inlineKeys(PartialOp op, Expr step);
+
+/// Emits an attn.read of the memref `table`. The indices are not clamped yet.
+using TableReader = llvm::function_ref<Expr(ReadOp read, Expr table,
+                                            llvm::ArrayRef<Expr> indices)>;
+
+/// A TableReader that loads one element, or gathers if an index is a vector.
+/// Booleans are bytes in memory.
+Expr readTable(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices);
+
+/// Clones the ops of `region` that `value` needs, back to those in `values`.
+Expr inlineValue(Builder &b, mlir::Region &region, mlir::Value value,
+                 mlir::IRMapping &values, TableReader reader);
+
+// `row` holds the batch coordinates and the query. Any of the arguments may be
+// a vector: an op is widened where one of its operands is, and the rest stay
+// scalar, so a result may be either.
+
+/// The modified score, given the product of Q and K times `scale`.
+Expr inlineScore(PartialOp op, Expr score, llvm::ArrayRef<Expr> row, Expr key,
+                 TableReader reader = readTable);
+
+/// Whether the key is visible.
+Expr inlineMask(PartialOp op, llvm::ArrayRef<Expr> row, Expr key,
+                TableReader reader = readTable);
+
+/// What a product stores, given the sum at `row` and `column`, before rotation.
+Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum,
+                    llvm::ArrayRef<Expr> row, Expr column,
+                    TableReader reader = readTable);
+
+} // namespace attn
+
+#endif // ATTN_BACKEND_SHARED_REGIONS_H

@@ -1,0 +1,61 @@
+#include "lib/Backend/Shared/RowEpilogue.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+
+namespace attn {
+
+RowEpilogue::RowEpilogue(Region &region, ValueRange captures)
+    : region(region), captures(captures) {
+  for (NormalizeOp op : region.getOps<NormalizeOp>())
+    norm = op;
+}
+
+Value RowEpilogue::secondInput() const {
+  return norm ? Value(norm.getResult()) : region.getArgument(0);
+}
+
+bool RowEpilogue::hasFirstPart() const {
+  return norm && norm.getInput() != region.getArgument(0);
+}
+
+bool RowEpilogue::hasSecondPart() const {
+  return !region.empty() &&
+         region.front().back().getOperand(0) != secondInput();
+}
+
+Expr RowEpilogue::inlinePart(Value from, Value to, Expr element,
+                             ArrayRef<Expr> row, Expr column,
+                             TableReader reader) const {
+  SmallVector<Value> arguments;
+  for (Expr coordinate : row)
+    arguments.push_back(coordinate.toIndex());
+  arguments.push_back(column.toIndex());
+  llvm::append_range(arguments, captures);
+  IRMapping values;
+  values.map(region.getArguments().drop_front(), arguments);
+  values.map(from, element.value());
+  return inlineValue(element.builder(), region, to, values, reader)
+      .shapedAs(element.type());
+}
+
+Expr RowEpilogue::inlineFirstPart(Expr element, ArrayRef<Expr> row, Expr column,
+                                  TableReader reader) const {
+  return inlinePart(region.getArgument(0), norm.getInput(), element, row,
+                    column, reader);
+}
+
+Expr RowEpilogue::inlineSecondPart(Expr element, ArrayRef<Expr> row,
+                                   Expr column, TableReader reader) const {
+  return inlinePart(secondInput(), region.front().back().getOperand(0), element,
+                    row, column, reader);
+}
+
+Expr RowEpilogue::normFactor(Expr meanSquare) const {
+  Builder &b = meanSquare.builder();
+  Expr variance = meanSquare + norm.getEpsilon().convertToDouble();
+  return 1 / Expr(b, math::SqrtOp::create(b, variance.value()));
+}
+
+} // namespace attn

@@ -1,0 +1,9 @@
+add_attn_library(AttnChecks
+  CheckAppends.cpp
+  CheckData.cpp
+  CheckShapes.cpp
+  Hazards.cpp
+  Search.cpp
+  Uses.cpp
+  LINKS AttnFusion AttnHost
+)

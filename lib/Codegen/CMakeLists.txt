@@ -1,4 +1,0 @@
-add_subdirectory(Common)
-add_subdirectory(CPU)
-add_subdirectory(Host)
-add_subdirectory(NVGPU)

@@ -1,0 +1,103 @@
+#include "lib/Emit/MapTensors.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static ArrayRef<int64_t> shapeOf(Value operand) {
+  auto shaped = dyn_cast<ShapedType>(operand.getType());
+  return shaped ? shaped.getShape() : ArrayRef<int64_t>();
+}
+
+Loops loopsOf(Value shaped) {
+  return llvm::to_vector(llvm::seq<int64_t>(shapeOf(shaped).size()));
+}
+
+/// The size and the loop of each of an operand's dimensions.
+static auto dimensionsOf(const Indexed &indexed) {
+  ArrayRef<int64_t> shape = shapeOf(indexed.operand);
+  return llvm::zip_equal(ArrayRef(shape),
+                         ArrayRef(indexed.loops).take_back(shape.size()));
+}
+
+static SmallVector<AffineMap> inferMaps(Builder &b,
+                                        ArrayRef<Indexed> operands) {
+  // A loop is 1 long only if every dimension along it is.
+  SmallVector<bool> isLong;
+  for (const Indexed &indexed : operands)
+    for (auto [size, loop] : dimensionsOf(indexed)) {
+      isLong.resize(std::max<size_t>(isLong.size(), loop + 1));
+      isLong[loop] |= size != 1;
+    }
+  SmallVector<AffineMap> maps;
+  for (const Indexed &indexed : operands) {
+    bool isInput = &indexed != &operands.back();
+    SmallVector<AffineExpr> indices;
+    for (auto [size, loop] : dimensionsOf(indexed))
+      indices.push_back(isInput && size == 1 && isLong[loop]
+                            ? b.getAffineConstantExpr(0)
+                            : b.getAffineDimExpr(loop));
+    maps.push_back(AffineMap::get(isLong.size(), 0, indices, b.getContext()));
+  }
+  return maps;
+}
+
+Value mapTensors(Builder &b, ArrayRef<Indexed> inputs, const Indexed &output,
+                 function_ref<Expr(ArrayRef<Expr>)> body) {
+  SmallVector<Indexed> operands(inputs);
+  operands.push_back(output);
+  SmallVector<AffineMap> maps = inferMaps(b, operands);
+  SmallVector<utils::IteratorType> iterators(maps.back().getNumDims(),
+                                             utils::IteratorType::reduction);
+  for (int64_t loop : output.loops)
+    iterators[loop] = utils::IteratorType::parallel;
+
+  SmallVector<Type> results;
+  if (isa<TensorType>(output.operand.getType()))
+    results.push_back(output.operand.getType());
+  auto op = linalg::GenericOp::create(
+      b, results,
+      llvm::map_to_vector(inputs, [](const Indexed &x) { return x.operand; }),
+      output.operand, maps, iterators,
+      [](OpBuilder &, Location, ValueRange) {});
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(op.getBody());
+  linalg::YieldOp::create(b,
+                          body(wrap(b, op.getBody()->getArguments())).value());
+  return results.empty() ? Value() : op.getResult(0);
+}
+
+Expr loopIndex(Builder &b, int64_t loop) {
+  // The op may not stand in a loop nested in the map's body.
+  OpBuilder::InsertionGuard guard(b);
+  Region *region = b.getInsertionBlock()->getParent();
+  b.setInsertionPointToStart(
+      region->getParentOfType<linalg::GenericOp>().getBody());
+  return {b, linalg::IndexOp::create(b, loop)};
+}
+
+Expr load(Value buffer, ArrayRef<Expr> indices) {
+  Builder &b = indices.front().builder();
+  return {b, memref::LoadOp::create(b, buffer, unwrap(indices))};
+}
+
+Expr exp(Expr operand) {
+  Builder &b = operand.builder();
+  return {b, math::ExpOp::create(b, operand.value())};
+}
+
+Expr log(Expr operand) {
+  Builder &b = operand.builder();
+  return {b, math::LogOp::create(b, operand.value())};
+}
+
+Exprs getPoint(Builder &b, Value tensor) {
+  return llvm::map_to_vector<4>(
+      loopsOf(tensor), [&](int64_t loop) { return loopIndex(b, loop); });
+}
+
+} // namespace attn

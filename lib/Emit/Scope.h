@@ -1,0 +1,45 @@
+// Which ops a pass may change.
+
+#ifndef ATTN_EMIT_SCOPE_H
+#define ATTN_EMIT_SCOPE_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace attn {
+
+/// Marks a module that holds nothing but functions that become our kernels.
+constexpr llvm::StringLiteral kStandaloneAttr = "attn.standalone";
+
+/// In a standalone module, every op. In someone else's, the attn ops, what is
+/// inside them, the queries of their results' sizes, and whatever the pass has
+/// created since it made the scope.
+class Scope {
+public:
+  explicit Scope(mlir::ModuleOp module);
+
+  mlir::ModuleOp getModule() const { return module; }
+  bool isStandalone() const { return module->hasAttr(kStandaloneAttr); }
+  bool contains(mlir::Operation *op) const { return !foreign.contains(op); }
+
+  /// The ops in scope, each after those inside it.
+  llvm::SmallVector<mlir::Operation *> getOps() const;
+
+  /// Erases the dead ops in scope, and the others that the pass left unused.
+  void eraseUnused();
+
+private:
+  mlir::ModuleOp module;
+  /// The ops out of scope, and whether each had a use at the start.
+  llvm::DenseMap<mlir::Operation *, bool> foreign;
+};
+
+/// Whether anything in `op` works on memrefs, and so is past the graph level.
+bool usesBuffers(mlir::Operation *op);
+
+/// Records on `fused` the places of all the ops that it stands for: those from
+/// its operands up to the values `replaced`. Its own place stays the first.
+void absorbLocations(mlir::Operation *fused, mlir::ValueRange replaced);
+
+} // namespace attn
+
+#endif // ATTN_EMIT_SCOPE_H

@@ -1,0 +1,323 @@
+// Walks a model's nodes, and inlines its functions and its branches.
+
+#include "lib/Frontend/Onnx/ImportOnnx.h"
+
+#include "attn/Runtime.h"
+#include "dialect/AttnDialect.h"
+#include "lib/Frontend/Onnx/Model.h"
+#include "lib/Frontend/Onnx/Weights.h"
+#include "lib/Host/KernelABI.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace attn;
+using namespace attn::import;
+
+namespace {
+
+/// The names that a graph, a branch or a function can see.
+struct Scope {
+  Scope *outer = nullptr;
+  /// Those of the call that a function is inlined for.
+  Attributes attributes;
+  llvm::StringMap<Tensor> tensors;
+  llvm::StringMap<const onnx::TensorProto *> initializers;
+};
+
+struct Request {
+  StringRef path;
+  ArrayRef<std::string> feeds;
+  /// Whether the sizes that have one name are required to be equal.
+  bool trustsNames;
+};
+
+class Importer {
+public:
+  Importer(const Model &model, func::FuncOp function, const Request &request,
+           Location &place)
+      : model(model), request(request), function(function), place(place),
+        emit(place, *function.addEntryBlock()), weights(emit, request.path) {}
+
+  void run();
+
+private:
+  void moveTo(const Twine &name);
+  DictionaryAttr describe(StringRef name, bool holdsBytes);
+  void addInput(const onnx::ValueInfoProto &input, Scope &scope);
+  void addInputs(const onnx::GraphProto &graph, Scope &scope);
+  Tensor lookUp(const std::string &name, Scope &scope);
+  void importNodes(const Nodes &nodes, Scope &scope);
+  Tensors importGraph(const onnx::GraphProto &graph, Scope &scope);
+  Tensors inlineBranch(const Node &node, Scope &scope);
+  Tensors inlineCall(const onnx::FunctionProto &callee, const Node &node);
+
+  const Model &model;
+  const Request &request;
+  func::FuncOp function;
+  /// Where a refusal is reported.
+  Location &place;
+  Emitter emit;
+  Weights weights;
+  llvm::StringMap<Size> namedSizes;
+  SmallVector<DictionaryAttr> inputAttributes;
+  int64_t depth = 0;
+};
+
+} // namespace
+
+void Importer::moveTo(const Twine &name) {
+  place = NameLoc::get(emit.b.getStringAttr(name), function.getLoc());
+  emit.setLoc(place);
+}
+
+DictionaryAttr Importer::describe(StringRef name, bool holdsBytes) {
+  NamedAttrList attributes;
+  attributes.set(kNameAttr, emit.b.getStringAttr(name));
+  if (holdsBytes)
+    attributes.set(kUnsignedAttr, emit.b.getUnitAttr());
+  return attributes.getDictionary(function.getContext());
+}
+
+void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
+  moveTo("input '" + input.name() + "'");
+  const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
+  if (!declared.has_shape())
+    refuse("it must be a tensor of a known rank");
+  bool holdsBytes = isUnsigned(declared.elem_type());
+  Type element = holdsBytes ? emit.b.getI8Type()
+                            : getElementType(emit.b, declared.elem_type());
+  const auto &dimensions = declared.shape().dim();
+  // Some converters write −1 for a dynamic size.
+  auto isStatic = [](const auto &dimension) {
+    return dimension.has_dim_value() && dimension.dim_value() >= 0;
+  };
+  SmallVector<int64_t> sizes;
+  for (const auto &dimension : dimensions)
+    sizes.push_back(isStatic(dimension) ? dimension.dim_value()
+                                        : ShapedType::kDynamic);
+  if (sizes.size() > ATTN_MAX_RANK)
+    refuse("it has {} dimensions; the limit is {}", sizes.size(),
+           ATTN_MAX_RANK);
+  Value argument = function.front().addArgument(
+      RankedTensorType::get(sizes, element), place);
+
+  Shape shape;
+  for (auto [i, dimension] : llvm::enumerate(dimensions)) {
+    if (isStatic(dimension)) {
+      shape.push_back(dimension.dim_value());
+      continue;
+    }
+    const std::string &name = dimension.dim_param();
+    bool isNamed = !llvm::is_contained({"", "?", "None", "-1"}, name);
+    Expr value(emit.prologue, tensor::DimOp::create(emit.prologue, argument,
+                                                    static_cast<int64_t>(i)));
+    Size size =
+        emit.symbols.declare(value, fmt::format("{}[{}]", input.name(), i));
+    // Exporters give one name to sizes that differ, and runtimes let them.
+    if (isNamed) {
+      const Size &first = namedSizes.try_emplace(name, size).first->second;
+      emit.symbols.suppose(first, size);
+      if (request.trustsNames)
+        emit.symbols.requireEqual(
+            first, size, "the sizes named '" + withoutPlaceholders(name) + "'");
+    }
+    shape.push_back(size);
+  }
+  Tensor tensor = emit.withShape(argument, shape);
+  if (holdsBytes)
+    tensor = wrapToBytes(emit, tensor);
+  if (!scope.tensors.try_emplace(input.name(), tensor).second)
+    refuse("two inputs have this name");
+  inputAttributes.push_back(describe(input.name(), holdsBytes));
+}
+
+void Importer::addInputs(const onnx::GraphProto &graph, Scope &scope) {
+  for (const onnx::ValueInfoProto &input : graph.input())
+    if (!scope.initializers.contains(input.name()))
+      addInput(input, scope);
+  for (const onnx::ValueInfoProto &input : graph.input())
+    if (scope.initializers.contains(input.name()) &&
+        llvm::is_contained(request.feeds, input.name()))
+      addInput(input, scope);
+}
+
+Tensor Importer::lookUp(const std::string &name, Scope &scope) {
+  for (Scope *at = &scope; at; at = at->outer) {
+    if (auto found = at->tensors.find(name); found != at->tensors.end()) {
+      if (found->second.value)
+        found->second = emit.refresh(found->second);
+      return found->second;
+    }
+    if (const onnx::TensorProto *initializer = at->initializers.lookup(name))
+      return at->tensors[name] = weights.load(*initializer);
+  }
+  refuse("nothing computes '{}'", name);
+}
+
+static Tensors convert(const Operator &entry, const Node &node) {
+  if (node.inputs.size() > entry.maxInputs)
+    refuse("it takes at most {} inputs, but has {}", entry.maxInputs,
+           node.inputs.size());
+  for (StringRef name : node.attributes.keys())
+    if (!llvm::is_contained(llvm::split(entry.attributes, ' '), name))
+      refuse("the attribute '{}' is not supported", name.str());
+  bool copies = entry.source == Source::FirstInput;
+  bool takesBytes = !entry.name.starts_with("Cast") &&
+                    llvm::any_of(node.inputs, std::mem_fn(&Tensor::isUnsigned));
+
+  Tensors results = entry.convert(node);
+  auto hasSign = [](const Tensor &input) { return input.isNonNegative; };
+  for (Tensor &result : results) {
+    result.isNonNegative |= copies ? hasSign(node[0])
+                                   : entry.source == Source::MonotonicInputs &&
+                                         llvm::all_of(node.inputs, hasSign);
+    if (copies)
+      result.isUnsigned = node[0].isUnsigned;
+    else if (takesBytes && result.element().isInteger(16))
+      result = wrapToBytes(node.emit, result);
+  }
+  return results;
+}
+
+Tensors Importer::inlineBranch(const Node &node, Scope &scope) {
+  const Tensor &condition = node[0];
+  std::optional<int64_t> taken;
+  if (condition.isBoolean() && condition.known && condition.known->size() == 1)
+    taken = emit.symbols.sizeOf(condition.known->front()).asConstant();
+  if (!taken)
+    refuse("its condition must be the same for all inputs");
+  const onnx::AttributeProto *branch =
+      node.attributes.lookup(*taken ? "then_branch" : "else_branch");
+  if (!branch)
+    refuse("a branch is missing");
+  Scope inner = {.outer = &scope, .attributes = scope.attributes};
+  return importGraph(branch->g(), inner);
+}
+
+Tensors Importer::inlineCall(const onnx::FunctionProto &callee,
+                             const Node &node) {
+  Scope scope = {.attributes = node.attributes};
+  std::vector<onnx::AttributeProto> defaults = getDefaultAttributes(callee);
+  for (const onnx::AttributeProto &attribute : defaults)
+    scope.attributes.try_emplace(attribute.name(), &attribute);
+  for (auto [i, name] : llvm::enumerate(callee.input()))
+    scope.tensors[name] = node.has(i) ? node[i] : Tensor();
+  importNodes(callee.node(), scope);
+  return llvm::map_to_vector<1>(callee.output(), [&](const std::string &name) {
+    return lookUp(name, scope);
+  });
+}
+
+void Importer::importNodes(const Nodes &nodes, Scope &scope) {
+  if (depth > kMaxNesting)
+    refuse("branches and functions nest more than {} deep", kMaxNesting);
+  llvm::SaveAndRestore deeper(depth, depth + 1);
+  for (const onnx::NodeProto *proto : sortNodes(nodes)) {
+    moveTo(proto->op_type() + " '" + getName(*proto) + "'");
+    Node node = {.emit = emit,
+                 .weights = weights,
+                 .opset = model.opset(),
+                 .isAmongProducts = model.hasProducts()};
+    for (const std::string &name : proto->input())
+      node.inputs.push_back(name.empty() ? Tensor() : lookUp(name, scope));
+    for (const std::string &name : proto->output())
+      node.outputs.push_back(!name.empty());
+    for (const onnx::AttributeProto &attribute : proto->attribute())
+      if (const onnx::AttributeProto *value =
+              attribute.ref_attr_name().empty()
+                  ? &attribute
+                  : scope.attributes.lookup(attribute.ref_attr_name()))
+        node.attributes[attribute.name()] = value;
+
+    Tensors results;
+    if (const onnx::FunctionProto *callee = model.findFunction(*proto))
+      results = inlineCall(*callee, node);
+    else if (isBranch(*proto))
+      results = inlineBranch(node, scope);
+    else
+      results = convert(*findOperator(*proto), node);
+    for (auto [i, name] : llvm::enumerate(proto->output())) {
+      if (name.empty())
+        continue;
+      if (i >= results.size() || !results[i].value)
+        refuse("it has no output {}", i);
+      scope.tensors[name] = results[i];
+    }
+  }
+}
+
+Tensors Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
+  if (graph.sparse_initializer_size() > 0)
+    refuse("sparse initializers are not supported");
+  for (const onnx::TensorProto &initializer : graph.initializer())
+    scope.initializers[initializer.name()] = &initializer;
+  if (!scope.outer)
+    addInputs(graph, scope);
+  importNodes(graph.node(), scope);
+  Tensors results;
+  for (const onnx::ValueInfoProto &output : graph.output()) {
+    moveTo("output '" + output.name() + "'");
+    results.push_back(lookUp(output.name(), scope));
+    if (!results.back().value)
+      refuse("it is an input that was left out");
+  }
+  return results;
+}
+
+void Importer::run() {
+  Scope scope;
+  Tensors results = importGraph(model.graph(), scope);
+  emit.setLoc(place = function.getLoc());
+  if (results.empty())
+    refuse("the model has no outputs");
+  SmallVector<DictionaryAttr> attributes;
+  for (auto [result, output] : llvm::zip(results, model.graph().output())) {
+    attributes.push_back(describe(output.name(), result.isUnsigned));
+    if (result.isUnsigned)
+      result = emit.convert(result, emit.b.getI8Type());
+  }
+  emit.finish(results);
+  function.setAllArgAttrs(inputAttributes);
+  function.setAllResultAttrs(attributes);
+}
+
+static OwningOpRef<ModuleOp>
+importModel(const Model &model, const Request &request, Location &place) {
+  place = FileLineColLoc::get(place.getContext(), request.path, 0, 0);
+  OwningOpRef<ModuleOp> module = ModuleOp::create(place);
+  auto b = OpBuilder::atBlockEnd(module->getBody());
+  StringRef name = llvm::sys::path::stem(request.path);
+  auto function = func::FuncOp::create(
+      b, place, name.empty() || name == "<stdin>" ? "model" : name,
+      b.getFunctionType({}, {}));
+  Importer(model, function, request, place).run();
+  return module;
+}
+
+OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
+                                       MLIRContext &context,
+                                       ArrayRef<std::string> feeds) {
+  context.loadDialect<AttnDialect, arith::ArithDialect, func::FuncDialect,
+                      linalg::LinalgDialect, math::MathDialect,
+                      tensor::TensorDialect>();
+  StringRef path = file.getBufferIdentifier();
+  Location place = FileLineColLoc::get(&context, path, 0, 0);
+  OwningOpRef<ModuleOp> module;
+  try {
+    Model model(file.getBuffer());
+    try {
+      module = importModel(model, {path, feeds, /*trustsNames=*/false}, place);
+    } catch (const Refusal &) {
+      // What must be known now, as a branch's condition, may follow from names.
+      module = importModel(model, {path, feeds, /*trustsNames=*/true}, place);
+    }
+  } catch (const Refusal &refusal) {
+    emitError(place, refusal.what());
+    return nullptr;
+  }
+  return succeeded(verify(*module)) ? std::move(module) : nullptr;
+}

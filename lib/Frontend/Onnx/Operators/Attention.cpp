@@ -1,0 +1,303 @@
+// The standard's Attention and RotaryEmbedding, spelled with graph ops. They
+// reach `attn-fuse` as any other attention does.
+
+#include "dialect/AttnDialect.h"
+#include "lib/Frontend/Onnx/Node.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+
+namespace attn::import {
+
+static constexpr int64_t kSwapHeadsAndTokens[] = {0, 2, 1, 3};
+
+/// An input as `[batch, heads, tokens, d]`. One of three dimensions has the
+/// heads side by side, and an attribute says how many there are.
+static Tensor splitHeads(const Node &node, size_t input, StringRef count) {
+  const Tensor &tensor = node.floats(input);
+  if (tensor.rank() != node[0].rank() || tensor.rank() < 3 || tensor.rank() > 4)
+    refuse("input {} has the shape {}; the inputs must all have 3 dimensions "
+           "or all have 4",
+           input, node.emit.print(tensor.shape));
+  if (tensor.rank() == 4)
+    return tensor;
+  int64_t heads = node.integer(count);
+  if (heads < 1)
+    refuse("'{}' must be positive", count.str());
+  Size width = node.emit.divide(tensor.size(2), heads, "the hidden size");
+  return node.emit.transpose(
+      node.emit.reshape(tensor, {tensor.size(0), tensor.size(1), heads, width}),
+      kSwapHeadsAndTokens);
+}
+
+static Tensor joinHeads(const Node &node, const Tensor &heads) {
+  if (node[0].rank() == 4)
+    return heads;
+  return node.emit.reshape(
+      node.emit.transpose(heads, kSwapHeadsAndTokens),
+      {heads.size(0), heads.size(2), heads.size(1) * heads.size(3)});
+}
+
+namespace {
+
+enum Input : uint8_t { Q, K, V, Mask, PastKey, PastValue, Lengths };
+
+/// Applies all that hides keys to scores of `[batch, heads, queries, keys]`.
+class Masker {
+public:
+  Masker(const Node &node, Tensor scores)
+      : node(node), emit(node.emit), scores(std::move(scores)) {}
+
+  Tensor run() {
+    if (node.has(Mask))
+      applyGivenMask();
+    applyPositions();
+    return scores;
+  }
+
+private:
+  void apply(Value rule, AlignmentAttr alignment = {});
+  Tensor padKeys(const Tensor &mask);
+  void applyGivenMask();
+  Tensor checkLengths();
+  void applyPositions();
+
+  const Node &node;
+  Emitter &emit;
+  Tensor scores;
+};
+
+} // namespace
+
+void Masker::apply(Value rule, AlignmentAttr alignment) {
+  scores = emit.refresh(scores);
+  scores.value = MaskOp::create(emit.b, scores.value, rule, alignment);
+}
+
+/// Hides the keys that `mask` is too short for.
+Tensor Masker::padKeys(const Tensor &mask) {
+  Size given = mask.size(-1), keys = scores.size(-1);
+  Expr length = emit.symbols.valueOf(given);
+  emit.symbols.require(length <= emit.symbols.valueOf(keys),
+                       "the mask covers {} keys, but there are {}",
+                       {given, keys});
+  Shape shape = mask.shape;
+  shape.back() = keys;
+  return emit.compute(
+      mask.element(), shape, {}, mask, [&](Point point, Elements) {
+        Expr element = emit.read(mask, point);
+        return select(point.back() < emit.index(given), element,
+                      mask.isBoolean() ? Term(0) : Term(-INFINITY));
+      });
+}
+
+void Masker::applyGivenMask() {
+  Tensor mask = node[Mask];
+  if (!mask.isFloat() && !mask.isBoolean())
+    mask = emit.convert(mask, scores.element());
+  if (node.opset >= 24 && mask.rank() > 0 && mask.size(-1) != 1 &&
+      mask.size(-1) != emit.symbols.resolve(scores.size(-1)))
+    mask = padKeys(mask);
+  apply(emit.within(mask, scores.shape).value);
+}
+
+Tensor Masker::checkLengths() {
+  Tensor lengths = emit.within(node.indices(Lengths), scores.size(0));
+  return emit.map(lengths.element(), lengths, [&](Elements x) {
+    Expr length = x[0].toIndex(), keys = emit.index(scores.size(3));
+    Expr isPositive = length >= 0;
+    emit.require(isPositive & (length <= keys),
+                 "nonpad_kv_seqlen holds {}, but there are {} keys",
+                 {length, keys});
+    return x[0];
+  });
+}
+
+/// Causality, the window and the lengths.
+void Masker::applyPositions() {
+  int64_t left = node.integer("left_window_size", -1);
+  int64_t right = node.integer("right_window_size", -1);
+  if (std::min(left, right) < -1)
+    refuse("a window's size must be -1 or more");
+  if (node.integer("is_causal", 0))
+    right = 0;
+  Size past = node.has(PastKey) ? node[PastKey].size(2) : 0;
+  if (left < 0 && right <= 0 && !node.has(Lengths)) {
+    if (right == 0 && past == 0)
+      apply({}, emit.b.getAttr<AlignmentAttr>(Alignment::TopLeft));
+    else if (right == 0)
+      apply(emit.symbols.valueOf(past));
+    return;
+  }
+
+  Shape shape = {1, 1, scores.size(2), scores.size(3)};
+  SmallVector<Operand, 1> lengths;
+  if (node.has(Lengths)) {
+    shape[0] = scores.size(0);
+    lengths.push_back({checkLengths(), {0}});
+  }
+  auto isVisible = [&](Point point, Elements x) {
+    Expr key = point[3], offset = emit.index(past);
+    Expr visible = constant(emit.scalars(), emit.b.getI1Type(), 1);
+    if (!x.empty()) {
+      Expr length = x[0].toIndex();
+      visible = key < length;
+      offset = length - emit.index(scores.size(2));
+    }
+    Expr query = point[2] + offset;
+    if (left >= 0)
+      visible = (key >= query - std::min(left, kMaxSize)) & visible;
+    if (right >= 0)
+      visible = (key <= query + std::min(right, kMaxSize)) & visible;
+    return visible;
+  };
+  apply(emit.compute(emit.b.getI1Type(), shape, lengths, {}, isVisible).value);
+}
+
+static Tensor scale(const Node &node, Tensor dots, const Size &width) {
+  Emitter &emit = node.emit;
+  Value factor;
+  FloatAttr known;
+  if (node.has("scale")) {
+    known = emit.b.getF64FloatAttr(node.real("scale", 0));
+  } else if (auto number = emit.symbols.resolve(width).asConstant()) {
+    known = emit.b.getF64FloatAttr(1 / std::sqrt(*number));
+  } else {
+    factor =
+        1 / apply<math::SqrtOp>(emit.symbols.valueOf(width).to(dots.element()));
+  }
+  dots.value = ScaleOp::create(emit.b, dots.value, factor, known);
+  return dots;
+}
+
+static Tensors attention(const Node &node) {
+  Emitter &emit = node.emit;
+  Tensor q = splitHeads(node, Q, "q_num_heads");
+  Tensor k = splitHeads(node, K, "kv_num_heads");
+  Tensor v = splitHeads(node, V, "kv_num_heads");
+  requireSameType({q, k});
+  if (node.has(PastKey) != node.has(PastValue) ||
+      (node.has(PastKey) && node.has(Lengths)))
+    refuse("past_key and past_value go together, and not with "
+           "nonpad_kv_seqlen");
+  if (node.has(PastKey)) {
+    k = emit.concat({node.floats(PastKey, 4), k}, 2);
+    v = emit.concat({node.floats(PastValue, 4), v}, 2);
+  }
+  emit.symbols.requireEqual(k.size(1), v.size(1), "the heads of K and V");
+  emit.symbols.requireEqual(k.size(2), v.size(2), "the lengths of K and V");
+  bool isGrouped =
+      emit.symbols.resolve(q.size(1)) != emit.symbols.resolve(k.size(1));
+
+  // A fused attention takes one type, and its softmax is never below f32.
+  Type result = q.element();
+  Type stored = result == v.element() ? result : widened(result);
+  Type wide = widened(result);
+  if (node.has("softmax_precision") &&
+      node.elementType("softmax_precision").isF64())
+    wide = emit.b.getF64Type();
+
+  // What `qk_matmul_output_mode` chooses from.
+  std::array<Tensor, 4> stages;
+  Tensor query = emit.convert(q, stored);
+  stages[0] = stages[1] =
+      scale(node,
+            multiply(emit, query, emit.convert(k, stored), wide,
+                     /*transposeRhs=*/true, isGrouped),
+            q.size(3));
+  if (double cap = node.real("softcap", 0); cap > 0)
+    stages[1] = emit.map(wide, stages[0], [&](Elements x) {
+      return apply<math::TanhOp>(x[0] / cap) * cap;
+    });
+  stages[2] = Masker(node, stages[1]).run();
+  stages[3] = softmax(emit, stages[2]);
+  Tensor out = multiply(emit, stages[3], emit.convert(v, stored), result,
+                        /*transposeRhs=*/false, isGrouped);
+
+  int64_t mode = node.integer("qk_matmul_output_mode", 0);
+  if (mode < 0 || mode >= std::ssize(stages))
+    refuse("there is no qk_matmul_output_mode {}", mode);
+  return {joinHeads(node, out), k, v, emit.convert(stages[mode], result)};
+}
+
+/// The cosines or sines as `[batch, 1, tokens, pairs]`.
+static Tensor lookUpAngles(const Node &node, size_t input, const Tensor &heads,
+                           const Size &pairs) {
+  Emitter &emit = node.emit;
+  const Tensor &cache = node.floats(input);
+  int64_t rank = node.has(3) ? 2 : 3;
+  if (cache.rank() != rank || (node.has(3) && node.indices(3).rank() != 2))
+    refuse("it takes caches of 3 dimensions, or caches and position_ids of 2");
+  emit.symbols.requireEqual(cache.size(-1), pairs,
+                            "a cache's width and half the rotated width");
+  const Tensor &tokens = node.has(3) ? node[3] : cache;
+  Shape shape = {tokens.size(0), 1, tokens.size(1), pairs};
+  Tensor angles =
+      node.has(3)
+          ? emit.compute(cache.element(), shape, Operand{tokens, {0, 2}}, cache,
+                         [&](Point point, Elements x) {
+                           Expr row = emit.locate(x[0], cache.shape[0],
+                                                  tokens.isNonNegative);
+                           return emit.gather(cache, {row, point[3]});
+                         })
+          : emit.reshape(cache, shape);
+  return emit.within(angles, {heads.size(0), 1, heads.size(2), pairs});
+}
+
+static Tensors rotaryEmbedding(const Node &node) {
+  Emitter &emit = node.emit;
+  requireSameType({node[0], node[1], node[2]});
+  Tensor heads = splitHeads(node, 0, "num_heads");
+  Size width = heads.size(3), rotated = node.integer("rotary_embedding_dim", 0);
+  if (rotated == 0)
+    rotated = width;
+  Expr rest = emit.symbols.valueOf(width - rotated);
+  emit.symbols.require(rest >= 0, "it cannot rotate {} of {} channels",
+                       {rotated, width});
+  Size pairs = emit.divide(rotated, 2, "the rotated width");
+  Tensor cosines = lookUpAngles(node, 1, heads, pairs);
+  Tensor sines = lookUpAngles(node, 2, heads, pairs);
+
+  bool isInterleaved = node.integer("interleaved", 0) != 0;
+  int64_t step = isInterleaved ? 2 : 1;
+  Tensor real = emit.slice(heads, 3, {0, pairs, step});
+  Tensor imaginary =
+      emit.slice(heads, 3, {isInterleaved ? 1 : pairs, pairs, step});
+  Type type = heads.element();
+  Tensors halves;
+  for (bool isReal : {true, false})
+    halves.push_back(
+        emit.map(type, {real, imaginary, cosines, sines}, [&](Elements x) {
+          auto times = [&](size_t i, size_t j) {
+            Expr left = x[i].to(widened(type));
+            return left * x[j].to(widened(type));
+          };
+          Expr first = times(isReal ? 0 : 1, 2);
+          return (isReal ? first - times(1, 3) : first + times(0, 3)).to(type);
+        }));
+  if (isInterleaved) {
+    Shape shape = halves[0].shape;
+    shape.push_back(1);
+    for (Tensor &half : halves)
+      half = emit.reshape(half, shape);
+    shape.pop_back();
+    shape.back() = rotated;
+    halves = {emit.reshape(emit.concat(halves, 4), shape)};
+  }
+  halves.push_back(emit.slice(heads, 3, {rotated, width - rotated}));
+  return {joinHeads(node, emit.concat(halves, 3))};
+}
+
+ArrayRef<Operator> getAttentionOperators() {
+  static const Operator operators[] = {
+      {"Attention", 7, attention,
+       "is_causal kv_num_heads left_window_size q_num_heads "
+       "qk_matmul_output_mode right_window_size scale softcap "
+       "softmax_precision"},
+      {"RotaryEmbedding", 4, rotaryEmbedding,
+       "interleaved num_heads rotary_embedding_dim"},
+  };
+  return operators;
+}
+
+} // namespace attn::import

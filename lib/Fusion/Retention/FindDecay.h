@@ -1,0 +1,61 @@
+// Recognises a causal exponential decay in the regions of an attention that has
+// no softmax. It reads the algebra, so it does not matter how D was spelled.
+//
+// The score must be a product of Q·K, of factors that ignore the key, and of
+// powers whose exponents are linear in the key. Then a score is its value on
+// the diagonal times γ^age, which is all that the linear-time forms need.
+
+#ifndef ATTN_FUSION_RETENTION_FINDDECAY_H
+#define ATTN_FUSION_RETENTION_FINDDECAY_H
+
+#include "lib/Analysis/RegionValues.h"
+#include "lib/Emit/Expr.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/Support/Error.h"
+
+namespace attn {
+
+/// Moves the conditions under which a factor of the score is 0 to the mask.
+void peelZeros(AttentionOp op);
+
+/// A sum of values times numbers. The null value stands for 1.
+using LinearForm = llvm::SmallMapVector<mlir::Value, double, 4>;
+
+class CausalDecay {
+public:
+  /// Adds scalar code to the score region, which is dead if this fails.
+  static llvm::Expected<CausalDecay> find(AttentionOp op);
+
+  /// Query i sees the keys up to i + offset.
+  Expr emitOffset(Builder &b) const;
+  bool hasOffset() const { return !offset.empty(); }
+
+  /// What the region multiplies a score by on the diagonal, if that is the same
+  /// for every row.
+  std::optional<double> getDiagonal() const { return diagonal; }
+
+  /// Whether γ is known to be the element of `gamma`, a scalar or a tensor, at
+  /// the batch coordinates.
+  bool hasBase(mlir::Value gamma) const;
+  /// Whether the decay is one power, and not a product of several.
+  bool isOnePower() const { return powers == 1; }
+
+  /// Turns the score region into the `decay` region of attn.retention.
+  void moveInto(mlir::Region &decay);
+
+private:
+  friend class DecayFinder;
+
+  AttentionOp op;
+  /// In terms of sizes of tensors.
+  LinearForm offset;
+  std::optional<double> diagonal;
+  unsigned powers = 0;
+  /// Values of the score region: γ if it appears there, and γ^age with the key
+  /// standing for the age.
+  mlir::Value base, factor;
+};
+
+} // namespace attn
+
+#endif // ATTN_FUSION_RETENTION_FINDDECAY_H

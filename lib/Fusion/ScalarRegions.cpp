@@ -1,0 +1,180 @@
+#include "lib/Fusion/ScalarRegions.h"
+
+#include "lib/Analysis/RegionValues.h"
+#include "lib/Emit/Expr.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+using namespace mlir;
+
+namespace attn {
+
+std::optional<double> asNumber(Value value) {
+  APFloat real(0.0);
+  APInt whole;
+  if (matchPattern(value, m_ConstantFloat(&real)))
+    return FloatAttr::getValueAsDouble(real);
+  if (matchPattern(value, m_ConstantInt(&whole)))
+    return static_cast<double>(whole.getSExtValue());
+  return std::nullopt;
+}
+
+/// The condition of a choice among constants, such as a mask of 0 and 1.
+static Value findChoice(Value value, int depth = 3) {
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<arith::ExtUIOp, arith::UIToFPOp>(op) &&
+      op->getOperand(0).getType().isInteger(1))
+    return op->getOperand(0);
+  auto select = dyn_cast_if_present<arith::SelectOp>(op);
+  if (!select || depth == 0 ||
+      !llvm::all_of(select->getOperands().drop_front(), [&](Value arm) {
+        return matchPattern(arm, m_Constant()) || findChoice(arm, depth - 1);
+      }))
+    return {};
+  return select.getCondition();
+}
+
+namespace {
+
+/// f(c ? x : y) = c ? f(x) : f(y) for constants. Exporters turn a condition
+/// into numbers, compute with those, and compare; this gives the condition
+/// back.
+struct FoldThroughChoice : OpTraitRewritePattern<OpTrait::Elementwise> {
+  using OpTraitRewritePattern::OpTraitRewritePattern;
+
+  LogicalResult matchAndRewrite(Operation *op,
+                                PatternRewriter &rewriter) const override {
+    auto isChoice = [](Value operand) {
+      return findChoice(operand) != nullptr;
+    };
+    auto choice = llvm::find_if(op->getOperands(), isChoice);
+    if (choice == op->operand_end() || op->getNumResults() != 1 ||
+        isa<arith::SelectOp>(op) ||
+        !llvm::all_of(op->getOperands(), [&](Value operand) {
+          return matchPattern(operand, m_Constant()) || isChoice(operand);
+        }))
+      return failure();
+    Builder b(op->getLoc(), rewriter);
+    auto select = (*choice).getDefiningOp<arith::SelectOp>();
+    auto evaluate = [&](bool holds) {
+      IRMapping values;
+      values.map(*choice,
+                 select ? select->getOperand(holds ? 1 : 2)
+                        : constant(b, (*choice).getType(), int{holds}).value());
+      return b.clone(*op, values)->getResult(0);
+    };
+    Value ifTrue = evaluate(true), ifFalse = evaluate(false);
+    rewriter.replaceOpWithNewOp<arith::SelectOp>(op, findChoice(*choice),
+                                                 ifTrue, ifFalse);
+    return success();
+  }
+};
+
+} // namespace
+
+/// The mask analysis reads and, or and not.
+static LogicalResult selectAsLogic(arith::SelectOp op,
+                                   PatternRewriter &rewriter) {
+  if (!op.getType().isInteger(1))
+    return failure();
+  Builder b(op.getLoc(), rewriter);
+  Exprs x = wrap(b, op->getOperands());
+  Expr first = x[0] & x[1];
+  rewriter.replaceOp(op, (first | ((!x[0]) & x[2])).value());
+  return success();
+}
+
+void simplifyRegions(AttentionOp op) {
+  MLIRContext *context = op.getContext();
+  PatternRewriter rewriter(context);
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, op);
+
+  RewritePatternSet patterns(context);
+  arith::SelectOp::getCanonicalizationPatterns(patterns, context);
+  arith::XOrIOp::getCanonicalizationPatterns(patterns, context);
+  arith::IndexCastOp::getCanonicalizationPatterns(patterns, context);
+  patterns.add<FoldThroughChoice>(context);
+  patterns.add(selectAsLogic);
+  (void)applyPatternsGreedily(op, std::move(patterns));
+  eliminateCommonSubExpressions(rewriter, dominance, op);
+  while (succeeded(AttentionOp::canonicalize(op, rewriter))) {
+  }
+}
+
+Expr readTensor(ReadOp, Expr tensor, ArrayRef<Expr> indices) {
+  Builder &b = tensor.builder();
+  Exprs at = llvm::map_to_vector<4>(indices, std::mem_fn(&Expr::toIndex));
+  return {b, tensor::ExtractOp::create(b, tensor.value(), unwrap(at))};
+}
+
+Expr inlineOnTensors(Builder &b, Region &region, ValueRange arguments) {
+  IRMapping values;
+  values.map(region.getArguments(), arguments);
+  return inlineValue(b, region, region.front().back().getOperand(0), values,
+                     readTensor);
+}
+
+bool tryScale(double &scale, double factor) {
+  // Back ends multiply by further constants, in f32.
+  constexpr double limit = 0x1p40;
+  double product = scale * factor;
+  if (!(product > 1 / limit && product < limit))
+    return false;
+  scale = product;
+  return true;
+}
+
+std::optional<double> getFactor(Operation *op) {
+  if (!isa<arith::MulFOp, arith::DivFOp>(op))
+    return std::nullopt;
+  std::optional<double> number = asNumber(op->getOperand(1));
+  return number && isa<arith::DivFOp>(op) ? 1 / *number : number;
+}
+
+void absorbScale(AttentionOp op) {
+  if (op.getScore().empty())
+    return;
+  Value score = op.getScore().getArgument(0);
+  double scale = op.getScale().convertToDouble();
+  while (score.hasOneUse()) {
+    Operation *user = *score.user_begin();
+    std::optional<double> factor = getFactor(user);
+    if (!factor || !tryScale(scale, *factor))
+      break;
+    user->getResult(0).replaceAllUsesWith(score);
+    user->erase();
+  }
+  op.setScale(APFloat(scale));
+}
+
+void addToMask(AttentionOp op, ArrayRef<Value> conditions) {
+  RegionValues values(op.getScore(), op.getRank());
+  Block &score = op.getScore().front();
+  auto shared = score.getArguments().drop_front();
+  Builder inMask(op.getLoc(), op.getContext());
+  if (op.getMask().empty()) {
+    Block *block = inMask.createBlock(&op.getMask());
+    for (Value argument : shared)
+      block->addArgument(argument.getType(), argument.getLoc());
+    YieldOp::create(inMask, constant(inMask, inMask.getI1Type(), 1).value());
+  }
+  Operation *yield = op.getMask().front().getTerminator();
+  inMask.setInsertionPoint(yield);
+
+  IRMapping mapping;
+  mapping.map(shared, op.getMask().getArguments());
+  for (Operation &inner : score.without_terminator())
+    if (!values.usesScore(inner.getResult(0)))
+      inMask.clone(inner, mapping);
+  Expr visible(inMask, yield->getOperand(0));
+  for (Value condition : llvm::reverse(conditions))
+    visible = visible & Expr(inMask, mapping.lookup(condition));
+  yield->setOperand(0, visible);
+}
+
+} // namespace attn

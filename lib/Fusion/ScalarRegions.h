@@ -1,0 +1,38 @@
+// Rewrites of the score and mask regions of attn.attention.
+
+#ifndef ATTN_FUSION_SCALARREGIONS_H
+#define ATTN_FUSION_SCALARREGIONS_H
+
+#include "dialect/AttnDialect.h"
+#include "lib/Backend/Shared/Regions.h"
+
+namespace attn {
+
+/// Folds within the regions, and drops those and the captures that do nothing.
+void simplifyRegions(AttentionOp op);
+
+/// The TableReader for a table that is still a tensor.
+Expr readTensor(ReadOp read, Expr tensor, llvm::ArrayRef<Expr> indices);
+
+/// Writes a region into the body of a linalg op, where its tables are tensors.
+Expr inlineOnTensors(Builder &b, mlir::Region &region,
+                     mlir::ValueRange arguments);
+
+/// Moves the constant factors that the score meets first to the op's `scale`.
+void absorbScale(AttentionOp op);
+
+std::optional<double> asNumber(mlir::Value value);
+
+/// The constant that `op` multiplies its first operand by.
+std::optional<double> getFactor(mlir::Operation *op);
+
+/// Multiplies `scale` by `factor`, if back ends can apply the product.
+bool tryScale(double &scale, double factor);
+
+/// Hides the keys for which one of `conditions` is false. They are values of
+/// the score region that do not depend on the score.
+void addToMask(AttentionOp op, llvm::ArrayRef<mlir::Value> conditions);
+
+} // namespace attn
+
+#endif // ATTN_FUSION_SCALARREGIONS_H

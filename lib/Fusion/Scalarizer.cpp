@@ -1,0 +1,414 @@
+#include "lib/Fusion/Scalarizer.h"
+
+#include "lib/Checks/Hazards.h"
+#include "lib/Emit/Decay.h"
+#include "lib/Sizes/Sizes.h"
+#include "mlir/Dialect/Affine/Utils.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+
+namespace attn {
+
+static bool isScalarBody(Block &body) {
+  return llvm::all_of(body.without_terminator(), [](Operation &op) {
+    if (auto dim = dyn_cast<tensor::DimOp>(op))
+      return dim.getConstantIndex().has_value();
+    return isa<linalg::IndexOp, tensor::ExtractOp>(op) ||
+           (isa<arith::ArithDialect, math::MathDialect>(op.getDialect()) &&
+            llvm::none_of(op.getResultTypes(), llvm::IsaPred<ShapedType>));
+  });
+}
+
+bool isPointwise(Operation *op) {
+  if (auto linalg = dyn_cast<linalg::LinalgOp>(op))
+    return op->getNumResults() == 1 && linalg.getNumReductionLoops() == 0 &&
+           linalg.getIndexingMapsArray().back().isPermutation() &&
+           isScalarBody(*linalg.getBlock());
+  if (auto generate = dyn_cast<tensor::GenerateOp>(op))
+    return isScalarBody(generate.getBody().front());
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return isa<SplatElementsAttr>(constant.getValue());
+  if (auto cast = dyn_cast<tensor::CastOp>(op))
+    return cast.getSource().getType().hasRank();
+  return isa<ScaleOp, MaskOp, DecayOp, tensor::SplatOp, tensor::ExpandShapeOp,
+             tensor::CollapseShapeOp, tensor::ExtractSliceOp>(op) ||
+         isElementwiseOnTensors(op);
+}
+
+/// Whether `op` joins tensors that come from coordinates alone, as the two
+/// parts of a causal mask with a past do. Each part is evaluated at every
+/// point, so none may read a table, which could be empty.
+static bool isComputedConcat(Operation *op) {
+  if (!isa<tensor::ConcatOp>(op))
+    return false;
+  SetVector<Value> sources(op->operand_begin(), op->operand_end());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    Operation *producer = sources[i].getDefiningOp();
+    if (isa_and_present<tensor::EmptyOp>(producer))
+      continue;
+    if (!producer || !isPointwise(producer))
+      return false;
+    producer->walk([&](Operation *inner) {
+      for (Value operand : inner->getOperands())
+        if (isa<TensorType>(operand.getType()) && !isa<tensor::DimOp>(inner))
+          sources.insert(operand);
+    });
+  }
+  return true;
+}
+
+Scalarizer::Scalarizer(Builder &outer, Region &region, Value dots,
+                       unsigned rank)
+    : outer(outer), b(outer.getLoc(), outer.getContext()),
+      block(b.createBlock(&region)), dots(dots) {
+  block->addArgument(b.getF32Type(), b.getLoc());
+  for (unsigned i = 0; i < rank; ++i)
+    coordinates.emplace_back(b,
+                             block->addArgument(b.getIndexType(), b.getLoc()));
+  zero = indexConstant(b, 0);
+}
+
+void Scalarizer::yield(Value scores) {
+  YieldOp::create(b, elementOf(scores, coordinates).toF32().value());
+}
+
+/// The point of `tensor` that broadcasts to `point`.
+Exprs Scalarizer::broadcast(Value tensor, Point point) {
+  ArrayRef<int64_t> shape = cast<ShapedType>(tensor.getType()).getShape();
+  Exprs own;
+  for (auto [size, index] : llvm::zip(shape, point.take_back(shape.size())))
+    own.push_back(size == 1 ? zero : index);
+  return own;
+}
+
+Scalarizer::Key Scalarizer::keyOf(Value tensor, Point own) {
+  Key key = {tensor.getAsOpaquePointer()};
+  for (Expr index : own)
+    key.push_back(index.value().getAsOpaquePointer());
+  return key;
+}
+
+void Scalarizer::bind(Value tensor, Point point, Expr element) {
+  known[keyOf(tensor, broadcast(tensor, point))] =
+      element.to(getElementTypeOrSelf(tensor));
+}
+
+Expr Scalarizer::elementOf(Value tensor, Point point) {
+  Exprs own = broadcast(tensor, point);
+  Key key = keyOf(tensor, own);
+  if (auto found = known.find(key); found != known.end())
+    return found->second;
+
+  if (tensor == dots && own.size() <= coordinates.size() &&
+      unwrap(own) == unwrap(broadcast(dots, coordinates)))
+    return Expr(b, block->getArgument(0)).to(getElementTypeOrSelf(dots));
+  Operation *op = tensor.getDefiningOp();
+  if (std::optional<Expr> given =
+          op && supplies ? supplies(op, own) : std::nullopt)
+    return known[key] = *given;
+  bool isInlined = op && (isPointwise(op) || isComputedConcat(op)) &&
+                   (!inlines || inlines(op));
+  return known[key] = isInlined ? compute(op, own) : readView(tensor, own);
+}
+
+Expr Scalarizer::compute(Operation *op, Point point) {
+  return TypeSwitch<Operation *, Expr>(op)
+      .Case([&](ScaleOp scale) { return computeScale(scale, point); })
+      .Case([&](DecayOp decay) { return computeDecay(decay, point); })
+      .Case([&](MaskOp mask) { return computeMask(mask, point); })
+      .Case(
+          [&](linalg::LinalgOp linalg) { return computeLinalg(linalg, point); })
+      .Case([&](tensor::GenerateOp generate) {
+        IRMapping values;
+        values.map(generate.getBody().getArguments(), unwrap(point));
+        return inlineBody(generate.getBody().front(), values, point);
+      })
+      .Case([&](arith::ConstantOp constant) {
+        auto splat = cast<SplatElementsAttr>(constant.getValue());
+        return scalar(splat.getSplatValue<Attribute>());
+      })
+      .Case([&](tensor::SplatOp splat) { return scalar(splat.getInput()); })
+      .Case([&](tensor::CastOp cast) {
+        return elementOf(cast.getSource(), point);
+      })
+      .Case([&](tensor::ExpandShapeOp expand) {
+        return computeExpand(expand, point);
+      })
+      .Case([&](tensor::CollapseShapeOp collapse) {
+        return computeCollapse(collapse, point);
+      })
+      .Case(
+          [&](tensor::ConcatOp concat) { return computeConcat(concat, point); })
+      .Case([&](tensor::ExtractSliceOp slice) {
+        return computeSlice(slice, point);
+      })
+      .Default([&](Operation *) { return computeElementwise(op, point); });
+}
+
+Expr Scalarizer::computeScale(ScaleOp op, Point point) {
+  // In 16 bits the constant itself would be rounded.
+  Expr input = elementOf(op.getInput(), point);
+  Type type = input.type();
+  Expr wide = type.isF64() ? input : input.toF32();
+  if (op.getFactor())
+    return (wide * scalar(op.getFactor()).to(wide.type())).to(type);
+  return (wide * op.getConstant()->convertToDouble()).to(type);
+}
+
+Expr isNotMinusInfinity(Expr bias) {
+  Builder &b = bias.builder();
+  auto choice = bias.value().getDefiningOp<arith::SelectOp>();
+  if (!choice)
+    return notEqual(bias, -INFINITY);
+  Expr ifTrue = isNotMinusInfinity({b, choice.getTrueValue()});
+  Expr ifFalse = isNotMinusInfinity({b, choice.getFalseValue()});
+  return select({b, choice.getCondition()}, ifTrue, ifFalse);
+}
+
+Expr Scalarizer::computeMask(MaskOp op, Point point) {
+  Expr score = elementOf(op.getInput(), point);
+  if (op.isCausal()) {
+    Expr query = point.end()[-2], key = point.back();
+    if (op.getAlignment() == Alignment::TopLeft)
+      return select(key <= query, score, -INFINITY);
+    Value offset = op.getRule();
+    if (!offset) {
+      Expr keys = sizeOf(outer, {op.getInput(), -1});
+      offset = keys - sizeOf(outer, {op.getInput(), -2});
+    }
+    return select(key - query <= scalar(offset), score, -INFINITY);
+  }
+  Expr rule = elementOf(op.getRule(), point);
+  if (op.isBoolean())
+    return select(rule, score, -INFINITY);
+  Expr visible = isNotMinusInfinity(rule);
+  return select(visible, score + rule.to(score.type()), -INFINITY);
+}
+
+Expr Scalarizer::computeDecay(DecayOp op, Point point) {
+  Expr score = elementOf(op.getInput(), point);
+  Expr gamma = isa<TensorType>(op.getGamma().getType())
+                   ? elementOf(op.getGamma(), point.drop_back(2))
+                   : scalar(op.getGamma());
+  Expr age = point.end()[-2] - point.back();
+  if (op.getAlignment() == Alignment::BottomRight) {
+    Expr keys = sizeOf(outer, {op.getInput(), -1});
+    age = age + scalar((keys - sizeOf(outer, {op.getInput(), -2})).value());
+  }
+  Expr wide = score.type().isF64() ? score : score.toF32();
+  Expr decayed = wide * decayFactor(gamma, age, wide.type());
+  return select(age >= 0, decayed, 0).to(score.type());
+}
+
+Expr Scalarizer::computeElementwise(Operation *op, Point point) {
+  SmallVector<Value> operands;
+  for (Value operand : op->getOperands())
+    operands.push_back(isa<TensorType>(operand.getType())
+                           ? elementOf(operand, point)
+                           : scalar(operand));
+  Type element = getElementTypeOrSelf(op->getResult(0));
+  Expr result(b, clone(b, op, element, operands)->getResult(0));
+  if (watches)
+    watches(op, {}, wrap(b, operands), result);
+  return result;
+}
+
+Expr Scalarizer::computeLinalg(linalg::LinalgOp op, Point point) {
+  AffineMap toLoops = inversePermutation(op.getIndexingMapsArray().back());
+  Exprs loops;
+  for (unsigned loop = 0; loop < toLoops.getNumResults(); ++loop)
+    loops.push_back(point[toLoops.getDimPosition(loop)]);
+  IRMapping values;
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
+    BlockArgument argument = op.getMatchingBlockArgument(operand);
+    if (argument.use_empty())
+      continue;
+    Exprs own;
+    for (AffineExpr index : op.getMatchingIndexingMap(operand).getResults())
+      own.emplace_back(
+          b, affine::expandAffineExpr(b, b.getLoc(), index, unwrap(loops), {}));
+    Expr element = op.isScalar(operand) ? scalar(operand->get())
+                                        : elementOf(operand->get(), own);
+    values.map(argument, element.value());
+  }
+  return inlineBody(*op.getBlock(), values, loops);
+}
+
+Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
+  SmallVector<OpFoldResult> sizes = op.getMixedOutputShape();
+  Exprs source;
+  for (const ReassociationIndices &group : op.getReassociationIndices()) {
+    Expr position = zero;
+    for (int64_t i : group)
+      position = position * scalar(sizes[i]).toIndex() + point[i];
+    source.push_back(position);
+  }
+  return elementOf(op.getSrc(), source);
+}
+
+Expr Scalarizer::size(Value tensor, int64_t dimension) {
+  return scalar(sizeOf(outer, {tensor, dimension}).value());
+}
+
+Expr Scalarizer::computeCollapse(tensor::CollapseShapeOp op, Point point) {
+  Exprs source(op.getSrcType().getRank(), zero);
+  for (auto [group, at] :
+       llvm::zip_equal(op.getReassociationIndices(), point)) {
+    llvm::erase_if(
+        group, [&](int64_t i) { return op.getSrcType().getDimSize(i) == 1; });
+    Expr position = at;
+    while (group.size() > 1) {
+      Expr length = size(op.getSrc(), group.back());
+      source[group.pop_back_val()] = position % length;
+      position = position / length;
+    }
+    if (!group.empty())
+      source[group.front()] = position;
+  }
+  return elementOf(op.getSrc(), source);
+}
+
+Expr Scalarizer::computeConcat(tensor::ConcatOp op, Point point) {
+  Exprs source(point);
+  Expr &position = source[op.getDim()];
+  Expr element = elementOf(op.getInputs().front(), source);
+  for (auto [before, part] :
+       llvm::zip(op.getInputs(), op.getInputs().drop_front())) {
+    position = position - size(before, op.getDim());
+    Expr isInPart = position >= 0;
+    element = select(isInPart, elementOf(part, source), element);
+  }
+  return element;
+}
+
+/// A table that is computed, and may be as large as the scores, is not built.
+Expr Scalarizer::gather(Value table, Point point) {
+  Operation *op = table.getDefiningOp();
+  if (!op || !isPointwise(op) ||
+      cast<ShapedType>(table.getType()).getNumDynamicDims() < 2)
+    return read(table, point);
+  Exprs clamped;
+  for (auto [i, index] : llvm::enumerate(point))
+    clamped.push_back(clamp(index, 0, size(table, i) - 1));
+  return elementOf(table, clamped);
+}
+
+Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
+  if (std::optional<Stretch> stretch = Stretch::match(op)) {
+    Exprs source(point);
+    Expr index = point[stretch->axis];
+    Expr product(b, arith::MulIOp::create(b, index, scalar(stretch->step)));
+    stretched.try_emplace(product, *stretch, index);
+    source[stretch->axis] = product;
+    return elementOf(op.getSource(), source);
+  }
+  llvm::SmallBitVector dropped = op.getDroppedDims();
+  Exprs source;
+  for (auto [i, offset, stride] :
+       llvm::enumerate(op.getMixedOffsets(), op.getMixedStrides())) {
+    Expr step =
+        (dropped[i] ? zero : point.consume_front()) * scalar(stride).toIndex();
+    source.push_back(step + scalar(offset).toIndex());
+  }
+  return elementOf(op.getSource(), source);
+}
+
+Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
+  auto inside = [&](Value value) {
+    return values.contains(value) ? Expr(b, values.lookup(value))
+                                  : scalar(value);
+  };
+  for (Operation &op : body.without_terminator()) {
+    if (auto index = dyn_cast<linalg::IndexOp>(op)) {
+      values.map(index.getResult(), point[index.getDim()].value());
+    } else if (auto dim = dyn_cast<tensor::DimOp>(op)) {
+      values.map(dim.getResult(),
+                 size(dim.getSource(), *dim.getConstantIndex()).value());
+    } else if (isa<tensor::ExtractOp, ReadOp>(op)) {
+      Exprs indices;
+      for (Value index : op.getOperands().drop_front())
+        indices.push_back(inside(index).toIndex());
+      Value table = values.lookupOrDefault(op.getOperand(0));
+      values.map(op.getResult(0), inlineRead(&op, table, indices).value());
+    } else {
+      for (Value operand : op.getOperands())
+        values.map(operand, inside(operand).value());
+      Operation *copy = b.clone(op, values);
+      if (watches)
+        watches(&op, {}, wrap(b, copy->getOperands()), {b, copy->getResult(0)});
+    }
+  }
+  return inside(body.getTerminator()->getOperand(0));
+}
+
+Expr Scalarizer::inlineRead(Operation *op, Value table, Point point) {
+  Expr element = gather(table, point);
+  if (auto read = element.value().getDefiningOp<ReadOp>();
+      read && op->hasAttr(kClampAttr))
+    read->setAttr(kClampAttr, b.getUnitAttr());
+  if (watches)
+    watches(op, table, point, element);
+  return element;
+}
+
+Expr Scalarizer::inlineRegion(Region &region, ArrayRef<Expr> score,
+                              ValueRange outside) {
+  SmallVector<Value> arguments = unwrap(score);
+  llvm::append_range(arguments, coordinates);
+  for (Value value : outside)
+    arguments.push_back(isa<ShapedType>(value.getType()) ? value
+                                                         : scalar(value));
+  IRMapping values;
+  values.map(region.getArguments(), arguments);
+  return inlineBody(region.front(), values, coordinates);
+}
+
+Value Scalarizer::getCapture(Value argument) const {
+  return captures[cast<BlockArgument>(argument).getArgNumber() - 1 -
+                  coordinates.size()];
+}
+
+Expr Scalarizer::scalar(OpFoldResult outside) {
+  auto value = dyn_cast<Value>(outside);
+  auto number = dyn_cast<Attribute>(outside);
+  if (number || matchPattern(value, m_Constant(&number)))
+    return {b, arith::ConstantOp::create(b, cast<TypedAttr>(number))};
+  // Host code cannot read a tensor that lives on a GPU.
+  if (auto extract = value.getDefiningOp<tensor::ExtractOp>())
+    return read(extract.getTensor(),
+                llvm::map_to_vector<4>(extract.getIndices(), [&](Value index) {
+                  return scalar(index);
+                }));
+  return {b, capture(value)};
+}
+
+Expr Scalarizer::read(Value tensor, Point point) {
+  return {b, ReadOp::create(b, capture(tensor), unwrap(point))};
+}
+
+/// Stretches the table rather than the index, which back ends then see to be a
+/// plain coordinate.
+Expr Scalarizer::readView(Value tensor, Exprs point) {
+  for (auto [i, index] : llvm::enumerate(point))
+    while (stretched.contains(index)) {
+      auto [stretch, before] = stretched.at(index);
+      tensor = stretch.apply(outer, tensor, static_cast<int64_t>(i));
+      index = before;
+    }
+  return read(tensor, point);
+}
+
+Value Scalarizer::capture(Value outside) {
+  if (!captures.insert(outside))
+    return block->getArgument(
+        1 + coordinates.size() +
+        (llvm::find(captures, outside) - captures.begin()));
+  Type type = outside.getType();
+  if (auto tensor = dyn_cast<ShapedType>(type))
+    type = b.getType<TableType>(tensor.getRank(), tensor.getElementType());
+  return block->addArgument(type, outside.getLoc());
+}
+
+} // namespace attn

@@ -1,0 +1,108 @@
+#include "lib/Fusion/WeightsInBlocks.h"
+
+#include "lib/Emit/MapTensors.h"
+#include "lib/Emit/WidenFloats.h"
+#include "lib/Frontend/Raise/Patterns.h"
+#include "lib/Fusion/MatchAttention.h"
+#include "lib/Fusion/ScalarRegions.h"
+#include "lib/Fusion/Scalarizer.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/SCF/Transforms/TileUsingInterface.h"
+
+using namespace mlir;
+
+namespace attn {
+
+/// Enough rows for the product to run at full speed.
+static constexpr int64_t kBlockQueries = 96;
+
+/// The loop of the user of `use` that runs along the queries.
+static unsigned getQueryLoop(OpOperand &use) {
+  AffineMap map =
+      cast<linalg::LinalgOp>(use.getOwner()).getMatchingIndexingMap(&use);
+  return map.getDimPosition(map.getNumResults() - 2);
+}
+
+static bool canTakeBlocks(OpOperand &use) {
+  auto op = dyn_cast<linalg::LinalgOp>(use.getOwner());
+  return op && op.getNumReductionLoops() > 0 &&
+         llvm::count(op->getOperands(), use.get()) == 1 &&
+         op.isDpsInput(&use) &&
+         op.getMatchingIndexingMap(&use).isPermutation() && hasPlainMaps(op);
+}
+
+/// The weights of `count` queries from `first` on.
+static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
+                              OpFoldResult count) {
+  MatmulOp dots = findProductsBehind(softmax.getInput()).front();
+  SmallVector<OpFoldResult> sizes =
+      tensor::getMixedSizes(b, b.getLoc(), dots.getLhs());
+  SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
+  SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
+  offsets.end()[-2] = first;
+  sizes.end()[-2] = count;
+  Value queries =
+      tensor::ExtractSliceOp::create(b, dots.getLhs(), offsets, sizes, strides);
+  Value block = createMatmul(b, queries, dots.getRhs(), dots.getTransposeRhs(),
+                             dots.getGrouped(), b.getF32Type());
+
+  Region score;
+  Scalarizer scalarizer(b, score, dots, dots.getType().getRank());
+  scalarizer.yield(softmax.getInput());
+  Expr offset(b, getValueOrCreateConstantIndexOp(b, b.getLoc(), first));
+  Value empty = createEmpty(b, block.getType(), sizesOf(b, block));
+  Value scores =
+      mapTensors(b, whole(block), whole(empty), [&](ArrayRef<Expr> x) {
+        Exprs arguments = {x[0]};
+        llvm::append_range(arguments, getPoint(b, block));
+        arguments.end()[-2] = arguments.end()[-2] + offset;
+        arguments.append(wrap(b, scalarizer.getCaptures()));
+        return inlineOnTensors(b, score, unwrap(arguments));
+      });
+  return SoftmaxOp::create(b, scores, softmax.getSink());
+}
+
+static SoftmaxOp reduceInBlocks(OpOperand &use) {
+  auto op = cast<linalg::LinalgOp>(use.getOwner());
+  IRRewriter rewriter(op);
+  SmallVector<OpFoldResult> tile(op.getNumLoops(), rewriter.getIndexAttr(0));
+  tile[getQueryLoop(use)] = rewriter.getIndexAttr(kBlockQueries);
+  FailureOr<scf::SCFTilingResult> tiled =
+      scf::tileUsingSCF(rewriter, cast<TilingInterface>(*op),
+                        scf::SCFTilingOptions().setTileSizes(tile));
+  auto slice = tiled->tiledOps.front()
+                   ->getOperand(use.getOperandNumber())
+                   .getDefiningOp<tensor::ExtractSliceOp>();
+  Builder b(op.getLoc(), slice);
+  SoftmaxOp softmax =
+      computeBlock(b, findSoftmax(use.get()), slice.getMixedOffsets().end()[-2],
+                   slice.getMixedSizes().end()[-2]);
+  Value block = convertFloats(b, softmax, slice.getType().getElementType());
+  rewriter.replaceOp(slice, castTo(b, block, slice.getType()));
+  rewriter.replaceOp(op, tiled->replacements);
+  return softmax;
+}
+
+SmallVector<SoftmaxOp> reduceWeightsInBlocks(SoftmaxOp softmax) {
+  MatmulOp dots = findProductsBehind(softmax.getInput()).front();
+  if (dots.getType().getShape() != softmax.getType().getShape() ||
+      Extent(softmax, -2).staticSize() == 1)
+    return {};
+  SmallVector<Value> forms = {softmax};
+  SetVector<Operation *> reducers;
+  SmallVector<OpOperand *> uses;
+  for (size_t i = 0; i < forms.size(); ++i)
+    for (OpOperand &use : forms[i].getUses()) {
+      // Weights that are stored anyway need not be computed twice.
+      if (isa<func::ReturnOp>(use.getOwner()))
+        return {};
+      if (isa<arith::ExtFOp, arith::TruncFOp>(use.getOwner()))
+        forms.push_back(use.getOwner()->getResult(0));
+      else if (canTakeBlocks(use) && reducers.insert(use.getOwner()))
+        uses.push_back(&use);
+    }
+  return llvm::map_to_vector(
+      uses, [](OpOperand *use) { return reduceInBlocks(*use); });
+}
+
+} // namespace attn

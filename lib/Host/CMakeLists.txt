@@ -1,0 +1,10 @@
+add_attn_library(AttnHost
+  ExpandForLLVM.cpp
+  Failures.cpp
+  KernelABI.cpp
+  LowerHost.cpp
+  OutlineTasks.cpp
+  RuntimeCalls.cpp
+  WrapABI.cpp
+  LINKS AttnBackendShared
+)

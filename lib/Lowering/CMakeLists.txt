@@ -1,0 +1,13 @@
+add_attn_library(AttnLowering
+  Detach.cpp
+  FuseElementwise.cpp
+  Loops/Distribute.cpp
+  Loops/LinalgTasks.cpp
+  Loops/RowGroups.cpp
+  Loops/SparseReductions.cpp
+  LowerGraph.cpp
+  LowerLayerGraph.cpp
+  LowerReference.cpp
+  LowerRetentionGraph.cpp
+  LINKS AttnCPU AttnFusion AttnMemory
+)

@@ -1,0 +1,292 @@
+#include "lib/Lowering/Loops/SparseReductions.h"
+
+#include "lib/Emit/Expr.h"
+#include "mlir/Dialect/Affine/Utils.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace attn {
+namespace {
+
+/// The most lines that a CPU task takes side by side.
+constexpr int64_t kRunLength = 256;
+
+/// One conjunct of the condition: `key` compared with a parallel loop's index.
+struct Test {
+  unsigned loop;
+  arith::CmpIPredicate predicate;
+  Value key;
+};
+
+struct Match {
+  bool isScatter() const {
+    return tests.front().predicate == arith::CmpIPredicate::eq;
+  }
+
+  arith::SelectOp choice;
+  SmallVector<Test, 2> tests;
+  /// The rest of the condition.
+  SmallVector<Value> others;
+  /// The values of the body that differ along the tested loops.
+  DenseSet<Value> dependent;
+};
+
+std::optional<unsigned> getLoop(Value value) {
+  auto index = value.getDefiningOp<linalg::IndexOp>();
+  return index ? std::optional<unsigned>(index.getDim()) : std::nullopt;
+}
+
+void collectTests(linalg::LinalgOp op, Value condition, Match &match) {
+  if (auto both = condition.getDefiningOp<arith::AndIOp>()) {
+    collectTests(op, both.getLhs(), match);
+    collectTests(op, both.getRhs(), match);
+    return;
+  }
+  auto comparison = condition.getDefiningOp<arith::CmpIOp>();
+  std::optional<unsigned> loop =
+      comparison ? getLoop(comparison.getRhs()) : std::nullopt;
+  if (loop &&
+      op.getIteratorTypesArray()[*loop] == utils::IteratorType::parallel)
+    match.tests.push_back(
+        {*loop, comparison.getPredicate(), comparison.getLhs()});
+  else
+    match.others.push_back(condition);
+}
+
+bool readsAny(Operation &op, const DenseSet<Value> &values) {
+  return op
+      .walk([&](Operation *inner) {
+        bool reads = llvm::any_of(inner->getOperands(),
+                                  [&](Value x) { return values.contains(x); });
+        return reads ? WalkResult::interrupt() : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+void findDependents(linalg::LinalgOp op, Match &match) {
+  auto isTested = [&](function_ref<bool(unsigned)> uses) {
+    return llvm::any_of(match.tests,
+                        [&](const Test &test) { return uses(test.loop); });
+  };
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs())
+    if (isTested([&](unsigned loop) {
+          return op.getMatchingIndexingMap(operand).isFunctionOfDim(loop);
+        }))
+      match.dependent.insert(op.getMatchingBlockArgument(operand));
+  for (Operation &inner : *op.getBlock())
+    for (Value result : inner.getResults())
+      if (readsAny(inner, match.dependent) ||
+          isTested([&](unsigned loop) { return getLoop(result) == loop; }))
+        match.dependent.insert(result);
+}
+
+/// The term of a running sum, if `match` is one.
+Value findTerm(linalg::LinalgOp op, Match &match) {
+  using enum arith::CmpIPredicate;
+  const Test &test = match.tests.front();
+  std::optional<unsigned> loop = getLoop(test.key);
+  Operation *sum = match.choice.getTrueValue().getDefiningOp();
+  if (match.tests.size() != 1 || !match.others.empty() ||
+      op.getNumReductionLoops() != 1 || !loop ||
+      op.getIteratorTypesArray()[*loop] != utils::IteratorType::reduction ||
+      !llvm::is_contained({slt, sle, sgt, sge}, test.predicate) ||
+      !isa_and_present<arith::AddFOp, arith::AddIOp>(sum))
+    return {};
+  for (unsigned i : {0, 1})
+    if (sum->getOperand(i) == match.choice.getFalseValue() &&
+        !match.dependent.contains(sum->getOperand(1 - i)))
+      return sum->getOperand(1 - i);
+  return {};
+}
+
+std::optional<Match> findMatch(linalg::LinalgOp op) {
+  if (op.getNumDpsInits() != 1 || op.getNumReductionLoops() == 0 ||
+      !op.getIndexingMapsArray().back().isProjectedPermutation() ||
+      op.getIndexingMapsArray().back().getNumResults() !=
+          op.getNumParallelLoops())
+    return std::nullopt;
+  Match match = {
+      op.getBlock()->back().getOperand(0).getDefiningOp<arith::SelectOp>()};
+  if (!match.choice ||
+      match.choice.getFalseValue() != op.getRegionOutputArgs().front())
+    return std::nullopt;
+  collectTests(op, match.choice.getCondition(), match);
+  findDependents(op, match);
+  bool hasInnerIndex = false;
+  op.getBlock()->walk([&](linalg::IndexOp index) {
+    hasInnerIndex |= index->getParentOp() != op;
+  });
+  if (match.tests.empty() || hasInnerIndex)
+    return std::nullopt;
+  bool isScatter = llvm::all_of(match.tests, [&](const Test &test) {
+    return test.predicate == arith::CmpIPredicate::eq &&
+           !match.dependent.contains(test.key);
+  });
+  return isScatter || findTerm(op, match) ? std::optional(match) : std::nullopt;
+}
+
+/// Tasks share out the lines: the points of the parallel loops that are not
+/// tested.
+class SparseEmitter {
+public:
+  SparseEmitter(linalg::LinalgOp op, Match match);
+  void emit(bool perElement);
+
+private:
+  void forEachPoint(ArrayRef<unsigned> loops, function_ref<void()> body);
+  SmallVector<Value> getIndices(OpOperand &operand);
+  void evaluate(bool dependent);
+  Expr lookUp(Value value) { return {b, values.lookupOrDefault(value)}; }
+  void scatterOne();
+  void scanLine();
+
+  linalg::LinalgOp op;
+  Match match;
+  Builder b;
+  OpOperand &output;
+  SmallVector<unsigned> lines, reductions;
+  Exprs sizes, point;
+  IRMapping values;
+};
+
+SparseEmitter::SparseEmitter(linalg::LinalgOp op, Match found)
+    : op(op), match(std::move(found)), b(op.getLoc(), op),
+      output(*op.getDpsInitOperand(0)),
+      point(op.getNumLoops(), indexConstant(b, 0)) {
+  op.getParallelDims(lines);
+  op.getReductionDims(reductions);
+  for (const Test &test : match.tests)
+    llvm::erase(lines, test.loop);
+  for (const Range &range : op.createLoopRanges(b, op.getLoc()))
+    sizes.emplace_back(
+        b, getValueOrCreateConstantIndexOp(b, op.getLoc(), range.size));
+}
+
+void SparseEmitter::forEachPoint(ArrayRef<unsigned> loops,
+                                 function_ref<void()> body) {
+  if (loops.empty())
+    return body();
+  forLoop(b, 0, sizes[loops.front()], 1, {}, [&](Expr coordinate) {
+    point[loops.front()] = coordinate;
+    forEachPoint(loops.drop_front(), body);
+  });
+}
+
+SmallVector<Value> SparseEmitter::getIndices(OpOperand &operand) {
+  return *affine::expandAffineMap(
+      b, b.getLoc(), op.getMatchingIndexingMap(&operand), unwrap(point));
+}
+
+/// Emits one of the two parts of the body, at the current point.
+void SparseEmitter::evaluate(bool dependent) {
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
+    Value argument = op.getMatchingBlockArgument(operand);
+    if (match.dependent.contains(argument) != dependent)
+      continue;
+    values.map(argument, op.isScalar(operand)
+                             ? operand->get()
+                             : memref::LoadOp::create(b, operand->get(),
+                                                      getIndices(*operand)));
+  }
+  for (Operation &inner : op.getBlock()->without_terminator()) {
+    auto index = dyn_cast<linalg::IndexOp>(inner);
+    if (dependent != (index ? match.dependent.contains(index)
+                            : readsAny(inner, match.dependent)))
+      continue;
+    if (index)
+      values.map(index.getResult(), point[index.getDim()].value());
+    else
+      b.clone(inner, values);
+  }
+}
+
+void SparseEmitter::scatterOne() {
+  evaluate(/*dependent=*/false);
+  Expr isInside = constant(b, b.getI1Type(), 1);
+  for (const Test &test : match.tests) {
+    Expr key = point[test.loop] = lookUp(test.key);
+    isInside = isInside & (key >= 0);
+    isInside = isInside & (key < sizes[test.loop]);
+  }
+  ifThen(isInside, {}, [&] {
+    evaluate(/*dependent=*/true);
+    memref::StoreOp::create(b, lookUp(match.choice), output.get(),
+                            getIndices(output));
+  });
+}
+
+void SparseEmitter::scanLine() {
+  using enum arith::CmpIPredicate;
+  const Test &test = match.tests.front();
+  unsigned source = reductions.front();
+  Value term = findTerm(op, match);
+  Expr sum = constant(b, term.getType(), 0);
+  auto add = [&] {
+    ifThen(point[source] < sizes[source], {sum}, [&] {
+      evaluate(/*dependent=*/false);
+      sum = sum + lookUp(term);
+    });
+  };
+  bool isInclusive = llvm::is_contained({sle, sge}, test.predicate);
+  bool isReversed = llvm::is_contained({sgt, sge}, test.predicate);
+  Expr length = max(sizes[source], sizes[test.loop]);
+  forLoop(b, 0, length, 1, {sum}, [&](Expr step) {
+    point[source] = point[test.loop] = isReversed ? length - 1 - step : step;
+    if (isInclusive)
+      add();
+    ifThen(point[test.loop] < sizes[test.loop], {}, [&] {
+      SmallVector<Value> at = getIndices(output);
+      Expr start(b, memref::LoadOp::create(b, output.get(), at));
+      memref::StoreOp::create(b, start + sum, output.get(), at);
+    });
+    if (!isInclusive)
+      add();
+  });
+}
+
+void SparseEmitter::emit(bool perElement) {
+  int64_t length = perElement ? 1 : kRunLength;
+  Expr width = lines.empty() ? indexConstant(b, 1) : sizes[lines.back()];
+  ArrayRef<unsigned> rows = ArrayRef(lines).drop_back(!lines.empty());
+  Expr runs = ceilDiv(width, length), count = runs;
+  for (unsigned loop : rows)
+    count = count * sizes[loop];
+  auto tasks =
+      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
+                            ValueRange(), std::nullopt);
+  b.setInsertionPointToStart(tasks.getBody());
+
+  Expr task(b, tasks.getInductionVar(0));
+  Expr begin = task % runs * length, end = min(begin + length, width);
+  task = task / runs;
+  for (unsigned loop : llvm::reverse(rows)) {
+    point[loop] = task % sizes[loop];
+    task = task / sizes[loop];
+  }
+  auto forEachLine = [&](function_ref<void()> body) {
+    forLoop(b, begin, end, 1, {}, [&](Expr line) {
+      if (!lines.empty())
+        point[lines.back()] = line;
+      body();
+    });
+  };
+  if (match.isScatter())
+    forEachPoint(reductions, [&] { forEachLine([&] { scatterOne(); }); });
+  else
+    forEachLine([&] { scanLine(); });
+}
+
+} // namespace
+
+void distributeSparseReduction(linalg::LinalgOp op, bool perElement) {
+  if (std::optional<Match> match = findMatch(op)) {
+    SparseEmitter(op, std::move(*match)).emit(perElement);
+    op->erase();
+  }
+}
+
+} // namespace attn

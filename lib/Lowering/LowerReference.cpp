@@ -1,0 +1,270 @@
+// The oracle: a fused op becomes the graph that defines it, and every graph
+// computes in f64. attn-lower-graph takes it from there.
+
+#include "attn/Passes.h"
+#include "lib/Backend/Shared/Chunks.h"
+#include "lib/Emit/MapTensors.h"
+#include "lib/Emit/Scope.h"
+#include "lib/Emit/WidenFloats.h"
+#include "lib/Fusion/ScalarRegions.h"
+#include "lib/Sizes/Sizes.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace attn {
+#define GEN_PASS_DEF_LOWERREFERENCEPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+using Layout = std::optional<ArrayRef<int64_t>>;
+
+static RankedTensorType dynamicTensor(size_t rank, Type element) {
+  return RankedTensorType::get(SmallVector<int64_t>(rank, ShapedType::kDynamic),
+                               element);
+}
+
+static Value transpose(Builder &b, Value tensor, Layout layout) {
+  if (!layout)
+    return tensor;
+  auto type = cast<ShapedType>(tensor.getType());
+  Value empty =
+      createEmpty(b, type.clone(applyPermutation(type.getShape(), *layout)),
+                  applyPermutation(sizesOf(b, tensor), *layout));
+  return linalg::TransposeOp::create(b, tensor, empty, *layout)->getResult(0);
+}
+
+/// Copies the matrices of `operand` so that there is one for each of `batch`.
+static Value repeat(Builder &b, Value operand, ArrayRef<Expr> batch) {
+  Exprs own = sizesOf(b, operand), sizes(batch);
+  sizes.append(own.end() - 2, own.end());
+  Value empty = createEmpty(
+      b, dynamicTensor(sizes.size(), getElementTypeOrSelf(operand)), sizes);
+  return mapTensors(b, {}, {empty, loopsOf(empty)}, [&](ArrayRef<Expr>) {
+    SmallVector<Value> indices;
+    for (auto [i, size] : llvm::enumerate(own)) {
+      size_t loop = sizes.size() - own.size() + i;
+      Expr copies = sizes[loop] / size;
+      indices.push_back(loopIndex(b, loop) / copies);
+    }
+    return Expr(b, tensor::ExtractOp::create(b, operand, indices));
+  });
+}
+
+/// Replaces each element by a function of it, its row's coordinates and its
+/// column.
+static Value
+mapElements(Builder &b, Value tensor,
+            function_ref<Expr(Expr, ArrayRef<Expr> row, Expr column)> body) {
+  return mapTensors(b, {}, whole(tensor), [&](ArrayRef<Expr> x) {
+    Exprs row = getPoint(b, tensor);
+    Expr column = row.pop_back_val();
+    return body(x[0], row, column);
+  });
+}
+
+static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
+                           Value rows) {
+  auto apply = [&](auto part) {
+    rows = mapElements(b, rows, [&](Expr x, ArrayRef<Expr> row, Expr column) {
+      return (epilogue.*part)(x, row, column, readTensor);
+    });
+  };
+  if (epilogue.hasFirstPart())
+    apply(&RowEpilogue::inlineFirstPart);
+  if (NormalizeOp norm = epilogue.getNorm())
+    rows =
+        GroupNormOp::create(b, rows, Value(), Value(), loopsOf(rows).back(),
+                            norm.getGroups(), norm.getEpsilon(), norm.getRms());
+  if (epilogue.hasSecondPart())
+    apply(&RowEpilogue::inlineSecondPart);
+  return rows;
+}
+
+static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
+  return mapTensors(b, {}, {dots, loopsOf(dots)}, [&](ArrayRef<Expr> x) {
+    Expr score = x[0];
+    SmallVector<Value> arguments = {score};
+    llvm::append_range(arguments, getPoint(b, dots));
+    llvm::append_range(arguments, op.getCaptures());
+    if (!op.getScore().empty())
+      score = inlineOnTensors(b, op.getScore(), arguments);
+    if (op.getMask().empty())
+      return score;
+    return select(
+        inlineOnTensors(b, op.getMask(), ArrayRef(arguments).drop_front()),
+        score, op.getUnnormalized() ? 0 : -INFINITY);
+  });
+}
+
+static Exprs batchOf(Builder &b, Value output, Layout layout) {
+  Exprs batch = sizesOf(b, output);
+  if (layout)
+    batch = applyPermutation(batch, *layout);
+  batch.pop_back_n(2);
+  return batch;
+}
+
+/// `results` begins with the product of weights and values.
+template <typename Op>
+static void replace(Builder &b, Op op, MutableArrayRef<Value> results) {
+  results[0] = applyEpilogue(b, {op.getEpilogue(), op.getEpilogueCaptures()},
+                             results[0]);
+  if (Layout layout = op.getOutputLayout())
+    results[0] = transpose(b, results[0], invertPermutationVector(*layout));
+  for (auto [result, value] : llvm::zip_equal(op.getResults(), results))
+    result.replaceAllUsesWith(tensor::CastOp::create(
+        b, result.getType(),
+        convertFloats(b, value, getElementTypeOrSelf(result))));
+  op.erase();
+}
+
+static void expand(AttentionOp op) {
+  Builder b(op.getLoc(), op);
+  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
+  auto prepare = [&](Value operand, Layout layout, Value table) {
+    operand = transpose(b, operand, layout);
+    if (table)
+      operand = PagedOp::create(
+          b, dynamicTensor(4, getElementTypeOrSelf(operand)), operand, table);
+    return repeat(b, operand, batch);
+  };
+  Value q = prepare(op.getQuery(), op.getQueryLayout(), {});
+  Value k = prepare(op.getKey(), op.getKeyLayout(), op.getPageTable());
+  Value v = prepare(op.getValue(), op.getValueLayout(), op.getPageTable());
+
+  Type matrices = dynamicTensor(op.getRank(), b.getF32Type());
+  Value dots = MatmulOp::create(b, matrices, q, k, /*transpose_rhs=*/true);
+  Value scaled = ScaleOp::create(b, dots, Value(),
+                                 b.getFloatAttr(b.getF64Type(), op.getScale()));
+  Value scores = applyRegions(b, op, scaled);
+  Value weights = op.getUnnormalized()
+                      ? scores
+                      : Value(SoftmaxOp::create(b, scores, Value()));
+  SmallVector<Value> results = {MatmulOp::create(b, matrices, weights, v)};
+  if (op.getNumResults() == 2)
+    results.push_back(LogSumExpOp::create(
+        b, dynamicTensor(op.getRank() - 1, b.getF32Type()), scores));
+  replace(b, op, results);
+}
+
+/// The quadratic form, which needs no loop over positions.
+static void expand(RetentionOp op) {
+  Builder b(op.getLoc(), op);
+  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
+  auto prepare = [&](Value operand, Layout layout) {
+    Value matrices = repeat(b, transpose(b, operand, layout), batch);
+    return convertFloats(b, matrices, b.getF32Type());
+  };
+  Value q = prepare(op.getQuery(), op.getQueryLayout());
+  Value k = prepare(op.getKey(), op.getKeyLayout());
+  Value v = prepare(op.getValue(), op.getValueLayout());
+  Value state = op.getState() ? prepare(op.getState(), std::nullopt) : Value();
+  k = ScaleOp::create(b, k, Value(),
+                      b.getFloatAttr(b.getF64Type(), op.getScale()));
+  Expr keys = sizeOf(b, {k, -2}), offset(b, op.getOffset());
+
+  auto multiply = [&](Value lhs, Value rhs, bool transposed = false) -> Value {
+    return MatmulOp::create(b, q.getType(), lhs, rhs, transposed);
+  };
+  auto decay = [&](Value matrices, function_ref<Expr(Expr, Expr)> ageAt) {
+    return mapElements(
+        b, matrices, [&](Expr x, ArrayRef<Expr> row, Expr column) {
+          Expr age = ageAt(row.back(), column);
+          Expr power = inlineDecay(op.getDecay(), op.getCaptures(),
+                                   row.drop_back(), max(age, 0), readTensor);
+          Expr decayed = x * power;
+          return select(age >= 0, decayed, 0);
+        });
+  };
+
+  Value weights = decay(multiply(q, k, /*transposed=*/true),
+                        [&](Expr i, Expr j) { return i + offset - j; });
+  SmallVector<Value> results = {multiply(weights, v)};
+  if (state) {
+    Value earlier =
+        decay(multiply(q, state), [](Expr i, Expr) { return i + 1; });
+    results[0] = arith::AddFOp::create(b, results[0], earlier);
+  }
+  if (op.getNumResults() == 2) {
+    Loops swapped = loopsOf(k);
+    std::swap(swapped.end()[-2], swapped.back());
+    Value aged = decay(k, [&](Expr j, Expr) { return keys - 1 - j; });
+    results.push_back(multiply(transpose(b, aged, swapped), v));
+    if (state)
+      results[1] = arith::AddFOp::create(
+          b, results[1], decay(state, [&](Expr, Expr) { return keys; }));
+  }
+  replace(b, op, results);
+}
+
+static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
+  Exprs batch = sizesOf(b, op.getOutputs()[output]);
+  batch.pop_back_n(2);
+  Value input = repeat(b, op.getInput(), batch);
+  Value sums = MatmulOp::create(
+      b, dynamicTensor(op.getRank(), b.getF32Type()), input,
+      repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
+  if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
+    sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
+      SmallVector<Value> arguments = {x[0]};
+      llvm::append_range(arguments, getPoint(b, sums));
+      llvm::append_range(arguments, op.getCaptures());
+      return inlineOnTensors(b, epilogue, arguments);
+    });
+  if (int64_t headWidth = op.getHeadWidth(output))
+    return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
+                            headWidth);
+  return sums;
+}
+
+static void expand(ProductOp op) {
+  Builder b(op.getLoc(), op);
+  for (OpResult result : op->getResults()) {
+    Value exact = expandOutput(b, op, result.getResultNumber());
+    result.replaceAllUsesWith(tensor::CastOp::create(
+        b, result.getType(),
+        convertFloats(b, exact, getElementTypeOrSelf(result))));
+  }
+  op.erase();
+}
+
+namespace {
+
+struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
+  void runOnOperation() override {
+    WalkResult result = getOperation().walk([](Operation *op) {
+      return TypeSwitch<Operation *, WalkResult>(op)
+          .Case<AttentionOp, RetentionOp>([](auto fused) -> WalkResult {
+            if (!fused.hasPureTensorSemantics())
+              return fused.emitOpError("has a reference only on tensors");
+            expand(fused);
+            return success();
+          })
+          .Default(WalkResult::advance());
+    });
+    if (result.wasInterrupted())
+      return signalPassFailure();
+    result = getOperation().walk([](ProductOp op) -> WalkResult {
+      if (!op.hasPureTensorSemantics() || op.getPacked())
+        return op.emitOpError(
+            "has a reference only on tensors that are not packed");
+      expand(op);
+      return success();
+    });
+    if (result.wasInterrupted())
+      return signalPassFailure();
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (!usesBuffers(function))
+        widenFloats(function.getBody(), Float64Type::get(&getContext()));
+  }
+};
+
+} // namespace
+} // namespace attn

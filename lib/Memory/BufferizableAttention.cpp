@@ -1,0 +1,51 @@
+#include "lib/Memory/BufferizableAttention.h"
+
+#include "dialect/AttnDialect.h"
+#include "lib/Tiling/Buffers.h"
+#include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
+
+using namespace mlir;
+using namespace mlir::bufferization;
+using namespace attn;
+
+namespace {
+
+// An external model overrides by hiding.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
+template <typename Op>
+struct FusedOpModel
+    : DstBufferizableOpInterfaceExternalModel<FusedOpModel<Op>, Op> {
+  /// Every element of a destination is overwritten.
+  bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
+                              const AnalysisState &) const {
+    return !cast<Op>(op).isDpsInit(&operand);
+  }
+
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &options,
+                          BufferizationState &state) const {
+    SmallVector<Value> operands(op->getOperands());
+    for (Value &operand : operands) {
+      if (!isa<TensorType>(operand.getType()))
+        continue;
+      FailureOr<Value> buffer = getBuffer(rewriter, operand, options, state);
+      if (failed(buffer))
+        return failure();
+      operand = *buffer;
+    }
+    replaceOpWithBufferizedValues(
+        rewriter, op, rebuildOnBuffers(rewriter, op, operands).getDpsInits());
+    return success();
+  }
+};
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
+
+} // namespace
+
+void attn::registerBufferizableAttention(DialectRegistry &registry) {
+  registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
+    AttentionOp::attachInterface<FusedOpModel<AttentionOp>>(*context);
+    ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
+    RetentionOp::attachInterface<FusedOpModel<RetentionOp>>(*context);
+  });
+}

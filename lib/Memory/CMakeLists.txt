@@ -1,0 +1,9 @@
+add_attn_library(AttnMemory
+  BufferizableAttention.cpp
+  Bufferize.cpp
+  Caches.cpp
+  CarriedTensors.cpp
+  FreeBuffers.cpp
+  PlanWorkspace.cpp
+  LINKS AttnHost AttnTiling
+)

@@ -1,0 +1,7 @@
+add_attn_library(AttnSizes
+  Size.cpp
+  SizeAlgebra.cpp
+  Sizes.cpp
+  Stretch.cpp
+  LINKS AttnAnalysis
+)

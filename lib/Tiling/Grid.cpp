@@ -1,0 +1,118 @@
+#include "lib/Tiling/Grid.h"
+
+#include "lib/Sizes/Sizes.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+using namespace mlir;
+
+namespace attn {
+
+Value applyLayout(Builder &b, Value buffer,
+                  std::optional<ArrayRef<int64_t>> layout) {
+  if (!layout)
+    return buffer;
+  auto order = AffineMap::getPermutationMap(*layout, b.getContext());
+  return memref::TransposeOp::create(b, buffer, AffineMapAttr::get(order));
+}
+
+/// How many consecutive heads of the output read one head of `operand`.
+static Expr countSharers(Expr heads, Value operand) {
+  if (cast<MemRefType>(operand.getType()).getRank() < 3)
+    return max(heads, 1);
+  return max(heads / max(sizeOf(heads.builder(), {operand, -3}), 1), 1);
+}
+
+Buffers::Buffers(Builder &b, AttentionOp op)
+    : query(applyLayout(b, op.getQuery(), op.getQueryLayout())),
+      key(applyLayout(b, op.getKey(), op.getKeyLayout())),
+      value(applyLayout(b, op.getValue(), op.getValueLayout())),
+      output(applyLayout(b, op.getOutputs()[0], op.getOutputLayout())),
+      pageTable(op.getPageTable()), rows(sizesOf(b, output)),
+      keys(sizeOf(b, {key, -2})), groupSize(indexConstant(b, 1)) {
+  rows.pop_back();
+  if (op.getOutputs().size() == 2)
+    logSumExp = op.getOutputs()[1];
+  if (pageTable)
+    keys = keys * sizeOf(b, {pageTable, 1});
+  if (rows.size() < 2)
+    return;
+  Expr ofKey = countSharers(rows.end()[-2], key);
+  Expr ofValue = countSharers(rows.end()[-2], value);
+  Expr fewer = min(ofKey, ofValue);
+  // The heads of a tile are neighbours in Q, too.
+  Expr hasOwnQueries = equal(countSharers(rows.end()[-2], query), 1);
+  groupSize =
+      select(hasOwnQueries & equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
+}
+
+/// How many groups of heads have their K and V in `mebibytes`.
+static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
+  Builder &b = buffers.keys.builder();
+  if (mebibytes == 0)
+    return indexConstant(b, 1);
+  Expr width = sizeOf(b, {buffers.key, -1});
+  width = width + sizeOf(b, {buffers.value, -1});
+  Expr bytes = buffers.keys * width *
+               (getElementTypeOrSelf(buffers.key).getIntOrFloatBitWidth() / 8);
+  return max((mebibytes << 20) / max(bytes, 1), 1);
+}
+
+Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
+    : queries(buffers.rows.back()), groupSize(buffers.groupSize),
+      queryTile(schedule.getQueryTile()), counts(buffers.rows),
+      tilesPerGroup(groupSize),
+      interleaved(countCached(buffers, schedule.getCacheMib())) {
+  counts.back() = ceilDiv(queries, queryTile);
+  if (packsHeads && counts.size() >= 2) {
+    headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
+    tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
+    counts.end()[-2] = counts.end()[-2] / groupSize * tilesPerGroup;
+  }
+  if (schedule.getCacheMib() != 0)
+    interleaved = interleaved * tilesPerGroup;
+}
+
+// Under a causal mask the last queries have the most keys. Running them first
+// leaves short tasks to fill the gaps at the end. So that there are many of
+// those, a group with fewer matrices than the others comes first.
+Exprs Grid::tileAt(Expr position) const {
+  Exprs batch;
+  for (Expr count : counts)
+    batch.push_back(count.to(position.type()));
+  Expr tiles = batch.pop_back_val();
+  if (batch.empty())
+    return {(tiles - 1 - position).toIndex()};
+
+  Expr matrices = product(batch), group = position.like(1), members = group;
+  if (interleaved.asConstant() != 1)
+    group = min(interleaved, matrices.toIndex()).to(position.type());
+  Expr tasks = group * tiles;
+  Expr fromEnd = matrices * tiles - 1 - position;
+  Expr after = fromEnd / tasks * group, local = fromEnd % tasks;
+  if (interleaved.asConstant() != 1)
+    members = min(group, matrices - after);
+  Exprs tile = delinearize(matrices - 1 - after - local % members, batch);
+  tile.push_back(local / members);
+  return llvm::map_to_vector<4>(tile, std::mem_fn(&Expr::toIndex));
+}
+
+Range Grid::headsOf(Expr index) const {
+  Expr group = index / tilesPerGroup * groupSize;
+  Expr first = index % tilesPerGroup * *headsPerTile;
+  Expr last = min(first + *headsPerTile, groupSize) - 1;
+  return {group + first, group + last};
+}
+
+Box Grid::rowsOf(ArrayRef<Expr> tile) const {
+  Box rows;
+  for (Expr index : tile.drop_back())
+    rows.push_back({index, index});
+  if (packsHeads())
+    rows.back() = headsOf(rows.back().low);
+  Expr first = tile.back() * queryTile;
+  rows.push_back({first, min(first + queryTile, queries) - 1});
+  return rows;
+}
+
+} // namespace attn

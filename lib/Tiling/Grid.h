@@ -1,0 +1,63 @@
+// How the rows of an attention are cut into tiles, and in which order the
+// tiles run.
+
+#ifndef ATTN_TILING_GRID_H
+#define ATTN_TILING_GRID_H
+
+#include "lib/Analysis/RangeEmitter.h"
+#include "lib/Emit/Tasks.h"
+
+namespace attn {
+
+/// A view of `buffer` whose dimension i is dimension `layout[i]`.
+mlir::Value applyLayout(Builder &b, mlir::Value buffer,
+                        std::optional<llvm::ArrayRef<int64_t>> layout);
+
+/// The buffers of an attention, in its own order of dimensions.
+struct Buffers {
+  Buffers(Builder &b, AttentionOp op);
+
+  mlir::Value query, key, value, output;
+  /// Either may be null.
+  mlir::Value pageTable, logSumExp;
+  /// The sizes of the batch dimensions, then the number of queries.
+  Exprs rows;
+  Expr keys;
+  /// How many consecutive heads share their K and V; at least 1.
+  Expr groupSize;
+};
+
+/// A tile is named by one index for each batch dimension and one for its
+/// queries.
+class Grid {
+public:
+  /// With `packsHeads`, heads that share their K and V fill a tile that has
+  /// room for the queries of several.
+  Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads);
+
+  /// The number of tiles along each index.
+  llvm::ArrayRef<Expr> getCounts() const { return counts; }
+  Expr countTiles() const { return product(counts); }
+  bool packsHeads() const { return headsPerTile.has_value(); }
+
+  /// The tile that comes at `position` in the order of running.
+  Exprs tileAt(Expr position) const;
+
+  /// The coordinates of a tile's rows.
+  Box rowsOf(llvm::ArrayRef<Expr> tile) const;
+
+private:
+  Range headsOf(Expr index) const;
+
+  Expr queries, groupSize;
+  unsigned queryTile;
+  Exprs counts;
+  std::optional<Expr> headsPerTile;
+  Expr tilesPerGroup;
+  /// How many matrices of the batch take turns, while their K and V are cached.
+  Expr interleaved;
+};
+
+} // namespace attn
+
+#endif // ATTN_TILING_GRID_H

@@ -1,0 +1,71 @@
+// Which tiles of keys each tile of queries visits.
+
+#ifndef ATTN_TILING_KEYPLAN_H
+#define ATTN_TILING_KEYPLAN_H
+
+#include "lib/Backend/Shared/Regions.h"
+#include "lib/Tiling/Grid.h"
+#include "lib/Tiling/MaskAnalysis.h"
+
+namespace attn {
+
+/// The key tiles of one task. Steps are i32.
+struct KeyTiles {
+  Expr count;
+  /// Emits the tile of one step. Every GPU thread runs this at every step.
+  std::function<KeyTile(Expr step)> at;
+};
+
+/// Who tests the tiles that intervals do not describe.
+enum class TileTests : uint8_t {
+  /// The mask runs on all of them.
+  None,
+  /// One task for each tile of queries, as suits a CPU.
+  ByTasks,
+  /// One for each tile of scores or each key of it, as suits a GPU.
+  ByThreads
+};
+
+/// Where intervals describe the mask, each task computes its own tiles. Where
+/// they do not, the tiles inside the intervals are tested ahead of the tasks,
+/// once for all the heads that share a mask, and listed in a table.
+class KeyPlan {
+public:
+  /// Emits the loops that fill the table, if there is to be one.
+  KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
+          TileTests tests);
+
+  /// Within a task, its key tiles.
+  KeyTiles tilesOf(llvm::ArrayRef<Expr> tile);
+
+private:
+  KeyTiles walkIntervals(llvm::ArrayRef<Range> rows);
+  KeyTiles readList(Expr list);
+  KeyTile testTile(const RangeEmitter &rows, KeyTile tile);
+  void fillList(Expr list);
+  void forEachCandidate(
+      Term tasksEach,
+      llvm::function_ref<void(Expr list, Expr step, Expr part,
+                              llvm::ArrayRef<Range> rows, KeyTile tile)>
+          body);
+  void testTiles(mlir::Value tested);
+  void testKeys(mlir::Value tested);
+  void dropEmptyTiles(mlir::Value tested);
+  mlir::Value allocateLists();
+  KeyTile trim(const RangeEmitter &rows, KeyTile tile);
+
+  Builder &b;
+  const Grid &grid;
+  Expr keys;
+  unsigned keyTile;
+  std::optional<MaskAnalysis> mask;
+  /// The grid's counts, with 1 where the mask is the same throughout.
+  Exprs listCounts;
+  Expr listCount, mostSteps;
+  /// [list, step, begin or end] and [list]. Null without tile tests.
+  mlir::Value lists, lengths;
+};
+
+} // namespace attn
+
+#endif // ATTN_TILING_KEYPLAN_H

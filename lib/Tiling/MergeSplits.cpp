@@ -1,0 +1,149 @@
+#include "lib/Tiling/MergeSplits.h"
+
+#include "lib/Emit/MapTensors.h"
+#include "lib/Sizes/Sizes.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+
+namespace attn {
+namespace {
+
+/// Loops over the splits, within the body of a map over rows or elements.
+class Merger {
+public:
+  Merger(Expr splits, const SplitResults &from)
+      : b(splits.builder()), splits(splits), from(from),
+        rowRank(loopsOf(from.rowMax).size() - 1) {}
+
+  Expr findHighest();
+  Expr computeLogSumExp();
+  Expr computeOutput();
+  Expr addIntoFirst();
+  Expr loadFirst() { return loadPart(indexConstant(b, 0)); }
+
+private:
+  /// The indices of the current row in a split.
+  Exprs rowIn(Expr split);
+  Exprs elementIn(Expr split, Expr column);
+  Expr loadPart(Expr split);
+  Expr weigh(Expr split, Expr highest);
+  Expr sumWeights(Expr highest);
+
+  Builder &b;
+  Expr splits;
+  SplitResults from;
+  size_t rowRank;
+};
+
+} // namespace
+
+Exprs Merger::rowIn(Expr split) {
+  Exprs indices = {split};
+  for (size_t loop = 0; loop < rowRank; ++loop)
+    indices.push_back(loopIndex(b, loop));
+  return indices;
+}
+
+Exprs Merger::elementIn(Expr split, Expr column) {
+  Exprs indices = rowIn(split);
+  indices.push_back(column);
+  return indices;
+}
+
+Expr Merger::findHighest() {
+  // A finite start keeps a row with no visible key from giving NaN.
+  Expr highest = f32Constant(b, std::numeric_limits<float>::lowest());
+  forLoop(b, 0, splits, 1, highest, [&](Expr split) {
+    highest = max(highest, load(from.rowMax, rowIn(split)));
+  });
+  return highest;
+}
+
+Expr Merger::weigh(Expr split, Expr highest) {
+  Exprs row = rowIn(split);
+  Expr factor = exp(load(from.rowMax, row) - highest);
+  return factor * load(from.rowSum, row);
+}
+
+Expr Merger::sumWeights(Expr highest) {
+  Expr sum = f32Constant(b, 0);
+  forLoop(b, 0, splits, 1, sum,
+          [&](Expr split) { sum = sum + weigh(split, highest); });
+  return sum;
+}
+
+Expr Merger::loadPart(Expr split) {
+  return load(from.output, elementIn(split, loopIndex(b, rowRank)));
+}
+
+Expr Merger::computeLogSumExp() {
+  Expr highest = findHighest();
+  return highest + log(sumWeights(highest));
+}
+
+static Expr divideUnlessZero(Expr part, Expr sum) {
+  Expr quotient = part / sum;
+  return select(equal(sum, 0), 0, quotient);
+}
+
+/// One pass, with several splits' loads in flight: a GPU has too few elements
+/// here to hide their latency.
+Expr Merger::computeOutput() {
+  constexpr int atOnce = 8;
+  Expr highest = f32Constant(b, std::numeric_limits<float>::lowest());
+  Expr sum = highest.like(0), output = sum;
+  forLoop(b, 0, splits, atOnce, {highest, sum, output}, [&](Expr first) {
+    Expr before = highest;
+    Exprs batch;
+    for (int i = 0; i < atOnce; ++i) {
+      batch.push_back(min(first + i, splits - 1));
+      highest = max(highest, load(from.rowMax, rowIn(batch.back())));
+    }
+    Expr kept = exp(before - highest);
+    sum = sum * kept;
+    output = output * kept;
+    for (auto [i, split] : llvm::enumerate(batch)) {
+      Expr weight = select(first + i < splits, weigh(split, highest), 0);
+      output = output + select(first + i < splits, weight * loadPart(split), 0);
+      sum = sum + weight;
+    }
+  });
+  return divideUnlessZero(output, sum);
+}
+
+/// Leaves the row's output in the first split, and returns its highest score.
+/// The loops along the row are innermost, where LLVM vectorises them.
+Expr Merger::addIntoFirst() {
+  Expr highest = findHighest(), first = indexConstant(b, 0);
+  ifThen(splits > 1, {}, [&] {
+    Expr sum = sumWeights(highest);
+    forLoop(b, 0, splits, 1, {}, [&](Expr split) {
+      Expr share = divideUnlessZero(weigh(split, highest), sum);
+      forLoop(b, 0, sizeOf(b, {from.output, -1}), 1, {}, [&](Expr column) {
+        Exprs total = elementIn(first, column);
+        Expr before = select(equal(split, 0), 0, load(from.output, total));
+        Expr part = load(from.output, elementIn(split, column));
+        memref::StoreOp::create(b, before + share * part, from.output,
+                                unwrap(total));
+      });
+    });
+  });
+  return highest;
+}
+
+void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
+                 bool byRows) {
+  Merger merger(splits, from);
+  auto fill = [&](Value buffer, Expr (Merger::*compute)()) {
+    if (buffer)
+      mapTensors(splits.builder(), {}, whole(buffer), [&](ArrayRef<Expr> x) {
+        return (merger.*compute)().to(x[0].type());
+      });
+  };
+  fill(to.logSumExp, &Merger::computeLogSumExp);
+  fill(to.rowMax, byRows ? &Merger::addIntoFirst : &Merger::findHighest);
+  fill(to.output, byRows ? &Merger::loadFirst : &Merger::computeOutput);
+}
+
+} // namespace attn

@@ -1,0 +1,77 @@
+#include "lib/Tiling/ProductBounds.h"
+
+#include "lib/Emit/MapTensors.h"
+#include "lib/Sizes/Sizes.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+
+namespace attn {
+
+/// The longest key is found in two steps, so that no GPU thread loops for long.
+static constexpr int64_t kKeysInRun = 256;
+
+static Expr sumSquares(Value matrix, Exprs row) {
+  Builder &b = row.front().builder();
+  Expr sum = f32Constant(b, 0);
+  row.emplace_back();
+  forLoop(b, 0, sizeOf(b, {matrix, -1}), 1, sum, [&](Expr column) {
+    row.back() = column;
+    Expr element = load(matrix, row).toF32();
+    // In any order, so that the loop vectorises.
+    sum = {b, arith::AddFOp::create(b, sum, element * element,
+                                    arith::FastMathFlags::reassoc)};
+  });
+  return sum;
+}
+
+/// The greatest of `buffer[row…, begin to end]`, and at least 0.
+static Expr findGreatest(Value buffer, Exprs row, Term begin, Expr end) {
+  Expr greatest = f32Constant(end.builder(), 0);
+  forLoop(end.builder(), begin, end, 1, greatest, [&](Expr position) {
+    row.back() = position;
+    greatest = max(greatest, load(buffer, row));
+  });
+  return greatest;
+}
+
+static Value tabulate(ArrayRef<Expr> sizes, function_ref<Expr(Exprs)> element) {
+  Builder &b = sizes.front().builder();
+  Value buffer = memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
+                                         b.getF32Type());
+  mapTensors(b, {}, whole(buffer),
+             [&](ArrayRef<Expr>) { return element(getPoint(b, buffer)); });
+  return buffer;
+}
+
+void subtractProductBounds(const Buffers &buffers, double factor, Value rows) {
+  Builder &b = buffers.keys.builder();
+  Exprs sizes = sizesOf(b, buffers.key);
+  sizes.pop_back();
+  Value squares = tabulate(
+      sizes, [&](const Exprs &key) { return sumSquares(buffers.key, key); });
+  Expr runs = sizes.back() = ceilDiv(buffers.keys, kKeysInRun);
+  Value longest = tabulate(sizes, [&](Exprs run) {
+    Expr first = run.back() * kKeysInRun;
+    return findGreatest(squares, run, first,
+                        min(first + kKeysInRun, buffers.keys));
+  });
+
+  mapTensors(b, {}, whole(rows), [&](ArrayRef<Expr> x) {
+    auto rowIn = [&](Value operand) {
+      size_t rank = loopsOf(operand).size() - 1;
+      Exprs row(ArrayRef(getPoint(b, rows)).take_back(rank));
+      // Batch dimensions broadcast and group.
+      for (size_t i = 0; i + 1 < rank; ++i)
+        row[i] = row[i] * sizeOf(b, {operand, static_cast<int64_t>(i)}) /
+                 ArrayRef(buffers.rows).take_back(rank)[i];
+      return row;
+    };
+    Expr ofQuery = sumSquares(buffers.query, rowIn(buffers.query));
+    Expr both = ofQuery * findGreatest(longest, rowIn(buffers.key), 0, runs);
+    return x[0] - Expr(b, math::SqrtOp::create(b, both.value())) * factor;
+  });
+}
+
+} // namespace attn

@@ -1,0 +1,280 @@
+#include "lib/Tiling/Tiler.h"
+
+#include "lib/Emit/MapTensors.h"
+#include "lib/Fusion/PeelMasks.h"
+#include "lib/Sizes/Sizes.h"
+#include "lib/Tiling/ChooseSchedule.h"
+#include "lib/Tiling/KeyPlan.h"
+#include "lib/Tiling/MergeSplits.h"
+#include "lib/Tiling/NarrowRegion.h"
+#include "lib/Tiling/ProductBounds.h"
+#include "lib/Tiling/Splits.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace attn {
+
+namespace {
+
+/// Where partials write. With `splits`, each buffer has the split as one more
+/// leading dimension.
+struct Destination {
+  Value output, rowMax, rowSum;
+  std::optional<Expr> splits;
+};
+
+class Tiler {
+public:
+  Tiler(AttentionOp op, const TilingOptions &options)
+      : op(op), options(options), b(op.getLoc(), op), buffers(b, op) {}
+
+  void run();
+
+private:
+  void emitPrefill(AttentionOp variant, Value rowMax);
+  void emitShares(AttentionOp variant, ScheduleAttr schedule, const Grid &grid,
+                  Expr splits, Value rowMax);
+  void emitFewQueries(AttentionOp variant, Value rowMax);
+  void emitManyQueries(AttentionOp variant, Value rowMax);
+  void emitRedo(Value rowMax, Ceiling hidden);
+  void emitTasks(AttentionOp variant, ScheduleAttr schedule, const Grid &grid,
+                 const Destination &to,
+                 function_ref<Expr(ArrayRef<Range>)> isNeeded = nullptr);
+  void emitPartial(AttentionOp variant, ScheduleAttr schedule,
+                   const Destination &to, ArrayRef<Expr> origin,
+                   ArrayRef<Expr> extents, const KeyTiles &tiles);
+  Value allocate(Value model, ArrayRef<Expr> leading, size_t dropped);
+  Value allocateRows() { return allocate(buffers.output, {}, 1); }
+
+  AttentionOp op;
+  const TilingOptions &options;
+  Builder b;
+  Buffers buffers;
+};
+
+} // namespace
+
+/// An f32 buffer with the sizes `leading`, then those of `model` but its last
+/// `dropped`.
+Value Tiler::allocate(Value model, ArrayRef<Expr> leading, size_t dropped) {
+  SmallVector<OpFoldResult> sizes;
+  for (Expr size : leading)
+    sizes.push_back(size.value());
+  llvm::append_range(sizes, memref::getMixedSizes(b, b.getLoc(), model));
+  sizes.pop_back_n(dropped);
+  return memref::AllocOp::create(b, sizes, b.getF32Type());
+}
+
+/// `extents` holds the number of queries, and then of heads if there are
+/// several.
+void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
+                        const Destination &to, ArrayRef<Expr> origin,
+                        ArrayRef<Expr> extents, const KeyTiles &tiles) {
+  auto partial = PartialOp::create(
+      b, buffers.query, buffers.key, buffers.value, buffers.pageTable,
+      variant.getCaptures(), op.getEpilogueCaptures(), to.output, to.rowMax,
+      to.rowSum, unwrap(origin), extents[0],
+      extents.size() > 1 ? extents[1].value() : Value(), tiles.count.toIndex(),
+      variant.getScaleAttr(), schedule, op.getUnnormalizedAttr());
+
+  narrowRegion(variant.getScore(), partial.getScore());
+  narrowRegion(variant.getMask(), partial.getMask());
+  IRMapping copies;
+  op.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
+  if (to.splits)
+    for (auto [region, position] :
+         {std::pair(&partial.getScore(), 1U), {&partial.getMask(), 0U}})
+      if (!region->empty())
+        region->insertArgument(position, b.getI32Type(), b.getLoc());
+
+  OpBuilder::InsertionGuard guard(b);
+  Block *keys =
+      b.createBlock(&partial.getKeys(), {}, b.getI32Type(), b.getLoc());
+  KeyTile tile = tiles.at({b, keys->getArgument(0)});
+  YieldOp::create(b, tile.carried().values());
+}
+
+/// One of `splits` equal shares of the steps.
+static KeyTiles takeShare(const KeyTiles &tiles, Expr split, Expr splits) {
+  Expr share = ceilDiv(tiles.count, splits.toI32());
+  Expr first = min(split.toI32() * share, tiles.count);
+  return {min(share, tiles.count - first),
+          [=](Expr step) { return tiles.at(step + first); }};
+}
+
+void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
+                      const Grid &grid, const Destination &to,
+                      function_ref<Expr(ArrayRef<Range>)> isNeeded) {
+  // Testing the tiles of all tasks would cost more than the few that are
+  // needed.
+  TileTests tests = options.forGpu ? TileTests::ByThreads : TileTests::ByTasks;
+  KeyPlan plan(variant, grid, buffers.keys, schedule.getKeyTile(),
+               isNeeded ? TileTests::None : tests);
+  Expr splits = to.splits.value_or(indexConstant(b, 1));
+  forEachTask(grid.countTiles() * splits, [&](Expr task) {
+    // A launch has at most 2^30 blocks, and 64-bit division is slow there.
+    if (options.forGpu)
+      task = task.toI32();
+    Expr parts = splits.to(task.type());
+    Exprs tile = grid.tileAt(task / parts), origin;
+    Box rows = grid.rowsOf(tile);
+    KeyTiles tiles = plan.tilesOf(tile);
+    if (to.splits) {
+      origin.push_back((task % parts).toIndex());
+      tiles = takeShare(tiles, origin.front(), splits);
+    }
+    for (const Range &range : rows)
+      origin.push_back(range.low);
+    Exprs extents;
+    for (const Range &range :
+         llvm::reverse(ArrayRef(rows).take_back(grid.packsHeads() ? 2 : 1)))
+      extents.push_back(range.high - range.low + 1);
+
+    ifThen(isNeeded ? isNeeded(rows) : constant(b, b.getI1Type(), 1), {},
+           [&] { emitPartial(variant, schedule, to, origin, extents, tiles); });
+  });
+}
+
+/// Writes the op's results, and each row's highest score to `rowMax` if given.
+void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
+  Destination to = {buffers.output};
+  if (rowMax || buffers.logSumExp) {
+    to.rowMax = rowMax ? rowMax : allocateRows();
+    to.rowSum = allocateRows();
+  }
+  emitTasks(variant, options.prefill,
+            Grid(buffers, options.prefill, /*packsHeads=*/false), to);
+  if (buffers.logSumExp)
+    mapTensors(
+        b, {whole(to.rowMax), whole(to.rowSum)}, whole(buffers.logSumExp),
+        [](ArrayRef<Expr> x) { return (x[0] + log(x[1])).to(x[2].type()); });
+}
+
+/// The same with each tile's keys cut into `splits` shares.
+void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
+                       const Grid &grid, Expr splits, Value rowMax) {
+  if (op.getUnnormalized() ||
+      (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp))
+    return emitTasks(variant, schedule, grid, {buffers.output});
+
+  Destination parts = {allocate(buffers.output, splits, 0),
+                       allocate(buffers.output, splits, 1),
+                       allocate(buffers.output, splits, 1), splits};
+  emitTasks(variant, schedule, grid, parts);
+  bool byRows = !options.forGpu;
+  if (byRows && !rowMax)
+    rowMax = allocateRows();
+  mergeSplits(*parts.splits, {parts.output, parts.rowMax, parts.rowSum},
+              {buffers.output, rowMax, buffers.logSumExp}, byRows);
+}
+
+void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
+  Grid grid(buffers, options.decode, /*packsHeads=*/true);
+  Expr tiles = grid.countTiles();
+  emitShares(variant, options.decode, grid,
+             options.forGpu
+                 ? countGpuSplits(tiles, buffers.keys, options.decode)
+                 : countCpuSplits(tiles, buffers.keys),
+             rowMax);
+}
+
+/// A GPU has room for so many tiles that hundreds of queries may not fill it.
+void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
+  if (!options.forGpu || op.getUnnormalized())
+    return emitPrefill(variant, rowMax);
+  Grid packed(buffers, options.shares, /*packsHeads=*/true);
+  Expr tiles = packed.countTiles();
+  Expr splits = countGpuSplits(tiles, buffers.keys, options.shares);
+  Expr unpacked =
+      Grid(buffers, options.shares, /*packsHeads=*/false).countTiles();
+  // With fewer keys, the merge costs more than fuller tiles save.
+  Expr gainsByPacking = (tiles < unpacked) & (buffers.keys >= 256);
+  ifThen((splits > 1) | gainsByPacking, {},
+         [&] { emitShares(variant, options.shares, packed, splits, rowMax); },
+         [&] { emitPrefill(variant, rowMax); });
+}
+
+/// Recomputes, with the finite mask as plain arithmetic, each tile that has a
+/// row whose scores did not dominate it. A left-padded batch has such rows.
+void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
+  // A score 104 below another has no weight in f32, `rowMax` may be 45 too
+  // high, and the scores were rounded.
+  constexpr double margin = 160, rounding = 0.02;
+  if (hidden.slope > 0)
+    subtractProductBounds(buffers,
+                          (1 + rounding) * hidden.slope *
+                              op.getScale().convertToDouble(),
+                          rowMax);
+  auto isLow = [&](Expr highest) {
+    return !(highest >= (1 - rounding) * hidden.constant + margin);
+  };
+  Destination to = {buffers.output};
+  if (buffers.logSumExp)
+    to = {buffers.output, allocateRows(), allocateRows()};
+  auto hasLowRow = [&](ArrayRef<Range> rows) {
+    Exprs at = llvm::map_to_vector<4>(rows, [](Range row) { return row.low; });
+    Expr found = constant(b, b.getI1Type(), 0);
+    forLoop(b, rows.back().low, rows.back().high + 1, 1, found,
+            [&](Expr query) {
+              at.back() = query;
+              found = found | isLow(load(rowMax, at));
+            });
+    return found;
+  };
+  emitTasks(op, options.prefill,
+            Grid(buffers, options.prefill, /*packsHeads=*/false), to,
+            hasLowRow);
+  if (buffers.logSumExp)
+    mapTensors(b, {whole(rowMax), whole(to.rowMax), whole(to.rowSum)},
+               whole(buffers.logSumExp), [&](ArrayRef<Expr> x) {
+                 Expr redone = (x[1] + log(x[2])).to(x[3].type());
+                 return select(isLow(x[0]), redone, x[3]);
+               });
+}
+
+static StringRef describeSkipping(const MaskAnalysis &mask) {
+  if (mask.hasIntervals() && mask.needsTileTests())
+    return "skips the key tiles outside the mask's intervals, and those inside "
+           "that a test at run time finds hidden";
+  if (mask.hasIntervals())
+    return "skips the key tiles outside the mask's intervals";
+  if (mask.needsTileTests())
+    return "skips the key tiles that a test at run time finds hidden";
+  return "skips no key tiles: the mask has a float for each head, query and "
+         "key, so testing a tile would cost as much as computing it";
+}
+
+void Tiler::run() {
+  // This copy hides the keys that a finite mask value only outweighs.
+  OwningOpRef<AttentionOp> relaxed = op.clone();
+  std::optional<Ceiling> hidden = peelFiniteMask(*relaxed);
+  Value rowMax = hidden ? allocateRows() : Value();
+  if (!relaxed->getMask().empty())
+    emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
+
+  Expr queries = buffers.rows.back();
+  int64_t most = mostDecodedQueries(options.decode);
+  Expr areFew = queries <= most;
+  // Each of a group's tiles reads K and V again, so long ones want larger
+  // tiles.
+  if (options.forGpu)
+    areFew =
+        areFew & ((queries * buffers.groupSize <= most) | (buffers.keys < 256));
+  ifThen(
+      areFew, {}, [&] { emitFewQueries(*relaxed, rowMax); },
+      [&] { emitManyQueries(*relaxed, rowMax); });
+  if (hidden) {
+    emitRemark(op.getLoc()) << "takes low finite scores for a mask, and redoes "
+                               "the rows in which they could have weight";
+    emitRedo(rowMax, *hidden);
+  }
+  op.erase();
+}
+
+void tileAttention(AttentionOp op, const TilingOptions &options) {
+  Tiler(op, options).run();
+}
+
+} // namespace attn
