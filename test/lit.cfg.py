@@ -48,8 +48,8 @@ config.substitutions += [
     ("%{build}", str(build)),
     ("%{llvm}", str(Path(config.llvm_tools_dir).parent)),
     ("%root", str(source)),
-    ("%numerical", f"{config.python} {source}/test/Integration/Inputs/numerical.py"),
-    ("%layers", f"{config.python} {source}/test/Integration/Inputs/layer_checks.py"),
+    ("%numerical", f"{config.python} {source}/test/Numerical/Inputs/numerical.py"),
+    ("%layers", f"{config.python} {source}/test/Numerical/Inputs/layer_checks.py"),
     ("%preload", preload),
     ("%simulate", f"{preload} LD_LIBRARY_PATH={build}/simulator"),
 ]

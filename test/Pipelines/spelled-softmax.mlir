@@ -3,12 +3,12 @@
 // RUN: attn-opt %s --split-input-file --verify-diagnostics --attn-to-fused=require-fusion -o /dev/null
 
 // TOSA fuses in someone else's module once it is raised, and only then.
-// DEFINE: %{opt} = %preload mlir-opt --load-dialect-plugin=%{build}/lib/AttnPlugin.so %S/../Raise/Inputs/tosa.mlir
+// DEFINE: %{opt} = %preload mlir-opt --load-dialect-plugin=%{build}/lib/AttnPlugin.so %S/../Frontend/Raise/Inputs/tosa.mlir
 // RUN: not %{opt} --pass-pipeline='builtin.module(attn-to-upstream{require-fusion})' 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=TOSA
 // TOSA: tosa.mlir:{{[0-9]+:[0-9]+}}: error: a score matrix would be stored: {{.*}} run attn-raise first
 // RUN: %{opt} --pass-pipeline='builtin.module(attn-raise,attn-to-upstream{require-fusion})' -o /dev/null
-// RUN: attn-opt %S/../Raise/Inputs/tosa.mlir --attn-raise \
+// RUN: attn-opt %S/../Frontend/Raise/Inputs/tosa.mlir --attn-raise \
 // RUN:   | FileCheck %s --check-prefix=RAISED --implicit-check-not=tosa.
 // RAISED-COUNT-2: attn.softmax
 

@@ -1,4 +1,4 @@
-// The structure of both key loops. test/Integration checks their results.
+// The structure of both key loops. test/Numerical checks their results.
 
 // RUN: attn-compile %s --target=sm_80 --emit=nvvm -o - | FileCheck %s --check-prefix=MMA
 // RUN: attn-compile %s --target=sm_90a --emit=nvvm --remarks -o %t 2>&1 | FileCheck %s --check-prefix=REMARK
