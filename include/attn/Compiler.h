@@ -56,9 +56,16 @@ const char *attn_kernel_diagnostics(const attn_kernel *kernel);
 const attn_signature *attn_kernel_signature(const attn_kernel *kernel);
 
 /* Sets `*text` to the kernel at a stage: "graph", "fused", "tiled", "vector",
- * "llvm", "asm" or "ptx". The first request for a stage compiles up to it. */
+ * "llvm", "asm" or "ptx"; or to "dot", its picture for Graphviz. The first
+ * request for a stage compiles up to it. */
 attn_status attn_kernel_ir(const attn_kernel *kernel, const char *stage,
                            const char **text);
+
+/* Sets `*text` to what fuses, what does not and why, and what one call costs.
+ * `inputs` is null, or gives shapes and integer scalars as attn-compile's
+ * --inputs does: "q=2x8x512x64,window=128". */
+attn_status attn_kernel_explain(const attn_kernel *kernel, const char *inputs,
+                                const char **text);
 
 /* Checks the inputs and describes dense outputs, all but their data. */
 attn_status attn_kernel_shapes(const attn_kernel *kernel,

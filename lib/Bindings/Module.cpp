@@ -293,6 +293,14 @@ void defineKernel(nb::module_ &module) {
              check(withoutGil(
                  [&] { return attn_kernel_status(self.get(), &context); }));
            })
+      .def("explain",
+           [](const Kernel &self, const char *inputs) {
+             const char *text = nullptr;
+             check(withoutGil([&] {
+               return attn_kernel_explain(self.get(), inputs, &text);
+             }));
+             return decode(text);
+           })
       .def("ir", [](const Kernel &self, const char *stage) {
         const char *text = nullptr;
         check(withoutGil(

@@ -16,6 +16,9 @@ using Source = std::unique_ptr<MemoryBuffer>;
 struct attn_kernel { // NOLINT(readability-identifier-naming)
   Error compile(Expected<Source> graph, const char *const *flags);
   Expected<Graph> parse(raw_ostream &notes) const;
+  attn_status
+  answer(const std::string &question, const char **text,
+         function_ref<Expected<std::string>(Graph &)> workOut) const;
 
   CompileOptions options;
   Source source;
@@ -24,8 +27,8 @@ struct attn_kernel { // NOLINT(readability-identifier-naming)
   std::vector<attn_parameter> inputs, outputs;
   attn_signature signature;
 
-  mutable std::mutex stagesMutex;
-  mutable std::map<Format, std::string> stages;
+  mutable std::mutex answersMutex;
+  mutable std::map<std::string, std::string> answers;
 };
 
 static Error setOption(CompileOptions &options, StringRef flag) {
@@ -113,6 +116,25 @@ static attn_status rejectKernel() {
   return reject("the kernel did not compile; see attn_kernel_error");
 }
 
+/// Keeps each answer, since the caller holds on to its text.
+attn_status attn_kernel::answer(
+    const std::string &question, const char **text,
+    function_ref<Expected<std::string>(Graph &)> workOut) const {
+  if (!code)
+    return rejectKernel();
+  std::scoped_lock lock(answersMutex);
+  std::string &known = answers[question];
+  if (known.empty()) {
+    raw_null_ostream repeatedNotes;
+    Expected<Graph> graph = parse(repeatedNotes);
+    if (Error problem =
+            graph ? workOut(*graph).moveInto(known) : graph.takeError())
+      return reject(toString(std::move(problem)));
+  }
+  *text = known.c_str();
+  return {};
+}
+
 attn_kernel *attn_kernel_compile(const char *graph, size_t size,
                                  const char *const *options) {
   if (!graph)
@@ -145,8 +167,6 @@ const attn_signature *attn_kernel_signature(const attn_kernel *kernel) {
 attn_status attn_kernel_ir(const attn_kernel *kernel, const char *stage,
                            const char **text) {
   *text = nullptr;
-  if (!kernel->code)
-    return rejectKernel();
   auto format = StringSwitch<std::optional<Format>>(stage)
                     .Case("graph", Format::Graph)
                     .Case("fused", Format::Fused)
@@ -155,23 +175,23 @@ attn_status attn_kernel_ir(const attn_kernel *kernel, const char *stage,
                     .Case("llvm", Format::LLVM)
                     .Case("asm", Format::Assembly)
                     .Case("ptx", Format::Ptx)
+                    .Case("dot", Format::Dot)
                     .Default(std::nullopt);
   if (!format)
     return reject("unknown stage '" + StringRef(stage) +
-                  "'; the stages are graph, fused, tiled, vector, llvm, asm "
-                  "and ptx");
+                  "'; the stages are graph, fused, tiled, vector, llvm, asm, "
+                  "ptx and dot");
+  return kernel->answer(stage, text, [&](Graph &graph) {
+    return std::move(graph).emit(*format);
+  });
+}
 
-  std::scoped_lock lock(kernel->stagesMutex);
-  std::string &known = kernel->stages[*format];
-  if (known.empty()) {
-    raw_null_ostream repeatedNotes;
-    Expected<Graph> graph = kernel->parse(repeatedNotes);
-    if (Error error = graph ? std::move(*graph).emit(*format).moveInto(known)
-                            : graph.takeError())
-      return reject(toString(std::move(error)));
-  }
-  *text = known.c_str();
-  return {};
+attn_status attn_kernel_explain(const attn_kernel *kernel, const char *inputs,
+                                const char **text) {
+  *text = nullptr;
+  Question question = {.inputs = inputs ? inputs : ""};
+  return kernel->answer("explain " + question.inputs, text,
+                        [&](Graph &graph) { return graph.explain(question); });
 }
 
 attn_status attn_kernel_shapes(const attn_kernel *kernel,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from attnc import _core
 from attnc._arrays import LIBRARIES, to_array
 
-Stage = Literal["graph", "fused", "tiled", "vector", "llvm", "asm", "ptx"]
+Stage = Literal["graph", "fused", "tiled", "vector", "llvm", "asm", "ptx", "dot"]
 
 
 class CompileError(Exception):
@@ -58,8 +58,24 @@ class Kernel:
         return f"<attnc.Kernel {self.name}({names}) for {self.target}>"
 
     def ir(self, stage: Stage = "fused") -> str:
-        """The kernel at one stage of the compiler."""
+        """The kernel at one stage of the compiler. "dot" is its picture, for Graphviz."""
         return self._code.ir(stage)
+
+    def explain(self, /, *arguments: Any, **named: Any) -> str:
+        """What fused, what did not and why, and what a call with these arguments costs.
+
+        A shape may stand for an array. The sizes of inputs that are left out are assumed.
+        """
+        parameters = {parameter.name: parameter for parameter in self.inputs}
+        if len(arguments) > len(parameters) or named.keys() - parameters.keys():
+            raise self._wrong_arguments(arguments, named)
+        facts = []
+        for name, value in (dict(zip(parameters, arguments, strict=False)) | named).items():
+            if parameters[name].shape:
+                facts.append(f"{name}={'x'.join(map(str, getattr(value, 'shape', value)))}")
+            elif parameters[name].is_scalar and "float" not in parameters[name].dtype:
+                facts.append(f"{name}={int(value)}")
+        return self._code.explain(",".join(facts))
 
     def check(self, stream: int = 0) -> None:
         """Waits for a `CUstream`, and raises if a replay of a CUDA graph on it met bad data."""
@@ -102,12 +118,13 @@ class Kernel:
     def _bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = [parameter.name for parameter in self.inputs[len(arguments) :]]
         if len(arguments) > len(self.inputs) or set(rest) != set(named):
-            given = [f"{len(arguments)} by position", *named]
-            raise TypeError(
-                f"@{self.name} takes {', '.join(p.name for p in self.inputs) or 'no inputs'}; "
-                f"got {', '.join(given)}"
-            )
+            raise self._wrong_arguments(arguments, named)
         return (*arguments, *(named[name] for name in rest))
+
+    def _wrong_arguments(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> TypeError:
+        names = ", ".join(parameter.name for parameter in self.inputs) or "no inputs"
+        given = ", ".join([f"{len(arguments)} by position", *named])
+        return TypeError(f"@{self.name} takes {names}; got {given}")
 
     # On the path of every call, so it has plain loops and few calls of its own.
     def _run(

@@ -41,6 +41,18 @@ def test_signature_and_stages(kernel):
         kernel.ir("tiles")
 
 
+def test_explanation_and_picture(kernel):
+    assert "q=2x3x37x64, k=2x3x900x64, v=2x3x900x64" in kernel.explain(
+        heads(0)[0], v=(2, 3, 900, 64)
+    )
+    assert "fused attention at" in kernel.explain()
+    assert kernel.ir("dot").startswith("digraph")
+    with pytest.raises(ValueError, match="'2x64' is not a shape of 'q'"):
+        kernel.explain((2, 64))
+    with pytest.raises(TypeError, match="takes q, k, v; got 0 by position, x"):
+        kernel.explain(x=1)
+
+
 def test_arguments_by_position_and_name(kernel):
     q, k, v = heads(0)
     check(kernel(q, k, v), q, k, v)
