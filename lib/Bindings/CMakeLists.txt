@@ -20,6 +20,11 @@ foreach(source ${sources})
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+# PyTorch finds its back ends in the metadata beside a package.
+file(CONFIGURE OUTPUT ${package}.dist-info/METADATA
+     CONTENT "Metadata-Version: 2.1\nName: attnc\nVersion: ${PROJECT_VERSION}\n")
+file(CONFIGURE OUTPUT ${package}.dist-info/entry_points.txt
+     CONTENT "[torch_dynamo_backends]\nattnc = attnc.torch:compile_backend\n")
 
 # Only the wheel asks for this component.
 install(TARGETS AttnC AttnPython
