@@ -11,6 +11,13 @@ def Attn_Alignment : I32EnumAttr<"Alignment", "corner of a causal mask", [
   let cppNamespace = "::attn";
 }
 
+def Attn_RowReduction : I32EnumAttr<"RowReduction", "how a row is reduced", [
+  I32EnumAttrCase<"Sum", 0, "sum">,
+  I32EnumAttrCase<"Max", 1, "max">
+]> {
+  let cppNamespace = "::attn";
+}
+
 def Attn_Pairing : I32EnumAttr<"Pairing", "which channels rotate together", [
   I32EnumAttrCase<"Interleaved", 0, "interleaved">,
   I32EnumAttrCase<"HalfSplit", 1, "half_split">

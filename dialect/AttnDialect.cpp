@@ -50,7 +50,7 @@ namespace {
 
 /// Bytecode stores an op's attributes by position. So a change to those of a
 /// public op raises this number, and that op then reads the old form too.
-constexpr uint64_t kBytecodeVersion = 1;
+constexpr uint64_t kBytecodeVersion = 2;
 
 struct Bytecode : BytecodeDialectInterface {
   explicit Bytecode(Dialect *dialect) : BytecodeDialectInterface(dialect) {}

@@ -11,11 +11,11 @@ using namespace attn;
 LogicalResult MatmulOp::canonicalize(MatmulOp op, PatternRewriter &rewriter) {
   auto transpose = op.getRhs().getDefiningOp<linalg::TransposeOp>();
   if (!transpose)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the right side is not transposed");
   auto order = llvm::to_vector(transpose.getPermutation());
-  std::swap(order.end()[-2], order.back());
+  std::ranges::reverse(MutableArrayRef(order).take_back(2));
   if (!llvm::is_sorted(order))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the transpose moves the batch");
   rewriter.modifyOpInPlace(op, [&] {
     op.getRhsMutable().assign(transpose.getInput());
     op.setTransposeRhs(!op.getTransposeRhs());
@@ -52,43 +52,61 @@ OpFoldResult MaskOp::fold(FoldAdaptor adaptor) {
   return getResult();
 }
 
-static Value yieldedBy(Region &region) {
-  return region.front().getTerminator()->getOperand(0);
+/// Whether a region yields its first argument and nothing else.
+static bool isIdentity(Region &region) {
+  return !region.empty() && llvm::equal(region.front().back().getOperands(),
+                                        region.getArguments().take_front());
+}
+
+static Region *findIdleRegion(AttentionOp op) {
+  if (!op.getSegments() && isIdentity(op.getScore()))
+    return &op.getScore();
+  if (Region &mask = op.getMask();
+      !mask.empty() && matchPattern(mask.front().back().getOperand(0), m_One()))
+    return &mask;
+  for (Region *region : {&op.getWeight(), &op.getEpilogue()})
+    if (isIdentity(*region))
+      return region;
+  return nullptr;
+}
+
+/// Erases the captures that none of `regions` uses, and says if there was one.
+static bool eraseUnusedCaptures(MutableOperandRange captures,
+                                SmallVector<Region *> regions) {
+  llvm::erase_if(regions, [](Region *region) { return region->empty(); });
+  unsigned count = captures.size();
+  for (unsigned capture : llvm::reverse(llvm::seq(count))) {
+    auto argumentOf = [&](Region *region) {
+      return region->getArguments().take_back(captures.size())[capture];
+    };
+    if (!llvm::all_of(regions, [&](Region *region) {
+          return argumentOf(region).use_empty();
+        }))
+      continue;
+    for (Region *region : regions)
+      region->eraseArgument(argumentOf(region).getArgNumber());
+    captures.erase(capture);
+  }
+  return captures.size() < count;
 }
 
 /// Drops regions that change nothing, and captures that no region uses.
 LogicalResult AttentionOp::canonicalize(AttentionOp op,
                                         PatternRewriter &rewriter) {
-  Region &score = op.getScore(), &mask = op.getMask();
-  if (!score.empty() && yieldedBy(score) == score.getArgument(0)) {
-    rewriter.eraseBlock(&score.front());
+  if (Region *idle = findIdleRegion(op)) {
+    rewriter.eraseBlock(&idle->front());
     return success();
   }
-  if (!mask.empty() && matchPattern(yieldedBy(mask), m_One())) {
-    rewriter.eraseBlock(&mask.front());
+  rewriter.startOpModification(op);
+  if (eraseUnusedCaptures(op.getCapturesMutable(),
+                          {&op.getScore(), &op.getMask(), &op.getWeight()}) ||
+      eraseUnusedCaptures(op.getEpilogueCapturesMutable(),
+                          {&op.getEpilogue()})) {
+    rewriter.finalizeOpModification(op);
     return success();
   }
-
-  unsigned count = op.getCaptures().size();
-  for (unsigned capture = 0; capture < count; ++capture) {
-    auto position = [&](Region &region) {
-      return region.getNumArguments() - count + capture;
-    };
-    auto uses = [&](Region &region) {
-      return !region.empty() &&
-             !region.getArgument(position(region)).use_empty();
-    };
-    if (uses(score) || uses(mask))
-      continue;
-    rewriter.modifyOpInPlace(op, [&] {
-      for (Region *region : {&score, &mask})
-        if (!region->empty())
-          region->eraseArgument(position(*region));
-      op.getCapturesMutable().erase(capture);
-    });
-    return success();
-  }
-  return failure();
+  rewriter.cancelOpModification(op);
+  return rewriter.notifyMatchFailure(op, "every region and capture is used");
 }
 
 namespace {
@@ -102,7 +120,7 @@ struct SkipCasts : OpInterfaceRewritePattern<DestinationStyleOpInterface> {
                                 PatternRewriter &rewriter) const override {
     if (!isa<AttnDialect>(op->getDialect()) || op->getNumRegions() == 0 ||
         !tensor::hasFoldableTensorCastOperand(op))
-      return failure();
+      return rewriter.notifyMatchFailure(op, "no cast feeds a fused op");
     SmallVector<Type> types(op->getResultTypes());
     Operation *copy = rewriter.clone(*op);
     copy->setOperands(tensor::getUpdatedOperandsAfterCastOpFolding(op, types));
@@ -128,7 +146,7 @@ void AttentionOp::getCanonicalizationPatterns(RewritePatternSet &patterns,
 
 LogicalResult RequireOp::canonicalize(RequireOp op, PatternRewriter &rewriter) {
   if (!matchPattern(op.getCondition(), m_One()))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the condition may be false");
   rewriter.eraseOp(op);
   return success();
 }

@@ -1,18 +1,84 @@
-// Verifiers of the fused level. The labels are Spec.md's.
+// The ops of the fused level. The labels are Spec.md's.
 
 #include "dialect/Verify.h"
+#include "mlir/Bytecode/BytecodeImplementation.h"
 
 using namespace mlir;
 using namespace attn;
+
+constexpr unsigned kAttentionRegions = 4;
 
 static Shape shapeOf(Value value) {
   return cast<ShapedType>(value.getType()).getShape();
 }
 
+void AttentionOp::build(OpBuilder &, OperationState &state, Value query,
+                        Value key, Value value, ValueRange outputs) {
+  state.addOperands({query, key, value});
+  state.addOperands(outputs);
+  state.getOrAddProperties<Properties>().operandSegmentSizes = {
+      1, 1, 1, 0, 0, 0, static_cast<int32_t>(outputs.size())};
+  llvm::append_range(
+      state.types,
+      llvm::make_filter_range(outputs.getTypes(), llvm::IsaPred<TensorType>));
+  while (state.regions.size() < kAttentionRegions)
+    state.addRegion();
+}
+
+Region &AttentionOp::getWeight() {
+  static Region absent;
+  return getWeightRegions().empty() ? absent : getWeightRegions().front();
+}
+
+ParseResult
+AttentionOp::parseWeight(OpAsmParser &parser,
+                         SmallVectorImpl<std::unique_ptr<Region>> &regions) {
+  regions.push_back(std::make_unique<Region>());
+  if (failed(parser.parseOptionalKeyword("weight")))
+    return success();
+  return parser.parseRegion(*regions.back());
+}
+
+void AttentionOp::printWeight(OpAsmPrinter &printer, AttentionOp op,
+                              RegionRange) {
+  if (op.getWeight().empty())
+    return;
+  printer << " weight ";
+  printer.printRegion(op.getWeight());
+}
+
+/// By name, so that a new attribute leaves stored bytecode readable.
+void AttentionOp::writeProperties(DialectBytecodeWriter &writer) {
+  writer.writeOptionalAttribute((*this)->getPropertiesAsAttribute());
+}
+
+LogicalResult AttentionOp::readProperties(DialectBytecodeReader &reader,
+                                          OperationState &state) {
+  auto &properties = state.getOrAddProperties<Properties>();
+  Attribute first;
+  if (failed(reader.readOptionalAttribute(first)))
+    return failure();
+  if (isa_and_present<DictionaryAttr>(first))
+    return setPropertiesFromAttr(properties, first,
+                                 [&] { return reader.emitError(); });
+
+  // Version 1 stored them by position.
+  properties.key_layout = dyn_cast_if_present<DenseI64ArrayAttr>(first);
+  auto read = [&](auto &...attributes) {
+    return (succeeded(reader.readOptionalAttribute(attributes)) && ...);
+  };
+  if (!read(properties.output_layout, properties.query_layout, properties.scale,
+            properties.schedule, properties.unnormalized,
+            properties.value_layout))
+    return failure();
+  return reader.readSparseArray(
+      MutableArrayRef(properties.operandSegmentSizes));
+}
+
 LogicalResult AttentionOp::verify() {
   // C5
   if (getOutputs().empty() || getOutputs().size() > 2)
-    return emitOpError("needs one output, or two with the log-sum-exp");
+    return emitOpError("needs one output, or two with a row statistic");
 
   AttentionShapes shapes = {.paged = getPageTable() != nullptr};
   // C6
@@ -25,26 +91,28 @@ LogicalResult AttentionOp::verify() {
   Shape rows = Shape(shapes.output).drop_back();
   if (getOutputs().size() == 2 &&
       failed(verifyCompatibleShape(shapeOf(getOutputs()[1]), rows)))
-    return emitOpError() << "needs a log-sum-exp of " << toString(rows)
-                         << ", not " << toString(shapeOf(getOutputs()[1]));
+    return emitOpError() << "needs a "
+                         << (getReduction() ? "reduction" : "log-sum-exp")
+                         << " of " << toString(rows) << ", not "
+                         << toString(shapeOf(getOutputs()[1]));
   // C10
   if (!getScale().isFiniteNonZero() || getScale().isNegative())
     return emitOpError("needs a positive finite scale");
   // C11
-  if (getUnnormalized() && getOutputs().size() == 2)
-    return emitOpError("has no log-sum-exp if it is unnormalized");
-  if (!getUnnormalized() && !getEpilogue().empty())
-    return emitOpError("may have an epilogue only if it is unnormalized");
-  return success();
+  bool hasStatistic = getOutputs().size() == 2;
+  if (getReduction().has_value() != (getUnnormalized() && hasStatistic))
+    return emitOpError("needs a reduction if and only if it is unnormalized "
+                       "and has two outputs");
+  if (getReduction() && !getElementTypeOrSelf(getOutputs()[1]).isF32())
+    return emitOpError("needs an f32 output for its reduction");
+  // C14
+  return verifySegments(*this, getSegments(), shapes);
 }
 
 LogicalResult AttentionOp::verifyRegions() {
-  // C12
-  if (failed(verifyEpilogue(getEpilogue(), getRank(), getEpilogueCaptures())))
-    return failure();
-  return verifyScalarRegions(getScore(), getMask(),
-                             IndexType::get(getContext()), getRank(),
-                             getCaptures());
+  if (getWeightRegions().size() > 1)
+    return emitOpError() << "has more than " << kAttentionRegions << " regions";
+  return verifyAttentionRegions(*this, IndexType::get(getContext()));
 }
 
 void AttentionOp::getEffects(

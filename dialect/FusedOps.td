@@ -14,10 +14,17 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let summary = "softmax(mask(score(scale · Q Kᵀ))) V, with no score matrix";
   let description = [{
-    Both regions take one `index` for each dimension of the score matrix and
-    then the captures; `score` takes the scaled f32 score before them. A shaped
-    capture arrives as an `!attn.table`. `score` yields the new score and `mask`
-    whether the key is visible. An empty region changes nothing.
+    `score`, `mask` and `weight` take one `index` for each dimension of the
+    score matrix and then the captures. A shaped capture arrives as an
+    `!attn.table`. An empty region changes nothing.
+
+    | Region | Takes first | Yields |
+    |---|---|---|
+    | `score` | the scaled f32 product, or one for each of `segments` | the score |
+    | `mask` | | whether the key is visible |
+    | `weight` | the softmax's f32 weight, in which it must be linear | what multiplies V |
+
+    `segments` cuts the width of Q and K into parts that are multiplied apart.
 
     `outputs` holds the result's destination and, optionally, that of each
     row's log-sum-exp.
@@ -26,10 +33,12 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     the attention's dimension i. With `page_table`, K and V are caches that are
     read as by `attn.paged`.
 
-    The rest is internal. If the op is `unnormalized`, the scores are the
-    weights, and a hidden key's is 0. It may then have an `epilogue`, which
-    takes an f32 element of the result, an `index` for each of its dimensions
-    and the `epilogue_captures`, and yields the f32 to store. The region may
+    If the op is `unnormalized`, the scores are the weights, and a hidden key's
+    is 0. With a `reduction`, its second output is the sum or the maximum, over
+    each row's visible keys, of the last value that `score` yields.
+
+    `epilogue` takes an f32 element of the result, an `index` for each of its
+    dimensions and the `epilogue_captures`, and yields the f32 to store. It may
     hold one `attn.normalize`.
 
     ```mlir
@@ -64,11 +73,15 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     OptionalAttr<DenseI64ArrayAttr>:$value_layout,
     OptionalAttr<DenseI64ArrayAttr>:$output_layout,
     OptionalAttr<Attn_ScheduleAttr>:$schedule,
-    UnitAttr:$unnormalized
+    UnitAttr:$unnormalized,
+    OptionalAttr<Attn_RowReduction>:$reduction,
+    OptionalAttr<DenseI64ArrayAttr>:$segments
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
+  // Version 1 of the dialect wrote three regions, so the fourth is variadic.
   let regions = (region MaxSizedRegion<1>:$score, MaxSizedRegion<1>:$mask,
-                        MaxSizedRegion<1>:$epilogue);
+                        MaxSizedRegion<1>:$epilogue,
+                        VariadicRegion<MaxSizedRegion<1>>:$weight_regions);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
@@ -76,10 +89,16 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     (`captures` `(` $captures^ `:` type($captures) `)`)?
     (`epilogue_captures` `(` $epilogue_captures^
         `:` type($epilogue_captures) `)`)?
-    `outs` `(` $outputs `:` type($outputs) `)` attr-dict
-    (`score` $score^)? (`mask` $mask^)? (`epilogue` $epilogue^)?
-    (`->` type($results)^)?
+    `outs` `(` $outputs `:` type($outputs) `)`
+    (`reduction` $reduction^)? attr-dict
+    (`score` $score^)? (`mask` $mask^)? `` custom<Weight>($weight_regions)
+    (`epilogue` $epilogue^)? (`->` type($results)^)?
   }];
+  let skipDefaultBuilders = 1;
+  let builders = [
+    OpBuilder<(ins "::mlir::Value":$query, "::mlir::Value":$key,
+                   "::mlir::Value":$value, "::mlir::ValueRange":$outputs)>
+  ];
   let extraClassDeclaration = [{
     ::mlir::MutableOperandRange getDpsInitsMutable() {
       return getOutputsMutable();
@@ -89,7 +108,20 @@ def Attn_AttentionOp : Attn_Op<"attention", [
       return ::llvm::cast<::mlir::ShapedType>(getOutputs()[0].getType())
           .getRank();
     }
+    /// The number of products that `score` takes.
+    unsigned getProductCount() {
+      return getSegments() ? getSegments()->size() : 1;
+    }
+    ::mlir::Region &getWeight();
+
+  private:
+    static ::mlir::ParseResult
+    parseWeight(::mlir::OpAsmParser &parser,
+                ::llvm::SmallVectorImpl<std::unique_ptr<::mlir::Region>> &regions);
+    static void printWeight(::mlir::OpAsmPrinter &printer, AttentionOp op,
+                            ::mlir::RegionRange);
   }];
+  let useCustomPropertiesEncoding = 1;
   let hasVerifier = 1;
   let hasRegionVerifier = 1;
   let hasCanonicalizeMethod = 1;

@@ -87,11 +87,12 @@ LogicalResult ProductOp::verify() {
 
 LogicalResult ProductOp::verifyRegions() {
   // C5
-  Region noMask;
+  Type f32 = Float32Type::get(getContext());
+  SmallVector<Type> leading = {f32};
+  leading.append(getRank(), IndexType::get(getContext()));
   for (Region &epilogue : getEpilogues())
-    if (failed(verifyScalarRegions(epilogue, noMask,
-                                   IndexType::get(getContext()), getRank(),
-                                   getCaptures())))
+    if (failed(
+            verifyScalarRegion(epilogue, "score", leading, getCaptures(), f32)))
       return failure();
   return success();
 }

@@ -19,13 +19,15 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 }
 
 LogicalResult PartialOp::verify() {
-  auto shapeOf = [](TypedValue<MemRefType> buffer) {
-    return llvm::to_vector(buffer.getType().getShape());
+  auto shapeOf = [](Value buffer) {
+    return llvm::to_vector(cast<MemRefType>(buffer.getType()).getShape());
   };
   // C1
-  if (failed(verifyOperands(*this, {shapeOf(getQuery()), shapeOf(getKey()),
-                                    shapeOf(getValue()), shapeOf(getOutput()),
-                                    getPageTable() != nullptr})))
+  AttentionShapes shapes = {shapeOf(getQuery()), shapeOf(getKey()),
+                            shapeOf(getValue()), shapeOf(getOutput()),
+                            getPageTable() != nullptr};
+  if (failed(verifyOperands(*this, shapes)) ||
+      failed(verifySegments(*this, getSegments(), shapes)))
     return failure();
   // C2
   Shape rows = getOutput().getType().getShape().drop_back();
@@ -36,12 +38,16 @@ LogicalResult PartialOp::verify() {
   if (getHeads() && rows.size() < 2)
     return emitOpError("covers several heads of an output that has none");
   // C4
-  auto fits = [&](TypedValue<MemRefType> statistic) {
-    return statistic &&
-           succeeded(verifyCompatibleShape(shapeOf(statistic), rows));
+  if (getReduction() && !getUnnormalized())
+    return emitOpError("may have a reduction only if it is unnormalized");
+  size_t count = getUnnormalized() ? getReduction().has_value()
+                                   : (getStatistics().empty() ? 0 : 2);
+  auto fits = [&](Value statistic) {
+    return succeeded(verifyCompatibleShape(shapeOf(statistic), rows));
   };
-  if ((getRowMax() || getRowSum()) && !(fits(getRowMax()) && fits(getRowSum())))
-    return emitOpError() << "needs two statistics of " << toString(rows);
+  if (getStatistics().size() != count || !llvm::all_of(getStatistics(), fits))
+    return emitOpError() << "needs " << count << " statistics of "
+                         << toString(rows);
   return success();
 }
 
@@ -58,10 +64,5 @@ LogicalResult PartialOp::verifyRegions() {
     return emitOpError(
         "needs a keys region from a step to a begin, an end and an i1");
   // C1
-  if (failed(verifyEpilogue(getEpilogue(), getOutput().getType().getRank(),
-                            getEpilogueCaptures())))
-    return failure();
-  return verifyScalarRegions(getScore(), getMask(),
-                             IntegerType::get(getContext(), 32),
-                             getOutput().getType().getRank(), getCaptures());
+  return verifyAttentionRegions(*this, IntegerType::get(getContext(), 32));
 }

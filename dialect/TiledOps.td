@@ -28,15 +28,15 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     visible to every row, so that `mask` need not run. It may use values from
     above. Keys outside these ranges never affect the result.
 
-    `score` and `mask` are those of `attn.attention`, with i32 coordinates and
-    no value from above but constants.
+    `score`, `mask` and `weight` are those of `attn.attention`, with i32
+    coordinates and no value from above but constants. So are `unnormalized`,
+    `reduction`, `segments` and `epilogue`.
 
-    The op writes the normalised result, zeros for a row with no visible key,
-    and optionally a shift within 45 of the row's highest score (−inf for such a
-    row) and the sum of exp(score − shift). The two statistics are indexed like
-    `output` without its last dimension.
-
-    `unnormalized` and `epilogue` are those of `attn.attention`.
+    The op writes the result, which is zeros for a row with no visible key, and
+    `statistics`, which are indexed like `output` without its last dimension.
+    A softmax has none or two: a shift within 45 of the row's highest score
+    (−inf without a visible key) and the sum of exp(score − shift). A
+    `reduction` has one.
   }];
   let arguments = (ins
     Arg<Attn_Buffer, "", [MemRead]>:$query,
@@ -46,18 +46,20 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     Variadic<AnyType>:$captures,
     Variadic<AnyType>:$epilogue_captures,
     Arg<Attn_Buffer, "", [MemWrite]>:$output,
-    Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_max,
-    Arg<Optional<MemRefOf<[F32]>>, "", [MemWrite]>:$row_sum,
+    Arg<Variadic<MemRefOf<[F32]>>, "", [MemWrite]>:$statistics,
     Variadic<Index>:$origin,
     Index:$queries,
     Optional<Index>:$heads,
     Index:$steps,
     F64Attr:$scale,
     Attn_ScheduleAttr:$schedule,
-    UnitAttr:$unnormalized
+    UnitAttr:$unnormalized,
+    OptionalAttr<Attn_RowReduction>:$reduction,
+    OptionalAttr<DenseI64ArrayAttr>:$segments
   );
   let regions = (region SizedRegion<1>:$keys, MaxSizedRegion<1>:$score,
-                        MaxSizedRegion<1>:$mask, MaxSizedRegion<1>:$epilogue);
+                        MaxSizedRegion<1>:$mask, MaxSizedRegion<1>:$weight,
+                        MaxSizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
@@ -66,11 +68,19 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
     (`epilogue_captures` `(` $epilogue_captures^
         `:` type($epilogue_captures) `)`)?
     `outs` `(` $output `:` type($output) `)`
-    (`statistics` `(` $row_max^ `,` $row_sum
-        `:` type($row_max) `,` type($row_sum) `)`)?
+    (`statistics` `(` $statistics^ `:` type($statistics) `)`)?
     `at` `[` $origin `]` `queries` $queries (`heads` $heads^)? `steps` $steps
-    attr-dict `keys` $keys (`score` $score^)? (`mask` $mask^)?
+    (`reduction` $reduction^)? attr-dict
+    `keys` $keys (`score` $score^)? (`mask` $mask^)? (`weight` $weight^)?
     (`epilogue` $epilogue^)?
+  }];
+  let extraClassDeclaration = [{
+    /// The number of coordinates that the regions take.
+    unsigned getRank() { return getOutput().getType().getRank(); }
+    /// The number of products that `score` takes.
+    unsigned getProductCount() {
+      return getSegments() ? getSegments()->size() : 1;
+    }
   }];
   let hasVerifier = 1;
   let hasRegionVerifier = 1;

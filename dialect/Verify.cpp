@@ -65,8 +65,9 @@ LogicalResult attn::verifyOperands(Operation *op,
     return mismatch("needs matrices");
   if (!mayEqual(q.back(), k.back()) || !mayEqual(v.back(), o.back()))
     return mismatch("has widths that differ");
-  if (!mayEqual(q.end()[-2], o.end()[-2]) ||
-      !mayEqual(k.end()[-2], v.end()[-2]))
+  auto lengthOf = [](Shape matrices) { return matrices.drop_back().back(); };
+  if (!mayEqual(lengthOf(q), lengthOf(o)) ||
+      !mayEqual(lengthOf(k), lengthOf(v)))
     return mismatch("has lengths that differ");
   // C3
   if (shapes.paged && (k.size() != 4 || v.size() != 4 || o.size() < 4))
@@ -76,6 +77,25 @@ LogicalResult attn::verifyOperands(Operation *op,
   if (!mayServe(q, o) || !mayServe(k.drop_front(pages), o) ||
       !mayServe(v.drop_front(pages), o))
     return mismatch("has a batch size that does not divide the output's");
+  return success();
+}
+
+LogicalResult attn::verifySegments(Operation *op, std::optional<Shape> segments,
+                                   const AttentionShapes &shapes) {
+  constexpr size_t mostSegments = 4;
+  constexpr int64_t mostChannels = int64_t{1} << 29;
+  if (!segments)
+    return success();
+  if (segments->size() < 2 || segments->size() > mostSegments)
+    return op->emitOpError() << "needs 2 to " << mostSegments
+                             << " segments, not " << segments->size();
+  auto isWidth = [](int64_t size) { return size > 0 && size <= mostChannels; };
+  if (!llvm::all_of(*segments, isWidth) ||
+      !llvm::is_contained({shapes.query.back(), shapes.key.back()},
+                          llvm::sum_of(*segments)))
+    return op->emitOpError()
+           << "needs positive segments that add up to a static width: they are "
+           << toString(*segments) << ", and Q is " << toString(shapes.query);
   return success();
 }
 
@@ -96,7 +116,8 @@ static bool isFromConstants(Value value) {
 
 LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
                                        ArrayRef<Type> leading,
-                                       ValueRange captures, Type result) {
+                                       ValueRange captures,
+                                       ArrayRef<Type> results) {
   if (region.empty())
     return success();
   Operation *parent = region.getParentOp();
@@ -114,9 +135,9 @@ LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
     return parent->emitOpError()
            << "needs a " << name << " region that takes " << arguments;
   auto yield = dyn_cast<YieldOp>(region.front().getTerminator());
-  if (!yield || !llvm::equal(yield.getOperandTypes(), ArrayRef(result)))
+  if (!yield || !llvm::equal(yield.getOperandTypes(), results))
     return parent->emitOpError()
-           << "needs a " << name << " region that yields " << result;
+           << "needs a " << name << " region that yields " << results;
 
   for (Operation &op : region.front()) {
     // C8
@@ -130,19 +151,6 @@ LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
         return op.emitOpError("uses a value that is not captured");
   }
   return success();
-}
-
-LogicalResult attn::verifyScalarRegions(Region &score, Region &mask,
-                                        Type coordinate, unsigned rank,
-                                        ValueRange captures) {
-  mlir::Builder b(coordinate.getContext());
-  SmallVector<Type> arguments = {b.getF32Type()};
-  arguments.append(rank, coordinate);
-  if (failed(verifyScalarRegion(score, "score", arguments, captures,
-                                b.getF32Type())))
-    return failure();
-  return verifyScalarRegion(mask, "mask", ArrayRef(arguments).drop_front(),
-                            captures, b.getI1Type());
 }
 
 LogicalResult attn::verifyEpilogue(Region &epilogue, unsigned rank,

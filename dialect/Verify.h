@@ -52,21 +52,52 @@ mlir::LogicalResult viewShapes(Op op, AttentionShapes &shapes) {
 mlir::LogicalResult verifyOperands(mlir::Operation *op,
                                    const AttentionShapes &shapes);
 
-/// Constraints C7 to C9 of attn.attention, which attn.partial shares.
-mlir::LogicalResult verifyScalarRegions(mlir::Region &score, mlir::Region &mask,
-                                        mlir::Type coordinate, unsigned rank,
-                                        mlir::ValueRange captures);
+/// Constraint C14 of attn.attention, which attn.partial shares.
+mlir::LogicalResult verifySegments(mlir::Operation *op,
+                                   std::optional<Shape> segments,
+                                   const AttentionShapes &shapes);
 
-/// The same for one region, which takes `leading` and then the captures.
+/// Constraints C7 to C9 of attn.attention, for a region that takes `leading`
+/// and then the captures.
 mlir::LogicalResult verifyScalarRegion(mlir::Region &region,
                                        llvm::StringRef name,
                                        llvm::ArrayRef<mlir::Type> leading,
                                        mlir::ValueRange captures,
-                                       mlir::Type result);
+                                       llvm::ArrayRef<mlir::Type> results);
 
 /// Constraint C12 of attn.attention, which the ops of retention share.
 mlir::LogicalResult verifyEpilogue(mlir::Region &epilogue, unsigned rank,
                                    mlir::ValueRange captures);
+
+/// All constraints on the regions of attn.attention and attn.partial.
+template <typename Op>
+mlir::LogicalResult verifyAttentionRegions(Op op, mlir::Type coordinate) {
+  mlir::Builder b(op.getContext());
+  auto check = [&](mlir::Region &region, llvm::StringRef name, unsigned floats,
+                   llvm::ArrayRef<mlir::Type> results) {
+    llvm::SmallVector<mlir::Type> leading(floats, b.getF32Type());
+    leading.append(op.getRank(), coordinate);
+    return mlir::succeeded(
+        verifyScalarRegion(region, name, leading, op.getCaptures(), results));
+  };
+  mlir::Region &score = op.getScore();
+  // C13
+  if (op.getUnnormalized() && !op.getWeight().empty())
+    return op.emitOpError("may have a weight region only with a softmax");
+  // C14
+  if (op.getSegments() && score.empty())
+    return op.emitOpError("needs a score region to combine its segments");
+  // C11
+  bool yieldsTwo = op.getReduction() && !score.empty() &&
+                   score.front().back().getNumOperands() == 2;
+  llvm::SmallVector<mlir::Type> scores(yieldsTwo ? 2 : 1, b.getF32Type());
+  if (!check(score, "score", op.getProductCount(), scores) ||
+      !check(op.getMask(), "mask", 0, b.getI1Type()) ||
+      !check(op.getWeight(), "weight", 1, b.getF32Type()))
+    return mlir::failure();
+  return verifyEpilogue(op.getEpilogue(), op.getRank(),
+                        op.getEpilogueCaptures());
+}
 
 } // namespace attn
 

@@ -75,13 +75,16 @@ static llvm::Expected<AttentionOp> fuse(AttentionMatch &match) {
     return error;
 
   SmallVector<Value> outputs = createOutputs(b, match);
-  auto op = AttentionOp::create(
-      b, ValueRange(outputs).getTypes(), match.query.tensor, match.key.tensor,
-      match.value.tensor, match.pageTable, scalarizer.getCaptures(),
-      ValueRange(), outputs, b.getF64FloatAttr(match.scale),
-      match.query.getLayoutAttr(), match.key.getLayoutAttr(),
-      match.value.getLayoutAttr(), match.output.getLayoutAttr(), ScheduleAttr(),
-      UnitAttr());
+  auto op = AttentionOp::create(b, match.query.tensor, match.key.tensor,
+                                match.value.tensor, outputs);
+  if (match.pageTable)
+    op.getPageTableMutable().assign(match.pageTable);
+  op.getCapturesMutable().assign(scalarizer.getCaptures());
+  op.setScale(APFloat(match.scale));
+  op.setQueryLayoutAttr(match.query.getLayoutAttr());
+  op.setKeyLayoutAttr(match.key.getLayoutAttr());
+  op.setValueLayoutAttr(match.value.getLayoutAttr());
+  op.setOutputLayoutAttr(match.output.getLayoutAttr());
   op.getScore().takeBody(score);
   widenFloats(op.getScore(), b.getF32Type());
   simplifyRegions(op);

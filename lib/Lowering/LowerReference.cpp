@@ -87,20 +87,99 @@ static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
   return rows;
 }
 
-static Value applyRegions(Builder &b, AttentionOp op, Value dots) {
-  return mapTensors(b, {}, {dots, loopsOf(dots)}, [&](ArrayRef<Expr> x) {
-    Expr score = x[0];
-    SmallVector<Value> arguments = {score};
-    llvm::append_range(arguments, getPoint(b, dots));
-    llvm::append_range(arguments, op.getCaptures());
-    if (!op.getScore().empty())
-      score = inlineOnTensors(b, op.getScore(), arguments);
+/// One yielded value of a region of `op`, within a map over `matrices`.
+static Expr inlineYielded(Builder &b, AttentionOp op, Region &region,
+                          ArrayRef<Expr> leading, Value matrices,
+                          unsigned position = 0) {
+  SmallVector<Value> arguments = unwrap(leading);
+  llvm::append_range(arguments, getPoint(b, matrices));
+  llvm::append_range(arguments, op.getCaptures());
+  IRMapping values;
+  values.map(region.getArguments(), arguments);
+  return inlineValue(b, region, region.front().back().getOperand(position),
+                     values, readTensor);
+}
+
+/// The scaled product of each segment of Q and K.
+static SmallVector<Value> multiplySegments(Builder &b, AttentionOp op, Value q,
+                                           Value k) {
+  auto multiply = [&](Value lhs, Value rhs) -> Value {
+    Value dots =
+        MatmulOp::create(b, dynamicTensor(op.getRank(), b.getF32Type()), lhs,
+                         rhs, /*transpose_rhs=*/true);
+    return ScaleOp::create(b, dots, Value(), op.getScaleAttr());
+  };
+  if (!op.getSegments())
+    return {multiply(q, k)};
+
+  SmallVector<Value> products;
+  SmallVector<OpFoldResult> offsets(op.getRank(), b.getIndexAttr(0));
+  SmallVector<OpFoldResult> strides(op.getRank(), b.getIndexAttr(1));
+  int64_t first = 0;
+  for (int64_t width : op.getSegmentsAttr().asArrayRef()) {
+    offsets.back() = b.getIndexAttr(std::exchange(first, first + width));
+    auto slice = [&](Value operand) {
+      auto sizes = tensor::getMixedSizes(b, b.getLoc(), operand);
+      sizes.back() = b.getIndexAttr(width);
+      return tensor::ExtractSliceOp::create(b, operand, offsets, sizes,
+                                            strides);
+    };
+    Value lhs = slice(q);
+    products.push_back(multiply(lhs, slice(k)));
+  }
+  return products;
+}
+
+/// What `score` yields at `position`, or `hidden` where the mask is false.
+static Value computeScores(Builder &b, AttentionOp op, ArrayRef<Value> products,
+                           unsigned position, double hidden) {
+  Value last = products.back();
+  auto others = llvm::map_to_vector(products.drop_back(), whole);
+  return mapTensors(b, others, whole(last), [&](ArrayRef<Expr> x) {
+    Expr score = op.getScore().empty()
+                     ? x[0]
+                     : inlineYielded(b, op, op.getScore(), x, last, position);
     if (op.getMask().empty())
       return score;
-    return select(
-        inlineOnTensors(b, op.getMask(), ArrayRef(arguments).drop_front()),
-        score, op.getUnnormalized() ? 0 : -INFINITY);
+    return select(inlineYielded(b, op, op.getMask(), {}, last), score, hidden);
   });
+}
+
+/// An f32 tensor of `sizes`, full of `number`.
+static Value fill(Builder &b, ArrayRef<Expr> sizes, double number) {
+  Value empty =
+      createEmpty(b, dynamicTensor(sizes.size(), b.getF32Type()), sizes);
+  return linalg::FillOp::create(b, f32Constant(b, number).value(), empty)
+      .getResult(0);
+}
+
+static Value reduceRows(Builder &b, AttentionOp op, ArrayRef<Value> products) {
+  bool isSum = op.getReduction() == RowReduction::Sum;
+  double identity = isSum ? 0 : -INFINITY;
+  Region &score = op.getScore();
+  unsigned last = score.empty() ? 0 : score.front().back().getNumOperands() - 1;
+  Value terms = computeScores(b, op, products, last, identity);
+  Value rows = fill(b, ArrayRef<Expr>(sizesOf(b, terms)).drop_back(), identity);
+  return mapTensors(b, whole(terms), whole(rows), [&](ArrayRef<Expr> x) {
+    return isSum ? x[1] + x[0]
+                 : Expr(b, arith::MaximumFOp::create(b, x[1], x[0]));
+  });
+}
+
+/// weights · V, in which a key without weight adds nothing, whatever its value.
+static Value sumValues(Builder &b, Value weights, Value v) {
+  if (weights.getDefiningOp<SoftmaxOp>())
+    return MatmulOp::create(b, weights.getType(), weights, v);
+  Exprs sizes = sizesOf(b, weights);
+  sizes.back() = sizeOf(b, {v, -1});
+  auto key = static_cast<int64_t>(sizes.size());
+  Indexed lhs = whole(weights), rhs = whole(v);
+  lhs.loops[key - 1] = rhs.loops[key - 2] = key;
+  return mapTensors(b, {lhs, rhs}, whole(fill(b, sizes, 0)),
+                    [](ArrayRef<Expr> x) {
+                      Expr term = x[0] * x[1].toF32();
+                      return x[2] + select(equal(x[0], 0), 0, term);
+                    });
 }
 
 static Exprs batchOf(Builder &b, Value output, Layout layout) {
@@ -139,16 +218,21 @@ static void expand(AttentionOp op) {
   Value k = prepare(op.getKey(), op.getKeyLayout(), op.getPageTable());
   Value v = prepare(op.getValue(), op.getValueLayout(), op.getPageTable());
 
-  Type matrices = dynamicTensor(op.getRank(), b.getF32Type());
-  Value dots = MatmulOp::create(b, matrices, q, k, /*transpose_rhs=*/true);
-  Value scaled = ScaleOp::create(b, dots, Value(),
-                                 b.getFloatAttr(b.getF64Type(), op.getScale()));
-  Value scores = applyRegions(b, op, scaled);
+  SmallVector<Value> products = multiplySegments(b, op, q, k);
+  Value scores =
+      computeScores(b, op, products, 0, op.getUnnormalized() ? 0 : -INFINITY);
   Value weights = op.getUnnormalized()
                       ? scores
                       : Value(SoftmaxOp::create(b, scores, Value()));
-  SmallVector<Value> results = {MatmulOp::create(b, matrices, weights, v)};
-  if (op.getNumResults() == 2)
+  if (!op.getWeight().empty())
+    weights = mapTensors(b, {}, whole(weights), [&](ArrayRef<Expr> x) {
+      Expr weight = inlineYielded(b, op, op.getWeight(), x, weights);
+      return select(equal(x[0], 0), 0, weight);
+    });
+  SmallVector<Value> results = {sumValues(b, weights, v)};
+  if (op.getReduction())
+    results.push_back(reduceRows(b, op, products));
+  else if (op.getNumResults() == 2)
     results.push_back(LogSumExpOp::create(
         b, dynamicTensor(op.getRank() - 1, b.getF32Type()), scores));
   replace(b, op, results);
@@ -194,7 +278,7 @@ static void expand(RetentionOp op) {
   }
   if (op.getNumResults() == 2) {
     Loops swapped = loopsOf(k);
-    std::swap(swapped.end()[-2], swapped.back());
+    std::ranges::reverse(MutableArrayRef(swapped).take_back(2));
     Value aged = decay(k, [&](Expr j, Expr) { return keys - 1 - j; });
     results.push_back(multiply(transpose(b, aged, swapped), v));
     if (state)

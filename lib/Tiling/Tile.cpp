@@ -41,6 +41,9 @@ struct TilePass : impl::TilePassBase<TilePass> {
   using Base::Base;
 
   LogicalResult tile(AttentionOp op, const Target &target) {
+    if (op.getReduction() || op.getSegments() || !op.getWeight().empty() ||
+        (!op.getUnnormalized() && !op.getEpilogue().empty()))
+      return op.emitOpError("has a form that cannot be tiled yet");
     TilingOptions options = {.forGpu = target.gpu != nullptr};
     options.prefill = chooseSchedule(op, target, schedule, /*decode=*/false);
     if (!options.prefill)

@@ -72,12 +72,16 @@ Value Tiler::allocate(Value model, ArrayRef<Expr> leading, size_t dropped) {
 void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
                         const Destination &to, ArrayRef<Expr> origin,
                         ArrayRef<Expr> extents, const KeyTiles &tiles) {
+  SmallVector<Value> statistics;
+  if (to.rowMax)
+    statistics = {to.rowMax, to.rowSum};
   auto partial = PartialOp::create(
       b, buffers.query, buffers.key, buffers.value, buffers.pageTable,
-      variant.getCaptures(), op.getEpilogueCaptures(), to.output, to.rowMax,
-      to.rowSum, unwrap(origin), extents[0],
+      variant.getCaptures(), op.getEpilogueCaptures(), to.output, statistics,
+      unwrap(origin), extents[0],
       extents.size() > 1 ? extents[1].value() : Value(), tiles.count.toIndex(),
-      variant.getScaleAttr(), schedule, op.getUnnormalizedAttr());
+      variant.getScaleAttr(), schedule, op.getUnnormalizedAttr(),
+      op.getReductionAttr(), op.getSegmentsAttr());
 
   narrowRegion(variant.getScore(), partial.getScore());
   narrowRegion(variant.getMask(), partial.getMask());

@@ -56,3 +56,17 @@ func.func @idle_regions(%x: !s, %unused: f32, %on: i1) -> !s {
   } -> !s
   return %0 : !s
 }
+
+// CHECK-LABEL: @idle_weight_and_epilogue
+// CHECK-NEXT: attn.attention ins({{[^)]*}}) outs({{[^)]*}}) -> tensor
+func.func @idle_weight_and_epilogue(%x: !s, %unused: f32) -> !s {
+  %0 = attn.attention ins(%x, %x, %x : !s, !s, !s) captures(%unused : f32)
+      epilogue_captures(%unused : f32) outs(%x : !s) weight {
+  ^bb0(%w: f32, %i: index, %j: index, %a: f32):
+    attn.yield %w : f32
+  } epilogue {
+  ^bb0(%y: f32, %i: index, %c: index, %a: f32):
+    attn.yield %y : f32
+  } -> !s
+  return %0 : !s
+}

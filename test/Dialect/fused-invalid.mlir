@@ -145,6 +145,99 @@ func.func @attention_c10(%q: tensor<2x3x8xf32>, %k: tensor<2x5x8xf32>,
 
 // -----
 
+!x = tensor<4x8xf32>
+func.func @attention_c11_softmax(%x: !x, %r: tensor<4xf32>) {
+  // expected-error @+1 {{needs a reduction if and only if}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x, %r : !x, tensor<4xf32>)
+      reduction sum -> !x, tensor<4xf32>
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c11_missing(%x: !x, %r: tensor<4xf32>) {
+  // expected-error @+1 {{needs a reduction if and only if}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x, %r : !x, tensor<4xf32>)
+      {unnormalized} -> !x, tensor<4xf32>
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c11_type(%x: !x, %r: tensor<4xf16>) {
+  // expected-error @+1 {{needs an f32 output for its reduction}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x, %r : !x, tensor<4xf16>)
+      reduction max {unnormalized} -> !x, tensor<4xf16>
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c11_yield(%x: !x) {
+  // expected-error @+1 {{needs a score region that yields 'f32'}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {unnormalized} score {
+  ^bb0(%s: f32, %i: index, %j: index):
+    attn.yield %s, %s : f32, f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c13(%x: !x) {
+  // expected-error @+1 {{may have a weight region only with a softmax}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {unnormalized} weight {
+  ^bb0(%w: f32, %i: index, %j: index):
+    attn.yield %w : f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c14_count(%x: !x) {
+  // expected-error @+1 {{needs 2 to 4 segments, not 1}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {segments = array<i64: 8>} -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c14_sum(%x: !x) {
+  // expected-error @+1 {{add up to a static width: they are [4, 5], and Q is [4, 8]}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {segments = array<i64: 4, 5>} -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c14_region(%x: !x) {
+  // expected-error @+1 {{needs a score region to combine its segments}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {segments = array<i64: 3, 5>} -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c7_segments(%x: !x) {
+  // expected-error @+1 {{needs a score region that takes 'f32', 'f32', 'index', 'index'}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {segments = array<i64: 3, 5>} score {
+  ^bb0(%s: f32, %i: index, %j: index):
+    attn.yield %s : f32
+  } -> !x
+  return
+}
+
+// -----
+
 func.func @read_c1(%t: !attn.table<2, f32>, %i: index) {
   // expected-error @+1 {{needs 2 indices, not 1}}
   attn.read %t[%i : index] : !attn.table<2, f32>

@@ -125,16 +125,6 @@ func.func @group_norm_c4(%x: tensor<?x12xf32>) {
 // -----
 
 !m = tensor<4x4xf32>
-func.func @attention_c11(%x: !m, %rows: tensor<4xf32>) {
-  // expected-error @+1 {{has no log-sum-exp if it is unnormalized}}
-  attn.attention ins(%x, %x, %x : !m, !m, !m) outs(%x, %rows : !m, tensor<4xf32>) {unnormalized}
-      -> !m, tensor<4xf32>
-  return
-}
-
-// -----
-
-!m = tensor<4x4xf32>
 func.func @attention_c12(%x: !m) {
   attn.attention ins(%x, %x, %x : !m, !m, !m) outs(%x : !m) {unnormalized} epilogue {
   ^bb0(%element: f32, %i: index, %column: index):

@@ -79,7 +79,7 @@ func.func @partial_c3(%m: !m, %k: !m, %r: memref<5xf32>, %i: index, %all: i1) {
 
 !m = memref<4x8xf32>
 func.func @partial_c4(%m: !m, %k: !m, %r: memref<5xf32>, %i: index, %all: i1) {
-  // expected-error @+1 {{needs two statistics of [4]}}
+  // expected-error @+1 {{needs 2 statistics of [4]}}
   attn.partial ins(%m, %k, %m : !m, !m, !m) outs(%m : !m) statistics(%r, %r : memref<5xf32>, memref<5xf32>)
       at [%i] queries %i steps %i
       {scale = 1.0, schedule = #attn.schedule<key_loop = lanes, query_tile = 8, key_tile = 8>} keys {

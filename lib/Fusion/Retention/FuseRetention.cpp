@@ -202,11 +202,14 @@ llvm::Expected<AttentionOp> Fuser::createAttention() {
                         : resolveSize(b, product.getSourceOf(i)));
   }
   Value output = createEmpty(b, product.getType(), sizes);
-  auto op = AttentionOp::create(
-      b, output.getType(), query.tensor, key.tensor, value.tensor, Value(),
-      scalarizer.getCaptures(), ValueRange(), output, b.getF64FloatAttr(scale),
-      query.getLayoutAttr(), key.getLayoutAttr(), value.getLayoutAttr(),
-      DenseI64ArrayAttr(), ScheduleAttr(), b.getUnitAttr());
+  auto op =
+      AttentionOp::create(b, query.tensor, key.tensor, value.tensor, output);
+  op.getCapturesMutable().assign(scalarizer.getCaptures());
+  op.setScale(APFloat(scale));
+  op.setQueryLayoutAttr(query.getLayoutAttr());
+  op.setKeyLayoutAttr(key.getLayoutAttr());
+  op.setValueLayoutAttr(value.getLayoutAttr());
+  op.setUnnormalized(true);
   op.getScore().takeBody(score);
   widenFloats(op.getScore(), b.getF32Type());
   simplifyRegions(op);

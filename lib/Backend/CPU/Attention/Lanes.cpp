@@ -325,7 +325,7 @@ void finishGroup(const Workspace &space, Expr group) {
   Rows factors =
       task.normalizer(task.b.getF32Type()).finish(space.loadState(group, 1));
   space.packed.unpackOutputs(group, factors.front());
-  if (!task.op.getRowMax())
+  if (task.op.getStatistics().empty())
     return;
   Expr first = group * task.simd.lanes;
   Expr count = min(task.rows - first, task.simd.lanes);

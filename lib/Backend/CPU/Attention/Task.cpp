@@ -64,7 +64,7 @@ Normalizer Task::normalizer(Type weightType) const {
   if (hasWholeShifts)
     return {.toLog2 = scoreUnit, .shiftedWeight = shiftedWeight};
   // The statistics are f32, and sum the weights before any rounding.
-  if (op.getRowSum())
+  if (!op.getStatistics().empty())
     weightType = b.getF32Type();
   return {.toLog2 = hasScore ? log2e : 1, .power = [weightType](Expr x) {
             return exp2OfNegative(x, weightType);
@@ -72,13 +72,13 @@ Normalizer Task::normalizer(Type weightType) const {
 }
 
 void Task::storeStatistics(Expr row, Expr highest, Expr sum) const {
-  if (!op.getRowMax())
+  if (op.getStatistics().empty())
     return;
   Exprs coordinates = coordinatesOf(row);
   SmallVector<Term> indices(coordinates.begin(), coordinates.end());
-  Buffer({b, op.getRowMax()})
+  Buffer({b, op.getStatistics()[0]})
       .store(normalizer(b.getF32Type()).toNatural(highest), indices);
-  Buffer({b, op.getRowSum()}).store(sum, indices);
+  Buffer({b, op.getStatistics()[1]}).store(sum, indices);
 }
 
 } // namespace attn::cpu

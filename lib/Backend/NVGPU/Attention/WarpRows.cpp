@@ -164,8 +164,8 @@ void WarpRows::storeStatistics(int row) {
     store(globalPointer(memory, memory.offsetOf(coordinates[row])), value);
   };
   ifThen(exists[row] & equal(lane % 4, 0), {}, [&] {
-    write(op.getRowMax(), normalizer.toNatural(state.highest[row]));
-    write(op.getRowSum(), state.sum[row]);
+    write(op.getStatistics()[0], normalizer.toNatural(state.highest[row]));
+    write(op.getStatistics()[1], state.sum[row]);
   });
 }
 
@@ -206,7 +206,7 @@ void WarpRows::finish() {
   output.scaleRows(normalizer.finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
     storeRow(row);
-    if (op.getRowMax())
+    if (!op.getStatistics().empty())
       storeStatistics(row);
   }
 }
