@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind REQUIRED CONFIG)
 
-nanobind_add_module(AttnPython NB_SUPPRESS_WARNINGS Module.cpp)
+nanobind_add_module(AttnPython NB_SUPPRESS_WARNINGS Module.cpp PyTorch.cpp Shortcuts.cpp)
 target_link_libraries(AttnPython PRIVATE AttnC fmt::fmt)
 target_compile_definitions(AttnPython PRIVATE ATTN_VERSION="${PROJECT_VERSION}")
 

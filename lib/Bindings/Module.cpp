@@ -1,85 +1,21 @@
 // attnc._core: the C API, with DLPack arrays for descriptors. What differs from
 // one array library to the next is in Python.
-#include "attn/Compiler.h"
+#include "lib/Bindings/Kernel.h"
 
 #include <fmt/format.h>
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <memory>
 #include <span>
 
-namespace nb = nanobind;
-using nb::dlpack::dtype_code;
+using namespace attn::python;
 
 namespace {
-
-/// Messages quote the graph and its path, which need not be UTF-8.
-nb::str decode(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(
-      text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
-}
-
-[[noreturn]] void raise(nb::handle type, std::string_view message) {
-  PyErr_SetObject(type.ptr(), decode(message).ptr());
-  throw nb::python_error();
-}
-
-void check(const attn_status &status) {
-  if (status.code != ATTN_OK)
-    raise(status.code == ATTN_INVALID_ARGUMENT ? PyExc_ValueError
-          : status.code == ATTN_OUT_OF_MEMORY  ? PyExc_MemoryError
-                                               : PyExc_RuntimeError,
-          status.message);
-}
-
-template <typename Function>
-auto withoutGil(Function function) {
-  nb::gil_scoped_release release;
-  return function();
-}
-
-struct Dtype {
-  attn_dtype ours;
-  dtype_code code;
-  uint8_t bits;
-  const char *name;
-};
-
-constexpr Dtype kDtypes[] = {
-    {ATTN_F32, dtype_code::Float, 32, "float32"},
-    {ATTN_F16, dtype_code::Float, 16, "float16"},
-    {ATTN_BF16, dtype_code::Bfloat, 16, "bfloat16"},
-    {ATTN_F64, dtype_code::Float, 64, "float64"},
-    {ATTN_BOOL, dtype_code::Bool, 8, "bool"},
-    {ATTN_I8, dtype_code::Int, 8, "int8"},
-    {ATTN_I16, dtype_code::Int, 16, "int16"},
-    {ATTN_I32, dtype_code::Int, 32, "int32"},
-    {ATTN_I64, dtype_code::Int, 64, "int64"},
-    {ATTN_U8, dtype_code::UInt, 8, "uint8"},
-};
-
-const char *nameOf(int32_t dtype) {
-  return std::ranges::find(kDtypes, dtype, &Dtype::ours)->name;
-}
 
 /// NumPy cannot export bfloat16, so it comes as 16-bit integers in this box.
 struct BFloat16Bits {
   nb::object array;
-};
-
-/// The start of DLPack's DLManagedTensorVersioned, which nanobind keeps
-/// private.
-struct VersionedHeader {
-  static constexpr uint64_t kIsCopied = 2;
-
-  uint32_t major, minor;
-  void *context, *deleter;
-  uint64_t flags;
 };
 
 /// nanobind heeds neither a capsule's version nor that it holds a copy.
@@ -88,11 +24,11 @@ std::string checkCapsule(nb::handle capsule, bool isOutput) {
   if (!PyCapsule_IsValid(capsule.ptr(), name))
     return {};
   auto *header =
-      static_cast<VersionedHeader *>(PyCapsule_GetPointer(capsule.ptr(), name));
+      static_cast<ManagedTensor *>(PyCapsule_GetPointer(capsule.ptr(), name));
   if (header->major != 1)
     return fmt::format("has DLPack version {}.{}; expected version 1",
                        header->major, header->minor);
-  if (isOutput && (header->flags & VersionedHeader::kIsCopied))
+  if (isOutput && (header->flags & ManagedTensor::kIsCopied))
     return "was exported as a copy (DLPack's IS_COPIED), so it cannot be "
            "written";
   return {};
@@ -108,34 +44,10 @@ nb::tuple toTuple(const int64_t *sizes, int32_t rank) {
 nb::list toList(std::span<const attn_parameter> parameters) {
   nb::list list;
   for (const attn_parameter &p : parameters)
-    list.append(nb::make_tuple(decode(p.name), nameOf(p.dtype),
+    list.append(nb::make_tuple(decode(p.name), getDtype(p.dtype).name,
                                toTuple(p.sizes, p.rank), p.is_scalar != 0));
   return list;
 }
-
-class Kernel {
-public:
-  template <typename Compile>
-  Kernel(const std::vector<std::string> &options, bool onGpu, Compile compile)
-      : onGpu(onGpu) {
-    std::vector<const char *> list(options.size() + 1);
-    std::ranges::transform(options, list.begin(), &std::string::c_str);
-    handle.reset(withoutGil([&] { return compile(list.data()); }));
-  }
-
-  const attn_kernel *get() const { return handle.get(); }
-  const attn_signature &signature() const {
-    if (const char *error = attn_kernel_error(get()))
-      raise(PyExc_ValueError, error);
-    return *attn_kernel_signature(get());
-  }
-
-  const bool onGpu;
-
-private:
-  std::unique_ptr<attn_kernel, void (*)(attn_kernel *)> handle{
-      nullptr, attn_kernel_free};
-};
 
 /// One call of a kernel. It holds the inputs while Python allocates outputs.
 class Call {
@@ -202,16 +114,12 @@ private:
                          isOutput ? "a writable" : "an",
                          nb::inst_name(object).c_str()));
 
-    const Dtype *dtype = std::ranges::find_if(kDtypes, [&](const Dtype &d) {
-      return isBoxed ? d.ours == ATTN_BF16
-                     : array.dtype() ==
-                           nb::dlpack::dtype{static_cast<uint8_t>(d.code),
-                                             d.bits, 1};
-    });
-    if (dtype == std::end(kDtypes))
+    const Dtype *dtype =
+        isBoxed ? &getDtype(ATTN_BF16) : findDtype(array.dtype());
+    if (!dtype)
       refuse(PyExc_ValueError,
              fmt::format("has an unsupported dtype; expected {}",
-                         nameOf(parameter.dtype)));
+                         getDtype(parameter.dtype).name));
     if (array.ndim() > ATTN_MAX_RANK)
       refuse(PyExc_ValueError, fmt::format("has rank {}; expected {}",
                                            array.ndim(), parameter.rank));
@@ -316,6 +224,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("version") = ATTN_VERSION;
   defineKernel(module);
+  defineShortcuts(module);
   nb::class_<BFloat16Bits>(module, "BFloat16Bits").def(nb::init<nb::object>());
   nb::class_<Call>(module, "Call")
       .def(nb::init<const Kernel &, const nb::list &>(), nb::keep_alive<1, 2>())

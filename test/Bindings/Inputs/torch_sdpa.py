@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
@@ -138,6 +139,51 @@ def test_torch_compile():
         torch.testing.assert_close(compiled(q, k, v, mask), layer(q, k, v, mask))
     op = torch.ops.attnc.scaled_dot_product_attention.default
     torch.library.opcheck(op, (q, k, v, [mask], None, "top_left", torch.tensor(0.3).double(), None))
+
+
+def test_a_repeated_call_is_planned_for_its_own_arguments():
+    """Each call differs from an earlier one in one thing that its shortcut depends on."""
+    q, k, v = random(3, 2, 2, 6, 16)
+    keep = random(2, 1, 6, 6) > -1
+    for arguments in [
+        (q, q, q),
+        (q, k, v),
+        (q[:, :, :3], k[:, :, :5], v[:, :, :5]),
+        (q[:, :, :5], k[:, :, :3], v[:, :, :3]),
+        (q, k[:1], v[:1]),
+        (q, k, v, keep[:, :, :1].expand(keep.shape)),
+        (q, k, v, keep),
+        (q, k, v, keep.float()),
+        (q, k, random(2, 2, 6, 24)),
+        (q[0], k[0], v[0]),
+        (q, k, (v * 1j).conj().imag),
+        (q, k, torch.nn.Parameter(v, requires_grad=False)),
+    ] * 2:
+        check(*arguments)
+
+
+def test_a_repeated_call_still_heeds_pytorchs_state():
+    q, k, v = random(3, 1, 2, 5, 16)
+    expected = check(q, k, v)
+    with torch.inference_mode():
+        assert ours(q, k, v).is_inference()
+    assert not ours(q, k, v).is_inference()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert ours(q, k, v).dtype == torch.bfloat16
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):
+        ours(q, k, forward_ad.make_dual(v, v))
+    torch.testing.assert_close(make_fx(lambda v: ours(q, k, v))(v)(2 * v), 2 * expected)
+    torch.testing.assert_close(torch.func.functionalize(ours)(q, k, v), expected)
+    assert ours(*(x.to("meta") for x in (q, k, v))).is_meta
+
+
+def test_a_long_call_shows_in_a_profile():
+    q, threads = random(1, 1, 1024, 16).expand(1, 4, -1, -1), torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.profiler.profile() as profile:
+        ours(q, q, q)
+    torch.set_num_threads(threads)
+    assert "attnc::scaled_dot_product_attention" in {event.name for event in profile.events()}
 
 
 def test_chips():

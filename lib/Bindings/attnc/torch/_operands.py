@@ -14,8 +14,10 @@ from attnc._arrays import NO_GRADIENTS
 LOADED_KERNELS = 256
 
 
-def refuse_gradients(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
+def refuse_gradients(values: Sequence[Any]) -> None:
+    for tensor in values:
+        if not isinstance(tensor, Tensor):
+            continue
         if tensor.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(NO_GRADIENTS)
         if forward_ad.unpack_dual(tensor).tangent is not None:
@@ -72,6 +74,10 @@ def _broadcast(tensors: tuple[Tensor, ...], grouped: bool) -> tuple[Tensor, ...]
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def as_tensor(value: Any) -> Any:
+    return as_number(value, True)
 
 
 def as_number(value: Any, for_op: bool) -> Any:

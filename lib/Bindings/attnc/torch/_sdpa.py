@@ -1,22 +1,25 @@
 """scaled_dot_product_attention, and the custom op that it shares with the transformers back end."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import attnc
 from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
 from attnc.torch._operands import (
     LOADED_KERNELS,
-    as_number,
+    as_tensor,
     empty_output,
-    needs_dispatch,
     prepare,
     refuse_gradients,
     with_rank,
 )
+from attnc.torch._shortcuts import Plan, shortcuts
 
 
 def scaled_dot_product_attention(
@@ -31,12 +34,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch.nn.functional.scaled_dot_product_attention, without dropout or gradients."""
     causal = "top_left" if is_causal else None
+    if not (dropout_p or is_dynamo_compiling()):
+        out = _shortcut(query, key, value, causal, enable_gqa, scale, attn_mask)
+        if out is not None:
+            return out
     if isinstance(attn_mask, CausalBias):
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias")
         attn_mask, causal = _read_bias(attn_mask, query, key)
-    masks = [] if attn_mask is None else [attn_mask]
-    return attend(query, key, value, masks, dropout_p, causal, scale, enable_gqa)
+    return attend(query, key, value, dropout_p, causal, enable_gqa, scale, attn_mask)
 
 
 def _read_bias(bias: CausalBias, query: Tensor, key: Tensor) -> tuple[Tensor | None, str | None]:
@@ -58,29 +64,43 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    masks: list[Tensor],
     dropout: float,
     causal: str | None,
-    scale: float | None,
     grouped: bool,
+    scale: float | None,
+    mask: Tensor | None,
+    bias: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Boolean masks select and float masks add, both after the softcap."""
+    """A boolean mask or bias selects and a float one adds, both after the softcap."""
     if dropout:
         raise NotImplementedError(
             f"attnc has no dropout, but the probability is {dropout}; put the model in eval mode"
         )
-    tensors = (query, key, value, *masks) if sinks is None else (query, key, value, sinks, *masks)
-    refuse_gradients(tensors)
+    if not is_dynamo_compiling():
+        out = _shortcut(query, key, value, causal, grouped, scale, mask, bias, softcap, sinks)
+        if out is not None:
+            return out
+    masks = [x for x in (bias, mask) if x is not None]
+    refuse_gradients([query, key, value, scale, softcap, sinks, *masks])
+    *operands, rank = _prepare(query, key, value, masks, grouped)
+    out = _OP(*operands, masks, sinks, causal, as_tensor(scale), as_tensor(softcap))
+    return _without_padding(out, rank)
+
+
+def _prepare(
+    query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor], grouped: bool
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The operands of the op, and the rank of the result."""
     rank = max(query.dim(), key.dim(), value.dim())
     for mask in masks:
         if mask.dim() > rank:
             raise ValueError(f"the mask has {mask.dim()} dimensions, but the scores have {rank}")
-    query, key, value = prepare(query, key, value, grouped)
-    for_op = needs_dispatch(tensors)
-    numbers = as_number(scale, for_op), as_number(softcap, for_op)
-    out = (_OP if for_op else _run)(query, key, value, masks, sinks, causal, *numbers)
+    return *prepare(query, key, value, grouped), rank
+
+
+def _without_padding(out: Tensor, rank: int) -> Tensor:
     return out if rank >= 4 else out[(0,) * (4 - rank)]
 
 
@@ -134,28 +154,57 @@ def _compile(
     return graph.compile(device, sinks=sinks)
 
 
-def _run(
+def _choose_kernel(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    masks: list[Tensor],
+    masks: Sequence[Tensor],
     sinks: Tensor | None,
     causal: str | None,
-    scale: Tensor | float | None,
-    softcap: Tensor | float | None,
-) -> Tensor:
+    scale: Any,
+    softcap: Any,
+) -> tuple[attnc.Kernel, list[Any]]:
+    """The kernel for the op's arguments, and its inputs."""
     shape = query.shape
-    extras, forms = [number for number in (scale, softcap) if number is not None], []
-    for mask in masks:
-        fitted = _fit(mask, (*shape[:-1], key.shape[-2]))
-        extras.append(fitted)
-        forms.append((fitted.dtype, fitted.shape[-3] == 1, fitted.shape[-2] == 1))
+    masks = [_fit(mask, (*shape[:-1], key.shape[-2])) for mask in masks]
+    forms = tuple((mask.dtype, mask.shape[-3] == 1, mask.shape[-2] == 1) for mask in masks)
     if sinks is not None:
-        extras.append(sinks.to(torch.promote_types(query.dtype, torch.float32)))
+        sinks = sinks.to(torch.promote_types(query.dtype, torch.float32))
     operands = (query.dtype, len(shape), shape[-1], value.shape[-1])
     options = (sinks is not None, causal, scale is not None, softcap is not None)
-    kernel = _compile(query.device, operands, tuple(forms), *options)
-    return kernel(query, key, value, *extras, out=empty_output(query, value))
+    inputs = [query, key, value, scale, softcap, *masks, sinks]
+    return _compile(query.device, operands, forms, *options), inputs
+
+
+def _plan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: str | None,
+    grouped: bool,
+    scale: Any,
+    mask: Tensor | None,
+    bias: Tensor | None = None,
+    softcap: Any = None,
+    sinks: Tensor | None = None,
+) -> Plan:
+    scale, softcap = (as_tensor(x) if isinstance(x, Tensor) else x for x in (scale, softcap))
+    masks = {place: x for place, x in ((7, bias), (6, mask)) if x is not None}
+    query, key, value, rank = _prepare(query, key, value, [*masks.values()], grouped)
+    kernel, inputs = _choose_kernel(
+        query, key, value, [*masks.values()], sinks, causal, scale, softcap
+    )
+    places = [0, 1, 2, 5, 8, *masks, 9]
+    given = [(place, x) for place, x in zip(places, inputs, strict=True) if x is not None]
+    return Plan(kernel, given, [_without_padding(empty_output(query, value), rank)])
+
+
+_shortcut = shortcuts(_plan)
+
+
+def _run(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    kernel, inputs = _choose_kernel(query, key, value, *rest)
+    return kernel(*[x for x in inputs if x is not None], out=empty_output(query, value))
 
 
 # torch.library.custom_op would add several times as much to each call.

@@ -48,12 +48,14 @@ def attention(
                 f"the {query.shape[2]} queries line up with"
             )
         causal = "top_left"
-    masks = [x for x in (position_bias, mask) if x is not None]
     # A kernel has the usual scale built in.
     scale = None if isinstance(scaling, float) and scaling == query.shape[-1] ** -0.5 else scaling
-    out = attend(query, key, value, masks, dropout, causal, scale, True, softcap, s_aux)
+    out = attend(
+        query, key, value, dropout, causal, True, scale, mask, position_bias, softcap, s_aux
+    )
     weights = None
     if output_attentions or are_weights_requested():
+        masks = [x for x in (position_bias, mask) if x is not None]
         weights = compute_weights(query, key, masks, causal, scale, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
 
