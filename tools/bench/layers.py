@@ -33,7 +33,7 @@ class LayerWorkload:
             name: from_numpy(array).to(device, copy=True) for name, array in self._arrays.items()
         }
         self._output = torch.empty_like(self._tensors["x"])
-        self._expected = [case.layer.evaluate(self._arrays, t)[0] for t in ("f64", case.dtype)]
+        self._expected = [case.layer.evaluate(self._arrays, e)[0] for e in (True, False)]
 
     def verify(self, contender: Contender) -> None:
         self._output.fill_(float("nan"))

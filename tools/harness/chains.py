@@ -6,53 +6,37 @@ from functools import partial
 
 import numpy as np
 
+from harness import ops
 from harness.arrays import Array
+from harness.builder import Body, Value, argument, generic, map_elements, read, where
 from harness.graphs import Graph
-from harness.oracle import attend
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape
 from harness.variants import Inputs
 
 WIDTH = 16
 SHAPES = [Shape(3, 2, 150, 200), Shape(3, 2, 2, 2100), Shape(2, 1, 20, 0)]
+LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Ops from `%dots` to `%scores`, and the same in NumPy."""
-
     name: str
-    arguments: str
-    ops: str
-    scores: Callable[[Inputs, Array], Array]
+    #: The types of the arguments beyond Q, K and V.
+    arguments: dict[str, str]
+    #: From the products and those arguments.
+    scores: Body
     #: Draws the arguments, given which keys of each sequence are not padding.
     extras: Callable[[Array], Inputs]
     #: Whether a sequence that is all padding gives zeros, and so never reads K or V.
     selects: bool = True
 
     def graph(self) -> Graph:
-        text = f"""
-        !heads = tensor<?x?x?x{WIDTH}xf32>
-        !scores = tensor<?x?x?x?xf32>
-        !rows = tensor<?x?x?xf32>
-        #all = affine_map<(b, h, i, j) -> (b, h, i, j)>
-        #keys = affine_map<(b, h, i, j) -> (b, j)>
-        #map = {{indexing_maps = [#keys, #all],
-                 iterator_types = ["parallel", "parallel", "parallel", "parallel"]}}
-        func.func @chain(%q: !heads, %k: !heads, %v: !heads, {self.arguments}) -> (!heads, !rows) {{
-          %dots = attn.matmul %q, %k transpose_rhs : (!heads, !heads) -> !scores
-          {self.ops}
-          %lse = attn.logsumexp %scores : !scores -> !rows
-          %weights = attn.softmax %scores : !scores
-          %out = attn.matmul %weights, %v : (!scores, !heads) -> !heads
-          return %out, %lse : !heads, !rows
-        }}"""
-        return Graph(self.name, text)
-
-    def _expected(self, inputs: Inputs, exact: bool) -> list[Array]:
-        q, k, v = (inputs[name] for name in "qkv")
-        attention = attend(q, k, v, exact=exact, modify=partial(self.scores, inputs))
-        return [attention.output, attention.logsumexp]
+        q, k, v = (argument(name, f"?x?x?x{WIDTH}xf32") for name in "qkv")
+        extras = [argument(*pair) for pair in self.arguments.items()]
+        scores = self.scores(ops.dots(q, k), *extras)
+        total = ops.logsumexp(scores)
+        return Graph.of(self.name, [q, k, v, *extras], [ops.matmul(ops.softmax(scores), v), total])
 
     def problems(self, sampler: Sampler) -> Iterator[Problem]:
         """One sequence is padded on the right, one is all padding, one is padded on the left."""
@@ -67,112 +51,66 @@ class Chain:
             # Padding is never read, but for the rows that a finite mask covers wholly.
             unread = ~real if self.selects else ~real & real[:, :1]
             poisoned = {n: np.where(unread[:, None, :, None], np.nan, inputs[n]) for n in "kv"}
-            yield Problem(str(shape), inputs | poisoned, partial(self._expected, inputs))
+            yield Problem(str(shape), inputs | poisoned, partial(self.graph().evaluate, inputs))
 
 
-def _per_key(array: Array) -> Array:
-    return array[:, None, None, :]
+def _per_key(real: Array, seen: float, hidden: float) -> Array:
+    return np.where(real, seen, hidden).astype(np.float32)[:, None, None]
 
 
-def _causal(scores: Array) -> Array:
-    queries, keys = scores.shape[2:]
-    return np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+def _by_key(body: Body) -> Body:
+    return lambda dots, mask: generic("bj->bhij", body, mask, into=dots)
 
 
-def _by_key(element: str, body: str) -> str:
-    return f"""
-    %scores = linalg.generic #map ins(%mask : tensor<?x?x{element}>) outs(%dots : !scores) {{
-    ^bb0(%m: {element}, %s: f32):
-      {body}
-      linalg.yield %score : f32
-    }} -> !scores"""
+def _within_bounds(dots: Value, bounds: Value) -> Value:
+    def score(s: Value, b: Value, h: Value, i: Value, j: Value) -> Value:
+        key = j.to("i32")
+        return where((key < read(bounds, b, 0)) | (key >= read(bounds, b, 1)), -np.inf, s)
+
+    return map_elements(dots, score)
 
 
-LOWEST = float(np.finfo(np.float32).min)
+def _draw_bounds(real: Array) -> Inputs:
+    """Bounds far outside the keys mean what they say."""
+    cut = real[0].sum()
+    return {"bounds": np.array([[-(2**31), cut], [5, -7], [cut, 2**31 - 1]], np.int32)[: len(real)]}
+
+
 CHAINS = [
     Chain(
         "boolean",
-        "%mask: tensor<?x1x1x?xi1>, %factor: f32",
-        """%scaled = attn.scale %dots by %factor : !scores
-           %scores = attn.mask %scaled where %mask : !scores, tensor<?x1x1x?xi1>""",
-        lambda x, s: np.where(x["mask"], s * x["factor"], -np.inf),
-        lambda real: {"mask": _per_key(real), "factor": np.array(-0.3, np.float32)},
+        {"mask": "?x1x1x?xi1", "factor": "f32"},
+        lambda dots, mask, factor: ops.mask(ops.scale(dots, factor), mask),
+        lambda real: {"mask": real[:, None, None], "factor": np.array(-0.3, np.float32)},
     ),
     Chain(
         "minus-infinity",
-        "%mask: tensor<?x1x1x?xf32>, %offset: index",
-        """%past = attn.mask %dots causal offset %offset : !scores
-           %scores = attn.mask %past add %mask : !scores, tensor<?x1x1x?xf32>""",
-        lambda x, s: np.where(np.tri(s.shape[2], s.shape[3], 90, bool), s + x["mask"], -np.inf),
-        lambda real: {
-            "mask": _per_key(np.where(real, 0.5, -np.inf).astype(np.float32)),
-            "offset": np.array(90),
-        },
+        {"mask": "?x1x1x?xf32", "offset": "index"},
+        lambda dots, mask, offset: ops.mask(ops.causal(dots, offset), mask),
+        lambda real: {"mask": _per_key(real, 0.5, -np.inf), "offset": np.array(90)},
     ),
     Chain(
         "finite-select",
-        "%mask: tensor<?x?xi1>",
-        _by_key(
-            "i1",
-            """%low = arith.constant -1.0e9 : f32
-               %score = arith.select %m, %s, %low : f32""",
-        ),
-        lambda x, s: np.where(_per_key(x["mask"]), s, -1e9),
+        {"mask": "?x?xi1"},
+        _by_key(lambda seen, s, *_: where(seen, s, -1e9)),
         lambda real: {"mask": real},
         selects=False,
     ),
     Chain(
         "finite-tensor",
-        "%mask: tensor<?x1x1x?xf32>",
-        """%past = attn.mask %dots causal bottom_right : !scores
-           %scores = attn.mask %past add %mask : !scores, tensor<?x1x1x?xf32>""",
-        lambda x, s: _causal(s) + x["mask"],
-        lambda real: {"mask": _per_key(np.where(real, 0, LOWEST).astype(np.float32))},
+        {"mask": "?x1x1x?xf32"},
+        lambda dots, mask: ops.mask(ops.causal(dots, "bottom_right"), mask),
+        lambda real: {"mask": _per_key(real, 0, LOWEST)},
         selects=False,
     ),
     Chain(
         "finite-product",
-        "%mask: tensor<?x?xi64>",
-        _by_key(
-            "i64",
-            """%one = arith.constant 1.0 : f32
-               %low = arith.constant -1.0e4 : f32
-               %real = arith.sitofp %m : i64 to f32
-               %padding = arith.subf %one, %real : f32
-               %bias = arith.mulf %padding, %low : f32
-               %score = arith.addf %s, %bias : f32""",
-        ),
-        lambda x, s: s + _per_key(1 - x["mask"]).astype(np.float32) * -1e4,
+        {"mask": "?x?xi64"},
+        _by_key(lambda seen, s, *_: s + (1 - seen.to("f32")) * -1e4),
         lambda real: {"mask": real.astype(np.int64)},
         selects=False,
     ),
-    Chain(
-        "lengths",
-        "%lengths: tensor<?x2xi32>",
-        """%scores = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {
-             %b = linalg.index 0 : index
-             %j = linalg.index 3 : index
-             %c0 = arith.constant 0 : index
-             %c1 = arith.constant 1 : index
-             %low = arith.constant 0xFF800000 : f32
-             %begin = tensor.extract %lengths[%b, %c0] : tensor<?x2xi32>
-             %end = tensor.extract %lengths[%b, %c1] : tensor<?x2xi32>
-             %key = arith.index_cast %j : index to i32
-             %before = arith.cmpi slt, %key, %begin : i32
-             %after = arith.cmpi sge, %key, %end : i32
-             %padding = arith.ori %before, %after : i1
-             %score = arith.select %padding, %low, %s : f32
-             linalg.yield %score : f32
-           }""",
-        lambda x, s: np.where(_per_key(x["real"]), s, -np.inf),
-        # Bounds far outside the keys mean what they say.
-        lambda real: {
-            "real": real,
-            "lengths": np.array(
-                [[-(2**31), real[0].sum()], [5, -7], [real[0].sum(), 2**31 - 1]], np.int32
-            )[: len(real)],
-        },
-    ),
+    Chain("lengths", {"bounds": "?x2xi32"}, _within_bounds, _draw_bounds),
 ]
 
 

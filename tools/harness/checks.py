@@ -1,15 +1,14 @@
 """Every numerical check. The tests run them on each target, and so does the GPU bundle."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from harness import chains, finite_masks, layers, pitfalls, retention
-from harness.arrays import Array, store
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
-from harness.graphs import sdpa
+from harness.graphs import Graph, sdpa
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape, lay_out
 from harness.variants import Inputs, Variant
@@ -138,39 +137,24 @@ def _mask_checks() -> Iterator[Check]:
     yield variant_check("masks", TABLES["bias"], "bf16", 128)
 
 
-def _output_and(matrix: str, inputs: Mapping[str, Array], exact: bool) -> list[Array]:
-    attention = VARIANTS["causal"].evaluate(inputs, exact)
-    q, k = (store(inputs[name], "f64" if exact else "f32") for name in "qk")
-    return [attention.output, attention.weights if matrix == "weights" else q @ k.swapaxes(2, 3)]
-
-
-def _with_scores(matrix: str, sampler: Sampler) -> Iterator[Problem]:
-    """Graphs that return a score matrix beside the output."""
-    for shape in [Shape(2, 2, 33, 70), Shape(1, 3, 1, 9), Shape(1, 1, 5, 0)]:
-        problem = draw(sampler, VARIANTS["causal"], shape, "f32", 16, 8)
-        yield replace(problem, expected=partial(_output_and, matrix, problem.inputs))
-
-
-def _at_rank(rank: int, sampler: Sampler) -> Iterator[Problem]:
-    for shape in [Shape(1, 1, 70, 90), Shape(1, 1, 1, 5)] if rank == 2 else [Shape(6, 2, 9, 40)]:
-        leading = () if rank == 2 else (2, 3, 2)
-        problem = draw(sampler, VARIANTS["causal"], shape, "f32", 32, 32)
+def _at_rank(
+    rank: int, graph: Graph, shapes: list[Shape], dk: int, dv: int, sampler: Sampler
+) -> Iterator[Problem]:
+    for shape in shapes:
+        problem = draw(sampler, VARIANTS["causal"], shape, "f32", dk, dv)
+        leading = {2: (), 4: (shape.batch, shape.heads), 5: (2, 3, 2)}[rank]
         inputs = {name: a.reshape(*leading, *a.shape[2:]) for name, a in problem.inputs.items()}
-        expected = partial(_reshaped, problem, inputs["q"].shape)
-        yield replace(problem, inputs=inputs, expected=expected)
-
-
-def _reshaped(problem: Problem, shape: tuple[int, ...], exact: bool) -> list[Array]:
-    return [VARIANTS["causal"].evaluate(problem.inputs, exact).output.reshape(shape)]
+        yield replace(problem, inputs=inputs, expected=partial(graph.evaluate, inputs))
 
 
 def _graph_checks() -> Iterator[Check]:
-    for returns in ("weights", "dots"):
-        graph = sdpa("causal", "f32", 16, 8, returns=f"out, {returns}")
-        yield Check(f"graphs/{graph.name}", graph, partial(_with_scores, returns))
-    for rank in (2, 5):
+    for matrix in ("weights", "dots"):
+        graph = sdpa("causal", "f32", 16, 8, also=matrix)
+        shapes = [Shape(2, 2, 33, 70), Shape(1, 3, 1, 9), Shape(1, 1, 5, 0)]
+        yield Check(f"graphs/{graph.name}", graph, partial(_at_rank, 4, graph, shapes, 16, 8))
+    for rank, shapes in [(2, [Shape(1, 1, 70, 90), Shape(1, 1, 1, 5)]), (5, [Shape(6, 2, 9, 40)])]:
         graph = sdpa("causal", "f32", 32, rank=rank)
-        yield Check(f"graphs/{graph.name}", graph, partial(_at_rank, rank))
+        yield Check(f"graphs/{graph.name}", graph, partial(_at_rank, rank, graph, shapes, 32, 32))
 
 
 def all_checks() -> list[Check]:

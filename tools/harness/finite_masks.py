@@ -1,100 +1,58 @@
 """Finite masks are arithmetic: a score or a bias that is high enough outweighs one."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from harness.arrays import Array
+from harness import ops
+from harness.builder import Body, argument, map_elements, read, where
 from harness.graphs import Graph
-from harness.oracle import attend
 from harness.problems import Check, Problem
 from harness.sampling import Sampler
-from harness.variants import Inputs
 
 WIDTH, HEADS, KEYS = 16, 4, 400
 
-
-@dataclass(frozen=True)
-class FiniteMask:
-    """Ops from the product %s, the bias %t and whether the key is %hidden, to %score."""
-
-    name: str
-    ops: str
-    score: Callable[[Array, Array, Array], Array]
-    dtype: str = "f32"
-
-    def graph(self) -> Graph:
-        text = f"""
-        !heads = tensor<?x?x?x{WIDTH}x{self.dtype}>
-        !scores = tensor<?x?x?x?xf32>
-        func.func @attend(%q: !heads, %k: !heads, %v: !heads, %bias: tensor<?xf32>) -> !heads {{
-          %dots = attn.matmul %q, %k transpose_rhs grouped : (!heads, !heads) -> !scores
-          %scores = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {{
-            %i = linalg.index 2 : index
-            %j = linalg.index 3 : index
-            %hidden = arith.cmpi sgt, %j, %i : index
-            %t = tensor.extract %bias[%j] : tensor<?xf32>
-            %zero = arith.constant 0.0 : f32
-            %low = arith.constant -1.0e4 : f32
-            %mask = arith.select %hidden, %low, %zero : f32
-            {self.ops}
-            linalg.yield %score : f32
-          }}
-          %weights = attn.softmax %scores : !scores
-          %out = attn.matmul %weights, %v grouped : (!scores, !heads) -> !heads
-          return %out : !heads
-        }}"""
-        return Graph(f"finite-{self.name}-{self.dtype}", text)
-
-    def _expected(self, inputs: Inputs, exact: bool) -> list[Array]:
-        q = inputs["q"]
-        k, v = (np.repeat(inputs[name], 2, axis=1) for name in "kv")
-        hidden = ~np.tri(q.shape[2], KEYS, dtype=bool)
-        bias = inputs["bias"]
-        return [attend(q, k, v, exact=exact, modify=lambda s: self.score(s, bias, hidden)).output]
-
-    def problems(self, sampler: Sampler) -> Iterator[Problem]:
-        """One late key of the last head gets a product, or a bias, of about 20,000."""
-        for queries in (2, 40):
-            for high in ("nothing", "product", "negative product", "bias"):
-                inputs = {
-                    "q": sampler.normal((1, HEADS, queries, WIDTH), self.dtype),
-                    "k": sampler.normal((1, HEADS // 2, KEYS, WIDTH), self.dtype),
-                    "v": sampler.normal((1, HEADS // 2, KEYS, WIDTH), self.dtype),
-                    "bias": np.zeros(KEYS, np.float32),
-                }
-                key = sampler.integer(300, KEYS - 1)
-                if high == "bias":
-                    inputs["bias"][key] = 2e4
-                elif high != "nothing":
-                    inputs["q"][0, -1, :, 0] = 4
-                    inputs["k"][0, -1, key, 0] = 5e3 if high == "product" else -5e3
-                if self.name == "table":
-                    inputs["bias"][200:] -= 1e4
-                yield Problem(f"{queries} queries, {high}", inputs, partial(self._expected, inputs))
+#: A score, from the product, the key's bias, and whether the key is hidden.
+SCORES: dict[str, Body] = {
+    "added": lambda s, bias, hidden: s + where(hidden, -1e4, 0),
+    "table": lambda s, bias, hidden: s + bias,
+    "subtracted": lambda s, bias, hidden: where(hidden, -1e4, 0) - s,
+    "biased": lambda s, bias, hidden: where(hidden, -1e4, s) + bias,
+}
 
 
-_ADD = "%score = arith.addf %s, %mask : f32"
-MASKS = [
-    FiniteMask("added", _ADD, lambda s, t, hidden: s - 1e4 * hidden),
-    FiniteMask("added", _ADD, lambda s, t, hidden: s - 1e4 * hidden, "f16"),
-    FiniteMask("table", "%score = arith.addf %s, %t : f32", lambda s, t, hidden: s + t),
-    FiniteMask(
-        "subtracted",
-        "%score = arith.subf %mask, %s : f32",
-        lambda s, t, hidden: -1e4 * hidden - s,
-    ),
-    FiniteMask(
-        "biased",
-        """%chosen = arith.select %hidden, %low, %s : f32
-           %score = arith.addf %chosen, %t : f32""",
-        lambda s, t, hidden: np.where(hidden, -1e4, s) + t,
-    ),
-]
+def _graph(name: str, dtype: str) -> Graph:
+    q, k, v = (argument(x, f"?x?x?x{WIDTH}x{dtype}") for x in "qkv")
+    bias = argument("bias", "?xf32")
+    dots = ops.dots(q, k, grouped=True)
+    scores = map_elements(dots, lambda s, b, h, i, j: SCORES[name](s, read(bias, j), j > i))
+    out = ops.matmul(ops.softmax(scores), v, grouped=True)
+    return Graph.of(f"finite-{name}-{dtype}", [q, k, v, bias], [out])
+
+
+def _problems(graph: Graph, name: str, dtype: str, sampler: Sampler) -> Iterator[Problem]:
+    """One late key of the last head gets a product, or a bias, of about 20,000."""
+    for queries in (2, 40):
+        for high in ("nothing", "product", "negative product", "bias"):
+            inputs = {
+                "q": sampler.normal((1, HEADS, queries, WIDTH), dtype),
+                "k": sampler.normal((1, HEADS // 2, KEYS, WIDTH), dtype),
+                "v": sampler.normal((1, HEADS // 2, KEYS, WIDTH), dtype),
+                "bias": np.zeros(KEYS, np.float32),
+            }
+            key = sampler.integer(300, KEYS - 1)
+            if high == "bias":
+                inputs["bias"][key] = 2e4
+            elif high != "nothing":
+                inputs["q"][0, -1, :, 0] = 4
+                inputs["k"][0, -1, key, 0] = 5e3 if high == "product" else -5e3
+            if name == "table":
+                inputs["bias"][200:] -= 1e4
+            yield Problem(f"{queries} queries, {high}", inputs, partial(graph.evaluate, inputs))
 
 
 def checks() -> Iterator[Check]:
-    for mask in MASKS:
-        yield Check(f"finite/{mask.name}-{mask.dtype}", mask.graph(), mask.problems)
+    for name, dtype in [*((name, "f32") for name in SCORES), ("added", "f16")]:
+        graph = _graph(name, dtype)
+        yield Check(f"finite/{name}-{dtype}", graph, partial(_problems, graph, name, dtype))

@@ -3,9 +3,14 @@
 import math
 import re
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+
+from harness import ops
+from harness.arrays import Array
+from harness.builder import Value, argument, evaluate, write
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -21,6 +26,25 @@ class Graph:
     name: str
     text: str
     fuses: bool = True
+    twin: Callable[[Mapping[str, Array], bool], list[Array]] | None = field(
+        default=None, compare=False
+    )
+
+    @staticmethod
+    def of(
+        name: str,
+        inputs: Sequence[Value],
+        results: Sequence[Value],
+        *,
+        entry: str = "f",
+        fuses: bool = True,
+    ) -> "Graph":
+        return Graph(name, write(entry, inputs, results), fuses, partial(evaluate, results))
+
+    def evaluate(self, inputs: Mapping[str, Array], exact: bool) -> list[Array]:
+        """The results in float64 if `exact`, else as the unfused graph rounds them."""
+        assert self.twin, f"{self.name} has no twin"
+        return self.twin(inputs, exact)
 
     def _signature(self) -> re.Match[str]:
         code = re.sub(r"//.*", "", self.text)
@@ -72,15 +96,6 @@ def padded_window(name: str, dtype: str, width: int) -> Graph:
     return Graph(f"{name}-{dtype}-d{width}", text)
 
 
-MASKS = {
-    "plain": ("", ""),
-    "causal": ("", "causal top_left : !scores"),
-    "bottom_right": ("", "causal bottom_right : !scores"),
-    "boolean": (", %mask: tensor<{0}xi1>", "where %mask : !scores, tensor<{0}xi1>"),
-    "additive": (", %mask: tensor<{0}x{1}>", "add %mask : !scores, tensor<{0}x{1}>"),
-}
-
-
 def sdpa(
     mask: str,
     dtype: str,
@@ -90,33 +105,21 @@ def sdpa(
     rank: int = 4,
     mask_shape: str = "?x?x?x?",
     bias_type: str = "f32",
-    returns: str = "out",
+    also: str = "",
 ) -> Graph:
-    """softmax(mask(Q Kᵀ / √dk)) V. `returns` lists values, such as "out, weights"."""
-    argument, operands = (part.format(mask_shape, bias_type) for part in MASKS[mask])
-    masking = f"%masked = attn.mask %scaled {operands}" if operands else ""
-    names = returns.split(", ")
-    types = ", ".join("!values" if name == "out" else "!scores" for name in names)
-    leading = "?x" * (rank - 1)
-    text = f"""
-    !keys = tensor<{leading}{dk}x{dtype}>
-    !values = tensor<{leading}{dv or dk}x{dtype}>
-    !scores = tensor<{leading}?xf32>
-    func.func @sdpa(%q: !keys, %k: !keys, %v: !values{argument}) -> ({types}) {{
-      %dots = attn.matmul %q, %k transpose_rhs : (!keys, !keys) -> !scores
-      %scaled = attn.scale %dots by {scale_for(dk)} : !scores
-      {masking}
-      %weights = attn.softmax {"%masked" if operands else "%scaled"} : !scores
-      %out = attn.matmul %weights, %v : (!scores, !values) -> !values
-      return {", ".join("%" + name for name in names)} : {types}
-    }}"""
-    traits = [
-        mask,
-        dtype,
-        f"d{dk}" + (f"v{dv}" if dv not in (None, dk) else ""),
-        mask_shape.replace("?", "n") if argument else "",
-        bias_type if bias_type != "f32" else "",
-        f"rank{rank}" if rank != 4 else "",
-        *names[1:],
-    ]
-    return Graph("-".join(filter(None, traits)), text, fuses=len(names) == 1)
+    """softmax(mask(Q Kᵀ / √dk)) V. It may `also` return the "dots" or the "weights"."""
+    widths = {"q": dk, "k": dk, "v": dv or dk}
+    q, k, v = inputs = [argument(x, f"{'?x' * (rank - 1)}{n}x{dtype}") for x, n in widths.items()]
+    dots = ops.dots(q, k)
+    scores = ops.scale(dots, scale_for(dk))
+    traits = [mask, dtype, f"d{dk}" + (f"v{dv}" if dv not in (None, dk) else "")]
+    if mask in ("boolean", "additive"):
+        inputs.append(argument("mask", f"{mask_shape}x{'i1' if mask == 'boolean' else bias_type}"))
+        scores = ops.mask(scores, inputs[-1])
+        traits += [mask_shape.replace("?", "n"), bias_type * (bias_type != "f32")]
+    elif mask != "plain":
+        scores = ops.causal(scores, "top_left" if mask == "causal" else mask)
+    weights = ops.softmax(scores)
+    results = [ops.matmul(weights, v), *{"": [], "dots": [dots], "weights": [weights]}[also]]
+    name = "-".join(filter(None, [*traits, f"rank{rank}" * (rank != 4), also]))
+    return Graph.of(name, inputs, results, entry="sdpa", fuses=not also)

@@ -1,4 +1,4 @@
-"""The layers of examples/ in NumPy, with random arguments for them."""
+"""The twins of the layers in examples/, with random arguments for them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,107 +7,57 @@ from typing import Any
 
 import numpy as np
 
-from harness.arrays import STORAGE, Array, load, store
+from harness import builder, ops
+from harness.arrays import Array, store
+from harness.builder import Value
 from harness.graphs import EXAMPLES, Graph
 from harness.problems import Check, Problem
 from harness.sampling import Sampler
 
 Arguments = dict[str, Array]
+Values = dict[str, Value]
 
 
-@dataclass(frozen=True)
-class Ops:
-    """The graph ops. Each rounds its result to `dtype`, so "f64" is the exact answer."""
-
-    dtype: str
-
-    def take(self, array: Array) -> Array:
-        if array.dtype not in STORAGE.values():
-            return array
-        return load(array).astype(np.float64 if self.dtype == "f64" else np.float32)
-
-    def round(self, values: Array) -> Array:
-        return self.take(store(values, self.dtype))
-
-    def linear(self, x: Array, weight: Array, bias: Array | float = 0) -> Array:
-        return self.round(x @ weight.T + bias)
-
-    def split(self, x: Array, heads: int) -> Array:
-        return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads).swapaxes(-2, -3)
-
-    def concat(self, x: Array) -> Array:
-        *batch, heads, tokens, width = x.shape
-        return x.swapaxes(-2, -3).reshape(*batch, tokens, heads * width)
-
-    def rope(self, x: Array, positions: Array, frequencies: Array, interleaved: bool) -> Array:
-        """Each pair is a complex number. `positions` broadcasts to the rows of x."""
-        pairs = np.arange(len(frequencies))
-        real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-        angles = positions[..., None] * frequencies.astype(np.float64)
-        turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
-        result = x.copy()
-        result[..., real], result[..., imaginary] = turned.real, turned.imag
-        return self.round(result)
-
-    def rms_norm(self, x: Array, gain: Array) -> Array:
-        return self.round(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5) * gain)
-
-    def weigh(self, q: Array, k: Array, past: int | None = None) -> Array:
-        """Causal if `past` is given."""
-        scores = q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
-        if past is not None:
-            queries, keys = scores.shape[-2:]
-            scores = np.where(np.tri(queries, keys, past, dtype=bool), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        return np.asarray(weights / weights.sum(-1, keepdims=True))
-
-    def attend(self, q: Array, k: Array, v: Array, past: int | None = None) -> Array:
-        return self.round(self.round(self.weigh(q, k, past)) @ v)
+def _heads(a: Values, name: str, source: str = "x") -> Value:
+    weight, bias = a[f"w{name}"], [a[f"b{name}"]] if f"b{name}" in a else []
+    return ops.split_heads(ops.linear(a[source], weight, *bias), int(weight.shape[0]) // 64)
 
 
-def frequencies(width: int, base: float = 1e4) -> Array:
-    return np.asarray(base ** (-np.arange(0, width, 2) / width))
+def _attend(q: Value, k: Value, v: Value, causal: Value | str | None = None) -> Value:
+    scores = ops.scale(ops.dots(q, k, grouped=True), 0.125)
+    weights = ops.softmax(ops.causal(scores, causal) if causal else scores)
+    return ops.concat_heads(ops.matmul(weights, v, grouped=True))
 
 
-def single_head(ops: Ops, a: Arguments) -> list[Array]:
+def single_head(a: Values) -> list[Value]:
     q, k, v = (ops.linear(a["x"], a[name]) for name in ("wq", "wk", "wv"))
-    return [ops.attend(q, k, v), ops.weigh(q, k)]
+    weights = ops.softmax(ops.scale(ops.dots(q, k), 0.125))
+    return [ops.matmul(weights, v), weights]
 
 
-def multi_head(ops: Ops, a: Arguments) -> list[Array]:
+def multi_head(a: Values) -> list[Value]:
     """Also cross-attention, and at any width with heads of 64."""
-    memory = a.get("memory", a["x"])
-    q, k, v = (
-        ops.split(ops.linear(x, a["w" + name], a["b" + name]), x.shape[-1] // 64)
-        for x, name in [(a["x"], "q"), (memory, "k"), (memory, "v")]
-    )
-    return [ops.linear(ops.concat(ops.attend(q, k, v)), a["wo"], a["bo"])]
+    k, v = (_heads(a, name, "memory" if "memory" in a else "x") for name in "kv")
+    return [ops.linear(_attend(_heads(a, "q"), k, v), a["wo"], a["bo"])]
 
 
-def llama(ops: Ops, a: Arguments) -> list[Array]:
-    q, k, v = (ops.split(ops.linear(a["x"], a["w" + n]), len(a["w" + n]) // 64) for n in "qkv")
-    past = int(a["past"])
-    end = past + q.shape[-2]
-    q, k = (ops.rope(x, np.arange(past, end), frequencies(64, 5e5), False) for x in (q, k))
-    keys, values = a["k_cache"].copy(), a["v_cache"].copy()
-    keys[:, :, past:end], values[:, :, past:end] = k, v
-    k, v = (x[:, :, :end].repeat(q.shape[1] // x.shape[1], axis=1) for x in (keys, values))
-    return [ops.linear(ops.concat(ops.attend(q, k, v, past)), a["wo"]), keys, values]
+def llama(a: Values) -> list[Value]:
+    q, k = (ops.rope(_heads(a, name), "half_split", a["past"], base=5e5) for name in "qk")
+    keys = ops.append(k, a["k_cache"], a["past"])
+    values = ops.append(_heads(a, "v"), a["v_cache"], a["past"])
+    return [ops.linear(_attend(q, keys, values, a["past"]), a["wo"]), keys, values]
 
 
-def qk_norm(ops: Ops, a: Arguments) -> list[Array]:
-    q, k, v = (ops.split(ops.linear(a["x"], a["w" + name]), 4) for name in "qkv")
-    q, k = (
-        ops.rope(ops.rms_norm(x, gain), a["positions"][:, None], frequencies(32), True)
-        for x, gain in [(q, a["gq"]), (k, a["gk"])]
-    )
-    return [ops.linear(ops.concat(ops.attend(q, k, v, 0)), a["wo"])]
+def qk_norm(a: Values) -> list[Value]:
+    normed = (ops.norm(_heads(a, name), a[f"g{name}"], rms=True) for name in "qk")
+    q, k = (ops.rope(x, "interleaved", a["positions"], width=32) for x in normed)
+    return [ops.linear(_attend(q, k, _heads(a, "v"), "top_left"), a["wo"])]
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
-    twin: Callable[[Ops, Arguments], list[Array]]
+    twin: Callable[[Values], list[Value]]
     width: int = 512
     #: The rows of Q's weight, and of K's and V's.
     projected: tuple[int, int] = (512, 512)
@@ -139,9 +89,8 @@ class Layer:
         names = self.graph(dtype).arguments
         return {name: (makers.get(name) or makers[name[0]])(name) for name in names}
 
-    def evaluate(self, arguments: Arguments, dtype: str) -> list[Array]:
-        ops = Ops(dtype)
-        return self.twin(ops, {name: ops.take(array) for name, array in arguments.items()})
+    def evaluate(self, arguments: Arguments, exact: bool) -> list[Array]:
+        return builder.evaluate(self.twin(builder.arguments_like(arguments)), arguments, exact)
 
 
 LAYERS = {
@@ -157,14 +106,10 @@ LAYERS = {
 
 
 def _problems(layer: Layer, dtype: str, sampler: Sampler) -> Iterator[Problem]:
-    def expected(arguments: Arguments, exact: bool) -> list[Array]:
-        return layer.evaluate(arguments, "f64" if exact else dtype)
-
     for batch, tokens in [(2, 1), (2, 67), (0, 3)]:
         arguments = layer.sample(sampler.rng, dtype, batch, tokens)
-        yield Problem(
-            f"{batch} sequences of {tokens} tokens", arguments, partial(expected, arguments)
-        )
+        label = f"{batch} sequences of {tokens} tokens"
+        yield Problem(label, arguments, partial(layer.evaluate, arguments))
 
 
 def checks() -> Iterator[Check]:

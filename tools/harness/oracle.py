@@ -15,6 +15,18 @@ class Attention:
     logsumexp: Array
 
 
+def softmax(scores: Array, sink: Array | float = -np.inf) -> tuple[Array, Array]:
+    """The weights, and the log-sum-exp of each row."""
+    extra = np.asarray(sink, scores.dtype)
+    peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), extra)
+    peak[peak == -np.inf] = 0
+    weights = np.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True) + np.exp(extra - peak)
+    weights /= np.where(total == 0, 1, total)
+    with np.errstate(divide="ignore"):
+        return weights, (peak + np.log(total))[..., 0]
+
+
 def attend(
     q: Array,
     k: Array,
@@ -33,14 +45,7 @@ def attend(
     dtype = "f64" if exact else type_of(v)
     q, k, v = (load(array).astype(real) for array in (q, k, v))
     scores = modify(q @ k.swapaxes(-1, -2)).astype(real)
-    extra = np.asarray(-np.inf if sink is None else sink, real)
-    peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), extra)
-    peak[peak == -np.inf] = 0
-    weights = np.exp(scores - peak)
-    total = weights.sum(-1, keepdims=True) + np.exp(extra - peak)
-    weights /= np.where(total == 0, 1, total)
-    with np.errstate(divide="ignore"):
-        logsumexp = (peak + np.log(total))[..., 0]
+    weights, logsumexp = softmax(scores, -np.inf if sink is None else sink)
     output = load(store(weights, dtype)).astype(real) @ v
     return Attention(load(store(output, dtype)), weights, logsumexp)
 

@@ -11,8 +11,10 @@ from functools import partial
 
 import numpy as np
 
+from harness import builder, ops
 from harness.arrays import Array, load, store
-from harness.graphs import EXAMPLES, Graph, example, scale_for
+from harness.builder import argument, call, map_elements, read, where
+from harness.graphs import EXAMPLES, Graph, example
 from harness.problems import Check, Problem
 from harness.retention_graphs import Retention
 from harness.sampling import Sampler, Shape, lay_out
@@ -61,61 +63,16 @@ def _in_pieces(
     return out, state
 
 
-def _weigh(decay: str, dots: Array, x: Inputs) -> Array:
-    queries, keys = dots.shape[2:]
-    ages = np.arange(queries)[:, None] - np.arange(keys)
-    gamma = x["gamma"]
-    match decay:
-        case "dense":
-            return np.asarray(dots * x["decay"])
-        case "harmonic":
-            return np.where(ages >= 0, dots / (abs(ages) + gamma[:, None, None]), 0)
-        case "linear":
-            return np.where(ages >= 0, dots, 0)
-        case "strict":
-            return np.where(ages > 0, dots * _powers(gamma, ages), 0)
-        case "stabilised" | "absolute":
-            powers = _powers(gamma, ages)
-            scores = dots * powers / np.sqrt(powers.sum(-1, keepdims=True))
-            sums = (abs(scores) if decay == "absolute" else scores).sum(-1, keepdims=True)
-            return np.asarray(scores / np.maximum(abs(sums), 1))
-    return np.asarray(dots * _powers(gamma, ages + (keys - queries) * (decay == "bottom_right")))
-
-
-def _normalize(x: Array, axes: tuple[int, ...], epsilon: float = 1e-5, rms: bool = False) -> Array:
-    count = max(np.prod([x.shape[axis] for axis in axes]), 1)
-    centred = x if rms else x - x.sum(axes, keepdims=True) / count
-    return np.asarray(centred / np.sqrt((centred**2).sum(axes, keepdims=True) / count + epsilon))
-
-
 def evaluate(form: Retention, x: Inputs, exact: bool) -> list[Array]:
     """The graph's results: in float64 if `exact`, else rounded as its types say."""
-    dtype = "f64" if exact else form.dtype
-    real = np.float64 if exact else np.float32
-
-    def rounded(array: Array) -> Array:
-        return load(store(array, dtype)).astype(real)
-
-    q, k, v = (np.asarray(load(x[name]), np.dtype(real).name) for name in "qkv")
-    q = rounded(q * scale_for(form.dk))
-    state = x["state"] if form.state else np.zeros((*k.shape[:2], form.dk, form.dv), np.float32)
-    if form.decay in ("op", "pow", "exp") and q.shape == k.shape:
-        operands = (q, k, v, x["gamma"], state.astype(real))
-        out, state = recur(*operands) if exact else _in_pieces(*operands, dtype)
-    else:
-        out = rounded(_weigh(form.decay, q @ k.swapaxes(2, 3), x)) @ v
-        if form.state:
-            out += q @ state * _powers(x["gamma"], np.arange(q.shape[2])[:, None] + 1)
-            state = _in_pieces(k, k, v, x["gamma"], state, dtype)[1]
-            state = recur(k, k, v, x["gamma"], x["state"])[1] if exact else state
-
-    out = rounded(out)
-    if form.norm == "gated":
-        halves = _normalize(out.reshape(*out.shape[:3], 2, form.dv // 2), (4,), 0.25, rms=True)
-        out = rounded(halves.reshape(out.shape) * x["weight"]) * load(x["gate"])
-    elif form.norm:
-        out = _normalize(out, (2, 3) if form.norm == "tokens" else (3,))
-    return [rounded(out), state][: 1 + form.state]
+    if form.decay in ("op", "pow", "exp") and x["q"].shape == x["k"].shape:
+        operands = [form.values[name] for name in ("queries", "k", "v", "gamma")]
+        q, k, v, gamma = builder.evaluate(operands, x, exact)
+        state = x["state"] if form.state else np.zeros((*k.shape[:2], form.dk, form.dv))
+        run = recur if exact else partial(_in_pieces, dtype=form.dtype)
+        sums, state = run(q, k, v, gamma, state.astype(q.dtype))
+        x = x | {form.values["sums"].key: sums, form.values["next"].key: state}
+    return form.graph.evaluate(x, exact)
 
 
 def draw(form: Retention, sampler: Sampler, shape: Shape) -> Inputs:
@@ -171,25 +128,11 @@ def _just(results: list[Array], exact: bool) -> list[Array]:
 
 def _masked_graph(dtype: str, step: int) -> Graph:
     """Products without a softmax, under a table that has an entry for each `step` keys."""
-    text = f"""
-    !heads = tensor<?x16x{dtype}>
-    !scores = tensor<?x?xf32>
-    func.func @masked(%q: !heads, %k: !heads, %v: !heads, %keep: tensor<?x?xi1>) -> !heads {{
-      %dots = attn.matmul %q, %k transpose_rhs : (!heads, !heads) -> !scores
-      %weights = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {{
-        %i = linalg.index 0 : index
-        %j = linalg.index 1 : index
-        %step = arith.constant {step} : index
-        %entry = arith.divui %j, %step : index
-        %seen = tensor.extract %keep[%i, %entry] : tensor<?x?xi1>
-        %zero = arith.constant 0.0 : f32
-        %weight = arith.select %seen, %s, %zero : f32
-        linalg.yield %weight : f32
-      }}
-      %out = attn.matmul %weights, %v : (!scores, !heads) -> !heads
-      return %out : !heads
-    }}"""
-    return Graph(f"retention-masked-{dtype}-{step}", text)
+    q, k, v = (argument(name, f"?x16x{dtype}") for name in "qkv")
+    keep = argument("keep", "?x?xi1")
+    dots = ops.dots(q, k)
+    weights = map_elements(dots, lambda s, i, j: where(read(keep, i, call("divui", j, step)), s, 0))
+    return Graph.of(f"retention-masked-{dtype}-{step}", [q, k, v, keep], [ops.matmul(weights, v)])
 
 
 def _masked_problems(dtype: str, step: int, sampler: Sampler) -> Iterator[Problem]:
@@ -222,24 +165,18 @@ def _pitfalls(form: Retention, sampler: Sampler) -> Iterator[Problem]:
     yield Problem("2 gammas for 1 head", two, re.compile(r"\b2\b.*\b1\b"))
 
 
-def _rotate(heads: Array, past: int) -> Array:
-    tokens, width = heads.shape[2:]
-    angles = np.outer(past + np.arange(tokens), 1e4 ** -(np.arange(0, width, 2) / width))
-    turned = (heads[..., ::2] + 1j * heads[..., 1::2]) * np.exp(1j * angles)
-    return np.stack([turned.real, turned.imag], -1).reshape(heads.shape).astype(heads.dtype)
-
-
-def _layer(x: Inputs, exact: bool) -> list[Array]:
+def _layer(inputs: Inputs, exact: bool) -> list[Array]:
     """The twin of examples/retention_layer.mlir."""
-    real = np.float64 if exact else np.float32
-    x = {name: array.astype(real) for name, array in x.items()}
-    batch, tokens = x["x"].shape[:2]
-    q, k, v, gate = (x["x"] @ x[f"w{name}"].T for name in "qkvg")
-    q, k, v = (a.reshape(batch, tokens, 4, a.shape[2] // 4).swapaxes(1, 2) for a in (q, k, v))
-    q, k = _rotate(q, int(x["past"])), _rotate(k, int(x["past"])) / 8
-    heads, state = recur(q, k, v, gammas(4).astype(real), x["state"])
-    normed = _normalize(heads, (3,)).swapaxes(1, 2).reshape(gate.shape) * x["weight"] + x["bias"]
-    return [gate / (1 + np.exp(-gate)) * normed @ x["wo"].T, state]
+    x = builder.arguments_like(inputs)
+    gamma = builder.constant(gammas(4), "f64")
+    q, k, v = (ops.split_heads(ops.linear(x["x"], x[f"w{name}"]), 4) for name in "qkv")
+    q, k = (ops.rope(heads, "interleaved", x["past"]) for heads in (q, k))
+    k = ops.scale(k, 0.125)
+    heads = ops.matmul(ops.decay(ops.dots(q, k), gamma), v) + ops.read_state(q, x["state"], gamma)
+    normed = ops.norm(ops.concat_heads(heads), x["weight"], groups=4) + x["bias"]
+    gate = ops.linear(x["x"], x["wg"])
+    out = ops.linear(gate / (1 + call("exp", -gate)) * normed, x["wo"])
+    return builder.evaluate([out, ops.update_state(k, v, gamma, x["state"])], inputs, exact)
 
 
 def _layer_problems(sampler: Sampler) -> Iterator[Problem]:
@@ -297,9 +234,7 @@ def checks() -> Iterator[Check]:
     for dtype in ("f32", "bf16"):
         problems = partial(_random, Retention("op", dtype, 64, 64, "norm"), [])
         yield Check(f"retention/example-{dtype}", example("retention", dtype, 64), problems)
-    token = NARROW.graph.text.replace("x?x16x", "x1x16x").replace("x?x?xf32", "x1x1xf32")
-    token = token.replace("tensor<?x1x16x16", "tensor<?x?x16x16")
-    problems = partial(_random, NARROW, [Shape(2, 3, 1, 1)])
-    yield Check("retention/static-token", Graph("retention-static-token", token), problems)
+    token = replace(NARROW, tokens="1")
+    yield Check("retention/static-token", token.graph, partial(_random, token, [Shape(2, 3, 1, 1)]))
     layer = Graph("retention_layer", (EXAMPLES / "retention_layer.mlir").read_text())
     yield Check("retention/example-layer", layer, _layer_problems)

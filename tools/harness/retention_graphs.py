@@ -1,112 +1,67 @@
 """The retention graphs that checks and benchmarks compile."""
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 
+from harness import ops
+from harness.builder import (
+    Body,
+    Value,
+    argument,
+    call,
+    compare,
+    constant,
+    generic,
+    map_elements,
+    read,
+    reduce_rows,
+    sizes_of,
+    splat,
+    where,
+)
 from harness.graphs import Graph, scale_for
 
 
-def _scalar_code(body: str) -> str:
-    """Weights from scalar code on the score %s, the head's gamma %g, and %age, which is i - j."""
-    return f"""
-      %weights = linalg.map ins(%dots : !scores) outs(%dots : !scores) (%s: f32, %unused: f32) {{
-        %zero = arith.constant 0.0 : f32
-        %h = linalg.index 1 : index
-        %i = linalg.index 2 : index
-        %j = linalg.index 3 : index
-        %gap = arith.subi %i, %j : index
-        %whole = arith.index_cast %gap : index to i64
-        %age = arith.sitofp %whole : i64 to f32
-        %wide = tensor.extract %gamma[%h] : !gamma
-        %g = arith.truncf %wide : f64 to f32
-        {body}
-        linalg.yield %w : f32
-      }}"""
+def _scalar_code(weight: Body) -> Body:
+    """`weight` takes the product, the head's gamma, i - j as a float, and then i and j."""
+
+    def element(gamma: Value, s: Value, b: Value, h: Value, i: Value, j: Value) -> Value:
+        return weight(s, read(gamma, h).to("f32"), (i - j).to("i64").to("f32"), i, j)
+
+    return lambda dots, gamma: map_elements(dots, partial(element, gamma))
 
 
-def _row_sums(matrix: str, name: str) -> str:
-    return f"""
-      {name} = linalg.reduce {{ arith.addf }} ins({matrix} : !scores) outs(%no_sums : !rows)
-          dimensions = [3]"""
-
-
-def _divide_rows(matrix: str, sums: str, name: str, divisor: str) -> str:
-    """`divisor` makes %d of a row's %sum."""
-    return f"""
-      {name} = linalg.generic {{
-          indexing_maps = [affine_map<(b, h, i, j) -> (b, h, i)>,
-                           affine_map<(b, h, i, j) -> (b, h, i, j)>],
-          iterator_types = ["parallel", "parallel", "parallel", "parallel"]}}
-          ins({sums} : !rows) outs({matrix} : !scores) {{
-      ^bb0(%sum: f32, %x: f32):
-        {divisor}
-        %y = arith.divf %x, %d : f32
-        linalg.yield %y : f32
-      }} -> !scores"""
-
-
-def _stabilised(absolute: bool) -> str:
+def _stabilised(size: Body, dots: Value, gamma: Value) -> Value:
     """The paper's: D over the root of its rows' sums, and the scores over theirs."""
-    at_least_one = """%size = math.absf %sum : f32
-        %d = arith.maximumf %size, %one : f32"""
-    return f"""
-      %one = arith.constant 1.0 : f32
-      %none = arith.constant 0.0 : f32
-      {"".join(f"%c{i} = arith.constant {i} : index " for i in range(4))}
-      {"".join(f"%n{i} = tensor.dim %dots, %c{i} : !scores " for i in range(4))}
-      %no_sums = tensor.splat %none[%n0, %n1, %n2] : !rows
-      %ones = tensor.splat %one[%n0, %n1, %n2, %n3] : !scores
-      %decay = attn.decay %ones by %gamma causal top_left : !scores, !gamma
-      {_row_sums("%decay", "%decay_sums")}
-      {_divide_rows("%decay", "%decay_sums", "%even", "%d = math.sqrt %sum : f32")}
-      %scores = arith.mulf %dots, %even : !scores
-      %sizes = math.absf %scores : !scores
-      {_row_sums("%sizes" if absolute else "%scores", "%score_sums")}
-      {_divide_rows("%scores", "%score_sums", "%weights", at_least_one)}"""
+
+    def divide(matrix: Value, terms: Value, divisor: Body) -> Value:
+        sums = reduce_rows("addf", terms)
+        return generic("bhi->bhij", lambda total, x, *_: x / divisor(total), sums, into=matrix)
+
+    decay = ops.decay(splat(constant(1, "f32"), sizes_of(dots)), gamma)
+    scores = dots * divide(decay, decay, partial(call, "sqrt"))
+    return divide(scores, size(scores), lambda total: call("maximumf", abs(total), 1))
 
 
-#: Ways from %dots to %weights.
-DECAYS = {
-    "op": "%weights = attn.decay %dots by %gamma causal top_left : !scores, !gamma",
-    "bottom_right": "%weights = attn.decay %dots by %gamma causal bottom_right : !scores, !gamma",
-    "pow": _scalar_code("""%seen = arith.cmpf oge, %age, %zero : f32
-        %power = math.powf %g, %age : f32
-        %d = arith.select %seen, %power, %zero : f32
-        %w = arith.mulf %s, %d : f32"""),
-    "exp": _scalar_code("""%hidden = arith.cmpi sgt, %j, %i : index
-        %rate = math.log %g : f32
-        %safe = arith.maximumf %age, %zero : f32
-        %exponent = arith.mulf %rate, %safe : f32
-        %d = math.exp %exponent : f32
-        %decayed = arith.mulf %d, %s : f32
-        %w = arith.select %hidden, %zero, %decayed : f32"""),
+#: Weights, from the products and gamma.
+DECAYS: dict[str, Body] = {
+    "op": ops.decay,
+    "bottom_right": partial(ops.decay, alignment="bottom_right"),
+    "pow": _scalar_code(lambda s, g, age, i, j: s * where(age >= 0, call("powf", g, age), 0)),
+    "exp": _scalar_code(
+        lambda s, g, age, i, j: where(
+            j > i, 0, call("exp", call("log", g) * call("maximumf", age, 0)) * s
+        )
+    ),
     # Only earlier keys, and the latest of them already decayed once.
-    "strict": _scalar_code("""%seen = arith.cmpi slt, %j, %i : index
-        %flag = arith.uitofp %seen : i1 to f32
-        %size = math.absf %age : f32
-        %power = math.powf %g, %size : f32
-        %d = arith.mulf %power, %flag : f32
-        %w = arith.mulf %s, %d : f32"""),
-    "linear": _scalar_code("""%seen = arith.cmpi ule, %j, %i : index
-        %w = arith.select %seen, %s, %zero : f32"""),
-    "stabilised": _stabilised(absolute=False),
-    "absolute": _stabilised(absolute=True),
-    # These have no form in linear time.
-    "dense": "%weights = arith.mulf %dots, %decay : !scores",
-    "harmonic": _scalar_code("""%seen = arith.cmpi sle, %j, %i : index
-        %d = arith.addf %age, %g : f32
-        %decayed = arith.divf %s, %d : f32
-        %w = arith.select %seen, %decayed, %zero : f32"""),
-}
-
-#: Ways from %sums to %out.
-NORMS = {
-    "": "%out = tensor.cast %sums : !values to !values",
-    "norm": "%out = attn.group_norm %sums axes [3] : !values",
-    "tokens": "%out = attn.group_norm %sums axes [2, 3] : !values",
-    "gated": """
-      %normed = attn.group_norm rms %sums axes [3] groups 2 weight(%weight : !channels)
-          {epsilon = 0.25} : !values
-      %out = arith.mulf %normed, %gate : !values""",
+    "strict": _scalar_code(
+        lambda s, g, age, i, j: s * (call("powf", g, abs(age)) * (j < i).to("f32"))
+    ),
+    "linear": _scalar_code(lambda s, g, age, i, j: where(compare("ule", j, i), s, 0)),
+    "stabilised": partial(_stabilised, lambda scores: scores),
+    "absolute": partial(_stabilised, abs),
+    # This has no form in linear time, and neither has a "dense" matrix.
+    "harmonic": _scalar_code(lambda s, g, age, i, j: where(j <= i, s / (age + g), 0)),
 }
 
 
@@ -120,35 +75,38 @@ class Retention:
     dv: int
     norm: str = ""
     state: bool = False
+    tokens: str = "?"
 
-    @property
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        """The arguments, the scaled "queries", the "sums" before the norm, "out" and "next"."""
+        keys, values = (f"?x?x{self.tokens}x{n}x{self.dtype}" for n in (self.dk, self.dv))
+        types = {"q": keys, "k": keys, "v": values, "gamma": "?xf64", "decay": "?x?x?x?xf32"}
+        types |= {"state": f"?x?x{self.dk}x{self.dv}xf32", "weight": f"{self.dv}xf32"}
+        x = {name: argument(name, of_type) for name, of_type in (types | {"gate": values}).items()}
+
+        x["queries"] = ops.scale(x["q"], scale_for(self.dk))
+        dots = ops.dots(x["queries"], x["k"])
+        weights = (
+            dots * x["decay"] if self.decay == "dense" else DECAYS[self.decay](dots, x["gamma"])
+        )
+        x["out"] = x["sums"] = ops.matmul(weights, x["v"])
+        if self.state:
+            x["out"] = x["sums"] = x["sums"] + ops.read_state(x["queries"], x["state"], x["gamma"])
+        x["next"] = ops.update_state(x["k"], x["v"], x["gamma"], x["state"])
+        if self.norm == "gated":
+            x["out"] = (
+                ops.norm(x["sums"], x["weight"], groups=2, rms=True, epsilon=0.25) * x["gate"]
+            )
+        elif self.norm:
+            x["out"] = ops.norm(x["sums"], axes=2 if self.norm == "tokens" else 1)
+        return x
+
+    @cached_property
     def graph(self) -> Graph:
-        arguments = "%q: !keys, %k: !keys, %v: !values, %gamma: !gamma"
-        arguments += ", %decay: !scores" * (self.decay == "dense") + ", %state: !state" * self.state
-        arguments += ", %weight: !channels, %gate: !values" * (self.norm == "gated")
-        types = "!values" + ", !state" * self.state
-        carry = """
-          %earlier = attn.read_state %scaled, %state by %gamma : (!keys, !state, !gamma) -> !values
-          %sums = arith.addf %recent, %earlier : !values
-          %next = attn.update_state %k, %v by %gamma from %state
-              : (!keys, !values, !gamma, !state) -> !state"""
-        text = f"""
-        !keys = tensor<?x?x?x{self.dk}x{self.dtype}>
-        !values = tensor<?x?x?x{self.dv}x{self.dtype}>
-        !channels = tensor<{self.dv}xf32>
-        !scores = tensor<?x?x?x?xf32>
-        !rows = tensor<?x?x?xf32>
-        !state = tensor<?x?x{self.dk}x{self.dv}xf32>
-        !gamma = tensor<?xf64>
-        func.func @retention({arguments}) -> ({types}) {{
-          %scaled = attn.scale %q by {scale_for(self.dk)} : !keys
-          %dots = attn.matmul %scaled, %k transpose_rhs : (!keys, !keys) -> !scores
-          {DECAYS[self.decay]}
-          {"%recent" if self.state else "%sums"} = attn.matmul %weights, %v
-              : (!scores, !values) -> !values
-          {carry * self.state}
-          {NORMS[self.norm]}
-          return %out{", %next" * self.state} : {types}
-        }}"""
+        names = ["q", "k", "v", "gamma"] + ["decay"] * (self.decay == "dense")
+        names += ["state"] * self.state + ["weight", "gate"] * (self.norm == "gated")
+        results = [self.values["out"], self.values["next"]][: 1 + self.state]
         traits = [self.decay, self.dtype, f"d{self.dk}v{self.dv}", self.norm, "state" * self.state]
-        return Graph("-".join(filter(None, ["retention", *traits])), text)
+        name = "-".join(filter(None, ["retention", *traits, self.tokens.strip("?")]))
+        return Graph.of(name, [self.values[x] for x in names], results, entry="retention")

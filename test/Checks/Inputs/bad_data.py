@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 from harness import abi
+from harness.builder import constant
 from harness.calls import Call
 from harness.devices import Cuda, Host
+from harness.oracle import softmax
 
 FLAGS = os.environ.get("FLAGS", "").split()
 ON_GPU = any(flag.startswith("--target=sm") for flag in FLAGS)
@@ -52,17 +54,12 @@ def changed(array, where, value):
     return array
 
 
-def softmax(scores):
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
-
-
 def test_tables_in_scores():
     tokens = 40 if ON_GPU else 300
     q, v, table = np.zeros((2, tokens, 16), np.float32), normal(2, tokens, 16), normal(2, 5)
     buckets = np.append(rng.integers(0, 5, tokens), -7).astype(np.int32)
     i, j = np.indices((tokens, tokens))
-    expected = softmax(np.where(j <= i, table[:, buckets[abs(i - j)]], -np.inf)) @ v
+    expected = softmax(np.where(j <= i, table[:, buckets[abs(i - j)]], -np.inf))[0] @ v
     np.testing.assert_allclose(*run(graphs.DISTANCES, q, v, table, buckets), expected, atol=1e-5)
 
     for distance, bucket in [(0, -1), (17, 2**31 - 1), (tokens - 1, 5)]:
@@ -80,7 +77,7 @@ def test_divisors_in_scores():
     scores = np.zeros((20, 20))
     scores[:, :3] = np.trunc(np.arange(20)[:, None] / divisors[:3])
     np.testing.assert_allclose(
-        *run(graphs.QUOTIENTS, q, v, divisors, 3), softmax(scores) @ v, atol=1e-5
+        *run(graphs.QUOTIENTS, q, v, divisors, 3), softmax(scores)[0] @ v, atol=1e-5
     )
     with fails("arith.divsi: the divisor from 'divisors' is 0"):
         run(graphs.QUOTIENTS, q, v, divisors, 4)
@@ -182,7 +179,7 @@ if ON_GPU:
         with device.scope():
             call = prepare(graphs.GATHER, [table, ids])
             call.run()
-            replay = device.capture(library(graphs.GATHER), "gather", call.tensors)
+            replay = device.capture(library(graphs.GATHER), "f", call.tensors)
             for bad in (7, 8):
                 device.write(call.tensors[1].data, np.int64([1, bad]).tobytes())
                 with fails(f"index {bad} from 'ids'"):
@@ -192,5 +189,5 @@ if ON_GPU:
 
     def test_nothing_is_launched_to_check_nothing():
         command = ["attn-compile", "-", "--emit=llvm", "-o", "-", *FLAGS]
-        graph = graphs.biased("plain", "%bias = arith.constant 1.0 : f32", "%unused: index")
+        graph = graphs.biased("plain", lambda *_: constant(1, "f32"))
         assert "atom." not in subprocess.check_output(command, input=graph.text, text=True)

@@ -1,56 +1,44 @@
 """Graphs that index or divide with data."""
 
+from harness import ops
+from harness.builder import argument, call, generate, read, sizes_of, static, where
 from harness.graphs import Graph, example
 
 
-def biased(name, body, arguments, mask=""):
-    """An attention whose scores gain `%bias`, which `body` computes from `%h`, `%i` and `%j`."""
-    return Graph(
-        name,
-        f"""!heads = tensor<?x?x16xf32>
-        !scores = tensor<?x?x?xf32>
-        func.func @biased(%q: !heads, %v: !heads, {arguments}) -> !heads {{
-          %c0 = arith.constant 0 : index
-          %c1 = arith.constant 1 : index
-          %heads = tensor.dim %q, %c0 : !heads
-          %tokens = tensor.dim %q, %c1 : !heads
-          %terms = tensor.generate %heads, %tokens, %tokens {{
-          ^bb0(%h: index, %i: index, %j: index):
-            {body}
-            tensor.yield %bias : f32
-          }} : !scores
-          %dots = attn.matmul %q, %q transpose_rhs : (!heads, !heads) -> !scores
-          %sums = arith.addf %dots, %terms : !scores
-          {f"%masked = attn.mask %sums {mask} : !scores" if mask else ""}
-          %weights = attn.softmax {"%masked" if mask else "%sums"} : !scores
-          %out = attn.matmul %weights, %v : (!scores, !heads) -> !heads
-          return %out : !heads
-        }}""",
-    )
+def arguments(**types):
+    return [argument(*pair) for pair in types.items()]
+
+
+def graph_of(function, **types):
+    inputs = arguments(**types)
+    return Graph.of(function.__name__, inputs, function(*inputs))
+
+
+def biased(name, bias, causal=False, **types):
+    """An attention whose scores gain what `bias` makes of head, query, key and the arguments."""
+    q, v, *others = inputs = arguments(q="?x?x16xf32", v="?x?x16xf32", **types)
+    heads, tokens, _ = sizes_of(q)
+    terms = generate([heads, tokens, tokens], lambda *at: bias(*at, *others))
+    scores = ops.dots(q, q) + terms
+    weights = ops.softmax(ops.causal(scores) if causal else scores)
+    return Graph.of(name, inputs, [ops.matmul(weights, v)])
 
 
 # The distance is negative at the keys that the mask hides.
 DISTANCES = biased(
     "distances",
-    """%distance = arith.subi %i, %j : index
-    %number = tensor.extract %buckets[%distance] : tensor<?xi32>
-    %bucket = arith.index_cast %number : i32 to index
-    %bias = tensor.extract %table[%h, %bucket] : tensor<?x?xf32>""",
-    "%table: tensor<?x?xf32>, %buckets: tensor<?xi32>",
-    mask="causal top_left",
+    lambda h, i, j, table, buckets: read(table, h, read(buckets, i - j)),
+    causal=True,
+    table="?x?xf32",
+    buckets="?xi32",
 )
 
 # Past the first `count` keys, neither the read nor the quotient is chosen.
 QUOTIENTS = biased(
     "quotients",
-    """%zero = arith.constant 0 : i32
-    %counts = arith.cmpi slt, %j, %count : index
-    %divisor = tensor.extract %divisors[%j] : tensor<?xi32>
-    %query = arith.index_cast %i : index to i32
-    %quotient = arith.divsi %query, %divisor : i32
-    %term = arith.select %counts, %quotient, %zero : i32
-    %bias = arith.sitofp %term : i32 to f32""",
-    "%divisors: tensor<?xi32>, %count: index",
+    lambda h, i, j, divisors, count: where(j < count, i.to("i32") / read(divisors, j), 0).to("f32"),
+    divisors="?xi32",
+    count="index",
 )
 
 PAGED = example("paged", "f32", 16)
@@ -76,27 +64,34 @@ FUSED = Graph(
     }""",
 )
 
-GATHER = Graph(
-    "gather",
-    """func.func @gather(%table: tensor<?x4xf32>, %ids: tensor<?x?xi64>) -> tensor<?x?x4xf32> {
-      %c0 = arith.constant 0 : index
-      %c1 = arith.constant 1 : index
-      %rows = tensor.dim %table, %c0 : tensor<?x4xf32>
-      %batch = tensor.dim %ids, %c0 : tensor<?x?xi64>
-      %tokens = tensor.dim %ids, %c1 : tensor<?x?xi64>
-      %out = tensor.generate %batch, %tokens {
-      ^bb0(%b: index, %t: index, %x: index):
-        %id = tensor.extract %ids[%b, %t] : tensor<?x?xi64>
-        %given = arith.index_cast %id : i64 to index
-        %negative = arith.cmpi slt, %given, %c0 : index
-        %from_end = arith.addi %given, %rows : index
-        %row = arith.select %negative, %from_end, %given : index
-        %element = tensor.extract %table[%row, %x] {attn.label = "100% {}"} : tensor<?x4xf32>
-        tensor.yield %element : f32
-      } : tensor<?x?x4xf32>
-      return %out : tensor<?x?x4xf32>
-    }""",
-)
+
+def gather(table, ids):
+    rows = sizes_of(table)[0]
+
+    def element(sequence, token, column):
+        given = read(ids, sequence, token).to("index")
+        row = where(given < 0, given + rows, given)
+        return read(table, row, column, attributes='{attn.label = "100% {}"}')
+
+    return [generate([*sizes_of(ids), static(4)], element)]
+
+
+def integers(x, y):
+    return [call(op, x, y) for op in ("divsi", "remsi", "shli", "shrsi")]
+
+
+def append(rows, keys, values, lengths):
+    return [ops.append(rows, cache, lengths) for cache in (keys, values)]
+
+
+def decay(q, gamma):
+    return [ops.matmul(ops.decay(ops.dots(q, q), gamma), q)]
+
+
+GATHER = graph_of(gather, table="?x4xf32", ids="?x?xi64")
+INTEGERS = graph_of(integers, x="?xi32", y="?xi32")
+APPEND = graph_of(append, rows="?x?x4xf32", keys="?x?x4xf32", values="?x?x4xf32", lengths="?xi32")
+DECAY = graph_of(decay, q="?x?x16xf32", gamma="?xf64")
 
 # Neither op is pointwise: one sums, and the other reads a single element.
 BAG = Graph(
@@ -119,40 +114,5 @@ BAG = Graph(
         linalg.yield %next : f32
       }
       return %sum : tensor<f32>
-    }""",
-)
-
-INTEGERS = Graph(
-    "integers",
-    """!x = tensor<?xi32>
-    func.func @integers(%x: !x, %y: !x) -> (!x, !x, !x, !x) {
-      %quotient = arith.divsi %x, %y : !x
-      %rest = arith.remsi %x, %y : !x
-      %left = arith.shli %x, %y : !x
-      %right = arith.shrsi %x, %y : !x
-      return %quotient, %rest, %left, %right : !x, !x, !x, !x
-    }""",
-)
-
-APPEND = Graph(
-    "append",
-    """!rows = tensor<?x?x4xf32>
-    func.func @append(%rows: !rows, %keys: !rows, %values: !rows,
-                      %lengths: tensor<?xi32>) -> (!rows, !rows) {
-      %k = attn.append %rows to %keys at(%lengths : tensor<?xi32>) : !rows, !rows
-      %v = attn.append %rows to %values at(%lengths : tensor<?xi32>) : !rows, !rows
-      return %k, %v : !rows, !rows
-    }""",
-)
-
-DECAY = Graph(
-    "decay",
-    """!heads = tensor<?x?x16xf32>
-    !scores = tensor<?x?x?xf32>
-    func.func @decay(%q: !heads, %gamma: tensor<?xf64>) -> !heads {
-      %dots = attn.matmul %q, %q transpose_rhs : (!heads, !heads) -> !scores
-      %weights = attn.decay %dots by %gamma causal top_left : !scores, tensor<?xf64>
-      %out = attn.matmul %weights, %q : (!scores, !heads) -> !heads
-      return %out : !heads
     }""",
 )

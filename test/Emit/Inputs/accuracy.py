@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.builder import argument, call
 from harness.calls import Call
 from harness.devices import Cuda, Host
 from harness.graphs import EXAMPLES, Graph
@@ -25,20 +26,8 @@ ORACLES |= {name: np.vectorize(getattr(math, name), [float]) for name in ("erf",
 BINARY = {"atan2": np.arctan2, "powf": np.power}
 IN_F64 = UNARY.split()[:8]
 EDGES = [0, 1e-45, 1e-40, 1.1754944e-38, 1e-7, 0.5, 1, 2, 3, 5, 88.72283, 88.72284, 89.41598]
-EDGES += [
-    89.416,
-    103.9,
-    127.99999,
-    128,
-    149,
-    150,
-    709.78,
-    710.47,
-    745,
-    3.4028235e38,
-    np.inf,
-    np.nan,
-]
+EDGES += [89.416, 103.9, 127.99999, 128, 149, 150, 709.78, 710.47, 745, 3.4028235e38]
+EDGES += [np.inf, np.nan]
 
 
 def read_bounds(on_gpu):
@@ -55,18 +44,8 @@ def read_bounds(on_gpu):
 
 
 def graph_of(names, dtype):
-    row = f"tensor<?x{dtype}>"
-    body = "\n".join(
-        f"%{name} = math.{name} %x{', %y' * (name in BINARY)} : {row}" for name in names
-    )
-    types = ", ".join([row] * len(names))
-    return Graph(
-        "all",
-        f"""func.func @all(%x: {row}, %y: {row}) -> ({types}) {{
-          {body}
-          return {", ".join(f"%{name}" for name in names)} : {types}
-        }}""",
-    )
+    inputs = [argument(name, f"?x{dtype}") for name in "xy"]
+    return Graph.of("all", inputs, [call(name, *inputs[: 1 + (name in BINARY)]) for name in names])
 
 
 def arguments(storage, stride):
@@ -115,7 +94,7 @@ def main(folder):
     worst = dict.fromkeys(names, (0, 0, 0))
     for x, y in arguments(storage, options.stride):
         with device.scope():
-            results = Call(device, str(library), "all", [x, y], len(names)).run()
+            results = Call(device, str(library), "f", [x, y], len(names)).run()
         for name, result in zip(names, results, strict=True):
             operands = (z.astype(wide) for z in ((x, y) if name in BINARY else (x,)))
             error = errors(result, (ORACLES | BINARY)[name](*operands))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +18,12 @@ import numpy as np
 import pytest
 from numerical import open_target
 
-from harness import abi
+from harness import abi, ops
 from harness.arrays import store
+from harness.builder import Value, argument, call, constant, part
 from harness.calls import Call, upload
 from harness.graphs import Graph
-from harness.layers import LAYERS, Ops, frequencies
+from harness.layers import LAYERS
 from harness.oracle import require_accurate
 
 
@@ -40,17 +42,16 @@ class Checker:
             graph.compile(library, self.flags)
         return str(library)
 
-    def compare(self, graph, inputs, twin, dtype, spread=False):
-        """`twin` takes an Ops and the inputs."""
+    def compare(self, graph, inputs, spread=False, names=None):
         with self.device.scope():
-            call = Call(
-                self.device, self.compile(graph), graph.entry, inputs, graph.results, spread
-            )
-            results = call.run(1)
+            library = self.compile(graph)
+            kernel = Call(self.device, library, graph.entry, inputs, graph.results, spread)
+            results = kernel.run(1)
             if self.is_fast:
-                for alone, shared in zip(results, call.run(3), strict=True):
+                for alone, shared in zip(results, kernel.run(3), strict=True):
                     assert alone.tobytes() == shared.tobytes(), "the bits depend on the threads"
-        expected = [twin(ops, *map(ops.take, inputs)) for ops in (Ops("f64"), Ops(dtype))]
+        given = dict(zip(names or graph.arguments, inputs, strict=True))
+        expected = [graph.evaluate(given, exact) for exact in (True, False)]
         try:
             for result, exact, unfused in zip(results, *expected, strict=True):
                 require_accurate(result, exact, unfused)
@@ -86,26 +87,18 @@ def product_shapes(c):
 
 def any_size(dtype, weight_dtype, transposed, c):
     """Two projections of one input, with every size dynamic."""
-    x, w, b = f"tensor<?x?x?x{dtype}>", f"tensor<?x?x{weight_dtype}>", f"tensor<?x{dtype}>"
-    flag = "transposed" if transposed else ""
-    text = f"""func.func @f(%x: {x}, %w: {w}, %b: {b}, %u: {w}) -> ({x}, {x}) {{
-      %y = attn.linear %x, %w, %b {flag} : ({x}, {w}, {b}) -> {x}
-      %z = attn.linear %x, %u {flag} : ({x}, {w}) -> {x}
-      return %y, %z : {x}, {x}
-    }}"""
-    graph = Graph(f"any-{dtype}-{weight_dtype}-{flag}", text)
-
-    def twin(ops, x, w, b, u):
-        w, u = (w.T, u.T) if transposed else (w, u)
-        return [ops.linear(x, w, b), ops.linear(x, u)]
+    x, b = argument("x", f"?x?x?x{dtype}"), argument("b", f"?x{dtype}")
+    w, u = (argument(name, f"?x?x{weight_dtype}") for name in "wu")
+    results = [ops.linear(x, *operands, transposed=transposed) for operands in ([w, b], [u])]
+    graph = Graph.of(f"any-{dtype}-{weight_dtype}-{transposed}", [x, w, b, u], results)
 
     for batch, rows, depth, width in product_shapes(c):
         w, u = (c.normal(weight_dtype, n, depth) for n in (width, 9))
         w, u = (w.T.copy(), u.T.copy()) if transposed else (w, u)
         x, b = c.normal(dtype, batch, rows, depth), c.normal(dtype, width)
-        c.compare(graph, [x, w, b, u], twin, dtype)
+        c.compare(graph, [x, w, b, u])
         if depth < 40:
-            c.compare(graph, [strided(x), strided(w), b[::-1], u], twin, dtype, spread=True)
+            c.compare(graph, [strided(x), strided(w), b[::-1], u], spread=True)
     c.expect_error(graph, [c.normal(dtype, 1, 1, 2), w, b, u], "dimension 2 of 'x' is 2, but")
 
 
@@ -113,107 +106,56 @@ def constant_weights(dtype, c):
     """Packed at compile time: slices of one resource, and a literal the other way round."""
     depth = 1031 if c.is_fast else 23
     both, down = c.normal(dtype, 75, depth), c.normal(dtype, 70, 19)
-    x, h, z, o = (f"tensor<?x{n}x{dtype}>" for n in (depth, 70, 5, 19))
-    whole, w, u = (f"tensor<{n}x{depth}x{dtype}>" for n in (75, 70, 5))
-    d = f"tensor<70x19x{dtype}>"
-    text = f"""func.func @f(%x: {x}) -> ({o}, {z}) {{
-      %both = arith.constant dense_resource<both> : {whole}
-      %down = arith.constant dense<"0x{down.tobytes().hex()}"> : {d}
-      %w = tensor.extract_slice %both[5, 0] [70, {depth}] [1, 1] : {whole} to {w}
-      %u = tensor.extract_slice %both[0, 0] [5, {depth}] [1, 1] : {whole} to {u}
-      %h = attn.linear %x, %w : ({x}, {w}) -> {h}
-      %z = attn.linear %x, %u : ({x}, {u}) -> {z}
-      %o = attn.matmul %h, %down : ({h}, {d}) -> {o}
-      return %o, %z : {o}, {z}
-    }}
-    {{-# dialect_resources: {{builtin: {{both: "0x04000000{both.tobytes().hex()}"}}}} #-}}"""
-
-    def twin(ops, x):
-        hidden = ops.linear(x, ops.take(both)[5:])
-        return [ops.linear(hidden, ops.take(down).T), ops.linear(x, ops.take(both)[:5])]
-
+    x = argument("x", f"?x{depth}x{dtype}")
+    resource = Value("arith.constant dense_resource<both> : $", both.shape, dtype, lambda: both)
+    hidden, z = (ops.linear(x, part(resource, 0, *rows)) for rows in [(5, 70), (0, 5)])
+    graph = Graph.of(f"constant-{dtype}", [x], [ops.matmul(hidden, constant(down, dtype)), z])
+    data = f'{{-# dialect_resources: {{builtin: {{both: "0x04000000{both.tobytes().hex()}"}}}} #-}}'
     for rows in (1, 4, 11):
-        c.compare(Graph(f"constant-{dtype}", text), [c.normal(dtype, rows, depth)], twin, dtype)
+        c.compare(replace(graph, text=graph.text + data), [c.normal(dtype, rows, depth)])
 
 
 def batches(c):
     """Grouped heads, and a left side that broadcasts."""
-    a, b = "tensor<1x?x?x?xf32>", "tensor<?x?x?x?xf32>"
-    text = f"""func.func @f(%a: {a}, %b: {b}) -> {b} {{
-      %y = attn.matmul %a, %b grouped : ({a}, {b}) -> {b}
-      return %y : {b}
-    }}"""
+    a, b = argument("a", "1x?x?x?xf32"), argument("b", "?x?x?x?xf32")
+    graph = Graph.of("batches", [a, b], [ops.matmul(a, b, grouped=True)])
     for rows in (1, 9, 67):
-        inputs = [c.normal("f32", 1, 6, rows, 19), c.normal("f32", 2, 3, 19, 33)]
-        c.compare(Graph("batches", text), inputs, lambda _, a, b: [a @ b.repeat(2, 1)], "f32")
+        c.compare(graph, [c.normal("f32", 1, 6, rows, 19), c.normal("f32", 2, 3, 19, 33)])
 
 
 def feed_forward(c):
     """Epilogues: GELU reads its input twice, a gate reads another product, and a residual."""
-    x, h, w = "tensor<?x?x24xf32>", "tensor<?x?x40xf32>", "tensor<40x24xf32>"
-    text = f"""func.func @f(%x: {x}, %w: {w}, %u: {w}) -> {x} {{
-      %a = attn.linear %x, %w : ({x}, {w}) -> {h}
-      %b = attn.linear %x, %u : ({x}, {w}) -> {h}
-      %scaled = attn.scale %a by 0.70710678118654752 : {h}
-      %erf = math.erf %scaled : {h}
-      %odd = arith.mulf %erf, %a : {h}
-      %twice = arith.addf %odd, %a : {h}
-      %gated = arith.mulf %twice, %b : {h}
-      %down = attn.linear %gated, %w transposed : ({h}, {w}) -> {x}
-      %y = arith.addf %x, %down : {x}
-      return %y : {x}
-    }}"""
-
-    def twin(_, x, w, u):
-        a = x @ w.T
-        erf = np.vectorize(math.erf)(a / math.sqrt(2)).astype(a.dtype)
-        return [x + (a * (1 + erf) * (x @ u.T)) @ w]
-
-    inputs = [c.normal("f32", 2, 7, 24), *(c.normal("f32", 40, 24) / 4 for _ in "wu")]
-    c.compare(Graph("feed-forward", text), inputs, twin, "f32")
+    x, w, u = argument("x", "?x?x24xf32"), *(argument(name, "40x24xf32") for name in "wu")
+    a, gate = ops.linear(x, w), ops.linear(x, u)
+    hidden = (call("erf", ops.scale(a, 0.5**0.5)) * a + a) * gate
+    graph = Graph.of("feed-forward", [x, w, u], [x + ops.linear(hidden, w, transposed=True)])
+    c.compare(graph, [c.normal("f32", 2, 7, 24), *(c.normal("f32", 40, 24) / 4 for _ in "wu")])
 
 
 def in_a_loop(c):
     """The sum that the loop carries is updated in place, so it cannot be an epilogue."""
-    t = "tensor<8x8xf32>"
-    text = f"""func.func @f(%x: {t}, %w: {t}, %n: index) -> {t} {{
-      %c0 = arith.constant 0 : index
-      %c1 = arith.constant 1 : index
-      %last = scf.for %i = %c0 to %n step %c1 iter_args(%h = %x) -> {t} {{
-        %y = attn.linear %h, %w : ({t}, {t}) -> {t}
-        %sum = linalg.add ins(%y, %h : {t}, {t}) outs(%h : {t}) -> {t}
-        scf.yield %sum : {t}
-      }}
-      return %last : {t}
-    }}"""
+    x, w, n = argument("x", "8x8xf32"), argument("w", "8x8xf32"), argument("n", "index")
+    zero, one = constant(0, "index"), constant(1, "index")
+    text = f"""scf.for %i = {zero} to {n} step {one} iter_args(%h = {x}) -> $ {{
+      %y = attn.linear %h, {w} : ($, $) -> $
+      %sum = linalg.add ins(%y, %h : $, $) outs(%h : $) -> $
+      scf.yield %sum : $ }}"""
 
-    def twin(_, x, w, n):
-        return [x @ np.linalg.matrix_power(w.T + np.eye(8, dtype=w.dtype), int(n))]
+    def twin(x, w, n, *_):
+        return x @ np.linalg.matrix_power(w.T + np.eye(8, dtype=w.dtype), int(n))
 
-    c.compare(
-        Graph("loop", text), [c.normal("f32", 8, 8) for _ in "xw"] + [np.array(2)], twin, "f32"
-    )
+    graph = Graph.of("loop", [x, w, n], [x.then(text, twin, w, n, zero, one)])
+    c.compare(graph, [c.normal("f32", 8, 8), c.normal("f32", 8, 8), np.array(2)])
 
 
 def rope(pairing, head, width, c):
     """Fused with a projection by given frequencies, and alone at positions for each head."""
-    x, y = "tensor<?x?x8xf32>", f"tensor<?x?x{3 * head}xf32>"
-    w, b, f = f"tensor<{3 * head}x8xf32>", f"tensor<{3 * head}xf32>", "tensor<?xf32>"
-    h, p, q = f"tensor<?x3x?x{head}xf32>", "tensor<?x?xi32>", "tensor<1x3x?xi64>"
-    text = f"""func.func @f(%x: {x}, %w: {w}, %b: {b}, %f: {f}, %p: {p}, %h: {h}, %q: {q})
-        -> ({y}, {h}) {{
-      %y = attn.linear %x, %w, %b : ({x}, {w}, {b}) -> {y}
-      %heads = attn.split_heads %y into 3 : {y} -> {h}
-      %r = attn.rope %heads {pairing} at(%p : {p}) frequencies(%f : {f}) {{width = {width}}} : {h}
-      %fused = attn.concat_heads %r : {h} -> {y}
-      %alone = attn.rope %h {pairing} at(%q : {q}) {{width = {width}}} : {h}
-      return %fused, %alone : {y}, {h}
-    }}"""
-    graph, interleaved = Graph(f"rope-{pairing}-{head}", text), pairing == "interleaved"
-
-    def twin(ops, x, w, b, f, p, h, q):
-        fused = ops.rope(ops.split(ops.linear(x, w, b), 3), p[:, None], f, interleaved)
-        return [ops.concat(fused), ops.rope(h, q, frequencies(width), interleaved)]
+    types = ["?x?x8xf32", f"{3 * head}x8xf32", f"{3 * head}xf32", "?xf32", "?x?xi32"]
+    types += [f"?x3x?x{head}xf32", "1x3x?xi64"]
+    x, w, b, f, p, h, q = arguments = list(map(argument, "xwbfphq", types))
+    fused = ops.rope(ops.split_heads(ops.linear(x, w, b), 3), pairing, p, f, width=width)
+    results = [ops.concat_heads(fused), ops.rope(h, pairing, q, width=width)]
+    graph = Graph.of(f"rope-{pairing}-{head}", arguments, results)
 
     for tokens in (1, 35, 7):
         inputs = [c.normal("f32", *shape) for shape in [(2, tokens, 8), (3 * head, 8), [3 * head]]]
@@ -221,40 +163,35 @@ def rope(pairing, head, width, c):
         inputs.append(c.rng.integers(-9, 2_000_000, (2, tokens), np.int32))
         inputs.append(c.normal("f32", 2, 3, tokens, head))
         inputs.append(c.rng.integers(0, 2_000_000, (1, 3, tokens)))
-        c.compare(graph, inputs, twin, "f32")
+        c.compare(graph, inputs)
     inputs[4] = inputs[4][:, 1:]
     c.expect_error(graph, inputs, "attn.rope: dimension 1 of 'p' is 6, but dimension 1 of 'x' is 7")
 
 
 def append_per_sequence(c):
-    t = "tensor<?x2x?x5xf16>"
-    text = f"""func.func @f(%new: {t}, %cache: {t}, %at: tensor<?xi32>) -> {t} {{
-      %y = attn.append %new to %cache at(%at : tensor<?xi32>) : {t}, {t}
-      return %y : {t}
-    }}"""
-
-    def twin(_, new, cache, at):
-        for b, row in np.ndindex(len(at), new.shape[2]):
-            cache[b, :, at[b] + row] = new[b, :, row]
-        return [cache]
-
+    arguments = list(map(argument, ["new", "cache", "at"], ["?x2x?x5xf16"] * 2 + ["?xi32"]))
+    graph = Graph.of("append", arguments, [ops.append(*arguments)])
     at = np.array([0, 3, 4, 1, 2], np.int32)
     inputs = [c.normal("f16", 5, 2, 3, 5), c.normal("f16", 5, 2, 7, 5), at]
-    c.compare(Graph("append", text), inputs, twin, "f16")
+    c.compare(graph, inputs)
     if c.is_fast:
         # In someone else's module it becomes upstream ops alone.
-        lowered = subprocess.check_output(["attn-opt", "--attn-lower-graph"], input=text, text=True)
+        command = ["attn-opt", "--attn-lower-graph"]
+        lowered = subprocess.check_output(command, input=graph.text, text=True)
         assert "attn." not in lowered
-        c.compare(Graph("append-upstream", lowered), inputs, twin, "f16")
+        c.compare(
+            replace(graph, name="append-upstream", text=lowered), inputs, names=graph.arguments
+        )
 
 
 def decode_in_place(c):
     """A prompt and then single tokens, in one cache, give what the whole text gives at once."""
     layer, prompt, tokens = LAYERS["llama"], 3, 5
     graph, arguments = layer.graph("f32"), layer.sample(c.rng, "f32", 1, tokens)
-    unused = np.full((1, 2, 9, 64), np.nan, np.float32)
-    arguments |= {"k_cache": unused, "v_cache": unused, "past": np.array(0)}
-    exact, unfused = (layer.evaluate(arguments, dtype) for dtype in ("f64", "f32"))
+    blank = np.zeros((1, 2, 9, 64), np.float32)
+    arguments |= {"k_cache": blank, "v_cache": blank, "past": np.array(0)}
+    exact, unfused = (layer.evaluate(arguments, exact) for exact in (True, False))
+    arguments |= {"k_cache": blank + np.nan, "v_cache": blank + np.nan}
 
     def fetch(tensor):
         data = c.device.read(tensor.data, 4 * math.prod(tensor.shape))
@@ -280,19 +217,11 @@ def decode_in_place(c):
 
 def cache_read_twice(c):
     """A graph that also reads the old cache is right apart, and refuses to work in place."""
-    t = "tensor<?x4xf32>"
-    text = f"""func.func @f(%new: {t}, %cache: {t}, %at: index) -> ({t}, {t}) {{
-      %y = attn.append %new to %cache at(%at : index) : {t}, {t}
-      %z = arith.subf %y, %cache : {t}
-      return %y, %z : {t}, {t}
-    }}"""
-    graph, inputs = Graph("twice", text), [c.normal("f32", n, 4) for n in (1, 3)] + [np.array(2)]
-
-    def twin(_, new, cache, at):
-        after = np.concatenate([cache[:at], new])
-        return [after, after - cache]
-
-    c.compare(graph, inputs, twin, "f32")
+    arguments = list(map(argument, ["new", "cache", "at"], ["?x4xf32", "?x4xf32", "index"]))
+    after = ops.append(*arguments)
+    graph = Graph.of("twice", arguments, [after, after - arguments[1]])
+    inputs = [c.normal("f32", 1, 4), c.normal("f32", 3, 4), np.array(2)]
+    c.compare(graph, inputs)
     with c.device.scope():
         new, cache, at, z = (upload(c.device, x) for x in [*inputs, inputs[1]])
         with pytest.raises(abi.KernelError, match="'cache' cannot be updated in place"):
@@ -312,22 +241,18 @@ def pytorch(name, c):
     sources = [torch.randn(2, n, 512) for n in ([5] if name == "multi_head" else [5, 3])]
     inputs = [x.numpy().copy() for x in [*sources, *weights]]
 
-    def twin(ops, *_):
-        real = torch.float64 if ops.dtype == "f64" else torch.float32
+    def twin(_, exact):
+        real = torch.float64 if exact else torch.float32
         x, memory = sources[0].to(real), sources[-1].to(real)
         return [module.to(real)(x, memory, memory, need_weights=False)[0].numpy()]
 
-    c.compare(LAYERS[name].graph("f32"), inputs, twin, "f32")
+    c.compare(replace(LAYERS[name].graph("f32"), twin=twin), inputs)
 
 
 def heads_of_any_width(c):
-    x, h = "tensor<?x?xf32>", "tensor<3x?x?xf32>"
-    text = f"""func.func @f(%x: {x}) -> {h} {{
-      %h = attn.split_heads %x into 3 : {x} -> {h}
-      return %h : {h}
-    }}"""
-    graph = Graph("heads", text)
-    c.compare(graph, [strided(c.normal("f32", 4, 15))], lambda ops, x: [ops.split(x, 3)], "f32")
+    x = argument("x", "?x?xf32")
+    graph = Graph.of("heads", [x], [ops.split_heads(x, 3)])
+    c.compare(graph, [strided(c.normal("f32", 4, 15))])
     message = "dimension 1 of 'x' is 16, which 3 heads do not divide"
     c.expect_error(graph, [c.normal("f32", 4, 16)], message)
 

@@ -51,12 +51,12 @@ def compare(recipe, result, exact, unfused):
 
 def solve(recipe, device, library, rng, problem, threads):
     sizes = recipe.draw_sizes(rng, problem)
-    arrays = [
-        np.asarray(draw(rng, [sizes.get(n, n) for n in x.dims or ()]))
+    arrays = {
+        x.key: np.asarray(draw(rng, [sizes.get(n, n) for n in x.shape]))
         for x, draw in recipe.inputs.items()
-    ]
-    expected = [recipe.evaluate(arrays, recipe.results, exact) for exact in (True, False)]
-    inputs = [restride(rng, array) for array in arrays]
+    }
+    expected = [recipe.graph.evaluate(arrays, exact) for exact in (True, False)]
+    inputs = [restride(rng, array) for array in arrays.values()]
     try:
         with device.scope():
             call = Call(device, library, "f", inputs, len(recipe.results), rng.random() < 0.2)
@@ -92,13 +92,12 @@ def main(folder):
     for seed in (features.cover(seeds) if options.cover else seeds)[: options.part]:
         recipe = Recipe(seed, set(options.features or features.draw(seed)))
         library = folder / f"{seed}.so"
-        graph = recipe.graph(str(seed), recipe.results, recipe.fuses)
         if options.show:
-            print(graph.text)
+            print(recipe.graph.text)
             continue
         print(f"seed {seed} ({' '.join(sorted(recipe.features))})", end=": ", flush=True)
         try:
-            build(options.target, graph, library, flags)
+            build(options.target, recipe.graph, library, flags)
             for problem in range(options.problems):
                 rng = np.random.default_rng([seed, problem])
                 solve(recipe, device, str(library), rng, problem, threads)

@@ -3,11 +3,27 @@
 import random
 
 import numpy as np
-from builder import FLOATS, Builder
 from features import MASKS, SCORES
 
+from harness import ops
 from harness.arrays import store
+from harness.builder import (
+    CLAMP,
+    call,
+    compare,
+    constant,
+    generate,
+    generic,
+    named,
+    part,
+    read,
+    sizes_of,
+    transpose,
+    where,
+)
+from harness.graphs import Graph
 
+FLOATS = ("f16", "bf16", "f32")
 WIDTHS = {
     "whole_width": [8, 16, 16, 24, 32, 40, 64, 64, 72, 80, 96],
     "ragged_width": [2, 5, 12, 33],
@@ -22,15 +38,26 @@ BATCHES = {
 LENGTHS = [0, 1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 100, 130, 257]
 
 
-class Recipe(Builder):
-    """`results` are the graph's, and `fuses` says that it must store no scores."""
+def by_position(scores, body):
+    """A matrix that `body` makes from the query and the key."""
+    return generate(sizes_of(scores)[-2:], body)
+
+
+def zero_unless(x, keep):
+    loops = "abhij"[-len(x.dims) :]
+    lined_up = zip(keep.dims, loops[len(loops) - len(keep.dims) :], strict=True)
+    own = "".join("0" if size == 1 else loop for size, loop in lined_up)
+    return generic(f"{own}->{loops}", lambda seen, y, *_: where(seen, y, 0), keep, into=x)
+
+
+class Recipe:
+    """A `graph`, and for each of its `inputs` a function of a generator and a shape."""
 
     def __init__(self, seed, features):
-        super().__init__()
         self.random = random.Random(seed)
         self.rng = np.random.default_rng(seed)
         self.features, self.used = features, set()
-        self.results, self.fuses = [], True
+        self.inputs, self.results, self.fuses = {}, [], True
         self.dtype = self.which(FLOATS)
         self.kind = self.which(["softmax", "decay", "pointwise"])
         self.dk = self.dv = self.pick(*WIDTHS[self.which(WIDTHS)])
@@ -47,6 +74,7 @@ class Recipe(Builder):
         heads = self.attention(q, k, v) if self.kind == "softmax" else self.retention(q, k, v)
         self.results.insert(0, self.finish(heads))
         assert self.used == features, f"the graph lacks {features - self.used}"
+        self.graph = Graph.of(str(seed), list(self.inputs), self.results, fuses=self.fuses)
 
     def has(self, feature):
         self.used |= self.features & {feature}
@@ -81,6 +109,11 @@ class Recipe(Builder):
 
     # Leaves
 
+    def input(self, dims, dtype, draw):
+        value = named(f"in{len(self.inputs)}", dims, dtype)
+        self.inputs[value] = draw
+        return value
+
     def normal(self, dims, dtype=None, spread=1.0):
         dtype = dtype or self.dtype
         return self.input(
@@ -111,30 +144,30 @@ class Recipe(Builder):
             order[-3], order[-2] = order[-2], order[-3]
         else:
             self.random.shuffle(order)
-        return self.transpose(self.normal([dims[i] for i in order]), np.argsort(order).tolist())
+        return transpose(self.normal([dims[i] for i in order]), np.argsort(order).tolist())
 
     def project(self, x, width):
         depth, transposed = x.dims[-1], self.coin(0.8 if self.has("transposed") else 0.1)
         shape = (depth, width) if transposed else (width, depth)
         dtype = self.pick(self.dtype, self.dtype, self.dtype, "f16")
         if self.has("constant_weights"):
-            weight = self.constant(self.rng.standard_normal(shape) * depth**-0.5, dtype)
+            weight = constant(self.rng.standard_normal(shape) * depth**-0.5, dtype)
         else:
             weight = self.normal(shape, dtype, depth**-0.5)
         bias = [self.normal([width])] if self.coin() else []
-        return self.keep(self.linear(x, weight, transposed, *bias))
+        return self.keep(ops.linear(x, weight, *bias, transposed=transposed))
 
     def projected_heads(self, counts, widths):
         x = self.source = self.normal([*self.batch, self.queries, self.pick(1, 9, 32, 70)])
         widths = (np.array(counts) * widths).tolist()
         if self.has("packed"):
             packed = self.project(x, sum(widths))
-            parts = [self.columns(packed, sum(widths[:i]), widths[i]) for i in range(3)]
+            parts = [part(packed, -1, sum(widths[:i]), widths[i]) for i in range(3)]
         else:
             own = self.keys != self.queries and len(counts) > 1
             memory = self.normal([*self.batch, self.keys, 12]) if own else x
             parts = list(map(self.project, [x, memory, memory], widths))
-        return list(map(self.split_heads, parts, counts))
+        return list(map(ops.split_heads, parts, counts))
 
     def operands(self):
         count = 1 if self.has("paged") else 3
@@ -149,34 +182,34 @@ class Recipe(Builder):
         if self.has("paged"):
             table = self.integers([*self.batch, "slots"], 5)
             caches = [self.normal(["pages", self.kv_heads, "page", n]) for n in (self.dk, self.dv)]
-            heads += [self.paged(cache, table) for cache in caches]
+            heads += [ops.paged(cache, table) for cache in caches]
         return heads
 
     def rewritten(self, q, k, v):
         past = self.index(0, 20)
         if self.has("qk_norm"):
-            q, k = (self.norm(y, 1, True, self.normal([self.dk])) for y in (q, k))
+            q, k = (ops.norm(y, self.normal([self.dk]), rms=True, epsilon=0.25) for y in (q, k))
         if self.has("rope"):
             width = self.pick(self.dk // 2, self.random.randint(1, self.dk // 2)) * 2
             pairing = self.pick("interleaved", "half_split")
-            q, k = (self.keep(self.rope(y, pairing, width, past)) for y in (q, k))
+            q, k = (self.keep(ops.rope(y, pairing, past, width=width)) for y in (q, k))
         if self.some_of(["append", "append_each"]):
             at = self.integers(k.dims[:1], 21) if self.has("append_each") else past
             caches = (self.normal([*y.dims[:-2], "capacity", y.dims[-1]]) for y in (k, v))
-            k, v = (self.keep(self.append(*x, at), 0.7) for x in zip((k, v), caches, strict=True))
+            k, v = (self.keep(ops.append(*x, at), 0.7) for x in zip((k, v), caches, strict=True))
         return q, k, v
 
     # Scores
 
     def dots(self, q, k, dtype):
         factor, on_queries = self.dk**-0.5, self.coin(0.3)
-        q = self.scale(q, factor) if on_queries else q
+        q = ops.scale(q, factor) if on_queries else q
         transposed = self.coin(0.8)
         if not transposed:
             *batch, rows, columns = range(len(k.dims))
-            k = self.transpose(k, [*batch, columns, rows])
-        scores = self.matmul(q, k, dtype, transposed, self.has("grouped"))
-        scores = scores if on_queries else self.scale(scores, factor)
+            k = transpose(k, [*batch, columns, rows])
+        scores = ops.matmul(q, k, dtype, transposed=transposed, grouped=self.has("grouped"))
+        scores = scores if on_queries else ops.scale(scores, factor)
         for feature in self.some_of(SCORES):
             scores = self.modify(scores, feature)
         return scores
@@ -185,29 +218,22 @@ class Recipe(Builder):
         match feature:
             case "factor":
                 factor = self.input(None, s.dtype, lambda rng, _: store(rng.normal(), s.dtype))
-                return self.scale(s, factor)
+                return ops.scale(s, factor)
             case "softcap":
-                return self.scale(self.unary("math.tanh", np.tanh, self.scale(s, 0.5)), 2)
+                return ops.scale(call("tanh", ops.scale(s, 0.5)), 2)
             case "bias":
-                return self.mask(s, self.normal(self.broadcast(s.dims), self.pick(*FLOATS)))
+                return ops.mask(s, self.normal(self.broadcast(s.dims), self.pick(*FLOATS)))
             case "table":
-                body = """%bucket = tensor.extract {1.name}[%age] {{attn.clamp}} : {1.type}
-                    %at = arith.index_cast %bucket : i32 to index
-                    %element = tensor.extract {2.name}[%at] : {2.type}"""
-
-                def look_up(i, j, buckets, table):
-                    return table[buckets[(i - j).clip(0, 29)]]
-
-                tables = self.integers([30], 7), self.normal([7], "f32")
-                return self.mask(s, self.generate(s, body, "f32", look_up, *tables))
-        body = """%far = arith.minsi %age, {1.name} : index
-            %integer = arith.index_cast %far : index to i32
-            %real = arith.sitofp %integer : i32 to f32 %slope = arith.constant 0.0625 : f32
-            %element = arith.mulf %real, %slope : f32"""
+                buckets, table = self.integers([30], 7), self.normal([7], "f32")
+                bias = by_position(
+                    s, lambda i, j: read(table, read(buckets, i - j, attributes=CLAMP))
+                )
+                return ops.mask(s, bias)
         reach = self.index(0, 40)
-        return self.mask(
-            s, self.generate(s, body, "f32", lambda i, j, n: (i - j).clip(max=n) / 16, reach)
+        slope = by_position(
+            s, lambda i, j: call("minsi", i - j, reach).to("i32").to("f32") * 0.0625
         )
+        return ops.mask(s, slope)
 
     def rule(self, s, feature):
         """A mask of booleans, or one to add."""
@@ -223,32 +249,20 @@ class Recipe(Builder):
         def documents(rng, shape):
             return np.cumsum(rng.random(shape) < 0.02, dtype=np.int32)
 
-        def are_near(i, j, side):
-            return abs((j - 1) // side - (i - 1) // side) <= 1
-
         match feature:
             case "causal":
-                body = "%element = arith.cmpi sle, %j, %i : index"
-                return self.generate(s, body, "i1", np.greater_equal)
+                return by_position(s, lambda i, j: j <= i)
             case "window":
-                body = "%element = arith.cmpi slt, %age, {1.name} : index"
-                return self.generate(s, body, "i1", lambda i, j, n: i - j < n, self.offset())
+                window = self.offset()
+                return by_position(s, lambda i, j: i - j < window)
             case "boolean":
                 return self.input(self.broadcast(s.dims), "i1", runs)
             case "patches":
-                body = """%one = arith.constant 1 : index
-                    %i1 = arith.subi %i, %one : index %j1 = arith.subi %j, %one : index
-                    %own = arith.floordivsi %i1, {1.name} : index
-                    %other = arith.floordivsi %j1, {1.name} : index
-                    %gap = arith.subi %other, %own : index %size = math.absi %gap : index
-                    %element = arith.cmpi sle, %size, %one : index"""
-                return self.generate(s, body, "i1", are_near, self.index(3, 30))
+                side = self.index(3, 30)
+                return by_position(s, lambda i, j: abs((j - 1) // side - (i - 1) // side) <= 1)
             case "documents":
-                body = """%own = tensor.extract {1.name}[%i] : {1.type}
-                    %other = tensor.extract {1.name}[%j] : {1.type}
-                    %element = arith.cmpi eq, %own, %other : i32"""
-                numbers = self.input(("tokens",), "i32", documents)
-                return self.generate(s, body, "i1", lambda i, j, x: x[i] == x[j], numbers)
+                owner = self.input(("tokens",), "i32", documents)
+                return by_position(s, lambda i, j: compare("eq", read(owner, i), read(owner, j)))
         return self.input(self.broadcast(s.dims), "f32", additive)
 
     def offset(self):
@@ -261,15 +275,15 @@ class Recipe(Builder):
         )
         for feature in self.some_of(MASKS):
             if feature == "causal":
-                scores = self.causal(
+                scores = ops.causal(
                     scores, self.pick("top_left", "bottom_right", None) or self.offset()
                 )
             else:
-                scores = self.mask(scores, self.rule(scores, feature))
+                scores = ops.mask(scores, self.rule(scores, feature))
         sink = [self.normal(self.broadcast(q.dims[:-2]), "f32")] if self.has("sink") else []
-        weights = self.softmax(scores, *sink)
+        weights = ops.softmax(scores, *sink)
         if self.has("logsumexp"):
-            self.results.append(self.logsumexp(scores))
+            self.results.append(ops.logsumexp(scores))
             # The kernel's own sum would hold the sink.
             self.fuses &= not sink
         return self.weigh(weights, v)
@@ -278,8 +292,8 @@ class Recipe(Builder):
         if self.has("weights"):
             self.results.append(weights)
             self.fuses = False
-        weights = self.convert(weights, self.dtype) if self.coin() else weights
-        return self.matmul(weights, v, self.dtype, grouped=self.has("grouped"))
+        weights = weights.to(self.dtype) if self.coin() else weights
+        return ops.matmul(weights, v, self.dtype, grouped=self.has("grouped"))
 
     def retention(self, q, k, v):
         def rates(rng, shape):
@@ -287,40 +301,40 @@ class Recipe(Builder):
 
         weights = self.dots(q, k, "f32")
         if self.kind == "pointwise":
-            weights = self.scale(self.unary("math.tanh", np.tanh, weights), 0.1)
+            weights = ops.scale(call("tanh", weights), 0.1)
         else:
             gamma = self.input(
                 self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates
             )
-            weights = self.decay(weights, gamma, self.pick("top_left", "top_left", "bottom_right"))
+            weights = ops.decay(weights, gamma, self.pick("top_left", "top_left", "bottom_right"))
         for feature in self.some_of(MASKS):
-            weights = self.zero_unless(weights, self.rule(weights, feature))
+            weights = zero_unless(weights, self.rule(weights, feature))
         heads = self.weigh(weights, v)
         if self.has("state"):
             state = self.normal([*q.dims[:-2], self.dk, self.dv], "f32", self.dk**-0.5)
-            heads = self.binary("arith.addf", np.add, heads, self.read_state(q, state, gamma))
+            heads = heads + ops.read_state(q, state, gamma)
             if not self.has("grouped") and self.coin(0.8):
-                self.results.append(self.update_state(k, v, gamma, state))
+                self.results.append(ops.update_state(k, v, gamma, state))
         return heads
 
     def finish(self, x):
         self.keep(x)
         groups = 1
         if self.has("concat"):
-            x, groups = self.keep(self.concat_heads(x)), self.heads
+            x, groups = self.keep(ops.concat_heads(x)), self.heads
         elif self.has("transposed"):
             *rows, width = range(len(x.dims))
-            x = self.transpose(x, [*self.random.sample(rows, len(rows)), width])
+            x = transpose(x, [*self.random.sample(rows, len(rows)), width])
         if self.has("norm"):
             weight = [self.normal(x.dims[-1:])] if self.coin() else []
-            x = self.keep(self.norm(x, self.pick(groups, groups, 1), self.coin(), *weight))
+            groups = self.pick(groups, groups, 1)
+            x = self.keep(ops.norm(x, *weight, groups=groups, rms=self.coin(), epsilon=0.25))
         if self.has("gate"):
-            gate = self.unary("math.tanh", np.tanh, self.normal(x.dims))
-            x = self.binary("arith.mulf", np.multiply, x, gate)
+            x = x * call("tanh", self.normal(x.dims))
         if self.has("output_projection"):
             x = self.project(x, self.source.dims[-1] if self.source else self.pick(3, 32, 67))
         if self.source and self.source.dims == x.dims:
-            x = self.binary("arith.addf", np.add, x, self.source)
+            x = x + self.source
         elif self.has("transposed") and self.coin(0.3):
-            x = self.transpose(x, self.random.sample(range(len(x.dims)), len(x.dims)))
+            x = transpose(x, self.random.sample(range(len(x.dims)), len(x.dims)))
         return x
