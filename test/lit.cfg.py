@@ -11,8 +11,8 @@ build = Path(config.attn_build_dir)
 
 config.name = "attnc"
 config.test_format = lit.formats.ShTest()
-config.suffixes = [".mlir", ".test"]
-config.excludes = ["Inputs"]
+config.suffixes = [".mlir", ".py", ".test"]
+config.excludes = ["Inputs", "lit.cfg.py"]
 config.test_source_root = str(source / "test")
 config.test_exec_root = str(build / "test")
 

@@ -1,4 +1,4 @@
-// Graphs of upstream ops alone. upstream_ops.py says what each must give.
+// Graphs of upstream ops alone. upstream-ops.py says what each must give.
 !matrix = tensor<?x?xf32>
 !row = tensor<?xf32>
 #each = {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>],

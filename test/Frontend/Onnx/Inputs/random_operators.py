@@ -1,4 +1,4 @@
-"""Each function adds one operator to a `random_models.Case`, in a random valid form."""
+"""Each function adds one operator to a `Case` of random-models.py, in a random valid form."""
 
 import math
 

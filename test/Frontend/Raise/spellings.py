@@ -3,6 +3,9 @@
 usage: spellings.py PREFIX SEED COUNT
 """
 
+# Attention spelled in linalg at random must fuse, and what only looks like it must stay right.
+# RUN: %python %s %t 0 8
+
 import random
 import subprocess
 import sys

@@ -1,5 +1,9 @@
 """Bad data fails a call, and data that is never used does not."""
 
+# RUN: %pytest %s
+# RUN: env FLAGS=--reference %pytest %s -k 'scores or pages or gamma'
+# RUN: %simulate FLAGS=--target=sm_80 %pytest %s
+
 import functools
 import os
 import re

@@ -1,5 +1,12 @@
 """Runs upstream-ops.mlir, compiled to $LIBRARY, on $DEVICE."""
 
+# Without env, lit's own cat overwrites PYTHONPATH for the lines after it.
+# RUN: env cat %S/Inputs/upstream-ops.mlir %S/Inputs/cpu-only-ops.mlir | attn-compile - -o %t.cpu.so
+# RUN: env DEVICE=Host LIBRARY=%t.cpu.so %pytest %s
+
+# RUN: attn-compile %S/Inputs/upstream-ops.mlir --target=sm_80 -o %t.gpu.so
+# RUN: %simulate DEVICE=Cuda LIBRARY=%t.gpu.so %pytest %s -k "not cpu_only"
+
 import os
 
 import numpy as np

@@ -4,6 +4,10 @@ A case is a chain of one to three operators. Many independent cases share one mo
 compile. Where the two oracles differ, the result must be one of theirs.
 """
 
+# Random graphs against ONNX Runtime and the onnx package's reference. --cases asks for more.
+# RUN: %python %s --cases=100
+# RUN: %simulate TARGET=sm_80 %python %s --first=140 --cases=20
+
 import argparse
 import collections
 import sys

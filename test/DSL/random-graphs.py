@@ -1,5 +1,8 @@
 """Random DSL expressions against NumPy. Each program is one graph with many results."""
 
+# RUN: rm -rf %t && mkdir %t && cd %t
+# RUN: %python %s --programs=2 --results=16 %{dsl}
+
 import argparse
 import operator
 import random

@@ -8,6 +8,16 @@ With --pack, a scalar chooses among the formulas of one kernel. That saves compi
 of a formula to the tile tests; without it, the interval solver sees the formula first.
 """
 
+# Small tiles put many boundaries into few scores.
+# RUN: %python %s --kernels=8 --problems=20 \
+# RUN:   --schedule=query_tile=16,key_tile=8,decode.key_tile=16
+# RUN: %python %s --kernels=2 --pack=12 --problems=4 \
+# RUN:   --schedule=query_tile=16,key_tile=8,decode.key_tile=16
+
+# On a GPU, many threads share the tile tests, and a second loop compacts them.
+# RUN: %simulate %python %s --target=sm_80 --first=20 \
+# RUN:   --kernels=3 --problems=4
+
 import argparse
 import random
 import sys

@@ -1,5 +1,18 @@
 """Runs the modules in exported/ and tosa.mlir, compiled into $FOLDER, against NumPy."""
 
+# Modules that torch-mlir wrote, and TOSA.
+# RUN: rm -rf %t && mkdir %t
+# RUN: attn-compile --require-fusion %S/Inputs/exported/causal.mlir -o %t/causal.so
+# RUN: attn-compile --require-fusion %S/Inputs/exported/grouped.mlir -o %t/grouped.so
+# RUN: attn-compile --require-fusion %S/Inputs/exported/softcap.mlir -o %t/softcap.so
+# RUN: attn-compile --require-fusion %S/Inputs/tosa.mlir -o %t/tosa.so
+# RUN: env FOLDER=%t %pytest %s
+
+# Repeated KV heads are read in place, and the mask is not built.
+# RUN: attn-compile %S/Inputs/exported/grouped.mlir --emit=fused -o - \
+# RUN:   | FileCheck %s --implicit-check-not='= linalg.'
+# CHECK: attn.attention ins({{.*}} : tensor<?x?x4x8xf32>, tensor<?x?x2x8xf32>, tensor<?x?x2x8xf32>)
+
 import os
 
 import numpy as np

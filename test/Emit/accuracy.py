@@ -4,6 +4,12 @@ An error is counted in units in the last place. It must be within what docs/cpu.
 infinities, NaN and the sign of a zero must be exact. `--stride=1` takes every f32.
 """
 
+# RUN: %python %s --stride=4099
+# RUN: %python %s --stride=400009 --dtype=f64
+# RUN: %if x86_64 %{ %python %s --stride=40009 --mcpu=x86-64 %}
+# RUN: %simulate %python %s --stride=400009 --target=sm_80
+# RUN: %simulate %python %s --stride=1000003 --target=sm_80 --dtype=f64
+
 import argparse
 import math
 import re

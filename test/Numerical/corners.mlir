@@ -1,4 +1,5 @@
 // Graphs at the edges of what attn-fuse matches.
+// RUN: %python %S/Inputs/check_entries.py %s
 
 // One query and one key.
 func.func @single_key(%q: tensor<1x1x1x8xf32>, %k: tensor<1x1x1x8xf32>, %v: tensor<1x1x1x8xf32>)

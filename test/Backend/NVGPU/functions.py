@@ -1,4 +1,6 @@
-"""Compiles one graph that applies each of the math dialect's functions, and runs it."""
+"""Every function that a kernel may hold compiles without libdevice, and is right."""
+
+# RUN: %simulate %pytest %s
 
 import numpy as np
 import pytest
@@ -70,4 +72,4 @@ def test_remainder_is_exact(storage, tmp_path):
 
 def test_refusal(tmp_path):
     with pytest.raises(CompileError, match=r"math\.sin on 'f64' is not supported on a GPU"):
-        compile_all(["sin %x"], "f64", tmp_path / "all.so")
+        compile_all(["sin x"], "f64", tmp_path / "all.so")

@@ -1,5 +1,8 @@
 """Masks that people write, against NumPy, and the tiles that they skip."""
 
+# RUN: %pytest %s
+# RUN: %simulate TARGET=sm_80 %pytest %s -k 'by_head or floored'
+
 import os
 import re
 import subprocess

@@ -3,6 +3,22 @@
 Each removal must make the simulator fault or the result wrong, but for the few that --spare names.
 """
 
+# DEFINE: %{remove} = %simulate %python -B %s
+
+# The exception in an mma.sync kernel is the empty group that a task with no keys
+# commits. There are two such kernels, for prefill and decode.
+
+# DEFINE: %{mma} = --spare cp.async.commit_group cp.async.commit_group
+# RUN: %{remove} sm_80:bottom_right:bf16:64 %{mma}
+# RUN: %{remove} sm_80:bottom_right:f32:128 %{mma}
+
+# On Hopper, the fence before the scores also covers the output product that
+# follows them, and the last bar.sync only leaves its barrier empty.
+
+# DEFINE: %{hopper} = --spare cp.async.commit_group wgmma.fence bar.sync
+# RUN: %{remove} sm_90a:bottom_right:bf16:64 %{hopper}
+# RUN: %{remove} sm_90a:bottom_right:bf16:128 %{hopper}
+
 import argparse
 import re
 import tempfile

@@ -1,4 +1,13 @@
-"""Requires that the kernels of each case have no bank conflicts, and read whole sectors."""
+"""No default schedule has a bank conflict, and each reads whole sectors.
+
+There is a case for each row of the tables of mma.sync schedules, and each runs prefill and decode.
+The simulator does not count wgmma and TMA, which follow a fixed swizzle.
+"""
+
+# RUN: %simulate %python -B %s \
+# RUN:   sm_80:causal:bf16:64 sm_80:causal:f16:96 sm_80:causal:bf16:256 \
+# RUN:   sm_86:causal:f16:256 sm_80:causal:f32:64 sm_86:causal:f32:128 \
+# RUN:   sm_80:causal:f32:256 sm_90a:causal:bf16:64 sm_90a:causal:bf16:128
 
 import csv
 import os

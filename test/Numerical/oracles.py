@@ -1,5 +1,15 @@
 """Runs the harness's checks on graphs that attn-opt has lowered without tiling them."""
 
+# The unfused lowering and both references agree with NumPy.
+
+# DEFINE: %{oracle} = %python %s
+# DEFINE: %{checks} = chains/minus shapes/bottom_right-bf16-d7 \
+# DEFINE:   'examples/(paged|sink_logits|token_major|merge|relative_bias)-f32'
+
+# RUN: %{oracle} "" %{checks} graphs/.*rank2
+# RUN: %{oracle} "--attn-lower-reference" %{checks}
+# RUN: %{oracle} "--attn-fuse --attn-lower-reference" %{checks}
+
 import re
 import subprocess
 import sys
