@@ -25,55 +25,105 @@ def Attn_Pairing : I32EnumAttr<"Pairing", "which channels rotate together", [
   let cppNamespace = "::attn";
 }
 
-def Attn_KeyLoop : I32EnumAttr<"KeyLoop", "the emitter of a key loop", [
-  // CPU: queries lie along the vector lanes.
+//===----------------------------------------------------------------------===//
+// Schedules
+//===----------------------------------------------------------------------===//
+
+def Attn_ScheduleAttr : AttrInterface<"ScheduleAttr"> {
+  let cppNamespace = "::attn";
+  let description = [{
+    How one attention is cut into tiles. The rest of a schedule is known to its
+    back end alone.
+  }];
+  let methods = [
+    InterfaceMethod<"The value of `key_loop`", "::llvm::StringRef", "getLoopName">,
+    InterfaceMethod<"The rows of a tile of scores", "unsigned", "getQueryTile">,
+    InterfaceMethod<"The keys of a tile of scores", "unsigned", "getKeyTile">,
+    InterfaceMethod<"Heads whose K and V fit in this many MiB are interleaved",
+                    "unsigned", "getCacheMib">
+  ];
+}
+
+def Attn_Count : DefaultValuedParameter<"unsigned", "0">;
+def Attn_Switch : DefaultValuedParameter<"bool", "false">;
+
+class Attn_Schedule<string name, string loopName>
+    : AttrDef<Attn_Dialect, name # "Schedule", [Attn_ScheduleAttr]> {
+  dag tiles = (ins "unsigned":$query_tile, "unsigned":$key_tile,
+                   Attn_Count:$cache_mib);
+  let mnemonic = !tolower(name) # "_schedule";
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration =
+      "::llvm::StringRef getLoopName() const { return " # loopName # "; }";
+}
+
+def Attn_KeyLoop : I32EnumAttr<"KeyLoop", "a CPU's key loop", [
+  // Queries lie along the vector lanes.
   I32EnumAttrCase<"Lanes", 0, "lanes">,
-  // CPU, few queries: the width lies along the vector lanes.
-  I32EnumAttrCase<"Dots", 1, "dots">,
-  // NVIDIA: mma.sync fed by cp.async.
-  I32EnumAttrCase<"Mma", 2, "mma">,
-  // Hopper: wgmma fed by TMA.
-  I32EnumAttrCase<"Wgmma", 3, "wgmma">
+  // For few queries: the width lies along the vector lanes.
+  I32EnumAttrCase<"Dots", 1, "dots">
 ]> {
   let cppNamespace = "::attn";
 }
 
-class Attn_Count<int default> : DefaultValuedParameter<"unsigned", !cast<string>(default)>;
-def Attn_Switch : DefaultValuedParameter<"bool", "false">;
+def Attn_CpuScheduleAttr : Attn_Schedule<"Cpu", "stringifyKeyLoop(getKeyLoop())"> {
+  let summary = "the schedule of an attention on a CPU";
+  let description = [{
+    `key_loop` is `lanes` or `dots`, and `register_rows` the rows of a register
+    tile.
+  }];
+  let parameters = !con((ins EnumParameter<Attn_KeyLoop>:$key_loop), tiles,
+                        (ins Attn_Count:$register_rows));
+}
 
-def Attn_ScheduleAttr : AttrDef<Attn_Dialect, "Schedule"> {
-  let mnemonic = "schedule";
-  let summary = "how one attention is cut into tiles and run";
+def Attn_MmaScheduleAttr : Attn_Schedule<"Mma", [{"mma"}]> {
+  let summary = "the schedule of an attention on mma.sync, fed by cp.async";
   let description = [{
     | Field | Meaning |
     |---|---|
-    | `key_loop` | which emitter writes the key loop |
+    | `warps` | warps of a block |
+    | `stages` | tiles of K, and of V, in shared memory |
+    | `tf32` | round f32 operands to tf32, for one product in place of three |
+  }];
+  let parameters = !con(tiles, (ins Attn_Count:$warps, Attn_Count:$stages,
+                                    Attn_Switch:$tf32));
+}
+
+def Attn_WgmmaScheduleAttr : Attn_Schedule<"Wgmma", [{"wgmma"}]> {
+  let summary = "the schedule of an attention on Hopper's wgmma, fed by TMA";
+  let description = [{
+    | Field | Meaning |
+    |---|---|
+    | `warps` | warps that compute, without the producer's |
+    | `stages` | tiles of K, and of V, in shared memory |
+    | `ping_pong` | warpgroups take turns on the tensor cores |
+    | `overlap` | softmax runs beside the previous tile's product |
+    | `persistent` | one block for each multiprocessor runs many tasks |
+  }];
+  let parameters = !con(tiles, (ins Attn_Count:$warps, Attn_Count:$stages,
+                                    Attn_Switch:$ping_pong, Attn_Switch:$overlap,
+                                    Attn_Switch:$persistent));
+}
+
+def Attn_AnyScheduleAttr : AttrDef<Attn_Dialect, "AnySchedule"> {
+  let mnemonic = "schedule";
+  let summary = "any schedule, in the fields of --schedule";
+  let description = [{
+    `#attn.schedule<key_loop = mma, query_tile = 64, ...>` is read as the
+    schedule of that key loop, without the fields of the others. All have these:
+
+    | Field | Meaning |
+    |---|---|
     | `query_tile`, `key_tile` | rows and keys of one tile of scores |
     | `cache_mib` | heads whose K and V fit in this many MiB are interleaved, longest tiles first; 0 runs head by head |
-    | `register_rows` | CPU: rows of a register tile |
-    | `warps` | GPU: warps that compute, without the producer's |
-    | `stages` | GPU: tiles of K, and of V, in shared memory |
-    | `tf32` | GPU: round f32 operands to tf32, for one product in place of three |
-    | `ping_pong` | Hopper: warpgroups take turns on the tensor cores |
-    | `overlap` | Hopper: softmax runs beside the previous tile's product |
-    | `persistent` | Hopper: one block for each multiprocessor runs many tasks |
   }];
-  let parameters = (ins
-    EnumParameter<Attn_KeyLoop>:$key_loop,
-    "unsigned":$query_tile,
-    "unsigned":$key_tile,
-    Attn_Count<0>:$cache_mib,
-    Attn_Count<0>:$register_rows,
-    Attn_Count<0>:$warps,
-    Attn_Count<0>:$stages,
-    Attn_Switch:$tf32,
-    Attn_Switch:$ping_pong,
-    Attn_Switch:$overlap,
-    Attn_Switch:$persistent
-  );
-  let assemblyFormat = "`<` struct(params) `>`";
-  let genVerifyDecl = 1;
+  let hasCustomAssemblyFormat = 1;
 }
+
+//===----------------------------------------------------------------------===//
+// Targets
+//===----------------------------------------------------------------------===//
 
 def Attn_TargetAttr : AttrDef<Attn_Dialect, "Target"> {
   let mnemonic = "target";

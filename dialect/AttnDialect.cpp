@@ -36,6 +36,7 @@ static void printFactor(OpAsmPrinter &printer, Operation *, Value factor,
     printer.printFloat(constant.getValue());
 }
 
+#include "dialect/AttnAttrInterfaces.cpp.inc"
 #include "dialect/AttnDialect.cpp.inc"
 #include "dialect/AttnEnums.cpp.inc"
 

@@ -33,6 +33,7 @@ struct Extent {
 
 } // namespace attn
 
+#include "dialect/AttnAttrInterfaces.h.inc"
 #include "dialect/AttnDialect.h.inc"
 #include "dialect/AttnEnums.h.inc"
 

@@ -8,6 +8,8 @@ mlir_tablegen(AttnOps.cpp.inc -gen-op-defs)
 set(LLVM_TARGET_DEFINITIONS AttnAttributes.td)
 mlir_tablegen(AttnEnums.h.inc -gen-enum-decls)
 mlir_tablegen(AttnEnums.cpp.inc -gen-enum-defs)
+mlir_tablegen(AttnAttrInterfaces.h.inc -gen-attr-interface-decls)
+mlir_tablegen(AttnAttrInterfaces.cpp.inc -gen-attr-interface-defs)
 mlir_tablegen(AttnAttributes.h.inc -gen-attrdef-decls -attrdefs-dialect=attn)
 mlir_tablegen(AttnAttributes.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
 add_public_tablegen_target(AttnDialectIncGen)
@@ -21,6 +23,7 @@ add_attn_library(AttnDialect
   LayerOps.cpp
   ProductOps.cpp
   RetentionOps.cpp
+  Schedules.cpp
   Shapes.cpp
   TiledOps.cpp
   Verify.cpp

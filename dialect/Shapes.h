@@ -4,13 +4,10 @@
 #ifndef ATTN_DIALECT_SHAPES_H
 #define ATTN_DIALECT_SHAPES_H
 
+#include "dialect/Axes.h"
 #include "dialect/Verify.h"
 
 namespace attn {
-
-inline Shape shapeOf(mlir::Value value) {
-  return llvm::cast<mlir::ShapedType>(value.getType()).getShape();
-}
 
 /// Whether `from`, lined up at the left, has 1 wherever it differs from `to`.
 inline bool mayLead(Shape from, Shape to) {

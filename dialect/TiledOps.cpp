@@ -5,19 +5,6 @@
 using namespace mlir;
 using namespace attn;
 
-LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
-                                   KeyLoop, unsigned queryTile,
-                                   unsigned keyTile, unsigned, unsigned,
-                                   unsigned, unsigned, bool, bool, bool, bool) {
-  constexpr unsigned maxTile = 1024;
-  if (queryTile == 0 || keyTile == 0 || queryTile > maxTile ||
-      keyTile > maxTile)
-    return emitError() << "tiles must have 1 to " << maxTile
-                       << " queries and keys, not " << queryTile << " and "
-                       << keyTile;
-  return success();
-}
-
 LogicalResult PartialOp::verify() {
   auto shapeOf = [](Value buffer) {
     return llvm::to_vector(cast<MemRefType>(buffer.getType()).getShape());

@@ -100,6 +100,14 @@ def FusePass : GraphPass<"attn-fuse"> {
   ];
 }
 
+def FuseProductsPass : GraphPass<"attn-fuse-products"> {
+  let summary = "internal: makes an attn.product of each attn.matmul";
+  let description = [{
+    The pointwise ops and the rotation that follow a matmul go with it, and
+    products of one input become one. Run it once attentions have taken theirs.
+  }];
+}
+
 def LowerGraphPass : GraphPass<"attn-lower-graph"> {
   let summary = "Lowers graph ops and elementwise ops on tensors to linalg";
   let description = [{
@@ -268,12 +276,11 @@ def DistributePass : Pass<"attn-distribute", "::mlir::ModuleOp"> {
     Afterwards every access to a buffer's data is inside an `scf.forall`.
   }];
   let options = [
-    Option<"perElement", "per-element", "bool", "false",
-           "Make a task of each output element, as a GPU wants">,
     Option<"vectorize", "vectorize", "bool", "false",
-           "Use the CPU's vectors, and take each row through several ops">
+           "Use the target's vectors, and take each row through several ops">
   ];
   let dependentDialects = [
+    "::attn::AttnDialect",
     "::mlir::math::MathDialect", "::mlir::vector::VectorDialect",
     "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
     "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
@@ -297,12 +304,9 @@ def OutlineTasksPass : Pass<"attn-outline-tasks", "::mlir::ModuleOp"> {
 
 def LowerHostPass : Pass<"attn-lower-host", "::mlir::ModuleOp"> {
   let summary = "internal: turns host code's checks and allocations into runtime calls";
-  let options = [
-    Option<"device", "device", "bool", "false", "Allocate on the GPU">
-  ];
   let dependentDialects = [
-    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
-    "::mlir::scf::SCFDialect"
+    "::attn::AttnDialect", "::mlir::arith::ArithDialect",
+    "::mlir::LLVM::LLVMDialect", "::mlir::scf::SCFDialect"
   ];
 }
 

@@ -49,7 +49,8 @@ void buildUpstreamPipeline(mlir::OpPassManager &pm,
 /// and `attn-to-upstream`, each of which starts from a graph.
 void registerPipelines();
 
-/// Adds the dialects and the interface models that the pipelines use.
+/// Adds the dialects, the interface models and the back ends that the pipelines
+/// use.
 void registerDialects(mlir::DialectRegistry &registry);
 
 } // namespace attn

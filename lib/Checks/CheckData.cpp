@@ -2,9 +2,9 @@
 
 #include "lib/Checks/Search.h"
 #include "lib/Checks/Uses.h"
+#include "lib/Emit/CheckRegions.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/Scalarizer.h"
-#include "lib/Host/Failures.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Matchers.h"

@@ -5,7 +5,7 @@
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
-#include "lib/Host/Failures.h"
+#include "lib/Emit/CheckRegions.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Target/Target.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"

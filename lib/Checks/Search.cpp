@@ -1,8 +1,8 @@
 #include "lib/Checks/Search.h"
 
 #include "lib/Analysis/RangeEmitter.h"
+#include "lib/Emit/CheckRegions.h"
 #include "lib/Emit/Tasks.h"
-#include "lib/Host/Failures.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 #include <map>

@@ -1,7 +1,7 @@
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/GuardedParser.h"
 #include "lib/Frontend/Onnx/ImportOnnx.h"
-#include "lib/Host/KernelABI.h"
+#include "lib/Target/KernelABI.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"

@@ -1,7 +1,7 @@
 #include "lib/Driver/ScheduleFile.h"
 
+#include "dialect/Schedules.h"
 #include "lib/Driver/GraphFile.h"
-#include "lib/Target/Schedule.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <fmt/format.h>
@@ -10,7 +10,7 @@ using namespace llvm;
 
 static Error checkField(StringRef field) {
   field.consume_front("decode.");
-  return attn::Schedule().override(field);
+  return attn::checkScheduleField(field);
 }
 
 Expected<std::string> attn::readSchedule(StringRef fieldsOrPath) {

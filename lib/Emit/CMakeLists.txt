@@ -2,7 +2,11 @@ add_attn_library(AttnEmit
   Elementary.cpp
   Expr.cpp
   MapTensors.cpp
+  MoveToBuffers.cpp
+  Regions.cpp
+  RowEpilogue.cpp
   Scope.cpp
+  Strided.cpp
   Tasks.cpp
   WidenFloats.cpp
   LINKS AttnDialect

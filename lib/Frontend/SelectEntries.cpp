@@ -2,9 +2,9 @@
 // passes cannot handle, so that they need not check again.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Emit/CheckRegions.h"
 #include "lib/Emit/Scope.h"
-#include "lib/Host/Failures.h"
-#include "lib/Host/KernelABI.h"
+#include "lib/Target/KernelABI.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

@@ -1,12 +1,18 @@
 #include "lib/Fusion/FuseProducts.h"
 
-#include "lib/Backend/CPU/Product/Product.h"
-#include "lib/Backend/NVGPU/Product/Product.h"
+#include "attn/Passes.h"
+#include "dialect/Axes.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Sizes.h"
+#include "lib/Target/Backend.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -14,20 +20,16 @@
 using namespace mlir;
 
 namespace attn {
+#define GEN_PASS_DEF_FUSEPRODUCTSPASS
+#include "attn/Passes.h.inc"
 
 /// These keep the epilogues' code in proportion to the product's.
 static constexpr size_t kMaxEpilogueOps = 64;
 static constexpr unsigned kMaxOutputs = 8;
-/// A kernel holds whole heads of a row in order to rotate them.
-static constexpr int64_t kMaxRotatedHead = 512;
 
 static bool isStorable(Value tensor) {
   return isa<Float16Type, BFloat16Type, Float32Type>(
       getElementTypeOrSelf(tensor));
-}
-
-static ArrayRef<int64_t> shapeOf(Value tensor) {
-  return cast<ShapedType>(tensor.getType()).getShape();
 }
 
 /// Whether the target has a kernel for the product.
@@ -108,7 +110,7 @@ static int64_t getHeadWidth(RotateOp op) {
                            : op.getType().getShape().back();
 }
 
-static RotateOp findRotation(Value tensor, const Target &target) {
+static RotateOp findRotation(Value tensor, const Backend &backend) {
   SmallVector<OpOperand *> uses = getRealUses(tensor);
   auto op =
       uses.size() == 1 ? dyn_cast<RotateOp>(uses[0]->getOwner()) : nullptr;
@@ -116,9 +118,7 @@ static RotateOp findRotation(Value tensor, const Target &target) {
       op->getBlock() != tensor.getParentBlock() || getComputeType(op).isF64())
     return {};
   int64_t headWidth = getHeadWidth(op);
-  bool fits =
-      target.gpu ? nvgpu::canRotate(headWidth) : headWidth <= kMaxRotatedHead;
-  return headWidth > 0 && fits ? op : nullptr;
+  return headWidth > 0 && backend.canRotate(headWidth) ? op : nullptr;
 }
 
 /// Whether an epilogue should compute a side input rather than read it.
@@ -143,7 +143,6 @@ static void simplifyEpilogues(ProductOp op) {
   eliminateCommonSubExpressions(rewriter, dominance, op);
 }
 
-/// Tensor cores take two factors of one type.
 static void widenToMatch(Builder &b, Value &lhs, Value &rhs) {
   if (getElementTypeOrSelf(lhs) == getElementTypeOrSelf(rhs))
     return;
@@ -153,13 +152,13 @@ static void widenToMatch(Builder &b, Value &lhs, Value &rhs) {
       *factor = arith::ExtFOp::create(b, type.clone(b.getF32Type()), *factor);
 }
 
-static ProductOp fuse(MatmulOp matmul, const Target &target) {
+static ProductOp fuse(MatmulOp matmul, const Backend &backend) {
   PatternRewriter rewriter(matmul.getContext());
   while (succeeded(MatmulOp::canonicalize(matmul, rewriter))) {
   }
   SmallVector<Operation *> members = findEpilogue(matmul);
   Value last = members.back()->getResult(0);
-  RotateOp rotate = findRotation(last, target);
+  RotateOp rotate = findRotation(last, backend);
   Value replaced = rotate ? rotate.getResult() : last;
   Builder b(matmul.getLoc(), replaced.getDefiningOp());
 
@@ -177,7 +176,7 @@ static ProductOp fuse(MatmulOp matmul, const Target &target) {
       wrap(b, getValueOrCreateConstantIndexOp(b, b.getLoc(), shapes.front())));
   Value lhs = skipWidening(matmul.getLhs()),
         rhs = skipWidening(matmul.getRhs());
-  if (target.gpu)
+  if (!backend.mixesFactorTypes())
     widenToMatch(b, lhs, rhs);
   auto op = ProductOp::create(
       b, last.getType(), lhs, rhs, rotate ? rotate.getTable() : Value(),
@@ -198,7 +197,8 @@ static ProductOp fuse(MatmulOp matmul, const Target &target) {
   return op;
 }
 
-static bool canMerge(ProductOp first, ProductOp second) {
+static bool canMerge(ProductOp first, ProductOp second,
+                     const Backend &backend) {
   Value lhs = first.getWeights()[0], rhs = second.getWeights()[0];
   if (first.getInput() != second.getInput() ||
       first->getBlock() != second->getBlock() || first.getPacked() ||
@@ -207,7 +207,7 @@ static bool canMerge(ProductOp first, ProductOp second) {
       first.getTransposeWeights() != second.getTransposeWeights() ||
       shapeOf(lhs).size() != 2 || shapeOf(rhs).size() != 2 ||
       getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) ||
-      cpu::isPackable(lhs) != cpu::isPackable(rhs))
+      backend.packsWeights(lhs) != backend.packsWeights(rhs))
     return false;
   if (!first.getRotation() || !second.getRotation())
     return true;
@@ -234,9 +234,10 @@ static SetVector<Operation *> findDependents(Operation *first,
 }
 
 /// Makes `merged` one product in place of both, if neither needs the other.
-static bool tryMerge(ProductOp &merged, ProductOp second) {
+static bool tryMerge(ProductOp &merged, ProductOp second,
+                     const Backend &backend) {
   ProductOp first = merged;
-  if (!canMerge(first, second))
+  if (!canMerge(first, second, backend))
     return false;
   Operation *earlier = first, *later = second;
   if (later->isBeforeInBlock(earlier))
@@ -293,7 +294,7 @@ static bool tryMerge(ProductOp &merged, ProductOp second) {
   return true;
 }
 
-void fuseProducts(Scope &scope, const Target &target) {
+static void fuseProducts(Scope &scope, const Backend &backend) {
   SmallVector<MatmulOp> matmuls;
   scope.getModule().walk([&](MatmulOp op) {
     if (hasKernel(op))
@@ -303,7 +304,7 @@ void fuseProducts(Scope &scope, const Target &target) {
     return;
   DenseMap<Operation *, size_t> order;
   for (auto [i, op] : llvm::enumerate(matmuls))
-    order[fuse(op, target)] = i;
+    order[fuse(op, backend)] = i;
   resolveSizes(scope);
 
   SmallVector<ProductOp> products;
@@ -316,10 +317,27 @@ void fuseProducts(Scope &scope, const Target &target) {
   for (ProductOp op : products) {
     SmallVector<ProductOp> &siblings = byInput[op.getInput()];
     if (llvm::none_of(siblings, [&](ProductOp &sibling) {
-          return tryMerge(sibling, op);
+          return tryMerge(sibling, op, backend);
         }))
       siblings.push_back(op);
   }
 }
 
+void fuseProducts(Scope &scope, const Target &) {
+  fuseProducts(scope, *Backend::of(scope.getModule()));
+}
+
+namespace {
+
+struct FuseProductsPass : impl::FuseProductsPassBase<FuseProductsPass> {
+  void runOnOperation() override {
+    std::unique_ptr<Backend> backend = Backend::of(getOperation());
+    if (!backend)
+      return signalPassFailure();
+    Scope scope(getOperation());
+    fuseProducts(scope, *backend);
+  }
+};
+
+} // namespace
 } // namespace attn

@@ -4,7 +4,7 @@
 #define ATTN_FUSION_SCALARREGIONS_H
 
 #include "dialect/AttnDialect.h"
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
 namespace attn {
 

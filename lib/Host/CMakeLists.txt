@@ -1,7 +1,6 @@
 add_attn_library(AttnHost
   ExpandForLLVM.cpp
   Failures.cpp
-  KernelABI.cpp
   LowerHost.cpp
   OutlineTasks.cpp
   RuntimeCalls.cpp

@@ -1,7 +1,7 @@
 // Expands the ops that LLVM lacks, or would turn into a call for each element.
 #include "attn/Passes.h"
-#include "lib/Backend/Shared/Operands.h"
 #include "lib/Emit/Elementary.h"
+#include "lib/Emit/Strided.h"
 #include "lib/Target/Target.h"
 
 #include "mlir/Dialect/Arith/Transforms/Passes.h"

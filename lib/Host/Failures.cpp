@@ -12,12 +12,6 @@ using namespace mlir;
 
 namespace attn {
 
-bool isInCheckRegion(Operation *op) {
-  while (op && !op->hasAttr(kCheckAttr))
-    op = op->getParentOp();
-  return op != nullptr;
-}
-
 /// The message as a printf format.
 static Value createFormat(Builder &b, RequireOp op) {
   std::string escaped = llvm::join(llvm::split(op.getMessage(), "%"), "%%");

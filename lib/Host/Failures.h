@@ -3,19 +3,12 @@
 #define ATTN_HOST_FAILURES_H
 
 #include "dialect/AttnDialect.h"
+#include "lib/Emit/CheckRegions.h"
 
 namespace attn {
 
-/// Marks an scf.execute_region that holds a check of data. Unless it has a loop
-/// of tasks, it is to become one task.
-constexpr llvm::StringLiteral kCheckAttr = "attn.check";
-/// On an attn.require: its one value holds the bits of an f64.
-constexpr llvm::StringLiteral kRealAttr = "attn.real";
-
 /// Fetches the status word of a GPU; a module without it has nothing to ask.
 constexpr llvm::StringLiteral kDeviceFailure = "attn_rt_device_failure";
-
-bool isInCheckRegion(mlir::Operation *op);
 
 /// Replaces each attn.require in `root` by a call of the runtime.
 void reportOnHost(mlir::Operation *root);

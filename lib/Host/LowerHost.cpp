@@ -1,8 +1,8 @@
 // Replaces the checks and allocations of host code by calls of the runtime.
 #include "attn/Passes.h"
-#include "dialect/AttnDialect.h"
 #include "lib/Host/Failures.h"
 #include "lib/Host/RuntimeCalls.h"
+#include "lib/Target/Backend.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -16,21 +16,18 @@ namespace attn {
 using namespace mlir;
 using namespace attn;
 
-static void lowerThreads(ThreadsOp op, bool device) {
+static void lowerThreads(ThreadsOp op, const Launcher &launcher) {
   ImplicitLocOpBuilder b(op.getLoc(), op);
-  Value threads =
-      callRuntime(b, device ? "attn_rt_multiprocessors" : "attn_rt_threads",
-                  b.getI64Type(), {});
+  Value threads = callRuntime(b, launcher.countThreads, b.getI64Type(), {});
   op.replaceAllUsesWith(fromLLVMValue(b, threads, op.getType()));
   op.erase();
 }
 
-/// Lowers `alloc` and its deallocations, given the prefix of the runtime's pair
-/// of functions.
-static void lowerAlloc(memref::AllocOp alloc, const std::string &prefix) {
+/// Lowers `alloc` and its deallocations.
+static void lowerAlloc(memref::AllocOp alloc, const Launcher &launcher) {
   ImplicitLocOpBuilder b(alloc.getLoc(), alloc);
   Value memory =
-      callRuntime(b, prefix + "allocate", b.getType<LLVM::LLVMPointerType>(),
+      callRuntime(b, launcher.allocate, b.getType<LLVM::LLVMPointerType>(),
                   createByteSize(b, alloc.getType(), alloc.getDynamicSizes()));
   Value buffer =
       createDenseMemRef(b, alloc.getType(), memory, alloc.getDynamicSizes());
@@ -38,20 +35,21 @@ static void lowerAlloc(memref::AllocOp alloc, const std::string &prefix) {
     if (!isa<memref::DeallocOp>(user))
       continue;
     b.setInsertionPoint(user);
-    callRuntime(b, prefix + "release", nullptr, memory);
+    callRuntime(b, launcher.release, nullptr, memory);
     user->erase();
   }
   alloc.replaceAllUsesWith(buffer);
   alloc.erase();
 }
 
-/// Gives the users of a constant its copy on the device.
-static void uploadConstant(memref::GetGlobalOp constant) {
+/// Gives the users of a constant the copy that tasks can read.
+static void uploadConstant(memref::GetGlobalOp constant,
+                           const Launcher &launcher) {
   ImplicitLocOpBuilder b(constant.getLoc(), constant->getNextNode());
   auto address = memref::ExtractAlignedPointerAsIndexOp::create(b, constant);
-  Value copy = callRuntime(
-      b, "attn_rt_device_constant", b.getType<LLVM::LLVMPointerType>(),
-      {address, createByteSize(b, constant.getType(), {})});
+  Value copy =
+      callRuntime(b, launcher.upload, b.getType<LLVM::LLVMPointerType>(),
+                  {address, createByteSize(b, constant.getType(), {})});
   constant.getResult().replaceAllUsesExcept(
       createDenseMemRef(b, constant.getType(), copy, {}), address);
 }
@@ -59,19 +57,22 @@ static void uploadConstant(memref::GetGlobalOp constant) {
 namespace {
 
 struct LowerHostPass : attn::impl::LowerHostPassBase<LowerHostPass> {
-  using Base::Base;
-
   void runOnOperation() override {
+    std::unique_ptr<Backend> backend = Backend::of(getOperation());
+    if (!backend)
+      return signalPassFailure();
+    Launcher launcher = backend->getLauncher();
     SmallVector<memref::AllocOp> allocs;
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       reportOnHost(function);
-      function.walk([&](ThreadsOp op) { lowerThreads(op, device); });
-      if (device)
-        function.walk(uploadConstant);
+      function.walk([&](ThreadsOp op) { lowerThreads(op, launcher); });
+      if (!launcher.upload.empty())
+        function.walk(
+            [&](memref::GetGlobalOp op) { uploadConstant(op, launcher); });
       function.walk([&](memref::AllocOp alloc) { allocs.push_back(alloc); });
     }
     for (memref::AllocOp alloc : allocs)
-      lowerAlloc(alloc, device ? "attn_rt_device_" : "attn_rt_");
+      lowerAlloc(alloc, launcher);
   }
 };
 

@@ -1,10 +1,10 @@
 // Gives each kernel its C entry points. docs/abi.md describes them.
 #include "attn/Passes.h"
 #include "lib/Host/Failures.h"
-#include "lib/Host/KernelABI.h"
 #include "lib/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
 #include "lib/Runtime/CpuFeatures.h"
+#include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

@@ -1,8 +1,8 @@
 // Draws the graph as it was written, with a cluster for each fused kernel.
-#include "lib/Host/KernelABI.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Trace.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Transforms/RegionUtils.h"
 

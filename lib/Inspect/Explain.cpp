@@ -1,5 +1,5 @@
 // Says what fused and what did not, and what one call costs.
-#include "lib/Host/KernelABI.h"
+#include "dialect/Schedules.h"
 #include "lib/Inspect/Balance.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
@@ -7,6 +7,7 @@
 #include "lib/Inspect/TileMap.h"
 #include "lib/Inspect/Trace.h"
 #include "lib/Memory/Caches.h"
+#include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -240,10 +241,8 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
   Operation *scheduled = findScheduled(anchor);
   ScheduleAttr schedule =
       scheduled ? scheduled->getAttrOfType<ScheduleAttr>("schedule") : nullptr;
-  if (schedule) {
-    std::string fields = llvm::to_string(schedule);
-    addLine("schedule", StringRef(fields).split('<').second.drop_back());
-  }
+  if (schedule)
+    addLine("schedule", spellSchedule(schedule));
   if (auto attention = dyn_cast<AttentionOp>(op); attention && schedule)
     addAttention(attention, schedule);
   else

@@ -1,7 +1,7 @@
 #include "lib/Inspect/Labels.h"
 
 #include "dialect/AttnDialect.h"
-#include "lib/Host/KernelABI.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/Support/Regex.h"

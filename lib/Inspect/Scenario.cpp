@@ -1,8 +1,8 @@
 #include "lib/Inspect/Scenario.h"
 
-#include "lib/Host/KernelABI.h"
 #include "lib/Inspect/Trace.h"
 #include "lib/Sizes/Sizes.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 

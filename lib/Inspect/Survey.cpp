@@ -3,7 +3,6 @@
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Inspect/Trace.h"
-#include "lib/Target/Schedule.h"
 #include "lib/Tiling/ChooseSchedule.h"
 
 using namespace mlir;
@@ -28,22 +27,20 @@ static std::string withPrefix(StringRef prefix, StringRef fields) {
 }
 
 /// The choices for the key loop that this call takes.
-static FailureOr<Choices> listChoices(AttentionOp op, const Target &target,
+static FailureOr<Choices> listChoices(AttentionOp op, const Backend &backend,
                                       StringRef overrides, Evaluator &numbers) {
-  ScheduleAttr schedule = chooseSchedule(op, target, overrides, true);
+  ScheduleAttr schedule = chooseSchedule(op, backend, overrides, true);
   if (!schedule)
     return failure();
   Builder b(op.getLoc(), op);
   Evaluator::Number queries =
       numbers.valueOf(AttentionSizes(b, op).queries.value());
-  bool decodes = queries && *queries <= mostDecodedQueries(schedule);
+  bool decodes = queries && *queries <= backend.mostDecodedQueries(schedule);
   if (!decodes)
-    schedule = chooseSchedule(op, target, overrides, false);
+    schedule = chooseSchedule(op, backend, overrides, false);
   if (!schedule)
     return failure();
-  Choices choices = target.gpu
-                        ? listGpuChoices(Schedule::from(schedule), decodes)
-                        : listCpuChoices(Schedule::from(schedule));
+  Choices choices = backend.listChoices(schedule, decodes);
   if (decodes)
     for (std::vector<std::string> &choice : choices)
       for (std::string &fields : choice)
@@ -61,14 +58,14 @@ FailureOr<Survey> surveyGraph(ModuleOp graph, const PipelineOptions &options,
   FailureOr<Evaluator> numbers = chooseSizes(function, question);
   if (failed(numbers))
     return failure();
-  Target target = *Target::of(function);
+  std::unique_ptr<Backend> backend = Backend::of(function);
 
-  Survey survey = {.machine = target.gpu ? options.target : target.cpu};
+  Survey survey = {.machine = backend->getTarget().name().str()};
   for (BlockArgument input : function.getArguments())
     survey.inputs.push_back(describe(input, *numbers));
   for (auto op : llvm::to_vector(function.getOps<AttentionOp>())) {
     FailureOr<Choices> choices =
-        listChoices(op, target, options.schedule, *numbers);
+        listChoices(op, *backend, options.schedule, *numbers);
     if (failed(choices))
       return failure();
     if (!llvm::is_contained(survey.attentions, *choices))

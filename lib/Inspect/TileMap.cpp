@@ -1,8 +1,8 @@
 #include "lib/Inspect/TileMap.h"
 
 #include "lib/Fusion/PeelMasks.h"
-#include "lib/Host/KernelABI.h"
 #include "lib/Inspect/Scenario.h"
+#include "lib/Target/KernelABI.h"
 #include "lib/Tiling/MaskAnalysis.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 

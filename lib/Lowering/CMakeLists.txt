@@ -3,7 +3,6 @@ add_attn_library(AttnLowering
   FuseElementwise.cpp
   Loops/Distribute.cpp
   Loops/LinalgTasks.cpp
-  Loops/RowGroups.cpp
   Loops/SparseReductions.cpp
   LowerGraph.cpp
   LowerLayerGraph.cpp

@@ -2,8 +2,8 @@
 // computes in f64. attn-lower-graph takes it from there.
 
 #include "attn/Passes.h"
-#include "lib/Backend/Shared/Chunks.h"
 #include "lib/Emit/MapTensors.h"
+#include "lib/Emit/RowEpilogue.h"
 #include "lib/Emit/Scope.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/ScalarRegions.h"

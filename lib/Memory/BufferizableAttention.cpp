@@ -1,7 +1,7 @@
 #include "lib/Memory/BufferizableAttention.h"
 
 #include "dialect/AttnDialect.h"
-#include "lib/Tiling/Buffers.h"
+#include "lib/Emit/MoveToBuffers.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
 
 using namespace mlir;

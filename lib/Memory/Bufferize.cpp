@@ -5,10 +5,10 @@
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
-#include "lib/Backend/Shared/Operands.h"
-#include "lib/Host/KernelABI.h"
+#include "lib/Emit/Strided.h"
 #include "lib/Memory/Caches.h"
 #include "lib/Memory/CarriedTensors.h"
+#include "lib/Target/KernelABI.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"

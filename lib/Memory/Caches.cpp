@@ -1,7 +1,8 @@
 #include "lib/Memory/Caches.h"
 
-#include "lib/Backend/Shared/Operands.h"
-#include "lib/Host/KernelABI.h"
+#include "dialect/AttnDialect.h"
+#include "lib/Emit/Strided.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"

@@ -3,17 +3,13 @@
 #include "attn/Pipelines.h"
 
 #include "attn/Passes.h"
+#include "lib/Pipelines/Backends.h"
 #include "mlir/Conversion/Passes.h"
 #include "mlir/Dialect/Affine/Transforms/Passes.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
 using namespace attn;
-
-static bool isGpu(const PipelineOptions &options) {
-  return options.target != "cpu";
-}
 
 static void addCleanup(OpPassManager &pm) {
   pm.addPass(createCanonicalizerPass());
@@ -40,28 +36,24 @@ static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
   addCleanup(pm);
 }
 
-static void addTiledStage(OpPassManager &pm, const PipelineOptions &options) {
-  if (!isGpu(options))
-    pm.addPass(createPackWeightsPass());
+static void addTiledStage(OpPassManager &pm, const PipelineOptions &options,
+                          const Backend &backend) {
+  backend.addTensorPasses(pm);
   pm.addPass(createBufferizePass());
   addCleanup(pm);
-  if (isGpu(options))
-    pm.addPass(createAlignOperandsPass());
+  backend.addBufferPasses(pm);
   pm.addPass(createTilePass({.schedule = options.schedule}));
 }
 
 // From here on nothing canonicalises: upstream would inline a parallel loop of
 // one task, and so move its memory accesses into host code.
-static void addVectorStage(OpPassManager &pm, const PipelineOptions &options) {
-  if (!isGpu(options))
-    pm.addPass(createLowerCpuPass());
-  pm.addPass(createDistributePass(
-      {.perElement = isGpu(options),
-       .vectorize = !isGpu(options) && !options.reference}));
+static void addVectorStage(OpPassManager &pm, const PipelineOptions &options,
+                           const Backend &backend) {
+  backend.addTilePasses(pm);
+  pm.addPass(createDistributePass({.vectorize = !options.reference}));
   pm.addPass(createFreeBuffersPass());
   pm.addPass(createPlanWorkspacePass());
-  if (isGpu(options))
-    pm.addPass(createLowerNVGPUPass());
+  backend.addLoopPasses(pm);
   pm.addPass(createCSEPass());
 }
 
@@ -80,40 +72,30 @@ static void addUpstreamConversions(OpPassManager &pm) {
   pm.addPass(createReconcileUnrealizedCastsPass());
 }
 
-static void addKernelConversions(OpPassManager &pm) {
-  pm.addPass(createExpandNVGPUPass());
-  OpPassManager &kernels = pm.nest<gpu::GPUModuleOp>();
-  kernels.addPass(affine::createAffineExpandIndexOpsPass());
-  kernels.addPass(createLowerAffinePass());
-  kernels.addPass(createSCFToControlFlowPass());
-  kernels.addPass(createConvertNVVMToLLVMPass());
-  // These come first, since the next would choose libdevice for their ops.
-  kernels.addPass(createConvertMathToLLVMPass());
-  kernels.addPass(createArithToLLVMConversionPass());
-  kernels.addPass(createConvertGpuOpsToNVVMOps());
-  kernels.addPass(createReconcileUnrealizedCastsPass());
-  pm.addPass(createEmbedPtxPass());
-}
-
-static void addLLVMStage(OpPassManager &pm, const PipelineOptions &options) {
-  if (isGpu(options))
-    addKernelConversions(pm);
-  else
-    pm.addPass(createOutlineTasksPass());
-  pm.addPass(createLowerHostPass({.device = isGpu(options)}));
+static void addLLVMStage(OpPassManager &pm, const Backend &backend) {
+  backend.addLaunchPasses(pm);
+  pm.addPass(createLowerHostPass());
   pm.addPass(createWrapABIPass());
   addUpstreamConversions(pm);
 }
 
 void attn::buildPipeline(OpPassManager &pm, const PipelineOptions &options,
                          Stage first, Stage last) {
-  for (auto [stage, add] : {std::pair(Stage::Graph, &addGraphStage),
-                            std::pair(Stage::Fused, &addFusedStage),
-                            std::pair(Stage::Tiled, &addTiledStage),
-                            std::pair(Stage::Vector, &addVectorStage),
-                            std::pair(Stage::LLVM, &addLLVMStage)})
-    if (first <= stage && stage <= last)
-      add(pm, options);
+  // attn-set-target reports an unknown target, before any of these passes run.
+  std::unique_ptr<Backend> backend = createBackend(
+      llvm::expectedToOptional(Target::get(options.target, "", ""))
+          .value_or(Target()));
+  auto wants = [&](Stage stage) { return first <= stage && stage <= last; };
+  if (wants(Stage::Graph))
+    addGraphStage(pm, options);
+  if (wants(Stage::Fused))
+    addFusedStage(pm, options);
+  if (wants(Stage::Tiled))
+    addTiledStage(pm, options, *backend);
+  if (wants(Stage::Vector))
+    addVectorStage(pm, options, *backend);
+  if (wants(Stage::LLVM))
+    addLLVMStage(pm, *backend);
 }
 
 void attn::buildUpstreamPipeline(OpPassManager &pm,

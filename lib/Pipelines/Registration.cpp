@@ -5,6 +5,7 @@
 #include "dialect/AttnDialect.h"
 #include "lib/Memory/BufferizableAttention.h"
 #include "lib/Memory/Caches.h"
+#include "lib/Pipelines/Backends.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -39,6 +40,14 @@ struct Flags : CpuFlags {
       flag<std::string>("entry", "The one function to compile");
   Option<bool> reference = flag<bool>("reference", "Compile the f64 reference");
   Option<bool> fuse = flag<bool>("fuse", "Fuse attention", true);
+};
+
+struct Backends : BackendFactory {
+  using BackendFactory::BackendFactory;
+
+  std::unique_ptr<Backend> create(Target target) const override {
+    return createBackend(target);
+  }
 };
 
 } // namespace
@@ -82,6 +91,9 @@ void attn::registerDialects(DialectRegistry &registry) {
   registerAllExtensions(registry);
   registerAllToLLVMIRTranslations(registry);
   registry.insert<AttnDialect>();
+  registry.addExtension(+[](MLIRContext *, AttnDialect *dialect) {
+    dialect->addInterfaces<Backends>();
+  });
   registerBufferizableAttention(registry);
   registerBufferizableAppend(registry);
 }

@@ -1,6 +1,7 @@
 add_attn_library(AttnTarget
+  Backend.cpp
+  KernelABI.cpp
   MachineCode.cpp
-  Schedule.cpp
   Target.cpp
-  LINKS AttnDialect
+  LINKS AttnEmit
 )

@@ -40,6 +40,11 @@ struct Target {
   /// Reports an unknown one.
   static mlir::FailureOr<Target> of(mlir::Operation *op);
 
+  /// That of the chip that does the work.
+  llvm::StringRef name() const {
+    return gpu ? llvm::StringRef(gpu->name) : cpu;
+  }
+
   /// Whether the CPU has an LLVM feature, such as "avx512f".
   bool has(llvm::StringRef feature) const;
 };

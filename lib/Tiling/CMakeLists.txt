@@ -1,5 +1,4 @@
 add_attn_library(AttnTiling
-  Buffers.cpp
   ChooseSchedule.cpp
   Grid.cpp
   KeyPlan.cpp
@@ -7,9 +6,8 @@ add_attn_library(AttnTiling
   MergeSplits.cpp
   NarrowRegion.cpp
   ProductBounds.cpp
-  Splits.cpp
   Tile.cpp
-  TileRetention.cpp
   Tiler.cpp
+  TileRetention.cpp
   LINKS AttnFusion
 )

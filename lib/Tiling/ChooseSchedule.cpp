@@ -1,8 +1,8 @@
 #include "lib/Tiling/ChooseSchedule.h"
 
+#include "dialect/Schedules.h"
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Sizes/Sizes.h"
-#include "lib/Target/Schedule.h"
 
 using namespace mlir;
 
@@ -43,39 +43,27 @@ static Problem describe(AttentionOp op, bool decode) {
   return problem;
 }
 
-ScheduleAttr chooseSchedule(AttentionOp op, const Target &target,
+ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
                             StringRef overrides, bool decode) {
-  Problem problem = describe(op, decode);
-  Schedule schedule = target.gpu ? chooseGpuSchedule(problem, *target.gpu)
-                                 : chooseCpuSchedule(problem, target);
-  if (!decode && op.getSchedule())
-    schedule = Schedule::from(*op.getSchedule());
+  SmallVector<StringRef> fields;
   for (StringRef field : llvm::split(overrides, ',')) {
     field = field.trim();
-    if (field.consume_front("decode.") != decode)
-      continue;
-    if (llvm::Error error = schedule.override(field)) {
-      emitError(op.getLoc(), llvm::toString(std::move(error)));
-      return {};
-    }
+    if (field.consume_front("decode.") == decode && !field.empty())
+      fields.push_back(field);
   }
-  return schedule.toAttr(op.getLoc());
+  return overrideSchedule(!decode && op.getSchedule()
+                              ? op.getScheduleAttr()
+                              : backend.chooseSchedule(describe(op, decode)),
+                          fields, op.getLoc());
 }
 
-ScheduleAttr chooseSharesSchedule(AttentionOp op, const Chip &chip,
+ScheduleAttr chooseSharesSchedule(AttentionOp op, const Backend &backend,
                                   ScheduleAttr prefill) {
   Problem problem = describe(op, /*decode=*/false);
-  if (prefill != chooseGpuSchedule(problem, chip).toAttr(op.getLoc()))
+  if (prefill != backend.chooseSchedule(problem))
     return prefill;
   problem.needsRegisters = true;
-  return chooseGpuSchedule(problem, chip).toAttr(op.getLoc());
-}
-
-int64_t mostDecodedQueries(ScheduleAttr decode) {
-  int64_t tile = decode.getQueryTile();
-  // On x86 the default tile of `dots` is a vector's worth of rows. Past three
-  // quarters of that, `lanes` is faster, as it needs no shuffles.
-  return decode.getKeyLoop() == KeyLoop::Dots ? tile - tile / 4 : tile;
+  return backend.chooseSchedule(problem);
 }
 
 } // namespace attn

@@ -1,5 +1,6 @@
 #include "lib/Tiling/Grid.h"
 
+#include "lib/Emit/Strided.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -8,19 +9,14 @@ using namespace mlir;
 
 namespace attn {
 
-Value applyLayout(Builder &b, Value buffer,
-                  std::optional<ArrayRef<int64_t>> layout) {
-  if (!layout)
-    return buffer;
-  auto order = AffineMap::getPermutationMap(*layout, b.getContext());
-  return memref::TransposeOp::create(b, buffer, AffineMapAttr::get(order));
-}
+/// Of a list for the batch dimensions and the queries.
+static Expr &headsIn(Exprs &axes) { return axes[axes.size() - 2]; }
 
 /// How many consecutive heads of the output read one head of `operand`.
 static Expr countSharers(Expr heads, Value operand) {
   if (cast<MemRefType>(operand.getType()).getRank() < 3)
     return max(heads, 1);
-  return max(heads / max(sizeOf(heads.builder(), {operand, -3}), 1), 1);
+  return max(heads / max(sizeOf(heads.builder(), {operand, kHeads}), 1), 1);
 }
 
 Buffers::Buffers(Builder &b, AttentionOp op)
@@ -29,7 +25,7 @@ Buffers::Buffers(Builder &b, AttentionOp op)
       value(applyLayout(b, op.getValue(), op.getValueLayout())),
       output(applyLayout(b, op.getOutputs()[0], op.getOutputLayout())),
       pageTable(op.getPageTable()), rows(sizesOf(b, output)),
-      keys(sizeOf(b, {key, -2})), groupSize(indexConstant(b, 1)) {
+      keys(sizeOf(b, {key, kRows})), groupSize(indexConstant(b, 1)) {
   rows.pop_back();
   if (op.getOutputs().size() == 2)
     logSumExp = op.getOutputs()[1];
@@ -37,11 +33,12 @@ Buffers::Buffers(Builder &b, AttentionOp op)
     keys = keys * sizeOf(b, {pageTable, 1});
   if (rows.size() < 2)
     return;
-  Expr ofKey = countSharers(rows.end()[-2], key);
-  Expr ofValue = countSharers(rows.end()[-2], value);
+  Expr heads = headsIn(rows);
+  Expr ofKey = countSharers(heads, key);
+  Expr ofValue = countSharers(heads, value);
   Expr fewer = min(ofKey, ofValue);
   // The heads of a tile are neighbours in Q, too.
-  Expr hasOwnQueries = equal(countSharers(rows.end()[-2], query), 1);
+  Expr hasOwnQueries = equal(countSharers(heads, query), 1);
   groupSize =
       select(hasOwnQueries & equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
 }
@@ -51,8 +48,8 @@ static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
   Builder &b = buffers.keys.builder();
   if (mebibytes == 0)
     return indexConstant(b, 1);
-  Expr width = sizeOf(b, {buffers.key, -1});
-  width = width + sizeOf(b, {buffers.value, -1});
+  Expr width = sizeOf(b, {buffers.key, kColumns});
+  width = width + sizeOf(b, {buffers.value, kColumns});
   Expr bytes = buffers.keys * width *
                (getElementTypeOrSelf(buffers.key).getIntOrFloatBitWidth() / 8);
   return max((mebibytes << 20) / max(bytes, 1), 1);
@@ -67,7 +64,7 @@ Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
   if (packsHeads && counts.size() >= 2) {
     headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
     tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
-    counts.end()[-2] = counts.end()[-2] / groupSize * tilesPerGroup;
+    headsIn(counts) = headsIn(counts) / groupSize * tilesPerGroup;
   }
   if (schedule.getCacheMib() != 0)
     interleaved = interleaved * tilesPerGroup;

@@ -9,10 +9,6 @@
 
 namespace attn {
 
-/// A view of `buffer` whose dimension i is dimension `layout[i]`.
-mlir::Value applyLayout(Builder &b, mlir::Value buffer,
-                        std::optional<llvm::ArrayRef<int64_t>> layout);
-
 /// The buffers of an attention, in its own order of dimensions.
 struct Buffers {
   Buffers(Builder &b, AttentionOp op);

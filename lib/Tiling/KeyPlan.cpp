@@ -242,7 +242,7 @@ KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
   lengths = memref::AllocOp::create(
       b, MemRefType::get({ShapedType::kDynamic}, b.getI32Type()),
       listCount.value());
-  if (tests == TileTests::ByTasks) {
+  if (tests == TileTests::ByLists) {
     forEachTask(listCount, [&](Expr list) { fillList(list); });
     return;
   }

@@ -3,7 +3,7 @@
 #ifndef ATTN_TILING_KEYPLAN_H
 #define ATTN_TILING_KEYPLAN_H
 
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 #include "lib/Tiling/Grid.h"
 #include "lib/Tiling/MaskAnalysis.h"
 
@@ -12,7 +12,7 @@ namespace attn {
 /// The key tiles of one task. Steps are i32.
 struct KeyTiles {
   Expr count;
-  /// Emits the tile of one step. Every GPU thread runs this at every step.
+  /// Emits the tile of one step. It runs at every step, so it must be cheap.
   std::function<KeyTile(Expr step)> at;
 };
 
@@ -20,10 +20,10 @@ struct KeyTiles {
 enum class TileTests : uint8_t {
   /// The mask runs on all of them.
   None,
-  /// One task for each tile of queries, as suits a CPU.
-  ByTasks,
-  /// One for each tile of scores or each key of it, as suits a GPU.
-  ByThreads
+  /// One task for each tile of queries, which fills its list.
+  ByLists,
+  /// One for each tile of scores or each key of it, where tasks are light.
+  ByTiles
 };
 
 /// Where intervals describe the mask, each task computes its own tiles. Where

@@ -19,8 +19,8 @@ struct MergedResults {
 /// Averages the splits' outputs, each weighted by its sum of exponentials.
 ///
 /// With `byRows`, which needs `to.rowMax`, a first loop adds up each row in the
-/// first split's place. Otherwise each element computes the weights again: on a
-/// GPU that costs less than another launch.
+/// first split's place. Otherwise each element computes the weights again:
+/// where tasks are light, that costs less than another loop.
 void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
                  bool byRows);
 

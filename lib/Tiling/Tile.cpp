@@ -1,8 +1,8 @@
 // Chooses the schedules of each attention and hands it to the tiler.
 
 #include "attn/Passes.h"
+#include "lib/Emit/MoveToBuffers.h"
 #include "lib/Emit/Scope.h"
-#include "lib/Tiling/Buffers.h"
 #include "lib/Tiling/ChooseSchedule.h"
 #include "lib/Tiling/TileRetention.h"
 #include "lib/Tiling/Tiler.h"
@@ -40,37 +40,37 @@ namespace {
 struct TilePass : impl::TilePassBase<TilePass> {
   using Base::Base;
 
-  LogicalResult tile(AttentionOp op, const Target &target) {
+  LogicalResult tile(AttentionOp op, const Backend &backend) {
     if (op.getReduction() || op.getSegments() || !op.getWeight().empty() ||
         (!op.getUnnormalized() && !op.getEpilogue().empty()))
       return op.emitOpError("has a form that cannot be tiled yet");
-    TilingOptions options = {.forGpu = target.gpu != nullptr};
-    options.prefill = chooseSchedule(op, target, schedule, /*decode=*/false);
+    TilingOptions options;
+    options.prefill = chooseSchedule(op, backend, schedule, /*decode=*/false);
     if (!options.prefill)
       return failure();
-    options.decode = chooseSchedule(op, target, schedule, /*decode=*/true);
+    options.decode = chooseSchedule(op, backend, schedule, /*decode=*/true);
     if (!options.decode)
       return failure();
-    if (target.gpu)
-      options.shares = chooseSharesSchedule(op, *target.gpu, options.prefill);
-    tileAttention(cast<AttentionOp>(moveToBuffers(op)), options);
+    if (backend.getTasks().outnumberQueryTiles)
+      options.shares = chooseSharesSchedule(op, backend, options.prefill);
+    tileAttention(cast<AttentionOp>(moveToBuffers(op)), backend, options);
     return success();
   }
 
   void runOnOperation() override {
-    FailureOr<Target> target = Target::of(getOperation());
-    if (failed(target))
+    std::unique_ptr<Backend> backend = Backend::of(getOperation());
+    if (!backend)
       return signalPassFailure();
     Scope scope(getOperation());
     SmallVector<AttentionOp> ops;
     getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
     for (AttentionOp op : ops)
-      if (failed(tile(op, *target)))
+      if (failed(tile(op, *backend)))
         return signalPassFailure();
     SmallVector<RetentionOp> retentions;
     getOperation().walk([&](RetentionOp op) { retentions.push_back(op); });
     for (RetentionOp op : retentions)
-      if (failed(tileRetention(cast<RetentionOp>(moveToBuffers(op)), *target)))
+      if (failed(tileRetention(cast<RetentionOp>(moveToBuffers(op)), *backend)))
         return signalPassFailure();
     tidy(scope);
   }

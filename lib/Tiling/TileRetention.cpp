@@ -7,8 +7,9 @@
 
 #include "lib/Tiling/TileRetention.h"
 
-#include "lib/Backend/Shared/Chunks.h"
 #include "lib/Emit/MapTensors.h"
+#include "lib/Emit/Regions.h"
+#include "lib/Emit/Strided.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Tiling/Grid.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -18,14 +19,6 @@ using namespace mlir;
 
 namespace attn {
 namespace {
-
-/// None of this depends on the number of threads, so neither does the result.
-/// Step 1 costs half as much again, which on a CPU few cores would not repay.
-struct Appetite {
-  int64_t tasks, positionsPerSegment;
-};
-constexpr Appetite kCpu = {.tasks = 4, .positionsPerSegment = 2048};
-constexpr Appetite kGpu = {.tasks = 528, .positionsPerSegment = 256};
 
 /// What one task works on.
 struct Place {
@@ -41,7 +34,7 @@ struct State {
 
 class RetentionTiler {
 public:
-  RetentionTiler(RetentionOp op, const ChunkShape &shape, bool forGpu);
+  RetentionTiler(RetentionOp op, const ChunkShape &shape, const Tasks &tasks);
 
   void run();
 
@@ -62,7 +55,7 @@ private:
 
   RetentionOp op;
   ChunkShape shape;
-  bool forGpu;
+  Tasks tasks;
   Builder b;
   Value query, key, value, output, finalState;
   /// The batch sizes.
@@ -78,35 +71,35 @@ private:
 } // namespace
 
 RetentionTiler::RetentionTiler(RetentionOp op, const ChunkShape &shape,
-                               bool forGpu)
-    : op(op), shape(shape), forGpu(forGpu), b(op.getLoc(), op),
+                               const Tasks &tasks)
+    : op(op), shape(shape), tasks(tasks), b(op.getLoc(), op),
       query(applyLayout(b, op.getQuery(), op.getQueryLayout())),
       key(applyLayout(b, op.getKey(), op.getKeyLayout())),
       value(applyLayout(b, op.getValue(), op.getValueLayout())),
       output(applyLayout(b, op.getOutputs()[0], op.getOutputLayout())),
       finalState(op.getOutputs().size() == 2 ? op.getOutputs()[1] : Value()),
-      batch(sizesOf(b, output)), keys(sizeOf(b, {key, -2})) {
+      batch(sizesOf(b, output)), keys(sizeOf(b, {key, kRows})) {
   batch.pop_back();
   queries = batch.pop_back_val();
-  width = sizeOf(b, {value, -1}) / shape.slices;
+  width = sizeOf(b, {value, kColumns}) / shape.slices;
   offset = max(Expr(b, op.getOffset()), -queries);
 }
 
 void RetentionTiler::planSegments() {
-  const Appetite &appetite = forGpu ? kGpu : kCpu;
   Expr states = indexConstant(b, shape.slices);
   for (Expr size : batch)
     states = states * size;
   first = min(offset, 0);
   Expr positions = max(keys - first, 1);
-  Expr wanted = clamp(appetite.tasks / max(states, 1), 1,
-                      positions / appetite.positionsPerSegment);
+  Expr wanted = clamp(tasks.recurrenceTasks / max(states, 1), 1,
+                      positions / tasks.shortestSegment);
   length = ceilDiv(positions, wanted * shape.chunk) * shape.chunk;
   keySegments = ceilDiv(positions, length);
   segments = keySegments + (queries + offset > keys).toIndex();
 
   Exprs sizes = batch;
-  sizes.append({segments - 1, sizeOf(b, {key, -1}), sizeOf(b, {value, -1})});
+  sizes.append(
+      {segments - 1, sizeOf(b, {key, kColumns}), sizeOf(b, {value, kColumns})});
   carries = memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
                                     b.getF32Type());
 }
@@ -221,11 +214,11 @@ void RetentionTiler::emitChunks(const Place &place, unsigned chunk,
     op.getEpilogue().cloneInto(&chunks.getEpilogue(), values);
 }
 
-/// A GPU's thread takes one element of a state, and a CPU's takes all.
+/// A light task takes one element of a state, and any other takes all.
 void RetentionTiler::emitScan() {
-  Exprs extents = {sizeOf(b, {carries, -2}), sizeOf(b, {carries, -1})};
+  Exprs extents = {sizeOf(b, {carries, kRows}), sizeOf(b, {carries, kColumns})};
   Exprs counts = batch;
-  if (forGpu)
+  if (tasks.areLight)
     counts.append(extents);
   counts.push_back((segments > 2).toIndex());
   forEachTask(product(counts), [&](Expr task) {
@@ -243,7 +236,7 @@ void RetentionTiler::emitScan() {
         Expr sum = fma(before, factor, load(carries, at));
         memref::StoreOp::create(b, sum.value(), carries, unwrap(at));
       };
-      if (forGpu)
+      if (tasks.areLight)
         return add(own[matrix.size()], own[matrix.size() + 1]);
       forLoop(b, 0, extents[0], 1, {}, [&](Expr row) {
         forLoop(b, 0, extents[1], 1, {},
@@ -294,20 +287,19 @@ void RetentionTiler::run() {
   op.erase();
 }
 
-LogicalResult tileRetention(RetentionOp op, const Target &target) {
+LogicalResult tileRetention(RetentionOp op, const Backend &backend) {
   auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
     return Extent(operand, layout ? layout->back() : -1).staticSize();
   };
-  std::optional<ChunkShape> shape =
-      chooseChunks({.elementType = getElementTypeOrSelf(op.getKey()),
-                    .keyWidth = widthOf(op.getKey(), op.getKeyLayout()),
-                    .valueWidth = widthOf(op.getValue(), op.getValueLayout())},
-                   target);
+  std::optional<ChunkShape> shape = backend.chooseChunks(
+      {.elementType = getElementTypeOrSelf(op.getKey()),
+       .keyWidth = widthOf(op.getKey(), op.getKeyLayout()),
+       .valueWidth = widthOf(op.getValue(), op.getValueLayout())});
   if (!shape ||
       (shape->slices > 1 && !op.getEpilogue().getOps<NormalizeOp>().empty()))
     return emitError(op.getLoc(), "the state of this retention does not fit "
                                   "the chip; fuse the graph for this target");
-  RetentionTiler(op, *shape, target.gpu != nullptr).run();
+  RetentionTiler(op, *shape, backend.getTasks()).run();
   return success();
 }
 

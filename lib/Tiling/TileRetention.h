@@ -3,12 +3,12 @@
 #ifndef ATTN_TILING_TILERETENTION_H
 #define ATTN_TILING_TILERETENTION_H
 
-#include "lib/Target/Target.h"
+#include "lib/Target/Backend.h"
 
 namespace attn {
 
 /// Replaces `op`, which is on memrefs.
-mlir::LogicalResult tileRetention(RetentionOp op, const Target &target);
+mlir::LogicalResult tileRetention(RetentionOp op, const Backend &backend);
 
 } // namespace attn
 

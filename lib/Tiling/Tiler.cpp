@@ -3,20 +3,20 @@
 #include "lib/Emit/MapTensors.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Sizes/Sizes.h"
-#include "lib/Tiling/ChooseSchedule.h"
 #include "lib/Tiling/KeyPlan.h"
 #include "lib/Tiling/MergeSplits.h"
 #include "lib/Tiling/NarrowRegion.h"
 #include "lib/Tiling/ProductBounds.h"
-#include "lib/Tiling/Splits.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 
 namespace attn {
-
 namespace {
+
+/// With fewer keys, the merge costs more than tiles of several heads save.
+constexpr int64_t kFewestKeysToPack = 256;
 
 /// Where partials write. With `splits`, each buffer has the split as one more
 /// leading dimension.
@@ -27,8 +27,9 @@ struct Destination {
 
 class Tiler {
 public:
-  Tiler(AttentionOp op, const TilingOptions &options)
-      : op(op), options(options), b(op.getLoc(), op), buffers(b, op) {}
+  Tiler(AttentionOp op, const Backend &backend, const TilingOptions &options)
+      : op(op), backend(backend), tasks(backend.getTasks()), options(options),
+        b(op.getLoc(), op), buffers(b, op) {}
 
   void run();
 
@@ -49,6 +50,8 @@ private:
   Value allocateRows() { return allocate(buffers.output, {}, 1); }
 
   AttentionOp op;
+  const Backend &backend;
+  Tasks tasks;
   const TilingOptions &options;
   Builder b;
   Buffers buffers;
@@ -113,13 +116,12 @@ void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
                       function_ref<Expr(ArrayRef<Range>)> isNeeded) {
   // Testing the tiles of all tasks would cost more than the few that are
   // needed.
-  TileTests tests = options.forGpu ? TileTests::ByThreads : TileTests::ByTasks;
+  TileTests tests = tasks.areLight ? TileTests::ByTiles : TileTests::ByLists;
   KeyPlan plan(variant, grid, buffers.keys, schedule.getKeyTile(),
                isNeeded ? TileTests::None : tests);
   Expr splits = to.splits.value_or(indexConstant(b, 1));
   forEachTask(grid.countTiles() * splits, [&](Expr task) {
-    // A launch has at most 2^30 blocks, and 64-bit division is slow there.
-    if (options.forGpu)
+    if (tasks.countIn32Bits)
       task = task.toI32();
     Expr parts = splits.to(task.type());
     Exprs tile = grid.tileAt(task / parts), origin;
@@ -167,7 +169,7 @@ void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
                        allocate(buffers.output, splits, 1),
                        allocate(buffers.output, splits, 1), splits};
   emitTasks(variant, schedule, grid, parts);
-  bool byRows = !options.forGpu;
+  bool byRows = !tasks.areLight;
   if (byRows && !rowMax)
     rowMax = allocateRows();
   mergeSplits(*parts.splits, {parts.output, parts.rowMax, parts.rowSum},
@@ -176,25 +178,21 @@ void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
 
 void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
   Grid grid(buffers, options.decode, /*packsHeads=*/true);
-  Expr tiles = grid.countTiles();
-  emitShares(variant, options.decode, grid,
-             options.forGpu
-                 ? countGpuSplits(tiles, buffers.keys, options.decode)
-                 : countCpuSplits(tiles, buffers.keys),
-             rowMax);
+  Expr splits =
+      backend.countSplits(grid.countTiles(), buffers.keys, options.decode);
+  emitShares(variant, options.decode, grid, splits, rowMax);
 }
 
-/// A GPU has room for so many tiles that hundreds of queries may not fill it.
 void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
-  if (!options.forGpu || op.getUnnormalized())
+  if (!options.shares || op.getUnnormalized())
     return emitPrefill(variant, rowMax);
   Grid packed(buffers, options.shares, /*packsHeads=*/true);
   Expr tiles = packed.countTiles();
-  Expr splits = countGpuSplits(tiles, buffers.keys, options.shares);
+  Expr splits = backend.countSplits(tiles, buffers.keys, options.shares);
   Expr unpacked =
       Grid(buffers, options.shares, /*packsHeads=*/false).countTiles();
-  // With fewer keys, the merge costs more than fuller tiles save.
-  Expr gainsByPacking = (tiles < unpacked) & (buffers.keys >= 256);
+  Expr gainsByPacking =
+      (tiles < unpacked) & (buffers.keys >= kFewestKeysToPack);
   ifThen((splits > 1) | gainsByPacking, {},
          [&] { emitShares(variant, options.shares, packed, splits, rowMax); },
          [&] { emitPrefill(variant, rowMax); });
@@ -259,13 +257,13 @@ void Tiler::run() {
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
 
   Expr queries = buffers.rows.back();
-  int64_t most = mostDecodedQueries(options.decode);
+  int64_t most = backend.mostDecodedQueries(options.decode);
   Expr areFew = queries <= most;
   // Each of a group's tiles reads K and V again, so long ones want larger
   // tiles.
-  if (options.forGpu)
-    areFew =
-        areFew & ((queries * buffers.groupSize <= most) | (buffers.keys < 256));
+  if (options.shares)
+    areFew = areFew & ((queries * buffers.groupSize <= most) |
+                       (buffers.keys < kFewestKeysToPack));
   ifThen(
       areFew, {}, [&] { emitFewQueries(*relaxed, rowMax); },
       [&] { emitManyQueries(*relaxed, rowMax); });
@@ -277,8 +275,9 @@ void Tiler::run() {
   op.erase();
 }
 
-void tileAttention(AttentionOp op, const TilingOptions &options) {
-  Tiler(op, options).run();
+void tileAttention(AttentionOp op, const Backend &backend,
+                   const TilingOptions &options) {
+  Tiler(op, backend, options).run();
 }
 
 } // namespace attn

@@ -3,20 +3,21 @@
 #ifndef ATTN_TILING_TILER_H
 #define ATTN_TILING_TILER_H
 
-#include "dialect/AttnDialect.h"
+#include "lib/Target/Backend.h"
 
 namespace attn {
 
 struct TilingOptions {
   /// For calls with few queries (mostDecodedQueries), and for all others.
   ScheduleAttr decode, prefill;
-  /// On a GPU, for more queries than `decode` takes that still do not fill it.
+  /// For more queries than `decode` takes that still do not fill the machine.
+  /// Null where they always do.
   ScheduleAttr shares;
-  bool forGpu = false;
 };
 
 /// Replaces `op`, which is on memrefs. Remarks say which tiles are skipped.
-void tileAttention(AttentionOp op, const TilingOptions &options);
+void tileAttention(AttentionOp op, const Backend &backend,
+                   const TilingOptions &options);
 
 } // namespace attn
 

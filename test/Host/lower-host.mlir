@@ -1,5 +1,5 @@
 // RUN: attn-opt %s --attn-lower-host | FileCheck %s -DRT=attn_rt
-// RUN: attn-opt %s --attn-lower-host=device | FileCheck %s -DRT=attn_rt_device
+// RUN: attn-opt %s --attn-set-target=target=sm_80 --attn-lower-host | FileCheck %s -DRT=attn_rt_device
 
 // A name in a message stays text, whatever printf would make of it.
 // CHECK: llvm.mlir.global private constant @[[TEXT:.*]]("%%s has %ld rows\00")

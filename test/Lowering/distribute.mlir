@@ -1,5 +1,5 @@
 // RUN: attn-opt %s --attn-distribute | FileCheck %s --check-prefixes=CHECK,CPU --implicit-check-not=linalg.
-// RUN: attn-opt %s --attn-distribute=per-element | FileCheck %s --check-prefixes=CHECK,GPU --implicit-check-not=linalg.
+// RUN: attn-opt %s --attn-set-target=target=sm_80 --attn-distribute | FileCheck %s --check-prefixes=CHECK,GPU --implicit-check-not=linalg.
 
 !matrix = memref<?x?xf32>
 

@@ -7,8 +7,12 @@ add_attn_library(AttnCPU
   Attention/Shifts.cpp
   Attention/Task.cpp
   Attention/Visibility.cpp
+  CpuBackend.cpp
   FinishRow.cpp
   Functions.cpp
+  Loops/RowGroups.cpp
+  Loops/RunTasks.cpp
+  Loops/VectorBody.cpp
   LowerCpu.cpp
   Matrices.cpp
   Product/Factors.cpp
@@ -20,7 +24,6 @@ add_attn_library(AttnCPU
   RegisterTile.cpp
   Schedules.cpp
   Tables.cpp
-  VectorBody.cpp
   Vectors.cpp
-  LINKS AttnBackendShared AttnTiling
+  LINKS AttnBackendShared AttnLowering
 )

@@ -4,7 +4,7 @@
 #define ATTN_BACKEND_CPU_FINISHROW_H
 
 #include "lib/Backend/CPU/Vectors.h"
-#include "lib/Backend/Shared/RowEpilogue.h"
+#include "lib/Emit/RowEpilogue.h"
 
 namespace attn::cpu {
 

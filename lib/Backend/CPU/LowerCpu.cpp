@@ -3,7 +3,8 @@
 #include "lib/Backend/CPU/Functions.h"
 #include "lib/Backend/CPU/Product/Product.h"
 #include "lib/Backend/CPU/Recurrence/Chunks.h"
-#include "lib/Tiling/Buffers.h"
+#include "lib/Backend/CPU/Schedules.h"
+#include "lib/Emit/MoveToBuffers.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -20,30 +21,12 @@ namespace attn {
 
 namespace {
 
-LogicalResult checkSchedule(PartialOp op, const cpu::Simd &simd) {
-  Schedule schedule = Schedule::from(op.getSchedule());
-  auto refuse = [&] { return emitError(op.getLoc(), "a CPU schedule "); };
-  if (schedule.keyLoop != KeyLoop::Lanes && schedule.keyLoop != KeyLoop::Dots)
-    return refuse() << "needs key_loop = lanes or dots, not "
-                    << stringifyKeyLoop(schedule.keyLoop);
-  // One register is for each factor of a product.
-  if (int64_t most = simd.registers - 2;
-      schedule.registerRows < 1 || schedule.registerRows > most)
-    return refuse() << "needs register_rows from 1 to " << most
-                    << " on this target, not " << schedule.registerRows;
-  if (schedule.warps || schedule.stages || schedule.tf32 || schedule.pingPong ||
-      schedule.overlap || schedule.persistent)
-    return refuse() << "cannot set warps, stages, tf32, ping_pong, overlap or "
-                       "persistent, which are for GPUs";
-  return success();
-}
-
 LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
-  if (failed(checkSchedule(op, simd)))
+  if (failed(cpu::checkSchedule(op.getSchedule(), simd, op.getLoc())))
     return failure();
   Builder b(op.getLoc(), op);
   cpu::Task task(b, op, simd);
-  if (task.schedule.keyLoop == KeyLoop::Lanes)
+  if (task.schedule.getKeyLoop() == KeyLoop::Lanes)
     cpu::emitLanesLoop(task);
   else
     cpu::emitDotsLoop(task);

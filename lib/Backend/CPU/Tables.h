@@ -3,7 +3,7 @@
 #ifndef ATTN_BACKEND_CPU_TABLES_H
 #define ATTN_BACKEND_CPU_TABLES_H
 
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
 namespace attn::cpu {
 

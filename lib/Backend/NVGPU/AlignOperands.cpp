@@ -2,8 +2,9 @@
 // a second, slow way to load, the host copies the rare operand that has none.
 
 #include "attn/Passes.h"
+#include "dialect/AttnDialect.h"
 #include "lib/Backend/NVGPU/Layout.h"
-#include "lib/Backend/Shared/Operands.h"
+#include "lib/Emit/Strided.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -111,12 +112,10 @@ void alignFactors(ProductOp op) {
 }
 
 /// Replaces an operand that has a layout by a transposed view without one.
-void applyLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr layout) {
+void dropLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr &layout) {
   if (layout)
-    operand.set(memref::TransposeOp::create(
-        b, operand.get(),
-        AffineMapAttr::get(AffineMap::getPermutationMap(layout.asArrayRef(),
-                                                        b.getContext()))));
+    operand.set(
+        applyLayout(b, operand.get(), std::exchange(layout, {}).asArrayRef()));
 }
 
 template <typename Op>
@@ -126,10 +125,10 @@ void align(Op op) {
   Builder b(op.getLoc(), op);
   OpOperand &output = op.getOutputsMutable()[0];
   auto &layouts = op.getProperties();
-  applyLayout(b, op.getQueryMutable(), std::exchange(layouts.query_layout, {}));
-  applyLayout(b, op.getKeyMutable(), std::exchange(layouts.key_layout, {}));
-  applyLayout(b, op.getValueMutable(), std::exchange(layouts.value_layout, {}));
-  applyLayout(b, output, std::exchange(layouts.output_layout, {}));
+  dropLayout(b, op.getQueryMutable(), layouts.query_layout);
+  dropLayout(b, op.getKeyMutable(), layouts.key_layout);
+  dropLayout(b, op.getValueMutable(), layouts.value_layout);
+  dropLayout(b, output, layouts.output_layout);
 
   for (OpOperand *input :
        {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})

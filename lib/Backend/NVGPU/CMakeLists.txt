@@ -18,6 +18,7 @@ add_attn_library(AttnNVGPU
   InlinePtx.cpp
   Instructions.cpp
   LowerNVGPU.cpp
+  NVGPUBackend.cpp
   OutputRows.cpp
   Product/Product.cpp
   Ptx.cpp
@@ -26,5 +27,5 @@ add_attn_library(AttnNVGPU
   Schedules.cpp
   SharedTile.cpp
   Wgmma.cpp
-  LINKS AttnBackendShared AttnHost
+  LINKS AttnBackendShared AttnHost AttnLowering
 )

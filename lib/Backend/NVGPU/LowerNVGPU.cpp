@@ -179,7 +179,7 @@ void KernelBuilder::emitAttention(PartialOp op, const Chip &chip) {
   prepareScore(op);
   TileShape shape(op);
   int sharedBytes = StagingPlan(op, chip).sharedBytes;
-  if (shape.schedule.keyLoop == KeyLoop::Wgmma) {
+  if (shape.wgmma) {
     emitHopper(op, shape, chip, sharedBytes);
     return;
   }
@@ -199,7 +199,7 @@ void KernelBuilder::emitRetention(const BlockNeeds &needs) {
 void KernelBuilder::emitHopper(PartialOp op, const TileShape &shape,
                                const Chip &chip, int sharedBytes) {
   TensorMaps maps = emitTensorMaps(b, op);
-  TaskQueue queue(tasks, shape.schedule.persistent,
+  TaskQueue queue(tasks, shape.wgmma.getPersistent(),
                   /*areEven=*/op.getMask().empty());
   beginLaunch(queue.getBlocks(), shape.threads(), sharedBytes);
   emitWgmmaKernel(b, op, chip, maps, queue,
@@ -282,7 +282,7 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
   } else if (partials.empty()) {
     kernel.emitElementwise();
   } else {
-    kind = stringifyKeyLoop(partials.front().getSchedule().getKeyLoop());
+    kind = partials.front().getSchedule().getLoopName();
     if (partials.front().getHeads())
       kind += "_shares";
     kernel.emitAttention(partials.front(), chip);

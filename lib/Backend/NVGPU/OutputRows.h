@@ -4,7 +4,7 @@
 #define ATTN_BACKEND_NVGPU_OUTPUTROWS_H
 
 #include "lib/Backend/NVGPU/Fragment.h"
-#include "lib/Backend/Shared/RowEpilogue.h"
+#include "lib/Emit/RowEpilogue.h"
 
 namespace attn::nvgpu {
 

@@ -16,28 +16,37 @@ static Problem problemOf(PartialOp op) {
           .paged = static_cast<bool>(op.getPageTable())};
 }
 
-TileShape::TileShape(const Problem &problem, const Schedule &schedule)
+WarpsAndStages WarpsAndStages::of(ScheduleAttr schedule) {
+  if (auto mma = dyn_cast<MmaScheduleAttr>(schedule))
+    return {mma.getWarps(), mma.getStages()};
+  if (auto wgmma = dyn_cast<WgmmaScheduleAttr>(schedule))
+    return {wgmma.getWarps(), wgmma.getStages()};
+  return {};
+}
+
+TileShape::TileShape(const Problem &problem, ScheduleAttr schedule)
     : problem(problem), schedule(schedule),
+      mma(dyn_cast<MmaScheduleAttr>(schedule)),
+      wgmma(dyn_cast<WgmmaScheduleAttr>(schedule)),
       elementBytes(problem.elementType.isF32() ? 4 : 2),
       keyWidth(static_cast<int>(problem.keyWidth)),
       valueWidth(static_cast<int>(problem.valueWidth)),
-      queryTile(static_cast<int>(schedule.queryTile)),
-      keyTile(static_cast<int>(schedule.keyTile)),
-      warps(static_cast<int>(schedule.warps)),
-      stages(static_cast<int>(schedule.stages)) {}
+      queryTile(static_cast<int>(schedule.getQueryTile())),
+      keyTile(static_cast<int>(schedule.getKeyTile())),
+      warps(static_cast<int>(WarpsAndStages::of(schedule).warps)),
+      stages(static_cast<int>(WarpsAndStages::of(schedule).stages)) {}
 
 TileShape::TileShape(PartialOp op)
-    : TileShape(problemOf(op), Schedule::from(op.getSchedule())) {}
+    : TileShape(problemOf(op), op.getSchedule()) {}
 
 int TileShape::threads() const {
-  int producers = schedule.keyLoop == KeyLoop::Wgmma ? warpgroupSize : 0;
+  int producers = wgmma ? warpgroupSize : 0;
   return warps * warpSize + producers;
 }
 
 int TileShape::sharedBytes() const {
   constexpr int roomForBarriers = 512;
-  return barriersOffset() +
-         (schedule.keyLoop == KeyLoop::Wgmma ? roomForBarriers : 0);
+  return barriersOffset() + (wgmma ? roomForBarriers : 0);
 }
 
 const char *whyNotWgmma(const Problem &problem) {
@@ -51,20 +60,22 @@ const char *whyNotWgmma(const Problem &problem) {
 }
 
 std::string TileShape::whyNotOn(const Chip &chip) const {
-  if (std::min(problem.keyWidth, problem.valueWidth) < 1 ||
-      std::max(problem.keyWidth, problem.valueWidth) > 256)
-    return "widths must be static, from 1 to 256";
+  if (!mma && !wgmma)
+    return "key_loop must be mma or wgmma";
+  if (!isSupportedWidth(problem.keyWidth) ||
+      !isSupportedWidth(problem.valueWidth))
+    return fmt::format("widths must be static, from 1 to {}", maxWidth);
   if (keyTile % 16 != 0 || keyTile > 256)
     return "key_tile must be a multiple of 16, up to 256";
   if (stages < 1 || stages > 8)
     return "stages must be 1 to 8";
 
-  if (schedule.keyLoop == KeyLoop::Mma) {
+  if (mma) {
     if (!llvm::is_contained({1, 2, 4, 8}, warps))
       return "warps must be 1, 2, 4 or 8";
     if (queryTile != 16 * warps && queryTile != 32 * warps)
       return "query_tile must be 16 or 32 times warps";
-  } else if (schedule.keyLoop == KeyLoop::Wgmma) {
+  } else {
     if (!chip.hasWgmma)
       return "wgmma needs the target sm_90a";
     if (const char *reason = whyNotWgmma(problem))
@@ -73,12 +84,10 @@ std::string TileShape::whyNotOn(const Chip &chip) const {
       return "warps must be 8 or 12";
     if (queryTile != 16 * warps)
       return "query_tile must be 16 times warps";
-    if (schedule.overlap && stages < 2)
+    if (wgmma.getOverlap() && stages < 2)
       return "overlap needs two stages or more";
     if (problem.paged && stages < 2)
       return "pages need two stages or more";
-  } else {
-    return "key_loop must be mma or wgmma";
   }
 
   if (std::cmp_greater(sharedBytes(), chip.sharedBytes))

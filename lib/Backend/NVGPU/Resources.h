@@ -4,16 +4,30 @@
 #define ATTN_BACKEND_NVGPU_RESOURCES_H
 
 #include "lib/Backend/NVGPU/Layout.h"
-#include "lib/Target/Schedule.h"
+#include "lib/Target/Backend.h"
 
 namespace attn::nvgpu {
 
 constexpr int warpgroupSize = 4 * warpSize;
 
+/// The widest Q, K and V whose fragments fit the registers.
+constexpr int maxWidth = 256;
+
+inline bool isSupportedWidth(int64_t width) {
+  return width >= 1 && width <= maxWidth;
+}
+
+/// What the schedules of both key loops have. Another back end's has zeros.
+struct WarpsAndStages {
+  static WarpsAndStages of(ScheduleAttr schedule);
+
+  unsigned warps = 0, stages = 0;
+};
+
 /// The sizes of one block's tiles, and their places in shared memory: Q, the
 /// stages of K, the stages of V, and then the barriers of a wgmma kernel.
 struct TileShape {
-  TileShape(const Problem &problem, const Schedule &schedule);
+  TileShape(const Problem &problem, ScheduleAttr schedule);
   /// The op's widths must be static.
   explicit TileShape(PartialOp op);
 
@@ -39,7 +53,10 @@ struct TileShape {
   std::string whyNotOn(const Chip &chip) const;
 
   Problem problem;
-  Schedule schedule;
+  ScheduleAttr schedule;
+  /// The same, or null if it is for another key loop.
+  MmaScheduleAttr mma;
+  WgmmaScheduleAttr wgmma;
   int elementBytes, keyWidth, valueWidth, queryTile, keyTile, warps, stages;
 };
 

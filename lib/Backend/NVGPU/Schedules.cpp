@@ -1,14 +1,15 @@
-// The default schedules for NVIDIA chips. `tools/dev gpu-bundle` times rivals
-// to them; a winner becomes the default by editing one of these tables.
+// `tools/dev gpu-bundle` times rivals to these schedules. A winner becomes the
+// default by editing one of the tables.
+
+#include "lib/Backend/NVGPU/Schedules.h"
 
 #include "lib/Backend/NVGPU/Resources.h"
 
 #include <fmt/format.h>
 
 using namespace mlir;
-using namespace attn::nvgpu;
 
-namespace attn {
+namespace attn::nvgpu {
 namespace {
 
 struct Row {
@@ -22,33 +23,33 @@ struct Row {
 
 // A third warpgroup hides more of the softmax, but leaves each 160 registers.
 constexpr Row wgmmaRows[] = {
-    {64, 192, 128, 12, 3}, {128, 128, 128, 8, 2, 12},
-    {192, 128, 96, 8, 2},  {256, 128, 80, 8, 2, 32, true},
-    {256, 128, 64, 8, 2},
+    {64, 192, 128, 12, 3},     {128, 128, 128, 8, 2, 12},
+    {192, 128, 96, 8, 2},      {maxWidth, 128, 80, 8, 2, 32, true},
+    {maxWidth, 128, 64, 8, 2},
 };
 
 constexpr Row mmaRows[] = {
     {64, 128, 64, 4, 2},
     {128, 128, 32, 4, 2},
-    {256, 128, 64, 8, 1},
-    {256, 64, 32, 4, 1},
+    {maxWidth, 128, 64, 8, 1},
+    {maxWidth, 64, 32, 4, 1},
 };
 
 constexpr Row f32Rows[] = {
     {128, 64, 32, 4, 2},
     {128, 64, 32, 4, 1},
-    {256, 64, 32, 4, 1},
-    {256, 64, 16, 4, 1},
+    {maxWidth, 64, 32, 4, 1},
+    {maxWidth, 64, 16, 4, 1},
 };
 
 // One warp to a block: what matters is bytes in flight, from many small blocks.
 constexpr Row decodeRows[] = {
     {128, 16, 32, 1, 2},
-    {256, 16, 16, 1, 2},
+    {maxWidth, 16, 16, 1, 2},
 };
 
-ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
-  if (loop == KeyLoop::Wgmma)
+ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma) {
+  if (useWgmma)
     return ArrayRef(wgmmaRows).drop_front(problem.needsRegisters ? 1 : 0);
   if (problem.decode)
     return decodeRows;
@@ -57,55 +58,90 @@ ArrayRef<Row> rowsFor(const Problem &problem, KeyLoop loop) {
   return mmaRows;
 }
 
-} // namespace
-
-Schedule chooseGpuSchedule(const Problem &problem, const Chip &chip) {
-  bool useWgmma = chip.hasWgmma && !problem.decode && !whyNotWgmma(problem);
-  Schedule schedule{.keyLoop = useWgmma ? KeyLoop::Wgmma : KeyLoop::Mma,
-                    .pingPong = useWgmma,
-                    .overlap = useWgmma,
-                    .persistent = useWgmma};
-  for (const Row &row : rowsFor(problem, schedule.keyLoop)) {
-    if (row.isFull && (problem.hasScore || problem.needsRegisters))
-      continue;
-    schedule.cacheMib = row.cacheMib;
-    schedule.queryTile = row.queryTile;
-    schedule.keyTile = row.keyTile;
-    schedule.warps = row.warps;
-    schedule.stages = row.stages;
-    if (std::max(problem.keyWidth, problem.valueWidth) <= row.width &&
-        TileShape(problem, schedule).whyNotOn(chip).empty())
-      break;
-  }
-  // Pages take longer to arrive than what TMA copies.
-  Schedule deeper = schedule;
-  ++deeper.stages;
-  if (useWgmma && problem.paged &&
-      TileShape(problem, deeper).whyNotOn(chip).empty())
-    return deeper;
-  return schedule;
+ScheduleAttr toAttr(const Row &row, bool useWgmma, MLIRContext *context) {
+  if (useWgmma)
+    return WgmmaScheduleAttr::get(context, row.queryTile, row.keyTile,
+                                  row.cacheMib, row.warps, row.stages,
+                                  /*ping_pong=*/true, /*overlap=*/true,
+                                  /*persistent=*/true);
+  return MmaScheduleAttr::get(context, row.queryTile, row.keyTile, row.cacheMib,
+                              row.warps, row.stages, /*tf32=*/false);
 }
 
-Choices listGpuChoices(const Schedule &schedule, bool decode) {
-  Choices choices = {
-      choiceOf("key_tile", schedule.keyTile, {16, 32, 64, 80, 96, 128, 176}),
-      choiceOf("stages", schedule.stages, {1, 2, 3})};
+} // namespace
+
+ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
+  MLIRContext *context = problem.elementType.getContext();
+  bool useWgmma = chip.hasWgmma && !problem.decode && !whyNotWgmma(problem);
+  auto fits = [&](const Row &row) {
+    return TileShape(problem, toAttr(row, useWgmma, context))
+        .whyNotOn(chip)
+        .empty();
+  };
+  ArrayRef<Row> rows = rowsFor(problem, useWgmma);
+  bool stagesTerms = problem.hasScore || problem.needsRegisters;
+  // The last row stands in if none serves, so that the lowering can say why.
+  Row row = *llvm::find_if(rows.drop_back(), [&](const Row &row) {
+    return !(row.isFull && stagesTerms) &&
+           std::max(problem.keyWidth, problem.valueWidth) <= row.width &&
+           fits(row);
+  });
+  // Pages take longer to arrive than what TMA copies.
+  Row deeper = row;
+  ++deeper.stages;
+  return toAttr(useWgmma && problem.paged && fits(deeper) ? deeper : row,
+                useWgmma, context);
+}
+
+Choices listChoices(ScheduleAttr schedule, bool decode) {
+  auto [warps, stages] = WarpsAndStages::of(schedule);
+  Choices choices = {choiceOf("key_tile", schedule.getKeyTile(),
+                              {16, 32, 64, 80, 96, 128, 176}),
+                     choiceOf("stages", stages, {1, 2, 3})};
   if (decode)
     return choices;
   // A warp has a whole number of 16 rows, so these two go together.
   std::vector<std::string> &rows = choices.emplace_back();
-  for (auto [queries, warps] : {std::pair(schedule.queryTile, schedule.warps),
+  for (auto [queries, count] : {std::pair(schedule.getQueryTile(), warps),
                                 {64, 4},
                                 {128, 4},
                                 {128, 8},
                                 {192, 12}})
-    rows.push_back(fmt::format("query_tile={},warps={}", queries, warps));
-  if (schedule.keyLoop == KeyLoop::Wgmma)
-    for (auto [field, isOn] : {std::pair("ping_pong", schedule.pingPong),
-                               {"overlap", schedule.overlap},
-                               {"persistent", schedule.persistent}})
+    rows.push_back(fmt::format("query_tile={},warps={}", queries, count));
+  if (auto wgmma = dyn_cast<WgmmaScheduleAttr>(schedule))
+    for (auto [field, isOn] : {std::pair("ping_pong", wgmma.getPingPong()),
+                               {"overlap", wgmma.getOverlap()},
+                               {"persistent", wgmma.getPersistent()}})
       choices.push_back(choiceOf(field, isOn, {0, 1}));
   return choices;
 }
 
-} // namespace attn
+/// Blocks run in waves, so only the numbers that just fill one are tried.
+Expr countSplits(Expr tiles, Expr keys, ScheduleAttr schedule) {
+  constexpr int64_t fewestKeys = 256, mostWaves = 4;
+  // In keys: a task's start, and the way of a share's f32 rows to the merge.
+  constexpr int64_t startCost = 128;
+  int64_t mergeCost = 4 * int64_t{schedule.getQueryTile()};
+  // Eight warps fill a multiprocessor's registers, and four decoding blocks of
+  // one warp have enough bytes in flight.
+  int64_t residents = std::clamp<int64_t>(
+      8 / std::max(WarpsAndStages::of(schedule).warps, 1U), 1, 4);
+
+  Builder &b = tiles.builder();
+  Expr places = Expr(b, ThreadsOp::create(b, b.getIndexType())) * residents;
+  tiles = max(tiles, 1);
+  Expr best = tiles.like(1),
+       least = ceilDiv(tiles, places) * (keys + startCost);
+  for (int64_t waves = 1; waves <= mostWaves; ++waves) {
+    Expr splits = clamp(places * waves / tiles, 1, keys / fewestKeys);
+    Expr cost = ceilDiv(tiles * splits, places) *
+                (keys / splits + (startCost + mergeCost));
+    // A small gain is lost where a mask makes the tiles uneven.
+    Expr isBetter = cost < least - least / 16;
+    best = select(isBetter, splits, best);
+    least = select(isBetter, cost, least);
+  }
+  return best;
+}
+
+} // namespace attn::nvgpu

@@ -4,17 +4,6 @@ using namespace mlir;
 
 namespace attn {
 
-Expr inlineDecay(Region &decay, ValueRange captures, ArrayRef<Expr> batch,
-                 Expr age, TableReader reader) {
-  SmallVector<Value> arguments = unwrap(batch);
-  arguments.push_back(age.toIndex());
-  llvm::append_range(arguments, captures);
-  IRMapping values;
-  values.map(decay.getArguments(), arguments);
-  return inlineValue(age.builder(), decay, decay.front().back().getOperand(0),
-                     values, reader);
-}
-
 ChunkOperands::ChunkOperands(Builder &b, ChunksOp op)
     : op(op), query(b, op.getQuery()), key(b, op.getKey()),
       value(b, op.getValue()), initial(b, op.getInitial()),

@@ -12,32 +12,19 @@
 #define ATTN_BACKEND_SHARED_CHUNKS_H
 
 #include "lib/Backend/Shared/Operands.h"
-#include "lib/Backend/Shared/RowEpilogue.h"
-#include "lib/Target/Schedule.h"
+#include "lib/Emit/RowEpilogue.h"
+#include "lib/Target/Backend.h"
 
 namespace attn {
 
-struct ChunkShape {
-  /// Positions in a chunk; a multiple of 16.
-  unsigned chunk = 0;
-  /// How many tasks share the columns of one state.
-  int64_t slices = 1;
-};
-
-/// Nothing if no shape fits the chip.
-std::optional<ChunkShape> chooseGpuChunks(const Problem &problem,
-                                          const Chip &chip);
-ChunkShape chooseCpuChunks();
-
 inline std::optional<ChunkShape> chooseChunks(const Problem &problem,
                                               const Target &target) {
-  return target.gpu ? chooseGpuChunks(problem, *target.gpu) : chooseCpuChunks();
+  return problem.elementType.getContext()
+      ->getLoadedDialect<AttnDialect>()
+      ->getRegisteredInterface<BackendFactory>()
+      ->create(target)
+      ->chooseChunks(problem);
 }
-
-/// γ^age, from the `decay` region of attn.retention or attn.chunks.
-Expr inlineDecay(mlir::Region &decay, mlir::ValueRange captures,
-                 llvm::ArrayRef<Expr> batch, Expr age,
-                 TableReader reader = readTable);
 
 /// The operands of one attn.chunks. Positions and rows have index type.
 struct ChunkOperands {

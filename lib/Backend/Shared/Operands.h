@@ -4,32 +4,9 @@
 #define ATTN_BACKEND_SHARED_OPERANDS_H
 
 #include "dialect/AttnDialect.h"
-#include "lib/Emit/Expr.h"
+#include "lib/Emit/Strided.h"
 
 namespace attn {
-
-/// A memref as an allocation and the arithmetic that finds an element in it.
-/// Everything counts elements and has index type.
-struct Strided {
-  Strided(Builder &b, mlir::Value memref);
-  /// The operand that `which` numbers. They all have one rank.
-  static Strided choose(mlir::ValueRange operands, Expr which);
-
-  /// The offset from `base` of the element whose first coordinates are given
-  /// and whose others are 0. They may be of any integer type, and vectors.
-  Expr offsetOf(llvm::ArrayRef<Expr> coordinates) const;
-  /// The offset of the matrix that serves one row of a product's result, given
-  /// that result's sizes but the last. Batches broadcast and group.
-  Expr matrixOffset(llvm::ArrayRef<Expr> rowCounts,
-                    llvm::ArrayRef<Expr> row) const;
-  /// The allocation as a memref of one dimension, which such offsets index.
-  mlir::Value flat() const;
-
-  mlir::Type elementType;
-  mlir::Value base;
-  Expr offset;
-  Exprs sizes, strides;
-};
 
 /// The offset of a row's cosines in a product's table of rotations.
 Expr rotationOffset(const Strided &table, llvm::ArrayRef<Expr> row);

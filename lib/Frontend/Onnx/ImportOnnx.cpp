@@ -6,7 +6,7 @@
 #include "dialect/AttnDialect.h"
 #include "lib/Frontend/Onnx/Model.h"
 #include "lib/Frontend/Onnx/Weights.h"
-#include "lib/Host/KernelABI.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Verifier.h"

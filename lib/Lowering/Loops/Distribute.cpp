@@ -1,17 +1,19 @@
 // Moves every access to a tensor's data into a task.
 //
-// Host code runs on after a failed check or allocation, and on a GPU it cannot
-// reach the data at all, so all that it may do is arithmetic on sizes.
+// Host code runs on after a failed check or allocation, and it may not be able
+// to reach the data at all, so all that it may do is arithmetic on sizes.
 #include "attn/Passes.h"
-#include "lib/Backend/CPU/Functions.h"
-#include "lib/Host/Failures.h"
+#include "lib/Emit/CheckRegions.h"
 #include "lib/Lowering/Loops/LinalgTasks.h"
 #include "lib/Lowering/Loops/SparseReductions.h"
+#include "lib/Target/Backend.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace attn {
 #define GEN_PASS_DEF_DISTRIBUTEPASS
@@ -103,43 +105,11 @@ static LogicalResult replaceWithLoops(linalg::LinalgOp op) {
   return success();
 }
 
-static SmallVector<linalg::LinalgOp> findHostOps(func::FuncOp function) {
-  SmallVector<linalg::LinalgOp> ops;
-  function.walk([&](linalg::LinalgOp op) {
-    if (!getTaskLoop(op))
-      ops.push_back(op);
-  });
-  return ops;
-}
-
-static void distributeRowGroups(func::FuncOp function,
-                                const attn::cpu::Simd &simd) {
-  DenseSet<Operation *> replaced;
-  for (linalg::LinalgOp op : findHostOps(function)) {
-    if (replaced.contains(op))
-      continue;
-    attn::RowGroup group = attn::findRowGroup(op);
-    if (group.ops.size() == 1)
-      continue;
-    replaced.insert_range(group.ops);
-    attn::replaceWithRowTasks(group, simd);
-  }
-}
-
-static LogicalResult distribute(func::FuncOp function, bool perElement,
-                                std::optional<attn::cpu::Simd> simd) {
-  for (linalg::LinalgOp op : findHostOps(function))
-    attn::distributeSparseReduction(op, perElement);
-  if (simd)
-    distributeRowGroups(function, *simd);
-  for (linalg::LinalgOp op : findHostOps(function)) {
-    if (perElement)
-      attn::replaceWithElementTasks(op);
-    else
-      attn::replaceWithRunTasks(op, simd);
-  }
-  attn::Scope scope(function->getParentOfType<ModuleOp>());
-  if (simd && failed(attn::cpu::expandFunctions(scope, *simd)))
+static LogicalResult distribute(func::FuncOp function,
+                                const attn::Backend &backend, bool vectorize) {
+  for (linalg::LinalgOp op : attn::findHostOps(function))
+    attn::distributeSparseReduction(op, backend.getTasks().areLight);
+  if (failed(backend.distribute(function, vectorize)))
     return failure();
   WalkResult result = function.walk(
       [](linalg::LinalgOp op) { return WalkResult(replaceWithLoops(op)); });
@@ -154,8 +124,8 @@ struct DistributePass : attn::impl::DistributePassBase<DistributePass> {
   using Base::Base;
 
   void runOnOperation() override {
-    FailureOr<attn::Target> target = attn::Target::of(getOperation());
-    if (failed(target))
+    std::unique_ptr<attn::Backend> backend = attn::Backend::of(getOperation());
+    if (!backend)
       return signalPassFailure();
     WalkResult result = getOperation().walk([](linalg::LinalgOp op) {
       return op.hasPureBufferSemantics()
@@ -164,11 +134,8 @@ struct DistributePass : attn::impl::DistributePassBase<DistributePass> {
     });
     if (result.wasInterrupted())
       return signalPassFailure();
-    std::optional<attn::cpu::Simd> simd;
-    if (vectorize)
-      simd = attn::cpu::Simd::of(*target);
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (failed(distribute(function, perElement, simd)))
+      if (failed(distribute(function, *backend, vectorize)))
         return signalPassFailure();
   }
 };

@@ -9,16 +9,17 @@ constexpr int64_t leastSums = 8;
 constexpr int64_t mostPanelGroups = 4;
 
 Blocking Blocking::wide(const Task &task) {
-  int64_t rows = task.schedule.registerRows;
+  int64_t rows = task.schedule.getRegisterRows();
   int64_t groups = std::clamp<int64_t>((task.simd.registers - 1) / (rows + 1),
                                        1, mostPanelGroups);
-  while (llvm::divideCeil(task.schedule.queryTile, task.simd.lanes) % groups)
+  while (llvm::divideCeil(task.schedule.getQueryTile(), task.simd.lanes) %
+         groups)
     --groups;
   return {rows, groups};
 }
 
 Blocking Blocking::narrow(const Task &task) {
-  return {std::max<int64_t>(leastSums, task.schedule.registerRows), 1};
+  return {std::max<int64_t>(leastSums, task.schedule.getRegisterRows()), 1};
 }
 
 SmallVector<ColumnRun, 2> Blocking::cover(Expr width) const {

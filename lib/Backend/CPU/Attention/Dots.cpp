@@ -23,7 +23,7 @@ class TileRows {
 public:
   TileRows(const Task &task, const Matrix &matrix)
       : b(task.b), matrix(matrix), lanes(task.simd.lanes),
-        slots(llvm::alignTo(task.schedule.keyTile, lanes)),
+        slots(llvm::alignTo(task.schedule.getKeyTile(), lanes)),
         pitch(roundUp(matrix.width, lanes)), inPlace(matrix.isRegular()),
         offsets(Buffer::scratch(b, b.getIndexType(), {2, slots})),
         copy(Buffer::scratch(b, matrix.elementType, {pitch * slots})) {
@@ -137,11 +137,11 @@ public:
         valueRows(task, task.value) {
     auto perRow = [&](Term size) {
       return Buffer::scratch(b, b.getF32Type(),
-                             {task.schedule.queryTile, size});
+                             {task.schedule.getQueryTile(), size});
     };
     queries = perRow(roundUp(task.key.width, lanes));
     outputs = perRow(roundUp(task.value.width, lanes));
-    scores = perRow(llvm::alignTo(task.schedule.keyTile, lanes));
+    scores = perRow(llvm::alignTo(task.schedule.getKeyTile(), lanes));
     highest = perRow(lanes);
     sum = perRow(lanes);
     rescale = perRow(lanes);
@@ -181,7 +181,7 @@ private:
 
   /// Rows in blocks that share each load of K and V, then the rest one by one.
   void forEachBlock(function_ref<void(Expr first, int64_t rows)> body) const {
-    int64_t rows = task.schedule.registerRows;
+    int64_t rows = task.schedule.getRegisterRows();
     Expr whole = task.rows / rows * rows;
     forLoop(b, 0, whole, rows, {}, [&](Expr row) { body(row, rows); });
     if (rows > 1)
@@ -213,13 +213,13 @@ private:
     Expr left = i32Constant(b, 0);
     Expr keyRow = indexConstant(b, 0), valueRow = keyRow;
     Carried cursor(left, keyRow, valueRow);
-    int64_t slots = llvm::alignTo(task.schedule.keyTile, lanes);
+    int64_t slots = llvm::alignTo(task.schedule.getKeyTile(), lanes);
     forLoop(b, 0, slots, 1, cursor, [&](Expr slot) {
       ifThen((left > 1) & (slot < keys.count), cursor,
              [&] {
                left = left - 1;
-               keyRow = keyRow + operands.key.strides.end()[-2];
-               valueRow = valueRow + operands.value.strides.end()[-2];
+               keyRow = keyRow + operands.key.rowStride();
+               valueRow = valueRow + operands.value.rowStride();
              },
              [&] {
                Expr key = keys.at(slot);
@@ -235,7 +235,7 @@ private:
   /// Asks for a few lines of a tile further on, about one in each 4 KiB. This
   /// starts the address translation, and the hardware's own prefetcher.
   void touch(const Keys &keys) const {
-    for (int64_t slot : {0U, task.schedule.keyTile / 2}) {
+    for (int64_t slot : {0U, task.schedule.getKeyTile() / 2}) {
       Expr key = keys.at(indexConstant(b, slot));
       task.key.flat.prefetch({task.operands.keyOffset(key)});
       task.value.flat.prefetch({task.operands.valueOffset(key)});

@@ -23,8 +23,8 @@ struct Workspace {
         packed(task, wide, narrow), visibility(task),
         groups(ceilDiv(task.rows, task.simd.lanes)) {
     int64_t lanes = task.simd.lanes;
-    int64_t mostGroups = llvm::divideCeil(task.schedule.queryTile, lanes);
-    int64_t slots = std::max<int64_t>(task.schedule.keyTile, narrow.rows);
+    int64_t mostGroups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
+    int64_t slots = std::max<int64_t>(task.schedule.getKeyTile(), narrow.rows);
     Type f32 = task.b.getF32Type();
     scores = Buffer::scratch(task.b, f32, {slots + 1, wide.groups, lanes});
     highest = Buffer::scratch(task.b, f32, {mostGroups, lanes});

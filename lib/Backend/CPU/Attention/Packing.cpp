@@ -24,8 +24,8 @@ PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
                           narrow.cover(task.value.width).back().end),
                       lanes)) {
   Type word = b.getF32Type();
-  int64_t groups = llvm::divideCeil(task.schedule.queryTile, lanes);
-  int64_t slots = std::max<int64_t>(task.schedule.keyTile, leastSlots);
+  int64_t groups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
+  int64_t slots = std::max<int64_t>(task.schedule.getKeyTile(), leastSlots);
   Expr paddedDepth = roundUp(depth, lanes);
   queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
   // A row's last vector reaches into the next row, which is written later.
@@ -105,7 +105,7 @@ KeyWords PackedOperands::packKeys(const Keys &tile) const {
     return {keyCopy, depth.like(0)};
   }
   ArrayRef<Expr> strides = task.operands.key.strides;
-  Expr isDense = equal(strides.back(), 1) & equal(strides.end()[-2], depth);
+  Expr isDense = equal(strides.back(), 1) & equal(atRows(strides), depth);
   Expr inPlace = isDense & (tile.count >= leastSlots);
   ifThen(!inPlace, {}, [&] { task.key.branchOnStride({}, copy); });
   return {Buffer(select(inPlace, task.key.flat.memref, keyCopy.memref)),

@@ -12,15 +12,16 @@ namespace attn::cpu {
 using std::numbers::log2e;
 
 Task::Task(Builder &b, PartialOp op, const Simd &simd)
-    : b(b), op(op), simd(simd), schedule(Schedule::from(op.getSchedule())),
-      operands(b, op), query(operands.query, simd), key(operands.key, simd),
+    : b(b), op(op), simd(simd),
+      schedule(cast<CpuScheduleAttr>(op.getSchedule())), operands(b, op),
+      query(operands.query, simd), key(operands.key, simd),
       value(operands.value, simd), output(operands.output, simd),
       rows(operands.rows.toIndex()),
       firstQueryRow(operands.queryOffset(operands.origin)),
       hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
       usesPairs(simd.hasBf16Dot && query.elementType.isBF16() &&
                 key.elementType.isBF16() && value.elementType.isBF16()),
-      hasWholeShifts(schedule.keyLoop == KeyLoop::Lanes && !usesPairs &&
+      hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
                      !hasScore && !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *
             (hasScore || op.getUnnormalized() ? 1 : log2e) /
@@ -49,8 +50,7 @@ Exprs Task::coordinatesOf(Expr row) const {
 Expr Task::queryRow(Expr row) const {
   // Within one head, the divisions that find the head need not be repeated.
   if (!op.getHeads())
-    return firstQueryRow +
-           min(row, rows - 1) * operands.query.strides.end()[-2];
+    return firstQueryRow + min(row, rows - 1) * operands.query.rowStride();
   return operands.queryOffset(coordinatesOf(row));
 }
 

@@ -5,8 +5,7 @@
 
 #include "lib/Backend/CPU/Matrices.h"
 #include "lib/Backend/Shared/Normalizer.h"
-#include "lib/Backend/Shared/RowEpilogue.h"
-#include "lib/Target/Schedule.h"
+#include "lib/Emit/RowEpilogue.h"
 
 namespace attn::cpu {
 
@@ -57,7 +56,7 @@ struct Task {
   Builder &b;
   mutable PartialOp op;
   Simd simd;
-  Schedule schedule;
+  CpuScheduleAttr schedule;
   Operands operands;
   Matrix query, key, value, output;
   /// index

@@ -10,9 +10,10 @@ namespace attn::cpu {
 Visibility::Visibility(const Task &task)
     : task(task), b(task.b), lanes(task.simd.lanes) {
   if (task.hasMask)
-    words = Buffer::scratch(b, b.getI32Type(),
-                            {llvm::divideCeil(task.schedule.keyTile, lanes),
-                             llvm::alignTo(task.schedule.queryTile, lanes)});
+    words =
+        Buffer::scratch(b, b.getI32Type(),
+                        {llvm::divideCeil(task.schedule.getKeyTile(), lanes),
+                         llvm::alignTo(task.schedule.getQueryTile(), lanes)});
 }
 
 void Visibility::evaluate(const Keys &keys) const {

@@ -55,7 +55,7 @@ void InputBlock::pack(Expr first, Expr count) const {
       position = position / plan.sizes[i];
     }
     Expr source = memory.matrixOffset(plan.sizes, at);
-    source = source + at.back() * memory.strides.end()[-2];
+    source = source + at.back() * memory.rowStride();
     matrix.branchOnStride({}, [&](const Matrix &rows) {
       forLoop(b, 0, plan.words, panel.lanes, {}, [&](Expr word) {
         words.store(loadWords(rows, panel, source, word), {row, word});
@@ -76,17 +76,17 @@ Weights::Weights(ProductOp op, const Simd &simd, const PanelShape &panel,
 }
 
 Expr Weights::rowAt(Expr row) const {
-  return origin + row * memory.strides.end()[-2];
+  return origin + row * memory.rowStride();
 }
 
 Expr Weights::loadAlong(Expr column, Expr word) const {
   // Copies of the last column fill the last panel.
-  Expr last = memory.sizes.end()[-2] - 1;
+  Expr last = memory.rows() - 1;
   return loadWords(matrix, panel, rowAt(min(column, last)), word);
 }
 
 Expr Weights::loadWhole(Expr column, Expr word) const {
-  Expr row = rowAt(min(column, memory.sizes.end()[-2] - 1));
+  Expr row = rowAt(min(column, memory.rows() - 1));
   return loadWords(matrix.flat, panel, row + word * panel.format.elements());
 }
 
@@ -106,7 +106,7 @@ Expr Weights::loadAcross(const Matrix &rows, Expr word, Expr column) const {
     return zeroExtend(rows.loadBits(rowAt(row), column, panel.lanes),
                       b.getI32Type());
   };
-  Expr depth = memory.sizes.end()[-2], second = word * 2 + 1;
+  Expr depth = memory.rows(), second = word * 2 + 1;
   Expr low = loadHalves(word * 2);
   Expr high = loadHalves(min(second, depth - 1)) << 16;
   Expr kept = select(second < depth, i32Constant(b, -1), 0);
@@ -128,11 +128,11 @@ void Weights::copyPanel() const {
 void Weights::transposePanel() const {
   int64_t lanes = panel.lanes, elements = panel.format.elements();
   Buffer staging = Buffer::scratch(b, b.getF32Type(), {lanes, lanes});
-  Expr stride = memory.strides.end()[-2];
+  Expr stride = memory.rowStride();
   forLoop(b, 0, panel.columns(), lanes, {}, [&](Expr offset) {
     Expr first = column + offset;
     Expr isRegular = equal(memory.strides.back(), 1);
-    isRegular = isRegular & (first + lanes <= memory.sizes.end()[-2]);
+    isRegular = isRegular & (first + lanes <= memory.rows());
     forLoop(b, begin, end, lanes, {}, [&](Expr word) {
       Exprs square(lanes, floatVector(b, lanes, 0));
       auto loadWhole = [&] {
@@ -199,7 +199,7 @@ PrefetchCursor Weights::lookAhead(Expr tile, Expr tiles) const {
     // Each of the first tiles fetches one line of every row.
     Expr share = min(tile * line, panel.columns() - 1);
     return {rowAt(word * elements) + next + share,
-            memory.strides.end()[-2] * elements};
+            memory.rowStride() * elements};
   }
   // Each tile fetches some columns, which adjoin unless the sum has blocks.
   Expr share = min(ceilDiv(panel.columns(), tiles), line / elements);

@@ -16,7 +16,7 @@ static void rotate(ProductOp op, int64_t headWidth, const Simd &simd,
   Strided memory(b, op.getRotation());
   Matrix table(memory, simd);
   Expr cosines = rotationOffset(memory, row.coordinates);
-  Expr sines = cosines + memory.strides.end()[-2];
+  Expr sines = cosines + memory.rowStride();
 
   bool isInterleaved = op.getPairing() == Pairing::Interleaved;
   int64_t span = *table.width.asConstant() / (isInterleaved ? 1 : 2);

@@ -13,10 +13,6 @@
 
 using namespace mlir;
 
-// A longer chunk has more scores for each position, and a shorter one loads and
-// stores the state more often.
-attn::ChunkShape attn::chooseCpuChunks() { return {.chunk = 32}; }
-
 namespace attn::cpu {
 namespace {
 

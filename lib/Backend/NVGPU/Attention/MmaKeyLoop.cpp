@@ -21,7 +21,7 @@ public:
         firstRow(thread / warpSize * shape.rowsPerWarp()),
         rowBlocks(shape.rowsPerWarp() / 16),
         steps(Expr(b, op.getSteps()).toI32()),
-        products(lane, shape.schedule.tf32) {
+        products(lane, shape.mma.getTf32()) {
     for (Strided *operand : {&operands.key, &operands.value}) {
       Expr &rowStride = operand->strides[operand->strides.size() - 2];
       rowStride = rowStride & maxRowStride;

@@ -2,7 +2,7 @@
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
 using namespace mlir;
 

@@ -6,7 +6,7 @@
 
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 #include "lib/Backend/Shared/Operands.h"
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
 namespace attn::nvgpu {
 

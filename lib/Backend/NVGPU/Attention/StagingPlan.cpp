@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 
+#include "dialect/Axes.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -54,9 +55,9 @@ RegionTerms::RegionTerms(PartialOp op, Region &region)
   auto coordinates = region.getArguments().drop_back(op.getCaptures().size());
   key = coordinates.back();
   known[key] = {.key = true, .slopes = std::pair(1, 0)};
-  known[coordinates.end()[-2]] = {.query = true, .slopes = std::pair(0, 1)};
+  known[atRows(coordinates)] = {.query = true, .slopes = std::pair(0, 1)};
   if (hasHeads)
-    known[coordinates.end()[-3]] = {.head = true};
+    known[atHeads(coordinates)] = {.head = true};
   if (isScore)
     known[region.getArgument(0)] = {.score = true};
   for (Operation &inner : region.front())

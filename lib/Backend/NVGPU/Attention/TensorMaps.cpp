@@ -33,7 +33,7 @@ TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
   Expr queries = one.like(shape.queryTile), heads = one;
   if (Exprs sizes = Strided(b, op.getQuery()).sizes;
       op.getHeads() && sizes.size() > 2) {
-    queries = clamp(sizes.end()[-2].toI32(), 1, shape.queryTile);
+    queries = clamp(atRows(sizes).toI32(), 1, shape.queryTile);
     heads = shape.queryTile / queries;
   }
   Value query = emitTensorMap(b, op.getQuery(), queries, heads);

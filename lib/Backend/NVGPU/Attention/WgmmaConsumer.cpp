@@ -19,7 +19,7 @@ class Turns {
 public:
   Turns(const TileShape &shape, Expr group)
       : group(group), groups(shape.warps / 4),
-        enabled(shape.schedule.pingPong) {}
+        enabled(shape.wgmma.getPingPong()) {}
 
   void open() const {
     ifThen(equal(group, groups - 1), {}, [&] { pass(); });
@@ -96,7 +96,7 @@ void Consumer::emitTask(PartialOp op) {
   ifThen(steps > 0, {rows, rings}, [&] {
     requestRows(rows, steps.like(0));
     receiveQueries(op);
-    if (shape.schedule.overlap)
+    if (shape.wgmma.getOverlap())
       emitOverlappedLoop(op, rows, steps);
     else
       emitPlainLoop(op, rows, steps);

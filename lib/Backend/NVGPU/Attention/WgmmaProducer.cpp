@@ -4,7 +4,7 @@
 #include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;

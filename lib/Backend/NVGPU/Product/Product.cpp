@@ -8,7 +8,7 @@
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 #include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -231,7 +231,7 @@ void ProductBlock::locate(Expr task) {
   depth = Strided(b, op.getInput()).sizes.back().toI32();
   Expr offset = matrix.matrixOffset(grid.rowCounts,
                                     delinearize(firstRow, grid.rowCounts));
-  weightStride = matrix.strides.end()[-2] * tiles.elementBytes;
+  weightStride = matrix.rowStride() * tiles.elementBytes;
   Expr columnStride = matrix.strides.end()[tiles.rowsAreColumns ? -2 : -1];
   weights =
       globalPointer(matrix, offset + firstColumn.toIndex() * columnStride);
@@ -256,8 +256,8 @@ void ProductBlock::fillRowTable() {
     Strided input(b, op.getInput());
     Exprs at =
         delinearize(firstRow + min(thread, rows - 1).toIndex(), grid.rowCounts);
-    Expr offset = input.matrixOffset(grid.rowCounts, at) +
-                  at.back() * input.strides.end()[-2];
+    Expr offset =
+        input.matrixOffset(grid.rowCounts, at) + at.back() * input.rowStride();
     store(tableField(thread, inputField), offset.toI64());
     for (auto [i, output] : llvm::enumerate(op.getOutputs()))
       offset = select(equal(which, i), Strided(b, output).offsetOf(at), offset);
@@ -395,8 +395,8 @@ Expr ProductBlock::rotate(unsigned output, Expr row, ArrayRef<Expr> at,
   Expr own = applyEpilogue(output, row, at, column);
   Expr other = applyEpilogue(output, row, at, select(turns, partner, column));
   Expr turned = own * read(cosine);
-  return select(
-      turns, fma(other, read(cosine + table.strides.end()[-2]), turned), own);
+  return select(turns, fma(other, read(cosine + table.rowStride()), turned),
+                own);
 }
 
 Expr ProductBlock::finalElement(unsigned output, Expr row, Expr column) {

@@ -1,4 +1,4 @@
-// Retention's chunkwise and recurrent forms. Common/Chunks.h has the equations.
+// Retention's chunkwise and recurrent forms. Shared/Chunks.h has the equations.
 //
 // Each warp owns 16 positions of a chunk, so a finished row lies in four lanes
 // and is ready for its norm. The state stays in shared memory in f32, whatever
@@ -8,6 +8,7 @@
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/OutputRows.h"
+#include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Backend/Shared/Chunks.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -17,8 +18,6 @@ using namespace mlir;
 namespace attn::nvgpu {
 namespace {
 
-/// The widest K, and slice of V, whose fragments fit the registers.
-constexpr int maxWidth = 256;
 constexpr int recurrentThreads = 256;
 
 int padded(int width) { return (width + 15) / 16 * 16; }
@@ -45,8 +44,6 @@ struct ChunkTiles {
 
   int bytes, keyWidth, valueWidth, chunk;
 };
-
-bool isSupportedWidth(int64_t width) { return width >= 1 && width <= maxWidth; }
 
 Expr elementPointer(const Strided &matrix, Expr row, Expr column) {
   return globalPointer(matrix, matrix.offsetOf({row, column}));
@@ -402,25 +399,23 @@ void emitChunks(Builder &b, ChunksOp op) {
     ChunkLoop(b, op).emit();
 }
 
-} // namespace attn::nvgpu
-
 /// Whole rows come first, since a norm can then join the kernel.
-std::optional<attn::ChunkShape> attn::chooseGpuChunks(const Problem &problem,
-                                                      const Chip &chip) {
+std::optional<ChunkShape> chooseChunks(const Problem &problem,
+                                       const Chip &chip) {
   int64_t width = problem.valueWidth;
-  if (!nvgpu::isSupportedWidth(problem.keyWidth) || width < 1)
+  if (!isSupportedWidth(problem.keyWidth) || width < 1)
     return std::nullopt;
   for (unsigned shortest : {32, 16})
-    for (int64_t slice = std::min<int64_t>(width, nvgpu::maxWidth); slice > 0;
-         --slice)
+    for (int64_t slice = std::min<int64_t>(width, maxWidth); slice > 0; --slice)
       for (unsigned chunk = 64; chunk >= shortest; chunk /= 2) {
         // A slice must start where cp.async can.
         bool isAligned = slice == width || slice % 8 == 0;
-        nvgpu::ChunkTiles tiles(problem.elementType, problem.keyWidth, slice,
-                                chunk);
+        ChunkTiles tiles(problem.elementType, problem.keyWidth, slice, chunk);
         if (width % slice == 0 && isAligned &&
             std::cmp_less_equal(tiles.sharedBytes(), chip.sharedBytes))
           return ChunkShape{chunk, width / slice};
       }
   return std::nullopt;
 }
+
+} // namespace attn::nvgpu

@@ -3,10 +3,13 @@
 #ifndef ATTN_BACKEND_NVGPU_RECURRENCE_CHUNKS_H
 #define ATTN_BACKEND_NVGPU_RECURRENCE_CHUNKS_H
 
-#include "lib/Emit/Expr.h"
-#include "lib/Target/Target.h"
+#include "lib/Target/Backend.h"
 
 namespace attn::nvgpu {
+
+/// Nothing if no shape fits the chip.
+std::optional<ChunkShape> chooseChunks(const Problem &problem,
+                                       const Chip &chip);
 
 struct BlockNeeds {
   int threads, sharedBytes;

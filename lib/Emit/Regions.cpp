@@ -1,6 +1,6 @@
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
-#include "lib/Backend/Shared/Operands.h"
+#include "lib/Emit/Strided.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -131,6 +131,17 @@ Expr inlineMask(PartialOp op, ArrayRef<Expr> row, Expr key,
   if (op.getMask().empty())
     return constant(key.builder(), key.builder().getI1Type(), 1);
   return inlineScalarRegion(op, op.getMask(), {}, row, key, reader);
+}
+
+Expr inlineDecay(Region &decay, ValueRange captures, ArrayRef<Expr> batch,
+                 Expr age, TableReader reader) {
+  SmallVector<Value> arguments = unwrap(batch);
+  arguments.push_back(age.toIndex());
+  llvm::append_range(arguments, captures);
+  IRMapping values;
+  values.map(decay.getArguments(), arguments);
+  return inlineValue(age.builder(), decay, decay.front().back().getOperand(0),
+                     values, reader);
 }
 
 } // namespace attn

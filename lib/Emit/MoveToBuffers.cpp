@@ -1,4 +1,4 @@
-#include "lib/Tiling/Buffers.h"
+#include "lib/Emit/MoveToBuffers.h"
 
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"

@@ -1,8 +1,8 @@
 // Moves a fused op from tensors to buffers. Its regions see captures as tables,
 // so they go along unchanged.
 
-#ifndef ATTN_TILING_BUFFERS_H
-#define ATTN_TILING_BUFFERS_H
+#ifndef ATTN_EMIT_MOVETOBUFFERS_H
+#define ATTN_EMIT_MOVETOBUFFERS_H
 
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
@@ -20,4 +20,4 @@ mlir::Operation *moveToBuffers(mlir::DestinationStyleOpInterface op);
 
 } // namespace attn
 
-#endif // ATTN_TILING_BUFFERS_H
+#endif // ATTN_EMIT_MOVETOBUFFERS_H

@@ -1,4 +1,4 @@
-#include "lib/Backend/CPU/VectorBody.h"
+#include "lib/Backend/CPU/Loops/VectorBody.h"
 
 #include "lib/Backend/CPU/Vectors.h"
 #include "mlir/Analysis/SliceAnalysis.h"

@@ -1,18 +1,11 @@
-#include "lib/Lowering/Loops/RowGroups.h"
+#include "lib/Backend/CPU/Loops/RowGroups.h"
 
+#include "lib/Lowering/Loops/LinalgTasks.h"
 #include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 
 using namespace mlir;
 
-namespace attn {
-
-SmallVector<unsigned> getLongLoops(linalg::LinalgOp op) {
-  SmallVector<unsigned> loops;
-  for (auto [loop, size] : llvm::enumerate(op.getStaticLoopRanges()))
-    if (size != 1)
-      loops.push_back(loop);
-  return loops;
-}
+namespace attn::cpu {
 
 namespace {
 
@@ -139,4 +132,4 @@ RowGroup findRowGroup(linalg::LinalgOp op) {
   return group;
 }
 
-} // namespace attn
+} // namespace attn::cpu

@@ -1,6 +1,6 @@
 // How a graph function's arguments and results appear to a C caller.
-#ifndef ATTN_HOST_KERNELABI_H
-#define ATTN_HOST_KERNELABI_H
+#ifndef ATTN_TARGET_KERNELABI_H
+#define ATTN_TARGET_KERNELABI_H
 
 #include "attn/Runtime.h"
 
@@ -45,4 +45,4 @@ std::string getOutputName(mlir::func::FuncOp function, unsigned index);
 
 } // namespace attn
 
-#endif // ATTN_HOST_KERNELABI_H
+#endif // ATTN_TARGET_KERNELABI_H

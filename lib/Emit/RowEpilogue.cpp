@@ -1,4 +1,4 @@
-#include "lib/Backend/Shared/RowEpilogue.h"
+#include "lib/Emit/RowEpilogue.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 

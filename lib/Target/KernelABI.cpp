@@ -1,4 +1,4 @@
-#include "lib/Host/KernelABI.h"
+#include "lib/Target/KernelABI.h"
 
 #include "mlir/IR/TypeUtilities.h"
 

@@ -1,8 +1,8 @@
-// Inlines the regions of attn.partial. This is the only place where a back end
+// Inlines the regions of fused ops. This is the only place where a back end
 // meets a mask or a bias, which is why a new variant needs no back-end code.
 
-#ifndef ATTN_BACKEND_SHARED_REGIONS_H
-#define ATTN_BACKEND_SHARED_REGIONS_H
+#ifndef ATTN_EMIT_REGIONS_H
+#define ATTN_EMIT_REGIONS_H
 
 #include "dialect/AttnDialect.h"
 #include "lib/Emit/Expr.h"
@@ -51,6 +51,11 @@ Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum,
                     llvm::ArrayRef<Expr> row, Expr column,
                     TableReader reader = readTable);
 
+/// γ^age, from the `decay` region of attn.retention or attn.chunks.
+Expr inlineDecay(mlir::Region &decay, mlir::ValueRange captures,
+                 llvm::ArrayRef<Expr> batch, Expr age,
+                 TableReader reader = readTable);
+
 } // namespace attn
 
-#endif // ATTN_BACKEND_SHARED_REGIONS_H
+#endif // ATTN_EMIT_REGIONS_H

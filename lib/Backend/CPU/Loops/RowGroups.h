@@ -2,15 +2,12 @@
 // as those of a layer norm can. The row then stays in the cache, and the
 // threads meet once.
 
-#ifndef ATTN_LOWERING_LOOPS_ROWGROUPS_H
-#define ATTN_LOWERING_LOOPS_ROWGROUPS_H
+#ifndef ATTN_BACKEND_CPU_LOOPS_ROWGROUPS_H
+#define ATTN_BACKEND_CPU_LOOPS_ROWGROUPS_H
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
-namespace attn {
-
-/// The loops of `op` but for those of static size 1.
-llvm::SmallVector<unsigned> getLongLoops(mlir::linalg::LinalgOp op);
+namespace attn::cpu {
 
 /// The first `depth` long loops of each op number the same rows, and no op
 /// touches what another writes for a different row.
@@ -23,6 +20,6 @@ struct RowGroup {
 /// another kind of op.
 RowGroup findRowGroup(mlir::linalg::LinalgOp op);
 
-} // namespace attn
+} // namespace attn::cpu
 
-#endif // ATTN_LOWERING_LOOPS_ROWGROUPS_H
+#endif // ATTN_BACKEND_CPU_LOOPS_ROWGROUPS_H

@@ -1,10 +1,10 @@
 // The body of a linalg op on buffers, for several points of one loop at once.
 
-#ifndef ATTN_BACKEND_CPU_VECTORBODY_H
-#define ATTN_BACKEND_CPU_VECTORBODY_H
+#ifndef ATTN_BACKEND_CPU_LOOPS_VECTORBODY_H
+#define ATTN_BACKEND_CPU_LOOPS_VECTORBODY_H
 
 #include "lib/Backend/CPU/Simd.h"
-#include "lib/Backend/Shared/Operands.h"
+#include "lib/Emit/Strided.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/IRMapping.h"
@@ -70,4 +70,4 @@ private:
 
 } // namespace attn::cpu
 
-#endif // ATTN_BACKEND_CPU_VECTORBODY_H
+#endif // ATTN_BACKEND_CPU_LOOPS_VECTORBODY_H

@@ -3,10 +3,10 @@
 // An attn.normalize cuts the region in two. A back end runs the first part on
 // every element of a row, normalises the row, and then runs the second.
 
-#ifndef ATTN_BACKEND_SHARED_ROWEPILOGUE_H
-#define ATTN_BACKEND_SHARED_ROWEPILOGUE_H
+#ifndef ATTN_EMIT_ROWEPILOGUE_H
+#define ATTN_EMIT_ROWEPILOGUE_H
 
-#include "lib/Backend/Shared/Regions.h"
+#include "lib/Emit/Regions.h"
 
 namespace attn {
 
@@ -43,4 +43,4 @@ private:
 
 } // namespace attn
 
-#endif // ATTN_BACKEND_SHARED_ROWEPILOGUE_H
+#endif // ATTN_EMIT_ROWEPILOGUE_H
