@@ -52,10 +52,16 @@ Expr RowEpilogue::inlineSecondPart(Expr element, ArrayRef<Expr> row,
                     row, column, reader);
 }
 
-Expr RowEpilogue::normFactor(Expr meanSquare) const {
-  Builder &b = meanSquare.builder();
+RowEpilogue::Moments RowEpilogue::measure(
+    Builder &b, function_ref<Expr(function_ref<Expr(Expr)>)> meanOf) const {
+  Expr mean =
+      norm.getRms() ? f32Constant(b, 0) : meanOf([](Expr x) { return x; });
+  Expr meanSquare = meanOf([&](Expr x) {
+    Expr deviation = x - mean;
+    return deviation * deviation;
+  });
   Expr variance = meanSquare + norm.getEpsilon().convertToDouble();
-  return 1 / Expr(b, math::SqrtOp::create(b, variance.value()));
+  return {mean, 1 / Expr(b, math::SqrtOp::create(b, variance.value()))};
 }
 
 } // namespace attn

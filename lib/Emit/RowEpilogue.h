@@ -27,8 +27,14 @@ public:
   Expr inlineSecondPart(Expr element, llvm::ArrayRef<Expr> row, Expr column,
                         TableReader reader = readTable) const;
 
-  /// What a group's elements, less their mean, are multiplied by.
-  Expr normFactor(Expr meanSquare) const;
+  /// The norm makes `(x - mean) * factor` of each element of a group.
+  struct Moments {
+    Expr mean, factor;
+  };
+  /// `meanOf` averages a function of the elements over the group.
+  Moments measure(
+      Builder &b,
+      llvm::function_ref<Expr(llvm::function_ref<Expr(Expr)>)> meanOf) const;
 
 private:
   mlir::Value secondInput() const;

@@ -33,14 +33,10 @@ static void normalizeGroup(const RowEpilogue &epilogue, const ScratchRow &row,
     return total / size.toF32();
   };
 
-  Expr mean = epilogue.getNorm().getRms() ? f32Constant(b, 0)
-                                          : meanOf([](Expr x) { return x; });
-  Expr factor = epilogue.normFactor(meanOf([&](Expr x) {
-    Expr deviation = x - mean;
-    return deviation * deviation;
-  }));
+  RowEpilogue::Moments group = epilogue.measure(b, meanOf);
   forEachVector({}, [&](Expr x, Expr inside, Expr column) {
-    row.buffer.store(select(inside, (x - mean) * factor, x), {row.row, column});
+    row.buffer.store(select(inside, (x - group.mean) * group.factor, x),
+                     {row.row, column});
   });
 }
 

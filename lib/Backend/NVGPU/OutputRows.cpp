@@ -31,14 +31,9 @@ static void normalizeGroup(const OutputRow &own, const RowEpilogue &epilogue,
     return Fragment::sumAcrossLanes(sum) / (end - begin);
   };
 
-  Expr mean = epilogue.getNorm().getRms() ? f32Constant(b, 0)
-                                          : meanOf([](Expr x) { return x; });
-  Expr factor = epilogue.normFactor(meanOf([&](Expr x) {
-    Expr deviation = x - mean;
-    return deviation * deviation;
-  }));
+  RowEpilogue::Moments group = epilogue.measure(b, meanOf);
   for (auto [element, inside] : members)
-    *element = select(inside, (*element - mean) * factor, *element);
+    *element = select(inside, (*element - group.mean) * group.factor, *element);
 }
 
 void OutputRow::applyEpilogue(const RowEpilogue &epilogue,
