@@ -2,6 +2,7 @@
 #include "attn/Passes.h"
 #include "lib/Host/Failures.h"
 #include "lib/Host/RuntimeCalls.h"
+#include "lib/Memory/ByteSize.h"
 #include "lib/Target/Backend.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -26,9 +27,9 @@ static void lowerThreads(ThreadsOp op, const Launcher &launcher) {
 /// Lowers `alloc` and its deallocations.
 static void lowerAlloc(memref::AllocOp alloc, const Launcher &launcher) {
   ImplicitLocOpBuilder b(alloc.getLoc(), alloc);
-  Value memory =
-      callRuntime(b, launcher.allocate, b.getType<LLVM::LLVMPointerType>(),
-                  createByteSize(b, alloc.getType(), alloc.getDynamicSizes()));
+  Value memory = callRuntime(
+      b, launcher.allocate, b.getType<LLVM::LLVMPointerType>(),
+      createByteSize(b, alloc.getType(), alloc.getDynamicSizes()).value());
   Value buffer =
       createDenseMemRef(b, alloc.getType(), memory, alloc.getDynamicSizes());
   for (Operation *user : llvm::make_early_inc_range(alloc->getUsers())) {

@@ -4,6 +4,7 @@
 #include "attn/Passes.h"
 #include "lib/Host/Failures.h"
 #include "lib/Host/RuntimeCalls.h"
+#include "lib/Memory/ByteSize.h"
 #include "lib/Runtime/Call.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

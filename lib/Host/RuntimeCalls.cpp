@@ -138,20 +138,3 @@ Value attn::createDenseMemRef(ImplicitLocOpBuilder &b, MemRefType type,
         b.createOrFold<arith::MulIOp>(strides[axis], sizes[axis]);
   return createMemRef(b, type, pointer, sizes, strides);
 }
-
-Value attn::createByteSize(ImplicitLocOpBuilder &b, MemRefType type,
-                           ValueRange dynamicSizes) {
-  Value limit = createI64(b, int64_t{1} << 56);
-  Value zero = createI64(b, 0);
-  Value bytes = createI64(
-      b, llvm::PowerOf2Ceil(DataLayout().getTypeSize(type.getElementType())));
-  for (Value size : createSizes(b, type, dynamicSizes)) {
-    SmallVector<Value, 2> halves;
-    b.createOrFold<arith::MulUIExtendedOp>(halves, bytes, size);
-    Value fits = b.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::eq,
-                                               halves[1], zero);
-    bytes = b.createOrFold<arith::SelectOp>(
-        fits, b.createOrFold<arith::MinUIOp>(halves[0], limit), limit);
-  }
-  return bytes;
-}

@@ -46,11 +46,6 @@ mlir::Value createDenseMemRef(mlir::ImplicitLocOpBuilder &b,
                               mlir::MemRefType type, mlir::Value pointer,
                               mlir::ValueRange dynamicSizes);
 
-/// The size of a dense buffer in bytes, as i64. It saturates at a value that no
-/// allocator can serve, but that is small enough to add to others.
-mlir::Value createByteSize(mlir::ImplicitLocOpBuilder &b, mlir::MemRefType type,
-                           mlir::ValueRange dynamicSizes);
-
 } // namespace attn
 
 #endif // ATTN_HOST_RUNTIMECALLS_H

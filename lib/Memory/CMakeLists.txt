@@ -1,6 +1,7 @@
 add_attn_library(AttnMemory
   BufferizableAttention.cpp
   Bufferize.cpp
+  ByteSize.cpp
   Caches.cpp
   CarriedTensors.cpp
   FreeBuffers.cpp

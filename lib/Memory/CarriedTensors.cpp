@@ -13,7 +13,7 @@ static LogicalResult takeFirstSize(tensor::DimOp op,
   auto loop = dyn_cast<scf::ForOp>(argument ? argument.getOwner()->getParentOp()
                                             : op.getSource().getDefiningOp());
   if (!loop)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "no loop carries the tensor");
   OpOperand *first = argument
                          ? loop.getTiedLoopInit(argument)
                          : loop.getTiedLoopInit(cast<OpResult>(op.getSource()));

@@ -4,9 +4,9 @@
 // that are never alive together share a slot, and a slot is as large as its
 // largest member.
 #include "attn/Passes.h"
-#include "lib/Emit/Expr.h"
-#include "lib/Host/RuntimeCalls.h"
+#include "lib/Memory/ByteSize.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 namespace attn {
@@ -17,8 +17,6 @@ using namespace mlir;
 
 /// What a GPU's allocator gives, and more than a CPU needs.
 static constexpr int64_t kSlotAlignment = 256;
-/// More than any allocator has, and far from wrapping around.
-static constexpr int64_t kTooManyBytes = int64_t{1} << 56;
 
 namespace {
 
@@ -107,8 +105,8 @@ static void plan(Block &body) {
   for (Slot &slot : slots) {
     Expr bytes = indexConstant(b, 0);
     for (Temporary &member : slot)
-      bytes = max(bytes, Expr(b, createByteSize(b, member.alloc.getType(),
-                                                member.alloc.getDynamicSizes()))
+      bytes = max(bytes, createByteSize(b, member.alloc.getType(),
+                                        member.alloc.getDynamicSizes())
                              .toIndex());
     bytes = ceilDiv(bytes, kSlotAlignment) * kSlotAlignment;
     offsets.push_back(min(offsets.back() + bytes, kTooManyBytes));

@@ -1,5 +1,6 @@
 add_attn_library(AttnNVGPU
   AlignOperands.cpp
+  Attention/AttentionKernel.cpp
   Attention/MmaKeyLoop.cpp
   Attention/PrepareScore.cpp
   Attention/Recompute.cpp
@@ -17,10 +18,13 @@ add_attn_library(AttnNVGPU
   Fragment.cpp
   InlinePtx.cpp
   Instructions.cpp
+  KernelBuilder.cpp
   LowerNVGPU.cpp
   NVGPUBackend.cpp
   OutputRows.cpp
   Product/Product.cpp
+  Product/Tiles.cpp
+  Product/WriteOutput.cpp
   Ptx.cpp
   Recurrence/Chunks.cpp
   Resources.cpp

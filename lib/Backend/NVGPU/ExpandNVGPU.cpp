@@ -38,7 +38,7 @@ LogicalResult replaceUnary(Op op, PatternRewriter &rewriter) {
   Builder b(op.getLoc(), rewriter);
   Value result = expand(op, {b, op.getOperand()});
   if (!result)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "this type has no such expansion");
   rewriter.replaceOp(op, result);
   return success();
 }

@@ -1,7 +1,7 @@
 #include "lib/Backend/NVGPU/NVGPUBackend.h"
 
 #include "attn/Passes.h"
-#include "lib/Backend/NVGPU/Product/Product.h"
+#include "lib/Backend/NVGPU/Product/Tiles.h"
 #include "lib/Backend/NVGPU/Recurrence/Chunks.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/Schedules.h"

@@ -1,91 +1,24 @@
 // A block multiplies a tile of the input's rows by a tile of one weight's
-// columns, 128 bytes of depth at a time. The sums then go through shared
-// memory, so that the epilogue is one short loop in which a thread has a column
-// to itself, and can reach the column that rotation pairs with it.
+// columns, 128 bytes of depth at a time. It leaves the sums in shared memory.
 
 #include "lib/Backend/NVGPU/Product/Product.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Product/WriteOutput.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
-#include "lib/Emit/Regions.h"
 #include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-
-#include <numeric>
 
 using namespace mlir;
 
 namespace attn::nvgpu {
 namespace {
 
-constexpr int warps = 4, threads = warps * warpSize;
-/// A warp's columns, and the most that a block takes.
-constexpr int warpColumns = 64, maxColumns = 256;
+constexpr int threads = ProductTiles::threads,
+              warpColumns = ProductTiles::warpColumns;
 /// Up to this many rows, reading the weights takes longer than the arithmetic.
 constexpr int fewRows = 64;
-
-/// The table has each row's offsets in the input and in the output, as i64,
-/// and then its coordinates, as i32.
-constexpr int inputField = 0, outputField = 8, coordinatesField = 16;
-
-/// Tiles hold whole heads, and start on a chunk whatever the element type.
-int64_t columnUnit(int64_t headWidth) {
-  return std::lcm(std::max<int64_t>(headWidth, 1), chunkBytes / 2);
-}
-
-/// The sizes of a block's tiles, and their places in shared memory: a table of
-/// the rows, then the stages, which the sums overwrite at the end.
-struct ProductTiles {
-  ProductTiles(ProductOp op, const Chip &chip, bool isFew);
-
-  /// In elements.
-  int depth() const { return SwizzledLayout::panelBytes / elementBytes; }
-  SwizzledLayout input() const { return {rows, SwizzledLayout::panelBytes}; }
-  SwizzledLayout weights() const {
-    return rowsAreColumns ? SwizzledLayout{columns, SwizzledLayout::panelBytes}
-                          : SwizzledLayout{depth(), columns * elementBytes};
-  }
-  int stageBytes() const { return input().size() + weights().size(); }
-  int tableEntryBytes() const {
-    return llvm::alignTo(coordinatesField + 4 * (rank - 1), 8);
-  }
-  int start() const {
-    return llvm::alignTo(rows * tableEntryBytes(),
-                         SwizzledLayout::period * SwizzledLayout::panelBytes);
-  }
-  /// The padding keeps the rows that a warp writes together in different banks.
-  int sumsPitch() const { return 4 * (columns + 8); }
-  int sharedBytes() const {
-    return start() +
-           std::max(stages * stageBytes(), slices * rows * sumsPitch());
-  }
-
-  int elementBytes, rank;
-  /// The weights are `[n, k]`.
-  bool rowsAreColumns;
-  int rows, columns, warpRows, stages;
-  /// With few rows each warp takes all of the tile, and a slice of the depth.
-  int slices;
-  /// The four warps multiply as one, each with 16 of every 64 rows.
-  bool usesWgmma;
-};
-
-ProductTiles::ProductTiles(ProductOp op, const Chip &chip, bool isFew)
-    : elementBytes(getElementTypeOrSelf(op.getInput()).isF32() ? 4 : 2),
-      rank(static_cast<int>(op.getRank())),
-      rowsAreColumns(op.getTransposeWeights()),
-      columns(isFew ? warpColumns : 2 * warpColumns),
-      warpRows(isFew ? 16 : 128 / elementBytes), slices(isFew ? warps : 1),
-      usesWgmma(chip.hasWgmma && !isFew && elementBytes == 2) {
-  for (unsigned output : llvm::seq(op.getOutputs().size()))
-    while (columns < columnUnit(op.getHeadWidth(output)))
-      columns *= 2;
-  rows = isFew ? warpRows : warpRows * warps * warpColumns / columns;
-  // Two blocks fit a multiprocessor of the larger chips.
-  int budget = std::min<int>(chip.sharedBytes, 110 << 10);
-  stages = std::clamp((budget - start()) / stageBytes(), 2, isFew ? 8 : 4);
-}
 
 /// How the outputs are cut into tiles. The rows of a whole batch form one
 /// matrix, unless the weights have a batch too.
@@ -120,24 +53,16 @@ public:
 
 private:
   int64_t columnsOf(unsigned output) {
-    return llvm::alignDown(tiles.columns, columnUnit(op.getHeadWidth(output)));
+    return tiles.columnsFor(op.getHeadWidth(output));
   }
   void locate(Expr task);
   void fillRowTable();
-  Expr tableField(Expr row, int field) const {
-    return sharedPointer(row * tiles.tableEntryBytes() + field);
-  }
   SharedTile inputTile(Expr step) const;
   SharedTile weightTile(Expr step) const;
   void copyTiles(Expr step);
   void multiplyTiles(Fragment &sums, Expr step);
-  Expr sumAt(Expr slice, Expr row, Expr column) const;
   void startTiles(MutableArrayRef<Fragment> sums, Expr step);
   void shareSums(MutableArrayRef<Fragment> sums);
-  Expr applyEpilogue(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
-  Expr rotate(unsigned output, Expr row, ArrayRef<Expr> at, Expr column);
-  Expr finalElement(unsigned output, Expr row, Expr column);
-  void storeOutput(unsigned output);
 
   Builder &b;
   ProductOp op;
@@ -199,7 +124,9 @@ void ProductBlock::emit(Expr task) {
 
   shareSums(sums);
   for (unsigned output : llvm::seq(op.getOutputs().size()))
-    ifThen(equal(which, output), {}, [&] { storeOutput(output); });
+    ifThen(equal(which, output), {}, [&] {
+      writeOutput(op, output, tiles, {thread, rows, firstColumn, columns});
+    });
 }
 
 void ProductBlock::locate(Expr task) {
@@ -226,13 +153,16 @@ void ProductBlock::locate(Expr task) {
   }
 
   Strided matrix = Strided::choose(op.getWeights(), which);
-  Expr width = matrix.sizes.end()[tiles.rowsAreColumns ? -2 : -1].toI32();
+  auto alongOutput = [&](ArrayRef<Expr> axes) {
+    return tiles.rowsAreColumns ? atRows(axes) : atColumns(axes);
+  };
+  Expr width = alongOutput(matrix.sizes).toI32();
   columns = min(columns, width - firstColumn);
   depth = Strided(b, op.getInput()).sizes.back().toI32();
   Expr offset = matrix.matrixOffset(grid.rowCounts,
                                     delinearize(firstRow, grid.rowCounts));
   weightStride = matrix.rowStride() * tiles.elementBytes;
-  Expr columnStride = matrix.strides.end()[tiles.rowsAreColumns ? -2 : -1];
+  Expr columnStride = alongOutput(matrix.strides);
   weights =
       globalPointer(matrix, offset + firstColumn.toIndex() * columnStride);
 
@@ -258,14 +188,15 @@ void ProductBlock::fillRowTable() {
         delinearize(firstRow + min(thread, rows - 1).toIndex(), grid.rowCounts);
     Expr offset =
         input.matrixOffset(grid.rowCounts, at) + at.back() * input.rowStride();
-    store(tableField(thread, inputField), offset.toI64());
+    store(tiles.tableField(thread, ProductTiles::inputField), offset.toI64());
     for (auto [i, output] : llvm::enumerate(op.getOutputs()))
       offset = select(equal(which, i), Strided(b, output).offsetOf(at), offset);
-    store(tableField(thread, outputField), offset.toI64());
+    store(tiles.tableField(thread, ProductTiles::outputField), offset.toI64());
     // The padding is written too, as LLVM widens three loads to one of four.
     at.resize(llvm::alignTo(at.size(), 2), at.back());
     for (auto [i, coordinate] : llvm::enumerate(at))
-      store(tableField(thread, coordinatesField + 4 * i), coordinate.toI32());
+      store(tiles.tableField(thread, ProductTiles::coordinatesField + 4 * i),
+            coordinate.toI32());
   });
   syncBlock(b);
 }
@@ -294,7 +225,8 @@ void ProductBlock::copyTiles(Expr step) {
   // A load from shared memory between two copies would wait for the first.
   Exprs offsets;
   for (Expr row : SharedTile::rowsCopiedBy(thread, threads, tiles.rows))
-    offsets.push_back(load(tableField(row, inputField), b.getI64Type()));
+    offsets.push_back(
+        load(tiles.tableField(row, ProductTiles::inputField), b.getI64Type()));
   auto inputRow = [&, next = offsets.begin()](Expr) mutable {
     return atDepth(globalPointer(input, *next++));
   };
@@ -348,15 +280,11 @@ void ProductBlock::startTiles(MutableArrayRef<Fragment> sums, Expr step) {
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
 }
 
-Expr ProductBlock::sumAt(Expr slice, Expr row, Expr column) const {
-  return sharedPointer((slice * tiles.rows + row) * tiles.sumsPitch() +
-                       column * 4 + tiles.start());
-}
-
 void ProductBlock::shareSums(MutableArrayRef<Fragment> sums) {
   syncBlock(b);
   Position<Expr> origin = FragmentLayout::originOf(lane);
-  Expr corner = sumAt(slice, warpRow + origin.row, warpColumn + origin.column);
+  Expr corner =
+      tiles.sumAt(slice, warpRow + origin.row, warpColumn + origin.column);
   for (auto [i, part] : llvm::enumerate(sums))
     for (int row = 0; row < part.layout.rows; ++row)
       for (int column = 0; column < part.layout.columns; column += 2)
@@ -366,70 +294,6 @@ void ProductBlock::shareSums(MutableArrayRef<Fragment> sums) {
                           FragmentLayout::columnOffset(column) * int64_t{4}),
               {part.at(row, column), part.at(row, column + 1)});
   syncBlock(b);
-}
-
-/// The element before rotation. `at` holds the coordinates of `row`.
-Expr ProductBlock::applyEpilogue(unsigned output, Expr row, ArrayRef<Expr> at,
-                                 Expr column) {
-  Expr sum = load(sumAt(row.like(0), row, column), b.getF32Type());
-  for (int other = 1; other < tiles.slices; ++other)
-    sum = sum + load(sumAt(row.like(other), row, column), b.getF32Type());
-  return inlineEpilogue(op, output, sum, at, (firstColumn + column).toIndex());
-}
-
-Expr ProductBlock::rotate(unsigned output, Expr row, ArrayRef<Expr> at,
-                          Expr column) {
-  Strided table(b, op.getRotation());
-  int64_t width =
-      cast<ShapedType>(op.getRotation().getType()).getShape().back();
-  Expr channel = column % op.getHeadWidth(output), turns = channel < width;
-  Expr partner =
-      op.getPairing() == Pairing::Interleaved
-          ? column ^ 1
-          : select(channel < width / 2, column + width / 2, column - width / 2);
-  Expr cosine = rotationOffset(table, at) +
-                min(channel, width - 1).toIndex() * table.strides.back();
-  auto read = [&](Expr offset) {
-    return load(globalPointer(table, offset), b.getF32Type());
-  };
-  Expr own = applyEpilogue(output, row, at, column);
-  Expr other = applyEpilogue(output, row, at, select(turns, partner, column));
-  Expr turned = own * read(cosine);
-  return select(turns, fma(other, read(cosine + table.rowStride()), turned),
-                own);
-}
-
-Expr ProductBlock::finalElement(unsigned output, Expr row, Expr column) {
-  Exprs at;
-  for (int i = 0; i + 1 < tiles.rank; ++i)
-    at.push_back(load(tableField(row, coordinatesField + 4 * i), b.getI32Type())
-                     .toIndex());
-  return op.getHeadWidth(output) ? rotate(output, row, at, column)
-                                 : applyEpilogue(output, row, at, column);
-}
-
-void ProductBlock::storeOutput(unsigned output) {
-  // No load moves above a store, so several rows load before any of them
-  // stores.
-  constexpr int rowsAtOnce = 8;
-  Strided memory(b, op.getOutputs()[output]);
-  int across = std::min(threads, tiles.columns),
-      down = threads / across * rowsAtOnce;
-  forLoop(b, thread % across, columns, across, {}, [&](Expr column) {
-    Expr inRow = (firstColumn + column).toIndex() * memory.strides.back();
-    forLoop(b, thread / across * rowsAtOnce, rows, down, {}, [&](Expr top) {
-      Exprs elements;
-      for (int i = 0; i < rowsAtOnce; ++i)
-        elements.push_back(finalElement(output, top + i, column));
-      for (auto [i, element] : llvm::enumerate(elements)) {
-        Expr offset = load(tableField(top + i, outputField), b.getI64Type());
-        ifThen(top + i < rows, {}, [&] {
-          store(globalPointer(memory, offset.toIndex() + inRow),
-                element.to(memory.elementType));
-        });
-      }
-    });
-  });
 }
 
 LogicalResult check(ProductOp op) {
@@ -450,10 +314,6 @@ LogicalResult check(ProductOp op) {
 }
 
 } // namespace
-
-bool canRotate(int64_t headWidth) {
-  return columnUnit(headWidth) <= maxColumns;
-}
 
 FailureOr<SmallVector<BlockLoop>> expandProduct(ProductOp op,
                                                 const Chip &chip) {

@@ -9,9 +9,6 @@
 
 namespace attn::nvgpu {
 
-/// Whether a tile can hold whole heads of this width, to rotate them.
-bool canRotate(int64_t headWidth);
-
 /// A parallel loop whose body is the code of one block.
 struct BlockLoop {
   mlir::scf::ForallOp loop;
