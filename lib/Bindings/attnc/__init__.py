@@ -1,30 +1,41 @@
 """Compiles attention graphs into fused kernels, and calls them on NumPy or PyTorch arrays.
 
-`attnc.torch` has drop-ins for PyTorch's attention. Importing `attnc.transformers` adds
+`attnc.jit` compiles plain PyTorch code, and `attnc.torch` has drop-ins for PyTorch's attention.
+Importing `attnc.transformers` adds
 `attn_implementation="attnc"` to Hugging Face models.
 """
 
+import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-_DEBIAN_PACKAGES = {
-    "libMLIR.so": "libmlir-22",
-    "libLLVM.so": "libllvm22",
-    "libfmt.so": "libfmt9",
-    "libonnx": "libonnx1",
-    "libprotobuf.so": "libprotobuf32",
-}
+from attnc._core import version as __version__
+from attnc._kernel import CompileError, Kernel, Parameter, compile
 
-try:
-    from attnc._core import version as __version__
-    from attnc._kernel import CompileError, Kernel, Parameter, compile
-except ImportError as error:
-    for library, package in _DEBIAN_PACKAGES.items():
-        if str(error).startswith(library):
-            raise ImportError(f"{error}. On Debian: apt-get install {package}") from None
-    raise
+__all__ = ["CompileError", "Kernel", "Parameter", "__version__", "compile", "jit"]
 
-__all__ = ["CompileError", "Kernel", "Parameter", "__version__", "compile"]
+
+def jit(function: Callable[..., Any] | None = None, require_fusion: bool = False) -> Any:
+    """Compiles a function, a method or a module that is written in plain PyTorch.
+
+    The result gives the same values, and has `explain(*args)` and `ir(stage)`. Without a
+    function, this returns a decorator.
+
+    Args:
+        require_fusion: Whether to raise CompileError rather than store a matrix of scores, or
+            leave an op to PyTorch.
+    """
+    if function is None:
+        return functools.partial(jit, require_fusion=require_fusion)
+    if not callable(function):
+        raise TypeError(f"attnc.jit takes a function or a module, not {type(function).__name__}")
+    from torch.nn import Module
+
+    from attnc.torch._jit.function import Jit, JitModule
+
+    return (JitModule if isinstance(function, Module) else Jit)(function, require_fusion)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -17,7 +17,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.overrides import TorchFunctionMode
 
 from attnc.torch._program import Input, lookup, name_of, programs_of, read
-from attnc.torch._scalars import MAX_SIZE
+from attnc.torch._translator.scalars import MAX_SIZE
 
 #: Integers here are offsets and bounds, which may change with each call. Elsewhere they are
 #: constants, which the mask analysis can solve for and which are quick to divide by.

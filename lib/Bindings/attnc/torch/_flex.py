@@ -22,7 +22,7 @@ from attnc.torch._operands import (
     refuse_gradients,
 )
 from attnc.torch._program import read
-from attnc.torch._scalars import MAX_SIZE, Emitter, Scalar
+from attnc.torch._translator.scalars import MAX_SIZE, Emitter, Scalar
 from attnc.torch._translate import Inputs, translate
 
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]

@@ -8,7 +8,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from attnc.torch._aten import OPERATIONS, Operation, Step, Table, Use
-from attnc.torch._scalars import MAX_SIZE, Emitter, Scalar
+from attnc.torch._translator.scalars import MAX_SIZE, Emitter, Scalar
 
 #: Besides conversions and comparisons, these turn a small error into a large one.
 _SENSITIVE = {"floor", "ceil", "trunc", "round", "sign", "floor_divide", "fmod", "remainder"}
@@ -44,7 +44,7 @@ def _input(e: Emitter, step: Step, inputs: Inputs) -> Scalar | Table:
     index, rank = step.args
     if step.name == "tensor":
         table = inputs.tables[index]
-        return table if rank else Operation(e, step, False).index(table, [])
+        return table if rank else Operation(e, step.common, False).index(table, [])
     if step.name == "float":
         return Scalar(inputs.floats[index], torch.float64)
     x = Scalar(inputs.integers[index], torch.int64)
@@ -73,8 +73,10 @@ def translate(
             continue
         args, kwargs = map_aggregate((step.args, step.kwargs), resolve)
         try:
-            value = OPERATIONS[step.name](Operation(e, step, place in exact), *args, **kwargs)
-        except TypeError as error:
+            value = OPERATIONS[step.name](
+                Operation(e, step.common, place in exact), *args, **kwargs
+            )
+        except NotImplementedError as error:
             raise TypeError(f"'{step.name}' in a score_mod or mask_mod: {error}") from None
         is_tensor = step.dtype is not None and not isinstance(value, Table)
         values.append(e.convert(value, step.dtype) if is_tensor else value)

@@ -1,14 +1,15 @@
 """MLIR's scalar arithmetic, on values that have PyTorch's dtypes.
 
 Every integer is held in 64 bits and wraps at its dtype's width. The compiler narrows those that it
-can prove to fit in 32. A 16-bit float is held in f32, and rounded after each operation.
+can prove to fit in 32. A 16-bit float is held in f32, and can be rounded after each operation.
 """
 
 import math
-import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 #: No dimension is larger.
@@ -21,6 +22,10 @@ _HELD_IN |= dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], "f32")
 
 _PREDICATES = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge"}
 _PREDICATES |= {"eq": "eq oeq", "ne": "ne une"}
+
+
+class Untranslatable(NotImplementedError):
+    """Why an op has no counterpart in a kernel."""
 
 
 def limits(dtype: torch.dtype) -> tuple[int, int]:
@@ -50,8 +55,19 @@ class Scalar:
 class Emitter:
     """Collects the lines of one block. Operands have one dtype, or are Python's numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: bool = True) -> None:
         self.lines: list[str] = []
+        self._rounds = rounds
+
+    @staticmethod
+    def literal(x: float, element: str) -> str:
+        """A number of a type that holds values, with that type."""
+        if element[0] == "i":
+            return str(bool(x)).lower() if element == "i1" else f"{x} : {element}"
+        with np.errstate(over="ignore"):
+            value = np.array(x, ">f4" if element == "f32" else ">f8")
+        text = np.format_float_scientific(value[()], trim="0")
+        return f"{text if np.isfinite(value) else '0x' + value.tobytes().hex()} : {element}"
 
     def line(self, op: str) -> str:
         name = f"%s{len(self.lines)}"
@@ -61,20 +77,20 @@ class Emitter:
     def emit(self, op: str, dtype: torch.dtype) -> Scalar:
         """`op` gives a value that `dtype` can hold."""
         if dtype not in _HELD_IN:
-            raise TypeError(f"a score_mod or mask_mod cannot compute in {dtype}")
+            raise Untranslatable(f"kernels do not compute in {dtype}")
         return Scalar(self.line(op), dtype, *limits(dtype) if dtype in _BITS else ())
 
     def number(self, x: Any) -> Scalar:
         if isinstance(x, Scalar):
             return x
-        if isinstance(x, bool):
-            value = self.emit(f"arith.constant {str(x).lower()}", torch.bool)
-        elif isinstance(x, int):
-            value = replace(self.emit(f"arith.constant {x} : i64", torch.int64), low=x, high=x)
-        else:
-            bits = struct.pack(">d", x).hex()
-            value = self.emit(f"arith.constant 0x{bits} : f64", torch.float64)
-        return replace(value, is_number=True)
+        if not isinstance(x, (int, float)):
+            raise Untranslatable(f"kernels do not compute with {type(x).__name__}")
+        dtype = {bool: torch.bool, int: torch.int64}.get(type(x), torch.float64)
+        return replace(self._constant(x, dtype), is_number=True)
+
+    def _constant(self, x: float, dtype: torch.dtype) -> Scalar:
+        value = self.emit(f"arith.constant {self.literal(x, _HELD_IN[dtype])}", dtype)
+        return replace(value, low=int(x), high=int(x)) if dtype == torch.int64 else value
 
     def apply(self, op: str, x: Scalar, *others: Any) -> Scalar:
         """One op in the type that holds x, neither wrapped nor rounded."""
@@ -102,7 +118,7 @@ class Emitter:
         name = self.line(f"arith.select {condition.name}, {x.name}, {y.name} : {x.type}")
         return Scalar(name, held_as(x.dtype), min(x.low, y.low), max(x.high, y.high))
 
-    def bounded(self, x: Scalar, bounds: list[int]) -> Scalar:
+    def bounded(self, x: Scalar, bounds: Sequence[int]) -> Scalar:
         """`bounds` enclose what x would be had it not overflowed."""
         least, most = limits(torch.int64)
         fits = x.type == "i64" and least <= min(bounds) and max(bounds) <= most
@@ -110,9 +126,13 @@ class Emitter:
 
     def convert(self, value: Any, dtype: torch.dtype) -> Scalar:
         """As `Tensor.to`."""
-        x = replace(self.number(value), is_number=False)
         if dtype not in _HELD_IN:
-            raise TypeError(f"a score_mod or mask_mod cannot compute in {dtype}")
+            raise Untranslatable(f"kernels do not compute in {dtype}")
+        if isinstance(value, (int, float)) and dtype.is_floating_point:
+            value = self._constant(value, held_as(dtype))
+        elif isinstance(value, (int, float)) and dtype == torch.bool:
+            value = bool(value)
+        x = replace(self.number(value), is_number=False)
         if x.dtype == dtype:
             return x
         if dtype == torch.bool:
@@ -124,7 +144,7 @@ class Emitter:
             x = self.cast("uitofp" if x.dtype == torch.bool else "sitofp", x, wide)
         elif x.type != _HELD_IN[wide]:
             x = self.cast("truncf" if x.type == "f64" else "extf", x, wide)
-        if dtype != wide:
+        if dtype != wide and self._rounds:
             x = self._round(x, dtype)
         return replace(x, dtype=dtype)
 

@@ -1,0 +1,108 @@
+"""One call of a function: its leaves, and how to repeat it on others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.func import debug_unwrap
+
+from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.surroundings import Surroundings
+from attnc.torch._jit.trees import Form, Leaves, objects_in, rebuild
+from attnc.torch._translator.tracing import TRACING
+
+_DEVICES = ("cpu", "cuda")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Modes(NamedTuple):
+    """The state of PyTorch that decides what an op does."""
+
+    gradients: bool
+    dtype: torch.dtype
+    device: torch.device
+    #: The dtype for each kind of device that has it on.
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    @classmethod
+    def now(cls) -> "Modes":
+        probe = torch.empty(0)
+        casts = [(x, torch.get_autocast_dtype(x)) for x in _DEVICES if torch.is_autocast_enabled(x)]
+        return cls(torch.is_grad_enabled(), probe.dtype, probe.device, tuple(casts))
+
+
+def with_autocast(
+    casts: Sequence[tuple[str, torch.dtype]], enabled: bool, run: Callable[[], Any]
+) -> Any:
+    if not casts:
+        return run()
+    with torch.autocast(*casts[0], enabled=enabled):
+        return with_autocast(casts[1:], enabled, run)
+
+
+def find_oddity(tensor: Tensor) -> str | None:
+    """Why a kernel cannot take a tensor."""
+    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
+        return "a tensor is sparse, nested or of a subclass"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"a tensor is on the device '{tensor.device}'"
+    if debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None:
+        return "it is called under vmap, or with tangents"
+    return None
+
+
+def numbers_of(leaves: Sequence[Any]) -> list[Any]:
+    """The sizes of the tensors and the other numbers, in order."""
+    numbers: list[Any] = []
+    for leaf in leaves:
+        numbers += leaf.shape if isinstance(leaf, Tensor) else (leaf,)
+    return numbers
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    #: The form of (args, kwargs).
+    arguments: Form
+    #: How many of the leaves are theirs.
+    count: int
+    surroundings: Surroundings
+    #: The form of each input in the surroundings.
+    inputs: tuple[Form, ...]
+    leaves: list[Any]
+    modes: Modes
+
+    def needs_gradients(self) -> bool:
+        tensors = [x for x in self.leaves if isinstance(x, Tensor)] if self.modes.gradients else ()
+        return any(x.requires_grad for x in tensors)
+
+    def repeat(
+        self, leaves: Sequence[Any], is_checked: bool = True, symbolic_math: bool = False
+    ) -> tuple[Form, list[Any]]:
+        """The result for other leaves, taken apart.
+
+        Raises:
+            Obstacle: It `is_checked`, and the function has changed something besides tensors.
+        """
+        args, kwargs = arguments = rebuild(self.arguments, leaves)
+        inputs = [rebuild(form, leaves) for form in self.inputs]
+        before, after, results = Leaves(), Leaves(), Leaves()
+        given = before.add(arguments)
+        with TRACING, self.surroundings.restored(inputs, symbolic_math):
+            form = results.add(self.function(*args, **kwargs))
+            now = self.surroundings.read()
+        if not is_checked:
+            return form, results
+        if now is None or not _are_same(now, inputs) or Modes.now() != self.modes:
+            raise Obstacle("it changes an object, a closure or a setting")
+        if after.add(arguments) != given or not _are_same(after, before):
+            raise Obstacle("it changes a container among its arguments")
+        for made in objects_in(form):
+            if not isinstance(made, type) and id(made) not in self.surroundings.objects:
+                raise Obstacle("it returns an object that is no tuple, list, dict or dataclass")
+        return form, results
+
+
+def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))

@@ -1,0 +1,219 @@
+"""Finds the most general trace of a call that is still right, and the sizes that it holds for.
+
+A symbol is not quite a number: `isinstance` tells them apart, and PyTorch takes a symbolic size
+to be 2 or more. So each trace is compared with a rehearsal, which has the numbers themselves.
+"""
+
+import math
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from attnc.torch._jit.call import Call, numbers_of
+from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.partition import specialize
+from attnc.torch._jit.plan import evaluator, is_write
+from attnc.torch._jit.trees import Form
+from attnc.torch._translator.function import Size, Source
+from attnc.torch._translator.graph import expression_of, name_of
+from attnc.torch._translator.scalars import MAX_SIZE
+from attnc.torch._translator.tracing import Tracer, is_plumbing
+
+#: A leaf's place, and one of its axes.
+Axis = tuple[int, int]
+
+
+class _Log(list[Any]):
+    """The functions that were called, with their arguments and the shapes of their results."""
+
+    def __init__(self) -> None:
+        self.has_empty_tensor = False
+        self._tensors: dict[int, tuple[int, Tensor]] = {}
+
+    def note(self, function: Any, arguments: Any, result: Any) -> None:
+        results = result if isinstance(result, (tuple, list)) else [result]
+        if result is None or any(isinstance(x, Tensor) for x in results):
+            self.add([function, arguments])
+            self._tensors |= {id(x): (len(self), x) for x in results if isinstance(x, Tensor)}
+            self.add(result)
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.append(self._tensors.setdefault(id(value), (len(self), value))[0])
+            self.add([value.dtype, *value.shape])
+            self.has_empty_tensor |= any(type(size) is int and not size for size in value.shape)
+        elif isinstance(value, (tuple, list, dict, slice)):
+            parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+            self.append(len(parts))
+            for part in parts.items() if isinstance(parts, dict) else parts:
+                self.add(part)
+        else:
+            self.append(expression_of(value))
+
+
+class Symbols(IntEnum):
+    """What a run has symbols for. Each level adds to the one before."""
+
+    NONE = 0
+    SIZES = 1
+    NUMBERS = 2
+    MATH = 3
+
+
+class Run:
+    """The function, run on stand-ins for a call's leaves. Of the sizes that are 1, only `ones`
+    can be symbols.
+    """
+
+    def __init__(self, call: Call, level: Symbols, ones: Collection[Axis] = ()) -> None:
+        self.tracer, self.log = Tracer(), _Log()
+        self.tracer.watch = self.log.note
+        self.level = level
+        self._call: Any = call
+        self._inputs = []
+        for place, leaf in enumerate(call.leaves):
+            if not isinstance(leaf, Tensor):
+                self._inputs.append(self.tracer.number(leaf) if level >= Symbols.NUMBERS else leaf)
+                continue
+            shape = [2 if (place, i) in ones else size for i, size in enumerate(leaf.shape)]
+            is_dynamic = level >= Symbols.SIZES and not isinstance(leaf, torch.nn.Parameter)
+            dynamic = [i for i, size in enumerate(shape) if size > 1 and is_dynamic]
+            self._inputs.append(self.tracer.tensor(leaf, shape, dynamic))
+        #: One for each of `numbers_of` the leaves. Some are constants.
+        self.symbols: list[Size] = [expression_of(x) for x in numbers_of(self._inputs)]
+        sizes_alone = numbers_of([x for x in self._inputs if isinstance(x, Tensor)])
+        self._dimensions = [x.node.expr for x in sizes_alone if isinstance(x, torch.SymInt)]
+        for number in (x for x in self._inputs if isinstance(x, torch.SymInt)):
+            # Leaves are within these bounds. The sign makes arithmetic on positions cheaper.
+            bool(number <= MAX_SIZE if number >= 0 else number >= -MAX_SIZE)
+
+    def _repeat(self, *leaves: Any) -> list[Any]:
+        self.log.add(leaves)
+        self.results: Form
+        self.results, outputs = self._call.repeat(leaves, True, self.level >= Symbols.MATH)
+        self.log.add([self.results, outputs])
+        return list(outputs)
+
+    def rehearse(self) -> "Run":
+        self.tracer.rehearse(self._repeat, self._inputs)
+        return self
+
+    def trace(self) -> "Run":
+        self.module: fx.GraphModule = self.tracer.trace(self._repeat, self._inputs)
+        self._call = None
+        for node in self.module.graph.nodes:
+            depends_on_strides = name_of(node).startswith(("as_strided", "sym_stride"))
+            is_mutation = getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
+            if depends_on_strides or (
+                is_mutation and not is_write(node) and "shift" not in node.name
+            ):
+                reason = f"'{name_of(node)}' depends on how a tensor is stored"
+                raise Obstacle(reason, node.meta.get("source"), has_state=False)
+        specialize(self.module.graph)
+        return self
+
+    def guard(self, allows_ones: bool = False) -> Callable[[Sequence[Any]], bool]:
+        """Tests the numbers of a call for all that the run has assumed so far."""
+        sizes = self.tracer.sizes
+        conditions = [guard.expr for guard in sizes.guards]
+        conditions += [sympy.Eq(x, sizes.replace(x)) for x in self._dimensions]
+        conditions += [x >= 2 for x in self._dimensions if not allows_ones]
+        known = set(self.symbols)
+        evaluate = evaluator(self.symbols, [x for x in conditions if x.free_symbols <= known])
+        constants = [(i, x) for i, x in enumerate(self.symbols) if not isinstance(x, sympy.Basic)]
+
+        def holds(numbers: Sequence[Any]) -> bool:
+            try:
+                return all(numbers[i] == x for i, x in constants) and all(evaluate(*numbers))
+            except (ArithmeticError, ValueError):
+                return False
+
+        return holds
+
+    def generalizes(self, other: "Run") -> bool:
+        """Whether it does what the other does, given the other's sizes and numbers."""
+        pairs = zip(self.symbols, other.symbols, strict=True)
+        values = {x: sympy.sympify(y) for x, y in pairs if isinstance(x, sympy.Basic)}
+
+        def is_same(x: Any, y: Any) -> bool:
+            if not isinstance(x, sympy.Basic):
+                return x is y or bool(x == y) or (x != x and y != y)
+            if not isinstance(y, (int, float, sympy.Basic)):
+                return False
+            x, y = map(other.tracer.sizes.replace, (x.xreplace(values), sympy.sympify(y)))
+            if x.is_number and y.is_number:
+                return math.isclose(x, y, rel_tol=1e-12)
+            return bool(x == y)
+
+        return len(self.log) == len(other.log) and all(map(is_same, self.log, other.log))
+
+
+def _ones_to_widen(call: Call) -> Iterator[list[Axis]]:
+    """A size of 1 may be a batch of one, or be there to broadcast. The first tensor tells which."""
+    tensors = {i: x for i, x in enumerate(call.leaves[: call.count]) if isinstance(x, Tensor)}
+    tensors = {i: x for i, x in tensors.items() if not isinstance(x, torch.nn.Parameter)}
+    ones = [
+        (place, axis)
+        for place, x in tensors.items()
+        for axis, size in enumerate(x.shape)
+        if size == 1 and not (axis == x.dim() - 1 and x.is_floating_point())
+    ]
+    axes = {axis for place, axis in ones if place == min(tensors)}
+    for chosen in dict.fromkeys([frozenset(axes), frozenset(axes & {0})]):
+        if chosen:
+            yield [one for one in ones if one[1] in chosen]
+
+
+def _as_obstacle(error: Exception) -> Obstacle:
+    if isinstance(error, Obstacle):
+        return error
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_plumbing(x.filename)]
+    source = Source(frames[-1].filename, frames[-1].lineno or 0, "") if frames else None
+    what = str(error).strip().partition("\n")[0]
+    if "DataDependent" in type(error).__name__:
+        what = "what it does depends on the values in a tensor"
+    return Obstacle(f"it cannot be traced: {what}", source, has_state=False)
+
+
+def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Callable[[Sequence[Any]], bool]]:
+    """A trace that serves the call, which may be an earlier one, and its guard.
+
+    Raises:
+        Obstacle: There is none.
+    """
+    numbers = numbers_of(call.leaves)
+    try:
+        truth = Run(call, Symbols.NONE).rehearse()
+    except Exception as error:
+        raise _as_obstacle(error) from error
+
+    def attempts() -> Iterator[Callable[[], Run]]:
+        widenings = [] if truth.log.has_empty_tensor else list(_ones_to_widen(call))
+        yield from (lambda run=run: run for run in earlier if run.guard(allows_ones=True)(numbers))
+        for level in (Symbols.MATH, Symbols.NUMBERS, Symbols.SIZES):
+            for ones in [*widenings, []]:
+                yield lambda level=level, ones=ones: Run(call, level, ones).trace()
+
+    for attempt in attempts():
+        # The user's code may fail on a symbol in any way.
+        with suppress(Exception):
+            run = attempt()
+            if not (run.guard(allows_ones=True)(numbers) and run.generalizes(truth)):
+                continue
+            if (guard := run.guard())(numbers):
+                return run, guard
+            narrow = Run(call, run.level).rehearse()
+            if run.generalizes(narrow) and not narrow.log.has_empty_tensor:
+                guards = run.guard(allows_ones=True), narrow.guard()
+                return run, lambda numbers: guards[0](numbers) and guards[1](numbers)  # noqa: B023
+    try:
+        run = Run(call, Symbols.NONE).trace()
+    except Exception as error:
+        raise _as_obstacle(error) from error
+    return run, run.guard()

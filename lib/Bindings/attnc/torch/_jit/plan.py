@@ -1,0 +1,231 @@
+"""Rewrites a traced graph as calls of kernels, with PyTorch's ops between them."""
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, SymExprPrinter
+
+import attnc
+from attnc.torch._graph import chip_for
+from attnc.torch._translator.function import SIGNED, Size
+from attnc.torch._translator.graph import expression_of, is_tensor, name_of, shape_of, translate
+from attnc.torch._translator.ops import FORMULAS
+
+aten = torch.ops.aten
+
+#: How many kernels stay loaded after their programs have gone.
+_LOADED_KERNELS = 256
+
+
+def evaluator(symbols: Sequence[Size], expressions: Sequence[Size]) -> Callable[..., list[Any]]:
+    """A function from a value for each of `symbols` to those of the expressions."""
+    names = [
+        str(x) if isinstance(x, sympy.Symbol) and symbols.index(x) == i else f"_{i}"
+        for i, x in enumerate(symbols)
+    ]
+    values = ", ".join(SymExprPrinter().doprint(x) for x in expressions)
+    return eval(f"lambda {', '.join(names)}: [{values}]", dict(SYMPY_INTERP))  # type: ignore[no-any-return]
+
+
+@dataclass
+class Part:
+    """The nodes that one kernel computes. Others may compute some of them too."""
+
+    nodes: list[fx.Node]
+    outputs: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        operands = [x for node in self.nodes for x in node.all_input_nodes if is_tensor(x)]
+        own = set(self.nodes)
+        return [x for x in dict.fromkeys(operands) if x not in own]
+
+
+@functools.lru_cache(_LOADED_KERNELS)
+def _compile(text: str, target: str, require_fusion: bool) -> attnc.Kernel:
+    return attnc.compile(text, target=target, require_fusion=require_fusion)
+
+
+class Launch:
+    """A part's kernel, as a function of PyTorch's tensors and then Python's numbers."""
+
+    def __init__(self, name: str, part: Part, sizes: ShapeEnv, require_fusion: bool) -> None:
+        inputs, outputs = part.inputs, part.outputs
+        self.part = part
+        self.text, self.scalars = translate(name, sizes, inputs, part.nodes, outputs)
+        self.device: torch.device = outputs[0].meta["val"].device
+        is_gpu = self.device.type == "cuda"
+        target = chip_for(torch.cuda.get_device_capability(self.device)) if is_gpu else "cpu"
+        self.kernel = _compile(self.text, target, require_fusion)
+        self._count = len(inputs)
+        self._dtypes = [x.meta["val"].dtype for x in outputs]
+        values = [x.meta["val"] for x in (*inputs, *outputs)]
+        self._is_plain = all(x.device == self.device and x.dtype not in SIGNED for x in values)
+
+    def __call__(self, *arguments: Any, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        outputs = [
+            torch.empty(shape, dtype=dtype, device=self.device)
+            for shape, dtype in zip(shapes, self._dtypes, strict=True)
+        ]
+        if self._is_plain and self._count:
+            self.kernel(*arguments, out=outputs)
+            return outputs
+        tensors = [_as_bits(x.to(self.device)) for x in arguments[: self._count]]
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        with torch.cuda.stream(stream):
+            self.kernel(
+                *tensors,
+                *arguments[self._count :],
+                out=[_as_bits(x) for x in outputs],
+                stream=stream and stream.cuda_stream,
+            )
+        return outputs
+
+
+def _as_bits(tensor: Tensor) -> Tensor:
+    return tensor.view(SIGNED.get(tensor.dtype, tensor.dtype))
+
+
+def is_write(node: fx.Node) -> bool:
+    """Whether it stores the new value of an input, which a trace does last."""
+    return bool(node.target is aten.copy_.default and node.args[0].op == "placeholder")
+
+
+def is_kept(node: fx.Node) -> bool:
+    """Whether it runs even if nothing uses it. A random op moves the generator on."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return node.op == "call_function" and (is_random or node.is_impure())
+
+
+def is_formula(node: fx.Node, symbols: Collection[Size]) -> bool:
+    """Whether it is a number that follows from the symbols, with no need of its operands."""
+    value = node.meta.get("val")
+    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return False
+    return not isinstance(value, (int, float)) and value.node.expr.free_symbols <= set(symbols)
+
+
+def find_needed(graph: fx.Graph, parts: Sequence[Part], symbols: Sequence[Size]) -> set[fx.Node]:
+    """The nodes whose values are needed outside the kernels."""
+    owners = {x: part for part in parts for x in part.outputs}
+    needed, stack = set(), [x for x in graph.nodes if x.op == "output" or is_kept(x)]
+    while stack:
+        if (node := stack.pop()) in needed or is_formula(node, symbols):
+            continue
+        needed.add(node)
+        members = set(owners[node].nodes) if node in owners else {node}
+        stack += [x for member in members for x in member.all_input_nodes if x not in members]
+    return needed
+
+
+class Planner:
+    """Writes the new graph. It takes the same inputs, and computes only what its outputs need.
+
+    `symbols` has one expression for each size of an input tensor and for each other input.
+    `invoke` gives the function that the graph calls for a launch.
+    """
+
+    def __init__(
+        self,
+        symbols: Sequence[Size],
+        launches: Sequence[Launch],
+        invoke: Callable[[Launch], Callable[..., Any]] = lambda launch: launch,
+    ) -> None:
+        self._symbols, self._invoke = symbols, invoke
+        self._launches = {x: launch for launch in launches for x in launch.part.outputs}
+        self._graph = fx.Graph()
+        self._values: dict[fx.Node, Any] = {}
+        self._expressions: list[Size] = []
+
+    def rewrite(self, traced: fx.GraphModule, numbers_of: Callable[..., Any]) -> fx.GraphModule:
+        nodes = list(traced.graph.nodes)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        self._values |= {node: self._graph.placeholder(node.name) for node in inputs}
+        self._makers = {x.meta["val"].node.expr: x for x in reversed(nodes) if _is_symbolic(x)}
+
+        def evaluate(*values: Any) -> list[Any]:
+            return compute(*numbers_of(values))
+
+        self._numbers = self._graph.call_function(evaluate, tuple(self._values.values()))
+        writes = [node for node in nodes if is_write(node)]
+        ends = [*nodes[-1].all_input_nodes, *(node.args[1] for node in writes)]
+        parts = [launch.part for launch in self._launches.values()]
+        needed = find_needed(traced.graph, parts, self._symbols).difference(self._launches, writes)
+        for node in [*(x for x in nodes[:-1] if x in needed), *ends, *writes]:
+            self._value(node)
+        # An input that was written is returned as itself.
+        self._values |= {
+            node.args[1]: self._values[node.args[0]] for node in writes if _is_alike(node)
+        }
+        self._graph.output(fx.map_arg(nodes[-1].args[0], self._value))
+        compute = evaluator(self._symbols, self._expressions)
+        return fx.GraphModule(traced, self._graph)
+
+    def _number(self, expression: Size) -> Any:
+        if not isinstance(expression, sympy.Basic):
+            return expression
+        if unknown := list(expression.free_symbols - set(self._symbols)):
+            # Ops on data give these.
+            symbols = [*unknown, *(expression.free_symbols - set(unknown))]
+            values = [
+                self._value(self._makers[x]) if x in unknown else self._number(x) for x in symbols
+            ]
+            compute = evaluator(symbols, [expression])
+            return self._call(_named("number", lambda *x: compute(*x)[0]), *values)
+        self._expressions.append(expression)
+        return self._call(operator.getitem, self._numbers, len(self._expressions) - 1)
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return self._graph.call_function(function, args, kwargs)
+
+    def _value(self, node: fx.Node) -> Any:
+        if node in self._values:
+            return self._values[node]
+        if launch := self._launches.get(node):
+            self._launch(launch)
+        elif is_formula(node, self._symbols):
+            self._values[node] = self._number(expression_of(node.meta["val"]))
+        else:
+            copy = self._values[node] = self._graph.node_copy(node, self._value)
+            copy.meta = {}
+            # A tensor may have other strides than in the trace.
+            is_view = (
+                name_of(node) in ("view", "unsafe_view") and node.target is not aten.view.dtype
+            )
+            copy.target = (
+                aten.reshape.default if is_view else FORMULAS.get(node.target, node.target)
+            )
+        return self._values[node]
+
+    def _launch(self, launch: Launch) -> None:
+        part = launch.part
+        arguments = [*map(self._value, part.inputs), *map(self._number, launch.scalars)]
+        shapes = [[self._number(size) for size in shape_of(x)] for x in part.outputs]
+        results = self._call(_named("kernel", self._invoke(launch)), *arguments, shapes=shapes)
+        for place, output in enumerate(part.outputs):
+            self._values[output] = self._call(operator.getitem, results, place)
+
+
+def _is_symbolic(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat))
+
+
+def _is_alike(write: fx.Node) -> bool:
+    target, source = write.args[:2]
+    return bool(shape_of(target) == shape_of(source))
+
+
+def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph can only call what has a name."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = name
+    return call
