@@ -6,6 +6,8 @@ add_subdirectory(Fuzz)
 add_executable(attn-layout-test Unit/LayoutTest.cpp)
 add_executable(attn-range-test Unit/RangeRulesTest.cpp)
 target_link_libraries(attn-range-test PRIVATE AttnAnalysis)
+add_executable(attn-sizes-test Unit/SizesTest.cpp)
+target_link_libraries(attn-sizes-test PRIVATE AttnSizes)
 
 # Build everything first.
 add_custom_target(check-attn

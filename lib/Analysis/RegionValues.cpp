@@ -11,25 +11,24 @@ using namespace mlir;
 
 namespace attn {
 
-static AttentionOp ownerOf(Region &region) {
-  return cast<AttentionOp>(region.getParentOp());
+static ValueRange capturesOf(Region &region) {
+  return cast<AttentionOp>(region.getParentOp()).getCaptures();
 }
 
 RegionValues::RegionValues(Region &region, unsigned rank)
-    : RegionValues(region, &region == &ownerOf(region).getScore(), rank,
-                   ownerOf(region).getCaptures()) {}
+    : RegionValues(region,
+                   region.getNumArguments() - rank - capturesOf(region).size(),
+                   rank, capturesOf(region)) {}
 
-RegionValues::RegionValues(Region &region, bool hasScore, unsigned rank,
+RegionValues::RegionValues(Region &region, unsigned scoreCount, unsigned rank,
                            ValueRange captures)
-    : region(region), captures(captures) {
-  if (hasScore)
-    score = region.getArgument(0);
-  coordinates = region.getArguments().slice(hasScore, rank);
-}
+    : region(region), captures(captures),
+      scores(region.getArguments().take_front(scoreCount)),
+      coordinates(region.getArguments().slice(scoreCount, rank)) {}
 
 Value RegionValues::getCapture(Value value) const {
   auto argument = dyn_cast<BlockArgument>(value);
-  unsigned first = coordinates.size() + (score ? 1 : 0);
+  unsigned first = coordinates.size() + scores.size();
   if (!argument || argument.getParentRegion() != &region ||
       argument.getArgNumber() < first || captures.empty())
     return {};
@@ -47,6 +46,10 @@ bool RegionValues::uses(Value value, Value argument) {
     return uses(operand, argument);
   });
   return dependences[{value, argument}] = found;
+}
+
+bool RegionValues::usesScore(Value value) {
+  return llvm::any_of(scores, [&](Value score) { return uses(value, score); });
 }
 
 bool RegionValues::isDenseBias(Value value) const {

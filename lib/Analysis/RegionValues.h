@@ -4,6 +4,7 @@
 #define ATTN_ANALYSIS_REGIONVALUES_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/Axes.h"
 #include "mlir/Interfaces/InferIntRangeInterface.h"
 
 namespace attn {
@@ -16,21 +17,21 @@ class RegionValues {
 public:
   /// `region` belongs to an attn.attention with `rank` coordinates.
   RegionValues(mlir::Region &region, unsigned rank);
-  /// `region` takes a score if `hasScore`, `rank` coordinates, and `captures`.
-  RegionValues(mlir::Region &region, bool hasScore, unsigned rank,
+  /// `region` takes `scoreCount` scores, `rank` coordinates, and `captures`.
+  RegionValues(mlir::Region &region, unsigned scoreCount, unsigned rank,
                mlir::ValueRange captures);
 
   llvm::ArrayRef<mlir::BlockArgument> getCoordinates() const {
     return coordinates;
   }
-  mlir::Value getQuery() const { return coordinates.end()[-2]; }
+  mlir::Value getQuery() const { return atRows(coordinates); }
   mlir::Value getKey() const { return coordinates.back(); }
   /// What the op passes for `value`, if that is the argument of a capture.
   mlir::Value getCapture(mlir::Value value) const;
 
   bool uses(mlir::Value value, mlir::Value argument);
   bool usesKey(mlir::Value value) { return uses(value, getKey()); }
-  bool usesScore(mlir::Value value) { return score && uses(value, score); }
+  bool usesScore(mlir::Value value);
 
   /// Whether `value` is read from a table with a float for each head, query and
   /// key. Scanning that for hidden tiles would cost as much as using it.
@@ -56,8 +57,7 @@ private:
 
   mlir::Region &region;
   llvm::SmallVector<mlir::Value> captures;
-  mlir::Value score;
-  llvm::ArrayRef<mlir::BlockArgument> coordinates;
+  llvm::ArrayRef<mlir::BlockArgument> scores, coordinates;
   llvm::DenseMap<std::pair<mlir::Value, mlir::Value>, bool> dependences;
   llvm::DenseMap<mlir::Value, Bounds> bounds;
 };

@@ -1,7 +1,9 @@
 add_attn_library(AttnSizes
+  FunctionSizes.cpp
   Size.cpp
   SizeAlgebra.cpp
   Sizes.cpp
   Stretch.cpp
+  Views.cpp
   LINKS AttnAnalysis
 )

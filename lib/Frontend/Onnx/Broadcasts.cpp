@@ -2,6 +2,7 @@
 // whose size is not known to be the result's is stretched. Most stretches turn
 // out idle once the whole model has said which sizes are equal.
 
+#include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Onnx/Emitter.h"
 #include "lib/Frontend/Onnx/Refuse.h"
 #include "lib/Fusion/Scalarizer.h"
@@ -88,19 +89,8 @@ static bool keepsElements(Operation *op) {
 }
 
 /// Whether `tensor` comes by elementwise ops from one that `isWanted`.
-static bool comesFrom(Value tensor, function_ref<bool(Operation *)> isWanted) {
-  SetVector<Value> sources;
-  sources.insert(tensor);
-  for (size_t i = 0; i < std::min(sources.size(), kMaxMaskOps); ++i) {
-    Operation *op = sources[i].getDefiningOp();
-    if (op && isWanted(op))
-      return true;
-    if (op && keepsElements(op))
-      for (Value operand : op->getOperands())
-        if (isa<TensorType>(operand.getType()))
-          sources.insert(operand);
-  }
-  return false;
+static bool comesFrom(Value tensor, OpTest isWanted) {
+  return llvm::any_of(findAbove(tensor, keepsElements, kMaxMaskOps), isWanted);
 }
 
 static bool isProduct(Operation *op) {
@@ -117,21 +107,16 @@ static bool usesPositions(Operation *op) {
 
 /// Whether `tensor` joins a product of dynamic width, as a mask joins scores.
 static bool meetsScores(Value tensor) {
-  SetVector<Value> reached;
-  reached.insert(tensor);
-  for (size_t i = 0; i < std::min(reached.size(), kMaxMaskOps); ++i) {
-    ArrayRef<int64_t> shape = cast<ShapedType>(reached[i].getType()).getShape();
-    if (!shape.empty() && ShapedType::isDynamic(shape.back()) &&
-        comesFrom(reached[i], isProduct))
-      return true;
-    for (Operation *user : reached[i].getUsers()) {
-      if (isa<tensor::ExtractOp>(user))
-        user = user->getParentOp();
-      if (keepsElements(user))
-        reached.insert(user->getResult(0));
-    }
-  }
-  return false;
+  auto isScores = [](Value reached) {
+    ArrayRef<int64_t> shape = shapeOf(reached);
+    return !shape.empty() && ShapedType::isDynamic(shape.back()) &&
+           comesFrom(reached, isProduct);
+  };
+  return isScores(tensor) ||
+         llvm::any_of(findBelow(tensor, keepsElements, kMaxMaskOps),
+                      [&](Operation *op) {
+                        return keepsElements(op) && isScores(op->getResult(0));
+                      });
 }
 
 /// A mask must stay a formula of the plain query and key: that is how a causal
@@ -145,7 +130,7 @@ void Emitter::keepMasksFusable() {
   for (auto &[op, from, to] : stretches) {
     ArrayRef<int64_t> shape = op.getSourceType().getShape();
     if (symbols.resolve(from - to) == 0 || shape.size() < 2 ||
-        shape.end()[-2] == 1 || shape.back() == 1 ||
+        atRows(shape) == 1 || shape.back() == 1 ||
         Stretch::match(op)->axis < std::ssize(shape) - 2 ||
         !comesFrom(op.getSource(), usesPositions) || !meetsScores(op))
       continue;

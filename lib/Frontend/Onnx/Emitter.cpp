@@ -212,7 +212,7 @@ Expr Emitter::read(const Tensor &table, Point point) {
   }
   if (table.known->empty())
     return attn::constant(prologue, table.element(), 0);
-  ArrayRef<int64_t> shape = cast<ShapedType>(table.value.getType()).getShape();
+  ArrayRef<int64_t> shape = shapeOf(table.value);
   return pick(*table.known, positionOf(prologue, shape, point));
 }
 

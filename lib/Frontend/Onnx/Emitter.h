@@ -9,6 +9,7 @@
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Emit/MapTensors.h"
 #include "lib/Frontend/Onnx/Symbols.h"
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 

@@ -1,5 +1,6 @@
 #include "lib/Frontend/Onnx/IndexFormula.h"
 
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -99,8 +100,11 @@ Formula Finder::scalarOf(Value scalar, linalg::LinalgOp op,
 Formula Finder::elementOf(Value tensor, ArrayRef<Size> point) {
   if (!tensor.getDefiningOp() || --budget < 0)
     return std::nullopt;
-  Shape source;
-  return TypeSwitch<Operation *, Formula>(tensor.getDefiningOp())
+  Operation *producer = tensor.getDefiningOp();
+  if (auto source = findSourcePoint<Size>(
+          producer, point, [&](OpFoldResult size) { return sizeOf(size); }))
+    return elementOf(getViewed(producer), *source);
+  return TypeSwitch<Operation *, Formula>(producer)
       .Case([&](arith::ConstantOp op) {
         return fit(cast<DenseIntElementsAttr>(op.getValue()), point);
       })
@@ -109,41 +113,11 @@ Formula Finder::elementOf(Value tensor, ArrayRef<Size> point) {
           return std::nullopt;
         return scalarOf(op.getBody()->back().getOperand(0), op, point);
       })
-      .Case([&](tensor::CastOp op) { return elementOf(op.getSource(), point); })
-      .Case([&](tensor::ExpandShapeOp op) {
-        for (const ReassociationIndices &group : op.getReassociationIndices()) {
-          Size &position = source.emplace_back();
-          for (int64_t i : group)
-            position =
-                position * sizeOf(op.getMixedOutputShape()[i]) + point[i];
-        }
-        return elementOf(op.getSrc(), source);
-      })
-      .Case([&](tensor::CollapseShapeOp op) -> Formula {
-        source.resize(op.getSrcType().getRank());
-        auto isLong = [&](int64_t i) {
-          return op.getSrcType().getDimSize(i) != 1;
-        };
-        for (auto [group, x] : llvm::zip(op.getReassociationIndices(), point)) {
-          if (llvm::count_if(group, isLong) > 1)
-            return std::nullopt;
-          for (int64_t i : llvm::make_filter_range(group, isLong))
-            source[i] = x;
-        }
-        return elementOf(op.getSrc(), source);
-      })
-      .Case([&](tensor::ExtractSliceOp op) {
-        for (auto [first, step, x] :
-             llvm::zip_equal(op.getMixedOffsets(), op.getMixedStrides(), point))
-          source.push_back(sizeOf(first) + sizeOf(step) * x);
-        return elementOf(op.getSource(), source);
-      })
       .Case([&](tensor::ConcatOp op) -> Formula {
-        source.assign(point.begin(), point.end());
+        Shape source(point);
         Size &x = source[op.getDim()];
         for (Value part : op.getInputs()) {
-          int64_t size =
-              cast<ShapedType>(part.getType()).getShape()[op.getDim()];
+          int64_t size = shapeOf(part)[op.getDim()];
           if (!x.asConstant() || ShapedType::isDynamic(size))
             break;
           if (x.asConstant() < size)

@@ -16,32 +16,24 @@ std::string withoutPlaceholders(StringRef name) {
   return llvm::join(llvm::split(name, "{}"), "{ }");
 }
 
+Size Symbols::add(Symbol symbol, SizeAlgebra::Kind kind) {
+  symbols.push_back(std::move(symbol));
+  supposed.declare(kind);
+  return required.declare(kind);
+}
+
 Size Symbols::declare(Expr size, std::string name) {
-  symbols.push_back({size, std::move(name), /*isNonNegative=*/true, kMaxSize});
-  return sizes[size] = Size::symbol(symbols.size() - 1);
+  return sizes[size] = add({size, std::move(name), kMaxSize},
+                           SizeAlgebra::Kind::Dimension);
 }
 
-Size Symbols::resolve(const Size &size, Knowledge knowledge) {
-  Size result;
-  for (const auto &[monomial, coefficient] : size.terms()) {
-    Size term = coefficient;
-    for (unsigned number : monomial) {
-      std::optional<Size> &solution = symbols[number].*knowledge;
-      if (solution)
-        solution = resolve(*solution, knowledge);
-      term = term * solution.value_or(Size::symbol(number));
-    }
-    result = result + term;
-  }
-  return result;
-}
-
-bool Symbols::isNonNegative(const Size &size) {
-  return llvm::all_of(resolve(size).terms(), [&](const auto &term) {
-    return term.second > 0 && llvm::all_of(term.first, [&](unsigned number) {
-             return symbols[number].isNonNegative;
-           });
-  });
+Size Symbols::resolve(const Size &size) {
+  Size resolved = required.resolve(size);
+  if (resolved.isLost())
+    refuse("a size overflows 64 bits, or has more than {} terms or a degree "
+           "above {}",
+           Size::kMaxTerms, Size::kMaxDegree);
+  return resolved;
 }
 
 double Symbols::limitOf(const Size &size) {
@@ -76,67 +68,10 @@ Expr Symbols::valueOf(const Size &size) {
   auto [entry, isNew] = values.try_emplace(resolved);
   if (!isNew)
     return entry->second;
-  Expr sum = indexConstant(b, 0);
-  for (const auto &[monomial, coefficient] : resolved.terms()) {
-    Expr term = indexConstant(b, coefficient);
-    for (unsigned number : monomial)
-      term = symbols[number].value * term;
-    sum = term + sum;
-  }
+  Expr sum = emitSize(b, resolved,
+                      [&](unsigned number) { return symbols[number].value; });
   sizes[sum] = resolved;
   return entry->second = sum;
-}
-
-std::optional<bool> Symbols::isLess(const Size &lhs, const Size &rhs) {
-  if (isNonNegative(lhs - rhs))
-    return false;
-  if (isNonNegative(rhs - lhs - 1))
-    return true;
-  return std::nullopt;
-}
-
-std::optional<Size> Symbols::simplify(Operation *op, ArrayRef<Size> x) {
-  using Result = std::optional<Size>;
-  auto truth = [](std::optional<bool> known, bool negate) -> Result {
-    return known ? Result(*known != negate) : std::nullopt;
-  };
-  auto choose = [&](const Size &ifLess, const Size &otherwise) -> Result {
-    if (isNonNegative(x[1] - x[0]))
-      return ifLess;
-    return isNonNegative(x[0] - x[1]) ? Result(otherwise) : std::nullopt;
-  };
-  return TypeSwitch<Operation *, Result>(op)
-      .Case([&](arith::AddIOp) { return x[0] + x[1]; })
-      .Case([&](arith::SubIOp) { return x[0] - x[1]; })
-      .Case([&](arith::MulIOp) { return x[0] * x[1]; })
-      .Case<arith::DivSIOp, arith::DivUIOp>(
-          [&](auto) { return x[0].dividedBy(x[1]); })
-      .Case<arith::RemSIOp, arith::RemUIOp>(
-          [&](auto) { return x[0].dividedBy(x[1]) ? Result(0) : std::nullopt; })
-      .Case([&](arith::MinSIOp) { return choose(x[0], x[1]); })
-      .Case([&](arith::MaxSIOp) { return choose(x[1], x[0]); })
-      .Case([&](arith::AndIOp) {
-        return x[0] == 0 || x[1] == 0 ? Result(0) : std::nullopt;
-      })
-      .Case([&](arith::SelectOp) -> Result {
-        if (x[0].asConstant() || x[1] == x[2])
-          return x[0] == 0 ? x[2] : x[1];
-        return std::nullopt;
-      })
-      .Case([&](arith::CmpIOp compare) -> Result {
-        using enum arith::CmpIPredicate;
-        arith::CmpIPredicate kind = compare.getPredicate();
-        if (kind == slt || kind == sge)
-          return truth(isLess(x[0], x[1]), kind == sge);
-        if (kind == sgt || kind == sle)
-          return truth(isLess(x[1], x[0]), kind == sle);
-        if (x[0] == x[1])
-          return kind == eq;
-        if (isLess(x[0], x[1]) == true || isLess(x[1], x[0]) == true)
-          return kind == ne;
-        return std::nullopt;
-      })
-      .Default(std::nullopt);
 }
 
 Size Symbols::symbolFor(Value scalar, ArrayRef<Size> operands) {
@@ -166,16 +101,9 @@ Size Symbols::symbolFor(Value scalar, ArrayRef<Size> operands) {
     for (const Size &operand : operands)
       limit = std::max(limit, limitOf(operand));
   }
-  symbols.push_back({Expr(b, scalar).toIndex(), "", isNonNegative, limit});
-  return entry->second;
-}
-
-/// Whether arithmetic on `size` is safe. Exporters write "to the end" as
-/// 2⁶³ − 1.
-static bool isModest(const Size &size) {
-  return llvm::all_of(size.terms(), [](const auto &term) {
-    return llvm::isInt<32>(term.second);
-  });
+  using enum SizeAlgebra::Kind;
+  return add({Expr(b, scalar).toIndex(), "", limit},
+             isNonNegative ? Count : Integer);
 }
 
 Size Symbols::sizeOf(Value scalar) {
@@ -196,10 +124,13 @@ Size Symbols::sizeOf(Value scalar) {
     for (Value operand : op->getOperands())
       operands.push_back(sizeOf(operand));
   std::optional<Size> size;
+  // Exporters write "to the end" as 2⁶³ − 1, which is no number to compute
+  // with.
   if (!operands.empty() && isa<CastOpInterface>(op))
     size = operands[0];
-  else if (!operands.empty() && llvm::all_of(operands, isModest))
-    size = simplify(op, operands);
+  else if (!operands.empty() &&
+           llvm::all_of(operands, std::mem_fn(&Size::isModest)))
+    size = required.evaluate(op, operands);
   if (!size) {
     size = symbolFor(scalar, operands);
   } else if (scalar.getType().isInteger(32) && limitOf(*size) > INT32_MAX) {
@@ -230,30 +161,6 @@ void Symbols::require(Expr condition, const Twine &message,
                     }));
 }
 
-/// Eliminates one symbol from the equation `zero = 0`, if it is linear in one.
-void Symbols::solve(const Size &zero, Knowledge knowledge) {
-  // A computed size goes before an input's, and `total = past + tokens` is
-  // better than `past = total − tokens`.
-  std::optional<std::pair<std::tuple<bool, bool, unsigned>, Size>> best;
-  for (const auto &[monomial, coefficient] : zero.terms()) {
-    if (monomial.size() != 1)
-      continue;
-    unsigned number = monomial[0];
-    Size rest = Size::symbol(number) * coefficient - zero;
-    std::optional<Size> solution = rest.dividedBy(coefficient);
-    if (!solution || llvm::any_of(rest.terms(), [&](const auto &term) {
-          return llvm::is_contained(term.first, number);
-        }))
-      continue;
-    std::tuple rank(symbols[number].name.empty(), isNonNegative(*solution),
-                    number);
-    if (!best || best->first < rank)
-      best = {rank, *solution};
-  }
-  if (best)
-    symbols[std::get<unsigned>(best->first)].*knowledge = best->second;
-}
-
 void Symbols::requireOfPair(Expr condition, const Twine &demand,
                             const Size &lhs, const Size &rhs) {
   bool isKnown = sizeOf(condition) == 0;
@@ -275,7 +182,7 @@ Size Symbols::requireEqual(const Size &lhs, const Size &rhs,
   Expr first = valueOf(left);
   requireOfPair(equal(first, valueOf(right)), what + " must be equal", left,
                 right);
-  solve(left - right, &Symbol::solution);
+  required.equate(left, right);
   suppose(left, right);
   return resolve(right.asConstant() ? right : left);
 }
@@ -298,12 +205,12 @@ Size Symbols::requireUnwrapped(const Size &size) {
 }
 
 void Symbols::suppose(const Size &lhs, const Size &rhs) {
-  solve(resolve(lhs - rhs, &Symbol::guess), &Symbol::guess);
+  supposed.equate(lhs, rhs);
 }
 
 void Symbols::requireSupposed(ArrayRef<Size> from, ArrayRef<Size> to) {
   auto guessCount = [&](ArrayRef<Size> shape) {
-    return resolve(product(shape), &Symbol::guess);
+    return supposed.resolve(product(shape));
   };
   // A size of -1 in `to` only turns the sign.
   std::optional<Size> rest = guessCount(from).dividedBy(guessCount(to));
@@ -323,7 +230,7 @@ void Symbols::requireSupposed(ArrayRef<Size> from, ArrayRef<Size> to) {
   auto requireOneSided = [&](ArrayRef<Size> lhs, ArrayRef<Size> rhs) {
     for (const Size &own : partsOf(lhs))
       for (const Size &wanted : partsOf(rhs))
-        if (resolve(own - wanted, &Symbol::guess) == 0 &&
+        if (supposed.resolve(own - wanted) == 0 &&
             !partsOf(rhs).contains(resolve(own)) &&
             !partsOf(lhs).contains(resolve(wanted)))
           requireEqual(own, wanted,

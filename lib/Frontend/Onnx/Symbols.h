@@ -5,10 +5,11 @@
 #ifndef ATTN_FRONTEND_ONNX_SYMBOLS_H
 #define ATTN_FRONTEND_ONNX_SYMBOLS_H
 
-#include "lib/Emit/Expr.h"
-#include "lib/Sizes/Size.h"
+#include "lib/Sizes/SizeAlgebra.h"
 
 namespace attn::import {
+
+using Shape = Sizes;
 
 class Symbols {
 public:
@@ -24,8 +25,8 @@ public:
   /// The one `index` in the prologue that holds `size`.
   Expr valueOf(const Size &size);
   /// `size` without the symbols that `requireEqual` has solved for.
-  Size resolve(const Size &size) { return resolve(size, &Symbol::solution); }
-  bool isNonNegative(const Size &size);
+  Size resolve(const Size &size);
+  bool isNonNegative(const Size &size) { return required.isNonNegative(size); }
   std::string print(const Size &size);
 
   /// Checks `condition` now if it is known, and else when the kernel is called.
@@ -59,30 +60,24 @@ private:
     Expr value;
     /// Empty unless it is the size of an input.
     std::string name;
-    bool isNonNegative;
     /// At least its magnitude.
     double limit;
-    std::optional<Size> solution;
-    /// Its solution if all that is supposed held too.
-    std::optional<Size> guess;
     /// For arithmetic in 32 bits, what more bits would give.
     std::optional<Size> unwrapped;
   };
-  using Knowledge = std::optional<Size> Symbol::*;
 
-  Size resolve(const Size &size, Knowledge knowledge);
+  Size add(Symbol symbol, SizeAlgebra::Kind kind);
   double limitOf(const Size &size);
   bool mayBeOne(const Size &size);
   bool stretches(const Size &own, const Size &size);
   void requireOfPair(Expr condition, const llvm::Twine &demand, const Size &lhs,
                      const Size &rhs);
-  std::optional<Size> simplify(mlir::Operation *op, llvm::ArrayRef<Size> x);
-  std::optional<bool> isLess(const Size &lhs, const Size &rhs);
   Size symbolFor(mlir::Value scalar, llvm::ArrayRef<Size> operands);
-  void solve(const Size &zero, Knowledge knowledge);
 
   Builder &b;
   std::vector<Symbol> symbols;
+  /// The equations that a call checks, and those with all that is supposed.
+  SizeAlgebra required, supposed;
   llvm::DenseMap<mlir::Value, Size> sizes;
   std::map<Size, Expr> values;
   /// The symbols of ops, by name, attributes and operands.

@@ -32,51 +32,7 @@ Size Emitter::divide(const Size &whole, const Size &parts, const Twine &what) {
   return quotient;
 }
 
-namespace {
-
-/// A dimension of a third shape, and where it lies in the two of a reshape.
-struct Piece {
-  Size size;
-  int64_t from;
-  int64_t to;
-};
-
 using Groups = SmallVector<ReassociationIndices>;
-
-} // namespace
-
-/// Splits the dimensions of both shapes until they are the same, as [6, 4] and
-/// [2, 12] both split into [2, 3, 4].
-static std::optional<SmallVector<Piece>> refine(Shape from, Shape to) {
-  auto divide = [](const Size &whole, const Size &part) {
-    return whole == 0 || part == 0 ? std::nullopt : whole.dividedBy(part);
-  };
-  SmallVector<Piece> pieces;
-  int64_t i = 0, j = 0, fromRank = std::ssize(from), toRank = std::ssize(to);
-  while (i < fromRank || j < toRank) {
-    Size left = i < fromRank ? from[i] : 0, right = j < toRank ? to[j] : 0;
-    Piece piece = {left, std::min(i, fromRank - 1), std::min(j, toRank - 1)};
-    if (left == right) {
-      ++i, ++j;
-    } else if (left == 1) {
-      ++i;
-    } else if (right == 1) {
-      piece.size = 1;
-      ++j;
-    } else if (std::optional<Size> rest = divide(right, left)) {
-      to[j] = *rest;
-      ++i;
-    } else if (std::optional<Size> rest = divide(left, right)) {
-      piece.size = right;
-      from[i] = *rest;
-      ++j;
-    } else {
-      return std::nullopt;
-    }
-    pieces.push_back(piece);
-  }
-  return pieces;
-}
 
 /// Joins the dimensions of both shapes until they are the same, as [5, 2, 3]
 /// and [5, 3, 2] both join into [5, 6].
@@ -103,23 +59,13 @@ static std::pair<Groups, Groups> coarsen(ArrayRef<Size> from,
   return {left, right};
 }
 
-static Value collapseShape(Builder &b, Value source, const Groups &groups) {
-  if (cast<ShapedType>(source.getType()).getRank() == std::ssize(groups))
-    return source;
-  return tensor::CollapseShapeOp::create(b, source, groups);
-}
-
-static Value expandShape(Emitter &emitter, Value source, const Groups &groups,
-                         ArrayRef<Size> shape) {
+static Value cutInto(Emitter &emitter, Value source, const Groups &groups,
+                     ArrayRef<Size> shape) {
   if (shape.size() == groups.size())
     return source;
-  Builder &b = emitter.b;
-  RankedTensorType type = emitter.typeOf(shape, getElementTypeOrSelf(source));
-  // A dimension must be dynamic exactly if one of its parts is.
-  source = b.createOrFold<tensor::CastOp>(
-      tensor::CollapseShapeOp::inferCollapsedType(type, groups), source);
-  return tensor::ExpandShapeOp::create(b, type, source, groups,
-                                       mixed(emitter, shape));
+  // This refuses a shape that no tensor can have.
+  emitter.typeOf(shape, getElementTypeOrSelf(source));
+  return attn::expand(emitter.b, source, groups, mixed(emitter, shape));
 }
 
 Tensor Emitter::reshape(const Tensor &tensor, ArrayRef<Size> shape) {
@@ -134,26 +80,17 @@ Tensor Emitter::reshape(const Tensor &tensor, ArrayRef<Size> shape) {
   if (product(target) == 0 || product(source.shape) == 0)
     return withShape(createEmpty(target, tensor.element()), target);
 
-  if (auto pieces = refine(source.shape, target)) {
-    Groups split(source.rank()), join(target.size());
-    Shape middle;
-    for (auto [position, piece] : llvm::enumerate(*pieces)) {
-      middle.push_back(piece.size);
-      if (!split.empty())
-        split[piece.from].push_back(static_cast<int64_t>(position));
-      if (!join.empty())
-        join[piece.to].push_back(static_cast<int64_t>(position));
-    }
-    Value expanded = expandShape(*this, source.value, split, middle);
-    return withShape(collapseShape(b, expanded, join), target);
+  if (std::optional<Refinement> fine = Refinement::find(source.shape, target)) {
+    Value expanded = cutInto(*this, source.value, fine->from, fine->pieces);
+    return withShape(collapse(b, expanded, fine->to), target);
   }
   if (source.rank() == 0 || target.empty())
     return reshape(
         reshape(withShape(source.value, Shape(source.rank(), 1)), Size(1)),
         target);
   auto [join, split] = coarsen(source.shape, target);
-  Value collapsed = collapseShape(b, source.value, join);
-  return withShape(expandShape(*this, collapsed, split, target), target);
+  Value collapsed = collapse(b, source.value, join);
+  return withShape(cutInto(*this, collapsed, split, target), target);
 }
 
 Tensor Emitter::transpose(const Tensor &tensor, ArrayRef<int64_t> permutation) {

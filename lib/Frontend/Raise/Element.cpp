@@ -9,11 +9,6 @@ using namespace mlir;
 
 namespace attn {
 
-static ArrayRef<int64_t> shapeOf(Value value) {
-  auto type = dyn_cast<RankedTensorType>(value.getType());
-  return type ? type.getShape() : ArrayRef<int64_t>();
-}
-
 static Loops markUnits(Loops loops, ArrayRef<int64_t> shape) {
   for (auto [loop, size] : llvm::zip_equal(loops, shape))
     if (size == 1)
@@ -28,6 +23,8 @@ static Loops withoutUnits(ArrayRef<int64_t> loops) {
 Element Element::of(Value tensor) { return of(tensor, loopsOf(tensor)); }
 
 Element Element::of(Value tensor, ArrayRef<int64_t> loops) {
+  if (!isa<TensorType>(tensor.getType()))
+    return {tensor};
   ArrayRef<int64_t> shape = shapeOf(tensor);
   return {tensor, markUnits(Loops(loops.take_back(shape.size())), shape)};
 }
@@ -60,7 +57,7 @@ static std::optional<Element> readOperand(OpOperand &operand,
   Element element{operand.get()};
   for (auto [index, size] :
        llvm::zip_equal(op.getMatchingIndexingMap(&operand).getResults(),
-                       shapeOf(operand.get()))) {
+                       op.getShape(&operand))) {
     auto loop = dyn_cast<AffineDimExpr>(index);
     if (size != 1 && (!loop || loops[loop.getPosition()] == kUnit ||
                       element.runsAlong(loops[loop.getPosition()])))
@@ -87,16 +84,19 @@ static std::optional<Loops> findWriter(linalg::LinalgOp op,
 }
 
 /// Through a reshape that only adds or drops dimensions of size 1.
-static std::optional<Element> stepThroughUnits(const Element &element,
-                                               Value source) {
-  Loops loops = withoutUnits(element.at);
-  if (std::ssize(loops) !=
-      llvm::count_if(shapeOf(source), [](int64_t size) { return size != 1; }))
+static std::optional<Element> stepThroughUnits(const Element &element) {
+  std::optional<ViewWalker> source = ViewWalker(element.value).up();
+  if (!source)
     return std::nullopt;
-  Element before{source};
-  ArrayRef<int64_t> rest = loops;
-  for (int64_t size : shapeOf(source))
-    before.at.push_back(size == 1 ? kUnit : rest.consume_front());
+  Element before{source->getTensor()};
+  for (auto [axes, size] :
+       llvm::zip_equal(source->getAxes(), shapeOf(before.value))) {
+    Loops loops = withoutUnits(
+        llvm::map_to_vector(axes, [&](int64_t i) { return element.at[i]; }));
+    if (loops.size() != (size == 1 ? 0 : 1))
+      return std::nullopt;
+    before.at.push_back(size == 1 ? kUnit : loops.front());
+  }
   return before;
 }
 
@@ -113,7 +113,7 @@ static std::optional<Element> step(const Element &element) {
   }
   Operation *producer = element.value.getDefiningOp();
   if (isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(producer))
-    return stepThroughUnits(element, producer->getOperand(0));
+    return stepThroughUnits(element);
   if (auto splat = dyn_cast<tensor::SplatOp>(producer))
     return Element{splat.getInput()};
   auto op = dyn_cast<linalg::LinalgOp>(producer);
@@ -293,21 +293,6 @@ Element materialize(Builder &b, const Element &element) {
         linalg::YieldOp::create(inner, loc, values.lookup(element.value));
       });
   return {copy.getResult(0), element.at};
-}
-
-Value castTo(Builder &b, Value tensor, Type type) {
-  return b.createOrFold<tensor::CastOp>(type, tensor);
-}
-
-Value transpose(Builder &b, Value tensor, ArrayRef<int64_t> permutation) {
-  if (isIdentityPermutation(permutation))
-    return tensor;
-  auto type = cast<ShapedType>(tensor.getType());
-  Value empty =
-      createEmpty(b, type.clone(applyPermutation(type.getShape(), permutation)),
-                  applyPermutation(sizesOf(b, tensor), permutation));
-  return linalg::TransposeOp::create(b, tensor, empty, permutation)
-      ->getResult(0);
 }
 
 /// Groups the dimensions of `loops` so that each of those in `extra`, which are

@@ -9,7 +9,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "lib/Emit/MapTensors.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "lib/Sizes/Views.h"
 
 namespace attn {
 
@@ -89,13 +89,6 @@ mlir::Value arrange(Builder &b, const Element &element,
 /// The same, as a replacement for the tensor of `model`.
 mlir::Value arrangeLike(Builder &b, const Element &element,
                         const Element &model);
-
-/// Dimension i of the result is dimension `permutation[i]` of `tensor`.
-mlir::Value transpose(Builder &b, mlir::Value tensor,
-                      llvm::ArrayRef<int64_t> permutation);
-
-/// `tensor` as `type`, which differs at most in which sizes are static.
-mlir::Value castTo(Builder &b, mlir::Value tensor, mlir::Type type);
 
 } // namespace attn
 

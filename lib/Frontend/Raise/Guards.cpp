@@ -94,7 +94,7 @@ static bool testsForEmptyRow(const Element &test, const Element &logits) {
 /// A choice between a number and a weight becomes part of the softmax.
 static LogicalResult absorbGuard(linalg::GenericOp op,
                                  PatternRewriter &rewriter, Builder &b,
-                                 SizeAlgebra &) {
+                                 FunctionSizes &) {
   for (auto choice : op.getBody()->getOps<arith::SelectOp>()) {
     Element guarded = Element::inBody(op, choice);
     Element weight = guarded.operand(2).settled();
@@ -119,10 +119,13 @@ static LogicalResult absorbGuard(linalg::GenericOp op,
       return success();
     }
   }
-  return failure();
+  return rewriter.notifyMatchFailure(
+      op, "it does not replace the rows that have no softmax");
 }
 
-void addGuardRewrite(Rewrites &rewrites) { rewrites.add(absorbGuard); }
+void addGuardRewrite(Rewrites &rewrites) {
+  rewrites.add("absorb-guard", absorbGuard);
+}
 
 //===----------------------------------------------------------------------===//
 // Spelling them out
@@ -180,7 +183,7 @@ void Guard::protect(MatmulOp product) {
     // One row of such weights for each matrix.
     SmallVector<OpFoldResult> sizes =
         tensor::getMixedSizes(b, b.getLoc(), product.getLhs());
-    sizes.end()[-2] = b.getIndexAttr(1);
+    atRows(sizes) = b.getIndexAttr(1);
     Type element = getElementTypeOrSelf(product.getLhs());
     Value empty = tensor::EmptyOp::create(b, sizes, element);
     auto row =

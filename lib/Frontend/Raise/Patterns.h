@@ -5,30 +5,32 @@
 #define ATTN_FRONTEND_RAISE_PATTERNS_H
 
 #include "lib/Frontend/Raise/Element.h"
-#include "lib/Sizes/SizeAlgebra.h"
+#include "lib/Sizes/FunctionSizes.h"
 
 namespace attn {
 
 /// A rewrite that builds in front of its op and may compare sizes.
 template <typename Op>
 using Rewrite = mlir::LogicalResult(Op, mlir::PatternRewriter &, Builder &,
-                                    SizeAlgebra &);
+                                    FunctionSizes &);
 
 class Rewrites {
 public:
-  Rewrites(mlir::RewritePatternSet &patterns, SizeAlgebra &sizes)
+  Rewrites(mlir::RewritePatternSet &patterns, FunctionSizes &sizes)
       : patterns(patterns), sizes(sizes) {}
 
-  /// Of two rewrites for one op, the one added first is tried first.
+  /// Of two rewrites for one op, the one added first is tried first. `name` is
+  /// for --debug-only.
   template <typename Op>
-  void add(Rewrite<Op> *rewrite) {
+  void add(llvm::StringLiteral name, Rewrite<Op> *rewrite) {
     patterns.add<Pattern<Op>>(rewrite, sizes, patterns.getContext());
+    patterns.getNativePatterns().back()->setDebugName(name);
   }
 
 private:
   template <typename Op>
   struct Pattern : mlir::OpRewritePattern<Op> {
-    Pattern(Rewrite<Op> *rewrite, SizeAlgebra &sizes,
+    Pattern(Rewrite<Op> *rewrite, FunctionSizes &sizes,
             mlir::MLIRContext *context)
         : mlir::OpRewritePattern<Op>(context), rewrite(rewrite), sizes(sizes) {}
 
@@ -40,11 +42,11 @@ private:
     }
 
     Rewrite<Op> *rewrite;
-    SizeAlgebra &sizes;
+    FunctionSizes &sizes;
   };
 
   mlir::RewritePatternSet &patterns;
-  SizeAlgebra &sizes;
+  FunctionSizes &sizes;
 };
 
 /// Copies become views, and two reshapes one that keeps dimensions apart.
@@ -80,14 +82,6 @@ bool isMadeOfScores(mlir::Value tensor);
 
 /// Whether `highest` is the maximum of `element` along `axis`.
 bool isMaximumOf(Element highest, const Element &element, int64_t axis);
-
-/// Whether each index of each operand is one loop, or 0.
-bool hasPlainMaps(mlir::linalg::LinalgOp op);
-
-/// A tensor.expand_shape, or nothing if no group has two dimensions.
-mlir::Value expand(Builder &b, mlir::Value tensor,
-                   llvm::ArrayRef<mlir::ReassociationIndices> groups,
-                   llvm::ArrayRef<mlir::OpFoldResult> sizes);
 
 /// An attn.matmul, with its shape inferred.
 MatmulOp createMatmul(Builder &b, mlir::Value lhs, mlir::Value rhs,

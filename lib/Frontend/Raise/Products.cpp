@@ -1,5 +1,6 @@
 // Finds matrix products, and reads their operands where they really lie.
 
+#include "lib/Emit/WidenFloats.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "lib/Fusion/ScalarRegions.h"
 #include "lib/Fusion/Scalarizer.h"
@@ -24,9 +25,9 @@ MatmulOp createMatmul(Builder &b, Value lhs, Value rhs, bool transposeRhs,
 std::pair<Element, Element> getFactors(MatmulOp op, ArrayRef<int64_t> at,
                                        int64_t depth) {
   Loops lhs(at), rhs(at);
-  lhs.back() = rhs.end()[-2] = depth;
+  atColumns(lhs) = atRows(rhs) = depth;
   if (op.getTransposeRhs())
-    std::swap(rhs.end()[-2], rhs.back());
+    std::swap(atRows(rhs), atColumns(rhs));
   return {Element::of(op.getLhs(), lhs), Element::of(op.getRhs(), rhs)};
 }
 
@@ -36,7 +37,7 @@ namespace {
 struct Product {
   /// Whether the last two of `loops` can be the rows and the columns.
   bool fits(ArrayRef<int64_t> loops) const {
-    return !lhs.runsAlong(loops.back()) && !rhs.runsAlong(loops.end()[-2]);
+    return !lhs.runsAlong(loops.back()) && !rhs.runsAlong(atRows(loops));
   }
   Product swapped() const { return {rhs, lhs, depth, elementType}; }
   /// Whether the factors alone give every one of `loops` its size.
@@ -62,9 +63,9 @@ struct Product {
 Element Product::create(Builder &b, ArrayRef<int64_t> loops,
                         bool grouped) const {
   Loops left(loops), right(loops);
-  left.back() = right.end()[-2] = depth;
+  atColumns(left) = atRows(right) = depth;
   if (prefersTranspose())
-    std::swap(right.end()[-2], right.back());
+    std::swap(atRows(right), atColumns(right));
   // A matrix of weights stays a matrix.
   while (right.size() > std::max<size_t>(rhs.at.size(), 2) &&
          !rhs.runsAlong(right.front()))
@@ -121,29 +122,31 @@ static SmallVector<Loops> getOrders(const Loops &own) {
 
 static LogicalResult raiseContraction(linalg::GenericOp op,
                                       PatternRewriter &rewriter, Builder &b,
-                                      SizeAlgebra &) {
+                                      FunctionSizes &) {
   if (op.getNumResults() != 1 || op.getNumReductionLoops() == 0 ||
       !isMemoryEffectFree(op))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is not one reduction without effects");
   Element result = Element::of(op.getResult(0));
   int64_t depth = std::ssize(result.at);
   std::optional<Reduction> sum = Reduction::match(result, depth);
   if (!sum || !isa<arith::AddFOp>(sum->combiner) ||
       !sum->term.is<arith::MulFOp>())
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is not a sum of products along one loop");
   std::optional<Element> lhs = findFactor(sum->term.operand(0));
   std::optional<Element> rhs = findFactor(sum->term.operand(1));
   if (!lhs || !rhs)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "a factor is computed in the body");
   Product written{*lhs, *rhs, depth, getElementTypeOrSelf(result.value)};
   if (!written.covers(result.at))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "a loop belongs to neither factor");
 
   for (const Loops &loops : getOrders(result.at))
     for (const Product &product : {written, written.swapped()}) {
       // A weighted sum that was not written as a product is best left as it is.
       if (!product.fits(loops) ||
-          (loops.end()[-2] == kUnit && sum->term.stored()))
+          (atRows(loops) == kUnit && sum->term.stored()))
         continue;
       Value total = arrangeLike(b, product.create(b, loops), result);
       if (sum->start.asNumber() != 0.0)
@@ -151,7 +154,7 @@ static LogicalResult raiseContraction(linalg::GenericOp op,
       rewriter.replaceOp(op, total);
       return success();
     }
-  return failure();
+  return rewriter.notifyMatchFailure(op, "no loop belongs to one factor alone");
 }
 
 //===----------------------------------------------------------------------===//
@@ -172,31 +175,34 @@ static bool hidesTranspose(Value operand, const Element &stored) {
 
 /// A product broadcasts its operands itself, and can transpose the right one.
 static LogicalResult skipCopies(MatmulOp op, PatternRewriter &rewriter,
-                                Builder &b, SizeAlgebra &) {
+                                Builder &b, FunctionSizes &) {
   Element result = Element::of(op);
   Product product = getProduct(op);
   auto [lhs, rhs] = getFactors(op, result.at, product.depth);
   if (op.getGrouped() || !product.covers(result.at))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is grouped, or a copy gives it a size");
   if (product.lhs.runsAlongAll(lhs.at) && product.rhs.runsAlongAll(rhs.at) &&
       product.prefersTranspose() == op.getTransposeRhs() &&
       !hidesTranspose(lhs.value, product.lhs) &&
       !hidesTranspose(rhs.value, product.rhs))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "no operand is a repeated or transposed copy");
   rewriter.replaceOp(op, arrangeLike(b, product.create(b, result.at), result));
   return success();
 }
 
 /// Heads that are each repeated in a row are grouped heads.
 static LogicalResult groupHeads(MatmulOp op, PatternRewriter &rewriter,
-                                Builder &b, SizeAlgebra &) {
+                                Builder &b, FunctionSizes &) {
   Element result = Element::of(op);
   Product product = getProduct(op);
   auto collapse = product.rhs.value.getDefiningOp<tensor::CollapseShapeOp>();
   if (!collapse || op.getGrouped() || result.at.size() < 3 ||
       !product.covers(result.at))
-    return failure();
-  int64_t head = result.at.end()[-3], copy = product.depth + 1;
+    return rewriter.notifyMatchFailure(
+        op, "it is grouped, or its right side is not collapsed heads");
+  int64_t head = atHeads(result.at), copy = product.depth + 1;
 
   // The head's loop splits into itself and one that numbers the copies.
   Element parts = Element::of(collapse.getSrc());
@@ -204,14 +210,16 @@ static LogicalResult groupHeads(MatmulOp op, PatternRewriter &rewriter,
        llvm::zip_equal(product.rhs.at, collapse.getReassociationIndices())) {
     llvm::erase_if(group, [&](int64_t i) { return parts.at[i] == kUnit; });
     if (group.size() > (loop == head ? 2 : 1))
-      return failure();
+      return rewriter.notifyMatchFailure(
+          op, "the right side joins more than heads and their copies");
     for (int64_t i : group)
       parts.at[i] = i == group.front() ? loop : copy;
   }
   product.rhs = *parts.stored();
   if (!parts.runsAlong(copy) || product.rhs.runsAlong(copy) ||
       !product.lhs.runsAlong(head) || !product.covers(result.at))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "the right side's heads are not repeated in a row");
   Element grouped = product.create(b, result.at, product.rhs.runsAlong(head));
   rewriter.replaceOp(op, arrangeLike(b, grouped, result));
   return success();
@@ -243,15 +251,15 @@ static std::optional<std::pair<Element, double>> matchScaling(Value tensor) {
 /// (c · Q) Kᵀ = c · (Q Kᵀ), through any views. That spares a pass over Q or K,
 /// and lets the other rewrites see them.
 static LogicalResult moveFactor(MatmulOp op, PatternRewriter &rewriter,
-                                Builder &b, SizeAlgebra &) {
+                                Builder &b, FunctionSizes &) {
   if (op.getRhs().getType().getRank() < 3 || isMadeOfScores(op.getLhs()))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is a projection, or a product of weights");
   for (OpOperand &operand : op->getOpOperands()) {
     SmallVector<Operation *> views;
     Value source = operand.get();
-    while (isReshape(source.getDefiningOp()) ||
-           source.getDefiningOp<linalg::TransposeOp>())
-      source = views.emplace_back(source.getDefiningOp())->getOperand(0);
+    while (getViewed(source.getDefiningOp()))
+      source = getViewed(views.emplace_back(source.getDefiningOp()));
     auto scaling = matchScaling(source);
     if (!scaling)
       continue;
@@ -274,7 +282,7 @@ static LogicalResult moveFactor(MatmulOp op, PatternRewriter &rewriter,
     rewriter.replaceOp(op, scaled);
     return success();
   }
-  return failure();
+  return rewriter.notifyMatchFailure(op, "no operand is scaled by a constant");
 }
 
 //===----------------------------------------------------------------------===//
@@ -283,24 +291,22 @@ static LogicalResult moveFactor(MatmulOp op, PatternRewriter &rewriter,
 
 /// The softmax of which `factor` is a weight, if its rows run along `depth`.
 static SoftmaxOp findWeights(const Element &factor, int64_t depth) {
-  Operation *op = factor.value.getDefiningOp();
-  if (isa_and_present<arith::TruncFOp, arith::ExtFOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  auto softmax = dyn_cast_if_present<SoftmaxOp>(op);
+  auto softmax = skipConversions(factor.value).getDefiningOp<SoftmaxOp>();
   return softmax && factor.at.back() == depth ? softmax : nullptr;
 }
 
 /// Vᵀ Pᵀ = (P V)ᵀ
 static LogicalResult putWeightsLeft(MatmulOp op, PatternRewriter &rewriter,
-                                    Builder &b, SizeAlgebra &) {
+                                    Builder &b, FunctionSizes &) {
   Element result = Element::of(op);
   Product product = getProduct(op);
   if (op.getGrouped() || !product.covers(result.at) ||
       !findWeights(product.rhs, product.depth) ||
       findWeights(product.lhs, product.depth))
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "a softmax is not its right side alone");
   Loops loops = result.at;
-  std::swap(loops.end()[-2], loops.back());
+  std::swap(atRows(loops), atColumns(loops));
   rewriter.replaceOp(
       op, arrangeLike(b, product.swapped().create(b, loops), result));
   return success();
@@ -309,20 +315,19 @@ static LogicalResult putWeightsLeft(MatmulOp op, PatternRewriter &rewriter,
 /// A view of the weights that keeps their rows is a view of the scores.
 static LogicalResult viewScoresNotWeights(MatmulOp op,
                                           PatternRewriter &rewriter, Builder &b,
-                                          SizeAlgebra &) {
+                                          FunctionSizes &) {
   Product product = getProduct(op);
   Element lhs = getFactors(op, Element::of(op).at, product.depth).first;
   SoftmaxOp softmax = findWeights(product.lhs, product.depth);
   if (!softmax || softmax.getSink() || product.lhs.value == lhs.value ||
       !product.lhs.runsAlongAll(lhs.at))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "its left side is no view of a softmax without a sink");
   auto type = op.getLhs().getType();
   Value scores = arrange(b, {softmax.getInput(), product.lhs.at}, lhs.at);
   scores = castTo(b, scores, type.clone(getElementTypeOrSelf(scores)));
   Value weights = clone(b, softmax, scores.getType(), scores)->getResult(0);
-  if (product.lhs.value != softmax)
-    weights = clone(b, product.lhs.value.getDefiningOp(), type, weights)
-                  ->getResult(0);
+  weights = convertFloats(b, weights, type.getElementType());
   rewriter.modifyOpInPlace(op, [&] { op.getLhsMutable().assign(weights); });
   return success();
 }
@@ -372,13 +377,15 @@ static void orient(SoftmaxOp softmax) {
 void orientScores(func::FuncOp function) { function.walk(orient); }
 
 void addProductRewrites(Rewrites &rewrites) {
-  rewrites.add(raiseContraction);
-  rewrites.add(moveFactor);
-  rewrites.add(putWeightsLeft);
-  rewrites.add(viewScoresNotWeights);
-  rewrites.add(skipCopies);
+  rewrites.add("raise-contraction", raiseContraction);
+  rewrites.add("move-factor", moveFactor);
+  rewrites.add("put-weights-left", putWeightsLeft);
+  rewrites.add("view-scores-not-weights", viewScoresNotWeights);
+  rewrites.add("skip-copies", skipCopies);
 }
 
-void addGroupingRewrite(Rewrites &rewrites) { rewrites.add(groupHeads); }
+void addGroupingRewrite(Rewrites &rewrites) {
+  rewrites.add("group-heads", groupHeads);
+}
 
 } // namespace attn

@@ -1,6 +1,7 @@
 // Turns what exporters write into the graph ops that attn-fuse looks for.
 
 #include "attn/Passes.h"
+#include "lib/Analysis/MatchLog.h"
 #include "lib/Emit/Scope.h"
 #include "lib/Frontend/Raise/Guards.h"
 #include "lib/Frontend/Raise/Patterns.h"
@@ -10,6 +11,8 @@
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
+
+#define DEBUG_TYPE "attn-raise"
 
 namespace attn {
 #define GEN_PASS_DEF_RAISEPASS
@@ -37,7 +40,7 @@ linalg::GenericOp generalize(Operation *elementwise,
   return mapped.getDefiningOp<linalg::GenericOp>();
 }
 
-static void simplify(func::FuncOp function, SizeAlgebra &sizes,
+static void simplify(func::FuncOp function, FunctionSizes &sizes, MatchLog &log,
                      bool isOriented) {
   MLIRContext *context = function.getContext();
   RewritePatternSet patterns(context);
@@ -70,8 +73,9 @@ static void simplify(func::FuncOp function, SizeAlgebra &sizes,
   };
   merge();
   for (int round = 0; round < kMaxRounds; ++round) {
-    (void)applyPatternsGreedily(function, frozen,
-                                GreedyRewriteConfig().setUseTopDownTraversal());
+    (void)applyPatternsGreedily(
+        function, frozen,
+        GreedyRewriteConfig().setUseTopDownTraversal().setListener(&log));
     if (!merge())
       break;
   }
@@ -94,11 +98,12 @@ static void raise(func::FuncOp function) {
         !isa<linalg::FillOp, linalg::TransposeOp>(op) && !isUpdatedCopy(op))
       (void)linalg::generalizeNamedOp(rewriter, op);
   });
-  SizeAlgebra sizes(function);
+  FunctionSizes sizes(function);
   sizes.simplify();
-  simplify(function, sizes, /*isOriented=*/false);
+  MatchLog log(DEBUG_TYPE);
+  simplify(function, sizes, log, /*isOriented=*/false);
   orientScores(function);
-  simplify(function, sizes, /*isOriented=*/true);
+  simplify(function, sizes, log, /*isOriented=*/true);
   expandGuards(function);
 }
 

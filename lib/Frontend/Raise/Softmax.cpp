@@ -27,12 +27,13 @@ static bool isGraphFloat(Type type) {
 
 static LogicalResult raiseNamedSoftmax(linalg::SoftmaxOp op,
                                        PatternRewriter &rewriter, Builder &b,
-                                       SizeAlgebra &) {
+                                       FunctionSizes &) {
   Element logits = Element::of(op.getInput());
   int64_t axis = op.getDimension();
   if (!op.hasPureTensorSemantics() || !logits.runsAlong(axis) ||
       !isGraphFloat(getElementTypeOrSelf(op.getInput())))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is on buffers, of one column, or of another type");
   Value result = op->getResult(0);
   rewriter.replaceOp(op, arrangeLike(b, createSoftmax(b, logits, axis, result),
                                      Element::of(result)));
@@ -52,7 +53,7 @@ matchQuotient(const Element &element) {
 
 /// Whether `total` is the sum of all of `term` along `axis`, of that `length`.
 static bool isSumOf(const Element &total, const Element &term, int64_t axis,
-                    Extent length, SizeAlgebra &sizes) {
+                    Extent length, FunctionSizes &sizes) {
   std::optional<Reduction> sum = Reduction::match(total, axis);
   return sum && !total.settled().runsAlong(axis) &&
          isa<arith::AddFOp>(sum->combiner) && sum->start.asNumber() == 0.0 &&
@@ -73,7 +74,7 @@ static bool isCheapToStore(const Element &element) {
 static std::optional<Element> raiseWeights(Builder &b, linalg::GenericOp op,
                                            Value quotient, const Element &power,
                                            const Element &total,
-                                           SizeAlgebra &sizes) {
+                                           FunctionSizes &sizes) {
   if (!power.is<math::ExpOp>() || !isCheapToStore(power.operand(0)))
     return std::nullopt;
   Element logits = power.operand(0).stored().value_or(power.operand(0));
@@ -88,7 +89,7 @@ static std::optional<Element> raiseWeights(Builder &b, linalg::GenericOp op,
 static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
                                           Value quotient, const Element &output,
                                           const Element &total,
-                                          SizeAlgebra &sizes) {
+                                          FunctionSizes &sizes) {
   Element result = output.settled();
   auto product = result.value.getDefiningOp<MatmulOp>();
   if (!product)
@@ -113,7 +114,7 @@ static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
 
 static LogicalResult raiseQuotient(linalg::GenericOp op,
                                    PatternRewriter &rewriter, Builder &b,
-                                   SizeAlgebra &sizes) {
+                                   FunctionSizes &sizes) {
   for (Operation &scalar : op.getBody()->without_terminator()) {
     if (!isa<arith::DivFOp, arith::MulFOp>(scalar) ||
         !isGraphFloat(scalar.getResult(0).getType()))
@@ -128,18 +129,20 @@ static LogicalResult raiseQuotient(linalg::GenericOp op,
         return success();
       }
   }
-  return failure();
+  return rewriter.notifyMatchFailure(
+      op, "it does not divide exponentials by their sum");
 }
 
 /// The rewrites start from scalars in a body.
 template <typename Op>
 static LogicalResult generalizeAfterLinalg(Op op, PatternRewriter &rewriter,
-                                           Builder &, SizeAlgebra &) {
+                                           Builder &, FunctionSizes &) {
   if (!isElementwiseOnTensors(op) ||
       llvm::none_of(op->getOperands(), [](Value operand) {
         return operand.getDefiningOp<linalg::GenericOp>();
       }))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "no operand comes from a linalg.generic");
   generalize(op, rewriter);
   return success();
 }
@@ -157,14 +160,16 @@ bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
 
 /// softmax(x − max x) = softmax(x)
 static LogicalResult dropShift(SoftmaxOp op, PatternRewriter &rewriter,
-                               Builder &b, SizeAlgebra &) {
+                               Builder &b, FunctionSizes &) {
   Element shifted = Element::of(op.getInput());
   if (op.getSink() || !shifted.is<arith::SubFOp>())
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it has a sink, or its input is no difference");
   Element logits = shifted.operand(0).stored().value_or(shifted.operand(0));
   if (!logits.runsAlongAll(shifted.at) ||
       !isMaximumOf(shifted.operand(1), logits, shifted.at.back()))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "what is subtracted is not the row's maximum");
   Value input = arrangeLike(b, materialize(b, logits), shifted);
   rewriter.modifyOpInPlace(op, [&] { op.getInputMutable().assign(input); });
   return success();
@@ -173,16 +178,18 @@ static LogicalResult dropShift(SoftmaxOp op, PatternRewriter &rewriter,
 /// attn-fuse knows a change of the weights' type as an arith op on the tensor.
 static LogicalResult raiseConversion(linalg::GenericOp op,
                                      PatternRewriter &rewriter, Builder &b,
-                                     SizeAlgebra &) {
+                                     FunctionSizes &) {
   if (op.getNumResults() != 1 || !isMemoryEffectFree(op))
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "it has several results, or effects");
   Element result = Element::of(op.getResult(0));
   if (!result.is<arith::TruncFOp, arith::ExtFOp>())
-    return failure();
+    return rewriter.notifyMatchFailure(op, "it is no change of a float's type");
   Element weights = result.operand(0).settled();
   if (!weights.value.getDefiningOp<SoftmaxOp>() ||
       !weights.runsAlongAll(result.at))
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "it does not convert all of a softmax");
   Type type = cast<ShapedType>(weights.value.getType())
                   .clone(getElementTypeOrSelf(result.value));
   weights.value =
@@ -195,7 +202,7 @@ static LogicalResult raiseConversion(linalg::GenericOp op,
 /// A column that is appended before a softmax and cut off after it is a sink.
 static LogicalResult raiseSink(tensor::ExtractSliceOp op,
                                PatternRewriter &rewriter, Builder &b,
-                               SizeAlgebra &sizes) {
+                               FunctionSizes &sizes) {
   auto softmax = op.getSource().getDefiningOp<SoftmaxOp>();
   auto concat = softmax && !softmax.getSink() && !getGuard(softmax)
                     ? softmax.getInput().getDefiningOp<tensor::ConcatOp>()
@@ -205,15 +212,19 @@ static LogicalResult raiseSink(tensor::ExtractSliceOp op,
       std::cmp_not_equal(concat.getDim(), rank - 1) ||
       op.getType().getRank() != rank || !op.hasZeroOffset() ||
       !op.hasUnitStride())
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op,
+        "it does not cut the last columns off a plain softmax of two parts");
   Value scores = concat.getInputs()[0];
   for (int64_t i : llvm::seq(rank))
     if (sizes.of(Extent(op, i)) != sizes.of(Extent(scores, i)))
-      return failure();
+      return rewriter.notifyMatchFailure(
+          op, "it does not keep just the first part");
   Element column = Element::of(concat.getInputs()[1]);
   Element sink = *column.stored();
   if (column.at.back() != kUnit || sink.runsAlong(rank - 2))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "the second part is not one logit for each matrix");
   Value weights = SoftmaxOp::create(
       b, scores, arrange(b, sink, ArrayRef(column.at).drop_back(2)));
   rewriter.replaceOp(op, castTo(b, weights, op.getType()));
@@ -221,13 +232,13 @@ static LogicalResult raiseSink(tensor::ExtractSliceOp op,
 }
 
 void addSoftmaxRewrites(Rewrites &rewrites) {
-  rewrites.add(raiseNamedSoftmax);
-  rewrites.add(generalizeAfterLinalg<arith::DivFOp>);
-  rewrites.add(raiseQuotient);
-  rewrites.add(dropShift);
+  rewrites.add("raise-named-softmax", raiseNamedSoftmax);
+  rewrites.add("generalize-after-linalg", generalizeAfterLinalg<arith::DivFOp>);
+  rewrites.add("raise-quotient", raiseQuotient);
+  rewrites.add("drop-shift", dropShift);
   addGuardRewrite(rewrites);
-  rewrites.add(raiseConversion);
-  rewrites.add(raiseSink);
+  rewrites.add("raise-conversion", raiseConversion);
+  rewrites.add("raise-sink", raiseSink);
 }
 
 } // namespace attn

@@ -1,6 +1,7 @@
 // A kernel can stretch Q, K, V and tables, but not the scores, which it never
 // holds. Here a stretch moves up through the ops that it commutes with.
 
+#include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Sizes.h"
@@ -21,34 +22,17 @@ static bool keepsScores(Operation *op) {
 /// Whether `tensor` is scores, weights, or a statistic of their rows.
 static bool isOfAttention(Value tensor) {
   bool hasProduct = false;
-  SetVector<Value> near;
-  near.insert(tensor);
-  for (size_t i = 0; i < std::min(near.size(), kMaxOps); ++i) {
-    Operation *op = near[i].getDefiningOp();
-    if (isa_and_present<SoftmaxOp>(op))
+  for (Operation *op : findAbove(tensor, keepsScores, kMaxOps)) {
+    auto product = dyn_cast<MatmulOp>(op);
+    if (isa<SoftmaxOp>(op) ||
+        (product && product.getRhs().getType().getRank() > 2 &&
+         !isMadeOfScores(product.getLhs())))
       return true;
-    if (auto product = dyn_cast_if_present<MatmulOp>(op)) {
-      if (product.getRhs().getType().getRank() > 2 &&
-          !isMadeOfScores(product.getLhs()))
-        return true;
-      hasProduct = true;
-    } else if (op && keepsScores(op)) {
-      near.insert_range(llvm::make_filter_range(op->getOperands(), [](Value x) {
-        return isa<TensorType>(x.getType());
-      }));
-    }
+    hasProduct |= product != nullptr;
   }
   // A product of two plain matrices may as well be a projection.
-  near.clear();
-  near.insert(tensor);
-  for (size_t i = 0; hasProduct && i < std::min(near.size(), kMaxOps); ++i)
-    for (Operation *user : near[i].getUsers()) {
-      if (isa<SoftmaxOp>(user))
-        return true;
-      if (isPointwise(user))
-        near.insert(user->getResult(0));
-    }
-  return false;
+  return hasProduct && llvm::any_of(findBelow(tensor, isPointwise, kMaxOps),
+                                    llvm::IsaPred<SoftmaxOp>);
 }
 
 /// Whether attention can read through `op` if no stretch hides it.
@@ -183,21 +167,25 @@ static Value hoistThrough(Builder &b, const Stretch &stretch, Operation *op,
 
 static LogicalResult hoistStretch(tensor::ExtractSliceOp op,
                                   PatternRewriter &rewriter, Builder &b,
-                                  SizeAlgebra &) {
+                                  FunctionSizes &) {
   std::optional<Stretch> stretch = Stretch::match(op);
   Operation *producer = op.getSource().getDefiningOp();
   if (!stretch || !producer ||
       op.getSourceType().getDimSize(stretch->axis) == 1 ||
       (!isLayoutOrScale(producer) && !isOfAttention(op.getSource())))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it is no stretch of scores, of a layout or of a scale");
   b.setLoc(producer->getLoc());
   Value result = hoistThrough(b, *stretch, producer, op.getType());
   if (!result)
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "it does not commute with its source");
   rewriter.replaceOp(op, castTo(b, result, op.getType()));
   return success();
 }
 
-void addStretchRewrite(Rewrites &rewrites) { rewrites.add(hoistStretch); }
+void addStretchRewrite(Rewrites &rewrites) {
+  rewrites.add("hoist-stretch", hoistStretch);
+}
 
 } // namespace attn

@@ -2,6 +2,7 @@
 // them again for a mask. Here an op beside such a reshape takes the unfolded
 // form, which moves the reshape one op on, until it meets its opposite.
 
+#include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "lib/Fusion/Scalarizer.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -20,20 +21,12 @@ static constexpr size_t kMaxRank = 6;
 bool isMadeOfScores(Value tensor) {
   // Residual sums lead through a whole model, and scores are never that far.
   constexpr size_t maxOps = 64;
-  SetVector<Value> sources;
-  sources.insert(tensor);
-  for (size_t i = 0; i < std::min(sources.size(), maxOps); ++i) {
-    Operation *op = sources[i].getDefiningOp();
-    auto product = dyn_cast_if_present<MatmulOp>(op);
-    if (isa_and_present<SoftmaxOp>(op) ||
-        (product && product.getRhs().getType().getRank() > 2))
-      return true;
-    if (op && isPointwise(op))
-      for (Value operand : op->getOperands())
-        if (isa<TensorType>(operand.getType()))
-          sources.insert(operand);
-  }
-  return false;
+  return llvm::any_of(
+      findAbove(tensor, isPointwise, maxOps), [](Operation *op) {
+        auto product = dyn_cast<MatmulOp>(op);
+        return isa<SoftmaxOp>(op) ||
+               (product && product.getRhs().getType().getRank() > 2);
+      });
 }
 
 static SmallVector<ReassociationIndices> getGroups(const Cuts &cuts) {
@@ -128,7 +121,7 @@ static Value unfoldGeneric(Builder &b, linalg::GenericOp op, const Cuts &cuts) {
 
 static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
   auto cutsOf = [&](Value operand) {
-    ArrayRef<int64_t> shape = cast<ShapedType>(operand.getType()).getShape();
+    ArrayRef<int64_t> shape = shapeOf(operand);
     Cuts own(ArrayRef(cuts).take_back(shape.size()));
     for (auto [parts, size] : llvm::zip_equal(own, shape))
       if (size == 1)
@@ -137,7 +130,7 @@ static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
   };
   // Rows that are cut become batch dimensions, over which `rhs` broadcasts.
   Cuts right = cutsOf(op.getRhs());
-  auto &first = right.end()[-2];
+  auto &first = atRows(right);
   if (!first.empty()) {
     llvm::fill(first, b.getIndexAttr(1));
     first.back() =
@@ -146,12 +139,6 @@ static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
   Value lhs = cut(b, op.getLhs(), cutsOf(op.getLhs()));
   return createMatmul(b, lhs, cut(b, op.getRhs(), right), op.getTransposeRhs(),
                       /*grouped=*/false, op.getType().getElementType());
-}
-
-bool hasPlainMaps(linalg::LinalgOp op) {
-  return llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-    return map.isProjectedPermutation(/*allowZeroInResults=*/true);
-  });
 }
 
 /// Whether the op of `use` reduces only dimensions that were not joined.
@@ -221,20 +208,23 @@ static bool isReadOnlyBy(Value tensor, Operation *reader) {
 /// expand(f(x)) = f(expand(x))
 static LogicalResult hoistExpand(tensor::ExpandShapeOp op,
                                  PatternRewriter &rewriter, Builder &b,
-                                 SizeAlgebra &) {
+                                 FunctionSizes &) {
   Operation *producer = op.getSrc().getDefiningOp();
   SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
   if (!producer || groups.empty() || !canUnfold(producer) ||
       op.getStaticOutputShape().size() > kMaxRank ||
       !isReadOnlyBy(op.getSrc(), op))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "its source has other readers, or an op that cannot be unfolded");
   // Other rewrites see through units, but the output's layout must not lie
   // behind them.
   if (isOfUnits(op, groups) && !isa<MatmulOp>(producer))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "it only adds units");
   if ((groups.back().size() > 1 && !canCutColumns(producer)) ||
       (!isa<linalg::TransposeOp>(producer) && !isMadeOfScores(op.getSrc())))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op,
+        "it cuts columns that must stay whole, or its source is not scores");
   Value result = unfold(b, producer, getCuts(groups, op.getMixedOutputShape()));
   rewriter.replaceOp(op, castTo(b, result, op.getType()));
   return success();
@@ -260,10 +250,11 @@ static Cuts followCuts(OpOperand &use, const Cuts &cuts) {
 /// f(collapse(x)) = collapse(f(x))
 static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
                                   PatternRewriter &rewriter, Builder &b,
-                                  SizeAlgebra &) {
+                                  FunctionSizes &) {
   SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
   if (isOfUnits(op.getSrc(), groups) || !isMadeOfScores(op.getSrc()))
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "it only drops units, or its source is not scores");
   for (OpOperand &use : op->getUses()) {
     Operation *user = use.getOwner();
     if (!(canUnfold(user) || reducesOthers(use, groups)) ||
@@ -283,12 +274,12 @@ static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
     rewriter.replaceOp(user, castTo(b, result, old.getType()));
     return success();
   }
-  return failure();
+  return rewriter.notifyMatchFailure(op, "no user can be unfolded");
 }
 
 void addUnfoldingRewrites(Rewrites &rewrites) {
-  rewrites.add(hoistExpand);
-  rewrites.add(sinkCollapse);
+  rewrites.add("hoist-expand", hoistExpand);
+  rewrites.add("sink-collapse", sinkCollapse);
 }
 
 } // namespace attn

@@ -10,13 +10,14 @@ namespace attn {
 
 /// A linalg.generic that only moves elements is a transposition.
 static LogicalResult raiseCopy(linalg::GenericOp op, PatternRewriter &rewriter,
-                               Builder &b, SizeAlgebra &) {
+                               Builder &b, FunctionSizes &) {
   if (op.getNumResults() != 1 || !isMemoryEffectFree(op))
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "it has several results, or effects");
   Element result = Element::of(op.getResult(0));
   Element source = *result.stored();
   if (source.value == result.value || !source.runsAlongAll(result.at))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "it computes or repeats elements");
   rewriter.replaceOp(op, arrangeLike(b, source, result));
   return success();
 }
@@ -24,11 +25,12 @@ static LogicalResult raiseCopy(linalg::GenericOp op, PatternRewriter &rewriter,
 /// Units that one reshape adds and another drops.
 template <typename Op>
 static LogicalResult cancelUnits(Op op, PatternRewriter &rewriter, Builder &b,
-                                 SizeAlgebra &) {
+                                 FunctionSizes &) {
   Element result = Element::of(op);
   Element source = *result.stored();
   if (source.value == result.value || source.at != result.at)
-    return failure();
+    return rewriter.notifyMatchFailure(
+        op, "no earlier tensor has the same dimensions");
   rewriter.replaceOp(op, castTo(b, source.value, op.getType()));
   return success();
 }
@@ -36,18 +38,19 @@ static LogicalResult cancelUnits(Op op, PatternRewriter &rewriter, Builder &b,
 /// Part of a shape that was put in a tensor.
 static LogicalResult sliceElements(tensor::ExtractSliceOp op,
                                    PatternRewriter &rewriter, Builder &b,
-                                   SizeAlgebra &) {
+                                   FunctionSizes &) {
   auto list = op.getSource().getDefiningOp<tensor::FromElementsOp>();
   if (!list || list.getType().getRank() != 1 || op.isDynamicOffset(0) ||
       op.getStaticSizes().front() != 1)
-    return failure();
+    return rewriter.notifyMatchFailure(op,
+                                       "it is not one fixed element of a list");
   rewriter.replaceOpWithNewOp<tensor::SplatOp>(
       op, list.getElements()[op.getStaticOffset(0)], op.getType());
   return success();
 }
 
 /// torch-mlir reads a dimension that may broadcast at `size == 1 ? 0 : index`.
-static Value skipBroadcast(Value index, Extent extent, SizeAlgebra &sizes) {
+static Value skipBroadcast(Value index, Extent extent, FunctionSizes &sizes) {
   auto choice = index.getDefiningOp<arith::SelectOp>();
   auto test =
       choice ? choice.getCondition().getDefiningOp<arith::CmpIOp>() : nullptr;
@@ -62,7 +65,7 @@ static Value skipBroadcast(Value index, Extent extent, SizeAlgebra &sizes) {
 /// broadcasts, so a call checks that no dynamic size was meant to.
 static LogicalResult raiseGather(linalg::GenericOp op,
                                  PatternRewriter &rewriter, Builder &b,
-                                 SizeAlgebra &sizes) {
+                                 FunctionSizes &sizes) {
   for (auto extract : op.getBody()->getOps<tensor::ExtractOp>()) {
     Element input{extract.getTensor()};
     SmallVector<std::pair<Extent, Extent>> assumedEqual;
@@ -92,110 +95,40 @@ static LogicalResult raiseGather(linalg::GenericOp op,
     replaceWithInput(rewriter, op, extract, input);
     return success();
   }
-  return failure();
-}
-
-namespace {
-
-/// The finest shape that two others are both collapsed forms of.
-struct Refinement {
-  static std::optional<Refinement> find(ArrayRef<Polynomial> source,
-                                        ArrayRef<Polynomial> target);
-
-  SmallVector<Polynomial> pieces;
-  /// The pieces of each dimension of the source and of the target.
-  std::array<SmallVector<ReassociationIndices>, 2> groups;
-};
-
-} // namespace
-
-std::optional<Refinement> Refinement::find(ArrayRef<Polynomial> source,
-                                           ArrayRef<Polynomial> target) {
-  Refinement result;
-  std::array<ArrayRef<Polynomial>, 2> ahead = {source, target};
-  // What is left of each side's current dimension.
-  std::array<Polynomial, 2> rest = {1, 1};
-  while (!ahead[0].empty() || !ahead[1].empty() || rest[0] != 1 ||
-         rest[1] != 1) {
-    auto peek = [&](int side) {
-      return rest[side] == 1 && !ahead[side].empty() ? ahead[side].front()
-                                                     : rest[side];
-    };
-    auto isUnit = [&](int side) {
-      return rest[side] == 1 && !ahead[side].empty() &&
-             ahead[side].front() == 1;
-    };
-    // A unit is a piece of its own, which the other side has no need to start.
-    bool takesUnit = isUnit(0) || isUnit(1);
-    Polynomial piece = takesUnit ? 1 : peek(peek(0).divide(peek(1)) ? 1 : 0);
-    if (!takesUnit && piece == 1)
-      return std::nullopt;
-    for (int side : {0, 1}) {
-      bool starts = !takesUnit || isUnit(side) || result.groups[side].empty();
-      if (rest[side] == 1 && starts && !ahead[side].empty()) {
-        rest[side] = ahead[side].consume_front();
-        result.groups[side].emplace_back();
-      }
-      std::optional<Polynomial> quotient = rest[side].divide(piece);
-      if (!quotient || result.groups[side].empty())
-        return std::nullopt;
-      rest[side] = *quotient;
-      result.groups[side].back().push_back(std::ssize(result.pieces));
-    }
-    result.pieces.push_back(piece);
-  }
-  return result;
+  return rewriter.notifyMatchFailure(
+      op, "it reads no tensor at its own coordinates");
 }
 
 /// Joining dimensions and then cutting them is cutting and then joining, which
 /// loses less: often one of the two steps does nothing.
 static LogicalResult refineReshape(tensor::ExpandShapeOp op,
                                    PatternRewriter &rewriter, Builder &b,
-                                   SizeAlgebra &sizes) {
-  auto collapse = op.getSrc().getDefiningOp<tensor::CollapseShapeOp>();
-  if (!collapse)
-    return failure();
-  auto shapeOf = [&](Value tensor) {
-    return llvm::map_to_vector(loopsOf(tensor), [&](int64_t i) {
-      return sizes.of(Extent(tensor, i));
-    });
-  };
+                                   FunctionSizes &sizes) {
+  auto joined = op.getSrc().getDefiningOp<tensor::CollapseShapeOp>();
+  if (!joined)
+    return rewriter.notifyMatchFailure(op, "its source is not collapsed");
   std::optional<Refinement> fine =
-      Refinement::find(shapeOf(collapse.getSrc()), shapeOf(op));
-  if (!fine || !llvm::all_of(fine->pieces, [&](const Polynomial &piece) {
-        return sizes.isSymbolic(piece);
+      Refinement::find(sizes.ofShape(joined.getSrc()), sizes.ofShape(op));
+  if (!fine || !llvm::all_of(fine->pieces, [&](const Size &piece) {
+        return sizes.canEmit(piece);
       }))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the two shapes share no finer one");
 
-  SmallVector<OpFoldResult> pieces =
-      llvm::map_to_vector(fine->pieces, [&](const Polynomial &piece) {
-        return sizes.emit(b, piece);
-      });
-  Value result = expand(b, collapse.getSrc(), fine->groups[0], pieces);
-  if (pieces.size() > fine->groups[1].size())
-    result = tensor::CollapseShapeOp::create(b, result, fine->groups[1]);
+  SmallVector<OpFoldResult> pieces = llvm::map_to_vector(
+      fine->pieces, [&](const Size &piece) { return sizes.emit(b, piece); });
+  Value result =
+      collapse(b, expand(b, joined.getSrc(), fine->from, pieces), fine->to);
   rewriter.replaceOp(op, castTo(b, result, op.getType()));
   return success();
 }
 
-Value expand(Builder &b, Value tensor, ArrayRef<ReassociationIndices> groups,
-             ArrayRef<OpFoldResult> sizes) {
-  auto type = RankedTensorType::get(decomposeMixedValues(sizes).first,
-                                    getElementTypeOrSelf(tensor));
-  tensor = castTo(b, tensor,
-                  tensor::CollapseShapeOp::inferCollapsedType(type, groups));
-  if (groups.size() == sizes.size())
-    return tensor;
-  return tensor::ExpandShapeOp::create(b, type, tensor, groups, sizes);
-}
-
 void addViewRewrites(Rewrites &rewrites) {
-  rewrites.add(raiseCopy);
-  rewrites.add(cancelUnits<tensor::CollapseShapeOp>);
-  rewrites.add(cancelUnits<tensor::ExpandShapeOp>);
-  rewrites.add(sliceElements);
-  rewrites.add(raiseGather);
-  rewrites.add(refineReshape);
+  rewrites.add("raise-copy", raiseCopy);
+  rewrites.add("cancel-units", cancelUnits<tensor::CollapseShapeOp>);
+  rewrites.add("cancel-units", cancelUnits<tensor::ExpandShapeOp>);
+  rewrites.add("slice-elements", sliceElements);
+  rewrites.add("raise-gather", raiseGather);
+  rewrites.add("refine-reshape", refineReshape);
 }
 
 } // namespace attn

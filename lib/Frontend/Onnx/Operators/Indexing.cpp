@@ -116,7 +116,7 @@ static Tensors trilu(const Node &node) {
   bool isUpper = node.integer("upper", 1) != 0;
   return {node.emit.compute(
       input.element(), input.shape, operands, {}, [&](Point point, Elements x) {
-        Expr column = point.back(), diagonal = point.end()[-2];
+        Expr column = point.back(), diagonal = atRows(point);
         // A diagonal further out is the same, but the sum could overflow.
         if (node.has(1))
           diagonal = diagonal + clamp(x[1].toIndex(), -kMaxSize, kMaxSize);

@@ -12,9 +12,9 @@ static Tensor multiplyIntegers(Emitter &emit, const Tensor &lhs,
                                bool transposeRhs) {
   int64_t depth = std::ssize(shape);
   Loops kept = loopRange(0, depth), left = kept, right = kept;
-  left.back() = right.end()[-2] = depth;
+  atColumns(left) = atRows(right) = depth;
   if (transposeRhs)
-    std::swap(right.end()[-2], right.back());
+    std::swap(atRows(right), atColumns(right));
   shape.push_back(lhs.size(-1));
   return emit.reduce(lhs.element(), shape, {{lhs, left}, {rhs, right}}, kept, 0,
                      [](Elements x) { return x[2] + x[0] * x[1]; });
@@ -91,7 +91,7 @@ static Tensors matMulInteger(const Node &node) {
 
 static Tensor transposeMatrices(Emitter &emit, const Tensor &tensor) {
   Loops order = loopRange(0, tensor.rank());
-  std::swap(order.back(), order.end()[-2]);
+  std::swap(atRows(order), atColumns(order));
   return emit.transpose(tensor, order);
 }
 

@@ -8,7 +8,7 @@ using namespace mlir;
 
 namespace attn::import {
 
-static Tensors shapeOf(const Node &node) {
+static Tensors shapeAsTensor(const Node &node) {
   int64_t rank = node[0].rank();
   auto bound = [&](int64_t axis) {
     return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
@@ -332,7 +332,7 @@ static Tensors concat(const Node &node) {
 ArrayRef<Operator> getShapeOperators() {
   using enum Source;
   static const Operator operators[] = {
-      {"Shape", 1, shapeOf, "start end"},
+      {"Shape", 1, shapeAsTensor, "start end"},
       {"Size", 1, sizeOf},
       {"Constant", 0, constantOf,
        "value value_float value_floats value_int value_ints"},
