@@ -1,6 +1,8 @@
 #include "lib/Fusion/Retention/FindDecay.h"
 
 #include "lib/Fusion/ScalarRegions.h"
+#include "lib/Sizes/SizeAlgebra.h"
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -13,12 +15,6 @@ namespace attn {
 /// Longer expressions are left alone, since one that shares its operands can
 /// double in size at each step.
 static constexpr unsigned kMaxSteps = 4096;
-
-static Value skipConversions(Value value) {
-  while (isa_and_present<arith::ExtFOp, arith::TruncFOp>(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
 
 static Value yieldedBy(Region &region) {
   return region.front().getTerminator()->getOperand(0);
@@ -113,67 +109,76 @@ void peelZeros(AttentionOp op) {
 }
 
 //===----------------------------------------------------------------------===//
-// Linear forms
+// Values as polynomials
 //===----------------------------------------------------------------------===//
-
-/// lhs + weight · rhs
-static LinearForm combine(LinearForm lhs, const LinearForm &rhs,
-                          double weight) {
-  for (auto [value, number] : rhs)
-    lhs[value] += weight * number;
-  lhs.remove_if([](const auto &term) { return term.second == 0; });
-  return lhs;
-}
-
-static LinearForm termOf(Value value, double number = 1) {
-  LinearForm form;
-  if (number != 0)
-    form[value] = number;
-  return form;
-}
-
-static std::optional<double> asNumber(const LinearForm &form) {
-  if (form.size() > form.count(Value()))
-    return std::nullopt;
-  return form.lookup(Value());
-}
 
 namespace {
 
-/// Reads the values of one region as linear forms in the query, the key and
-/// sizes of tensors. Forms name the first two `query` and `key`, so that those
-/// of different regions can be compared.
-class FormReader {
-public:
-  FormReader(Region &region, unsigned rank, Value query, Value key)
-      : values(region, rank), query(query), key(key) {}
-
-  std::optional<LinearForm> read(Value value);
-  /// The form that is not negative exactly where `condition` equals `holds`.
-  std::optional<LinearForm> readCondition(Value condition, bool holds);
-
-  RegionValues values;
-  /// If set, a form that is known not to be negative.
-  std::optional<LinearForm> age;
-
-private:
-  std::optional<LinearForm> readOp(Operation *op);
-  std::optional<LinearForm> readChoice(Operation *op);
-  bool isNotNegative(const LinearForm &form) const {
-    return age && asNumber(combine(form, *age, -1)).value_or(-1) >= 0;
+/// The symbols that the regions of one attention share. Positions and sizes are
+/// the algebra's dimensions; any other value that ignores the key is opaque.
+struct Symbols {
+  Size declare(Value value, SizeAlgebra::Kind kind) {
+    values.push_back(value);
+    return algebra.declare(kind);
+  }
+  Size of(Value value, SizeAlgebra::Kind kind) {
+    Value *known = llvm::find(values, value);
+    return known == values.end() ? declare(value, kind)
+                                 : Size::symbol(known - values.begin());
   }
 
-  Value query, key;
-  unsigned steps = 0;
+  SizeAlgebra algebra;
+  SmallVector<Value> values;
+};
+
+class PolynomialReader {
+public:
+  PolynomialReader(Region &region, unsigned rank, Symbols &symbols,
+                   const Size &query, const Size &key)
+      : values(region, rank), region(region), symbols(symbols),
+        known{{values.getQuery(), query}, {values.getKey(), key}} {}
+
+  std::optional<Size> read(Value value);
+  /// What is not negative exactly where `condition` equals `holds`.
+  std::optional<Size> readCondition(Value condition, bool holds);
+  bool isOwn(Value value) const { return value.getParentRegion() == &region; }
+  bool usesPositions(Value value) {
+    return isOwn(value) &&
+           (values.usesKey(value) || values.uses(value, values.getQuery()));
+  }
+
+  RegionValues values;
+
+private:
+  std::optional<Size> expand(Value value);
+  std::optional<Size> expandProduct(Operation *op);
+  std::optional<Size> expandChoice(Operation *op);
+  Size opaque(Value value) {
+    return symbols.of(value, SizeAlgebra::Kind::Integer);
+  }
+
+  Region &region;
+  Symbols &symbols;
+  DenseMap<Value, std::optional<Size>> known;
 };
 
 } // namespace
 
-std::optional<LinearForm> FormReader::read(Value value) {
-  if (std::optional<double> number = asNumber(value))
-    return termOf({}, *number);
-  if (value == values.getQuery() || value == values.getKey())
-    return termOf(value == values.getKey() ? key : query);
+std::optional<Size> PolynomialReader::read(Value value) {
+  if (auto found = known.find(value); found != known.end())
+    return found->second;
+  std::optional<Size> form = expand(value);
+  if (form && !form->isModest())
+    form.reset();
+  if (!form && isOwn(value) && !values.usesKey(value))
+    form = opaque(value);
+  return known[value] = form;
+}
+
+std::optional<Size> PolynomialReader::expand(Value value) {
+  if (std::optional<double> number = asNumber(value);
+      number && std::abs(*number) <= kMaxSize && *number == std::trunc(*number))
+    return static_cast<int64_t>(*number);
   if (Value capture = values.getCapture(value))
     return read(capture);
   Operation *op = value.getDefiningOp();
@@ -181,45 +186,56 @@ std::optional<LinearForm> FormReader::read(Value value) {
   Type type = value.getType();
   bool isWide = type.isIndex() ||
                 (type.isIntOrFloat() && type.getIntOrFloatBitWidth() >= 32);
-  if (!op || !isWide || ++steps > kMaxSteps)
+  if (!op || !isWide ||
+      (isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::TruncIOp>(op) &&
+       !values.isAlwaysKnown(value)))
     return std::nullopt;
-  if (isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::TruncIOp>(op) &&
-      !values.isAlwaysKnown(value))
-    return std::nullopt;
-  return isa<tensor::DimOp>(op) ? termOf(value) : readOp(op);
-}
-
-std::optional<LinearForm> FormReader::readOp(Operation *op) {
+  if (isa<tensor::DimOp>(op))
+    return symbols.of(value, SizeAlgebra::Kind::Dimension);
   if (isa<arith::IndexCastOp, arith::ExtSIOp, arith::TruncIOp, arith::SIToFPOp,
           arith::ExtFOp, arith::TruncFOp>(op))
     return read(op->getOperand(0));
-  if (isa<arith::NegFOp>(op)) {
-    std::optional<LinearForm> operand = read(op->getOperand(0));
-    return operand ? combine({}, *operand, -1) : operand;
-  }
+  if (isa<arith::MulIOp, arith::MulFOp, arith::DivFOp>(op))
+    return expandProduct(op);
   if (!isa<arith::AddIOp, arith::AddFOp, arith::SubIOp, arith::SubFOp,
-           arith::MulIOp, arith::MulFOp>(op))
-    return readChoice(op);
-
-  std::optional<LinearForm> lhs = read(op->getOperand(0));
-  std::optional<LinearForm> rhs = read(op->getOperand(1));
+           arith::NegFOp>(op))
+    return expandChoice(op);
+  std::optional<Size> lhs =
+      isa<arith::NegFOp>(op) ? 0 : read(op->getOperand(0));
+  std::optional<Size> rhs = read(op->getOperands().back());
   if (!lhs || !rhs)
     return std::nullopt;
-  if (!isa<arith::MulIOp, arith::MulFOp>(op))
-    return combine(*lhs, *rhs, isa<arith::AddIOp, arith::AddFOp>(op) ? 1 : -1);
-  if (asNumber(*lhs))
-    std::swap(lhs, rhs);
-  std::optional<double> number = asNumber(*rhs);
-  return number ? combine({}, *lhs, *number) : std::optional<LinearForm>();
+  return isa<arith::AddIOp, arith::AddFOp>(op) ? *lhs + *rhs : *lhs - *rhs;
+}
+
+/// A factor of a position stays whole, so that the decay can use its value.
+std::optional<Size> PolynomialReader::expandProduct(Operation *op) {
+  Value x = op->getOperand(0), factor = op->getOperand(1);
+  if (isa<arith::DivFOp>(op)) {
+    if (!usesPositions(x) || usesPositions(factor))
+      return std::nullopt;
+    Builder b(op->getLoc(), op);
+    factor = 1 / Expr(b, factor);
+  } else if (usesPositions(factor)) {
+    std::swap(x, factor);
+  }
+  std::optional<Size> lhs = read(x), rhs = read(factor);
+  if (!lhs || !rhs)
+    return std::nullopt;
+  bool staysWhole =
+      usesPositions(x) && !usesPositions(factor) && !rhs->asConstant();
+  return *lhs * (staysWhole ? opaque(factor) : *rhs);
 }
 
 /// Graphs keep the age of a hidden key from being negative, lest its power
 /// overflow. For the visible keys that changes nothing.
-std::optional<LinearForm> FormReader::readChoice(Operation *op) {
+std::optional<Size> PolynomialReader::expandChoice(Operation *op) {
+  SizeAlgebra &algebra = symbols.algebra;
   if (auto select = dyn_cast<arith::SelectOp>(op)) {
     for (bool holds : {true, false})
-      if (auto form = readCondition(select.getCondition(), holds);
-          form && isNotNegative(*form))
+      if (std::optional<Size> form =
+              readCondition(select.getCondition(), holds);
+          form && algebra.isNonNegative(*form))
         return read(holds ? select.getTrueValue() : select.getFalseValue());
     return std::nullopt;
   }
@@ -228,48 +244,50 @@ std::optional<LinearForm> FormReader::readChoice(Operation *op) {
   if (!isAbs && !isMin &&
       !isa<arith::MaxSIOp, arith::MaxNumFOp, arith::MaximumFOp>(op))
     return std::nullopt;
-  std::optional<LinearForm> lhs = read(op->getOperand(0));
-  std::optional<LinearForm> rhs =
-      isAbs ? LinearForm() : read(op->getOperand(1));
+  std::optional<Size> lhs = read(op->getOperand(0));
+  std::optional<Size> rhs =
+      isAbs && lhs ? 0 - *lhs : read(op->getOperands().back());
   if (!lhs || !rhs)
     return std::nullopt;
-  if (isNotNegative(combine(*lhs, *rhs, -1)))
+  if (algebra.isNonNegative(*lhs - *rhs))
     return isMin ? rhs : lhs;
-  if (isNotNegative(combine(*rhs, *lhs, -1)))
-    return isAbs ? combine({}, *lhs, -1) : isMin ? lhs : rhs;
+  if (algebra.isNonNegative(*rhs - *lhs))
+    return isMin ? lhs : rhs;
   return std::nullopt;
 }
 
-std::optional<LinearForm> FormReader::readCondition(Value condition,
+/// What a comparison gives for two small numbers.
+static bool compare(Operation *op, unsigned lhs, unsigned rhs) {
+  if (auto integers = dyn_cast<arith::CmpIOp>(op))
+    return arith::applyCmpPredicate(integers.getPredicate(), APInt(8, lhs),
+                                    APInt(8, rhs));
+  return arith::applyCmpPredicate(cast<arith::CmpFOp>(op).getPredicate(),
+                                  APFloat(1.0 * lhs), APFloat(1.0 * rhs));
+}
+
+std::optional<Size> PolynomialReader::readCondition(Value condition,
                                                     bool holds) {
   Operation *op = condition.getDefiningOp();
   if (isa_and_present<arith::XOrIOp>(op) && asNumber(op->getOperand(1)) == -1)
     return readCondition(op->getOperand(0), !holds);
-  StringRef predicate;
-  if (auto integers = dyn_cast_if_present<arith::CmpIOp>(op))
-    predicate = stringifyCmpIPredicate(integers.getPredicate());
-  else if (auto floats = dyn_cast_if_present<arith::CmpFOp>(op))
-    predicate = stringifyCmpFPredicate(floats.getPredicate());
-  StringRef order = predicate.take_back(2);
-  if (!llvm::is_contained({"lt", "le", "gt", "ge"}, order))
+  // Only an order tells "above" from "below".
+  if (!isa_and_present<arith::CmpIOp, arith::CmpFOp>(op) ||
+      compare(op, 1, 0) == compare(op, 0, 1))
     return std::nullopt;
-
-  std::optional<LinearForm> lhs = read(op->getOperand(0));
-  std::optional<LinearForm> rhs = read(op->getOperand(1));
-  if (!lhs || !rhs)
+  auto mayBeNegative = [&](Value x) {
+    return values.getBounds(x).smin().isNegative();
+  };
+  // To an unsigned order, 255 in 8 bits is large. To a signed one it is −1.
+  if (isa<arith::CmpIOp>(op) && compare(op, 255, 0) == compare(op, 1, 0) &&
+      llvm::any_of(op->getOperands(), mayBeNegative))
     return std::nullopt;
-  auto isNegative = [](const auto &term) { return term.second < 0; };
-  if (isa<arith::CmpIOp>(op) && predicate.starts_with("u") &&
-      (llvm::any_of(*lhs, isNegative) || llvm::any_of(*rhs, isNegative)))
+  std::optional<Size> lhs = read(op->getOperand(0));
+  std::optional<Size> rhs = read(op->getOperand(1));
+  if (!lhs || !rhs || !symbols.algebra.isOfDimensions(*lhs) ||
+      !symbols.algebra.isOfDimensions(*rhs))
     return std::nullopt;
-  if (order.starts_with("l") == holds)
-    std::swap(lhs, rhs);
-  LinearForm form = combine(*lhs, *rhs, -1);
-  for (auto [value, number] : form)
-    if (number != std::trunc(number) || std::abs(number) > kMaxSize)
-      return std::nullopt;
-  bool isStrict = order.ends_with("t") == holds;
-  return isStrict ? combine(form, termOf({}), -1) : form;
+  Size excess = compare(op, 1, 0) == holds ? *lhs - *rhs : *rhs - *lhs;
+  return compare(op, 0, 0) == holds ? excess : excess - 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -280,53 +298,42 @@ static llvm::Error refuse(const Twine &why) {
   return llvm::createStringError(why);
 }
 
-/// The op that makes `value` as a power, whose last operand is the exponent.
-static Operation *findPower(Value value) {
-  Operation *op = value.getDefiningOp();
+/// The last operand of such an op is the exponent.
+static bool isPower(Operation *op) {
   return isa_and_present<math::ExpOp, math::Exp2Op, math::PowFOp,
-                         math::FPowIOp>(op)
-             ? op
-             : nullptr;
+                         math::FPowIOp>(op);
 }
 
+/// With the key written as `query + offset − age`, each exponent must be
+/// `rate · age` plus terms that ignore the age.
 class DecayFinder {
 public:
   explicit DecayFinder(AttentionOp op)
       : op(op), b(op.getLoc(), op.getScore().front().getTerminator()),
-        query(op.getScore().getArgument(op.getRank() - 1)),
-        key(op.getScore().getArgument(op.getRank())),
-        forms(op.getScore(), op.getRank(), query, key) {}
+        query(symbols.declare({}, SizeAlgebra::Kind::Dimension)),
+        age(symbols.declare({}, SizeAlgebra::Kind::Dimension)) {}
 
   llvm::Expected<CausalDecay> run();
 
 private:
-  std::optional<LinearForm> readMask();
-  bool usesPositions(Value value) {
-    return forms.values.usesKey(value) || forms.values.uses(value, query);
-  }
-  std::optional<Expr> slopeOf(Value exponent);
-  bool vanishesOnDiagonal(Value exponent);
-  bool isAge(Value value) {
-    std::optional<LinearForm> form = forms.read(value);
-    return form && combine(*form, *forms.age, -1).empty();
-  }
-  Value findBase(Operation *power);
-  llvm::Error addPower(const Factor &factor);
+  std::optional<Size> findOffset();
+  llvm::Error addPower(const Factor &factor, PolynomialReader &score);
+  Expr emitRate(const Size &rate, Type type);
 
   AttentionOp op;
   Builder b;
-  Value query, key;
-  FormReader forms;
+  Symbols symbols;
+  Size query, age;
   CausalDecay decay;
-  unsigned steps = 0;
 };
 
-/// The age of a key, if the mask hides just the keys whose age is negative.
-std::optional<LinearForm> DecayFinder::readMask() {
+/// Query i must see just the keys up to i + offset.
+std::optional<Size> DecayFinder::findOffset() {
   if (op.getMask().empty())
     return std::nullopt;
-  FormReader mask(op.getMask(), op.getRank(), query, key);
-  std::optional<LinearForm> age;
+  PolynomialReader mask(op.getMask(), op.getRank(), symbols, query,
+                        query - age);
+  std::optional<Size> offset;
   SetVector<Value> conditions;
   conditions.insert(yieldedBy(op.getMask()));
   for (size_t i = 0; i < conditions.size(); ++i) {
@@ -334,140 +341,117 @@ std::optional<LinearForm> DecayFinder::readMask() {
       conditions.insert_range(both.getOperands());
       continue;
     }
-    std::optional<LinearForm> form = mask.readCondition(conditions[i], true);
-    if (!form || (age && !combine(*form, *age, -1).empty()))
+    std::optional<Size> form = mask.readCondition(conditions[i], true);
+    if (!form || (offset && *form - age != *offset))
       return std::nullopt;
-    age = form;
+    offset = *form - age;
   }
-  if (age->lookup(query) != 1 || age->lookup(key) != -1)
-    return std::nullopt;
-  return age;
-}
-
-/// How much `exponent` grows from one key to the next, if that is the same for
-/// all queries and keys.
-std::optional<Expr> DecayFinder::slopeOf(Value exponent) {
-  Type type =
-      isa<FloatType>(exponent.getType()) ? exponent.getType() : b.getF32Type();
-  if (!forms.values.usesKey(exponent))
-    return constant(b, type, 0);
-  if (std::optional<LinearForm> form = forms.read(exponent))
-    return constant(b, type, form->lookup(key));
-  Operation *producer = exponent.getDefiningOp();
-  if (!isa<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
-           arith::NegFOp, arith::ExtFOp, arith::TruncFOp>(producer) ||
-      ++steps > kMaxSteps)
-    return std::nullopt;
-
-  // The same op on the slopes, except that a factor stays as it is.
-  SmallVector<Value> operands(producer->getOperands());
-  Value *factor = nullptr;
-  if (isa<arith::MulFOp, arith::DivFOp>(producer)) {
-    factor = &operands[isa<arith::DivFOp>(producer) ||
-                       forms.values.usesKey(operands[0])];
-    if (usesPositions(*factor))
+  for (const Size::Monomial &term : llvm::make_first_range(offset->terms()))
+    if (term.size() > 1 || (!term.empty() && !symbols.values[term.front()]))
       return std::nullopt;
+  return offset;
+}
+
+Expr DecayFinder::emitRate(const Size &rate, Type type) {
+  std::optional<Expr> sum;
+  for (const auto &[monomial, coefficient] : rate.terms()) {
+    Expr term = constant(b, type, coefficient);
+    for (unsigned number : monomial)
+      term = term * Expr(b, symbols.values[number]).to(type);
+    sum = sum ? *sum + term : term;
   }
-  for (Value &operand : operands) {
-    if (&operand == factor)
-      continue;
-    std::optional<Expr> slope = slopeOf(operand);
-    if (!slope)
-      return std::nullopt;
-    operand = *slope;
-  }
-  return Expr(b, clone(b, producer, type, operands)->getResult(0));
+  return sum ? *sum : constant(b, type, 0);
 }
 
-bool DecayFinder::vanishesOnDiagonal(Value exponent) {
-  if (std::optional<LinearForm> form = forms.read(exponent))
-    return combine(*form, *forms.age, form->lookup(key)).empty();
-  Operation *producer = skipConversions(exponent).getDefiningOp();
-  if (isa_and_present<arith::NegFOp, arith::DivFOp>(producer))
-    return vanishesOnDiagonal(producer->getOperand(0));
-  return isa_and_present<arith::MulFOp>(producer) && ++steps <= kMaxSteps &&
-         llvm::any_of(producer->getOperands(), [&](Value operand) {
-           return vanishesOnDiagonal(operand);
-         });
-}
-
-/// The γ of γ^age, or of exp(age · log γ).
-Value DecayFinder::findBase(Operation *power) {
-  if (isa<math::PowFOp, math::FPowIOp>(power))
-    return isAge(power->getOperand(1)) ? power->getOperand(0) : Value();
-  auto product = power->getOperand(0).getDefiningOp<arith::MulFOp>();
-  if (!product || !isa<math::ExpOp>(power))
-    return {};
-  for (unsigned i : {0, 1})
-    if (auto log =
-            skipConversions(product.getOperand(i)).getDefiningOp<math::LogOp>();
-        log && isAge(product.getOperand(1 - i)))
-      return log.getOperand();
-  return {};
-}
-
-llvm::Error DecayFinder::addPower(const Factor &factor) {
-  Operation *power = findPower(factor.value);
-  if (!power)
+llvm::Error DecayFinder::addPower(const Factor &factor,
+                                  PolynomialReader &score) {
+  Operation *power = factor.value.getDefiningOp();
+  if (!isPower(power))
     return refuse("a factor that depends on the key is no power");
   SmallVector<Value> operands(power->getOperands());
-  Value exponent = operands.back();
-  std::optional<Expr> slope = slopeOf(exponent);
-  if (!slope || (operands.size() == 2 && usesPositions(operands.front())))
+  std::optional<Size> exponent = score.read(operands.back());
+  Size rate = exponent ? exponent->quotient(age) : Size();
+  auto isFixed = [&](unsigned number) {
+    Value value = symbols.values[number];
+    return value && score.isOwn(value) && !score.usesPositions(value);
+  };
+  if (!exponent || (operands.size() == 2 && score.usesPositions(operands[0])) ||
+      !llvm::all_of(rate.terms(), [&](const auto &term) {
+        return llvm::all_of(term.first, isFixed);
+      }))
     return refuse("a power does not change by one factor from key to key");
+  bool isOneOnDiagonal = *exponent == rate * age;
+  if (!isOneOnDiagonal)
+    decay.diagonal = std::nullopt;
 
-  // One step in age is one step back in the key.
-  Expr age = Expr(b, key).to(slope->type());
-  Expr rate = factor.divides ? *slope : -*slope;
-  operands.back() = (age * rate).to(exponent.getType());
+  // The γ of γ^age, or of exp(age · log γ).
+  decay.base = {};
+  if (++decay.powers == 1 && !factor.divides && isOneOnDiagonal) {
+    if (operands.size() == 2 && rate == 1)
+      decay.base = operands[0];
+    for (auto [number, value] : llvm::enumerate(symbols.values))
+      if (isa<math::ExpOp>(power) && rate == Size::symbol(number))
+        if (auto log = skipConversions(value).getDefiningOp<math::LogOp>())
+          decay.base = log.getOperand();
+  }
+
+  Type given = operands.back().getType();
+  Type type = isa<FloatType>(given) ? given : b.getF32Type();
+  Expr steps = Expr(b, score.values.getKey()).to(type);
+  operands.back() =
+      (steps * emitRate(factor.divides ? 0 - rate : rate, type)).to(given);
   Expr value(b,
              clone(b, power, power->getResultTypes(), operands)->getResult(0));
   decay.factor = Expr(b, decay.factor) * value.toF32();
-  decay.base =
-      ++decay.powers == 1 && !factor.divides ? findBase(power) : Value();
   return llvm::Error::success();
 }
 
 llvm::Expected<CausalDecay> DecayFinder::run() {
-  forms.age = readMask();
-  if (!forms.age)
+  std::optional<Size> offset = findOffset();
+  if (!offset)
     return refuse("the mask is not just causal");
-  decay.op = op;
-  decay.offset =
-      combine(combine(*forms.age, termOf(query), -1), termOf(key), 1);
   // The kernel walks every position up to the last query's.
-  for (auto [size, number] : decay.offset)
-    if (std::abs(number) > (size ? 1 : 1 << 16))
+  for (const auto &[sizes, number] : offset->terms())
+    if (std::abs(number) > (sizes.empty() ? 1 << 16 : 1))
       return refuse("the causal mask's offset is too large");
+  decay.op = op;
+  decay.offset = *offset;
+  decay.symbols = symbols.values;
 
+  PolynomialReader score(op.getScore(), op.getRank(), symbols, query,
+                         query + *offset - age);
   double number = 1;
   SmallVector<Factor> factors = factorize(yieldedBy(op.getScore()), number);
   decay.diagonal = number;
   decay.factor = f32Constant(b, 1);
-  auto ofScore = llvm::filter_to_vector(factors, [&](const Factor &factor) {
-    return forms.values.usesScore(factor.value);
-  });
+  auto usesScore = [&](const Factor &factor) {
+    return score.values.usesScore(factor.value);
+  };
+  auto ofScore = llvm::filter_to_vector(factors, usesScore);
   if (ofScore.size() != 1 || ofScore[0].divides ||
       !isa<BlockArgument>(ofScore[0].value))
     return refuse("the scores are not linear in Q Kᵀ");
+  llvm::erase_if(factors, usesScore);
   for (const Factor &factor : factors) {
-    if (forms.values.usesScore(factor.value))
-      continue;
-    Operation *power = findPower(factor.value);
-    if (!power || !vanishesOnDiagonal(power->getOperands().back()))
-      decay.diagonal = std::nullopt;
-    if (forms.values.usesKey(factor.value))
-      if (llvm::Error error = addPower(factor))
+    Operation *power = factor.value.getDefiningOp();
+    if (score.values.usesKey(factor.value)) {
+      if (llvm::Error error = addPower(factor, score))
         return error;
+    } else if (!isPower(power) ||
+               score.read(power->getOperands().back()) != 0) {
+      decay.diagonal = std::nullopt;
+    }
   }
   // Any number to the power of 0 is 1, even if its logarithm is −inf.
-  Expr isNow = equal(Expr(b, key), 0);
+  Expr isNow = equal(Expr(b, score.values.getKey()), 0);
   if (decay.powers > 0)
     decay.factor = select(isNow, 1, Expr(b, decay.factor));
   return decay;
 }
 
 llvm::Expected<CausalDecay> CausalDecay::find(AttentionOp op) {
+  if (op.getSegments() || op.getReduction())
+    return refuse("the scores are not linear in Q Kᵀ");
   // A mask alone is a decay by γ = 1.
   if (op.getScore().empty() && !op.getMask().empty()) {
     Builder b(op.getLoc(), op.getContext());
@@ -483,11 +467,8 @@ llvm::Expected<CausalDecay> CausalDecay::find(AttentionOp op) {
 }
 
 Expr CausalDecay::emitOffset(Builder &b) const {
-  Expr sum = indexConstant(b, static_cast<int64_t>(offset.lookup(Value())));
-  for (auto [size, number] : offset)
-    if (size)
-      sum = number > 0 ? sum + Expr(b, size) : sum - Expr(b, size);
-  return sum;
+  return emitSize(b, offset,
+                  [&](unsigned number) { return Expr(b, symbols[number]); });
 }
 
 bool CausalDecay::hasBase(Value gamma) const {

@@ -10,16 +10,13 @@
 
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Emit/Expr.h"
-#include "llvm/ADT/MapVector.h"
+#include "lib/Sizes/Size.h"
 #include "llvm/Support/Error.h"
 
 namespace attn {
 
 /// Moves the conditions under which a factor of the score is 0 to the mask.
 void peelZeros(AttentionOp op);
-
-/// A sum of values times numbers. The null value stands for 1.
-using LinearForm = llvm::SmallMapVector<mlir::Value, double, 4>;
 
 class CausalDecay {
 public:
@@ -28,7 +25,7 @@ public:
 
   /// Query i sees the keys up to i + offset.
   Expr emitOffset(Builder &b) const;
-  bool hasOffset() const { return !offset.empty(); }
+  bool hasOffset() const { return offset != 0; }
 
   /// What the region multiplies a score by on the diagonal, if that is the same
   /// for every row.
@@ -47,8 +44,9 @@ private:
   friend class DecayFinder;
 
   AttentionOp op;
-  /// In terms of sizes of tensors.
-  LinearForm offset;
+  Size offset;
+  /// What each symbol stands for. Those of the offset are sizes of tensors.
+  llvm::SmallVector<mlir::Value> symbols;
   std::optional<double> diagonal;
   unsigned powers = 0;
   /// Values of the score region: γ if it appears there, and γ^age with the key
