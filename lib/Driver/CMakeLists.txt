@@ -10,6 +10,7 @@ add_attn_library(AttnDriver
   Jit.cpp
   KernelCache.cpp
   OutputFiles.cpp
+  Parts.cpp
   ScheduleFile.cpp
   Wrapper.cpp
   LINKS AttnGuardedParser AttnInspect AttnOnnx AttnPipelines

@@ -13,7 +13,6 @@
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/IR/Verifier.h"
-#include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/TargetParser/Host.h"
 
@@ -23,6 +22,7 @@ using namespace mlir;
 using namespace attn;
 using llvm::Error;
 using llvm::Expected;
+using Objects = std::vector<std::string>;
 
 struct Graph::State {
   State(const DialectRegistry &registry, const CompileOptions &options);
@@ -32,11 +32,11 @@ struct Graph::State {
   Expected<std::string> print(Stage stage);
   llvm::StringSet<> getExports() const;
   Expected<std::unique_ptr<llvm::Module>>
-  compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
-               bool forJit);
-  Expected<std::string> compile(Format format, bool forJit);
+  translate(const Target &level, llvm::LLVMContext &llvmContext);
+  Expected<std::string> compile(Format format);
+  Expected<Objects> compileObjects(bool forJit);
   Expected<std::string> compileKernels(Format format);
-  Expected<std::string> compileForJit();
+  Expected<Objects> compileForJit();
   Error requireOneLevel() const;
   template <typename T>
   Expected<T> withError(FailureOr<T> result) {
@@ -167,26 +167,19 @@ llvm::StringSet<> Graph::State::getExports() const {
 }
 
 Expected<std::unique_ptr<llvm::Module>>
-Graph::State::compileLevel(const Target &level, llvm::LLVMContext &llvmContext,
-                           bool forJit) {
-  Expected<std::unique_ptr<llvm::TargetMachine>> machine =
-      createHostMachine(level);
-  if (!machine)
-    return machine.takeError();
+Graph::State::translate(const Target &level, llvm::LLVMContext &llvmContext) {
+  if (Error error = createHostMachine(level).takeError())
+    return error;
   if (Error error = runStages(Stage::Fused, Stage::LLVM))
     return error;
-  std::unique_ptr<llvm::Module> code =
-      translateModuleToLLVMIR(*module, llvmContext, "attn");
+  std::unique_ptr<llvm::Module> code = translateHostCode(*module, llvmContext);
   if (!code)
     return file.takeError();
-  if (Error error = linkAndOptimize(
-          *code, **machine, getExports(),
-          forJit ? addPackedEntries(*code, entries.front()) : getExports()))
-    return error;
+  compileForBaseline(*code, level, getExports());
   return code;
 }
 
-Expected<std::string> Graph::State::compile(Format format, bool forJit) {
+Expected<std::string> Graph::State::compile(Format format) {
   llvm::LLVMContext llvmContext;
   llvmContext.setDiscardValueNames(format != Format::LLVM);
   std::vector<std::unique_ptr<llvm::Module>> modules;
@@ -195,8 +188,10 @@ Expected<std::string> Graph::State::compile(Format format, bool forJit) {
     module = &level == &levels.back() ? graph.release() : graph->clone();
     if (levels.size() > 1)
       options.mcpu = level.features.empty() ? level.cpu : "native";
-    if (Error error = compileLevel(level, llvmContext, forJit)
-                          .moveInto(modules.emplace_back()))
+    if (Error error =
+            translate(level, llvmContext).moveInto(modules.emplace_back()))
+      return error;
+    if (Error error = linkAndOptimize(*modules.back(), level, getExports()))
       return error;
   }
   std::unique_ptr<llvm::Module> code;
@@ -213,6 +208,19 @@ Expected<std::string> Graph::State::compile(Format format, bool forJit) {
                              : llvm::CodeGenFileType::ObjectFile);
 }
 
+/// For one CPU.
+Expected<Objects> Graph::State::compileObjects(bool forJit) {
+  llvm::LLVMContext llvmContext;
+  llvmContext.setDiscardValueNames(true);
+  std::unique_ptr<llvm::Module> code;
+  if (Error error = translate(target, llvmContext).moveInto(code))
+    return error;
+  llvm::StringSet<> exports =
+      forJit ? addPackedEntries(*code, entries.front()) : getExports();
+  compileForBaseline(*code, target, exports);
+  return compileToObjects(*code, target, exports);
+}
+
 Expected<std::string> Graph::State::compileKernels(Format format) {
   if (!target.gpu)
     return llvm::createStringError(
@@ -225,21 +233,24 @@ Expected<std::string> Graph::State::compileKernels(Format format) {
   return ptx.str();
 }
 
-Expected<std::string> Graph::State::compileForJit() {
+Expected<Objects> Graph::State::compileForJit() {
   if (Error error = requireOneLevel())
     return error;
   // Only compiling gives remarks.
   if (request.cache.empty() || request.remarks)
-    return compile(Format::Object, /*forJit=*/true);
+    return compileObjects(/*forJit=*/true);
+  Expected<uint64_t> limit = getCacheLimit();
+  if (!limit)
+    return limit.takeError();
   CacheEntry entry(request, target, *module, entries.front());
-  if (std::optional<std::string> object = entry.read())
-    return std::move(*object);
-  Expected<std::string> object = compile(Format::Object, /*forJit=*/true);
-  if (object)
-    if (Error error = entry.write(*object))
+  if (std::optional<Objects> objects = entry.read())
+    return std::move(*objects);
+  Expected<Objects> objects = compileObjects(/*forJit=*/true);
+  if (objects)
+    if (Error error = entry.write(*objects, *limit))
       *request.notes << "warning: the kernel is not cached: "
                      << toString(std::move(error)) << "\n";
-  return object;
+  return objects;
 }
 
 Graph::Graph(std::unique_ptr<State> state) : state(std::move(state)) {}
@@ -298,7 +309,7 @@ Expected<std::string> Graph::emit(Format format) && {
   case Format::LLVM:
   case Format::Assembly:
   case Format::Object:
-    return state->compile(format, /*forJit=*/false);
+    return state->compile(format);
   case Format::Ptx:
   case Format::Cubin:
     return state->compileKernels(format);
@@ -311,6 +322,15 @@ Expected<std::string> Graph::emit(Format format) && {
                          state->request.prefix);
   }
   llvm_unreachable("unknown format");
+}
+
+Expected<Objects> Graph::emitObjects() && {
+  if (state->levels.size() == 1)
+    return state->compileObjects(/*forJit=*/false);
+  Objects objects(1);
+  if (Error error = state->compile(Format::Object).moveInto(objects.front()))
+    return error;
+  return objects;
 }
 
 Expected<std::string> Graph::explain(const Question &question) {
@@ -338,10 +358,10 @@ Expected<Kernel> Graph::jit() && {
       llvm::Triple(llvm::sys::getProcessTriple()).getArch())
     return llvm::createStringError("this machine cannot run code for " +
                                    state->target.triple);
-  Expected<std::string> object = state->compileForJit();
-  if (!object)
-    return object.takeError();
-  return loadKernel(*object, state->entries.front(),
+  Expected<Objects> objects = state->compileForJit();
+  if (!objects)
+    return objects.takeError();
+  return loadKernel(*objects, state->entries.front(),
                     /*needsOpenMP=*/!state->target.gpu);
 }
 

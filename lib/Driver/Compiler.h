@@ -53,6 +53,7 @@ struct CompileOptions {
   /// Takes warnings and remarks. It must outlive the graph.
   llvm::raw_ostream *notes = &llvm::errs();
   /// The folder where `Graph::jit` keeps kernels. Empty means none.
+  /// $ATTNC_CACHE_SIZE limits its size.
   std::string cache;
 };
 
@@ -126,6 +127,10 @@ public:
 
   /// The bytes of the graph in `format`.
   llvm::Expected<std::string> emit(Format format) &&;
+
+  /// The code of `Format::Object` in several files, for a linker. Threads
+  /// compile these side by side.
+  llvm::Expected<std::vector<std::string>> emitObjects() &&;
 
   /// What fuses and what does not, and what one call costs, for people.
   llvm::Expected<std::string> explain(const Question &question);

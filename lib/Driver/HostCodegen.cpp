@@ -1,16 +1,20 @@
 #include "lib/Driver/HostCodegen.h"
-#include "lib/Driver/Embedded.h"
+#include "lib/Driver/Parts.h"
 
-#include "llvm/Bitcode/BitcodeReader.h"
-#include "llvm/IR/InstIterator.h"
-#include "llvm/Linker/Linker.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/IR/AsmState.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/Analysis/CFG.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Transforms/IPO/Internalize.h"
-#include "llvm/Transforms/Utils/ModuleUtils.h"
+#include "llvm/Support/ThreadPool.h"
+#include "llvm/Transforms/Utils/Local.h"
 
 #include <fmt/format.h>
+#include <mutex>
 
 using namespace llvm;
+using namespace attn;
 
 Expected<std::unique_ptr<TargetMachine>>
 attn::createHostMachine(const attn::Target &target) {
@@ -30,72 +34,131 @@ attn::createHostMachine(const attn::Target &target) {
       triple, target.cpu, target.features, TargetOptions(), Reloc::PIC_));
 }
 
-static bool usesType(Module &module, Type *type) {
-  for (Function &function : module)
-    for (Instruction &instruction : instructions(function))
-      if (instruction.getType()->getScalarType() == type)
-        return true;
-  return false;
+/// LLVM writes an array of bytes at once, and any other number by number.
+static void storeWeightsAsBytes(mlir::LLVM::GlobalOp global) {
+  auto value = dyn_cast_or_null<mlir::ElementsAttr>(global.getValueOrNull());
+  if (!value || !value.getElementType().isIntOrFloat())
+    return;
+  unsigned bits = value.getElementType().getIntOrFloatBitWidth();
+  ArrayRef<char> data;
+  if (auto dense = dyn_cast<mlir::DenseIntOrFPElementsAttr>(value))
+    data = dense.getRawData();
+  else if (auto resource = dyn_cast<mlir::DenseResourceElementsAttr>(value))
+    data = resource.getData();
+  if (data.size() < kLeastWeightBytes || bits < 8 || !isPowerOf2_32(bits))
+    return;
+
+  mlir::Type byte = mlir::IntegerType::get(global.getContext(), 8);
+  global.setGlobalType(mlir::LLVM::LLVMArrayType::get(byte, data.size()));
+  global.setValueAttr(mlir::DenseResourceElementsAttr::get(
+      mlir::RankedTensorType::get(std::ssize(data), byte), global.getName(),
+      mlir::UnmanagedAsmResourceBlob::allocateInferAlign(data)));
+  global.setAlignment(global.getAlignment().value_or(alignof(max_align_t)));
 }
 
-/// Instruction selection may call these, long after unused code is dropped.
-static void requestConversions(Module &module, Module &runtime) {
-  LLVMContext &context = module.getContext();
-  SmallVector<StringRef> names;
-  if (usesType(module, Type::getHalfTy(context)))
-    names.append({"__extendhfsf2", "__truncsfhf2", "__truncdfhf2"});
-  if (usesType(module, Type::getBFloatTy(context)))
-    names.append({"__truncsfbf2", "__truncdfbf2"});
-  for (StringRef name : names)
-    appendToCompilerUsed(
-        module, Function::Create(runtime.getFunction(name)->getFunctionType(),
-                                 Function::ExternalLinkage, name, module));
+std::unique_ptr<Module> attn::translateHostCode(mlir::ModuleOp module,
+                                                LLVMContext &context) {
+  for_each(module.getOps<mlir::LLVM::GlobalOp>(), storeWeightsAsBytes);
+  return mlir::translateModuleToLLVMIR(module, context, "attn");
 }
 
-static Error linkRuntime(Module &module) {
-  Expected<std::unique_ptr<Module>> runtime =
-      parseBitcodeFile(MemoryBufferRef(attn::getRuntimeBitcode(
-                                           module.getTargetTriple().getArch()),
-                                       "runtime"),
-                       module.getContext());
-  if (!runtime)
-    return runtime.takeError();
-  (*runtime)->setTargetTriple(module.getTargetTriple());
-  requestConversions(module, **runtime);
-  if (Linker::linkModules(module, std::move(*runtime), Linker::LinkOnlyNeeded))
-    return createStringError("cannot link the runtime");
-  return Error::success();
+void attn::compileForBaseline(Module &module, const attn::Target &target,
+                              const StringSet<> &functions) {
+  for (StringRef name : functions.keys())
+    useBaseline(*module.getFunction(name), Triple(target.triple));
 }
 
-/// The entry points check that the CPU has what the kernels use, so they, like
-/// the runtime, use nothing beyond the architecture's baseline.
-static void setFunctionAttributes(Module &module, const StringSet<> &entries,
-                                  const StringSet<> &exports) {
+/// The function that starts a whole model's tasks is long, but has no loop. To
+/// optimise it would take as long as for all of them, and gain microseconds.
+static void leaveLongLaunchersPlain(Module &module) {
+  constexpr unsigned kMostInstructions = 4000;
   for (Function &function : module) {
-    if (function.isDeclaration())
+    if (function.getInstructionCount() <= kMostInstructions)
       continue;
-    function.setUWTableKind(UWTableKind::Default);
-    bool isRuntime = function.hasFnAttribute("target-cpu");
-    if (!isRuntime && !entries.contains(function.getName()) &&
-        !exports.contains(function.getName()))
+    SmallVector<std::pair<const BasicBlock *, const BasicBlock *>> backEdges;
+    FindFunctionBackedges(function, backEdges);
+    if (!backEdges.empty())
       continue;
-    function.addFnAttr("target-cpu",
-                       module.getTargetTriple().isX86() ? "x86-64" : "generic");
-    function.addFnAttr("target-features", "");
+    for (BasicBlock &block : function)
+      SimplifyInstructionsInBlock(&block);
+    function.addFnAttr(Attribute::OptimizeNone);
+    function.addFnAttr(Attribute::NoInline);
   }
 }
 
-Error attn::linkAndOptimize(Module &module, TargetMachine &machine,
-                            const StringSet<> &entries,
-                            const StringSet<> &exports) {
-  module.setTargetTriple(machine.getTargetTriple());
-  module.setDataLayout(machine.createDataLayout());
-  if (Error error = linkRuntime(module))
-    return error;
-  setFunctionAttributes(module, entries, exports);
-  internalizeModule(module, [&](const GlobalValue &value) {
-    return exports.contains(value.getName());
+using Finish = function_ref<Expected<std::string>(Module &, TargetMachine &)>;
+
+/// Optimises `module` and the parts that are cut from it side by side. Returns
+/// what `finish` makes of each, that of `module` first.
+static Expected<std::vector<std::string>>
+compileParts(Module &module, const attn::Target &target,
+             const StringSet<> &exports, Finish finish) {
+  Expected<std::unique_ptr<TargetMachine>> machine = createHostMachine(target);
+  if (!machine)
+    return machine.takeError();
+  module.setTargetTriple((*machine)->getTargetTriple());
+  module.setDataLayout((*machine)->createDataLayout());
+  for (Function &function : module)
+    if (!function.isDeclaration())
+      function.setUWTableKind(UWTableKind::Default);
+  StringSet<> runtimeCalls = declareRuntime(module);
+  std::vector<std::string> tasks = extractTasks(module, exports);
+  leaveLongLaunchersPlain(module);
+  bool discardsNames = module.getContext().shouldDiscardValueNames();
+
+  std::vector<std::string> results(tasks.size() + 2);
+  Error errors = Error::success();
+  std::mutex errorsMutex;
+  auto complete = [&](Module &part, bool isOptimized, std::string &result) {
+    std::unique_ptr<TargetMachine> own = cantFail(createHostMachine(target));
+    if (!isOptimized)
+      optimize(part, *own);
+    Error error = finish(part, *own).moveInto(result);
+    std::scoped_lock lock(errorsMutex);
+    errors = joinErrors(std::move(errors), std::move(error));
+  };
+
+  // LLVM's shared pool would leave threads behind, which a fork then lacks.
+  StdThreadPool pool;
+  pool.async([&] { complete(module, /*isOptimized=*/false, results.front()); });
+  SmallVector<size_t> largestFirst = to_vector(seq(tasks.size()));
+  sort(largestFirst,
+       [&](size_t a, size_t b) { return tasks[a].size() > tasks[b].size(); });
+  for (size_t index : largestFirst)
+    pool.async([&, index] {
+      LLVMContext context;
+      context.setDiscardValueNames(discardsNames);
+      complete(*readPart(tasks[index], context), /*isOptimized=*/false,
+               results[1 + index]);
+    });
+  pool.async([&] {
+    LLVMContext context;
+    complete(*loadRuntime(Triple(target.triple), runtimeCalls, context),
+             /*isOptimized=*/true, results.back());
   });
-  optimize(module, machine);
-  return Error::success();
+  pool.wait();
+  if (errors)
+    return errors;
+  return results;
+}
+
+Error attn::linkAndOptimize(Module &module, const attn::Target &target,
+                            const StringSet<> &exports) {
+  Expected<std::vector<std::string>> parts =
+      compileParts(module, target, exports,
+                   [&](Module &part, TargetMachine &) -> Expected<std::string> {
+                     return &part == &module ? "" : writePart(part);
+                   });
+  if (!parts)
+    return parts.takeError();
+  return joinParts(module, ArrayRef(*parts).drop_front(), exports);
+}
+
+Expected<std::vector<std::string>>
+attn::compileToObjects(Module &module, const attn::Target &target,
+                       const StringSet<> &exports) {
+  return compileParts(
+      module, target, exports, [](Module &part, TargetMachine &machine) {
+        return emitMachineCode(part, machine, CodeGenFileType::ObjectFile);
+      });
 }

@@ -4,6 +4,7 @@
 
 #include "lib/Target/MachineCode.h"
 #include "lib/Target/Target.h"
+#include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/Error.h"
@@ -15,11 +16,24 @@ namespace attn {
 llvm::Expected<std::unique_ptr<llvm::TargetMachine>>
 createHostMachine(const Target &target);
 
-/// Links in the parts of the runtime that `module` uses, hides every symbol but
-/// `exports`, and optimises the result. `entries` check the CPU's features.
-llvm::Error linkAndOptimize(llvm::Module &module, llvm::TargetMachine &machine,
-                            const llvm::StringSet<> &entries,
+/// Failures are reported as diagnostics.
+std::unique_ptr<llvm::Module> translateHostCode(mlir::ModuleOp module,
+                                                llvm::LLVMContext &context);
+
+/// Keeps the functions that check the CPU's features from using any.
+void compileForBaseline(llvm::Module &module, const Target &target,
+                        const llvm::StringSet<> &functions);
+
+/// Optimises `module`, links in the parts of the runtime that it uses, and
+/// hides every symbol but `exports`.
+llvm::Error linkAndOptimize(llvm::Module &module, const Target &target,
                             const llvm::StringSet<> &exports);
+
+/// The same code as several object files, for a linker or the JIT. They are
+/// ready sooner than one, and do not depend on the number of threads.
+llvm::Expected<std::vector<std::string>>
+compileToObjects(llvm::Module &module, const Target &target,
+                 const llvm::StringSet<> &exports);
 
 } // namespace attn
 

@@ -51,10 +51,11 @@ StringSet<> attn::addPackedEntries(Module &module, const Signature &signature) {
   return {kPackedRun, kPackedShapes, kPackedStatus};
 }
 
-Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
-                                  bool needsOpenMP) {
+Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
+                                  Signature signature, bool needsOpenMP) {
   // OpenMP's idle threads spin until the process ends. LLVM's own loader would
-  // unload their code before that.
+  // unload their code before that. The name finds the copy that the process has
+  // already, such as PyTorch's, and otherwise the wheel's or the system's.
   if (needsOpenMP &&
       !dlopen("libgomp.so.1", RTLD_LAZY | RTLD_GLOBAL | RTLD_NODELETE))
     return createStringError(Twine("cannot load the OpenMP runtime: ") +
@@ -64,9 +65,10 @@ Expected<Kernel> attn::loadKernel(StringRef object, Signature signature,
   Expected<std::unique_ptr<orc::LLJIT>> jit = orc::LLJITBuilder().create();
   if (!jit)
     return jit.takeError();
-  if (Error error =
-          (*jit)->addObjectFile(MemoryBuffer::getMemBufferCopy(object)))
-    return error;
+  for (StringRef object : objects)
+    if (Error error =
+            (*jit)->addObjectFile(MemoryBuffer::getMemBufferCopy(object)))
+      return error;
   Expected<orc::ExecutorAddr> run = (*jit)->lookup(kPackedRun);
   if (!run)
     return run.takeError();

@@ -15,9 +15,9 @@ namespace attn {
 llvm::StringSet<> addPackedEntries(llvm::Module &module,
                                    const Signature &signature);
 
-/// Loads an object file that has the packed entry points.
-llvm::Expected<Kernel> loadKernel(llvm::StringRef object, Signature signature,
-                                  bool needsOpenMP);
+/// Links and loads object files, one of which has the packed entry points.
+llvm::Expected<Kernel> loadKernel(llvm::ArrayRef<std::string> objects,
+                                  Signature signature, bool needsOpenMP);
 
 } // namespace attn
 

@@ -4,10 +4,14 @@
 #include "llvm-c/Core.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
+#include "llvm/Support/CheckedArithmetic.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Process.h"
 
 #include <elf.h>
 #include <fmt/format.h>
+#include <utime.h>
 
 using namespace llvm;
 using namespace attn;
@@ -15,6 +19,8 @@ using namespace attn;
 /// The linker's name for the start of the binary that holds this code.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" [[gnu::visibility("hidden")]] const Elf64_Ehdr __ehdr_start;
+
+static constexpr StringLiteral kExtension = ".kernel";
 
 namespace {
 
@@ -32,6 +38,21 @@ private:
 };
 
 } // namespace
+
+Expected<uint64_t> attn::getCacheLimit() {
+  std::string setting = sys::Process::GetEnv("ATTNC_CACHE_SIZE").value_or("");
+  StringRef text = setting.empty() ? StringRef("1G") : setting;
+  size_t unit = StringRef("KMGT").find(toUpper(text.back()));
+  unsigned power = unit == StringRef::npos ? 0 : unit + 1;
+  uint64_t count = 0;
+  if (!text.drop_back(power > 0).getAsInteger(10, count))
+    if (auto bytes = checkedMulUnsigned(count, uint64_t{1} << 10 * power))
+      return *bytes;
+  return createStringError(
+      fmt::format("ATTNC_CACHE_SIZE is '{}'; expected a whole number of bytes, "
+                  "or of K, M, G or T, such as 500M",
+                  setting));
+}
 
 /// The notes of this binary hold its build ID, which changes with every edit of
 /// the compiler, as a version number does not. They are read from memory,
@@ -70,34 +91,78 @@ CacheEntry::CacheEntry(const CompileOptions &options, const Target &target,
                     options.fuse)})
     hash.add(field);
   key = hash.hex();
-  path = fmt::format("{}/{}.kernel", folder, key);
+  path = folder + "/" + key + kExtension.str();
 }
 
 /// Covers the key too, so that a file under another's name counts as damaged.
-std::string CacheEntry::checksum(StringRef object) const {
+std::string CacheEntry::checksum(StringRef contents) const {
   Hash hash;
   hash.add(key);
-  hash.add(object);
+  hash.add(contents);
   return hash.hex();
 }
 
-std::optional<std::string> CacheEntry::read() const {
+std::optional<std::vector<std::string>> CacheEntry::read() const {
   // A volatile file is copied and not mapped, so what is checked is what runs.
   auto file = MemoryBuffer::getFile(path, /*IsText=*/false,
                                     /*RequiresNullTerminator=*/true,
                                     /*IsVolatile=*/true);
   if (!file)
     return std::nullopt;
-  auto [expected, object] = (*file)->getBuffer().split('\n');
-  if (expected != checksum(object))
+  auto [expected, contents] = (*file)->getBuffer().split('\n');
+  if (expected != checksum(contents))
     return std::nullopt;
-  return object.str();
+  std::vector<std::string> objects;
+  for (size_t size = 0;
+       !contents.consumeInteger(10, size) && contents.consume_front(":");
+       contents = contents.substr(size))
+    objects.emplace_back(contents.take_front(size));
+  // A cache that we may only read is still of use.
+  std::ignore = utime(path.c_str(), nullptr);
+  return objects;
 }
 
-Error CacheEntry::write(StringRef object) const {
+/// LLVM's own pruning goes by access times, which few file systems keep, and
+/// may take a file that another process is still writing. Here the worst that
+/// another process can do is to delete a file first.
+void CacheEntry::evictOthers(uint64_t room) const {
+  std::vector<std::tuple<sys::TimePoint<>, std::string, uint64_t>> entries;
+  std::error_code code;
+  for (sys::fs::directory_iterator file(folder, code), end;
+       file != end && !code; file.increment(code)) {
+    StringRef name = sys::path::filename(file->path());
+    if (!name.consume_back(kExtension) || name == key ||
+        name.size() != key.size() || !all_of(name, isHexDigit))
+      continue;
+    if (ErrorOr<sys::fs::basic_file_status> status = file->status())
+      entries.emplace_back(status->getLastModificationTime(), file->path(),
+                           status->getSize());
+  }
+  sort(entries, std::greater());
+  uint64_t total = 0;
+  for (const auto &[used, entry, bytes] : entries) {
+    total += bytes;
+    if (total > room)
+      std::ignore = sys::fs::remove(entry);
+  }
+}
+
+Error CacheEntry::write(ArrayRef<std::string> objects, uint64_t limit) const {
+  std::string contents;
+  for (const std::string &object : objects)
+    contents.append(fmt::format("{}:", object.size())).append(object);
+  contents.insert(0, checksum(contents) + "\n");
+  uint64_t bytes = contents.size();
+  if (bytes > limit) {
+    evictOthers(limit);
+    return Error::success();
+  }
   // Whoever can write to the folder can choose the code that we run.
   if (std::error_code code = sys::fs::create_directories(
           folder, /*IgnoreExisting=*/true, sys::fs::owner_all))
     return createFileError(folder, code);
-  return writeAllOrNone({{path, checksum(object) + "\n" + object.str()}});
+  Error error = writeAllOrNone({{path, std::move(contents)}});
+  // Afterwards, so that the last of several writers sees what all wrote.
+  evictOthers(limit - bytes);
+  return error;
 }

@@ -12,8 +12,8 @@ LLD_HAS_DRIVER(elf)
 
 using namespace llvm;
 
-static SmallVector<StringRef> getNeededLibraries(object::ObjectFile &object) {
-  SmallVector<StringRef> libraries = {"libm.so.6", "libc.so.6"};
+static void addNeededLibraries(object::ObjectFile &object,
+                               SmallVector<StringRef> &libraries) {
   for (const object::SymbolRef &symbol : object.symbols()) {
     StringRef name = cantFail(symbol.getName());
     if (name == "GOMP_parallel")
@@ -21,7 +21,6 @@ static SmallVector<StringRef> getNeededLibraries(object::ObjectFile &object) {
     if (name == "dlopen")
       libraries.push_back("libdl.so.2");
   }
-  return libraries;
 }
 
 /// Writes a library with a name and no symbols. Linking against it records the
@@ -50,12 +49,7 @@ static Error runLinker(ArrayRef<std::string> files, const std::string &output) {
   return Error::success();
 }
 
-Expected<std::string> attn::linkSharedLibrary(StringRef bytes) {
-  auto object =
-      object::ELF64LEObjectFile::create(MemoryBufferRef(bytes, "kernel.o"));
-  if (!object)
-    return object.takeError();
-
+Expected<std::string> attn::linkSharedLibrary(ArrayRef<std::string> objects) {
   SignalsHeld held;
   SmallString<128> temporary;
   if (std::error_code code = sys::fs::createUniqueDirectory("attn", temporary))
@@ -65,15 +59,25 @@ Expected<std::string> attn::linkSharedLibrary(StringRef bytes) {
       [&] { std::ignore = sys::fs::remove_directories(temporary); });
   auto pathOf = [&](StringRef name) { return (temporary + "/" + name).str(); };
 
-  std::vector<std::string> files = {pathOf("kernel.o")};
-  if (Error error = writeToOutput(files.front(), [&](raw_ostream &stream) {
-        stream << bytes;
-        return Error::success();
-      }))
-    return error;
-  for (StringRef library : getNeededLibraries(*object))
-    if (Error error = writeStub(files.emplace_back(pathOf(library)), library,
-                                object->getELFFile().getHeader().e_machine))
+  std::vector<std::string> files;
+  SmallVector<StringRef> libraries = {"libm.so.6", "libc.so.6"};
+  uint16_t machine = 0;
+  for (StringRef bytes : objects) {
+    auto object = object::ELF64LEObjectFile::create({bytes, "kernel.o"});
+    if (!object)
+      return object.takeError();
+    machine = object->getELFFile().getHeader().e_machine;
+    addNeededLibraries(*object, libraries);
+    files.push_back(pathOf(std::to_string(files.size()) + ".o"));
+    if (Error error = writeToOutput(files.back(), [&](raw_ostream &stream) {
+          stream << bytes;
+          return Error::success();
+        }))
+      return error;
+  }
+  for (StringRef library : libraries)
+    if (Error error =
+            writeStub(files.emplace_back(pathOf(library)), library, machine))
       return error;
 
   std::string output = pathOf("kernel.so");

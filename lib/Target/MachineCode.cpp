@@ -5,6 +5,7 @@
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Passes/StandardInstrumentations.h"
 
 using namespace llvm;
 
@@ -54,7 +55,10 @@ void attn::optimize(Module &module, TargetMachine &machine) {
   TargetLibraryInfoImpl library(machine.getTargetTriple());
   library.setUnavailable(LibFunc_memcpy);
   functions.registerPass([&] { return TargetLibraryAnalysis(library); });
-  PassBuilder builder(&machine, tuning);
+  PassInstrumentationCallbacks callbacks;
+  OptNoneInstrumentation skipUnoptimized(/*DebugLogging=*/false);
+  skipUnoptimized.registerCallbacks(callbacks);
+  PassBuilder builder(&machine, tuning, std::nullopt, &callbacks);
   builder.registerModuleAnalyses(modules);
   builder.registerCGSCCAnalyses(callGraph);
   builder.registerFunctionAnalyses(functions);

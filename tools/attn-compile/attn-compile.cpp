@@ -130,12 +130,19 @@ static Error checkFilesBeside(const Request &request, const Product &product) {
              : Error::success();
 }
 
+static Expected<std::string> emit(Graph graph, const Product &product) {
+  if (product.name != "so")
+    return std::move(graph).emit(product.format);
+  Expected<std::vector<std::string>> objects = std::move(graph).emitObjects();
+  if (!objects)
+    return objects.takeError();
+  return linkSharedLibrary(*objects);
+}
+
 static Error addProduct(std::vector<OutputFile> &files, Graph graph,
                         const Product &product, const Request &request) {
   std::vector<Signature> kernels = graph.entries();
-  Expected<std::string> bytes = std::move(graph).emit(product.format);
-  if (bytes && product.name == "so")
-    bytes = linkSharedLibrary(*bytes);
+  Expected<std::string> bytes = emit(std::move(graph), product);
   if (!bytes)
     return bytes.takeError();
   files.push_back({request.output, std::move(*bytes)});
