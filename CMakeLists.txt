@@ -34,6 +34,7 @@ add_subdirectory(lib)
 add_subdirectory(tools)
 if(ATTN_PYTHON)
   add_subdirectory(lib/Bindings)
+  add_subdirectory(tools/wheel)
 endif()
 if(ATTN_SANITIZE)
   # The parsers tell the fuzzers which of their branches an input took.

@@ -13,7 +13,7 @@ set(package ${PROJECT_BINARY_DIR}/python/attnc)
 set_target_properties(AttnPython PROPERTIES
   OUTPUT_NAME _core
   LIBRARY_OUTPUT_DIRECTORY ${package}
-  INSTALL_RPATH $ORIGIN)
+  INSTALL_RPATH $ORIGIN/lib)
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS attnc/*.py attnc/*.pyi attnc/torch attnc/transformers)
 foreach(source ${sources})
@@ -25,7 +25,3 @@ file(CONFIGURE OUTPUT ${package}.dist-info/METADATA
      CONTENT "Metadata-Version: 2.1\nName: attnc\nVersion: ${PROJECT_VERSION}\n")
 file(CONFIGURE OUTPUT ${package}.dist-info/entry_points.txt
      CONTENT "[torch_dynamo_backends]\nattnc = attnc.torch:compile_backend\n")
-
-# Only the wheel asks for this component.
-install(TARGETS AttnC AttnPython
-        LIBRARY DESTINATION attnc COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)

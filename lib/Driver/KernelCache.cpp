@@ -9,16 +9,12 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 
-#include <elf.h>
 #include <fmt/format.h>
+#include <link.h>
 #include <utime.h>
 
 using namespace llvm;
 using namespace attn;
-
-/// The linker's name for the start of the binary that holds this code.
-// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" [[gnu::visibility("hidden")]] const Elf64_Ehdr __ehdr_start;
 
 static constexpr StringLiteral kExtension = ".kernel";
 
@@ -54,16 +50,28 @@ Expected<uint64_t> attn::getCacheLimit() {
                   setting));
 }
 
-/// The notes of this binary hold its build ID, which changes with every edit of
-/// the compiler, as a version number does not. They are read from memory,
-/// because an upgrade may have replaced the file.
-static void addCompiler(Hash &hash) {
-  const char *base = reinterpret_cast<const char *>(&__ehdr_start);
-  for (const Elf64_Phdr &segment : ArrayRef(
-           reinterpret_cast<const Elf64_Phdr *>(base + __ehdr_start.e_phoff),
-           __ehdr_start.e_phnum))
+/// Hashes the notes of `binary`, if it is the one that holds this code.
+static int addOwnNotes(dl_phdr_info *binary, size_t, void *hash) {
+  ArrayRef segments(binary->dlpi_phdr, binary->dlpi_phnum);
+  uintptr_t here = reinterpret_cast<uintptr_t>(addOwnNotes) - binary->dlpi_addr;
+  if (none_of(segments, [&](const Elf64_Phdr &segment) {
+        return here - segment.p_vaddr < segment.p_memsz;
+      }))
+    return 0;
+  for (const Elf64_Phdr &segment : segments)
     if (segment.p_type == PT_NOTE)
-      hash.add({base + segment.p_offset, segment.p_filesz});
+      static_cast<Hash *>(hash)->add(
+          // NOLINTNEXTLINE(performance-no-int-to-ptr)
+          {reinterpret_cast<const char *>(binary->dlpi_addr + segment.p_vaddr),
+           segment.p_filesz});
+  return 1;
+}
+
+/// The notes hold the build ID, which changes with every edit of the compiler,
+/// as a version number does not. They are read from memory, because an upgrade
+/// may have replaced the file.
+static void addCompiler(Hash &hash) {
+  dl_iterate_phdr(addOwnNotes, &hash);
   unsigned major = 0, minor = 0, patch = 0;
   LLVMGetVersion(&major, &minor, &patch);
   hash.add(fmt::format("{}.{}.{}", major, minor, patch));

@@ -38,6 +38,7 @@ function(add_attn_library name)
   target_link_libraries(${name} PUBLIC ${ARG_LINKS} MLIR LLVM fmt::fmt)
   target_precompile_headers(${name} REUSE_FROM AttnPrecompiled)
   add_dependencies(${name} AttnDialectIncGen AttnPassesIncGen)
+  set_property(GLOBAL APPEND PROPERTY ATTN_LIBRARIES ${name})
 endfunction()
 
 # add_attn_tool(name source... [LINKS target...])

@@ -1,12 +1,10 @@
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -215,10 +213,3 @@ ir.load_dialects(context := ir.context())
 print(attnc.compile({SCALE!r}, cache=False)(numpy.ones((1, 1), 'f4'), 3))
 print(ir.builder(context).create_module())""")
     assert result.stdout.startswith("[[3.]]\nmodule"), result.stderr
-
-
-def test_a_missing_library_is_named(tmp_path):
-    shutil.copytree(Path(attnc.__file__).parent, tmp_path / "attnc")
-    [module] = tmp_path.glob("attnc/_core*.so")
-    module.write_bytes(module.read_bytes().replace(b"libfmt.so.", b"libfmt.so-"))
-    assert "apt-get install libfmt9" in python("import attnc", PYTHONPATH=str(tmp_path)).stderr
