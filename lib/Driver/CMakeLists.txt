@@ -13,7 +13,7 @@ add_attn_library(AttnDriver
   Parts.cpp
   ScheduleFile.cpp
   Wrapper.cpp
-  LINKS AttnGuardedParser AttnInspect AttnOnnx AttnPipelines
+  LINKS AttnGuardedParser AttnInspect AttnNVGPU AttnOnnx AttnPipelines
 )
 # The cache tells compilers apart by this.
 target_link_options(AttnDriver INTERFACE LINKER:--build-id=sha1)

@@ -10,6 +10,7 @@
 #include "llvm/Transforms/IPO/Internalize.h"
 #include "llvm/Transforms/IPO/MergeFunctions.h"
 #include "llvm/Transforms/Utils/Cloning.h"
+#include "llvm/Transforms/Utils/ModuleUtils.h"
 
 using namespace llvm;
 
@@ -87,6 +88,9 @@ std::unique_ptr<Module> attn::loadRuntime(const Triple &triple,
     useBaseline(function, triple);
     if (!function.hasLocalLinkage())
       shareAmongParts(function);
+    // Whoever optimises our LLVM IR again would see no call of a conversion.
+    if (function.getName().starts_with("__"))
+      appendToCompilerUsed(*part, &function);
   }
   return part;
 }

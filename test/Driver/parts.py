@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-WIDTH, LAYERS = 48, 60
+WIDTH, LAYERS = 48, 150
 
 
 def literal(array):

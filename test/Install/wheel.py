@@ -131,7 +131,7 @@ def test_ptx(run):
 
 def test_the_other_tools(run):
     assert "attn.attention" in run("attn-opt", "--attn-to-fused", CAUSAL)
-    assert "cannot read 'absent.mlir'" in run("attn-run", "absent.mlir", status=1)
+    assert "cannot read 'absent.mlir'" in run("attn-run", "absent.mlir", "--check", status=1)
     requests = [{"id": 0, "method": "initialize", "params": {"capabilities": {}}}]
     requests += [{"id": 1, "method": "shutdown"}, {"method": "exit"}]
     texts = [json.dumps({"jsonrpc": "2.0", **request}) for request in requests]

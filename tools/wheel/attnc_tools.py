@@ -12,7 +12,7 @@ def _become(tool: str) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     path = Path(__file__).parent / "attnc" / "bin" / tool
-    os.execv(path, [path, *sys.argv[1:]])
+    os.execv(path, [str(path), *sys.argv[1:]])
 
 
 attn_compile = partial(_become, "attn-compile")
