@@ -1,6 +1,7 @@
 #ifndef ATTN_BASE_TD
 #define ATTN_BASE_TD
 
+include "dialect/Interfaces.td"
 include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/OpBase.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"

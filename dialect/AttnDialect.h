@@ -8,6 +8,7 @@
 #include "mlir/IR/Dialect.h"
 #include "mlir/IR/OpDefinition.h"
 #include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/OwningOpRef.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
@@ -15,6 +16,10 @@
 #include "mlir/Interfaces/SideEffectInterfaces.h"
 
 namespace attn {
+
+/// The ABI refuses a dimension above this, so coordinates fit in 32 bits with
+/// room for sums of a few.
+constexpr int64_t kMaxSize = int64_t{1} << 29;
 
 /// One dimension of a tensor. A negative `dimension` counts from the end.
 struct Extent {
@@ -31,11 +36,41 @@ struct Extent {
   int64_t dimension;
 };
 
+/// What a region of scalar code takes, in this order, and what it yields.
+struct ScalarRegion {
+  mlir::Region *region;
+  /// What messages call it.
+  llvm::StringRef name;
+  /// The number of f32s, such as a score.
+  unsigned floats = 0;
+  /// The number of coordinates, and their type if that is not index.
+  unsigned rank = 0;
+  mlir::Type coordinate;
+  mlir::ValueRange captures;
+  /// If empty, one f32.
+  llvm::SmallVector<mlir::Type, 2> results;
+  /// Whether it is a row's epilogue, which may hold an attn.normalize.
+  bool mayNormalize = false;
+};
+
+// For the code that TableGen writes; see Pointwise.h and Shapes.h.
+struct ElementInputs;
+class ShapeFacts;
+mlir::LogicalResult verifyConstantGamma(mlir::Operation *op);
+mlir::LogicalResult verifyScoreRegions(mlir::Operation *op);
+mlir::LogicalResult verifyShapeRule(mlir::Operation *op);
+mlir::LogicalResult reifyByRule(mlir::Operation *op, mlir::OpBuilder &builder,
+                                mlir::ReifiedRankedShapedTypeDims &shapes);
+mlir::LogicalResult
+inferByRule(mlir::OwningOpRef<mlir::Operation *> draft,
+            llvm::SmallVectorImpl<mlir::ShapedTypeComponents> &shapes);
+
 } // namespace attn
 
 #include "dialect/AttnAttrInterfaces.h.inc"
 #include "dialect/AttnDialect.h.inc"
 #include "dialect/AttnEnums.h.inc"
+#include "dialect/Interfaces.h.inc"
 
 #define GET_ATTRDEF_CLASSES
 #include "dialect/AttnAttributes.h.inc"

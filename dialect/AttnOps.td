@@ -1,4 +1,5 @@
 include "dialect/GraphOps.td"
+include "dialect/PointwiseOps.td"
 include "dialect/RetentionOps.td"
 include "dialect/FusedOps.td"
 include "dialect/TiledOps.td"

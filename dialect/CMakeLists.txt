@@ -12,19 +12,29 @@ mlir_tablegen(AttnAttrInterfaces.h.inc -gen-attr-interface-decls)
 mlir_tablegen(AttnAttrInterfaces.cpp.inc -gen-attr-interface-defs)
 mlir_tablegen(AttnAttributes.h.inc -gen-attrdef-decls -attrdefs-dialect=attn)
 mlir_tablegen(AttnAttributes.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
+set(LLVM_TARGET_DEFINITIONS Interfaces.td)
+mlir_tablegen(Interfaces.h.inc -gen-op-interface-decls)
+mlir_tablegen(Interfaces.cpp.inc -gen-op-interface-defs)
 add_public_tablegen_target(AttnDialectIncGen)
 
 add_attn_library(AttnDialect
   AttnDialect.cpp
   Canonicalize.cpp
   ChunkOps.cpp
+  Expr.cpp
   FusedOps.cpp
   GraphOps.cpp
+  Interfaces.cpp
   LayerOps.cpp
+  MapTensors.cpp
+  Pointwise.cpp
+  PointwiseOps.cpp
   ProductOps.cpp
   RetentionOps.cpp
   Schedules.cpp
   Shapes.cpp
+  SizeChecks.cpp
+  Tensors.cpp
   TiledOps.cpp
   Verify.cpp
 )

@@ -1,15 +1,24 @@
 // Verifiers of retention in linear time. The labels are Spec.md's.
 
 #include "dialect/Shapes.h"
+#include "dialect/Verify.h"
 
 using namespace mlir;
 using namespace attn;
 
-static LogicalResult verifyDecay(Region &decay, unsigned batchRank,
-                                 ValueRange captures) {
-  mlir::Builder b(decay.getContext());
-  SmallVector<Type> leading(batchRank + 1, b.getIndexType());
-  return verifyScalarRegion(decay, "decay", leading, captures, b.getF32Type());
+/// The decay takes the batch coordinates and an age.
+template <typename Op>
+static SmallVector<ScalarRegion> describeRegions(Op op, unsigned batchRank) {
+  return {{.region = &op.getDecay(),
+           .name = "decay",
+           .rank = batchRank + 1,
+           .captures = op.getCaptures()},
+          {.region = &op.getEpilogue(),
+           .name = "row epilogue",
+           .floats = 1,
+           .rank = batchRank + 2,
+           .captures = op.getEpilogueCaptures(),
+           .mayNormalize = true}};
 }
 
 LogicalResult RetentionOp::verify() {
@@ -25,7 +34,7 @@ LogicalResult RetentionOp::verify() {
 
   // C2
   SmallVector<int64_t> expected = shapes.output;
-  expected.end()[-2] = shapes.key.back();
+  atRows(expected) = shapes.key.back();
   SmallVector<Value> states(getOutputs().drop_front());
   if (getState())
     states.push_back(getState());
@@ -37,11 +46,8 @@ LogicalResult RetentionOp::verify() {
   return success();
 }
 
-LogicalResult RetentionOp::verifyRegions() {
-  // C3
-  if (failed(verifyDecay(getDecay(), getRank() - 2, getCaptures())))
-    return failure();
-  return verifyEpilogue(getEpilogue(), getRank(), getEpilogueCaptures());
+SmallVector<ScalarRegion> RetentionOp::getScalarRegions() {
+  return describeRegions(*this, getRank() - 2); // C3
 }
 
 void RetentionOp::getEffects(
@@ -74,10 +80,6 @@ LogicalResult ChunksOp::verify() {
   return success();
 }
 
-LogicalResult ChunksOp::verifyRegions() {
-  // C1
-  unsigned batchRank = getOrigin().size() - 1;
-  if (failed(verifyDecay(getDecay(), batchRank, getCaptures())))
-    return failure();
-  return verifyEpilogue(getEpilogue(), batchRank + 2, getEpilogueCaptures());
+SmallVector<ScalarRegion> ChunksOp::getScalarRegions() {
+  return describeRegions(*this, getOrigin().size() - 1); // C1
 }

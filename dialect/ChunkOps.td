@@ -8,7 +8,8 @@ include "dialect/TiledOps.td"
 
 def Attn_RetentionOp : Attn_Op<"retention", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
-    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
+    DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: attention under a causal exponential decay";
   let description = [{
     Each matrix of the batch has a state S, at first `state` or zeros. Key j has
@@ -58,13 +59,13 @@ def Attn_RetentionOp : Attn_Op<"retention", [
     }
   }];
   let hasVerifier = 1;
-  let hasRegionVerifier = 1;
 }
 
 def Attn_Matrix : MemRefRankOf<[F32, F16, BF16], [2]>;
 def Attn_State : MemRefRankOf<[F32], [2]>;
 
-def Attn_ChunksOp : Attn_Op<"chunks", [AttrSizedOperandSegments]> {
+def Attn_ChunksOp : Attn_Op<"chunks", [AttrSizedOperandSegments,
+    DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: one state of a retention passes a range of positions";
   let description = [{
     This is `attn.retention` for the positions from `begin` up to `end` of one
@@ -110,7 +111,6 @@ def Attn_ChunksOp : Attn_Op<"chunks", [AttrSizedOperandSegments]> {
     bool isRecurrent() { return getChunk() == 1; }
   }];
   let hasVerifier = 1;
-  let hasRegionVerifier = 1;
 }
 
 def Attn_NormalizeOp : Attn_Op<"normalize", [Pure]> {

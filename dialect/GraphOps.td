@@ -9,18 +9,35 @@ include "mlir/Interfaces/InferTypeOpInterface.td"
 
 def Attn_Tensor : RankedTensorOf<[F16, BF16, F32, F64]>;
 
+// Upstream's two interfaces for shapes answer from the op's ShapeRule.
 class Attn_GraphOp<string mnemonic, list<Trait> traits = []>
-    : Attn_Op<mnemonic, traits # [Pure,
+    : Attn_Op<mnemonic, [Pure, DeclareOpInterfaceMethods<Attn_ShapeRule>,
+        DeclareOpInterfaceMethods<InferShapedTypeOpInterface,
+                                  ["inferReturnTypeComponents"]>,
         DeclareOpInterfaceMethods<ReifyRankedShapedTypeOpInterface,
-                                  ["reifyResultShapes"]>]> {
-  let hasVerifier = 1;
+                                  ["reifyResultShapes"]>] # traits> {
+  let extraClassDefinition = [{
+    ::llvm::LogicalResult $cppClass::inferReturnTypeComponents(
+        ::mlir::MLIRContext *context, std::optional<::mlir::Location> loc,
+        ::mlir::ValueShapeRange operands, ::mlir::DictionaryAttr attributes,
+        ::mlir::OpaqueProperties properties, ::mlir::RegionRange,
+        ::llvm::SmallVectorImpl<::mlir::ShapedTypeComponents> &shapes) {
+      return inferByRule(::mlir::Operation::create(
+          loc.value_or(::mlir::UnknownLoc::get(context)),
+          ::mlir::OperationName(getOperationName(), context), {},
+          operands.getValues(), ::mlir::NamedAttrList(attributes), properties,
+          {}, 0), shapes);
+    }
+    ::llvm::LogicalResult $cppClass::reifyResultShapes(
+        ::mlir::OpBuilder &b, ::mlir::ReifiedRankedShapedTypeDims &shapes) {
+      return reifyByRule(*this, b, shapes);
+    }
+  }];
 }
 
-// The result's shape follows from the operands; its element type need not.
-def Attn_InfersShape : DeclareOpInterfaceMethods<InferShapedTypeOpInterface,
-                                                 ["inferReturnTypeComponents"]>;
+def Attn_Decomposes : DeclareOpInterfaceMethods<Attn_Decomposable>;
 
-def Attn_MatmulOp : Attn_GraphOp<"matmul", [Attn_InfersShape]> {
+def Attn_MatmulOp : Attn_GraphOp<"matmul", [Attn_Decomposes]> {
   let summary = "a batched matrix product";
   let description = [{
     Batch dimensions line up at the right, and a static 1 broadcasts. With
@@ -46,69 +63,12 @@ def Attn_MatmulOp : Attn_GraphOp<"matmul", [Attn_InfersShape]> {
   let extraClassDeclaration = [{
     /// The operand's dimension that gives the result's `dimension` its size.
     Extent getSourceOf(int64_t dimension);
-    /// The pairs of operand dimensions whose sizes must be equal.
-    ::llvm::SmallVector<std::pair<Extent, Extent>> getEqualExtents();
   }];
   let hasCanonicalizeMethod = 1;
 }
 
-def Attn_ScaleOp : Attn_GraphOp<"scale", [AllTypesMatch<["input", "result"]>,
-    OptionalTypesMatchWith<"factor has the input's element type", "input",
-        "factor", "::mlir::getElementTypeOrSelf($_self)">]> {
-  let summary = "multiplies by a constant or by a run-time scalar";
-  let description = [{
-    ```mlir
-    !scores = tensor<?x?xf32>
-    func.func @scale(%dots: !scores, %factor: f32) -> !scores {
-      %fixed = attn.scale %dots by 0.125 : !scores
-      %scaled = attn.scale %fixed by %factor : !scores
-      return %scaled : !scores
-    }
-    ```
-  }];
-  let arguments = (ins Attn_Tensor:$input, Optional<AnyFloat>:$factor,
-                       OptionalAttr<F64Attr>:$constant);
-  let results = (outs Attn_Tensor:$result);
-  let assemblyFormat = [{
-    $input `by` custom<Factor>($factor, $constant) attr-dict `:` type($input)
-  }];
-  let hasFolder = 1;
-}
-
-def Attn_MaskOp : Attn_GraphOp<"mask", [AllTypesMatch<["input", "result"]>]> {
-  let summary = "hides keys from queries by setting their scores to −inf";
-  let description = [{
-    ```mlir
-    !scores = tensor<?x?xf32>
-    func.func @masks(%s: !scores, %past: index, %keep: tensor<?xi1>,
-                     %bias: !scores) -> !scores {
-      %0 = attn.mask %s causal top_left : !scores
-      %1 = attn.mask %0 causal bottom_right : !scores
-      %2 = attn.mask %1 causal offset %past : !scores
-      %3 = attn.mask %2 where %keep : !scores, tensor<?xi1>
-      %4 = attn.mask %3 add %bias : !scores, !scores
-      return %4 : !scores
-    }
-    ```
-  }];
-  let arguments = (ins
-    Attn_Tensor:$input,
-    Optional<AnyTypeOf<[Index, RankedTensorOf<[I1]>, Attn_Tensor]>>:$rule,
-    OptionalAttr<Attn_Alignment>:$alignment
-  );
-  let results = (outs Attn_Tensor:$result);
-  let extraClassDeclaration = [{
-    bool isCausal() { return !getRule() || getRule().getType().isIndex(); }
-    bool isBoolean() {
-      return getRule() && ::mlir::getElementTypeOrSelf(getRule()).isInteger(1);
-    }
-  }];
-  let hasCustomAssemblyFormat = 1;
-  let hasFolder = 1;
-}
-
-def Attn_SoftmaxOp : Attn_GraphOp<"softmax",
-    [AllTypesMatch<["input", "result"]>]> {
+def Attn_SoftmaxOp : Attn_GraphOp<"softmax", [Attn_Decomposes,
+    AllTypesMatch<["input", "result"]>]> {
   let summary = "normalises the last dimension; a row of −inf gives zeros";
   let description = [{
     `sink` holds one more logit for each matrix, which takes its share of every
@@ -127,9 +87,13 @@ def Attn_SoftmaxOp : Attn_GraphOp<"softmax",
   let assemblyFormat = [{
     $input (`sink` $sink^)? attr-dict `:` type($input) (`,` type($sink)^)?
   }];
+  let extraClassDeclaration = [{
+    /// The softmax that gives `tensor`, perhaps through conversions, or null.
+    static SoftmaxOp findBehind(::mlir::Value tensor);
+  }];
 }
 
-def Attn_LogSumExpOp : Attn_GraphOp<"logsumexp", [Attn_InfersShape]> {
+def Attn_LogSumExpOp : Attn_GraphOp<"logsumexp", [Attn_Decomposes]> {
   let summary = "log Σ exp over the last dimension; a row of −inf gives −inf";
   let description = [{
     ```mlir
@@ -144,7 +108,7 @@ def Attn_LogSumExpOp : Attn_GraphOp<"logsumexp", [Attn_InfersShape]> {
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
 }
 
-def Attn_MergeOp : Attn_GraphOp<"merge", [
+def Attn_MergeOp : Attn_GraphOp<"merge", [Attn_Decomposes,
     AllTypesMatch<["lhs", "rhs", "result"]>,
     AllTypesMatch<["lhs_lse", "rhs_lse", "lse"]>]> {
   let summary = "joins the results of attending to two disjoint sets of keys";
@@ -167,7 +131,7 @@ def Attn_MergeOp : Attn_GraphOp<"merge", [
   }];
 }
 
-def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_InfersShape]> {
+def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_Decomposes]> {
   let summary = "the keys or values of each sequence, out of a paged cache";
   let description = [{
     From a cache of `[pages, heads, page size, d]` and a table of
@@ -189,6 +153,7 @@ def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_InfersShape]> {
   let assemblyFormat = [{
     $cache `,` $table attr-dict `:` functional-type(operands, results)
   }];
+  let hasVerifier = 1;
 }
 
 #endif // ATTN_GRAPH_OPS_TD

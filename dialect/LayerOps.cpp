@@ -1,141 +1,155 @@
-// Verifiers and shapes of the ops around an attention. The labels are
-// Spec.md's.
+// The ops around an attention. The labels are Spec.md's.
 
+#include "dialect/MapTensors.h"
+#include "dialect/Marks.h"
 #include "dialect/Shapes.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "dialect/Tensors.h"
+#include "dialect/Verify.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+#include <numbers>
 
 using namespace mlir;
-using namespace attn;
 
-static Value sizeOf(OpBuilder &b, Extent extent) {
-  return b.createOrFold<tensor::DimOp>(extent.tensor.getLoc(), extent.tensor,
-                                       extent.dimension);
-}
+namespace attn {
 
 //===----------------------------------------------------------------------===//
 // attn.linear
 //===----------------------------------------------------------------------===//
 
-LogicalResult LinearOp::inferReturnTypeComponents(
-    MLIRContext *, std::optional<Location> loc, ValueShapeRange operands,
-    DictionaryAttr attributes, OpaqueProperties properties, RegionRange,
-    SmallVectorImpl<ShapedTypeComponents> &results) {
-  Adaptor op(operands.getValues(), attributes, properties);
-  Shape input = shapeOf(op.getInput()), weight = shapeOf(op.getWeight());
-  auto refuse = [&](const Twine &why) {
-    return emitOptionalError(
-        loc, "'attn.linear' op cannot project ", toString(input), " by ",
-        toString(weight),
-        op.getTransposed() ? " as [in, out]: " : " as [out, in]: ", why);
+LogicalResult LinearOp::stateShapes(ShapeFacts &facts) {
+  Value input = getInput(), weight = getWeight(), bias = getBias();
+  auto refuse = [&] {
+    return emitOpError() << "cannot project " << toString(shapeOf(input))
+                         << " by " << toString(shapeOf(weight)) << " as "
+                         << (getTransposed() ? "[in, out]: " : "[out, in]: ");
   };
   // C1
-  if (input.size() < 2 || weight.size() != 2)
-    return refuse("the input needs tokens and the weight must be a matrix");
+  if (rankOf(input) < 2 || rankOf(weight) != 2)
+    return refuse() << "the input needs tokens and the weight must be a matrix";
   // C2
-  if (!mayEqual(input.back(), weight[op.getTransposed() ? 0 : 1]))
-    return refuse("the input widths differ");
-  SmallVector<int64_t> shape(input);
-  shape.back() = weight[op.getTransposed() ? 1 : 0];
+  if (!facts.equal({input, kColumns}, {weight, getTransposed() ? 0 : 1}))
+    return refuse() << "the input widths differ";
   // C3
-  if (op.getBias() &&
-      failed(verifyCompatibleShape(shapeOf(op.getBias()), shape.back())))
-    return refuse("the bias is " + toString(shapeOf(op.getBias())) + ", not " +
-                  toString(shape.back()));
-  results.emplace_back(shape, getElementTypeOrSelf(op.getInput()));
-  return success();
+  Extent width(weight, getTransposed() ? 1 : 0);
+  if (bias && (rankOf(bias) != 1 || !facts.equal({bias, 0}, width)))
+    return refuse() << "the bias is " << toString(shapeOf(bias)) << ", not "
+                    << toString(width.staticSize());
+  // C4
+  SizeFormulas sizes = formulasOf(input, 1);
+  sizes.emplace_back(width);
+  return facts.give(sizes);
 }
 
-LogicalResult LinearOp::verify() { return verifyResultShape(*this); } // C4
-
-LogicalResult LinearOp::reifyResultShapes(OpBuilder &b,
-                                          ReifiedRankedShapedTypeDims &shapes) {
-  return reifyAs(b, getResult(), shapes, [&](int64_t dimension) {
-    bool isLast = dimension == getType().getRank() - 1;
-    return sizeOf(b, isLast ? getOutputWidth() : Extent(getInput(), dimension));
-  });
+SmallVector<Value> LinearOp::decompose(Builder &b) {
+  auto multiply = [&](Type type) {
+    return MatmulOp::create(b, type, getInput(), getWeight(),
+                            /*transpose_rhs=*/!getTransposed());
+  };
+  if (!getBias())
+    return {multiply(getType())};
+  // The sum is rounded once, after the bias.
+  Type wide = getComputeType(*this);
+  Value sums = multiply(getType().clone(wide));
+  Value empty = createEmpty(b, getType(), sizesOf(b, sums));
+  return {mapTensors(
+      b, {whole(sums), {getBias(), loopsOf(sums)}}, whole(empty),
+      [&](Elements x) { return (x[0] + x[1].to(wide)).to(x[2].type()); })};
 }
 
 //===----------------------------------------------------------------------===//
 // attn.split_heads and attn.concat_heads
 //===----------------------------------------------------------------------===//
 
-LogicalResult SplitHeadsOp::inferReturnTypeComponents(
-    MLIRContext *, std::optional<Location> loc, ValueShapeRange operands,
-    DictionaryAttr attributes, OpaqueProperties properties, RegionRange,
-    SmallVectorImpl<ShapedTypeComponents> &results) {
-  Adaptor op(operands.getValues(), attributes, properties);
-  Shape input = shapeOf(op.getInput());
-  int64_t heads = op.getHeadsAttr().getInt();
+LogicalResult SplitHeadsOp::stateShapes(ShapeFacts &facts) {
+  Value input = getInput();
+  int64_t heads = getHeadsAttr().getInt();
   // C1
-  if (input.size() < 2)
-    return emitOptionalError(
-        loc, "'attn.split_heads' op needs [..., tokens, width], not ",
-        toString(input));
+  if (rankOf(input) < 2)
+    return emitOpError() << "needs [..., tokens, width], not "
+                         << toString(shapeOf(input));
   // C2
-  int64_t width = input.back();
+  Extent width(input, kColumns);
   if (heads < 1)
-    return emitOptionalError(
-        loc, "'attn.split_heads' op needs at least one head, not ", heads);
-  if (ShapedType::isStatic(width) && width % heads != 0)
-    return emitOptionalError(loc, "'attn.split_heads' op has ", heads,
-                             " heads, which do not divide the width ", width);
-  SmallVector<int64_t> shape(input.drop_back(2));
-  shape.append({heads, input.end()[-2],
-                ShapedType::isStatic(width) ? width / heads : width});
-  results.emplace_back(shape, getElementTypeOrSelf(op.getInput()));
-  return success();
+    return emitOpError() << "needs at least one head, not " << heads;
+  if (!facts.splits(width, heads, "heads"))
+    return emitOpError() << "has " << heads
+                         << " heads, which do not divide the width "
+                         << width.staticSize();
+  // C3
+  SizeFormulas sizes = formulasOf(input, 2);
+  sizes.append({SizeFormula(heads), Extent(input, kRows),
+                SizeFormula::quotient(width, heads)});
+  return facts.give(sizes);
 }
 
-LogicalResult SplitHeadsOp::verify() { return verifyResultShape(*this); } // C3
-
-LogicalResult
-SplitHeadsOp::reifyResultShapes(OpBuilder &b,
-                                ReifiedRankedShapedTypeDims &shapes) {
-  return reifyAs(b, getResult(), shapes, [&](int64_t dimension) {
-    int64_t fromEnd = dimension - getType().getRank();
-    if (fromEnd < -3 || fromEnd == -2)
-      return sizeOf(b, {getInput(), fromEnd == -2 ? -2 : dimension});
-    Value heads =
-        arith::ConstantIndexOp::create(b, getLoc(), getHeadsAttr().getInt());
-    if (fromEnd == -3)
-      return heads;
-    return b.createOrFold<arith::DivUIOp>(getLoc(), sizeOf(b, {getInput(), -1}),
-                                          heads);
-  });
-}
-
-LogicalResult ConcatHeadsOp::inferReturnTypeComponents(
-    MLIRContext *, std::optional<Location> loc, ValueShapeRange operands,
-    DictionaryAttr, OpaqueProperties, RegionRange,
-    SmallVectorImpl<ShapedTypeComponents> &results) {
-  Shape input = shapeOf(operands[0]);
+LogicalResult ConcatHeadsOp::stateShapes(ShapeFacts &facts) {
+  Value input = getInput();
   // C1
-  if (input.size() < 3)
-    return emitOptionalError(
-        loc, "'attn.concat_heads' op needs [..., heads, tokens, d], not ",
-        toString(input));
-  SaturatedInteger width = SaturatedInteger::wrap(input.end()[-3]) *
-                           SaturatedInteger::wrap(input.back());
-  SmallVector<int64_t> shape(input.drop_back(3));
-  shape.append({input.end()[-2], width.asInteger()});
-  results.emplace_back(shape, getElementTypeOrSelf(operands[0]));
-  return success();
+  if (rankOf(input) < 3)
+    return emitOpError() << "needs [..., heads, tokens, d], not "
+                         << toString(shapeOf(input));
+  // C2
+  SizeFormula width = SizeFormula::product({input, kHeads}, {input, kColumns});
+  if (SizeChecks *checks = facts.checks)
+    checks->requireSize(width.emit(checks->b));
+  SizeFormulas sizes = formulasOf(input, 3);
+  sizes.append({Extent(input, kRows), width});
+  return facts.give(sizes);
 }
 
-LogicalResult ConcatHeadsOp::verify() { return verifyResultShape(*this); } // C2
+static Value swapHeadsAndTokens(Builder &b, Value tensor) {
+  Loops order = loopsOf(tensor);
+  std::swap(atHeads(order), atRows(order));
+  auto type = cast<RankedTensorType>(tensor.getType());
+  Value empty =
+      createEmpty(b, type.clone(applyPermutation(type.getShape(), order)),
+                  applyPermutation(sizesOf(b, tensor), order));
+  return linalg::TransposeOp::create(b, tensor, empty, order)->getResult(0);
+}
 
-LogicalResult
-ConcatHeadsOp::reifyResultShapes(OpBuilder &b,
-                                 ReifiedRankedShapedTypeDims &shapes) {
-  return reifyAs(b, getResult(), shapes, [&](int64_t dimension) {
-    int64_t fromEnd = dimension - getType().getRank();
-    if (fromEnd < -1)
-      return sizeOf(b, {getInput(), fromEnd == -2 ? -2 : dimension});
-    Value heads = sizeOf(b, {getInput(), -3});
-    return b.createOrFold<arith::MulIOp>(getLoc(), heads,
-                                         sizeOf(b, {getInput(), -1}));
-  });
+/// Joins the last two of `rank` dimensions.
+static SmallVector<ReassociationIndices> joinLastTwo(int64_t rank) {
+  SmallVector<ReassociationIndices> groups;
+  for (int64_t dimension : llvm::seq(rank - 1))
+    groups.push_back({dimension});
+  groups.back().push_back(rank - 1);
+  return groups;
+}
+
+static Value splitHeads(Builder &b, Value input, RankedTensorType result,
+                        int64_t heads) {
+  SmallVector<int64_t> shape(result.getShape());
+  std::swap(atHeads(shape), atRows(shape));
+  auto groups = joinLastTwo(result.getRank());
+  input = b.createOrFold<tensor::CastOp>(
+      tensor::CollapseShapeOp::inferCollapsedType(result.clone(shape), groups),
+      input);
+  Exprs sizes = sizesOf(b, input);
+  Expr width = sizes.pop_back_val();
+  sizes.append({indexConstant(b, heads), width / heads});
+  SmallVector<OpFoldResult> mixed;
+  for (auto [declared, size] : llvm::zip_equal(shape, sizes))
+    mixed.push_back(ShapedType::isStatic(declared)
+                        ? OpFoldResult(b.getIndexAttr(declared))
+                        : size.value());
+  return swapHeadsAndTokens(
+      b, tensor::ExpandShapeOp::create(b, result.clone(shape), input, groups,
+                                       mixed));
+}
+
+SmallVector<Value> SplitHeadsOp::decompose(Builder &b) {
+  return {splitHeads(b, getInput(), getType(), getHeadsAttr().getInt())};
+}
+
+SmallVector<Value> ConcatHeadsOp::decompose(Builder &b) {
+  Value tokens = swapHeadsAndTokens(b, getInput());
+  Value joined =
+      tensor::CollapseShapeOp::create(b, tokens, joinLastTwo(rankOf(tokens)));
+  return {b.createOrFold<tensor::CastOp>(getType(), joined)};
 }
 
 //===----------------------------------------------------------------------===//
@@ -146,6 +160,16 @@ ConcatHeadsOp::reifyResultShapes(OpBuilder &b,
 static constexpr int64_t kMaxRotatedWidth = 1 << 16;
 
 LogicalResult RopeOp::verify() {
+  // C3
+  if (getBase() && getFrequencies())
+    return emitOpError("takes a base or frequencies, not both");
+  if (getBase() && (!getBase()->isFiniteNonZero() || getBase()->isNegative()))
+    return emitOpError() << "needs a positive, finite base, not "
+                         << getBase()->convertToDouble();
+  return success();
+}
+
+LogicalResult RopeOp::stateShapes(ShapeFacts &facts) {
   Shape input = shapeOf(getInput());
   // C1
   if (input.size() < 2)
@@ -157,63 +181,198 @@ LogicalResult RopeOp::verify() {
   if (width < 2 || width > kMaxRotatedWidth || width % 2 != 0)
     return emitOpError() << "needs an even width from 2 to " << kMaxRotatedWidth
                          << ", not " << width;
-  if (ShapedType::isStatic(input.back()) && width > input.back())
+  if (!facts.atLeast({getInput(), kColumns}, width, "channels are rotated"))
     return emitOpError() << "cannot rotate " << width << " channels of "
                          << toString(input);
   // C3
-  if (getBase() && getFrequencies())
-    return emitOpError("takes a base or frequencies, not both");
-  if (getBase() && (!getBase()->isFiniteNonZero() || getBase()->isNegative()))
-    return emitOpError() << "needs a positive, finite base, not "
-                         << getBase()->convertToDouble();
-  if (getFrequencies() &&
-      failed(verifyCompatibleShape(shapeOf(getFrequencies()), width / 2)))
+  if (Value given = getFrequencies();
+      given && (rankOf(given) != 1 ||
+                !facts.exactly({given, 0}, width / 2, "pairs are rotated")))
     return emitOpError() << "needs a frequency for each of " << width / 2
-                         << " pairs, not "
-                         << toString(shapeOf(getFrequencies()));
+                         << " pairs, not " << toString(shapeOf(given));
   // C4
-  if (!getPositions() || getPositions().getType().isIndex())
-    return success();
-  Shape positions = shapeOf(getPositions());
-  if (positions.empty() || !mayEqual(positions.back(), input.end()[-2]) ||
-      !mayLead(positions.drop_back(), input.drop_back(2)))
+  if (Value at = getPositions();
+      at && !at.getType().isIndex() &&
+      (rankOf(at) == 0 || !facts.leads(at, rankOf(at) - 1, getInput()) ||
+       !facts.equal({at, kColumns}, {getInput(), kRows})))
     return emitOpError() << "needs a position for each token of "
-                         << toString(input) << ", not " << toString(positions);
-  return success();
+                         << toString(input) << ", not "
+                         << toString(shapeOf(at));
+  return facts.give(formulasOf(getInput()));
 }
 
-LogicalResult RopeOp::reifyResultShapes(OpBuilder &b,
-                                        ReifiedRankedShapedTypeDims &shapes) {
-  return reifyLike(b, getResult(), getInput(), shapes);
+/// sin(2π · turns). Whole turns drop out in f64, so late positions are as exact
+/// as early ones, and what is left needs only a short series.
+static Expr sineOfTurns(Expr turns, Type type) {
+  Builder &b = turns.builder();
+  Expr whole(b, math::RoundEvenOp::create(b, turns.value()));
+  Expr x = (turns - whole).to(type);
+  x = select(x > 0.25, 0.5 - x, x);
+  x = select(x < -0.25, -0.5 - x, x);
+  Expr angle = x * (2 * std::numbers::pi), square = angle * angle;
+  Expr series = x.like(1);
+  for (int power = type.isF64() ? 21 : 13; power > 1; power -= 2)
+    series = 1 - series * (square * (1.0 / (power * (power - 1))));
+  return series * angle;
+}
+
+/// The frequency of each rotated channel.
+static Value spreadFrequencies(Builder &b, RopeOp op) {
+  int64_t width = op.getRotatedWidth();
+  auto pairOf = [&](auto channel) {
+    return op.getPairing() == Pairing::Interleaved ? channel / 2
+                                                   : channel % (width / 2);
+  };
+  auto type = RankedTensorType::get({width}, b.getF64Type());
+  if (Value given = op.getFrequencies())
+    return mapTensors(
+        b, {}, whole(tensor::EmptyOp::create(b, type, ValueRange())),
+        [&](Elements) {
+          Value pair = pairOf(loopIndex(b, 0));
+          return Expr(b, tensor::ExtractOp::create(b, given, pair))
+              .to(b.getF64Type());
+        });
+  double base = op.getBase() ? op.getBase()->convertToDouble() : 10000;
+  SmallVector<double> frequencies;
+  for (int64_t channel : llvm::seq(width))
+    frequencies.push_back(std::pow(base, -2.0 * double(pairOf(channel)) /
+                                             static_cast<double>(width)));
+  return arith::ConstantOp::create(
+      b, DenseElementsAttr::get(type, ArrayRef(frequencies)));
+}
+
+/// The table of attn.rotate: cosines, then sines with the sign that each
+/// channel needs.
+static Value tabulate(Builder &b, RopeOp op) {
+  Value positions = op.getPositions();
+  bool isListed = positions && isa<TensorType>(positions.getType());
+  Exprs sizes = isListed ? sizesOf(b, positions)
+                         : Exprs{sizeOf(b, {op.getInput(), kRows})};
+  int64_t tokenLoop = std::ssize(sizes) - 1, width = op.getRotatedWidth();
+  sizes.append({indexConstant(b, 2), indexConstant(b, width)});
+  auto shape = llvm::map_to_vector(sizes, [](Expr size) {
+    return size.asConstant().value_or(ShapedType::kDynamic);
+  });
+  Type f64 = b.getF64Type();
+  Type type = op.getType().getElementType().isF64() ? f64 : b.getF32Type();
+  Value empty = createEmpty(b, RankedTensorType::get(shape, type), sizes);
+
+  SmallVector<Indexed> inputs = {{spreadFrequencies(b, op), loopsOf(empty)}};
+  if (isListed)
+    inputs.push_back(whole(positions));
+  return mapTensors(b, inputs, whole(empty), [&](Elements x) {
+    Expr position = isListed ? x[1] : loopIndex(b, tokenLoop);
+    if (positions && !isListed)
+      position = position + Expr(b, positions);
+    Expr channel = loopIndex(b, tokenLoop + 2);
+    Expr isFirst = op.getPairing() == Pairing::Interleaved
+                       ? equal(channel % 2, 0)
+                       : channel < width / 2;
+    Expr phase = select(isFirst, constant(b, f64, 0.5), 0);
+    phase = select(equal(loopIndex(b, tokenLoop + 1), 0), 0.25, phase);
+    Expr turns = x[0] * (0.5 * std::numbers::inv_pi);
+    return sineOfTurns(position.toI64().to(f64) * turns + phase, type);
+  });
+}
+
+SmallVector<Value> RopeOp::decompose(Builder &b) {
+  Value table = tabulate(b, *this);
+  // Rotating before the heads are split puts the rotation next to the product.
+  auto split = getInput().getDefiningOp<SplitHeadsOp>();
+  int64_t headWidth = getType().getShape().back();
+  if (!split || ShapedType::isDynamic(headWidth) ||
+      rankOf(table) > getType().getRank())
+    return {RotateOp::create(b, getInput(), table, getPairing(), 0)};
+  Value rotated =
+      RotateOp::create(b, split.getInput(), table, getPairing(), headWidth);
+  return {splitHeads(b, rotated, getType(), split.getHeadsAttr().getInt())};
 }
 
 //===----------------------------------------------------------------------===//
 // attn.append
 //===----------------------------------------------------------------------===//
 
-LogicalResult AppendOp::verify() {
-  Shape rows = shapeOf(getRows()), cache = shapeOf(getCache());
+LogicalResult AppendOp::stateShapes(ShapeFacts &facts) {
+  Value rows = getRows(), cache = getCache(), at = getPositions();
   auto refuse = [&] {
-    return emitOpError() << "cannot write " << toString(rows) << " into "
-                         << toString(cache) << ": ";
+    return emitOpError() << "cannot write " << toString(shapeOf(rows))
+                         << " into " << toString(shapeOf(cache)) << ": ";
   };
   // C1
-  if (cache.size() < 2 || rows.size() != cache.size() ||
-      failed(verifyCompatibleShape(rows.drop_back(2), cache.drop_back(2))) ||
-      !mayEqual(rows.back(), cache.back()))
+  int64_t rank = rankOf(cache);
+  if (rank < 2 || rankOf(rows) != rank ||
+      !facts.equalLeading(rows, cache, rank - 2) ||
+      !facts.equal({rows, kColumns}, {cache, kColumns}))
     return refuse() << "only their numbers of rows may differ";
-  // C2
-  if (ShapedType::isStatic(cache.end()[-2]) && rows.end()[-2] > cache.end()[-2])
-    return refuse() << "the cache is too short";
   // C3
-  if (!getPositions().getType().isIndex() &&
-      !mayLead(shapeOf(getPositions()), cache.drop_back(2)))
-    return refuse() << "the positions' " << toString(shapeOf(getPositions()))
+  if (!facts.leads(at, rankOf(at), cache))
+    return refuse() << "the positions' " << toString(shapeOf(at))
                     << " does not match the batch";
-  return success();
+  // C2. A tensor's positions are data, which is checked apart.
+  Extent capacity(cache, kRows), count(rows, kRows);
+  if (ShapedType::isStatic(capacity.staticSize()) &&
+      count.staticSize() > capacity.staticSize())
+    return refuse() << "the cache is too short";
+  if (SizeChecks *checks = facts.checks) {
+    Builder &b = checks->b;
+    Expr first = at.getType().isIndex() ? Expr(b, at) : indexConstant(b, 0);
+    Exprs sizes = {sizeOf(b, capacity), sizeOf(b, count), first};
+    checks->require(SizeChecks::isWithin(first, 0, sizes[0] - sizes[1]),
+                    checks->describe(capacity) +
+                        " is {}, which has no room for {} rows from {} on",
+                    sizes);
+  }
+  return facts.give(formulasOf(cache));
 }
 
-LogicalResult AppendOp::reifyResultShapes(OpBuilder &b,
-                                          ReifiedRankedShapedTypeDims &shapes) {
-  return reifyLike(b, getResult(), getCache(), shapes);
+/// Chooses each element of the whole cache, which needs no scatter.
+static Value selectRows(Builder &b, AppendOp op) {
+  Expr count = sizeOf(b, {op.getRows(), kRows});
+  return mapTensors(
+      b, whole(op.getPositions()), whole(op.getCache()), [&](ArrayRef<Expr> x) {
+        Exprs point = getPoint(b, op.getCache());
+        Expr &row = atRows(point);
+        row = row - x[0].toIndex();
+        Expr hasBegun = row >= 0;
+        auto branch = scf::IfOp::create(
+            b, (hasBegun & (row < count)).value(),
+            [&](OpBuilder &, Location) {
+              Value own =
+                  tensor::ExtractOp::create(b, op.getRows(), unwrap(point));
+              scf::YieldOp::create(b, own);
+            },
+            [&](OpBuilder &, Location) {
+              scf::YieldOp::create(b, x[1].value());
+            });
+        return Expr(b, branch.getResult(0));
+      });
 }
+
+/// In a kernel, one with a position for each sequence stays an attn.append,
+/// since linalg has no scatter on tensors. attn-bufferize lowers that.
+SmallVector<Value> AppendOp::decompose(Builder &b) {
+  Value cache = getCache();
+  bool isKernel =
+      (*this)->getParentOfType<ModuleOp>()->hasAttr(kStandaloneAttr);
+  // An argument is read-only. This copy goes straight to the result's buffer,
+  // and is skipped when the caller makes that the argument's.
+  if (isKernel && isa<BlockArgument>(cache) &&
+      isa<FunctionOpInterface>(cache.getParentBlock()->getParentOp())) {
+    auto copy = linalg::CopyOp::create(b, cache, createEmptyLike(b, cache));
+    copy->setAttr(kCacheAttr, b.getUnitAttr());
+    cache = copy.getResult(0);
+  }
+  if (!getPositions().getType().isIndex())
+    return {isKernel ? AppendOp::create(b, getRows(), cache, getPositions())
+                     : selectRows(b, *this)};
+
+  int64_t rank = getType().getRank();
+  SmallVector<OpFoldResult> offsets(rank, b.getIndexAttr(0));
+  SmallVector<OpFoldResult> strides(rank, b.getIndexAttr(1));
+  offsets[rank - 2] = getPositions();
+  return {tensor::InsertSliceOp::create(
+      b, getRows(), cache, offsets,
+      tensor::getMixedSizes(b, b.getLoc(), getRows()), strides)};
+}
+
+} // namespace attn

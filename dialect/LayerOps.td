@@ -9,7 +9,13 @@ include "mlir/Interfaces/DestinationStyleOpInterface.td"
 
 def Attn_Positions : AnyTypeOf<[Index, RankedTensorOf<[I32, I64, Index]>]>;
 
-def Attn_LinearOp : Attn_GraphOp<"linear", [Attn_InfersShape]> {
+// An op that is decomposed before anything is matched.
+class Attn_ShorthandOp<string mnemonic, list<Trait> traits = []>
+    : Attn_GraphOp<mnemonic, [Attn_Decomposes] # traits> {
+  let extraClassDeclaration = "bool isShorthand() { return true; }";
+}
+
+def Attn_LinearOp : Attn_ShorthandOp<"linear"> {
   let summary = "projects the last dimension: x Wᵀ + bias";
   let description = [{
     The weight is `[out, in]`, as in PyTorch, or `[in, out]` with `transposed`.
@@ -32,14 +38,10 @@ def Attn_LinearOp : Attn_GraphOp<"linear", [Attn_InfersShape]> {
     $input `,` $weight (`,` $bias^)? (`transposed` $transposed^)? attr-dict
     `:` functional-type(operands, results)
   }];
-  let extraClassDeclaration = [{
-    Extent getInputWidth() { return {getWeight(), getTransposed() ? 0 : 1}; }
-    Extent getOutputWidth() { return {getWeight(), getTransposed() ? 1 : 0}; }
-  }];
 }
 
-def Attn_SplitHeadsOp : Attn_GraphOp<"split_heads", [Attn_InfersShape,
-    AllElementTypesMatch<["input", "result"]>]> {
+def Attn_SplitHeadsOp : Attn_ShorthandOp<"split_heads",
+    [AllElementTypesMatch<["input", "result"]>]> {
   let summary = "views [..., tokens, heads · d] as [..., heads, tokens, d]";
   let description = [{
     ```mlir
@@ -56,8 +58,8 @@ def Attn_SplitHeadsOp : Attn_GraphOp<"split_heads", [Attn_InfersShape,
   }];
 }
 
-def Attn_ConcatHeadsOp : Attn_GraphOp<"concat_heads", [Attn_InfersShape,
-    AllElementTypesMatch<["input", "result"]>]> {
+def Attn_ConcatHeadsOp : Attn_ShorthandOp<"concat_heads",
+    [AllElementTypesMatch<["input", "result"]>]> {
   let summary = "views [..., heads, tokens, d] as [..., tokens, heads · d]";
   let description = [{
     ```mlir
@@ -73,7 +75,7 @@ def Attn_ConcatHeadsOp : Attn_GraphOp<"concat_heads", [Attn_InfersShape,
 }
 
 def Attn_RopeOp : Attn_GraphOp<"rope", [AttrSizedOperandSegments,
-    AllTypesMatch<["input", "result"]>]> {
+    Attn_Decomposes, AllTypesMatch<["input", "result"]>]> {
   let summary = "rotates pairs of channels by an angle that grows with position";
   let description = [{
     The input is `[..., tokens, d]`. Pair i of the first `width` channels turns
@@ -107,16 +109,18 @@ def Attn_RopeOp : Attn_GraphOp<"rope", [AttrSizedOperandSegments,
     attr-dict `:` type($input)
   }];
   let extraClassDeclaration = [{
+    bool isShorthand() { return true; }
     /// `width`, or else the whole of the last dimension.
     int64_t getRotatedWidth() {
       return getWidthAttr() ? getWidthAttr().getInt()
-                            : getType().getShape().back();
+                            : getInput().getType().getShape().back();
     }
   }];
+  let hasVerifier = 1;
 }
 
 def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
-    AllTypesMatch<["cache", "result"]>,
+    Attn_Decomposes, AllTypesMatch<["cache", "result"]>,
     AllElementTypesMatch<["rows", "cache"]>]> {
   let summary = "writes new keys or values into a cache";
   let description = [{

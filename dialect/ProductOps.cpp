@@ -1,39 +1,73 @@
-// Verifiers of the products outside an attention. The labels are Spec.md's.
+// The products outside an attention. The labels are Spec.md's.
 
+#include "dialect/MapTensors.h"
 #include "dialect/Shapes.h"
+#include "dialect/Tensors.h"
+#include "dialect/Verify.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
-using namespace attn;
 
-static LogicalResult verifyRotation(Operation *op, Shape rows, Shape table,
-                                    int64_t headWidth) {
+namespace attn {
+
+static LogicalResult stateRotation(Operation *op, Value rows, Value table,
+                                   int64_t headWidth, ShapeFacts &facts) {
   auto refuse = [&] {
     return op->emitOpError()
-           << "cannot rotate " << toString(rows) << " in heads of " << headWidth
-           << " by " << toString(table);
+           << "cannot rotate " << toString(shapeOf(rows)) << " in heads of "
+           << headWidth << " by " << toString(shapeOf(table));
   };
-  if (rows.size() < 2 || table.size() < 3 || table.end()[-2] != 2 ||
-      !mayEqual(table.end()[-3], rows.end()[-2]) ||
-      !mayLead(table.drop_back(3), rows.drop_back(2)))
+  if (rankOf(rows) < 2 || rankOf(table) < 3 ||
+      Extent(table, -2).staticSize() != 2 ||
+      !facts.equal({table, -3}, {rows, -2}) ||
+      !facts.leads(table, rankOf(table) - 3, rows))
     return refuse();
-  int64_t width = table.back();
+  int64_t width = shapeOf(table).back();
   if (width < 2 || width % 2 != 0 || (headWidth != 0 && headWidth < width))
     return refuse();
-  if (ShapedType::isStatic(rows.back()) &&
-      (headWidth ? rows.back() % headWidth != 0 : rows.back() < width))
+  if (headWidth ? !facts.splits({rows, -1}, headWidth, "channels of a head")
+                : !facts.atLeast({rows, -1}, width, "channels are rotated"))
     return refuse();
   return success();
 }
 
-LogicalResult RotateOp::verify() {
+LogicalResult RotateOp::stateShapes(ShapeFacts &facts) {
   // C1
-  return verifyRotation(*this, shapeOf(getInput()), shapeOf(getTable()),
-                        getHeadWidthAttr().getInt());
+  if (failed(stateRotation(*this, getInput(), getTable(),
+                           getHeadWidthAttr().getInt(), facts)))
+    return failure();
+  return facts.give(formulasOf(getInput()));
 }
 
-LogicalResult RotateOp::reifyResultShapes(OpBuilder &b,
-                                          ReifiedRankedShapedTypeDims &shapes) {
-  return reifyLike(b, getResult(), getInput(), shapes);
+SmallVector<Value> RotateOp::decompose(Builder &b) {
+  Value input = getInput();
+  Type type = getComputeType(*this);
+  ArrayRef<int64_t> table = getTable().getType().getShape();
+  int64_t width = table.back(), headWidth = getHeadWidthAttr().getInt();
+  Value empty = createEmptyLike(b, input);
+  return {mapTensors(b, whole(input), whole(empty), [&](ArrayRef<Expr> x) {
+    Exprs point = getPoint(b, input);
+    // Vectors divide quickly only in 32 bits. Channels that stay as they are
+    // read the table too, and wrap around so that the reads stay consecutive.
+    Expr column = point.back().toI32();
+    Expr channel = headWidth ? column % headWidth : column;
+    Expr own = channel % width;
+    Expr partner = getPairing() == Pairing::Interleaved
+                       ? own ^ 1
+                       : (own + width / 2) % width;
+    auto factor = [&](int64_t row) {
+      Exprs at;
+      for (auto [size, index] : llvm::zip(table.drop_back(3), point))
+        at.push_back(size == 1 ? indexConstant(b, 0) : index);
+      at.append({atRows(point), indexConstant(b, row), own.toIndex()});
+      return Expr(b, tensor::ExtractOp::create(b, getTable(), unwrap(at)));
+    };
+    point.back() = (column - channel + partner).toIndex();
+    Expr other(b, tensor::ExtractOp::create(b, input, unwrap(point)));
+    Expr turned = x[0].to(type) * factor(0).to(type);
+    turned = turned + other.to(type) * factor(1).to(type);
+    return select(channel < width, turned.to(x[0].type()), x[0]);
+  })};
 }
 
 static LogicalResult verifyShapes(ProductOp op, Shape weight, Shape output) {
@@ -45,13 +79,14 @@ static LogicalResult verifyShapes(ProductOp op, Shape weight, Shape output) {
   if (std::min({input.size(), weight.size(), output.size()}) < 2 ||
       failed(verifyCompatibleShape(output.drop_back(),
                                    shapeOf(op.getOutputs()[0]).drop_back())) ||
-      !mayEqual(input.end()[-2], output.end()[-2]) || !mayServe(input, output))
+      !mayEqual(atRows(input), atRows(output)) || !mayServe(input, output))
     return refuse();
   if (op.getPacked())
     return success();
-  bool transposed = op.getTransposeWeights();
-  if (!mayEqual(input.back(), weight.end()[transposed ? -1 : -2]) ||
-      !mayEqual(output.back(), weight.end()[transposed ? -2 : -1]) ||
+  int64_t depth = atRows(weight), width = weight.back();
+  if (op.getTransposeWeights())
+    std::swap(depth, width);
+  if (!mayEqual(input.back(), depth) || !mayEqual(output.back(), width) ||
       !mayServe(weight, output) ||
       (weight.size() > 2 && op.getWeights().size() > 1))
     return refuse();
@@ -78,26 +113,28 @@ LogicalResult ProductOp::verify() {
     return success();
   if (!getPairing() || !getHeadWidths() || getHeadWidths()->size() != count)
     return emitOpError("needs a pairing, and a head width for each output");
+  ShapeFacts facts;
   for (auto [output, headWidth] : llvm::zip(getOutputs(), *getHeadWidths()))
-    if (headWidth && failed(verifyRotation(*this, shapeOf(output),
-                                           shapeOf(getRotation()), headWidth)))
+    if (headWidth &&
+        failed(stateRotation(*this, output, getRotation(), headWidth, facts)))
       return failure();
   return success();
 }
 
-LogicalResult ProductOp::verifyRegions() {
+SmallVector<ScalarRegion> ProductOp::getScalarRegions() {
   // C5
-  Type f32 = Float32Type::get(getContext());
-  SmallVector<Type> leading = {f32};
-  leading.append(getRank(), IndexType::get(getContext()));
-  for (Region &epilogue : getEpilogues())
-    if (failed(
-            verifyScalarRegion(epilogue, "score", leading, getCaptures(), f32)))
-      return failure();
-  return success();
+  return llvm::map_to_vector(getEpilogues(), [&](Region &epilogue) {
+    return ScalarRegion{.region = &epilogue,
+                        .name = "score",
+                        .floats = 1,
+                        .rank = getRank(),
+                        .captures = getCaptures()};
+  });
 }
 
 void ProductOp::getEffects(
     SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
   getBufferEffects(*this, effects);
 }
+
+} // namespace attn

@@ -6,8 +6,8 @@
 include "dialect/FusedOps.td"
 include "dialect/GraphOps.td"
 
-def Attn_RotateOp : Attn_GraphOp<"rotate",
-    [AllTypesMatch<["input", "result"]>]> {
+def Attn_RotateOp : Attn_GraphOp<"rotate", [Attn_Decomposes,
+    AllTypesMatch<["input", "result"]>]> {
   let summary = "internal: attn.rope, given its cosines and sines";
   let description = [{
     A row of the input, `[..., tokens, n]`, holds heads of `head_width`
@@ -29,7 +29,8 @@ def Attn_RotateOp : Attn_GraphOp<"rotate",
 
 def Attn_ProductOp : Attn_Op<"product", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
-    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
+    DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: one input times several weights, with epilogues";
   let description = [{
     `outputs[i] = rotate(epilogues[i](input · weights[i]))`, computed in f32.
@@ -85,7 +86,6 @@ def Attn_ProductOp : Attn_Op<"product", [
     }
   }];
   let hasVerifier = 1;
-  let hasRegionVerifier = 1;
 }
 
 def Attn_ThreadsOp : Attn_Op<"threads", [Pure]> {

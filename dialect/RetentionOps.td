@@ -4,12 +4,12 @@
 #ifndef ATTN_RETENTION_OPS_TD
 #define ATTN_RETENTION_OPS_TD
 
-include "dialect/GraphOps.td"
+include "dialect/PointwiseOps.td"
 
 // In 16 bits, the γ of most heads would round to 1.
 def Attn_Gamma : AnyTypeOf<[F32, F64, RankedTensorOf<[F32, F64]>]>;
 
-def Attn_DecayOp : Attn_GraphOp<"decay", [AllTypesMatch<["input", "result"]>]> {
+def Attn_DecayOp : Attn_PointwiseOp<"decay", [Attn_Decaying]> {
   let summary = "multiplies each score by γ to the power of its key's age";
   let description = [{
     The score of a key that lies after its query becomes 0. `gamma` is a scalar,
@@ -30,9 +30,15 @@ def Attn_DecayOp : Attn_GraphOp<"decay", [AllTypesMatch<["input", "result"]>]> {
     $input `by` $gamma `causal` $alignment attr-dict
     `:` type($input) `,` type($gamma)
   }];
+  let extraClassDeclaration = [{
+    bool needsCoordinates() { return true; }
+    bool hidesElements() { return true; }
+    int64_t getSkippedDimensions(unsigned operand) { return operand ? 2 : 0; }
+  }];
 }
 
-def Attn_ReadStateOp : Attn_GraphOp<"read_state", [Attn_InfersShape]> {
+def Attn_ReadStateOp : Attn_GraphOp<"read_state", [Attn_Decaying,
+    Attn_Decomposes]> {
   let summary = "what the tokens before this piece add to retention's output";
   let description = [{
     Row i of the result is γ^(i + 1) · `query`[i] · `state`.
@@ -55,7 +61,8 @@ def Attn_ReadStateOp : Attn_GraphOp<"read_state", [Attn_InfersShape]> {
   }];
 }
 
-def Attn_UpdateStateOp : Attn_GraphOp<"update_state", [Attn_InfersShape]> {
+def Attn_UpdateStateOp : Attn_GraphOp<"update_state", [Attn_Decaying,
+    Attn_Decomposes]> {
   let summary = "retention's state after this piece of a sequence";
   let description = [{
     Applies S ← γ · S + `key`[j]ᵀ · `value`[j] for each token in turn, starting
@@ -81,7 +88,7 @@ def Attn_UpdateStateOp : Attn_GraphOp<"update_state", [Attn_InfersShape]> {
 }
 
 def Attn_GroupNormOp : Attn_GraphOp<"group_norm", [AttrSizedOperandSegments,
-    AllTypesMatch<["input", "result"]>]> {
+    Attn_Decomposes, AllTypesMatch<["input", "result"]>]> {
   let summary = "normalises each group of elements to mean 0 and variance 1";
   let description = [{
     A group spans `axes`. The first of those holds the channels, and is cut into
@@ -111,6 +118,7 @@ def Attn_GroupNormOp : Attn_GraphOp<"group_norm", [AttrSizedOperandSegments,
     (`weight` `(` $weight^ `:` type($weight) `)`)?
     (`bias` `(` $bias^ `:` type($bias) `)`)? attr-dict `:` type($input)
   }];
+  let hasVerifier = 1;
 }
 
 #endif // ATTN_RETENTION_OPS_TD

@@ -9,10 +9,6 @@
 
 namespace attn {
 
-/// The ABI refuses a dimension above this, so coordinates fit in 32 bits with
-/// room for sums of a few.
-constexpr int64_t kMaxSize = int64_t{1} << 29;
-
 class RegionValues {
 public:
   /// `region` belongs to an attn.attention with `rank` coordinates.

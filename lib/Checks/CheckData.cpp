@@ -137,9 +137,9 @@ static Expr readRightSide(Scalarizer &code, MatmulOp product, Point point,
     Expr heads = max(code.size(product.getRhs(), -3), 1);
     at.back() = at.back() / max(code.size(product.getLhs(), -3) / heads, 1);
   }
-  at.append({key, channel});
   if (product.getTransposeRhs() == isValue)
-    std::swap(at.end()[-2], at.back());
+    std::swap(key, channel);
+  at.append({key, channel});
   return code.elementOf(product.getRhs(), at);
 }
 
@@ -225,13 +225,6 @@ static void checkAttention(AttentionOp op, int64_t tile) {
   element.check(score);
 }
 
-static Value findGamma(Operation *op) {
-  return TypeSwitch<Operation *, Value>(op)
-      .Case<DecayOp, ReadStateOp, UpdateStateOp>(
-          [](auto typed) { return typed.getGamma(); })
-      .Default(Value());
-}
-
 /// The verifier has checked a constant.
 static void checkGammas(Operation *op, Value gamma, int64_t tile) {
   if (!isa<TensorType>(gamma.getType()) || matchPattern(gamma, m_Constant()))
@@ -306,8 +299,8 @@ void checkData(Scope &scope, bool forGpu) {
   llvm::MapVector<std::pair<Value, Block *>, Operation *> gammas;
   for (Operation *op : scope.getOps()) {
     Operation *parent = op->getParentOp();
-    if (Value gamma = findGamma(op))
-      gammas.insert({{gamma, op->getBlock()}, op});
+    if (auto decaying = dyn_cast<Decaying>(op))
+      gammas.insert({{decaying.getGamma(), op->getBlock()}, op});
     if (auto attention = dyn_cast<AttentionOp>(op))
       if (attention.getPageTable())
         attentions.insert(op);

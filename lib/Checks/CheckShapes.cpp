@@ -2,7 +2,7 @@
 // and then the checks of data.
 
 #include "attn/Passes.h"
-#include "lib/Analysis/RegionValues.h"
+#include "dialect/Shapes.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
 #include "lib/Emit/CheckRegions.h"
@@ -27,7 +27,7 @@ namespace attn {
 using namespace mlir;
 
 /// Names the dimension of an argument that a size comes from, if there is one.
-static std::string describe(Extent extent) {
+static std::string describeSource(Extent extent) {
   while (std::optional<Extent> source = findSource(extent))
     extent = *source;
   return fmt::format("dimension {} of {}", extent.dimension,
@@ -36,24 +36,14 @@ static std::string describe(Extent extent) {
 
 namespace {
 
-/// Emits the checks of one op in front of it.
-class Checker {
+/// Our ops have a ShapeRule. This knows the rules of upstream's.
+class Checker : SizeChecks {
 public:
-  explicit Checker(Operation *op) : op(op), b(op->getLoc(), op) {}
+  explicit Checker(Operation *op) : SizeChecks(op, describeSource) {}
   void run();
 
 private:
-  void check(MatmulOp matmul);
-  void check(MaskOp mask);
-  void check(SoftmaxOp softmax);
-  void check(MergeOp merge);
-  void check(PagedOp paged);
   void check(AttentionOp attention);
-  void checkGamma(Value gamma, Value matrices);
-  void check(DecayOp decay) { checkGamma(decay.getGamma(), decay.getInput()); }
-  void check(ReadStateOp read);
-  void check(UpdateStateOp update);
-  void check(GroupNormOp norm);
   void check(linalg::LinalgOp linalg);
   void check(tensor::ExtractOp extract);
   void check(tensor::ExtractSliceOp slice);
@@ -63,145 +53,19 @@ private:
   void check(tensor::ConcatOp concat);
   void check(tensor::PadOp pad);
   void check(scf::ForOp loop);
-  void check(LinearOp linear);
-  void check(SplitHeadsOp split);
-  void check(ConcatHeadsOp concat);
-  void check(RopeOp rope);
-  void check(AppendOp append);
 
-  void require(Expr condition, const Twine &message, ArrayRef<Expr> values);
-  void requireEqual(Extent lhs, Extent rhs);
-  void requireDivides(Extent part, Extent whole);
-  void requireBroadcast(Value from, Value to, int64_t skipped);
-  void requireLeads(Value from, Value to, int64_t count);
   void requireSameSizes(Value lhs, Value rhs);
-  void requirePages(Extent pages, Value table, Expr tokens);
-  void requireElements(Extent table, Expr unused);
-  void requireDeclared(int64_t dimension, Expr size);
-  void requireAllDeclared(ArrayRef<Expr> sizes);
-  void requireSize(Expr size);
   void requireSliceFits(OffsetSizeAndStrideOpInterface slice, Value whole);
-  Expr isEmpty(Value tensor);
   Expr valueOf(OpFoldResult number) {
     return {b, getValueOrCreateConstantIndexOp(b, b.getLoc(), number)};
   }
-
-  Operation *op;
-  Builder b;
 };
 
 } // namespace
 
-void Checker::require(Expr condition, const Twine &message,
-                      ArrayRef<Expr> values) {
-  RequireOp::create(b, condition,
-                    (op->getName().getStringRef() + ": " + message).str(),
-                    unwrap(values));
-}
-
-void Checker::requireEqual(Extent lhs, Extent rhs) {
-  Exprs sizes = {sizeOf(b, lhs), sizeOf(b, rhs)};
-  require(equal(sizes[0], sizes[1]),
-          describe(lhs) + " is {}, but " + describe(rhs) + " is {}", sizes);
-}
-
-void Checker::requireDivides(Extent part, Extent whole) {
-  Exprs sizes = {sizeOf(b, part), sizeOf(b, whole)};
-  Expr quotient = sizes[1] / max(sizes[0], 1);
-  require(equal(quotient * sizes[0], sizes[1]),
-          describe(part) + " is {}, which does not divide " + describe(whole) +
-              ", which is {}",
-          sizes);
-}
-
-/// `from` lines up with `to` without its last `skipped` dimensions.
-void Checker::requireBroadcast(Value from, Value to, int64_t skipped) {
-  for (int64_t i = -cast<ShapedType>(from.getType()).getRank(); i < 0; ++i)
-    if (Extent(from, i).staticSize() != 1)
-      requireEqual({from, i}, {to, i - skipped});
-}
-
-/// Compares as many leading dimensions as `lhs` has.
 void Checker::requireSameSizes(Value lhs, Value rhs) {
-  for (int64_t i : llvm::seq(cast<ShapedType>(lhs.getType()).getRank()))
+  for (int64_t i : llvm::seq(rankOf(lhs)))
     requireEqual({lhs, i}, {rhs, i});
-}
-
-/// A clamped index needs an element to be clamped to.
-void Checker::requireElements(Extent table, Expr unused) {
-  require(unused | (sizeOf(b, table) > 0),
-          describe(table) + " is 0, so there is no element to read", {});
-}
-
-void Checker::requirePages(Extent pages, Value table, Expr tokens) {
-  requireElements(pages, isEmpty(table));
-  require(tokens <= kMaxSize, "{} tokens are more than a sequence can have",
-          tokens);
-}
-
-/// A result type may be more precise than the operands'.
-void Checker::requireDeclared(int64_t dimension, Expr size) {
-  int64_t declared = Extent(op->getResult(0), dimension).staticSize();
-  if (ShapedType::isStatic(declared))
-    require(equal(size, declared),
-            fmt::format("dimension {} of the result is declared as {}, but is "
-                        "{{}}",
-                        dimension, declared),
-            size);
-}
-
-static Expr isWithin(Expr value, Term lowest, Term highest) {
-  Expr isHighEnough = value >= lowest;
-  return isHighEnough & (value <= highest);
-}
-
-/// A number that is to be a size. One that is another tensor's already is.
-void Checker::requireSize(Expr size) {
-  if (!size.value().getDefiningOp<tensor::DimOp>())
-    require(isWithin(size, 0, kMaxSize),
-            fmt::format("{{}} is not a size from 0 to {}", kMaxSize), size);
-}
-
-Expr Checker::isEmpty(Value tensor) {
-  Expr empty = constant(b, b.getI1Type(), 0);
-  for (Expr size : sizesOf(b, tensor))
-    empty = empty | equal(size, 0);
-  return empty;
-}
-
-void Checker::check(MatmulOp matmul) {
-  for (auto [lhs, rhs] : matmul.getEqualExtents())
-    requireEqual(lhs, rhs);
-  if (matmul.getGrouped())
-    requireDivides({matmul.getRhs(), -3}, {matmul.getLhs(), -3});
-  for (int64_t i : llvm::seq(matmul.getType().getRank()))
-    requireDeclared(i, sizeOf(b, matmul.getSourceOf(i)));
-}
-
-void Checker::check(MaskOp mask) {
-  if (!mask.isCausal())
-    requireBroadcast(mask.getRule(), mask.getInput(), 0);
-}
-
-void Checker::check(SoftmaxOp softmax) {
-  if (softmax.getSink())
-    requireBroadcast(softmax.getSink(), softmax.getInput(), 2);
-}
-
-void Checker::check(MergeOp merge) {
-  requireSameSizes(merge.getLhs(), merge.getRhs());
-  requireSameSizes(merge.getLhsLse(), merge.getLhs());
-  requireSameSizes(merge.getRhsLse(), merge.getLhs());
-}
-
-void Checker::check(PagedOp paged) {
-  Exprs cache = sizesOf(b, paged.getCache());
-  Exprs table = sizesOf(b, paged.getTable());
-  Expr tokens = table[1] * cache[2];
-  requirePages({paged.getCache(), 0}, paged.getTable(), tokens);
-  for (auto [i, size] :
-       llvm::enumerate(Exprs{table[0], cache[1], tokens, cache[3]}))
-    requireDeclared(i, size);
 }
 
 void Checker::check(AttentionOp attention) {
@@ -218,8 +82,8 @@ void Checker::check(AttentionOp attention) {
   auto v = view(attention.getValue(), attention.getValueLayout());
   auto o = view(output, attention.getOutputLayout());
   requireEqual(q.back(), k.back());
-  requireEqual(k.end()[-2], v.end()[-2]);
-  requireEqual(q.end()[-2], o.end()[-2]);
+  requireEqual(atRows(k), atRows(v));
+  requireEqual(atRows(q), atRows(o));
   requireEqual(v.back(), o.back());
   if (Value table = attention.getPageTable()) {
     Expr tokens = sizeOf(b, {table, 1});
@@ -237,55 +101,12 @@ void Checker::check(AttentionOp attention) {
     for (auto [i, row] : llvm::enumerate(ArrayRef(o).drop_back()))
       requireEqual(Extent(logSumExp, i), row);
 
-  Expr noKeys = equal(sizeOf(b, k.end()[-2]), 0);
+  Expr noKeys = equal(sizeOf(b, atRows(k)), 0);
   Expr unused = noKeys | isEmpty(output);
   for (Value capture : attention.getCaptures())
     if (isa<ShapedType>(capture.getType()))
       for (Extent extent : view(capture, std::nullopt))
         requireElements(extent, unused);
-}
-
-/// The elements of a tensor are among the checks of data.
-void Checker::checkGamma(Value gamma, Value matrices) {
-  if (isa<TensorType>(gamma.getType()))
-    return requireBroadcast(gamma, matrices, 2);
-  Hazard hazard = attn::checkGamma(op, gamma, {b, gamma});
-  hazard.require(b, !hazard.isBad, hazard.values);
-}
-
-void Checker::check(ReadStateOp read) {
-  Value query = read.getQuery(), state = read.getState();
-  int64_t rank = read.getType().getRank();
-  checkGamma(read.getGamma(), query);
-  requireEqual({query, -1}, {state, -2});
-  for (int64_t i : llvm::seq(rank)) {
-    if (i < rank - 2)
-      requireEqual({query, i}, {state, i});
-    requireDeclared(i, sizeOf(b, {i < rank - 1 ? query : state, i}));
-  }
-}
-
-void Checker::check(UpdateStateOp update) {
-  Value key = update.getKey(), value = update.getValue();
-  int64_t rank = update.getType().getRank();
-  checkGamma(update.getGamma(), key);
-  for (int64_t i : llvm::seq(rank)) {
-    if (i < rank - 1)
-      requireEqual({key, i}, {value, i});
-    Extent source(i < rank - 1 ? key : value, i < rank - 2 ? i : -1);
-    requireDeclared(i, sizeOf(b, source));
-    if (update.getState())
-      requireEqual(source, {update.getState(), i});
-  }
-}
-
-void Checker::check(GroupNormOp norm) {
-  Extent channels(norm.getInput(), norm.getAxes().front());
-  Exprs sizes = {sizeOf(b, channels), indexConstant(b, norm.getGroups())};
-  require(equal(sizes[0] % sizes[1], 0),
-          describe(channels) + " is {}, which {} groups do not divide", sizes);
-  for (Value operand : op->getOperands().drop_front())
-    requireBroadcast(operand, norm.getInput(), 0);
 }
 
 void Checker::check(linalg::LinalgOp linalg) {
@@ -408,7 +229,7 @@ void Checker::check(tensor::ConcatOp concat) {
       else
         requireSize(size = size + sizeOf(b, {input, i}));
     }
-    requireDeclared(i, size);
+    requireDeclared({concat, i}, size);
   }
 }
 
@@ -421,7 +242,7 @@ void Checker::check(tensor::PadOp pad) {
       size = size + padding;
     }
     requireSize(size);
-    requireDeclared(i, size);
+    requireDeclared(Extent(pad, i), size);
   }
 }
 
@@ -434,100 +255,24 @@ void Checker::check(scf::ForOp loop) {
       requireSameSizes(next, first);
 }
 
-/// The first `count` dimensions of `from` broadcast to those of `to`.
-void Checker::requireLeads(Value from, Value to, int64_t count) {
-  for (int64_t i : llvm::seq(count))
-    if (Extent(from, i).staticSize() != 1)
-      requireEqual({from, i}, {to, i});
-}
-
-void Checker::requireAllDeclared(ArrayRef<Expr> sizes) {
-  for (auto [i, size] : llvm::enumerate(sizes))
-    requireDeclared(i, size);
-}
-
-void Checker::check(LinearOp linear) {
-  requireEqual({linear.getInput(), -1}, linear.getInputWidth());
-  if (linear.getBias())
-    requireEqual({linear.getBias(), 0}, linear.getOutputWidth());
-  Exprs sizes = sizesOf(b, linear.getInput());
-  sizes.back() = sizeOf(b, linear.getOutputWidth());
-  requireAllDeclared(sizes);
-}
-
-void Checker::check(SplitHeadsOp split) {
-  Exprs sizes = sizesOf(b, split.getInput());
-  Expr width = sizes.back(),
-       heads = indexConstant(b, split.getHeadsAttr().getInt());
-  require(equal(width % heads, 0),
-          describe({split.getInput(), -1}) +
-              " is {}, which {} heads do not divide",
-          {width, heads});
-  sizes.back() = width / heads;
-  sizes.insert(sizes.end() - 2, heads);
-  requireAllDeclared(sizes);
-}
-
-void Checker::check(ConcatHeadsOp concat) {
-  Exprs sizes = sizesOf(b, concat.getInput());
-  sizes.back() = sizes.back() * sizes.end()[-3];
-  sizes.erase(sizes.end() - 3);
-  requireSize(sizes.back());
-  requireAllDeclared(sizes);
-}
-
-void Checker::check(RopeOp rope) {
-  Extent channels(rope.getInput(), -1);
-  Exprs sizes = {sizeOf(b, channels), indexConstant(b, rope.getRotatedWidth())};
-  require(sizes[0] >= sizes[1],
-          describe(channels) + " is {}, but {} channels are rotated", sizes);
-  if (Value frequencies = rope.getFrequencies()) {
-    sizes = {sizeOf(b, {frequencies, 0}), sizes[1] / 2};
-    require(equal(sizes[0], sizes[1]),
-            describe({frequencies, 0}) + " is {}, but {} pairs are rotated",
-            sizes);
-  }
-  if (Value positions = rope.getPositions();
-      positions && !positions.getType().isIndex()) {
-    Extent tokens(positions, -1);
-    requireLeads(positions, rope.getInput(), tokens.dimension);
-    requireEqual(tokens, {rope.getInput(), -2});
-  }
-}
-
-void Checker::check(AppendOp append) {
-  Value rows = append.getRows(), cache = append.getCache();
-  Extent capacity(cache, -2);
-  for (int64_t i : llvm::seq(append.getType().getRank()))
-    if (i != capacity.dimension)
-      requireEqual({rows, i}, {cache, i});
-  Value positions = append.getPositions();
-  Expr first = indexConstant(b, 0);
-  if (auto type = dyn_cast<ShapedType>(positions.getType()))
-    requireLeads(positions, cache, type.getRank());
-  else
-    first = {b, positions};
-  Exprs sizes = {sizeOf(b, capacity), sizeOf(b, {rows, -2}), first};
-  require(isWithin(first, 0, sizes[0] - sizes[1]),
-          describe(capacity) +
-              " is {}, which has no room for {} rows from {} on",
-          sizes);
-}
-
 void Checker::run() {
+  // The elements of a tensor of γ are among the checks of data.
+  if (auto decaying = dyn_cast<Decaying>(op);
+      decaying && !isa<TensorType>(decaying.getGamma().getType())) {
+    Hazard hazard =
+        checkGamma(op, decaying.getGamma(), {b, decaying.getGamma()});
+    hazard.require(b, !hazard.isBad, hazard.values);
+  }
   TypeSwitch<Operation *>(op)
-      .Case<MatmulOp, MaskOp, SoftmaxOp, MergeOp, PagedOp, AttentionOp,
-            linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
-            tensor::InsertSliceOp, tensor::ExpandShapeOp,
-            tensor::CollapseShapeOp, tensor::ConcatOp, tensor::PadOp>(
-          [&](auto typed) { check(typed); })
-      .Case<DecayOp, ReadStateOp, UpdateStateOp, GroupNormOp>(
-          [&](auto typed) { check(typed); })
-      .Case<LogSumExpOp, tensor::CastOp>([&](auto) {
-        auto result = dyn_cast<RankedTensorType>(op->getResult(0).getType());
-        if (result && isa<RankedTensorType>(op->getOperand(0).getType()))
-          for (int64_t i : llvm::seq(result.getRank()))
-            requireDeclared(i, sizeOf(b, {op->getOperand(0), i}));
+      .Case([&](ShapeRule rule) { checkShapeRule(rule, *this); })
+      .Case<AttentionOp, linalg::LinalgOp, tensor::ExtractOp,
+            tensor::ExtractSliceOp, tensor::InsertSliceOp,
+            tensor::ExpandShapeOp, tensor::CollapseShapeOp, tensor::ConcatOp,
+            tensor::PadOp, scf::ForOp>([&](auto typed) { check(typed); })
+      .Case([&](tensor::CastOp cast) {
+        if (cast.getType().hasRank() && cast.getSource().getType().hasRank())
+          for (int64_t i : llvm::seq(rankOf(cast)))
+            requireDeclared({cast, i}, sizeOf(b, {cast.getSource(), i}));
       })
       .Case<tensor::EmptyOp, tensor::GenerateOp, tensor::SplatOp>([&](auto) {
         // A splat's value comes before its sizes.
@@ -535,9 +280,6 @@ void Checker::run() {
              op->getOperands().drop_front(isa<tensor::SplatOp>(op)))
           requireSize({b, size});
       })
-      .Case<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp, AppendOp>(
-          [&](auto typed) { check(typed); })
-      .Case([&](scf::ForOp loop) { check(loop); })
       .Case([&](linalg::SoftmaxOp softmax) {
         requireSameSizes(softmax.getInput(), softmax.getOutput());
       })

@@ -1,9 +1,8 @@
 #include "lib/Checks/Hazards.h"
 
+#include "dialect/Decay.h"
 #include "lib/Analysis/RangeEmitter.h"
 #include "lib/Emit/CheckRegions.h"
-#include "lib/Emit/Decay.h"
-#include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Matchers.h"

@@ -4,15 +4,10 @@
 #define ATTN_CHECKS_HAZARDS_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/Marks.h"
 #include "lib/Emit/Expr.h"
 
 namespace attn {
-
-/// On a tensor.extract or an attn.read: clamps its indices, which are then
-/// never an error.
-constexpr llvm::StringLiteral kClampAttr = "attn.clamp";
-/// What messages call an op, in place of its name.
-constexpr llvm::StringLiteral kLabelAttr = "attn.label";
 
 /// A condition under which the call fails, as scalar code.
 struct Hazard {

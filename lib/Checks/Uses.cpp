@@ -1,8 +1,9 @@
 #include "lib/Checks/Uses.h"
 
+#include "dialect/Pointwise.h"
 #include "lib/Checks/Hazards.h"
 #include "lib/Fusion/MatchAttention.h"
-#include "lib/Fusion/Scalarizer.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 using namespace mlir;
 
@@ -16,7 +17,9 @@ static bool readsElements(OpOperand &use) {
 }
 
 static bool mayDropElements(Operation *op) {
-  return isa<MaskOp, DecayOp, tensor::ExtractSliceOp>(op) ||
+  if (auto pointwise = dyn_cast<Pointwise>(op))
+    return pointwise.hidesElements();
+  return isa<tensor::ExtractSliceOp>(op) ||
          op->walk([](Operation *inner) {
              return WalkResult(failure(isSelective(inner)));
            }).wasInterrupted();

@@ -1,7 +1,6 @@
 add_attn_library(AttnEmit
   Elementary.cpp
   Expr.cpp
-  MapTensors.cpp
   MoveToBuffers.cpp
   Regions.cpp
   RowEpilogue.cpp

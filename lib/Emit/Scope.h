@@ -3,12 +3,10 @@
 #ifndef ATTN_EMIT_SCOPE_H
 #define ATTN_EMIT_SCOPE_H
 
+#include "dialect/Marks.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace attn {
-
-/// Marks a module that holds nothing but functions that become our kernels.
-constexpr llvm::StringLiteral kStandaloneAttr = "attn.standalone";
 
 /// In a standalone module, every op. In someone else's, the attn ops, what is
 /// inside them, the queries of their results' sizes, and whatever the pass has

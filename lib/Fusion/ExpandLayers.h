@@ -7,8 +7,8 @@
 
 namespace attn {
 
-/// attn.linear becomes a matmul and an addition, heads become reshapes and
-/// transposes, and attn.rope becomes a table and an attn.rotate.
+/// Decomposes each op that is a shorthand: attn.linear, for one, becomes a
+/// matmul and an addition.
 void expandLayerOps(Scope &scope);
 
 } // namespace attn

@@ -1,41 +1,13 @@
 #include "lib/Fusion/Scalarizer.h"
 
-#include "lib/Checks/Hazards.h"
-#include "lib/Emit/Decay.h"
+#include "dialect/Marks.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/Dialect/Affine/Utils.h"
-#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
 namespace attn {
-
-static bool isScalarBody(Block &body) {
-  return llvm::all_of(body.without_terminator(), [](Operation &op) {
-    if (auto dim = dyn_cast<tensor::DimOp>(op))
-      return dim.getConstantIndex().has_value();
-    return isa<linalg::IndexOp, tensor::ExtractOp>(op) ||
-           (isa<arith::ArithDialect, math::MathDialect>(op.getDialect()) &&
-            llvm::none_of(op.getResultTypes(), llvm::IsaPred<ShapedType>));
-  });
-}
-
-bool isPointwise(Operation *op) {
-  if (auto linalg = dyn_cast<linalg::LinalgOp>(op))
-    return op->getNumResults() == 1 && linalg.getNumReductionLoops() == 0 &&
-           linalg.getIndexingMapsArray().back().isPermutation() &&
-           isScalarBody(*linalg.getBlock());
-  if (auto generate = dyn_cast<tensor::GenerateOp>(op))
-    return isScalarBody(generate.getBody().front());
-  if (auto constant = dyn_cast<arith::ConstantOp>(op))
-    return isa<SplatElementsAttr>(constant.getValue());
-  if (auto cast = dyn_cast<tensor::CastOp>(op))
-    return cast.getSource().getType().hasRank();
-  return isa<ScaleOp, MaskOp, DecayOp, tensor::SplatOp, tensor::ExpandShapeOp,
-             tensor::CollapseShapeOp, tensor::ExtractSliceOp>(op) ||
-         isElementwiseOnTensors(op);
-}
 
 /// Whether `op` joins tensors that come from coordinates alone, as the two
 /// parts of a causal mask with a past do. Each part is evaluated at every
@@ -115,9 +87,7 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
 
 Expr Scalarizer::compute(Operation *op, Point point) {
   return TypeSwitch<Operation *, Expr>(op)
-      .Case([&](ScaleOp scale) { return computeScale(scale, point); })
-      .Case([&](DecayOp decay) { return computeDecay(decay, point); })
-      .Case([&](MaskOp mask) { return computeMask(mask, point); })
+      .Case([&](Pointwise own) { return computePointwise(own, point); })
       .Case(
           [&](linalg::LinalgOp linalg) { return computeLinalg(linalg, point); })
       .Case([&](tensor::GenerateOp generate) {
@@ -147,59 +117,18 @@ Expr Scalarizer::compute(Operation *op, Point point) {
       .Default([&](Operation *) { return computeElementwise(op, point); });
 }
 
-Expr Scalarizer::computeScale(ScaleOp op, Point point) {
-  // In 16 bits the constant itself would be rounded.
-  Expr input = elementOf(op.getInput(), point);
-  Type type = input.type();
-  Expr wide = type.isF64() ? input : input.toF32();
-  if (op.getFactor())
-    return (wide * scalar(op.getFactor()).to(wide.type())).to(type);
-  return (wide * op.getConstant()->convertToDouble()).to(type);
-}
-
-Expr isNotMinusInfinity(Expr bias) {
-  Builder &b = bias.builder();
-  auto choice = bias.value().getDefiningOp<arith::SelectOp>();
-  if (!choice)
-    return notEqual(bias, -INFINITY);
-  Expr ifTrue = isNotMinusInfinity({b, choice.getTrueValue()});
-  Expr ifFalse = isNotMinusInfinity({b, choice.getFalseValue()});
-  return select({b, choice.getCondition()}, ifTrue, ifFalse);
-}
-
-Expr Scalarizer::computeMask(MaskOp op, Point point) {
-  Expr score = elementOf(op.getInput(), point);
-  if (op.isCausal()) {
-    Expr query = point.end()[-2], key = point.back();
-    if (op.getAlignment() == Alignment::TopLeft)
-      return select(key <= query, score, -INFINITY);
-    Value offset = op.getRule();
-    if (!offset) {
-      Expr keys = sizeOf(outer, {op.getInput(), -1});
-      offset = keys - sizeOf(outer, {op.getInput(), -2});
-    }
-    return select(key - query <= scalar(offset), score, -INFINITY);
-  }
-  Expr rule = elementOf(op.getRule(), point);
-  if (op.isBoolean())
-    return select(rule, score, -INFINITY);
-  Expr visible = isNotMinusInfinity(rule);
-  return select(visible, score + rule.to(score.type()), -INFINITY);
-}
-
-Expr Scalarizer::computeDecay(DecayOp op, Point point) {
-  Expr score = elementOf(op.getInput(), point);
-  Expr gamma = isa<TensorType>(op.getGamma().getType())
-                   ? elementOf(op.getGamma(), point.drop_back(2))
-                   : scalar(op.getGamma());
-  Expr age = point.end()[-2] - point.back();
-  if (op.getAlignment() == Alignment::BottomRight) {
-    Expr keys = sizeOf(outer, {op.getInput(), -1});
-    age = age + scalar((keys - sizeOf(outer, {op.getInput(), -2})).value());
-  }
-  Expr wide = score.type().isF64() ? score : score.toF32();
-  Expr decayed = wide * decayFactor(gamma, age, wide.type());
-  return select(age >= 0, decayed, 0).to(score.type());
+Expr Scalarizer::computePointwise(Pointwise op, Point point) {
+  Exprs operands;
+  for (auto [i, operand] : llvm::enumerate(op->getOperands()))
+    operands.push_back(
+        isa<TensorType>(operand.getType())
+            ? elementOf(operand, point.drop_back(op.getSkippedDimensions(i)))
+            : scalar(operand));
+  auto hoist = [&](function_ref<Expr(Builder &)> compute) {
+    return scalar(compute(outer).value());
+  };
+  return {b, op.computeElement(
+                 {operands, op.needsCoordinates() ? point : Point(), hoist})};
 }
 
 Expr Scalarizer::computeElementwise(Operation *op, Point point) {

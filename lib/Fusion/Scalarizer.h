@@ -3,7 +3,7 @@
 #ifndef ATTN_FUSION_SCALARIZER_H
 #define ATTN_FUSION_SCALARIZER_H
 
-#include "dialect/AttnDialect.h"
+#include "dialect/Pointwise.h"
 #include "lib/Emit/Expr.h"
 #include "lib/Sizes/Stretch.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -12,14 +12,6 @@
 #include <map>
 
 namespace attn {
-
-/// Whether each element of `op`'s result is scalar code on elements of its
-/// operands, which a Scalarizer can write.
-bool isPointwise(mlir::Operation *op);
-
-/// `bias != −inf`. Looking through selects gives a bias that was made from a
-/// boolean its boolean back.
-Expr isNotMinusInfinity(Expr bias);
 
 /// Fills the score region of an attention. The walk goes up from the softmax
 /// and stops at the first product, which is the region's first argument, and at
@@ -72,9 +64,7 @@ private:
   static Key keyOf(mlir::Value tensor, Point own);
   Exprs broadcast(mlir::Value tensor, Point point);
   Expr compute(mlir::Operation *op, Point point);
-  Expr computeScale(ScaleOp op, Point point);
-  Expr computeMask(MaskOp op, Point point);
-  Expr computeDecay(DecayOp op, Point point);
+  Expr computePointwise(Pointwise op, Point point);
   Expr computeElementwise(mlir::Operation *op, Point point);
   Expr computeLinalg(mlir::linalg::LinalgOp op, Point point);
   Expr computeExpand(mlir::tensor::ExpandShapeOp op, Point point);

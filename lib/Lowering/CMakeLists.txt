@@ -5,8 +5,6 @@ add_attn_library(AttnLowering
   Loops/LinalgTasks.cpp
   Loops/SparseReductions.cpp
   LowerGraph.cpp
-  LowerLayerGraph.cpp
   LowerReference.cpp
-  LowerRetentionGraph.cpp
-  LINKS AttnCPU AttnFusion AttnMemory
+  LINKS AttnChecks AttnCPU AttnFusion
 )

@@ -2,7 +2,6 @@
 // that saves a pass over memory and repeats no costly work.
 
 #include "attn/Passes.h"
-#include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
@@ -65,7 +64,7 @@ static LogicalResult fuseProducer(linalg::GenericOp consumer,
                                      consumer->getNumResults()));
     return success();
   }
-  return failure();
+  return rewriter.notifyMatchFailure(consumer, "no producer is worth fusing");
 }
 
 /// A fill or a splat becomes a scalar of the body.
@@ -87,7 +86,7 @@ static LogicalResult inlineUniformInputs(linalg::GenericOp op,
     rewriter.modifyOpInPlace(op, [] {});
     return success();
   }
-  return failure();
+  return rewriter.notifyMatchFailure(op, "no input is uniform");
 }
 
 static bool dropsUnits(tensor::CollapseShapeOp op) {

@@ -2,13 +2,11 @@
 #ifndef ATTN_MEMORY_CACHES_H
 #define ATTN_MEMORY_CACHES_H
 
+#include "dialect/Marks.h"
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/IR/Operation.h"
 
 namespace attn {
-
-/// Marks the linalg.copy that brings a cache from its argument to its result.
-constexpr llvm::StringLiteral kCacheAttr = "attn.cache";
 
 void registerBufferizableAppend(mlir::DialectRegistry &registry);
 

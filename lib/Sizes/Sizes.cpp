@@ -1,5 +1,6 @@
 #include "lib/Sizes/Sizes.h"
 
+#include "dialect/Shapes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -9,48 +10,14 @@ using namespace mlir;
 
 namespace attn {
 
-Expr sizeOf(Builder &b, Extent extent) {
-  if (ShapedType::isStatic(extent.staticSize()))
-    return indexConstant(b, extent.staticSize());
-  return {b, linalg::createOrFoldDimOp(b, b.getLoc(), extent.tensor,
-                                       extent.dimension)};
-}
-
-Exprs sizesOf(Builder &b, Value shaped) {
-  Exprs sizes;
-  for (int64_t i : llvm::seq(cast<ShapedType>(shaped.getType()).getRank()))
-    sizes.push_back(sizeOf(b, {shaped, i}));
-  return sizes;
-}
-
-static std::optional<Extent> findSourceInLayer(Operation *op,
-                                               int64_t dimension) {
-  int64_t fromEnd =
-      dimension - cast<ShapedType>(op->getResultTypes()[0]).getRank();
-  if (auto linear = dyn_cast<LinearOp>(op); linear && fromEnd == -1)
-    return linear.getOutputWidth();
-  if (isa<SplitHeadsOp, ConcatHeadsOp>(op) &&
-      (fromEnd == -1 || (fromEnd == -3 && isa<SplitHeadsOp>(op))))
-    return std::nullopt;
-  return Extent(op->getOperand(0), fromEnd == -2 ? -2 : dimension);
-}
-
 std::optional<Extent> findSource(Extent extent) {
   Operation *op = extent.tensor.getDefiningOp();
   if (!op)
     return std::nullopt;
-  if (auto matmul = dyn_cast<MatmulOp>(op))
-    return matmul.getSourceOf(extent.dimension);
-  if (auto paged = dyn_cast<PagedOp>(op); paged && extent.dimension != 2)
-    return Extent(op->getOperand(extent.dimension == 0), extent.dimension);
-  if (isa<ScaleOp, MaskOp, SoftmaxOp, LogSumExpOp, MergeOp>(op))
-    return Extent(op->getOperand(0), extent.dimension);
-  if (isa<DecayOp, GroupNormOp>(op))
-    return Extent(op->getOperand(0), extent.dimension);
+  if (std::optional<SizeFormulas> sizes = findFormulas(extent.tensor))
+    return (*sizes)[extent.dimension].asExtent();
   if (isElementwiseOnTensors(op))
     return Extent(op->getOperands().back(), extent.dimension);
-  if (isa<LinearOp, SplitHeadsOp, ConcatHeadsOp, RopeOp>(op))
-    return findSourceInLayer(op, extent.dimension);
   if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
     return Extent(transpose.getInput(),
                   transpose.getPermutation()[extent.dimension]);
@@ -75,30 +42,6 @@ bool isOfUnits(Value fine, ArrayRef<ReassociationIndices> groups) {
   });
 }
 
-Value createEmpty(Builder &b, Type type, ArrayRef<Expr> sizes) {
-  SmallVector<Value> dynamicSizes;
-  for (auto [declared, size] :
-       llvm::zip_equal(cast<ShapedType>(type).getShape(), sizes))
-    if (ShapedType::isDynamic(declared))
-      dynamicSizes.push_back(size);
-  return tensor::EmptyOp::create(b, type, dynamicSizes);
-}
-
-Type getComputeType(Operation *op) {
-  auto isF64 = [](Type type) { return getElementTypeOrSelf(type).isF64(); };
-  Builder b(op->getLoc(), op->getContext());
-  if (llvm::any_of(op->getOperandTypes(), isF64) ||
-      llvm::any_of(op->getResultTypes(), isF64))
-    return b.getF64Type();
-  return b.getF32Type();
-}
-
-bool isElementwiseOnTensors(Operation *op) {
-  return OpTrait::hasElementwiseMappableTraits(op) &&
-         op->getNumResults() == 1 &&
-         isa<RankedTensorType>(op->getResult(0).getType());
-}
-
 bool isIntegerDivision(Operation *op) {
   return isa<arith::DivSIOp, arith::DivUIOp, arith::FloorDivSIOp,
              arith::CeilDivSIOp, arith::CeilDivUIOp, arith::RemSIOp,
@@ -110,7 +53,7 @@ static LogicalResult skipElementwise(tensor::DimOp op,
                                      PatternRewriter &rewriter) {
   Operation *producer = op.getSource().getDefiningOp();
   if (!producer || !isElementwiseOnTensors(producer))
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the source is not elementwise");
   rewriter.modifyOpInPlace(op, [&] {
     op.getSourceMutable().assign(producer->getOperands().back());
   });
@@ -123,7 +66,7 @@ static LogicalResult askDestination(tensor::DimOp op,
                                     PatternRewriter &rewriter) {
   auto producer = op.getSource().getDefiningOp<linalg::LinalgOp>();
   if (!producer)
-    return failure();
+    return rewriter.notifyMatchFailure(op, "the source is no linalg op");
   Value destination =
       producer.getTiedOpOperand(cast<OpResult>(op.getSource()))->get();
   rewriter.modifyOpInPlace(op,

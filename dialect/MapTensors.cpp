@@ -1,5 +1,8 @@
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 
+#include "dialect/Pointwise.h"
+#include "dialect/Shapes.h"
+#include "dialect/Tensors.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -8,18 +11,15 @@ using namespace mlir;
 
 namespace attn {
 
-static ArrayRef<int64_t> shapeOf(Value operand) {
-  auto shaped = dyn_cast<ShapedType>(operand.getType());
-  return shaped ? shaped.getShape() : ArrayRef<int64_t>();
-}
-
 Loops loopsOf(Value shaped) {
-  return llvm::to_vector(llvm::seq<int64_t>(shapeOf(shaped).size()));
+  return llvm::to_vector(llvm::seq<int64_t>(rankOf(shaped)));
 }
 
 /// The size and the loop of each of an operand's dimensions.
 static auto dimensionsOf(const Indexed &indexed) {
-  ArrayRef<int64_t> shape = shapeOf(indexed.operand);
+  ArrayRef<int64_t> shape;
+  if (rankOf(indexed.operand) > 0)
+    shape = shapeOf(indexed.operand);
   return llvm::zip_equal(ArrayRef(shape),
                          ArrayRef(indexed.loops).take_back(shape.size()));
 }
@@ -69,6 +69,30 @@ Value mapTensors(Builder &b, ArrayRef<Indexed> inputs, const Indexed &output,
   linalg::YieldOp::create(b,
                           body(wrap(b, op.getBody()->getArguments())).value());
   return results.empty() ? Value() : op.getResult(0);
+}
+
+Indexed fillAlong(Builder &b, Value model, ArrayRef<int64_t> loops,
+                  Type element, double number) {
+  SmallVector<int64_t> shape;
+  Exprs sizes;
+  for (int64_t loop : loops) {
+    shape.push_back(shapeOf(model)[loop]);
+    sizes.push_back(sizeOf(b, {model, loop}));
+  }
+  Value empty = createEmpty(b, RankedTensorType::get(shape, element), sizes);
+  Value filler = constant(b, element, number);
+  return {linalg::FillOp::create(b, filler, empty).getResult(0), loops};
+}
+
+Indexed destinationFor(Builder &b, Value result, Value input) {
+  auto isRealUse = [](Operation *user) { return !isa<tensor::DimOp>(user); };
+  Operation *producer = input.getDefiningOp();
+  if (producer && input.getType() == result.getType() &&
+      (isa<AttnDialect>(producer->getDialect()) ||
+       isa<linalg::LinalgOp>(producer) || isElementwiseOnTensors(producer)) &&
+      llvm::count_if(input.getUsers(), isRealUse) == 1)
+    return whole(input);
+  return whole(createEmptyLike(b, result));
 }
 
 Expr loopIndex(Builder &b, int64_t loop) {

@@ -1,9 +1,9 @@
-// The scalar arithmetic of attn.decay, which its lowering and fusion share.
+// The scalar arithmetic on the γ of a Decaying op.
 
-#ifndef ATTN_EMIT_DECAY_H
-#define ATTN_EMIT_DECAY_H
+#ifndef ATTN_DIALECT_DECAY_H
+#define ATTN_DIALECT_DECAY_H
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 namespace attn {
@@ -31,4 +31,4 @@ inline Expr decayFactor(Expr gamma, Expr age, mlir::Type type) {
 
 } // namespace attn
 
-#endif // ATTN_EMIT_DECAY_H
+#endif // ATTN_DIALECT_DECAY_H
