@@ -32,6 +32,7 @@ add_attn_library(AttnDialect
   ProductOps.cpp
   RetentionOps.cpp
   Schedules.cpp
+  ScoreRegions.cpp
   Shapes.cpp
   SizeChecks.cpp
   Tensors.cpp

@@ -13,34 +13,29 @@ static SmallVector<ScalarRegion> describeRegions(Op op, unsigned batchRank) {
            .name = "decay",
            .rank = batchRank + 1,
            .captures = op.getCaptures()},
-          {.region = &op.getEpilogue(),
-           .name = "row epilogue",
-           .floats = 1,
-           .rank = batchRank + 2,
-           .captures = op.getEpilogueCaptures(),
-           .mayNormalize = true}};
+          describeEpilogue(op.getEpilogue(), batchRank + 2,
+                           op.getEpilogueCaptures())};
 }
 
-LogicalResult RetentionOp::verify() {
+LogicalResult RetentionOp::stateShapes(ShapeFacts &facts) {
   // C2
   if (getOutputs().empty() || getOutputs().size() > 2)
     return emitOpError("needs one output, or two with the state");
   // C1
-  AttentionShapes shapes;
-  if (failed(viewShapes(*this, shapes)))
-    return failure();
-  if (failed(verifyOperands(*this, shapes)))
+  AttentionExtents extents;
+  if (failed(viewOperands(*this, extents)) ||
+      failed(stateOperands(*this, extents, facts)))
     return failure();
 
   // C2
-  SmallVector<int64_t> expected = shapes.output;
-  atRows(expected) = shapes.key.back();
+  Extents expected = extents.output;
+  atRows(expected) = atColumns(extents.key);
   SmallVector<Value> states(getOutputs().drop_front());
   if (getState())
     states.push_back(getState());
   for (Value state : states)
     if (!getElementTypeOrSelf(state).isF32() ||
-        failed(verifyCompatibleShape(shapeOf(state), expected)))
+        !facts.allEqual(extentsOf(state), expected))
       return emitOpError() << "needs f32 states of " << toString(expected)
                            << ", not " << state.getType();
   return success();
@@ -58,19 +53,21 @@ void RetentionOp::getEffects(
 LogicalResult ChunksOp::verify() {
   // C1
   Shape key = shapeOf(getKey()), value = shapeOf(getValue());
-  AttentionShapes shapes = {llvm::to_vector(shapeOf(getQuery())),
-                            llvm::to_vector(key),
-                            llvm::to_vector(value),
-                            {ShapedType::kDynamic, value[1]}};
+  ShapeFacts facts;
+  AttentionExtents extents = {extentsOf(getQuery()),
+                              extentsOf(getKey()),
+                              extentsOf(getValue()),
+                              {{getQuery(), kRows}, {getValue(), kColumns}}};
   if (getOutput())
-    shapes.output.assign(shapeOf(getOutput()));
-  if (failed(verifyOperands(*this, shapes)))
+    extents.output = extentsOf(getOutput());
+  if (failed(stateOperands(*this, extents, facts)))
     return failure();
   // C2
   for (Value state : {getInitial(), getFinal()})
     if (failed(verifyCompatibleShape(shapeOf(state), {key[1], value[1]})))
-      return emitOpError() << "needs states of " << toString({key[1], value[1]})
-                           << ", not " << toString(shapeOf(state));
+      return emitOpError() << "needs states of "
+                           << toString(Shape{key[1], value[1]}) << ", not "
+                           << toString(shapeOf(state));
   // C3
   if (getOrigin().empty())
     return emitOpError("needs the batch coordinates and a column");

@@ -9,6 +9,7 @@ include "dialect/TiledOps.td"
 def Attn_RetentionOp : Attn_Op<"retention", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
+    DeclareOpInterfaceMethods<Attn_ShapeRule>,
     DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: attention under a causal exponential decay";
   let description = [{
@@ -58,7 +59,6 @@ def Attn_RetentionOp : Attn_Op<"retention", [
           .getRank();
     }
   }];
-  let hasVerifier = 1;
 }
 
 def Attn_Matrix : MemRefRankOf<[F32, F16, BF16], [2]>;

@@ -1,5 +1,7 @@
 // The ops of the fused level. The labels are Spec.md's.
 
+#include "dialect/Shapes.h"
+#include "dialect/Tensors.h"
 #include "dialect/Verify.h"
 #include "mlir/Bytecode/BytecodeImplementation.h"
 
@@ -7,10 +9,6 @@ using namespace mlir;
 using namespace attn;
 
 constexpr unsigned kAttentionRegions = 4;
-
-static Shape shapeOf(Value value) {
-  return cast<ShapedType>(value.getType()).getShape();
-}
 
 void AttentionOp::build(OpBuilder &, OperationState &state, Value query,
                         Value key, Value value, ValueRange outputs) {
@@ -75,26 +73,41 @@ LogicalResult AttentionOp::readProperties(DialectBytecodeReader &reader,
       MutableArrayRef(properties.operandSegmentSizes));
 }
 
-LogicalResult AttentionOp::verify() {
+LogicalResult AttentionOp::stateShapes(ShapeFacts &facts) {
   // C5
   if (getOutputs().empty() || getOutputs().size() > 2)
     return emitOpError("needs one output, or two with a row statistic");
 
-  AttentionShapes shapes = {.paged = getPageTable() != nullptr};
-  // C6
-  if (failed(viewShapes(*this, shapes)))
-    return failure();
-  if (failed(verifyOperands(*this, shapes)))
+  AttentionExtents extents = {.pageTable = getPageTable()};
+  if (failed(viewOperands(*this, extents)) ||
+      failed(stateOperands(*this, extents, facts)))
     return failure();
 
   // C5
-  Shape rows = Shape(shapes.output).drop_back();
-  if (getOutputs().size() == 2 &&
-      failed(verifyCompatibleShape(shapeOf(getOutputs()[1]), rows)))
-    return emitOpError() << "needs a "
-                         << (getReduction() ? "reduction" : "log-sum-exp")
-                         << " of " << toString(rows) << ", not "
-                         << toString(shapeOf(getOutputs()[1]));
+  ArrayRef<Extent> rows = ArrayRef(extents.output).drop_back();
+  for (Value statistic : getOutputs().drop_front())
+    if (!facts.allEqual(extentsOf(statistic), rows))
+      return emitOpError() << "needs a "
+                           << (getReduction() ? "reduction" : "log-sum-exp")
+                           << " of " << toString(rows) << ", not "
+                           << toString(shapeOf(statistic));
+
+  if (SizeChecks *checks = facts.checks) {
+    auto requireElements = [&](ValueRange captures, Expr unused) {
+      for (Value capture : captures)
+        for (Extent extent : extentsOf(capture))
+          checks->requireElements(extent, unused);
+    };
+    Expr noKeys = equal(sizeOf(checks->b, atRows(extents.key)), 0);
+    Expr noOutput = checks->isEmpty(getOutputs()[0]);
+    requireElements(getCaptures(), noKeys | noOutput);
+    requireElements(getEpilogueCaptures(), noOutput);
+  }
+  // C14
+  return verifySegments(*this, getSegments(), extents);
+}
+
+LogicalResult AttentionOp::verify() {
   // C10
   if (!getScale().isFiniteNonZero() || getScale().isNegative())
     return emitOpError("needs a positive finite scale");
@@ -105,14 +118,13 @@ LogicalResult AttentionOp::verify() {
                        "and has two outputs");
   if (getReduction() && !getElementTypeOrSelf(getOutputs()[1]).isF32())
     return emitOpError("needs an f32 output for its reduction");
-  // C14
-  return verifySegments(*this, getSegments(), shapes);
-}
-
-LogicalResult AttentionOp::verifyRegions() {
   if (getWeightRegions().size() > 1)
     return emitOpError() << "has more than " << kAttentionRegions << " regions";
-  return verifyAttentionRegions(*this, IndexType::get(getContext()));
+  return verifyAttentionRegions(*this);
+}
+
+SmallVector<ScalarRegion> AttentionOp::getScalarRegions() {
+  return describeAttentionRegions(*this, IndexType::get(getContext()));
 }
 
 void AttentionOp::getEffects(

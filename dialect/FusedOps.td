@@ -11,7 +11,9 @@ def Attn_Matrices : AnyTypeOf<[RankedTensorOf<[F32, F16, BF16]>,
 
 def Attn_AttentionOp : Attn_Op<"attention", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
-    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
+    DeclareOpInterfaceMethods<Attn_ShapeRule>,
+    DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "softmax(mask(score(scale · Q Kᵀ))) V, with no score matrix";
   let description = [{
     `score`, `mask` and `weight` take one `index` for each dimension of the
@@ -123,7 +125,6 @@ def Attn_AttentionOp : Attn_Op<"attention", [
   }];
   let useCustomPropertiesEncoding = 1;
   let hasVerifier = 1;
-  let hasRegionVerifier = 1;
   let hasCanonicalizeMethod = 1;
   let hasCanonicalizer = 1;
 }

@@ -61,6 +61,10 @@ bool ShapeFacts::equal(Extent lhs, Extent rhs) {
   return mayEqual(lhs.staticSize(), rhs.staticSize());
 }
 
+bool ShapeFacts::allEqual(ArrayRef<Extent> lhs, ArrayRef<Extent> rhs) {
+  return llvm::equal(lhs, rhs, [&](Extent x, Extent y) { return equal(x, y); });
+}
+
 bool ShapeFacts::unify(SizeFormula &size, Extent other) {
   if (ShapedType::isDynamic(size.known))
     size.known = other.staticSize();

@@ -49,6 +49,7 @@ public:
   explicit ShapeFacts(SizeChecks *checks = nullptr) : checks(checks) {}
 
   bool equal(Extent lhs, Extent rhs);
+  bool allEqual(llvm::ArrayRef<Extent> lhs, llvm::ArrayRef<Extent> rhs);
   /// The same for a `size` that is an extent. It becomes static if `other` is.
   bool unify(SizeFormula &size, Extent other);
   /// The first `count` sizes of the two are equal.

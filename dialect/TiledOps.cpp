@@ -1,20 +1,19 @@
 // Verifiers of the tiled level. The labels are Spec.md's.
 
+#include "dialect/Shapes.h"
 #include "dialect/Verify.h"
 
 using namespace mlir;
 using namespace attn;
 
 LogicalResult PartialOp::verify() {
-  auto shapeOf = [](Value buffer) {
-    return llvm::to_vector(cast<MemRefType>(buffer.getType()).getShape());
-  };
   // C1
-  AttentionShapes shapes = {shapeOf(getQuery()), shapeOf(getKey()),
-                            shapeOf(getValue()), shapeOf(getOutput()),
-                            getPageTable() != nullptr};
-  if (failed(verifyOperands(*this, shapes)) ||
-      failed(verifySegments(*this, getSegments(), shapes)))
+  ShapeFacts facts;
+  AttentionExtents extents = {extentsOf(getQuery()), extentsOf(getKey()),
+                              extentsOf(getValue()), extentsOf(getOutput()),
+                              getPageTable()};
+  if (failed(stateOperands(*this, extents, facts)) ||
+      failed(verifySegments(*this, getSegments(), extents)))
     return failure();
   // C2
   Shape rows = getOutput().getType().getShape().drop_back();
@@ -51,5 +50,9 @@ LogicalResult PartialOp::verifyRegions() {
     return emitOpError(
         "needs a keys region from a step to a begin, an end and an i1");
   // C1
-  return verifyAttentionRegions(*this, IntegerType::get(getContext(), 32));
+  return verifyAttentionRegions(*this);
+}
+
+SmallVector<ScalarRegion> PartialOp::getScalarRegions() {
+  return describeAttentionRegions(*this, IntegerType::get(getContext(), 32));
 }

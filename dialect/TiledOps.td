@@ -8,7 +8,8 @@ include "dialect/AttnAttributes.td"
 
 def Attn_Buffer : MemRefOf<[F32, F16, BF16]>;
 
-def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments]> {
+def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments,
+    DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: one tile of queries attends to a list of key tiles";
   let description = [{
     `origin` is the tile's first row in `output`: its batch coordinates, then a

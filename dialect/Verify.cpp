@@ -1,9 +1,7 @@
 #include "dialect/Verify.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Math/IR/Math.h"
+#include "dialect/Shapes.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 using namespace attn;
@@ -19,14 +17,6 @@ bool attn::mayEqual(int64_t lhs, int64_t rhs) {
   return lhs == rhs || ShapedType::isDynamic(lhs) || ShapedType::isDynamic(rhs);
 }
 
-bool attn::mayBroadcast(Shape from, Shape to) {
-  return from.size() <= to.size() &&
-         llvm::equal(from, to.take_back(from.size()),
-                     [](int64_t size, int64_t target) {
-                       return size == 1 || mayEqual(size, target);
-                     });
-}
-
 bool attn::mayServe(Shape operand, Shape output) {
   if (operand.size() > output.size())
     return false;
@@ -37,18 +27,28 @@ bool attn::mayServe(Shape operand, Shape output) {
       });
 }
 
-bool attn::viewShape(Value operand, std::optional<Shape> layout,
-                     SmallVectorImpl<int64_t> &shape) {
-  Shape own = cast<ShapedType>(operand.getType()).getShape();
-  if (layout && (layout->size() != own.size() || !isPermutationVector(*layout)))
-    return false;
-  shape.assign(layout ? applyPermutation(own, *layout) : llvm::to_vector(own));
-  return true;
+std::string attn::toString(ArrayRef<Extent> extents) {
+  return toString(llvm::map_to_vector(
+      extents, [](Extent extent) { return extent.staticSize(); }));
 }
 
-LogicalResult attn::verifyOperands(Operation *op,
-                                   const AttentionShapes &shapes) {
-  Shape q = shapes.query, k = shapes.key, v = shapes.value, o = shapes.output;
+Extents attn::extentsOf(Value operand, std::optional<Shape> layout) {
+  Extents extents;
+  for (int64_t i : llvm::seq(rankOf(operand)))
+    extents.emplace_back(operand, layout ? (*layout)[i] : i);
+  return extents;
+}
+
+bool attn::permutes(std::optional<Shape> layout, Value operand) {
+  return !layout || (std::ssize(*layout) == rankOf(operand) &&
+                     isPermutationVector(*layout));
+}
+
+LogicalResult attn::stateOperands(Operation *op,
+                                  const AttentionExtents &extents,
+                                  ShapeFacts &facts) {
+  const Extents &q = extents.query, &k = extents.key, &v = extents.value,
+                &o = extents.output;
   auto mismatch = [&](StringRef what) {
     return op->emitOpError()
            << what << ": Q is " << toString(q) << ", K " << toString(k)
@@ -63,121 +63,54 @@ LogicalResult attn::verifyOperands(Operation *op,
   // C2
   if (std::min({q.size(), k.size(), v.size(), o.size()}) < 2)
     return mismatch("needs matrices");
-  if (!mayEqual(q.back(), k.back()) || !mayEqual(v.back(), o.back()))
+  if (!facts.equal(atColumns(q), atColumns(k)))
     return mismatch("has widths that differ");
-  auto lengthOf = [](Shape matrices) { return matrices.drop_back().back(); };
-  if (!mayEqual(lengthOf(q), lengthOf(o)) ||
-      !mayEqual(lengthOf(k), lengthOf(v)))
+  if (!facts.equal(atRows(k), atRows(v)) || !facts.equal(atRows(q), atRows(o)))
     return mismatch("has lengths that differ");
+  if (!facts.equal(atColumns(v), atColumns(o)))
+    return mismatch("has widths that differ");
   // C3
-  if (shapes.paged && (k.size() != 4 || v.size() != 4 || o.size() < 4))
+  Value table = extents.pageTable;
+  if (table && (k.size() != 4 || v.size() != 4 || o.size() < 4))
     return mismatch("needs four dimensions with a page table");
-  // C4
-  size_t pages = shapes.paged ? 1 : 0;
-  if (!mayServe(q, o) || !mayServe(k.drop_front(pages), o) ||
-      !mayServe(v.drop_front(pages), o))
+  if (SizeChecks *checks = facts.checks; checks && table) {
+    Expr tokens = SizeFormula::product({table, 1}, atRows(k)).emit(checks->b);
+    checks->requirePages(k[0], table, tokens);
+    checks->requirePages(v[0], table, tokens);
+    checks->requireEqual({table, 0}, o[0]);
+  }
+  // C4. The pages of a cache are no batch.
+  auto serves = [&](ArrayRef<Extent> operand) {
+    return operand.size() <= o.size() &&
+           llvm::all_of_zip(batchOf(operand),
+                            ArrayRef(o).take_back(operand.size()).drop_back(2),
+                            [&](Extent part, Extent whole) {
+                              return facts.divides(part, whole);
+                            });
+  };
+  size_t pages = table ? 1 : 0;
+  if (!serves(q) || !serves(ArrayRef(k).drop_front(pages)) ||
+      !serves(ArrayRef(v).drop_front(pages)))
     return mismatch("has a batch size that does not divide the output's");
   return success();
 }
 
 LogicalResult attn::verifySegments(Operation *op, std::optional<Shape> segments,
-                                   const AttentionShapes &shapes) {
+                                   const AttentionExtents &extents) {
   constexpr size_t mostSegments = 4;
-  constexpr int64_t mostChannels = int64_t{1} << 29;
   if (!segments)
     return success();
   if (segments->size() < 2 || segments->size() > mostSegments)
     return op->emitOpError() << "needs 2 to " << mostSegments
                              << " segments, not " << segments->size();
-  auto isWidth = [](int64_t size) { return size > 0 && size <= mostChannels; };
+  auto isWidth = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   if (!llvm::all_of(*segments, isWidth) ||
-      !llvm::is_contained({shapes.query.back(), shapes.key.back()},
-                          llvm::sum_of(*segments)))
+      !llvm::is_contained(
+          {extents.query.back().staticSize(), extents.key.back().staticSize()},
+          llvm::sum_of(*segments)))
     return op->emitOpError()
            << "needs positive segments that add up to a static width: they are "
-           << toString(*segments) << ", and Q is " << toString(shapes.query);
-  return success();
-}
-
-static bool isScalarOp(Operation &op) {
-  auto isScalar = [](Type type) { return type.isIntOrIndexOrFloat(); };
-  return isa<ReadOp>(op) ||
-         (isa_and_present<arith::ArithDialect, math::MathDialect>(
-              op.getDialect()) &&
-          llvm::all_of(op.getOperandTypes(), isScalar) &&
-          llvm::all_of(op.getResultTypes(), isScalar));
-}
-
-static bool isFromConstants(Value value) {
-  Operation *op = value.getDefiningOp();
-  return op && isScalarOp(*op) &&
-         llvm::all_of(op->getOperands(), isFromConstants);
-}
-
-LogicalResult attn::verifyScalarRegion(Region &region, StringRef name,
-                                       ArrayRef<Type> leading,
-                                       ValueRange captures,
-                                       ArrayRef<Type> results) {
-  if (region.empty())
-    return success();
-  Operation *parent = region.getParentOp();
-  SmallVector<Type> arguments(leading);
-  for (Type type : captures.getTypes()) {
-    auto shaped = dyn_cast<ShapedType>(type);
-    arguments.push_back(shaped && shaped.hasRank()
-                            ? TableType::get(type.getContext(),
-                                             shaped.getRank(),
-                                             shaped.getElementType())
-                            : type);
-  }
-  // C7
-  if (!llvm::equal(region.getArgumentTypes(), arguments))
-    return parent->emitOpError()
-           << "needs a " << name << " region that takes " << arguments;
-  auto yield = dyn_cast<YieldOp>(region.front().getTerminator());
-  if (!yield || !llvm::equal(yield.getOperandTypes(), results))
-    return parent->emitOpError()
-           << "needs a " << name << " region that yields " << results;
-
-  for (Operation &op : region.front()) {
-    // C8
-    if (&op != yield && !isScalarOp(op) &&
-        !(isa<NormalizeOp>(op) && name == "row epilogue"))
-      return op.emitOpError() << "is not allowed in a " << name << " region";
-    // C9. Folding moves constants out of a region that is not isolated, and CSE
-    // what is computed from them but does not fold, as an inexact truncf.
-    for (Value operand : op.getOperands())
-      if (operand.getParentRegion() != &region && !isFromConstants(operand))
-        return op.emitOpError("uses a value that is not captured");
-  }
-  return success();
-}
-
-LogicalResult attn::verifyEpilogue(Region &epilogue, unsigned rank,
-                                   ValueRange captures) {
-  mlir::Builder b(epilogue.getParentOp()->getContext());
-  SmallVector<Type> arguments = {b.getF32Type()};
-  arguments.append(rank, b.getIndexType());
-  if (failed(verifyScalarRegion(epilogue, "row epilogue", arguments, captures,
-                                b.getF32Type())))
-    return failure();
-  if (epilogue.empty() || epilogue.getOps<NormalizeOp>().empty())
-    return success();
-
-  // Back ends overwrite a row as they normalise it.
-  DenseSet<Value> stale = {epilogue.getArgument(0)};
-  unsigned norms = 0;
-  for (Operation &op : epilogue.front())
-    if (isa<NormalizeOp>(op)
-            ? ++norms > 1
-            : llvm::any_of(op.getOperands(), [&](Value operand) {
-                return stale.contains(operand);
-              })) {
-      if (isa<NormalizeOp, YieldOp>(op))
-        return op.emitOpError("needs the element to pass through the one "
-                              "attn.normalize of its epilogue");
-      stale.insert_range(op.getResults());
-    }
+           << toString(*segments) << ", and Q is " << toString(extents.query);
   return success();
 }
 

@@ -15,9 +15,6 @@ std::string toString(Shape shape);
 /// Whether two sizes can be equal at run time.
 bool mayEqual(int64_t lhs, int64_t rhs);
 
-/// Whether `from`, lined up at the right, has 1 wherever it differs from `to`.
-bool mayBroadcast(Shape from, Shape to);
-
 /// Whether each batch size of `operand` can divide that of `output`.
 bool mayServe(Shape operand, Shape output);
 
@@ -26,77 +23,95 @@ void getBufferEffects(
     mlir::DestinationStyleOpInterface op,
     llvm::SmallVectorImpl<mlir::MemoryEffects::EffectInstance> &effects);
 
-/// The shapes of an attention's operands, in its own order of dimensions.
-struct AttentionShapes {
-  llvm::SmallVector<int64_t> query, key, value, output;
-  bool paged = false;
+using Extents = llvm::SmallVector<Extent, 4>;
+
+/// The dimensions of an attention's operands, in its own order.
+struct AttentionExtents {
+  Extents query, key, value, output;
+  mlir::Value pageTable;
 };
 
-/// Sets `shape` to that of `operand` as `layout` sees it. False if the layout
-/// is no permutation of its dimensions.
-bool viewShape(mlir::Value operand, std::optional<Shape> layout,
-               llvm::SmallVectorImpl<int64_t> &shape);
+std::string toString(llvm::ArrayRef<Extent> extents);
 
-/// Fills `shapes` from an op whose Q, K, V and output have layouts.
+/// The dimensions of `operand` as `layout`, a permutation, sees them.
+Extents extentsOf(mlir::Value operand, std::optional<Shape> layout = {});
+
+/// Whether there is no layout, or it is a permutation of `operand`.
+bool permutes(std::optional<Shape> layout, mlir::Value operand);
+
+/// Constraint C6 of attn.attention, for an op whose operands have layouts.
 template <typename Op>
-mlir::LogicalResult viewShapes(Op op, AttentionShapes &shapes) {
-  if (!viewShape(op.getQuery(), op.getQueryLayout(), shapes.query) ||
-      !viewShape(op.getKey(), op.getKeyLayout(), shapes.key) ||
-      !viewShape(op.getValue(), op.getValueLayout(), shapes.value) ||
-      !viewShape(op.getOutputs()[0], op.getOutputLayout(), shapes.output))
+mlir::LogicalResult viewOperands(Op op, AttentionExtents &extents) {
+  auto view = [](Extents &into, mlir::Value operand,
+                 std::optional<Shape> layout) {
+    if (!permutes(layout, operand))
+      return false;
+    into = extentsOf(operand, layout);
+    return true;
+  };
+  if (!view(extents.query, op.getQuery(), op.getQueryLayout()) ||
+      !view(extents.key, op.getKey(), op.getKeyLayout()) ||
+      !view(extents.value, op.getValue(), op.getValueLayout()) ||
+      !view(extents.output, op.getOutputs()[0], op.getOutputLayout()))
     return op.emitOpError("has a layout that does not permute its operand");
   return mlir::success();
 }
 
-/// Constraints C1 to C4 of attn.attention, which attn.partial shares.
-mlir::LogicalResult verifyOperands(mlir::Operation *op,
-                                   const AttentionShapes &shapes);
+/// Constraints C1 to C4 of attn.attention, which the other kernels' ops share.
+mlir::LogicalResult stateOperands(mlir::Operation *op,
+                                  const AttentionExtents &extents,
+                                  ShapeFacts &facts);
 
 /// Constraint C14 of attn.attention, which attn.partial shares.
 mlir::LogicalResult verifySegments(mlir::Operation *op,
                                    std::optional<Shape> segments,
-                                   const AttentionShapes &shapes);
+                                   const AttentionExtents &extents);
 
-/// Constraints C7 to C9 of attn.attention, for a region that takes `leading`
-/// and then the captures.
-mlir::LogicalResult verifyScalarRegion(mlir::Region &region,
-                                       llvm::StringRef name,
-                                       llvm::ArrayRef<mlir::Type> leading,
-                                       mlir::ValueRange captures,
-                                       llvm::ArrayRef<mlir::Type> results);
-
-/// Constraint C12 of attn.attention, which the ops of retention share.
-mlir::LogicalResult verifyEpilogue(mlir::Region &epilogue, unsigned rank,
-                                   mlir::ValueRange captures);
-
-/// All constraints on the regions of attn.attention and attn.partial.
+/// What attn.attention and attn.partial need of their regions beyond
+/// ScoreRegions.
 template <typename Op>
-mlir::LogicalResult verifyAttentionRegions(Op op, mlir::Type coordinate) {
-  mlir::Builder b(op.getContext());
-  auto check = [&](mlir::Region &region, llvm::StringRef name, unsigned floats,
-                   llvm::ArrayRef<mlir::Type> results) {
-    llvm::SmallVector<mlir::Type> leading(floats, b.getF32Type());
-    leading.append(op.getRank(), coordinate);
-    return mlir::succeeded(
-        verifyScalarRegion(region, name, leading, op.getCaptures(), results));
-  };
-  mlir::Region &score = op.getScore();
+mlir::LogicalResult verifyAttentionRegions(Op op) {
   // C13
   if (op.getUnnormalized() && !op.getWeight().empty())
     return op.emitOpError("may have a weight region only with a softmax");
   // C14
-  if (op.getSegments() && score.empty())
+  if (op.getSegments() && op.getScore().empty())
     return op.emitOpError("needs a score region to combine its segments");
+  return mlir::success();
+}
+
+inline ScalarRegion describeEpilogue(mlir::Region &epilogue, unsigned rank,
+                                     mlir::ValueRange captures) {
+  return {.region = &epilogue,
+          .name = "row epilogue",
+          .floats = 1,
+          .rank = rank,
+          .captures = captures,
+          .mayNormalize = true};
+}
+
+/// The scalar regions of attn.attention and attn.partial.
+template <typename Op>
+llvm::SmallVector<ScalarRegion>
+describeAttentionRegions(Op op, mlir::Type coordinate) {
+  mlir::Builder b(op.getContext());
+  auto describe = [&](mlir::Region &region, llvm::StringRef name,
+                      unsigned floats,
+                      llvm::SmallVector<mlir::Type, 2> results) {
+    return ScalarRegion{&region,           name,       floats,
+                        op.getRank(),      coordinate, op.getCaptures(),
+                        std::move(results)};
+  };
   // C11
+  mlir::Region &score = op.getScore();
   bool yieldsTwo = op.getReduction() && !score.empty() &&
                    score.front().back().getNumOperands() == 2;
-  llvm::SmallVector<mlir::Type> scores(yieldsTwo ? 2 : 1, b.getF32Type());
-  if (!check(score, "score", op.getProductCount(), scores) ||
-      !check(op.getMask(), "mask", 0, b.getI1Type()) ||
-      !check(op.getWeight(), "weight", 1, b.getF32Type()))
-    return mlir::failure();
-  return verifyEpilogue(op.getEpilogue(), op.getRank(),
-                        op.getEpilogueCaptures());
+  llvm::SmallVector<mlir::Type, 2> scores(yieldsTwo ? 2 : 1, b.getF32Type());
+  return {describe(score, "score", op.getProductCount(), scores),
+          describe(op.getMask(), "mask", 0, {b.getI1Type()}),
+          describe(op.getWeight(), "weight", 1, {b.getF32Type()}),
+          describeEpilogue(op.getEpilogue(), op.getRank(),
+                           op.getEpilogueCaptures())};
 }
 
 } // namespace attn

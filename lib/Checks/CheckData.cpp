@@ -215,14 +215,31 @@ static void checkAttention(AttentionOp op, int64_t tile) {
                          extentOf(op.getValue(), op.getValueLayout(), 0)})
       pages.push_back(
           element.readPage(op, table, cache, rows, at.front(), at.back()));
-  Expr score = element.createScore(b.getF32Type(), pages);
+  auto inlined = [&](Region &region, ArrayRef<Expr> floats) {
+    return element.code.inlineRegion(region, floats, op.getCaptures());
+  };
+  Expr product = element.createScore(b.getF32Type(), pages);
+  Exprs used = {product};
   if (!op.getScore().empty())
-    score = element.code.inlineRegion(op.getScore(), score, op.getCaptures());
+    used = inlined(op.getScore(), Exprs(op.getProductCount(), product));
+  if (!op.getWeight().empty())
+    used.append(
+        inlined(op.getWeight(), element.createScore(b.getF32Type(), {})));
+  Expr score =
+      used.size() == 1 ? used[0] : element.createScore(b.getF32Type(), used);
   if (!op.getMask().empty())
-    score =
-        select(element.code.inlineRegion(op.getMask(), {}, op.getCaptures()),
-               score, -INFINITY);
+    score = select(inlined(op.getMask(), {}).front(), score, -INFINITY);
   element.check(score);
+
+  if (op.getEpilogue().empty())
+    return;
+  space.sizes.back() =
+      sizeOf(b, extentOf(op.getOutputs()[0], op.getOutputLayout(), -1));
+  Element output(b, space, [](Operation *) { return true; });
+  Exprs stored = output.code.inlineRegion(
+      op.getEpilogue(), output.createScore(b.getF32Type(), {}),
+      op.getEpilogueCaptures());
+  output.check(stored.front());
 }
 
 /// The verifier has checked a constant.

@@ -43,7 +43,6 @@ public:
   void run();
 
 private:
-  void check(AttentionOp attention);
   void check(linalg::LinalgOp linalg);
   void check(tensor::ExtractOp extract);
   void check(tensor::ExtractSliceOp slice);
@@ -66,47 +65,6 @@ private:
 void Checker::requireSameSizes(Value lhs, Value rhs) {
   for (int64_t i : llvm::seq(rankOf(lhs)))
     requireEqual({lhs, i}, {rhs, i});
-}
-
-void Checker::check(AttentionOp attention) {
-  using Layout = std::optional<ArrayRef<int64_t>>;
-  auto view = [](Value operand, Layout layout) {
-    SmallVector<Extent> extents;
-    for (int64_t i : llvm::seq(cast<ShapedType>(operand.getType()).getRank()))
-      extents.emplace_back(operand, layout ? (*layout)[i] : i);
-    return extents;
-  };
-  Value output = attention.getOutputs()[0];
-  auto q = view(attention.getQuery(), attention.getQueryLayout());
-  auto k = view(attention.getKey(), attention.getKeyLayout());
-  auto v = view(attention.getValue(), attention.getValueLayout());
-  auto o = view(output, attention.getOutputLayout());
-  requireEqual(q.back(), k.back());
-  requireEqual(atRows(k), atRows(v));
-  requireEqual(atRows(q), atRows(o));
-  requireEqual(v.back(), o.back());
-  if (Value table = attention.getPageTable()) {
-    Expr tokens = sizeOf(b, {table, 1});
-    tokens = tokens * sizeOf(b, k[2]);
-    requirePages(k[0], table, tokens);
-    requirePages(v[0], table, tokens);
-    requireEqual({table, 0}, o[0]);
-    k[0] = v[0] = o[0];
-  }
-  for (ArrayRef<Extent> operand : {q, k, v})
-    for (auto [part, whole] :
-         llvm::zip(operand.drop_back(2), ArrayRef(o).take_back(operand.size())))
-      requireDivides(part, whole);
-  for (Value logSumExp : attention.getOutputs().drop_front())
-    for (auto [i, row] : llvm::enumerate(ArrayRef(o).drop_back()))
-      requireEqual(Extent(logSumExp, i), row);
-
-  Expr noKeys = equal(sizeOf(b, atRows(k)), 0);
-  Expr unused = noKeys | isEmpty(output);
-  for (Value capture : attention.getCaptures())
-    if (isa<ShapedType>(capture.getType()))
-      for (Extent extent : view(capture, std::nullopt))
-        requireElements(extent, unused);
 }
 
 void Checker::check(linalg::LinalgOp linalg) {
@@ -265,10 +223,10 @@ void Checker::run() {
   }
   TypeSwitch<Operation *>(op)
       .Case([&](ShapeRule rule) { checkShapeRule(rule, *this); })
-      .Case<AttentionOp, linalg::LinalgOp, tensor::ExtractOp,
-            tensor::ExtractSliceOp, tensor::InsertSliceOp,
-            tensor::ExpandShapeOp, tensor::CollapseShapeOp, tensor::ConcatOp,
-            tensor::PadOp, scf::ForOp>([&](auto typed) { check(typed); })
+      .Case<linalg::LinalgOp, tensor::ExtractOp, tensor::ExtractSliceOp,
+            tensor::InsertSliceOp, tensor::ExpandShapeOp,
+            tensor::CollapseShapeOp, tensor::ConcatOp, tensor::PadOp,
+            scf::ForOp>([&](auto typed) { check(typed); })
       .Case([&](tensor::CastOp cast) {
         if (cast.getType().hasRank() && cast.getSource().getType().hasRank())
           for (int64_t i : llvm::seq(rankOf(cast)))

@@ -43,9 +43,11 @@ std::string describe(Value value) {
 /// What an op passes for an argument of its body.
 static Value findPassed(BlockArgument argument) {
   Region &region = *argument.getParentRegion();
-  if (auto attention = dyn_cast<AttentionOp>(region.getParentOp());
-      attention && &region != &attention.getEpilogue())
-    return RegionValues(region, attention.getRank()).getCapture(argument);
+  if (auto fused = dyn_cast<ScoreRegions>(region.getParentOp()))
+    for (const ScalarRegion &scalar : fused.getScalarRegions())
+      if (unsigned first = scalar.floats + scalar.rank;
+          scalar.region == &region && argument.getArgNumber() >= first)
+        return scalar.captures[argument.getArgNumber() - first];
   auto linalg = dyn_cast<linalg::LinalgOp>(region.getParentOp());
   return linalg ? linalg.getMatchingOpOperand(argument)->get() : Value();
 }

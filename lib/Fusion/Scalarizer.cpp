@@ -93,7 +93,7 @@ Expr Scalarizer::compute(Operation *op, Point point) {
       .Case([&](tensor::GenerateOp generate) {
         IRMapping values;
         values.map(generate.getBody().getArguments(), unwrap(point));
-        return inlineBody(generate.getBody().front(), values, point);
+        return inlineBody(generate.getBody().front(), values, point).front();
       })
       .Case([&](arith::ConstantOp constant) {
         auto splat = cast<SplatElementsAttr>(constant.getValue());
@@ -162,7 +162,7 @@ Expr Scalarizer::computeLinalg(linalg::LinalgOp op, Point point) {
                                         : elementOf(operand->get(), own);
     values.map(argument, element.value());
   }
-  return inlineBody(*op.getBlock(), values, loops);
+  return inlineBody(*op.getBlock(), values, loops).front();
 }
 
 Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
@@ -244,7 +244,7 @@ Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
   return elementOf(op.getSource(), source);
 }
 
-Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
+Exprs Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
   auto inside = [&](Value value) {
     return values.contains(value) ? Expr(b, values.lookup(value))
                                   : scalar(value);
@@ -269,7 +269,7 @@ Expr Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
         watches(&op, {}, wrap(b, copy->getOperands()), {b, copy->getResult(0)});
     }
   }
-  return inside(body.getTerminator()->getOperand(0));
+  return llvm::map_to_vector<4>(body.getTerminator()->getOperands(), inside);
 }
 
 Expr Scalarizer::inlineRead(Operation *op, Value table, Point point) {
@@ -282,9 +282,9 @@ Expr Scalarizer::inlineRead(Operation *op, Value table, Point point) {
   return element;
 }
 
-Expr Scalarizer::inlineRegion(Region &region, ArrayRef<Expr> score,
-                              ValueRange outside) {
-  SmallVector<Value> arguments = unwrap(score);
+Exprs Scalarizer::inlineRegion(Region &region, ArrayRef<Expr> floats,
+                               ValueRange outside) {
+  SmallVector<Value> arguments = unwrap(floats);
   llvm::append_range(arguments, coordinates);
   for (Value value : outside)
     arguments.push_back(isa<ShapedType>(value.getType()) ? value

@@ -46,9 +46,9 @@ public:
   Expr read(mlir::Value tensor, Point point);
   /// What the region's `argument` stands for.
   mlir::Value getCapture(mlir::Value argument) const;
-  /// What a region of an attn.attention yields, given its score, if it has one.
-  Expr inlineRegion(mlir::Region &region, llvm::ArrayRef<Expr> score,
-                    mlir::ValueRange outside);
+  /// What a region of an attn.attention yields, given its leading f32s.
+  Exprs inlineRegion(mlir::Region &region, llvm::ArrayRef<Expr> floats,
+                     mlir::ValueRange outside);
 
   /// If set, it may give the element of an op that is not pointwise.
   std::function<std::optional<Expr>(mlir::Operation *, Point)> supplies;
@@ -71,7 +71,7 @@ private:
   Expr computeCollapse(mlir::tensor::CollapseShapeOp op, Point point);
   Expr computeConcat(mlir::tensor::ConcatOp op, Point point);
   Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
-  Expr inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
+  Exprs inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
   Expr gather(mlir::Value table, Point point);
   Expr inlineRead(mlir::Operation *op, mlir::Value table, Point point);

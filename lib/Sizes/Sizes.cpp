@@ -14,8 +14,6 @@ std::optional<Extent> findSource(Extent extent) {
   Operation *op = extent.tensor.getDefiningOp();
   if (!op)
     return std::nullopt;
-  if (std::optional<SizeFormulas> sizes = findFormulas(extent.tensor))
-    return (*sizes)[extent.dimension].asExtent();
   if (isElementwiseOnTensors(op))
     return Extent(op->getOperands().back(), extent.dimension);
   if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
@@ -24,6 +22,8 @@ std::optional<Extent> findSource(Extent extent) {
   if (auto dps = dyn_cast<DestinationStyleOpInterface>(op))
     return Extent(dps.getTiedOpOperand(cast<OpResult>(extent.tensor))->get(),
                   extent.dimension);
+  if (std::optional<SizeFormulas> sizes = findFormulas(extent.tensor))
+    return (*sizes)[extent.dimension].asExtent();
   if (!isa<tensor::EmptyOp, tensor::GenerateOp>(op) ||
       ShapedType::isStatic(extent.staticSize()))
     return std::nullopt;
