@@ -3,6 +3,7 @@
 #include "dialect/Pointwise.h"
 #include "dialect/Shapes.h"
 #include "dialect/Verify.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -29,6 +30,29 @@ Value ScaleOp::computeElement(const ElementInputs &inputs) {
   Expr factor = getFactor() ? inputs.operands[1].to(wide.type())
                             : wide.like(getConstant()->convertToDouble());
   return (wide * factor).to(getType().getElementType());
+}
+
+//===----------------------------------------------------------------------===//
+// attn.softcap
+//===----------------------------------------------------------------------===//
+
+LogicalResult SoftcapOp::verify() {
+  // C1
+  if (double cap = getCap().convertToDouble(); !(cap >= 1e-20 && cap <= 1e20))
+    return emitOpError() << "needs a cap from 1e-20 to 1e20, not " << cap;
+  return success();
+}
+
+LogicalResult SoftcapOp::stateShapes(ShapeFacts &facts) {
+  return facts.give(formulasOf(getInput()));
+}
+
+Value SoftcapOp::computeElement(const ElementInputs &inputs) {
+  double cap = getCap().convertToDouble();
+  Expr ratio = inputs.getWideInput() * (1 / cap);
+  Builder &b = ratio.builder();
+  Expr squashed(b, math::TanhOp::create(b, ratio.value()));
+  return (squashed * cap).to(getType().getElementType());
 }
 
 //===----------------------------------------------------------------------===//

@@ -34,6 +34,22 @@ def Attn_ScaleOp : Attn_PointwiseOp<"scale", [
   let hasFolder = 1;
 }
 
+def Attn_SoftcapOp : Attn_PointwiseOp<"softcap"> {
+  let summary = "keeps scores between −cap and cap: cap · tanh(score / cap)";
+  let description = [{
+    ```mlir
+    func.func @cap(%scores: tensor<?x?xf32>) -> tensor<?x?xf32> {
+      %capped = attn.softcap %scores at 30.0 : tensor<?x?xf32>
+      return %capped : tensor<?x?xf32>
+    }
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, F64Attr:$cap);
+  let results = (outs Attn_Tensor:$result);
+  let assemblyFormat = "$input `at` $cap attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
 def Attn_MaskOp : Attn_PointwiseOp<"mask"> {
   let summary = "hides keys from queries by setting their scores to −inf";
   let description = [{
