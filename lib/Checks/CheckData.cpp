@@ -13,9 +13,6 @@ using namespace mlir;
 
 namespace attn {
 
-/// The side of the tile that a task searches. On a GPU a task is one thread.
-static constexpr int64_t kCpuTile = 256, kGpuTile = 16;
-
 using Point = Scalarizer::Point;
 
 /// `operands` are the indices of a read of `table`, or those of a division.
@@ -310,7 +307,7 @@ static void checkInPlace(Block &block, ArrayRef<Operation *> ops) {
   }
 }
 
-void checkData(Scope &scope, bool forGpu) {
+void checkData(Scope &scope, int64_t tile) {
   SetVector<Operation *> sources, attentions;
   llvm::MapVector<Block *, SmallVector<Operation *>> inPlace;
   llvm::MapVector<std::pair<Value, Block *>, Operation *> gammas;
@@ -335,7 +332,6 @@ void checkData(Scope &scope, bool forGpu) {
       inPlace[op->getBlock()].push_back(op);
   }
 
-  int64_t tile = forGpu ? kGpuTile : kCpuTile;
   for (const auto &[end, sink] : findSinks(sources.getArrayRef()))
     checkSink(end.first, end.second, sink, tile);
   for (Operation *op : attentions)

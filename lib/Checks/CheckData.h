@@ -11,7 +11,8 @@
 
 namespace attn {
 
-void checkData(Scope &scope, bool forGpu);
+/// `tile` is the side of what one task searches.
+void checkData(Scope &scope, int64_t tile);
 
 /// Makes the appends with a tensor of positions fail, and write nothing, unless
 /// all their rows fit.

@@ -7,7 +7,7 @@
 #include "lib/Checks/Hazards.h"
 #include "lib/Emit/CheckRegions.h"
 #include "lib/Sizes/Sizes.h"
-#include "lib/Target/Target.h"
+#include "lib/Target/Backend.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -253,8 +253,8 @@ namespace {
 
 struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
   void runOnOperation() override {
-    FailureOr<Target> target = Target::of(getOperation());
-    if (failed(target))
+    std::unique_ptr<Backend> backend = Backend::of(getOperation());
+    if (!backend)
       return signalPassFailure();
     Scope scope(getOperation());
     llvm::for_each(scope.getOps(), keepWrapping);
@@ -262,7 +262,7 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
       if (!isInCheckRegion(op))
         Checker(op).run();
     resolveSizes(scope);
-    checkData(scope, target->gpu != nullptr);
+    checkData(scope, backend->getTasks().searchTile);
     checkAppends(scope);
     resolveSizes(scope);
   }
