@@ -40,7 +40,7 @@ typedef struct attn_kernel attn_kernel;
  * `options` is null, or a list that ends with null. Each is one of
  * "entry=NAME", "target=NAME", "mcpu=NAME", "schedule=FIELDS", "feed=NAME",
  * "require-fusion" and "remarks", which mean what attn-compile's flags do, or
- * "cache=FOLDER". */
+ * "cache=FOLDER". The folder holds at most $ATTNC_CACHE_SIZE bytes. */
 attn_kernel *attn_kernel_compile(const char *graph, size_t size,
                                  const char *const *options);
 attn_kernel *attn_kernel_compile_file(const char *path,

@@ -1,6 +1,6 @@
 """Times what the Python package adds to a kernel: each call, and loading from the cache.
 
-The calls are on one key of one head, so their times hold the kernel's and are upper bounds.
+The calls are on one query and eight keys of one head, and their times hold the kernel's.
 """
 
 import argparse
@@ -29,7 +29,7 @@ print(time.perf_counter() - begin)
 
 def time_calls() -> list[list[str]]:
     kernel = attnc.compile(GRAPH)
-    q, k, v = tensors = torch.randn(3, 1, 1, 1, 64).unbind()
+    q, k, v = tensors = [torch.randn(1, 1, tokens, 64) for tokens in (1, 8, 8)]
     arrays = [tensor.numpy() for tensor in tensors]
     calls: dict[str, Callable[[], object]] = {
         "kernel(q, k, v), NumPy": lambda: kernel(*arrays),
@@ -44,11 +44,10 @@ def time_calls() -> list[list[str]]:
             q, k, v, mask_mod=lambda b, h, i, j: i >= j
         ),
     }
-    rows = []
-    for name, call in calls.items():
-        call()
-        rows.append([name, f"{min(timeit.repeat(call, number=200, repeat=30)) / 200 * 1e6:.1f} µs"])
-    return rows
+    # They take turns, so that a slow spell of the machine meets them all.
+    rounds = [[timeit.timeit(call, number=200) / 200 for call in calls.values()] for _ in range(30)]
+    best = map(min, zip(*rounds, strict=True))
+    return [[name, f"{seconds * 1e6:.1f} µs"] for name, seconds in zip(calls, best, strict=True)]
 
 
 def time_loads() -> list[list[str]]:

@@ -153,7 +153,7 @@ class Kernel:
         return results[0] if len(results) == 1 else tuple(results)
 
 
-def _cache_folder() -> str:
+def cache_folder() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return os.environ.get("ATTNC_CACHE_DIR", f"{home}/attnc")
 
@@ -202,7 +202,7 @@ def compile(
     Raises:
         CompileError: The graph or an option is wrong.
     """
-    folder = _cache_folder() if cache else None
+    folder = cache_folder() if cache else None
     values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
     options += ["require-fusion"] * require_fusion + ["remarks"] * remarks

@@ -10,7 +10,7 @@ import sys
 import torch
 
 import attnc
-from attnc.torch import flex_attention
+from attnc.torch import _flex, flex_attention
 
 SCORES, MASKS = 8, 4
 HEADS, KEYS, WIDTH = 3, 80, 16
@@ -204,6 +204,7 @@ def main():
         from through_gpu import compile_for
 
         attnc.compile = compile_for(options.target)
+        _flex._shortcut = lambda *_: None
     seed, cases, wrong = options.first, 0, 0
     while cases < options.cases:
         count, faults = check(seed, options.target != "cpu")

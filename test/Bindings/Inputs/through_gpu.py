@@ -33,7 +33,8 @@ def compile_for(chip, compile=attnc.compile):
 
         def run(*inputs, out):
             results = [DeviceTensor(x) for x in out]
-            kernel(*[DeviceTensor(x) if torch.is_tensor(x) else x for x in inputs], out=results)
+            pairs = zip(inputs, kernel.inputs, strict=True)
+            kernel(*[x if input.is_scalar else DeviceTensor(x) for x, input in pairs], out=results)
             for tensor, result in zip(out, results, strict=True):
                 tensor.copy_(result.read())
 

@@ -1,4 +1,5 @@
 import math
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch.nn.attention import flex_attention as flex
 
 import attnc
 from attnc.torch import _flex, flex_attention
+from attnc.torch._shortcuts import shortcuts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 B, H, QUERIES, KEYS = 2, 4, 45, 150
@@ -68,6 +70,20 @@ def check(result, expected):
     torch.testing.assert_close(result, expected, atol=5e-5, rtol=1e-5)
 
 
+@contextmanager
+def compiled_graphs():
+    graphs = []
+    with mock.patch("attnc.compile", wraps=attnc.compile) as compile:
+        yield graphs
+    graphs += [call.args[0] for call in compile.call_args_list]
+
+
+@pytest.fixture(autouse=True)
+def no_kernels(monkeypatch):
+    _flex._compile.cache_clear()
+    monkeypatch.setattr(_flex, "_shortcut", shortcuts(_flex._plan))
+
+
 @pytest.mark.parametrize("name", [*SCORE_MODS, *MASK_MODS])
 def test_eager_and_compiled(name):
     score_mod, mask_mod = SCORE_MODS.get(name), MASK_MODS.get(name)
@@ -93,6 +109,77 @@ def test_as_pytorchs_own():
     check(compiled(*arguments, **options)[0], expected_out)
 
 
+def test_auxiliary_outputs():
+    score_mod, mask_mod = SCORE_MODS["softcap"], MASK_MODS["lengths"]
+    blocks = flex.create_block_mask(mask_mod, B, H, QUERIES, KEYS, device=DEVICE)
+    out, lse = reference(score_mod, mask_mod)
+    keep = flex.create_mask(mask_mod, B, H, QUERIES, KEYS, DEVICE)
+    most = torch.where(keep, 2 * torch.tanh(Q @ K.mT / 8), -torch.inf).amax(-1)
+    for with_lse, with_max in [(True, True), (False, True), (False, False)]:
+        options = {
+            "return_aux": flex.AuxRequest(with_lse, with_max),
+            "kernel_options": {"BLOCK_M": 64},
+        }
+        expected = flex.AuxOutput(lse if with_lse else None, most if with_max else None)
+        check(flex_attention(Q, K, V, score_mod, blocks, **options), (out, expected))
+    with pytest.raises(ValueError, match="return_lse or return_aux"):
+        flex_attention(Q, K, V, return_lse=True, return_aux=flex.AuxRequest())
+
+
+def test_shared_and_narrow_keys():
+    k, v = K[:1].to(torch.float8_e4m3fn), V[:1].half()
+    check(flex_attention(Q, k, v), reference(k=k.float(), v=v.float())[0])
+
+
+ROWS = torch.randn(KEYS, 6, device=DEVICE)
+MIXING = torch.randn(H, 6, 3, device=DEVICE)
+BOUNDS = torch.tensor([-90, -7, -7, 0, 1, 4, 30], device=DEVICE)
+OFFSETS = torch.tensor([[0, 11, 40, 41, 150], [0, 0, 25, 100, 150]], device=DEVICE)
+F = torch.nn.functional
+
+ON_ROWS = {
+    "dot": lambda s, b, h, i, j: s + torch.dot(ROWS[i], ROWS[j]) - ROWS[j] @ MIXING[h][..., 1],
+    "sum": lambda s, b, h, i, j: s - (ROWS[i] - ROWS[j]).square().sum().sqrt() / ROWS[i].size(0),
+    "others": lambda s, b, h, i, j: (
+        s * ROWS[j][1:4].mean() + ROWS[j].max() + (ROWS[i] * s).amin(-1) + (j >= OFFSETS[b]).sum()
+    ),
+    "layers": lambda s, b, h, i, j: s + F.relu(((i - j) / 50 * ROWS[0]) @ MIXING[h]).sum(),
+    "search": lambda s, b, h, i, j: (
+        F.softplus(s)
+        + F.gelu(ROWS[torch.bucketize(i - j, BOUNDS, right=True), 0])
+        + torch.searchsorted(OFFSETS[b], j, side="left")
+        + torch.searchsorted(ROWS[:, 0], ROWS[j, 1], sorter=ROWS[:, 0].argsort(), out_int32=True)
+        / 50
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_ROWS)
+def test_searches_and_small_reductions(name):
+    def attend(q):
+        return flex_attention(q, K, V, ON_ROWS[name])
+
+    result = attend(Q)
+    check(result, flex.flex_attention(Q, K, V, ON_ROWS[name]))
+    torch.compiler.reset()
+    check(torch.compile(attend, fullgraph=True, backend="aot_eager")(Q), result)
+
+
+def test_captured_tensors_may_change_size():
+    for count, width in [(4, 3), (5, 3), (7, 3), (7, 4), (4, 3)]:
+        offsets = torch.randperm(KEYS, device=DEVICE)[:count].sort().values
+        rows = torch.randn(count + 1, width, device=DEVICE)
+        document = torch.searchsorted(offsets, torch.arange(KEYS, device=DEVICE), right=True)
+
+        def score_mod(s, b, h, i, j, rows=rows, offsets=offsets):
+            return s + rows[torch.searchsorted(offsets, j, right=True), 1:].sum()
+
+        bias = rows[document, 1:].sum(-1)
+        expected, _ = reference(lambda s, *at, bias=bias: s + bias)
+        check(flex_attention(Q, K, V, score_mod), expected)
+    assert _flex._compile.cache_info().misses == 2
+
+
 def blocks_of(partial, full=None, **options):
     """Each list has the blocks of 32 queries by 64 keys in one row."""
     lists = []
@@ -114,6 +201,37 @@ def test_a_block_mask_is_read_whole():
         mask_mod=lambda b, h, i, j: torch.where(i < 32, (j < 64) | (j > 127) & (j % 2 == 0), j > 63)
     )
     check(flex_attention(Q, K, V, block_mask=blocks), expected)
+
+
+def test_every_way_to_make_a_block_mask():
+    window = MASK_MODS["window"]
+    expected, _ = reference(mask_mod=window)
+    whole = flex.create_block_mask(window, B, H, QUERIES, KEYS, DEVICE, BLOCK_SIZE=(16, 32))
+    unbounded = blocks_of([[0]], mask_mod=window, seq_lengths=(1, 1))
+    unbounded.BLOCK_SIZE = 1 << 30, 1 << 30
+    lists = whole.to_dense().sum(-1).int(), whole.to_dense().argsort(descending=True).int()
+    shared = [x[0, 0] for x in lists]
+    for blocks in [
+        whole.to(DEVICE),
+        unbounded,
+        flex.BlockMask((QUERIES, KEYS), *lists, *[None] * 6, (16, 32), window),
+        flex.BlockMask.from_kv_blocks(*shared, None, None, (16, 32), window, (QUERIES, KEYS)),
+    ]:
+        check(flex_attention(Q, K, V, block_mask=blocks), expected)
+
+    part = whole[:, :, 1]
+    with pytest.raises(RuntimeError, match="sliced"):
+        flex_attention(Q[:, :, 16:32], K, V, block_mask=part)
+    part.mask_mod = lambda b, h, i, j: window(b, h, i + 16, j)
+    check(flex_attention(Q[:, :, 16:32], K, V, block_mask=part), expected[:, :, 16:32])
+
+
+def test_a_block_mask_may_change_in_place():
+    blocks = blocks_of([[2], [1]])
+    for column in (2, 0):
+        blocks.kv_indices[:] = column
+        expected, _ = reference(mask_mod=lambda b, h, i, j, column=column: j // 64 == column)
+        check(flex_attention(Q, K, V, block_mask=blocks), expected)
 
 
 def test_a_wrong_block_mask():
@@ -158,10 +276,9 @@ def test_pytorchs_types_and_operations():
 
 def test_masks_are_still_solved():
     def remarks(score_mod=None, mask_mod=None):
-        with mock.patch("attnc.compile", wraps=attnc.compile) as compile:
-            _flex._compile.cache_clear()
+        with compiled_graphs() as graphs:
             flex_attention(Q, K, V, score_mod, mask_mod=mask_mod)
-        return attnc.compile(*compile.call_args.args, remarks=True).diagnostics
+        return attnc.compile(*graphs, remarks=True).diagnostics
 
     assert "outside the mask's intervals" in remarks(mask_mod=MASK_MODS["window"])
     assert "outside the mask's intervals" in remarks(SCORE_MODS["where"])
@@ -175,7 +292,6 @@ def test_a_changing_closure_needs_no_new_kernel(compiled):
         return flex_attention(Q, k, v, score_mod, mask_mod=mask_mod)
 
     function = torch.compile(attend, fullgraph=True) if compiled else attend
-    _flex._compile.cache_clear()
     # More lengths than Dynamo would compile separately.
     for keys in range(50, 150, 10):
         k, v, bias = K[:, :, :keys], V[:, :, :keys], torch.randn(keys, device=DEVICE)
@@ -199,7 +315,6 @@ def test_changing_floats_need_no_new_kernel(compiled):
 
     torch.compiler.reset()
     function = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
-    _flex._compile.cache_clear()
     for step in range(1, 13):
         cap, scale = step + 0.5, 1 / step
         expected, _ = reference(capped(cap, by=4 * scale))
@@ -231,11 +346,10 @@ def test_refusals():
     learned = SLOPES.clone().requires_grad_()
     for error, message, score_mod in [
         (NotImplementedError, "no backward pass", lambda s, b, h, i, j: s * learned[h]),
-        (NotImplementedError, "cannot compile 'lgamma'", lambda s, b, h, i, j: s.lgamma()),
+        (NotImplementedError, "cannot compile 'igamma'", lambda s, b, h, i, j: s.igamma(s)),
         (TypeError, "cannot branch", lambda s, b, h, i, j: s if i > j else -s),
-        (TypeError, "'add' is applied to a tensor of rank 3", lambda s, b, h, i, j: s + BIAS[b]),
-        (TypeError, "'size' is applied to", lambda s, b, h, i, j: s / BIAS[b].size(0)),
-        (TypeError, "must be an integer, not slice", lambda s, b, h, i, j: s + BIAS[b, :]),
+        (TypeError, "returns a tensor of rank 3", lambda s, b, h, i, j: s + BIAS[b, :]),
+        (IndexError, "too many indices", lambda s, b, h, i, j: SLOPES[h, i]),
         (TypeError, "must be an integer, not torch.bool", lambda s, b, h, i, j: SLOPES[i > j]),
         (TypeError, "returns a tensor of rank 1", lambda s, b, h, i, j: RELATIVE[h]),
         (TypeError, "must return a value", lambda s, b, h, i, j: None),

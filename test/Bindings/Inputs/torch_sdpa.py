@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -5,9 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
-from attnc.torch import _sdpa
+from attnc.torch import _formulas, _sdpa
 from attnc.torch import scaled_dot_product_attention as ours
-from attnc.torch._graph import chip_for
+from attnc.torch._formulas import chip_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -48,6 +50,7 @@ def test_dtypes(dtype):
         [(0, 3, 5, 16), (0, 3, 7, 16), (0, 3, 7, 16)],
         [(2, 3, 0, 16), (2, 3, 7, 16), (2, 3, 7, 16)],
         [(2, 3, 5, 16), (2, 3, 0, 16), (2, 3, 0, 16)],
+        [(2, 3, 5, 0), (2, 3, 7, 0), (2, 3, 7, 16)],
     ],
 )
 def test_shapes(q, k, v):
@@ -184,6 +187,21 @@ def test_a_long_call_shows_in_a_profile():
         ours(q, q, q)
     torch.set_num_threads(threads)
     assert "attnc::scaled_dot_product_attention" in {event.name for event in profile.events()}
+
+
+def test_a_formula_is_translated_once(tmp_path, monkeypatch):
+    def call(**options):
+        _sdpa._compile.cache_clear()
+        with mock.patch.object(_formulas, "_translate", wraps=_formulas._translate) as translate:
+            check(q, q, q, function=torch.vmap(ours, (0, 0, 0, None)), **options)
+        return translate.call_count
+
+    q = random(1, 1, 2, 5, 16)
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path))
+    assert [call(), call(), call(is_causal=True)] == [1, 0, 1]
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(entry.read_bytes().replace(b"attn.softmax", b"math.exp"))
+    assert [call(), call()] == [1, 0]
 
 
 def test_chips():

@@ -1,33 +1,44 @@
 """A BlockMask as a mask_mod that means what PyTorch's kernels make of it."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnc.torch._operands import needs_dispatch, with_rank
+from attnc.torch._operands import with_rank
 
 MaskMod = Callable[[Any, Any, Any, Any], Any]
 
 _PARTIAL, _FULL = 1, 2
+#: PyTorch takes blocks of this size for no blocks at all, whatever the lengths.
+_UNBOUNDED = 1 << 30
+
+#: The lists and shapes of the latest tables. A model passes one BlockMask to all its layers.
+_recent: deque[tuple[list[Tensor], list[int], Tensor]] = deque(maxlen=4)
 
 
 def to_mask_mod(block_mask: Any, query: Tensor, key: Tensor) -> MaskMod:
     """A block that is not listed is hidden, and mask_mod has no say in one that is full."""
-    batch, heads, queries, _ = query.shape
-    keys, lengths = key.shape[-2], block_mask.seq_lengths
-    if lengths[0] != queries or lengths[1] != keys:
+    size = block_mask.BLOCK_SIZE
+    height, width = (size, size) if isinstance(size, int) else size
+    if height == width == _UNBOUNDED:
+        return block_mask.mask_mod  # type: ignore[no-any-return]
+    (batch, heads), (queries, keys) = query.shape[:2], block_mask.seq_lengths
+    batch = key.shape[0] if batch == 1 else batch
+    # For nested tensors, the lengths are those of the longest sequences.
+    if not query.is_nested and (queries != query.shape[2] or keys != key.shape[2]):
         raise ValueError(
-            f"block_mask is for lengths {lengths[0]} and {lengths[1]}, not {queries} and {keys}"
+            f"block_mask is for lengths {queries} and {keys}, "
+            f"not {query.shape[2]} and {key.shape[2]}"
         )
-    height, width = block_mask.BLOCK_SIZE
     shape = [batch, heads, (queries + height - 1) // height, (keys + width - 1) // width]
     lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
     has_full_blocks = block_mask.full_kv_num_blocks is not None
     if has_full_blocks:
         lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
-    table = (_OP if needs_dispatch(lists) else _tabulate)(lists, shape)
+    table = _OP(lists, shape)
     # A mask that does not read the head is tested once for all heads.
     has_heads = table.shape[1] != 1
     table, inner = table.expand(batch, -1, -1, -1), block_mask.mask_mod
@@ -83,8 +94,18 @@ def _tabulate(lists: list[Tensor], shape: list[int]) -> Tensor:
     return table.copy_(_PARTIAL * partial + _FULL * full)
 
 
+def _recall(lists: list[Tensor], shape: list[int]) -> Tensor:
+    for known, known_shape, table in list(_recent):
+        is_alike = (known_shape, len(known), table.device) == (shape, len(lists), lists[0].device)
+        if is_alike and all(map(torch.equal, known, lists)):
+            return table.clone()
+    table = _tabulate(lists, shape)
+    _recent.appendleft(([x.clone() for x in lists], shape, table))
+    return table.clone()
+
+
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
 _LIBRARY.define("block_table(Tensor[] lists, SymInt[] shape) -> Tensor")
 _OP = torch.ops.attnc.block_table.default
-_LIBRARY.impl(_OP, _tabulate, "CompositeExplicitAutograd")
+_LIBRARY.impl(_OP, _recall, "CompositeExplicitAutograd")
 torch.library.register_fake(_OP, _empty_table)

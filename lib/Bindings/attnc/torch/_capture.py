@@ -1,22 +1,21 @@
-"""Captures a function of scalars with torch.fx, and lifts what it reads from outside to inputs.
+"""Records what a score_mod and a mask_mod do, and lifts what they read from outside to inputs.
 
-The function runs on every call, so no change to its closure goes unseen. Only a graph that is new
-goes on to make_fx, which is slow.
+They run on every call, so no change to a closure goes unseen. That is why the record is a list of
+plain tuples: torch.fx takes ten times as long. Only a new record is lowered, which is slow.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.proxy import GraphAppendingTracer
 from torch.overrides import TorchFunctionMode
 
-from attnc.torch._program import Input, lookup, name_of, programs_of, read
+from attnc.torch._lookups import count_before, lookup
+from attnc.torch._lower import Input, Step, describe, program_of
 from attnc.torch._translator.scalars import MAX_SIZE
 
 #: Integers here are offsets and bounds, which may change with each call. Elsewhere they are
@@ -28,142 +27,210 @@ _TAKE_FLOATS = _TAKE_INTEGERS | {"mul", "imul", "div", "floordiv", "mod", "remai
 #: A float this low is a mask, under which the compiler skips tiles if it sees the constant.
 _FINITE_MASK = -10000
 
+_COORDINATES = [Input("argument", torch.int64)] * 8
+_NATURAL, _NEGATIVE, _INTEGER = (Input(x, torch.int64) for x in ("natural", "negative", "integer"))
+_FLOAT = Input("float", torch.float64)
+
 
 def _is_moderate(value: float) -> bool:
     """Whether f32 holds it and its reciprocal."""
     return value == 0 or 2.0**-126 < abs(value) < 2.0**126
 
 
-class _StandIn(fx.Proxy):  # type: ignore[misc]
-    """Knows the attributes that a function may need as plain values."""
+class Record:
+    """The steps of one call, and the tensors and numbers that they read."""
 
-    # NumPy's numbers then leave the arithmetic to us.
-    __array_ufunc__ = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # A library asks whether this is an array.
-            raise AttributeError(name)
-        return super().__getattr__(name)
-
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = self.tracer.device
-        return device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tracer.dtype_of(self.node)
-
-
-class _Argument(_StandIn):
-    """Has a node only once it is used, since making one is most of a small call's time."""
-
-    def __init__(self, capture: "Capture", input: Input) -> None:
-        self.tracer, self._input = capture, input
-
-    @cached_property
-    def node(self) -> fx.Node:
-        return self.tracer.add_input(self._input)
-
-
-def _in_place(target: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, y: x.tracer.create_proxy("call_function", target, (x, y), {})
-
-
-# Unlike `x = x + y`, these keep the type of x.
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    setattr(_StandIn, f"__i{_name}__", _in_place(getattr(operator, f"i{_name}")))
-
-
-class Capture(GraphAppendingTracer):  # type: ignore[misc]
-    """The graph of one call, and the tensors and numbers that it read."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(fx.Graph())
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
-        self.inputs: dict[fx.Node, Input] = {}
+        self.steps: list[Input | Step] = [Input("argument", dtype), *_COORDINATES]
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
-        self._operation = ""
+        self._places: dict[int, int] = {}
 
-    def add_input(self, input: Input) -> fx.Node:
-        name = f"input{len(self.inputs)}"
-        node = self.graph.create_node("placeholder", name, name=name)
-        self.inputs[node] = input
-        return node
+    def add(self, name: str, target: Any, args: Sequence[Any], kwargs: Any = None) -> "Traced":
+        operands = tuple([x.place if type(x) is Traced else self._spell(x, name) for x in args])
+        named = tuple((key, self._spell(x, name)) for key, x in kwargs.items()) if kwargs else ()
+        return Traced(self, self._append((target, operands, named)))
 
-    def programs(self, results: list[Any]) -> list[str]:
-        self._operation = ""
-        return programs_of(self.graph, self.inputs, self.create_arg(results))
+    def program(self, score: Any, keep: Any) -> str:
+        results = self._spell((score, keep), "")
+        return program_of(tuple(self.steps), results, self.tensors)
 
-    def dtype_of(self, node: fx.Node) -> torch.dtype:
-        if node in self.inputs:
-            return self.inputs[node].dtype
-        return read(*programs_of(self.graph, self.inputs, [node]))[-1].dtype
+    def _append(self, step: Input | Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
 
-    def proxy(self, node: fx.Node) -> _StandIn:
-        return _StandIn(node, self)
-
-    def create_proxy(self, kind: str, target: Any, *arguments: Any, **named: Any) -> Any:
-        self._operation = name_of(target)
-        return super().create_proxy(kind, target, *arguments, **named)
-
-    def create_arg(self, value: Any) -> Any:
+    def _spell(self, value: Any, operation: str) -> Any:
+        """The place of a step, or a type and what makes the value of it."""
+        if isinstance(value, Traced):
+            return value.place
+        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+            return self._integer(value) if operation in _TAKE_INTEGERS else (int, int(value))
         if isinstance(value, (np.generic, np.ndarray)) and not value.shape:
-            value = value.item()
+            return self._spell(value.item(), operation)
+        if isinstance(value, (float, torch.SymFloat)):
+            return self._float(value, operation)
         if isinstance(value, Tensor):
             return self._tensor(value)
-        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
-            return self._integer(value) if self._operation in _TAKE_INTEGERS else int(value)
-        if isinstance(value, (float, torch.SymFloat)):
-            return self._float(value) if self._operation in _TAKE_FLOATS else float(value)
-        return super().create_arg(value)
+        if isinstance(value, (tuple, list)):
+            kind = list if isinstance(value, list) else tuple
+            return kind, tuple([self._spell(x, operation) for x in value])
+        if isinstance(value, slice):
+            return slice, tuple(self._spell(x, "") for x in (value.start, value.stop, value.step))
+        return object, value
 
-    def to_bool(self, proxy: fx.Proxy) -> bool:
+    def _tensor(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._places:
+            self.tensors.append(tensor)
+            self._places[id(tensor)] = self._append(Input("tensor", tensor.dtype, tensor.dim()))
+        return self._places[id(tensor)]
+
+    def _integer(self, value: int) -> int:
+        self.integers.append(value)
+        if -MAX_SIZE <= value <= MAX_SIZE:
+            return self._append(_NATURAL if value >= 0 else _NEGATIVE)
+        return self._append(_INTEGER)
+
+    def _float(self, value: float, operation: str) -> Any:
+        is_usual = not isinstance(value, float) or (value > _FINITE_MASK and _is_moderate(value))
+        if is_usual and operation in _TAKE_FLOATS:
+            self.floats.append(value)
+            return self._append(_FLOAT)
+        return float, float(value).hex()  # Text tells 0.0 from -0.0, and equals itself for NaN.
+
+    def search(
+        self,
+        sorted_sequence: Any,
+        input: Any,
+        *,
+        out_int32: bool = False,
+        right: bool = False,
+        side: str | None = None,
+        sorter: Any = None,
+    ) -> "Traced":
+        """torch.searchsorted, with one kernel for all lengths between two powers of two."""
+        if sorted_sequence.dim() != 1:
+            raise TypeError("a score_mod or mask_mod can search only a tensor of rank 1")
+        length, rounds = sorted_sequence.shape[0], 0
+        while 1 << rounds <= length:
+            rounds += 1
+        bound = Traced(self, self._integer(length))
+        arguments = sorted_sequence, sorter, bound, rounds, input, right or side == "right"
+        count = self.add("", count_before, arguments)
+        return count.int() if out_int32 else count
+
+
+class Traced:
+    """Stands for a tensor, and adds what is done with it to a record."""
+
+    __slots__ = ("place", "record")
+    # NumPy's numbers then leave the arithmetic to us.
+    __array_ufunc__ = None
+
+    def __init__(self, record: Record, place: int) -> None:
+        self.record, self.place = record, place
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> "Traced":
+        kwargs = kwargs or {}
+        record = next(_traced_in([*args, *kwargs.values()])).record
+        if function is torch.searchsorted:
+            return record.search(*args, **kwargs)
+        if function is torch.bucketize:
+            named = dict(zip(("input", "boundaries"), args, strict=False)) | kwargs
+            return record.search(named.pop("boundaries"), **named)
+        return record.add(function.__name__.strip("_"), function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("T", "mT", "values", "indices"):
+            return self.record.add(name, getattr, (self, name))
+        # A library may ask whether this is an array.
+        if name.startswith("__") or not callable(method := getattr(Tensor, name)):
+            raise AttributeError(f"a value in a score_mod or mask_mod has no attribute '{name}'")
+        operation = name.strip("_")
+        return lambda *args, **kwargs: self.record.add(operation, method, (self, *args), kwargs)
+
+    def __bool__(self) -> NoReturn:
         raise TypeError(
             "a score_mod or mask_mod cannot branch on its arguments; "
             "use torch.where, &, | and ~ in place of if, or, and and not"
         )
 
-    def _tensor(self, tensor: Tensor) -> fx.Node:
-        for node, input in self.inputs.items():
-            if input.kind == "tensor" and self.tensors[input.index] is tensor:
-                return node
-        self.tensors.append(tensor)
-        return self.add_input(Input("tensor", len(self.tensors) - 1, tensor.dtype, tensor.dim()))
+    def __iter__(self) -> Iterator["Traced"]:
+        count = self._describe(exact=True)[1][0]
+        return (self.record.add("", operator.getitem, (self, index)) for index in range(count))
 
-    def _integer(self, value: int) -> fx.Node:
-        kind = "integer"
-        if -MAX_SIZE <= value <= MAX_SIZE:
-            kind = "natural" if value >= 0 else "negative"
-        self.integers.append(value)
-        return self.add_input(Input(kind, len(self.integers) - 1, torch.int64))
+    def _describe(self, exact: bool) -> tuple[Any, torch.Size]:
+        return describe(tuple(self.record.steps[: self.place + 1]), self.record.tensors, exact)
 
-    def _float(self, value: float) -> fx.Node | float:
-        if isinstance(value, float) and not (value > _FINITE_MASK and _is_moderate(value)):
-            return value
-        self.floats.append(value)
-        return self.add_input(Input("float", len(self.floats) - 1, torch.float64))
+    @property
+    def device(self) -> torch.device:
+        return self.record.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        step = self.record.steps[self.place]
+        return step.dtype if isinstance(step, Input) else self._describe(exact=False)[0]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._describe(exact=True)[1]
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._describe(exact=False)[1])
+
+    def numel(self) -> int:
+        count: int = self.shape.numel()
+        return count
+
+    ndim = property(dim)
+
+
+def _traced_in(values: Sequence[Any]) -> Iterator[Traced]:
+    for value in values:
+        if isinstance(value, Traced):
+            yield value
+        elif isinstance(value, (tuple, list)):
+            yield from _traced_in(value)
+
+
+def _define_operator(name: str, reflects: bool) -> None:
+    target = getattr(operator, f"__{name}__")
+    setattr(Traced, f"__{name}__", lambda *xs: xs[0].record.add(name, target, xs))
+    if reflects:
+        setattr(Traced, f"__r{name}__", lambda x, y: x.record.add(name, target, (y, x)))
+        # Unlike `x = x + y`, `x += y` keeps the type of x.
+        _define_operator(f"i{name}", reflects=False)
+
+
+for _name in "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+    _define_operator(_name, reflects=True)
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "getitem"):
+    _define_operator(_name, reflects=False)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def stand_ins(dtypes: Sequence[torch.dtype], device: torch.device) -> list[Any]:
-    """Scalars that record what is done to them. Their `tracer` is a Capture.
+def stand_ins(dtype: torch.dtype, device: torch.device) -> list[Any]:
+    """The five arguments of a score_mod, and the four of a mask_mod.
 
-    Under torch.compile, Dynamo gets fake tensors instead, and traces and guards the function like
-    any other code. The function is captured when Dynamo's graph is run or traced in turn.
+    Under torch.compile, Dynamo gets fake tensors instead, and traces and guards the functions like
+    any other code. They are recorded when Dynamo's graph is run or traced in turn.
     """
-    is_fake = type(torch.empty(())) is not Tensor
-    if is_fake and get_proxy_mode() is None:
-        return [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
-    capture = Capture(device)
-    return [_Argument(capture, Input("argument", *place)) for place in enumerate(dtypes)]
+    record = Record(dtype, device)
+    if type(torch.empty(())) is not Tensor and get_proxy_mode() is None:
+        return [torch.zeros((), dtype=x, device=device) for x in (dtype, *[torch.int64] * 8)]
+    return [Traced(record, place) for place in range(len(record.steps))]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _getitem(table: Any, indices: tuple[Any, ...]) -> Any:
-    if any(isinstance(x, fx.Proxy) for x in (table, *indices)):
+    if any(isinstance(x, Traced) for x in (table, *indices)):
         return table[indices]
     return lookup(table, indices)
 
@@ -181,9 +248,15 @@ class _Lookups(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **(kwargs or {}))
 
 
-def call(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Calls `function` on the result of `stand_ins`."""
-    if not torch.compiler.is_dynamo_compiling():
-        return function(*arguments)
-    with _Lookups():
-        return function(*arguments)
+def call(function: Callable[..., Any] | None, arguments: Sequence[Any]) -> Any:
+    """Calls `function`, if there is one, on the result of `stand_ins`."""
+    if function is None:
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        with _Lookups():
+            result = function(*arguments)
+    else:
+        result = function(*arguments)
+    if result is None:
+        raise TypeError("a score_mod or mask_mod must return a value, not None")
+    return result

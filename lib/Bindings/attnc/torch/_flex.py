@@ -1,35 +1,39 @@
-"""flex_attention: a score_mod and a mask_mod become ops of the graph."""
+"""flex_attention: the plain formula, with a program in place of the score_mod and the mask_mod."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput
 
 import attnc
-from attnc.torch._aten import Table
 from attnc.torch._block_mask import MaskMod, to_mask_mod
-from attnc.torch._capture import Capture, call, stand_ins
-from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
-from attnc.torch._operands import (
+from attnc.torch._capture import Traced, call, stand_ins
+from attnc.torch._formulas import (
     LOADED_KERNELS,
-    as_number,
+    Operands,
+    compile_formula,
+    score_dtype,
+    scores_of,
+    weigh,
+)
+from attnc.torch._jagged import jagged_dimension, nest_like, pack_mods
+from attnc.torch._operands import (
+    as_tensor,
     empty_output,
-    needs_dispatch,
+    mapped_first,
     prepare,
     refuse_gradients,
+    refuse_mapped_numbers,
 )
-from attnc.torch._program import read
-from attnc.torch._translator.scalars import MAX_SIZE, Emitter, Scalar
-from attnc.torch._translate import Inputs, translate
+from attnc.torch._program import Program
+from attnc.torch._shortcuts import Plan, shortcuts
+from attnc.torch._translator.function import SIGNED
+from attnc.torch._translator.ops import mask_scores
 
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
-
-#: A kernel takes unsigned integers by their bits.
-_SIGNED = {torch.uint8: torch.int8, torch.uint16: torch.int16, torch.uint32: torch.int32}
-_COORDINATES = ["%b", "%h", "%i", "%j"]
 
 
 def flex_attention(
@@ -53,178 +57,167 @@ def flex_attention(
     """
     if not query.dim() == key.dim() == value.dim() == 4:
         raise ValueError("query, key and value must be [batch, heads, tokens, width]")
-    if return_aux is not None and (return_lse or return_aux.max_scores):
-        raise NotImplementedError("return_aux can ask only for lse, and not with return_lse")
-    query, key, value = prepare(query, key, value, enable_gqa)
+    if return_lse and return_aux is not None:
+        raise ValueError("pass return_lse or return_aux, not both")
     if block_mask is not None:
         if mask_mod is not None:
             raise ValueError("pass mask_mod or block_mask, not both")
         mask_mod = to_mask_mod(block_mask, query, key)
+    with_lse = bool(return_lse or (return_aux is not None and return_aux.lse))
+    with_max = bool(return_aux is not None and return_aux.max_scores)
 
-    # One set of stand-ins for each function, since a function may change its arguments in place.
-    scalars = stand_ins([_score_dtype(query), *[torch.int64] * 8], query.device)
-    score = None if score_mod is None else call(score_mod, scalars[:5])
-    mask = None if mask_mod is None else call(mask_mod, scalars[5:])
-    if (score is None) != (score_mod is None) or (mask is None) != (mask_mod is None):
-        raise TypeError("a score_mod or mask_mod must return a value, not None")
-    with_lse = return_lse or (return_aux is not None and return_aux.lse)
-    out, *lse = _attend(query, key, value, scalars[0], score, mask, scale, with_lse)
+    attend = _attend_jagged if query.is_nested or key.is_nested or value.is_nested else _attend
+    out, *rows = attend(
+        query, key, value, score_mod, mask_mod, scale, enable_gqa, with_lse, with_max
+    )
     if return_aux is not None:
-        return out, AuxOutput(*lse)
-    return (out, *lse) if return_lse else out
+        return out, AuxOutput(rows[0] if with_lse else None, rows[-1] if with_max else None)
+    return (out, *rows) if return_lse else out
 
 
-def _score_dtype(query: Tensor) -> torch.dtype:
-    return torch.float64 if query.dtype == torch.float64 else torch.float32
+def _attend_jagged(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask_mod: Any, *options: Any
+) -> Sequence[Tensor]:
+    if jagged_dimension(query, key, value) != 2:
+        raise ValueError("nested tensors must be [batch, heads, tokens, width], with jagged tokens")
+    q, k, v = [x.values()[None] for x in (query, key, value)]
+    outputs = _attend(q, k, v, *pack_mods(query, key, score_mod, mask_mod), *options)
+    return [nest_like(query, x[0], 2) for x in outputs]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    mask_mod: Any,
+    scale: Any,
+    grouped: bool,
+    *statistics: bool,
+) -> Sequence[Tensor]:
+    # As in PyTorch, keys and values may be stored in fewer bits.
+    if key.itemsize < query.itemsize or value.itemsize < query.itemsize:
+        key, value = (x.to(query.dtype) if x.is_floating_point() else x for x in (key, value))
+    query, key, value = prepare(query, key, value, grouped)
+    # Each function has its own stand-ins, since it may change them in place.
+    scalars = stand_ins(score_dtype(query.dtype), query.device)
+    score, keep = call(score_mod, scalars[:5]), call(mask_mod, scalars[5:])
+    outputs: Sequence[Tensor] = _attend_recorded(
+        query, key, value, scalars[0], score, keep, scale, *statistics
+    )
+    return outputs
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _attend(
+def _attend_recorded(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     stand_in: Any,
     score: Any,
-    mask: Any,
+    keep: Any,
     scale: Any,
-    with_lse: bool,
-) -> list[Tensor]:
+    *statistics: bool,
+) -> Sequence[Tensor]:
     """Takes what the two functions made of their stand-ins."""
-    refuse_gradients([query, key, value])
-    if not isinstance(stand_in, fx.Proxy):
-        refuse_gradients([x for x in (score, mask) if isinstance(x, Tensor)])
-        return _empty_outputs(query, value, with_lse)
-    capture: Capture = stand_in.tracer
-    score, mask = capture.programs([score, mask])
-    refuse_gradients(capture.tensors)
-    for_op = needs_dispatch((query, key, value, *capture.tensors))
-    floats = [as_number(x, for_op) for x in capture.floats]
-    inputs = capture.tensors, capture.integers, floats, as_number(scale, for_op)
-    outputs: list[Tensor] = (_OP if for_op else _run)(
-        query, key, value, score, mask, *inputs, with_lse
-    )
-    return outputs
-
-
-def _declare(graph: AttentionGraph, index: int, dtype: torch.dtype, rank: int) -> Table:
-    element = ELEMENTS.get(_SIGNED.get(dtype, dtype))
-    if element is None:
-        raise TypeError(f"a score_mod or mask_mod cannot read a tensor of {dtype}")
-    spelling = tensor_type("?" * rank, element)
-    return Table(graph.parameter(f"tensor{index}", spelling), spelling, element, dtype, rank)
-
-
-def _coordinates(e: Emitter) -> list[Scalar]:
-    values = [e.emit(f"arith.index_cast {x} : index to i64", torch.int64) for x in _COORDINATES]
-    return [e.bounded(value, [0, MAX_SIZE]) for value in values]
-
-
-def _add_score_mod(graph: AttentionGraph, program: str, inputs: Inputs) -> None:
-    e, dtype = Emitter(), torch.float64 if graph.real == "f64" else torch.float32
-    e.lines += [f"{name} = linalg.index {axis} : index" for axis, name in enumerate(_COORDINATES)]
-    arguments = dict(enumerate([Scalar("%score", dtype), *_coordinates(e)]))
-    result = e.convert(translate(e, read(program), arguments, inputs), dtype)
-    graph.then(
-        f"linalg.map ins({graph.scores} : !scores) outs({graph.scores} : !scores) "
-        f"(%score: {graph.real}, %unused: {graph.real}) {_block(e, 'linalg', result)}"
-    )
-
-
-def _add_mask_mod(graph: AttentionGraph, program: str, inputs: Inputs) -> None:
-    e = Emitter()
-    e.lines += [f"^bb0({', '.join(f'{name}: index' for name in _COORDINATES)}):"]
-    result = translate(e, read(program), dict(enumerate(_coordinates(e), start=5)), inputs)
-    if result.dtype != torch.bool:
-        raise TypeError(f"a mask_mod must return a boolean, not {result.dtype}")
-    axes = [graph.add(f"arith.constant {axis} : index") for axis in range(3)]
-    sizes = [graph.add(f"tensor.dim %query, {axis} : {graph.keys}") for axis in axes]
-    sizes += [graph.add(f"tensor.dim %key, {axes[2]} : {graph.keys}")]
-    spelling, body = tensor_type("????", "i1"), _block(e, "tensor", result)
-    graph.mask(
-        "where", graph.add(f"tensor.generate {', '.join(sizes)} {body} : {spelling}"), spelling
-    )
-
-
-def _block(e: Emitter, dialect: str, result: Scalar) -> str:
-    lines = ["{", *e.lines, f"{dialect}.yield {result.name} : {result.type}"]
-    return "\n    ".join(lines) + "\n  }"
+    if not isinstance(stand_in, Traced):
+        refuse_gradients([query, key, value, scale, score, keep])
+        return _empty_outputs(query, value, *statistics)
+    record = stand_in.record
+    program = record.program(score, keep)
+    tensors, integers, floats = record.tensors, record.integers, record.floats
+    outputs = _shortcut(query, key, value, scale, program, statistics, *tensors, *integers, *floats)
+    if outputs is not None:
+        return list(outputs) if any(statistics) else [outputs]
+    refuse_gradients([query, key, value, scale, *tensors])
+    inputs = tensors, integers, [as_tensor(x) for x in floats]
+    return list(_OP(query, key, value, as_tensor(scale), program, *inputs, *statistics))
 
 
 @lru_cache(LOADED_KERNELS)
 def _compile(
-    device: torch.device,
-    operands: tuple[torch.dtype, int, int, int],
-    score: str,
-    mask: str,
-    tensors: tuple[tuple[torch.dtype, int], ...],
-    integers: int,
-    floats: int,
-    has_scale: bool,
-    with_lse: bool,
+    operands: Operands, has_scale: bool, text: str, with_lse: bool, with_max: bool
 ) -> attnc.Kernel:
-    graph = AttentionGraph(*operands)
-    inputs = Inputs(
-        [_declare(graph, index, *tensor) for index, tensor in enumerate(tensors)],
-        [graph.parameter(f"integer{index}", "i64") for index in range(integers)],
-        [graph.parameter(f"float{index}", "f64") for index in range(floats)],
-    )
-    graph.scale(has_scale)
-    if score:
-        _add_score_mod(graph, score, inputs)
-    if mask:
-        _add_mask_mod(graph, mask, inputs)
-    return graph.compile(device, log_sum_exp=with_lse)
+    program = Program(text)
+
+    def flex_attention(query: Tensor, key: Tensor, value: Tensor, *inputs: Any) -> list[Tensor]:
+        plain = scores_of(query, key, inputs[0] if has_scale else operands.usual_scale)
+        scores, keep = program.apply(plain, inputs[has_scale:])
+        scores = plain if scores is None else scores.to(plain.dtype).expand_as(plain)
+        if keep is not None:
+            scores = mask_scores(scores, keep)
+        outputs = [weigh(scores.softmax(-1), value)]
+        if with_lse:
+            outputs.append(scores.logsumexp(-1))
+        if with_max:
+            outputs.append(scores.amax(-1))
+        return outputs
+
+    forms = operands.forms() | ({"scale": float} if has_scale else {})
+    forms |= program.forms(operands.batch[:-1])
+    return compile_formula(flex_attention, (text, with_lse, with_max), forms, operands.device)
 
 
-def _empty_outputs(query: Tensor, value: Tensor, with_lse: bool) -> list[Tensor]:
-    outputs = [empty_output(query, value)]
-    if with_lse:
-        outputs.append(query.new_empty(query.shape[:-1], dtype=_score_dtype(query)))
-    return outputs
+def _empty_outputs(query: Tensor, value: Tensor, *statistics: bool) -> list[Tensor]:
+    shape, dtype = query.shape[:-1], score_dtype(query.dtype)
+    rows = [query.new_empty(shape, dtype=dtype) for is_wanted in statistics if is_wanted]
+    return [empty_output(query, value), *rows]
+
+
+def _plan(*arguments: Any) -> Plan | None:
+    query, _, value, scale, program, statistics, *captured = arguments
+    if isinstance(scale, Tensor) or any(getattr(x, "dtype", None) in SIGNED for x in captured):
+        return None
+    kernel = _compile(Operands.of(query, value), scale is not None, program, *statistics)
+    inputs = [(i, x) for i, x in enumerate(arguments) if i not in (4, 5) and x is not None]
+    return Plan(kernel, inputs, _empty_outputs(query, value, *statistics))
+
+
+_shortcut = shortcuts(_plan)
 
 
 def _run(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    score: str,
-    mask: str,
+    scale: Tensor | None,
+    program: str,
     tensors: list[Tensor],
     integers: list[int],
-    floats: list[Any],
-    scale: Tensor | float | None,
-    with_lse: bool,
+    floats: list[Tensor],
+    *statistics: bool,
 ) -> list[Tensor]:
-    device = query.device
-    operands = (query.dtype, 4, query.shape[-1], value.shape[-1])
-    forms = tuple((tensor.dtype, tensor.dim()) for tensor in tensors)
-    counts = len(integers), len(floats)
-    kernel = _compile(device, operands, score, mask, forms, *counts, scale is not None, with_lse)
+    kernel = _compile(Operands.of(query, value), scale is not None, program, *statistics)
     # As in PyTorch, a tensor of rank 0 may be on the host whatever the device.
-    tensors = [t if t.dim() else t.to(device) for t in tensors]
-    tensors = [t.view(_SIGNED[t.dtype]) if t.dtype in _SIGNED else t for t in tensors]
-    outputs = _empty_outputs(query, value, with_lse)
-    kernel(
-        query,
-        key,
-        value,
-        *tensors,
-        *integers,
-        *floats,
-        *[] if scale is None else [scale],
-        out=outputs,
-    )
+    tensors = [x if x.dim() > query.dim() - 4 else x.to(query.device) for x in tensors]
+    tensors = [x.view(SIGNED[x.dtype]) if x.dtype in SIGNED else x for x in tensors]
+    outputs = _empty_outputs(query, value, *statistics)
+    scales = [] if scale is None else [scale]
+    kernel(query, key, value, *scales, *tensors, *integers, *floats, out=outputs)
     return outputs
+
+
+def _run_mapped(
+    info: Any, axes: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> tuple[list[Tensor], list[int]]:
+    """The mapped dimension goes before the batch, where the program does not see it."""
+    scale, program, tensors, *options = rest
+    refuse_mapped_numbers(axes[3])
+    operands = mapped_first(info.batch_size, [query, key, value], axes[:3])
+    tensors = mapped_first(info.batch_size, tensors, axes[5])
+    outputs = _OP(*operands, scale, program, tensors, *options)
+    return outputs, [0] * len(outputs)
 
 
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
 _LIBRARY.define(
-    "flex_attention(Tensor query, Tensor key, Tensor value, str score, str mask, "
-    "Tensor[] tensors, SymInt[] integers, Tensor[] floats, Tensor? scale, bool with_lse)"
+    "flex_attention(Tensor query, Tensor key, Tensor value, Tensor? scale, str program, "
+    "Tensor[] tensors, SymInt[] integers, Tensor[] floats, bool with_lse, bool with_max)"
     " -> Tensor[]"
 )
 _OP = torch.ops.attnc.flex_attention.default
 _LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    _OP, lambda query, key, value, *rest: _empty_outputs(query, value, with_lse=rest[-1])
+    _OP, lambda query, key, value, *rest: _empty_outputs(query, value, *rest[-2:])
 )
+torch.library.register_vmap(_OP, _run_mapped)

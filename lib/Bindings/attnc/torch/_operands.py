@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
-from torch.overrides import has_torch_function
+from torch.autograd import forward_ad
 
 from attnc._arrays import NO_GRADIENTS
-
-#: How many kernels each drop-in keeps loaded.
-LOADED_KERNELS = 256
 
 
 def refuse_gradients(values: Sequence[Any]) -> None:
@@ -24,22 +20,17 @@ def refuse_gradients(values: Sequence[Any]) -> None:
             raise NotImplementedError("attnc has no derivative, but an input has a tangent")
 
 
-def needs_dispatch(tensors: Sequence[Tensor]) -> bool:
-    """Whether anything traces, profiles or stands in for the tensors, and so must see our op.
-
-    Otherwise it is quicker to call the kernel than to have the dispatcher call back into Python.
-    """
-    if torch.compiler.is_compiling() or has_torch_function(tensors) or torch.jit.is_tracing():
-        return True
-    return type(tensors[0]) is not Tensor or tensors[0].is_meta or profiler._is_profiler_enabled
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    device = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[Tensor, ...]:
     """Gives all three one dtype and one batch, with at least four dimensions."""
-    device = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    query, key, value = autocast(query, key, value)
     if not (query.dtype == key.dtype == value.dtype and query.dtype.is_floating_point):
         raise TypeError(
             "query, key and value must have one floating-point dtype, "
@@ -76,20 +67,23 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
 
 
-def as_tensor(value: Any) -> Any:
-    return as_number(value, True)
+def as_tensor(number: Any) -> Tensor | None:
+    """Our ops take a float as a tensor, whose value torch.compile does not specialise on."""
+    if isinstance(number, Tensor):
+        return number.reshape(()).to("cpu", torch.float64)
+    return None if number is None else torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
-def as_number(value: Any, for_op: bool) -> Any:
-    """A float that may change with each call. Our ops take it as a tensor, which torch.compile
-    does not specialise on.
-    """
-    if isinstance(value, Tensor):
-        refuse_gradients([value])
-        return value.reshape(()).to("cpu", torch.float64)
-    if value is None:
-        return None
-    return torch.ones((), dtype=torch.float64, device="cpu") * value if for_op else float(value)
+def mapped_first(size: int, tensors: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
+    """For a rule of torch.vmap: gives each tensor the mapped dimension as its first, uncopied."""
+    refuse_gradients(tensors)
+    pairs = zip(tensors, axes, strict=True)
+    return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+
+
+def refuse_mapped_numbers(*axes: int | None) -> None:
+    if any(axis is not None for axis in axes):
+        raise NotImplementedError("torch.vmap cannot map attnc's scale; multiply the query by it")
 
 
 def empty_output(query: Tensor, value: Tensor) -> Tensor:

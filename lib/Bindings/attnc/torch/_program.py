@@ -1,168 +1,188 @@
-"""Lowers a torch.fx graph to a program of ATen ops, with make_fx and PyTorch's decompositions.
+"""A score_mod and a mask_mod as ATen ops on one score, and what they make of all the scores.
 
-PyTorch thereby decides what each call means and which type it has. A program is JSON, so that a
-custom op can take it, and torch.compile's caches can key on it.
+A program is JSON, so that a custom op can take it, and torch.compile's caches can key on it.
 """
 
-import functools
 import json
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate
 
-from attnc.torch._aten import OPERATIONS, Step, Use
+from attnc.torch._formulas import Form
+from attnc.torch._translator.scalars import MAX_SIZE
 
-_KEPT_PROGRAMS = 4096
-_programs: dict[object, list[str]] = {}
-_tracing = threading.Lock()
-
-#: Where a result lives does not change its value, and a Step has its dtype.
-_IGNORED = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-
-
-class Input(NamedTuple):
-    #: "argument" or "tensor"; or, for one of Python's numbers, "float", "integer", or "natural" or
-    #: "negative" for an integer that is no larger than a size.
-    kind: str
-    #: Its place among the arguments, the tensors, the floats or the integers.
-    index: int  # type: ignore[assignment]
-    dtype: torch.dtype
-    rank: int = 0
+#: Where a result lives does not change its value.
+_IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+_UNTAGGED_POINTWISE = {"aten._to_copy.default", "aten.full_like.default", "aten.alias.default"}
+_LISTS = {"natural": "integer", "negative": "integer"}
 
 
-def name_of(target: Any) -> str:
-    name: str = target if isinstance(target, str) else target.__name__
-    return name.strip("_")
-
-
-def lookup(table: Tensor, indices: tuple[Any, ...]) -> Tensor:
-    """`table[indices]`, without asking an index of rank 0 for its value."""
-    for index in indices:
-        if isinstance(index, Tensor) and not index.dim():
-            found, is_integer = str(index.dtype), index.dtype in (torch.int32, torch.int64)
+def write(module: fx.GraphModule, kinds: list[str], tables: list[list[int | None]]) -> str:
+    """`kinds` describes the module's inputs, and `tables` has None for each size that may vary."""
+    module.graph.eliminate_dead_code()
+    *nodes, output = module.graph.nodes
+    places = {node: {"step": place} for place, node in enumerate(nodes)}
+    steps: list[Any] = []
+    counts: Counter[str] = Counter()
+    for place, node in enumerate(nodes):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), places.get)
+        kwargs = {key: x for key, x in kwargs.items() if key not in _IGNORED}
+        if node.op == "placeholder":
+            name, group = kinds[place], _LISTS.get(kinds[place], kinds[place])
+            args = [counts[group]]
+            counts[group] += 1
+        elif node.op == "get_attr":
+            name, args = "constant", [getattr(module, node.target).tolist()]
         else:
-            found, is_integer = type(index).__name__, type(index) in (int, torch.SymInt)
-        if not is_integer:
-            raise TypeError(f"an index in a score_mod or mask_mod must be an integer, not {found}")
-    tensors = [x if isinstance(x, Tensor) else torch.full((), x) for x in indices]
-    return torch.ops.aten.index(table, tensors)
+            name = "getitem" if node.target is operator.getitem else str(node.target)
+        steps.append([name, getattr(node.meta.get("val"), "dtype", None), args, kwargs])
+    results = fx.node.map_arg(output.args[0], places.get)
+    fields = {"tables": tables, "steps": steps, "results": results}
+    return json.dumps(fields, default=lambda dtype: {"dtype": str(dtype).removeprefix("torch.")})
 
 
-class _Replay(fx.Interpreter):  # type: ignore[misc]
-    """Runs a graph on examples, whose sizes it must not depend on."""
+class Program:
+    def __init__(self, text: str) -> None:
+        fields = json.loads(text, object_hook=_revive)
+        self._tables, self._steps, self._results = (
+            fields[name] for name in ("tables", "steps", "results")
+        )
 
-    def run_node(self, node: fx.Node) -> Any:
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if name_of(node.target) == "getitem":
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            return lookup(args[0], indices)
-        for operand in node.all_input_nodes:
-            value = self.env[operand]
-            if isinstance(value, Tensor) and value.dim():
-                raise TypeError(
-                    f"'{name_of(node.target)}' is applied to a tensor of rank {value.dim()}, but "
-                    "a score_mod or mask_mod computes with scalars; give it all its indices"
-                )
-        # The examples are on the CPU.
-        args, kwargs = fx.node.map_aggregate((args, kwargs), _on_cpu)
-        return getattr(self, node.op)(node.target, args, kwargs)
+    def forms(self, outer: Sequence[str]) -> dict[str, Form | type]:
+        """Of its tensors, with the `outer` dimensions in front, its integers and its floats."""
+        dtypes = [dtype for name, dtype, *_ in self._steps if name == "tensor"]
+        forms: dict[str, Form | type] = {}
+        for index, (dtype, sizes) in enumerate(zip(dtypes, self._tables, strict=True)):
+            own = [f"size{index}.{axis}" if n is None else n for axis, n in enumerate(sizes)]
+            forms[f"tensor{index}"] = Form(dtype, (*outer, *own))
+        groups = Counter(_LISTS.get(name, name) for name, *_ in self._steps)
+        for group, kind in (("integer", int), ("float", float)):
+            forms |= {f"{group}{index}": kind for index in range(groups[group])}
+        return forms
 
+    def apply(self, scores: Tensor, inputs: Sequence[Any]) -> tuple[Tensor | None, Tensor | None]:
+        """The new scores and the mask, if any, each of which broadcasts to the scores."""
+        first_float = len(inputs) - sum(name == "float" for name, *_ in self._steps)
+        tensors, integers = inputs[: len(self._tables)], inputs[len(self._tables) : first_float]
+        each = _EachScore(scores)
+        given = {"argument": [scores, *each.coordinates[-4:] * 2], "float": inputs[first_float:]}
+        given |= {"tensor": [_Table(x) for x in tensors], "integer": integers}
+        values: list[Any] = []
 
-def _on_cpu(value: Any) -> Any:
-    return torch.device("cpu") if isinstance(value, torch.device) else value
+        def resolve(x: Any) -> Any:
+            return map_aggregate(x, lambda y: values[y.step] if isinstance(y, _Use) else y)
 
-
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = torch.export.default_decompositions()
-    return {op: rule for op, rule in table.items() if _name_of_op(op) not in OPERATIONS}
-
-
-def _name_of_op(op: Any) -> str:
-    name: str = op.__name__.partition(".")[0].strip("_")
-    return name
-
-
-def _to_aten(graph: fx.Graph, inputs: dict[fx.Node, Input], result: Any) -> fx.Graph:
-    def replay(*examples: Tensor) -> Any:
-        values = {}
-        for (node, input), x in zip(inputs.items(), examples, strict=True):
-            # item() gives a symbol, which PyTorch promotes as it does Python's numbers.
-            is_tensor = input.kind in ("argument", "tensor")
-            values[node] = x if is_tensor else x.item()
-        interpreter = _Replay(torch.nn.Module(), garbage_collect_values=False, graph=graph)
-        interpreter.extra_traceback = False
-        interpreter.run(initial_env=values)
-        value = values[result] if isinstance(result, fx.Node) else torch.full((), result)
-        if value.dim():
-            raise TypeError(f"a score_mod or mask_mod returns a tensor of rank {value.dim()}")
-        return value.clone()
-
-    examples = [torch.empty([2] * input.rank, dtype=input.dtype) for input in inputs.values()]
-    # A program then has no op that writes in place.
-    pure = torch.func.functionalize(lambda *xs: replay(*[x if x.dim() else x.clone() for x in xs]))
-    aten: fx.Graph = make_fx(pure, _decompositions(), tracing_mode="fake")(*examples).graph
-    aten.eliminate_dead_code()
-    return aten
+        for name, dtype, args, kwargs in self._steps:
+            if (group := _LISTS.get(name, name)) in given:
+                values.append(_bounded(name, given[group][args[0]]))
+            else:
+                values.append(each.compute(name, dtype, resolve(args), resolve(kwargs)))
+        score, keep = map(each.read, resolve(self._results))
+        return score, keep
 
 
-def _common_dtype(node: fx.Node) -> torch.dtype:
-    """The type in which a comparison is made."""
-    x, y = fx.node.map_arg(node.args[:2], lambda operand: operand.meta["val"])
-    number = {torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(y), y)
-    other = torch.empty((), dtype=y.dtype) if isinstance(y, Tensor) else number
-    return torch.result_type(torch.empty((), dtype=x.dtype), other)
+class _Use:
+    def __init__(self, step: int) -> None:
+        self.step = step
 
 
-def _write(aten: fx.Graph, inputs: list[Input]) -> str:
-    *nodes, _ = aten.nodes
-    used = {node: x for node, x in zip(nodes, inputs, strict=False) if node.users}
-    calls = nodes[len(inputs) :]
-    places = {node: {"step": place} for place, node in enumerate([*used, *calls])}
-    steps: list[Any] = [[x.kind, x.dtype, x.dtype, [x.index, x.rank], {}] for x in used.values()]
-    for node in calls:
-        name = _name_of_op(node.target) if node.op == "call_function" else node.op
-        if name not in OPERATIONS:
-            raise NotImplementedError(f"attnc cannot compile '{name}' in a score_mod or mask_mod")
-        value = node.meta["val"]
-        if name != "index" and name != "clone" and getattr(value, "shape", ()):
-            raise TypeError(f"'{name}' in a score_mod or mask_mod does not give a scalar")
-        dtype = value.dtype if isinstance(value, Tensor) else None
-        common = _common_dtype(node) if name in ("lt", "le", "gt", "ge", "eq", "ne") else dtype
-        kwargs = {key: x for key, x in node.kwargs.items() if key not in _IGNORED}
-        steps.append([name, dtype, common, *fx.node.map_arg((node.args, kwargs), places.get)])
-    return json.dumps(steps, default=lambda x: str(x).removeprefix("torch."))
+class _Table:
+    """An input, whose dimensions are the outer ones and then its own."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
-def programs_of(graph: fx.Graph, inputs: dict[fx.Node, Input], results: list[Any]) -> list[str]:
-    """A program for each result, which is a node or a number. None has the empty program."""
-    calls = [node for node in graph.nodes if node not in inputs]
-    # Text tells 1 from 1.0 and True, and 0.0 from -0.0.
-    text = repr([results, [(node, node.args, node.kwargs) for node in calls]])
-    key = (text, *[node.target for node in calls], *inputs.values(), torch.get_default_dtype())
-    if programs := _programs.get(key):
-        return programs
-
-    def lower(result: Any) -> str:
-        return "" if result is None else _write(_to_aten(graph, inputs, result), [*inputs.values()])
-
-    # A new thread is free of the caller's modes, such as autocast or torch.compile's own tracing.
-    with _tracing, ThreadPoolExecutor(1) as thread:
-        programs = _programs[key] = list(thread.map(lower, results))
-        if len(_programs) > _KEPT_PROGRAMS:
-            del _programs[next(iter(_programs))]
-    return programs
+def _revive(fields: dict[str, Any]) -> Any:
+    if isinstance(fields.get("dtype"), str):
+        return getattr(torch, fields["dtype"])
+    return _Use(fields["step"]) if set(fields) == {"step"} else fields
 
 
-def read(program: str) -> list[Step]:
-    """The last step is the result."""
-    steps = json.loads(program, object_hook=lambda x: Use(x["step"]) if "step" in x else x)
-    return [
-        Step(name, dtype and getattr(torch, dtype), common and getattr(torch, common), args, kwargs)
-        for name, dtype, common, args, kwargs in steps
-    ]
+def _bounded(kind: str, value: Any) -> Any:
+    """The bounds always hold. Stating them lets the compiler compute in 32 bits."""
+    if kind not in _LISTS:
+        return value
+    low, high = (0, MAX_SIZE) if kind == "natural" else (-MAX_SIZE, 0)
+    return torch.sym_min(torch.sym_max(value, low), high)
+
+
+class _EachScore:
+    """Computes an op for every score at once.
+
+    A value has the dimensions of the scores, with size 1 where it does not vary, and then its own.
+    """
+
+    def __init__(self, scores: Tensor) -> None:
+        self._rank = scores.dim()
+        self.coordinates = [_count(n, axis, self._rank) for axis, n in enumerate(scores.shape)]
+
+    def compute(self, name: str, dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
+        value = self._compute(name, dtype, args, kwargs)
+        # PyTorch promotes a value of rank 0 by rules of its own.
+        return value.to(dtype) if dtype and isinstance(value, Tensor) else value
+
+    def read(self, value: Any) -> Any:
+        return self._look_up(value, []) if isinstance(value, _Table) else value
+
+    def _compute(self, name: str, dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
+        if name == "constant":
+            return torch.tensor(args[0], dtype=dtype)[(None,) * self._rank]
+        if name == "getitem":
+            return args[0][args[1]]
+        if name == "aten._local_scalar_dense.default":
+            return self.read(args[0])
+        if name == "aten.index.Tensor" and isinstance(args[0], _Table):
+            indices = [self.read(x) for x in args[1]]
+            if all(x is None or x.dim() == self._rank for x in indices):
+                return self._look_up(args[0], indices)
+        if name.count(".") != 2:
+            raise NotImplementedError(f"attnc cannot compile {name} in a score_mod or mask_mod")
+        op = operator.attrgetter(name)(torch.ops)
+        call = map_aggregate((args, kwargs), self.read)
+        operands: list[Tensor] = []
+        map_aggregate(call, lambda x: operands.append(x) if isinstance(x, Tensor) else None)
+
+        def apply(*tensors: Tensor) -> Any:
+            rest = iter(tensors)
+            args, kwargs = map_aggregate(call, lambda x: next(rest) if isinstance(x, Tensor) else x)
+            return op(*args, **kwargs)
+
+        if not operands:
+            return apply()[(None,) * self._rank]
+        if torch.Tag.pointwise in op.tags or name in _UNTAGGED_POINTWISE:
+            rank = max(x.dim() for x in operands)
+            return apply(*[self._with_rank(x, rank) for x in operands])
+        sizes = torch.broadcast_shapes(*[x.shape[: self._rank] for x in operands])
+        for _ in sizes:
+            apply = torch.vmap(apply)
+        return apply(*[x.expand(*sizes, *x.shape[self._rank :]) for x in operands])
+
+    def _with_rank(self, value: Tensor, rank: int) -> Tensor:
+        for _ in range(rank - value.dim()):
+            value = value.unsqueeze(self._rank)
+        return value
+
+    def _look_up(self, table: _Table, indices: list[Tensor | None]) -> Tensor:
+        """Gives every dimension an index, so that each element is one read of the table."""
+        tensor = table.tensor
+        if not tensor.dim():
+            return tensor[(None,) * self._rank]
+        given = [*self.coordinates[:-4], *indices]
+        given += [None] * (tensor.dim() - len(given))
+        rank = self._rank + sum(x is None for x in given)
+        own = iter(range(self._rank, rank))
+        complete = [
+            _count(size, next(own), rank) if x is None else self._with_rank(x, rank)
+            for x, size in zip(given, tensor.shape, strict=True)
+        ]
+        return torch.ops.aten.index(tensor, complete)
+
+
+def _count(size: int, axis: int, rank: int) -> Tensor:
+    return torch.arange(size)[(None,) * axis + (slice(None),) + (None,) * (rank - 1 - axis)]

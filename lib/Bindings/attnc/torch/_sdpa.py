@@ -10,16 +10,28 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import attnc
-from attnc.torch._graph import ELEMENTS, AttentionGraph, tensor_type
-from attnc.torch._operands import (
+from attnc.torch._flex import flex_attention
+from attnc.torch._formulas import (
     LOADED_KERNELS,
+    Form,
+    Operands,
+    compile_formula,
+    score_dtype,
+    scores_of,
+    weigh,
+)
+from attnc.torch._jagged import jagged_dimension, nest_like
+from attnc.torch._operands import (
     as_tensor,
     empty_output,
+    mapped_first,
     prepare,
     refuse_gradients,
+    refuse_mapped_numbers,
     with_rank,
 )
 from attnc.torch._shortcuts import Plan, shortcuts
+from attnc.torch._translator.ops import mask_scores
 
 
 def scaled_dot_product_attention(
@@ -38,11 +50,39 @@ def scaled_dot_product_attention(
         out = _shortcut(query, key, value, causal, enable_gqa, scale, attn_mask)
         if out is not None:
             return out
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise ValueError("as in PyTorch, nested tensors take no attn_mask; use flex_attention")
+        _refuse_dropout(dropout_p)
+        return _attend_jagged(query, key, value, is_causal, scale, enable_gqa)
     if isinstance(attn_mask, CausalBias):
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias")
         attn_mask, causal = _read_bias(attn_mask, query, key)
     return attend(query, key, value, dropout_p, causal, enable_gqa, scale, attn_mask)
+
+
+def _attend_jagged(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, grouped: bool
+) -> Tensor:
+    axis = jagged_dimension(query, key, value)
+    if axis < query.dim() - 2:  # Each item is a batch of attentions.
+        q, k, v = [x.values() for x in (query, key, value)]
+        out = attend(q, k, v, 0, "top_left" if is_causal else None, grouped, scale, None)
+        return nest_like(query, out, axis)
+    if query.dim() == 3:
+        q, k, v = [x.unsqueeze(2).transpose(1, 2) for x in (query, key, value)]
+        return nest_like(query, _attend_jagged(q, k, v, is_causal, scale, False).values()[0], 1)
+    mask_mod = (lambda b, h, i, j: j <= i) if is_causal else None
+    return flex_attention(query, key, value, scale=scale, enable_gqa=grouped, mask_mod=mask_mod)
+
+
+def _refuse_dropout(probability: float) -> None:
+    if probability:
+        raise NotImplementedError(
+            f"attnc has no dropout, but the probability is {probability}; "
+            "put the model in eval mode"
+        )
 
 
 def _read_bias(bias: CausalBias, query: Tensor, key: Tensor) -> tuple[Tensor | None, str | None]:
@@ -74,10 +114,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """A boolean mask or bias selects and a float one adds, both after the softcap."""
-    if dropout:
-        raise NotImplementedError(
-            f"attnc has no dropout, but the probability is {dropout}; put the model in eval mode"
-        )
+    _refuse_dropout(dropout)
     if not is_dynamo_compiling():
         out = _shortcut(query, key, value, causal, grouped, scale, mask, bias, softcap, sinks)
         if out is not None:
@@ -124,34 +161,51 @@ def _fit(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
 
 @lru_cache(LOADED_KERNELS)
 def _compile(
-    device: torch.device,
-    operands: tuple[torch.dtype, int, int, int],
+    operands: Operands,
     masks: tuple[tuple[torch.dtype, bool, bool], ...],
-    sinks: bool,
     causal: str | None,
     has_scale: bool,
     has_softcap: bool,
+    has_sinks: bool,
 ) -> attnc.Kernel:
-    graph = AttentionGraph(*operands)
-    graph.scale(has_scale)
-    if has_softcap:
-        cap = graph.number("softcap")
-        one = graph.add(f"arith.constant 1.0 : {graph.real}")
-        inverse = graph.add(f"arith.divf {one}, {cap} : {graph.real}")
-        graph.then(f"attn.scale {graph.scores} by {inverse} : !scores")
-        graph.then(f"math.tanh {graph.scores} : !scores")
-        graph.then(f"attn.scale {graph.scores} by {cap} : !scores")
-    batch = "?" * (operands[1] - 3)
+    def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[Tensor]:
+        inputs = iter(rest)
+        scores = scores_of(query, key, next(inputs) if has_scale else operands.usual_scale)
+        if has_softcap:
+            softcap = next(inputs)
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = apply_masks(scores, [next(inputs) for _ in masks], causal)
+        return [weigh(normalize(scores, next(inputs) if has_sinks else None), value)]
+
+    forms = operands.forms()
+    forms |= dict.fromkeys(["scale"] * has_scale + ["softcap"] * has_softcap, float)
     for index, (dtype, *shared) in enumerate(masks):
         if dtype != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"a mask must be boolean or floating-point, not {dtype}")
-        sizes = batch + "".join("1" if is_shared else "?" for is_shared in shared) + "?"
-        spelling = tensor_type(sizes, ELEMENTS[dtype])
-        mask = graph.parameter(f"mask{index}", spelling)
-        graph.mask("where" if dtype == torch.bool else "add", mask, spelling)
+        sizes = [1 if x else name for x, name in zip(shared, ("heads", "queries"), strict=True)]
+        forms[f"mask{index}"] = Form(dtype, (*operands.batch, *sizes, "keys"))
+    if has_sinks:
+        forms["sinks"] = Form(score_dtype(operands.dtype), (*operands.batch, "heads"))
+    return compile_formula(attention, causal, forms, operands.device)
+
+
+def apply_masks(scores: Tensor, masks: Sequence[Tensor], causal: str | None) -> Tensor:
+    for mask in masks:
+        scores = mask_scores(scores, mask)
     if causal:
-        graph.then(f"attn.mask {graph.scores} causal {causal} : !scores")
-    return graph.compile(device, sinks=sinks)
+        queries, keys = scores.shape[-2:]
+        i, j = (torch.arange(n, device=scores.device) for n in (queries, keys))
+        scores = mask_scores(
+            scores, j <= (i if causal == "top_left" else i + (keys - queries))[:, None]
+        )
+    return scores
+
+
+def normalize(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks[..., None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
 def _choose_kernel(
@@ -169,11 +223,10 @@ def _choose_kernel(
     masks = [_fit(mask, (*shape[:-1], key.shape[-2])) for mask in masks]
     forms = tuple((mask.dtype, mask.shape[-3] == 1, mask.shape[-2] == 1) for mask in masks)
     if sinks is not None:
-        sinks = sinks.to(torch.promote_types(query.dtype, torch.float32))
-    operands = (query.dtype, len(shape), shape[-1], value.shape[-1])
-    options = (sinks is not None, causal, scale is not None, softcap is not None)
-    inputs = [query, key, value, scale, softcap, *masks, sinks]
-    return _compile(query.device, operands, forms, *options), inputs
+        sinks = sinks.to(score_dtype(query.dtype)).expand(shape[:-2])
+    given = (x is not None for x in (scale, softcap, sinks))
+    kernel = _compile(Operands.of(query, value), forms, causal, *given)
+    return kernel, [query, key, value, scale, softcap, *masks, sinks]
 
 
 def _plan(
@@ -207,6 +260,23 @@ def _run(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return kernel(*[x for x in inputs if x is not None], out=empty_output(query, value))
 
 
+def _run_mapped(
+    info: Any, axes: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> tuple[Tensor, int]:
+    """The mapped dimension goes before the batch."""
+    masks, sinks, *options = rest
+    refuse_mapped_numbers(*axes[6:])
+    query, key, value = mapped_first(info.batch_size, [query, key, value], axes[:3])
+
+    def spread(tensor: Tensor, rank: int) -> Tensor:
+        return tensor[(slice(None), *[None] * (rank - tensor.dim()))]
+
+    masks = [spread(x, query.dim()) for x in mapped_first(info.batch_size, masks, axes[3])]
+    if sinks is not None:
+        sinks = spread(mapped_first(info.batch_size, [sinks], axes[4:5])[0], query.dim() - 2)
+    return _OP(query, key, value, masks, sinks, *options), 0
+
+
 # torch.library.custom_op would add several times as much to each call.
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
 _LIBRARY.define(
@@ -216,3 +286,4 @@ _LIBRARY.define(
 _OP = torch.ops.attnc.scaled_dot_product_attention.default
 _LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_OP, lambda query, key, value, *_: empty_output(query, value))
+torch.library.register_vmap(_OP, _run_mapped)

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnc.torch._formulas import scores_of
+from attnc.torch._sdpa import apply_masks, normalize
+
 
 class _Requests(threading.local):
     #: How many of the models that this thread is in were asked.
@@ -54,22 +57,9 @@ def compute_weights(
     sinks: Tensor | None,
 ) -> Tensor:
     """The matrix that the kernel never stores."""
-    real = torch.promote_types(query.dtype, torch.float32)
-    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-    scores = (
-        query.to(real) @ key.to(real).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    )
+    scores = scores_of(query, key, query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    queries, keys = scores.shape[-2:]
-    if causal:
-        keep = scores.new_ones(queries, keys, dtype=torch.bool)
-        masks = [*masks, keep.tril(0 if causal == "top_left" else keys - queries)]
-    for mask in masks:
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        )
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    scores = apply_masks(scores, masks, causal)
     is_blind = scores.isneginf().all(-1, keepdim=True)
-    return scores.softmax(-1).masked_fill(is_blind, 0)[..., :keys].to(query.dtype)
+    return normalize(scores, sinks).masked_fill(is_blind, 0).to(query.dtype)

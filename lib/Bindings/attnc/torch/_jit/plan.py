@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, SymExprPrinter
 
 import attnc
-from attnc.torch._graph import chip_for
+from attnc.torch._formulas import target_of
 from attnc.torch._translator.function import SIGNED, Size
 from attnc.torch._translator.graph import expression_of, is_tensor, name_of, shape_of, translate
 from attnc.torch._translator.ops import FORMULAS
@@ -60,9 +60,7 @@ class Launch:
         self.part = part
         self.text, self.scalars = translate(name, sizes, inputs, part.nodes, outputs)
         self.device: torch.device = outputs[0].meta["val"].device
-        is_gpu = self.device.type == "cuda"
-        target = chip_for(torch.cuda.get_device_capability(self.device)) if is_gpu else "cpu"
-        self.kernel = _compile(self.text, target, require_fusion)
+        self.kernel = _compile(self.text, target_of(self.device), require_fusion)
         self._count = len(inputs)
         self._dtypes = [x.meta["val"].dtype for x in outputs]
         values = [x.meta["val"] for x in (*inputs, *outputs)]

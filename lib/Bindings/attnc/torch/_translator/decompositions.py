@@ -15,6 +15,7 @@ from torch import Tensor
 from attnc.torch._translator.graph import RULES, name_of
 from attnc.torch._translator.ops import normalize, product
 from attnc.torch._translator.pointwise import OPERATIONS
+from attnc.torch._translator.special import SPECIAL
 
 aten = torch.ops.aten
 Axes = Sequence[int] | None
@@ -239,4 +240,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         return is_random or name_of(op) in RULES or name_of(op) in OPERATIONS
 
     table = torch.export.default_decompositions()
-    return {op: rule for op, rule in table.items() if not is_kept(op)} | _OWN
+    return {op: rule for op, rule in table.items() if not is_kept(op)} | SPECIAL | _OWN
