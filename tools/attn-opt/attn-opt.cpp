@@ -2,6 +2,7 @@
 
 #include "attn/Passes.h"
 #include "attn/Pipelines.h"
+#include "lib/Analysis/MatchLog.h"
 #include "lib/Driver/GuardedParser.h"
 #include "mlir/InitAllPasses.h"
 #include "mlir/Support/FileUtilities.h"
@@ -68,6 +69,7 @@ int main(int argc, char **argv) {
   registerAllPasses();
   attn::registerAttnPasses();
   attn::registerPipelines();
+  attn::registerDebugOnly();
   auto [input, output] = registerAndParseCLIOptions(
       argc, argv, "attnc's optimizer driver\n", registry);
   MlirOptMainConfig config = MlirOptMainConfig::createFromCLOptions();
