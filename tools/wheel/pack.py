@@ -53,6 +53,8 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
+    if missing := [path for path in LICENSES.values() if not Path(path).exists()]:
+        sys.exit(f"{parser.prog}: error: the wheel needs Debian's licence file {missing[0]}")
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch, "tree")
         ignore = shutil.ignore_patterns("__pycache__")
