@@ -120,7 +120,7 @@ void Element::check(Value result) {
         (usesScore(hazard.isBad) ? exact : cheap).reaches(hazard, result);
   for (Operation &op : block)
     makeTotal(&op);
-  RegionValues values(region, /*hasScore=*/true, space.sizes.size(),
+  RegionValues values(region, /*scoreCount=*/1, space.sizes.size(),
                       code.getCaptures());
   emitSearch(outer, values, block, space, reaching);
 }

@@ -87,7 +87,7 @@ bool hasHazards(Operation *op) {
   Value divisor = op->getOperand(1);
   if (isa<ShapedType>(divisor.getType()))
     return isa<TensorType>(divisor.getType());
-  RegionValues values(*op->getParentRegion(), /*hasScore=*/false, 0, {});
+  RegionValues values(*op->getParentRegion(), /*scoreCount=*/0, 0, {});
   return values.getBounds(divisor).umin().isZero();
 }
 
@@ -139,7 +139,7 @@ static RegionValues valuesAround(Operation *op) {
   auto attention = dyn_cast_if_present<AttentionOp>(region.getParentOp());
   if (attention && &region != &attention.getEpilogue())
     return {region, attention.getRank()};
-  return {region, /*hasScore=*/false, 0, {}};
+  return {region, /*scoreCount=*/0, 0, {}};
 }
 
 /// Dividing by 1 instead leaves the lowest number, which is what wraps.
