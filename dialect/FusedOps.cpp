@@ -99,6 +99,8 @@ LogicalResult AttentionOp::stateShapes(ShapeFacts &facts) {
           checks->requireElements(extent, unused);
     };
     Expr noKeys = equal(sizeOf(checks->b, atRows(extents.key)), 0);
+    if (getPageTable())
+      noKeys = noKeys | checks->isEmpty(getPageTable());
     Expr noOutput = checks->isEmpty(getOutputs()[0]);
     requireElements(getCaptures(), noKeys | noOutput);
     requireElements(getEpilogueCaptures(), noOutput);
