@@ -1,6 +1,6 @@
 // Folders and canonicalisation patterns.
 
-#include "dialect/AttnDialect.h"
+#include "dialect/ScoreRegions.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/Matchers.h"
 
@@ -109,6 +109,33 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
   return rewriter.notifyMatchFailure(op, "every region and capture is used");
 }
 
+/// Where only the statistic is used, every weight becomes 0. Kernels then do
+/// not read V.
+static LogicalResult dropUnusedWeights(AttentionOp op,
+                                       PatternRewriter &rewriter) {
+  if (op.getNumResults() != 2 || !op.getResult(0).use_empty() ||
+      op.getWeightRegions().empty())
+    return rewriter.notifyMatchFailure(op, "the weights are needed");
+  Region &region = op.getUnnormalized() ? op.getScore() : op.getWeight();
+  if (!region.empty() &&
+      matchPattern(region.front().back().getOperand(0), m_AnyZeroFloat()))
+    return rewriter.notifyMatchFailure(op, "the weights are 0 already");
+
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  if (region.empty())
+    addIdentityBody(b, region);
+  Operation *yield = &region.front().back();
+  b.setInsertionPoint(yield);
+  SmallVector<Value> results = {
+      arith::ConstantOp::create(b, b.getF32FloatAttr(0))};
+  if (op.getReduction())
+    results.push_back(yield->getOperands().back());
+  rewriter.modifyOpInPlace(yield, [&] { yield->setOperands(results); });
+  if (!op.getEpilogue().empty())
+    rewriter.eraseBlock(&op.getEpilogue().front());
+  return success();
+}
+
 namespace {
 
 /// Reads past a cast that only forgets sizes. Upstream's pattern for this
@@ -141,6 +168,7 @@ struct SkipCasts : OpInterfaceRewritePattern<DestinationStyleOpInterface> {
 void AttentionOp::getCanonicalizationPatterns(RewritePatternSet &patterns,
                                               MLIRContext *context) {
   patterns.add(canonicalize);
+  patterns.add(dropUnusedWeights);
   patterns.add<SkipCasts>(context, /*benefit=*/2);
 }
 

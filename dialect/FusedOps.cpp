@@ -105,6 +105,14 @@ LogicalResult AttentionOp::stateShapes(ShapeFacts &facts) {
     requireElements(getCaptures(), noKeys | noOutput);
     requireElements(getEpilogueCaptures(), noOutput);
   }
+  // C12
+  for (NormalizeOp norm : getEpilogue().getOps<NormalizeOp>())
+    if (IntegerAttr groups = norm.getGroupsAttr();
+        groups && groups.getInt() > 1 &&
+        !facts.splits(extents.output.back(), groups.getInt(), "groups"))
+      return emitOpError() << "cannot divide the rows of "
+                           << toString(extents.output) << " into "
+                           << groups.getInt() << " groups";
   // C14
   return verifySegments(*this, getSegments(), extents);
 }

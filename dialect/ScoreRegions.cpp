@@ -1,7 +1,8 @@
 // Verifies regions of scalar code. The labels are those of attn.attention in
 // Spec.md.
 
-#include "dialect/AttnDialect.h"
+#include "dialect/ScoreRegions.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -23,11 +24,8 @@ static bool isFromConstants(Value value) {
          llvm::all_of(op->getOperands(), isFromConstants);
 }
 
-static LogicalResult verifyScalarCode(const ScalarRegion &scalar) {
-  Region &region = *scalar.region;
-  Operation *parent = region.getParentOp();
-  StringRef name = scalar.name;
-  mlir::Builder b(parent->getContext());
+static SmallVector<Type> listArguments(const ScalarRegion &scalar) {
+  mlir::Builder b(scalar.region->getContext());
   SmallVector<Type> arguments(scalar.floats, b.getF32Type());
   arguments.append(scalar.rank,
                    scalar.coordinate ? scalar.coordinate : b.getIndexType());
@@ -39,6 +37,26 @@ static LogicalResult verifyScalarCode(const ScalarRegion &scalar) {
                                              shaped.getElementType())
                             : type);
   }
+  return arguments;
+}
+
+void attn::addIdentityBody(OpBuilder &b, Region &region) {
+  auto regions = cast<ScoreRegions>(region.getParentOp()).getScalarRegions();
+  SmallVector<Type> types =
+      listArguments(*llvm::find_if(regions, [&](const ScalarRegion &scalar) {
+        return scalar.region == &region;
+      }));
+  Location location = region.getLoc();
+  b.createBlock(&region, {}, types, SmallVector(types.size(), location));
+  b.setInsertionPoint(YieldOp::create(b, location, region.getArgument(0)));
+}
+
+static LogicalResult verifyScalarCode(const ScalarRegion &scalar) {
+  Region &region = *scalar.region;
+  Operation *parent = region.getParentOp();
+  StringRef name = scalar.name;
+  mlir::Builder b(parent->getContext());
+  SmallVector<Type> arguments = listArguments(scalar);
   // C7
   if (!llvm::equal(region.getArgumentTypes(), arguments))
     return parent->emitOpError()

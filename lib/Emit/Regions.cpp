@@ -1,8 +1,10 @@
 #include "lib/Emit/Regions.h"
 
 #include "lib/Emit/Strided.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
@@ -41,23 +43,22 @@ void inlineOp(Builder &b, Operation &op, IRMapping &mapping,
   }
 }
 
-/// Clones the region's ops at the insertion point; returns what it yields.
-Exprs inlineRegion(Builder &b, Region &region, ValueRange arguments,
-                   TableReader reader) {
-  IRMapping mapping;
-  mapping.map(region.getArguments(), arguments);
-  for (Operation &op : region.front().without_terminator())
-    inlineOp(b, op, mapping, reader);
-  return operandsOf(b, *region.front().getTerminator(), mapping);
+/// Maps the arguments of `region`. Without `leading`, those stay unmapped.
+void bind(IRMapping &values, Region &region, ArrayRef<Expr> leading,
+          ArrayRef<Expr> row, Expr key, ValueRange captures) {
+  SmallVector<Value> arguments = unwrap(leading);
+  llvm::append_range(arguments, row);
+  arguments.push_back(key);
+  llvm::append_range(arguments, captures);
+  values.map(region.getArguments().take_back(arguments.size()), arguments);
 }
 
-template <typename Op>
-Expr inlineScalarRegion(Op op, Region &region, SmallVector<Value> leading,
-                        ArrayRef<Expr> row, Expr key, TableReader reader) {
-  llvm::append_range(leading, row);
-  leading.push_back(key);
-  llvm::append_range(leading, op.getCaptures());
-  return inlineRegion(key.builder(), region, leading, reader).front();
+Exprs inlineResults(Builder &b, Region &region, IRMapping &values,
+                    TableReader reader) {
+  return llvm::map_to_vector<4>(
+      region.front().back().getOperands(), [&](Value result) {
+        return inlineValue(b, region, result, values, reader);
+      });
 }
 
 } // namespace
@@ -80,8 +81,12 @@ Expr inlineValue(Builder &b, Region &region, Value value, IRMapping &values,
 }
 
 KeyTile inlineKeys(PartialOp op, Expr step) {
-  Value argument = step.to(op.getKeys().getArgument(0).getType());
-  Exprs tile = inlineRegion(step.builder(), op.getKeys(), argument, readTable);
+  Value argument = op.getKeys().getArgument(0);
+  IRMapping values;
+  values.map(argument, step.to(argument.getType()).value());
+  for (Operation &inner : op.getKeys().front().without_terminator())
+    inlineOp(step.builder(), inner, values, readTable);
+  Exprs tile = operandsOf(step.builder(), op.getKeys().front().back(), values);
   return {tile[0].toI32(), tile[1].toI32(), tile[2]};
 }
 
@@ -111,11 +116,58 @@ Expr readTable(ReadOp read, Expr table, ArrayRef<Expr> indices) {
                                             elements)};
 }
 
-Expr inlineScore(PartialOp op, Expr score, ArrayRef<Expr> row, Expr key,
-                 TableReader reader) {
-  if (op.getScore().empty())
-    return score;
-  return inlineScalarRegion(op, op.getScore(), {score}, row, key, reader);
+Score inlineScore(PartialOp op, ArrayRef<Expr> products, ArrayRef<Expr> row,
+                  Expr key, TableReader reader, IRMapping known) {
+  Exprs results(products);
+  if (!op.getScore().empty()) {
+    bind(known, op.getScore(), products, row, key, op.getCaptures());
+    results = inlineResults(key.builder(), op.getScore(), known, reader);
+  }
+  Type type = products.front().type();
+  Score score = {results.front().shapedAs(type)};
+  if (op.getReduction())
+    score.term = results.back().shapedAs(type);
+  return score;
+}
+
+Expr inlineMask(PartialOp op, ArrayRef<Expr> row, Expr key, TableReader reader,
+                IRMapping known) {
+  Builder &b = key.builder();
+  if (op.getMask().empty())
+    return constant(b, b.getI1Type(), 1);
+  bind(known, op.getMask(), {}, row, key, op.getCaptures());
+  return inlineResults(b, op.getMask(), known, reader).front();
+}
+
+Expr inlineWeight(PartialOp op, Expr weight, ArrayRef<Expr> row, Expr key,
+                  TableReader reader, IRMapping known) {
+  if (op.getWeight().empty())
+    return weight;
+  bind(known, op.getWeight(), weight, row, key, op.getCaptures());
+  Exprs results = inlineResults(key.builder(), op.getWeight(), known, reader);
+  // What the region reads for a hidden key may be NaN.
+  return select(equal(weight, 0), 0, results.front());
+}
+
+Expr inlineTerm(PartialOp op, Value term, ArrayRef<Expr> row, Expr key,
+                IRMapping &known) {
+  Region &region = *term.getParentRegion();
+  if (region.getParentOp() != op)
+    return {key.builder(), term};
+  bind(known, region, {}, row, key, op.getCaptures());
+  return inlineValue(key.builder(), region, term, known, readTable);
+}
+
+bool weighsNothing(PartialOp op) {
+  Region &region = op.getUnnormalized() ? op.getScore() : op.getWeight();
+  return !region.empty() &&
+         matchPattern(region.front().back().getOperand(0), m_AnyZeroFloat());
+}
+
+Expr Reducer::operator()(Expr lhs, Expr rhs) const {
+  if (kind == RowReduction::Sum)
+    return lhs + rhs;
+  return {lhs.builder(), arith::MaximumFOp::create(lhs.builder(), lhs, rhs)};
 }
 
 Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum, ArrayRef<Expr> row,
@@ -123,14 +175,9 @@ Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum, ArrayRef<Expr> row,
   Region &region = op.getEpilogues()[output];
   if (region.empty())
     return sum;
-  return inlineScalarRegion(op, region, {sum}, row, column, reader);
-}
-
-Expr inlineMask(PartialOp op, ArrayRef<Expr> row, Expr key,
-                TableReader reader) {
-  if (op.getMask().empty())
-    return constant(key.builder(), key.builder().getI1Type(), 1);
-  return inlineScalarRegion(op, op.getMask(), {}, row, key, reader);
+  IRMapping values;
+  bind(values, region, sum, row, column, op.getCaptures());
+  return inlineResults(sum.builder(), region, values, reader).front();
 }
 
 Expr inlineDecay(Region &decay, ValueRange captures, ArrayRef<Expr> batch,

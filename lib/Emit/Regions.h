@@ -36,15 +36,47 @@ Expr inlineValue(Builder &b, mlir::Region &region, mlir::Value value,
 
 // `row` holds the batch coordinates and the query. Any of the arguments may be
 // a vector: an op is widened where one of its operands is, and the rest stay
-// scalar, so a result may be either.
+// scalar, so a result may be either. `known` holds the values of the region
+// that the caller has computed in another way.
 
-/// The modified score, given the product of Q and K times `scale`.
-Expr inlineScore(PartialOp op, Expr score, llvm::ArrayRef<Expr> row, Expr key,
-                 TableReader reader = readTable);
+/// What the score region yields.
+struct Score {
+  Expr value;
+  /// What the op's `reduction` takes of this key, if it has one.
+  std::optional<Expr> term;
+
+  Carried carried() { return term ? Carried(value, *term) : Carried(value); }
+};
+
+/// Takes the product of Q and K times `scale`, for each segment.
+Score inlineScore(PartialOp op, llvm::ArrayRef<Expr> products,
+                  llvm::ArrayRef<Expr> row, Expr key,
+                  TableReader reader = readTable, mlir::IRMapping known = {});
 
 /// Whether the key is visible.
 Expr inlineMask(PartialOp op, llvm::ArrayRef<Expr> row, Expr key,
-                TableReader reader = readTable);
+                TableReader reader = readTable, mlir::IRMapping known = {});
+
+/// What multiplies V, given the softmax's weight.
+Expr inlineWeight(PartialOp op, Expr weight, llvm::ArrayRef<Expr> row, Expr key,
+                  TableReader reader = readTable, mlir::IRMapping known = {});
+
+/// A value of one of those regions that depends on no score. `known` gains what
+/// is computed on the way.
+Expr inlineTerm(PartialOp op, mlir::Value term, llvm::ArrayRef<Expr> row,
+                Expr key, mlir::IRMapping &known);
+
+/// Whether every weight is 0, so that V need not be read. Canonicalisation
+/// makes it so where only the statistic is used.
+bool weighsNothing(PartialOp op);
+
+/// The arithmetic of a `reduction`.
+struct Reducer {
+  double identity() const { return kind == RowReduction::Sum ? 0 : -INFINITY; }
+  Expr operator()(Expr lhs, Expr rhs) const;
+
+  RowReduction kind;
+};
 
 /// What a product stores, given the sum at `row` and `column`, before rotation.
 Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum,

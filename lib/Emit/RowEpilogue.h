@@ -1,4 +1,4 @@
-// Inlines the epilogue of an attention without softmax, or of a retention.
+// Inlines the epilogue of an attention or of a retention.
 //
 // An attn.normalize cuts the region in two. A back end runs the first part on
 // every element of a row, normalises the row, and then runs the second.

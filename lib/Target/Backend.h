@@ -25,6 +25,9 @@ struct Problem {
   bool paged = false;
   /// A tile has several heads or pages, or a region reads a matrix.
   bool needsRegisters = false;
+  /// One for each segment of Q and K.
+  unsigned products = 1;
+  bool hasLongRegion = false;
 };
 
 /// How a recurrence is cut.

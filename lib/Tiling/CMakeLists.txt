@@ -6,6 +6,7 @@ add_attn_library(AttnTiling
   MergeSplits.cpp
   NarrowRegion.cpp
   ProductBounds.cpp
+  StoreRows.cpp
   Tile.cpp
   Tiler.cpp
   TileRetention.cpp

@@ -23,6 +23,12 @@ bool readsMatrix(AttentionOp op, Region &region) {
   });
 }
 
+/// Back ends may copy a region for each score that a thread holds.
+static bool isLong(Region *region) {
+  constexpr size_t mostOps = 96;
+  return llvm::hasNItemsOrMore(region->getOps(), mostOps);
+}
+
 static Problem describe(AttentionOp op, bool decode) {
   auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
     return Extent(operand, layout ? layout->back() : -1).staticSize();
@@ -31,12 +37,17 @@ static Problem describe(AttentionOp op, bool decode) {
   problem.elementType = getElementTypeOrSelf(op.getQuery());
   problem.keyWidth = widthOf(op.getKey(), op.getKeyLayout());
   problem.valueWidth = widthOf(op.getValue(), op.getValueLayout());
-  problem.hasScore = !op.getScore().empty();
+  problem.hasScore = !op.getScore().empty() || !op.getWeight().empty();
   problem.hasMask = !op.getMask().empty();
   problem.decode = decode;
   problem.paged = op.getPageTable() != nullptr;
-  problem.needsRegisters = problem.paged || readsMatrix(op, op.getScore()) ||
-                           readsMatrix(op, op.getMask());
+  problem.products = op.getProductCount();
+  std::array regions = {&op.getScore(), &op.getMask(), &op.getWeight()};
+  problem.hasLongRegion = llvm::any_of(regions, isLong);
+  problem.needsRegisters =
+      problem.paged || llvm::any_of(regions, [&](Region *region) {
+        return readsMatrix(op, *region);
+      });
   for (Type type : op->getOperands().take_front(3).getTypes())
     problem.rank =
         std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());

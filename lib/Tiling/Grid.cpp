@@ -28,7 +28,7 @@ Buffers::Buffers(Builder &b, AttentionOp op)
       keys(sizeOf(b, {key, kRows})), groupSize(indexConstant(b, 1)) {
   rows.pop_back();
   if (op.getOutputs().size() == 2)
-    logSumExp = op.getOutputs()[1];
+    (op.getReduction() ? reduction : logSumExp) = op.getOutputs()[1];
   if (pageTable)
     keys = keys * sizeOf(b, {pageTable, 1});
   if (rows.size() < 2)

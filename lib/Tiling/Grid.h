@@ -14,8 +14,8 @@ struct Buffers {
   Buffers(Builder &b, AttentionOp op);
 
   mlir::Value query, key, value, output;
-  /// Either may be null.
-  mlir::Value pageTable, logSumExp;
+  /// Each may be null.
+  mlir::Value pageTable, logSumExp, reduction;
   /// The sizes of the batch dimensions, then the number of queries.
   Exprs rows;
   Expr keys;

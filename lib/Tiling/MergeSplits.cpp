@@ -1,7 +1,8 @@
 #include "lib/Tiling/MergeSplits.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Sizes/Sizes.h"
+#include "lib/Tiling/StoreRows.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -12,9 +13,9 @@ namespace {
 /// Loops over the splits, within the body of a map over rows or elements.
 class Merger {
 public:
-  Merger(Expr splits, const SplitResults &from)
-      : b(splits.builder()), splits(splits), from(from),
-        rowRank(loopsOf(from.rowMax).size() - 1) {}
+  explicit Merger(const SplitResults &from)
+      : b(from.splits.builder()), splits(from.splits), from(from),
+        rowRank(loopsOf(from.output).size() - 2) {}
 
   Expr findHighest();
   Expr computeLogSumExp();
@@ -22,7 +23,12 @@ public:
   Expr addIntoFirst();
   Expr loadFirst() { return loadPart(indexConstant(b, 0)); }
 
+  Expr addOutputs();
+  Expr reduceStatistics(Reducer reducer);
+
 private:
+  Value rowMax() const { return from.statistics[0]; }
+  Value rowSum() const { return from.statistics[1]; }
   /// The indices of the current row in a split.
   Exprs rowIn(Expr split);
   Exprs elementIn(Expr split, Expr column);
@@ -55,15 +61,15 @@ Expr Merger::findHighest() {
   // A finite start keeps a row with no visible key from giving NaN.
   Expr highest = f32Constant(b, std::numeric_limits<float>::lowest());
   forLoop(b, 0, splits, 1, highest, [&](Expr split) {
-    highest = max(highest, load(from.rowMax, rowIn(split)));
+    highest = max(highest, load(rowMax(), rowIn(split)));
   });
   return highest;
 }
 
 Expr Merger::weigh(Expr split, Expr highest) {
   Exprs row = rowIn(split);
-  Expr factor = exp(load(from.rowMax, row) - highest);
-  return factor * load(from.rowSum, row);
+  Expr factor = exp(load(rowMax(), row) - highest);
+  return factor * load(rowSum(), row);
 }
 
 Expr Merger::sumWeights(Expr highest) {
@@ -98,7 +104,7 @@ Expr Merger::computeOutput() {
     Exprs batch;
     for (int i = 0; i < atOnce; ++i) {
       batch.push_back(min(first + i, splits - 1));
-      highest = max(highest, load(from.rowMax, rowIn(batch.back())));
+      highest = max(highest, load(rowMax(), rowIn(batch.back())));
     }
     Expr kept = exp(before - highest);
     sum = sum * kept;
@@ -132,18 +138,45 @@ Expr Merger::addIntoFirst() {
   return highest;
 }
 
-void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
-                 bool byRows) {
-  Merger merger(splits, from);
-  auto fill = [&](Value buffer, Expr (Merger::*compute)()) {
-    if (buffer)
-      mapTensors(splits.builder(), {}, whole(buffer), [&](ArrayRef<Expr> x) {
-        return (merger.*compute)().to(x[0].type());
-      });
-  };
-  fill(to.logSumExp, &Merger::computeLogSumExp);
-  fill(to.rowMax, byRows ? &Merger::addIntoFirst : &Merger::findHighest);
-  fill(to.output, byRows ? &Merger::loadFirst : &Merger::computeOutput);
+Expr Merger::addOutputs() {
+  Expr sum = f32Constant(b, 0);
+  forLoop(b, 0, splits, 1, sum,
+          [&](Expr split) { sum = sum + loadPart(split); });
+  return sum;
+}
+
+Expr Merger::reduceStatistics(Reducer reducer) {
+  Expr total = f32Constant(b, reducer.identity());
+  forLoop(b, 0, splits, 1, total, [&](Expr split) {
+    total = reducer(total, load(from.statistics.front(), rowIn(split)));
+  });
+  return total;
+}
+
+void averageSplits(const SplitResults &from, const Buffers &to, Value rowMax,
+                   const RowEpilogue &epilogue, bool byRows) {
+  Builder &b = from.splits.builder();
+  Merger merger(from);
+  if (to.logSumExp)
+    fillBuffer(b, to.logSumExp, [&] { return merger.computeLogSumExp(); });
+  if (rowMax)
+    fillBuffer(b, rowMax, [&] {
+      return byRows ? merger.addIntoFirst() : merger.findHighest();
+    });
+  storeRows(b, to.output, epilogue, [&] {
+    return byRows ? merger.loadFirst() : merger.computeOutput();
+  });
+}
+
+void addSplits(const SplitResults &from, const Buffers &to,
+               std::optional<RowReduction> reduction,
+               const RowEpilogue &epilogue) {
+  Builder &b = from.splits.builder();
+  Merger merger(from);
+  if (reduction)
+    fillBuffer(b, to.reduction,
+               [&] { return merger.reduceStatistics({*reduction}); });
+  storeRows(b, to.output, epilogue, [&] { return merger.addOutputs(); });
 }
 
 } // namespace attn

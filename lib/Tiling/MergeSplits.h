@@ -1,28 +1,34 @@
+// Combines what attn.partial wrote for each share of the keys.
+
 #ifndef ATTN_TILING_MERGESPLITS_H
 #define ATTN_TILING_MERGESPLITS_H
 
-#include "lib/Emit/Expr.h"
+#include "lib/Emit/RowEpilogue.h"
+#include "lib/Tiling/Grid.h"
 
 namespace attn {
 
-/// What attn.partial wrote for each split of the keys, which is the leading
-/// dimension.
+/// The split is the leading dimension of each buffer.
 struct SplitResults {
-  mlir::Value output, rowMax, rowSum;
+  Expr splits;
+  mlir::Value output;
+  llvm::ArrayRef<mlir::Value> statistics;
 };
 
-/// The results for all keys. `rowMax` and `logSumExp` may be null.
-struct MergedResults {
-  mlir::Value output, rowMax, logSumExp;
-};
-
-/// Averages the splits' outputs, each weighted by its sum of exponentials.
+/// For a softmax: weighs each split's output by its sum of exponentials. Each
+/// row's highest score goes to `rowMax`, if that is given.
 ///
-/// With `byRows`, which needs `to.rowMax`, a first loop adds up each row in the
-/// first split's place. Otherwise each element computes the weights again:
-/// where tasks are light, that costs less than another loop.
-void mergeSplits(Expr splits, const SplitResults &from, const MergedResults &to,
-                 bool byRows);
+/// With `byRows`, which needs `rowMax`, a first loop adds up each row in the
+/// first split's place. Otherwise each element computes the weights again: on a
+/// GPU that costs less than another launch.
+void averageSplits(const SplitResults &from, const Buffers &to,
+                   mlir::Value rowMax, const RowEpilogue &epilogue,
+                   bool byRows);
+
+/// For an unnormalized attention.
+void addSplits(const SplitResults &from, const Buffers &to,
+               std::optional<RowReduction> reduction,
+               const RowEpilogue &epilogue);
 
 } // namespace attn
 

@@ -1,9 +1,10 @@
 #include "lib/Tiling/ProductBounds.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Sizes/Sizes.h"
+#include "lib/Tiling/StoreRows.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
@@ -36,23 +37,19 @@ static Expr findGreatest(Value buffer, Exprs row, Term begin, Expr end) {
   return greatest;
 }
 
-static Value tabulate(ArrayRef<Expr> sizes, function_ref<Expr(Exprs)> element) {
-  Builder &b = sizes.front().builder();
-  Value buffer = memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
-                                         b.getF32Type());
-  mapTensors(b, {}, whole(buffer),
-             [&](ArrayRef<Expr>) { return element(getPoint(b, buffer)); });
-  return buffer;
-}
-
 void subtractProductBounds(const Buffers &buffers, double factor, Value rows) {
   Builder &b = buffers.keys.builder();
   Exprs sizes = sizesOf(b, buffers.key);
   sizes.pop_back();
-  Value squares = tabulate(
-      sizes, [&](const Exprs &key) { return sumSquares(buffers.key, key); });
+  auto getKey = [&] {
+    return llvm::map_to_vector<4>(llvm::seq<int64_t>(std::ssize(sizes)),
+                                  [&](int64_t i) { return loopIndex(b, i); });
+  };
+  Value squares =
+      tabulate(sizes, [&] { return sumSquares(buffers.key, getKey()); });
   Expr runs = sizes.back() = ceilDiv(buffers.keys, kKeysInRun);
-  Value longest = tabulate(sizes, [&](Exprs run) {
+  Value longest = tabulate(sizes, [&] {
+    Exprs run = getPoint(b, squares);
     Expr first = run.back() * kKeysInRun;
     return findGreatest(squares, run, first,
                         min(first + kKeysInRun, buffers.keys));

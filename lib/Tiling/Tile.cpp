@@ -41,9 +41,6 @@ struct TilePass : impl::TilePassBase<TilePass> {
   using Base::Base;
 
   LogicalResult tile(AttentionOp op, const Backend &backend) {
-    if (op.getReduction() || op.getSegments() || !op.getWeight().empty() ||
-        (!op.getUnnormalized() && !op.getEpilogue().empty()))
-      return op.emitOpError("has a form that cannot be tiled yet");
     TilingOptions options;
     options.prefill = chooseSchedule(op, backend, schedule, /*decode=*/false);
     if (!options.prefill)

@@ -1,6 +1,6 @@
 #include "lib/Tiling/Tiler.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Tiling/KeyPlan.h"
@@ -21,7 +21,8 @@ constexpr int64_t kFewestKeysToPack = 256;
 /// Where partials write. With `splits`, each buffer has the split as one more
 /// leading dimension.
 struct Destination {
-  Value output, rowMax, rowSum;
+  Value output;
+  SmallVector<Value, 2> statistics;
   std::optional<Expr> splits;
 };
 
@@ -48,6 +49,7 @@ private:
                    ArrayRef<Expr> extents, const KeyTiles &tiles);
   Value allocate(Value model, ArrayRef<Expr> leading, size_t dropped);
   Value allocateRows() { return allocate(buffers.output, {}, 1); }
+  Destination getOwnResults() const;
 
   AttentionOp op;
   const Backend &backend;
@@ -75,26 +77,27 @@ Value Tiler::allocate(Value model, ArrayRef<Expr> leading, size_t dropped) {
 void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
                         const Destination &to, ArrayRef<Expr> origin,
                         ArrayRef<Expr> extents, const KeyTiles &tiles) {
-  SmallVector<Value> statistics;
-  if (to.rowMax)
-    statistics = {to.rowMax, to.rowSum};
+  // The epilogue is for whole rows, so with splits it follows their merge.
+  ValueRange epilogueCaptures =
+      to.splits ? ValueRange() : variant.getEpilogueCaptures();
   auto partial = PartialOp::create(
       b, buffers.query, buffers.key, buffers.value, buffers.pageTable,
-      variant.getCaptures(), op.getEpilogueCaptures(), to.output, statistics,
+      variant.getCaptures(), epilogueCaptures, to.output, to.statistics,
       unwrap(origin), extents[0],
       extents.size() > 1 ? extents[1].value() : Value(), tiles.count.toIndex(),
       variant.getScaleAttr(), schedule, op.getUnnormalizedAttr(),
       op.getReductionAttr(), op.getSegmentsAttr());
 
-  narrowRegion(variant.getScore(), partial.getScore());
-  narrowRegion(variant.getMask(), partial.getMask());
-  IRMapping copies;
-  op.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
-  if (to.splits)
-    for (auto [region, position] :
-         {std::pair(&partial.getScore(), 1U), {&partial.getMask(), 0U}})
-      if (!region->empty())
-        region->insertArgument(position, b.getI32Type(), b.getLoc());
+  auto copy = [&](Region &from, Region &own, unsigned firstCoordinate) {
+    narrowRegion(from, own);
+    if (to.splits && !own.empty())
+      own.insertArgument(firstCoordinate, b.getI32Type(), b.getLoc());
+  };
+  copy(variant.getScore(), partial.getScore(), op.getProductCount());
+  copy(variant.getMask(), partial.getMask(), 0);
+  copy(variant.getWeight(), partial.getWeight(), 1);
+  if (IRMapping copies; !to.splits)
+    variant.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
 
   OpBuilder::InsertionGuard guard(b);
   Block *keys =
@@ -143,37 +146,47 @@ void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
   });
 }
 
+Destination Tiler::getOwnResults() const {
+  if (buffers.reduction)
+    return {buffers.output, {buffers.reduction}};
+  return {buffers.output};
+}
+
 /// Writes the op's results, and each row's highest score to `rowMax` if given.
 void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
-  Destination to = {buffers.output};
-  if (rowMax || buffers.logSumExp) {
-    to.rowMax = rowMax ? rowMax : allocateRows();
-    to.rowSum = allocateRows();
-  }
+  Destination to = getOwnResults();
+  if (rowMax || buffers.logSumExp)
+    to.statistics = {rowMax ? rowMax : allocateRows(), allocateRows()};
   emitTasks(variant, options.prefill,
             Grid(buffers, options.prefill, /*packsHeads=*/false), to);
   if (buffers.logSumExp)
-    mapTensors(
-        b, {whole(to.rowMax), whole(to.rowSum)}, whole(buffers.logSumExp),
-        [](ArrayRef<Expr> x) { return (x[0] + log(x[1])).to(x[2].type()); });
+    mapTensors(b, {whole(to.statistics[0]), whole(to.statistics[1])},
+               whole(buffers.logSumExp), [](ArrayRef<Expr> x) {
+                 return (x[0] + log(x[1])).to(x[2].type());
+               });
 }
 
 /// The same with each tile's keys cut into `splits` shares.
 void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
                        const Grid &grid, Expr splits, Value rowMax) {
-  if (op.getUnnormalized() ||
-      (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp))
-    return emitTasks(variant, schedule, grid, {buffers.output});
+  Destination own = getOwnResults();
+  if (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp)
+    return emitTasks(variant, schedule, grid, own);
 
-  Destination parts = {allocate(buffers.output, splits, 0),
-                       allocate(buffers.output, splits, 1),
-                       allocate(buffers.output, splits, 1), splits};
+  Destination parts = {allocate(buffers.output, splits, 0), {}, splits};
+  size_t statistics = op.getUnnormalized() ? own.statistics.size() : 2;
+  while (parts.statistics.size() < statistics)
+    parts.statistics.push_back(allocate(buffers.output, splits, 1));
   emitTasks(variant, schedule, grid, parts);
+
+  SplitResults from = {splits, parts.output, parts.statistics};
+  RowEpilogue epilogue(variant.getEpilogue(), variant.getEpilogueCaptures());
+  if (op.getUnnormalized())
+    return addSplits(from, buffers, op.getReduction(), epilogue);
   bool byRows = !tasks.areLight;
   if (byRows && !rowMax)
     rowMax = allocateRows();
-  mergeSplits(*parts.splits, {parts.output, parts.rowMax, parts.rowSum},
-              {buffers.output, rowMax, buffers.logSumExp}, byRows);
+  averageSplits(from, buffers, rowMax, epilogue, byRows);
 }
 
 void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
@@ -184,7 +197,7 @@ void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
 }
 
 void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
-  if (!options.shares || op.getUnnormalized())
+  if (!options.shares)
     return emitPrefill(variant, rowMax);
   Grid packed(buffers, options.shares, /*packsHeads=*/true);
   Expr tiles = packed.countTiles();
@@ -214,7 +227,7 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
   };
   Destination to = {buffers.output};
   if (buffers.logSumExp)
-    to = {buffers.output, allocateRows(), allocateRows()};
+    to.statistics = {allocateRows(), allocateRows()};
   auto hasLowRow = [&](ArrayRef<Range> rows) {
     Exprs at = llvm::map_to_vector<4>(rows, [](Range row) { return row.low; });
     Expr found = constant(b, b.getI1Type(), 0);
@@ -229,11 +242,12 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
             Grid(buffers, options.prefill, /*packsHeads=*/false), to,
             hasLowRow);
   if (buffers.logSumExp)
-    mapTensors(b, {whole(rowMax), whole(to.rowMax), whole(to.rowSum)},
-               whole(buffers.logSumExp), [&](ArrayRef<Expr> x) {
-                 Expr redone = (x[1] + log(x[2])).to(x[3].type());
-                 return select(isLow(x[0]), redone, x[3]);
-               });
+    mapTensors(
+        b, {whole(rowMax), whole(to.statistics[0]), whole(to.statistics[1])},
+        whole(buffers.logSumExp), [&](ArrayRef<Expr> x) {
+          Expr redone = (x[1] + log(x[2])).to(x[3].type());
+          return select(isLow(x[0]), redone, x[3]);
+        });
 }
 
 static StringRef describeSkipping(const MaskAnalysis &mask) {
@@ -251,7 +265,8 @@ static StringRef describeSkipping(const MaskAnalysis &mask) {
 void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
-  std::optional<Ceiling> hidden = peelFiniteMask(*relaxed);
+  std::optional<Ceiling> hidden =
+      op.getSegments() ? std::nullopt : peelFiniteMask(*relaxed);
   Value rowMax = hidden ? allocateRows() : Value();
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));

@@ -70,3 +70,14 @@ func.func @idle_weight_and_epilogue(%x: !s, %unused: f32) -> !s {
   } -> !s
   return %0 : !s
 }
+
+// CHECK-LABEL: @statistic_alone
+// CHECK-NEXT: attn.attention {{.*}} reduction max {unnormalized} score {
+// CHECK-NEXT: ^bb0(%[[PRODUCT:.*]]: f32,
+// CHECK-NEXT: %[[ZERO:.*]] = arith.constant 0.0
+// CHECK-NEXT: attn.yield %[[ZERO]], %[[PRODUCT]]
+func.func @statistic_alone(%x: !s, %rows: tensor<4xf32>) -> tensor<4xf32> {
+  %0:2 = attn.attention ins(%x, %x, %x : !s, !s, !s) outs(%x, %rows : !s, tensor<4xf32>)
+      reduction max {unnormalized} -> !s, tensor<4xf32>
+  return %0#1 : tensor<4xf32>
+}

@@ -188,6 +188,19 @@ func.func @attention_c11_yield(%x: !x) {
 // -----
 
 !x = tensor<4x8xf32>
+func.func @attention_c12_groups(%x: !x) {
+  // expected-error @+1 {{cannot divide the rows of [4, 8] into 3 groups}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) epilogue {
+  ^bb0(%y: f32, %i: index, %c: index):
+    %z = attn.normalize %y {groups = 3, epsilon = 0.0}
+    attn.yield %z : f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
 func.func @attention_c13(%x: !x) {
   // expected-error @+1 {{may have a weight region only with a softmax}}
   attn.attention ins(%x, %x, %x : !x, !x, !x) outs(%x : !x) {unnormalized} weight {

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import chains, finite_masks, layers, pitfalls, retention
+from harness import chains, finite_masks, forms, layers, pitfalls, retention
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
 from harness.problems import Check, Problem
@@ -167,6 +167,7 @@ def all_checks() -> list[Check]:
         *pitfalls.checks(),
         *chains.checks(),
         *finite_masks.checks(),
+        *forms.checks(),
         *_shape_checks(),
         *_share_checks(),
         *_mask_checks(),

@@ -6,6 +6,7 @@ add_attn_library(AttnCPU
   Attention/Packing.cpp
   Attention/Shifts.cpp
   Attention/Task.cpp
+  Attention/TermTable.cpp
   Attention/Visibility.cpp
   CpuBackend.cpp
   FinishRow.cpp

@@ -26,8 +26,10 @@ Value keyArgument(ReadOp read) {
   return arguments.drop_back(captures.size()).back();
 }
 
-bool isScore(BlockArgument argument) {
-  return argument.getArgNumber() == 0 && argument.getType().isF32();
+/// Products and weights come before the key, and captures after it.
+bool isScore(BlockArgument argument, Value key) {
+  return argument.getType().isF32() &&
+         argument.getArgNumber() < cast<BlockArgument>(key).getArgNumber();
 }
 
 /// Whether a value of a region is the same for every key of a row.
@@ -37,7 +39,7 @@ bool ignoresKey(Value value, Value key) {
   for (size_t i = 0; i < sources.size(); ++i) {
     if (Operation *op = sources[i].getDefiningOp())
       sources.insert_range(op->getOperands());
-    else if (sources[i] == key || isScore(cast<BlockArgument>(sources[i])))
+    else if (sources[i] == key || isScore(cast<BlockArgument>(sources[i]), key))
       return false;
   }
   return true;

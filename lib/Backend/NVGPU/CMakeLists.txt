@@ -2,6 +2,7 @@ add_attn_library(AttnNVGPU
   AlignOperands.cpp
   Attention/AttentionKernel.cpp
   Attention/MmaKeyLoop.cpp
+  Attention/Normalizers.cpp
   Attention/PrepareScore.cpp
   Attention/Recompute.cpp
   Attention/Ring.cpp
@@ -9,6 +10,7 @@ add_attn_library(AttnNVGPU
   Attention/StagingPlan.cpp
   Attention/TaskQueue.cpp
   Attention/TensorMaps.cpp
+  Attention/TileRegions.cpp
   Attention/WarpRows.cpp
   Attention/WgmmaConsumer.cpp
   Attention/WgmmaKernel.cpp

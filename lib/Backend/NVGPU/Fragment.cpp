@@ -6,13 +6,6 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
-/// Combines the values of the four lanes that share a row.
-static Expr reduceLanes(Expr value, Expr (*combine)(Term, Term)) {
-  for (int distance : {1, 2})
-    value = combine(value, shuffleXor(value, distance));
-  return value;
-}
-
 Fragment::Fragment(Builder &b, int rows, int columns)
     : layout(FragmentLayout::forMatrix(rows, columns)),
       registers(layout.size(), f32Constant(b, 0)) {}
@@ -52,7 +45,8 @@ Expr Fragment::isFinite(int row) {
 Rows Fragment::maxOfRows(const Rows &floor) {
   Rows highest;
   for (int row = 0; row < layout.rows; ++row)
-    highest.push_back(reduceLanes(reduceRow(row, floor[row], max), max));
+    highest.push_back(reduceLanes(reduceRow(row, floor[row], max),
+                                  [](Expr x, Expr y) { return max(x, y); }));
   return highest;
 }
 
@@ -66,7 +60,13 @@ Rows Fragment::weighAndSum(const Rows &sums,
 }
 
 Expr Fragment::sumAcrossLanes(Expr part) {
-  return reduceLanes(part, operator+);
+  return reduceLanes(part, std::plus<Expr>());
+}
+
+Expr Fragment::reduceLanes(Expr part, function_ref<Expr(Expr, Expr)> combine) {
+  for (int distance : {1, 2})
+    part = combine(part, shuffleXor(part, distance));
+  return part;
 }
 
 } // namespace attn::nvgpu

@@ -37,6 +37,9 @@ public:
   Rows weighAndSum(const Rows &sums,
                    llvm::function_ref<Expr(Expr, size_t)> weigh) override;
   static Expr sumAcrossLanes(Expr part);
+  /// Combines the parts of the four lanes that share a row.
+  static Expr reduceLanes(Expr part,
+                          llvm::function_ref<Expr(Expr, Expr)> combine);
 
   Carried carried() { return {registers}; }
 

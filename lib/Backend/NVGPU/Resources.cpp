@@ -13,7 +13,8 @@ static Problem problemOf(PartialOp op) {
           .keyWidth = k.getShape().back(),
           .valueWidth = v.getShape().back(),
           .rank = std::max({q.getRank(), k.getRank(), v.getRank()}),
-          .paged = static_cast<bool>(op.getPageTable())};
+          .paged = static_cast<bool>(op.getPageTable()),
+          .products = op.getProductCount()};
 }
 
 WarpsAndStages WarpsAndStages::of(ScheduleAttr schedule) {
@@ -49,9 +50,22 @@ int TileShape::sharedBytes() const {
   return barriersOffset() + (wgmma ? roomForBarriers : 0);
 }
 
+SmallVector<std::pair<int, int>> listSegments(PartialOp op) {
+  ArrayRef<int64_t> whole = op.getKey().getType().getShape().take_back();
+  SmallVector<std::pair<int, int>> segments;
+  int end = 0;
+  for (int64_t width : op.getSegments().value_or(whole)) {
+    segments.emplace_back(end, end + width);
+    end = segments.back().second;
+  }
+  return segments;
+}
+
 const char *whyNotWgmma(const Problem &problem) {
   if (problem.elementType.isF32())
     return "its operands are f32";
+  if (problem.products > 1)
+    return "it has several products of Q and K";
   if (problem.rank > 5)
     return "TMA takes at most five dimensions";
   if (problem.keyWidth % 8 != 0 || problem.valueWidth % 8 != 0)

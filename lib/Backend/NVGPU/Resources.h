@@ -60,6 +60,9 @@ struct TileShape {
   int elementBytes, keyWidth, valueWidth, queryTile, keyTile, warps, stages;
 };
 
+/// The first column of Q and K, and the one past the last, for each product.
+llvm::SmallVector<std::pair<int, int>> listSegments(PartialOp op);
+
 /// Why the wgmma key loop cannot serve a problem; null if it can.
 const char *whyNotWgmma(const Problem &problem);
 

@@ -35,7 +35,8 @@ constexpr Row mmaRows[] = {
     {maxWidth, 64, 32, 4, 1},
 };
 
-constexpr Row f32Rows[] = {
+// A thread has few scores: for f32, several products, or a long region.
+constexpr Row smallRows[] = {
     {128, 64, 32, 4, 2},
     {128, 64, 32, 4, 1},
     {maxWidth, 64, 32, 4, 1},
@@ -53,8 +54,9 @@ ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma) {
     return ArrayRef(wgmmaRows).drop_front(problem.needsRegisters ? 1 : 0);
   if (problem.decode)
     return decodeRows;
-  if (problem.elementType.isF32())
-    return f32Rows;
+  if (problem.elementType.isF32() || problem.products > 1 ||
+      problem.hasLongRegion)
+    return smallRows;
   return mmaRows;
 }
 
@@ -72,7 +74,8 @@ ScheduleAttr toAttr(const Row &row, bool useWgmma, MLIRContext *context) {
 
 ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
   MLIRContext *context = problem.elementType.getContext();
-  bool useWgmma = chip.hasWgmma && !problem.decode && !whyNotWgmma(problem);
+  bool useWgmma = chip.hasWgmma && !problem.decode && !problem.hasLongRegion &&
+                  !whyNotWgmma(problem);
   auto fits = [&](const Row &row) {
     return TileShape(problem, toAttr(row, useWgmma, context))
         .whyNotOn(chip)

@@ -120,35 +120,71 @@ Exprs WarpProducts::loadOperand(const SharedTile &tile, Expr firstRow,
       start + tile.layout.offsetOf(chunk, {16 * rowBlock, 2 * step})));
 }
 
+/// Zeros what lies outside the span, in a register that ldmatrix has filled
+/// from the first or the second chunk of a step.
+Expr WarpProducts::keepSpan(Expr bits, int chunk, Span inStep) const {
+  int first = chunk * chunkBytes;
+  if (inStep.begin <= first && first + chunkBytes <= inStep.end)
+    return bits;
+  Expr mask = lane.like(0);
+  for (int half : {0, 1}) {
+    Expr byte = lane % 4 * 4 + (first + 2 * half);
+    Expr isInside = byte >= inStep.begin;
+    isInside = isInside & (byte < inStep.end);
+    mask = mask | select(isInside, lane.like(0xffff) << 16 * half, 0);
+  }
+  return bits & mask;
+}
+
 /// Covers the 32 bytes of each row that lie `step` steps after `panel`.
 void WarpProducts::addStep(Fragment &sums, LoadOperand lhs,
-                           const SharedTile &rhs, Expr panel, int step) const {
+                           const SharedTile &rhs, Expr panel, int step,
+                           Span inStep) const {
   SmallVector<Operand> left;
-  for (int m = 0; m < rowBlocksOf(sums); ++m)
-    left.push_back(split(rhs.type, lhs(m, panel, step)));
+  for (int m = 0; m < rowBlocksOf(sums); ++m) {
+    Exprs registers = lhs(m, panel, step);
+    for (int i = 0; i < 4; ++i)
+      registers[i] = keepSpan(registers[i], i / 2, inStep);
+    left.push_back(split(rhs.type, registers));
+  }
   Expr tile = rhs.offset + panel * rhs.layout.panelSize();
   Position<Expr> chunk = columnsFirstChunk(lane);
-  for (int n = 0; n < columnBlocksOf(sums); n += 2)
-    addToPair(sums, n, left, rhs.type,
-              loadMatrices(sharedPointer(
-                  tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step}))));
+  for (int n = 0; n < columnBlocksOf(sums); n += 2) {
+    Exprs pair = loadMatrices(
+        sharedPointer(tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step})));
+    for (int i = 0; i < 4; ++i)
+      pair[i] = keepSpan(pair[i], i % 2, inStep);
+    addToPair(sums, n, left, rhs.type, pair);
+  }
 }
 
 Fragment WarpProducts::multiplyTransposed(int rows, LoadOperand lhs,
-                                          const SharedTile &rhs) const {
+                                          const SharedTile &rhs,
+                                          Span span) const {
+  constexpr int stepBytes = 2 * chunkBytes;
+  constexpr int panelBytes = SwizzledLayout::panelBytes;
   Builder &b = lane.builder();
   Fragment sums(b, rows, rhs.layout.rows);
-  // The products of f32 do not wait for each other. Unrolled, ptxas starts so
-  // many at once that it spills.
-  constexpr int stepsInPanel = SwizzledLayout::chunksInPanel / 2;
-  int looped = rhs.type.isF32() ? rhs.steps() / stepsInPanel : 0;
-  if (looped > 0)
-    forLoop(b, lane.like(0), looped, 1, sums, [&](Expr panel) {
-      for (int k = 0; k < stepsInPanel; ++k)
-        addStep(sums, lhs, rhs, panel, k);
-    });
-  for (int k = looped * stepsInPanel; k < rhs.steps(); ++k)
-    addStep(sums, lhs, rhs, lane.like(0), k);
+  // Past the rows' end there are zeros.
+  if (span.end == rhs.layout.rowBytes)
+    span.end = rhs.steps() * stepBytes;
+  for (int byte = span.begin / stepBytes * stepBytes; byte < span.end;) {
+    // The products of f32 do not wait for each other. Unrolled, ptxas starts so
+    // many at once that it spills.
+    int first = byte / panelBytes, last = span.end / panelBytes;
+    if (rhs.type.isF32() && byte >= span.begin && byte % panelBytes == 0 &&
+        first < last) {
+      forLoop(b, lane.like(first), last, 1, sums, [&](Expr panel) {
+        for (int k = 0; k < panelBytes / stepBytes; ++k)
+          addStep(sums, lhs, rhs, panel, k, {0, stepBytes});
+      });
+      byte = last * panelBytes;
+    } else {
+      addStep(sums, lhs, rhs, lane.like(0), byte / stepBytes,
+              {span.begin - byte, span.end - byte});
+      byte += stepBytes;
+    }
+  }
   return sums;
 }
 

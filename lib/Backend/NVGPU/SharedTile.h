@@ -52,9 +52,19 @@ public:
   Exprs loadOperand(const SharedTile &tile, Expr firstRow, int rowBlock,
                     Expr panel, int step) const;
 
-  /// lhs · rhsᵀ, for a left side of `rows` rows.
+  /// The bytes of each row that a product covers.
+  struct Span {
+    int begin, end;
+  };
+
+  /// lhs · rhsᵀ, for a left side of `rows` rows. The rows' other elements may
+  /// be anything.
+  Fragment multiplyTransposed(int rows, LoadOperand lhs, const SharedTile &rhs,
+                              Span span) const;
   Fragment multiplyTransposed(int rows, LoadOperand lhs,
-                              const SharedTile &rhs) const;
+                              const SharedTile &rhs) const {
+    return multiplyTransposed(rows, lhs, rhs, {0, rhs.layout.rowBytes});
+  }
 
   /// sums += lhs · rhs. The left side is rounded to the right side's type.
   void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;
@@ -77,7 +87,8 @@ private:
   void addToPair(Fragment &sums, int n, llvm::ArrayRef<Operand> left,
                  mlir::Type type, llvm::ArrayRef<Expr> pair) const;
   void addStep(Fragment &sums, LoadOperand lhs, const SharedTile &rhs,
-               Expr panel, int step) const;
+               Expr panel, int step, Span inStep) const;
+  Expr keepSpan(Expr bits, int chunk, Span inStep) const;
   void addF32Product(Fragment &sums, Fragment &lhs,
                      const SharedTile &rhs) const;
 

@@ -1,5 +1,6 @@
 add_attn_library(AttnBackendShared
   Chunks.cpp
+  Dependences.cpp
   Normalizer.cpp
   Operands.cpp
   LINKS AttnEmit AttnTarget

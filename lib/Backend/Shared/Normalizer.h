@@ -1,13 +1,10 @@
-// Online softmax, written once for every back end.
-//
-// A row's state is the highest score so far and the sum of the weights so far,
-// each weight being exp(score − highest). When a later tile raises the highest
-// score, everything summed before shrinks by one factor for each row.
+// How scores become weights, one tile at a time. A key loop knows only the
+// interface; a back end chooses a policy, and may refine it.
 
 #ifndef ATTN_BACKEND_SHARED_NORMALIZER_H
 #define ATTN_BACKEND_SHARED_NORMALIZER_H
 
-#include "lib/Emit/Expr.h"
+#include "lib/Emit/Regions.h"
 
 namespace attn {
 
@@ -25,60 +22,94 @@ public:
   virtual Rows maxOfRows(const Rows &floor) = 0;
 
   /// Replaces each score by `weigh(score, i)`, where i indexes Rows, and adds
-  /// the results to `sums`. A row's sum may stay spread over threads or lanes,
-  /// as long as the back end adds up the parts before `finish`.
+  /// the results to `sums`.
   virtual Rows
   weighAndSum(const Rows &sums,
               llvm::function_ref<Expr(Expr score, size_t i)> weigh) = 0;
 };
 
-struct SoftmaxState {
-  Rows highest, sum;
+/// What rows remember of the keys so far.
+struct RowState {
+  /// What the weights are relative to.
+  Rows level;
+  /// It may be spread over threads or lanes, whose parts the back end combines
+  /// before `finish`.
+  Rows total;
 
-  Carried carried() { return {highest, sum}; }
+  Carried carried() { return {level, total}; }
 };
 
-struct Normalizer {
-  /// What turns the tile's scores into powers of two; positive. It is
-  /// scale · log₂e for raw products, and 1 where that was folded into Q.
-  double toLog2 = 1;
-  /// Scale and subtract in one instruction. The highest score must be small
-  /// enough for its product with `toLog2` to have digits after the point.
-  bool fuseScale = false;
-  /// 2^x. Unless the scale is fused, x is never positive.
-  std::function<Expr(Expr)> power = [](Expr x) { return exp2(x); };
-  /// If set, computes the weight of a score in place of the three above.
-  std::function<Expr(Expr score, Expr shift)> shiftedWeight;
-  /// If set, there is no softmax: a weight is its score times this, and the
-  /// state and all factors stay as they are.
-  std::optional<double> plainScale;
-
-  /// The score that gives a key no weight.
-  double hiddenScore() const { return plainScale ? 0 : -INFINITY; }
+class Normalizer {
+public:
+  virtual ~Normalizer() = default;
 
   /// The state before any key, for `count` values of `type`.
-  static SoftmaxState init(Builder &b, mlir::Type type, size_t count);
+  RowState init(Builder &b, mlir::Type type, size_t count) const;
 
   /// Turns the tile's scores into weights and updates the state. Returns the
   /// factors for what was accumulated before; when to apply them is left to
   /// the caller, who may still have a product in flight.
-  Rows step(ScoreTile &tile, SoftmaxState &state) const;
-  /// The same for a softmax, given what `maxOfRows` would return.
-  Rows step(ScoreTile &tile, SoftmaxState &state, const Rows &highest) const;
+  virtual Rows step(ScoreTile &tile, RowState &state) const = 0;
 
-  /// The factors that turn the accumulator into the result: 1 / sum, or 0 for
-  /// a row that saw no key.
-  Rows finish(const SoftmaxState &state) const;
+  /// The factors that turn the accumulator into the result.
+  virtual Rows finish(const RowState &state) const = 0;
 
-  /// A highest score in the graph's own units.
-  Expr toNatural(Expr highest) const;
+  /// One row's values for the `statistics` of attn.partial.
+  virtual Exprs getStatistics(Expr level, Expr total) const = 0;
+
+  /// The score that gives a key no weight.
+  const double hiddenScore;
+  /// How a row's `total` is accumulated.
+  const Reducer reducer;
+
+protected:
+  Normalizer(double hiddenScore, double firstLevel, RowReduction reduction)
+      : hiddenScore(hiddenScore), reducer{reduction}, firstLevel(firstLevel) {}
 
 private:
-  /// What to subtract from scores whose highest is given.
-  Expr shiftFor(Expr highest) const;
-  Expr weight(Expr score, Expr shift) const;
-  /// The factor that moves weights from under `highest` to under `shift`.
-  Expr rebase(Expr highest, Expr shift) const;
+  double firstLevel;
+};
+
+/// Online softmax. The level is the highest score so far, and the total is the
+/// sum of exp(score − level). When a later tile raises the level, everything
+/// summed before shrinks by one factor for each row.
+class Softmax : public Normalizer {
+public:
+  /// `toLog2` turns the tile's scores into powers of two, and is positive.
+  explicit Softmax(double toLog2)
+      : Normalizer(-INFINITY, -INFINITY, RowReduction::Sum), toLog2(toLog2) {}
+
+  Rows step(ScoreTile &tile, RowState &state) const override;
+  /// 1 / total, or 0 for a row that saw no key.
+  Rows finish(const RowState &state) const override;
+  Exprs getStatistics(Expr level, Expr total) const override;
+
+protected:
+  /// `step`, given the new levels.
+  Rows stepTo(const Rows &levels, ScoreTile &tile, RowState &state) const;
+
+  /// What to subtract from the scores of a row with this level.
+  virtual Expr shiftFor(Expr level) const;
+  virtual Expr weigh(Expr score, Expr shift) const;
+  /// The factor that moves weights from under `level` to under `shift`.
+  virtual Expr rebase(Expr level, Expr shift) const {
+    return weigh(level, shift);
+  }
+
+  const double toLog2;
+};
+
+/// The scores are the weights, and the level stays 1. The total is the op's
+/// `reduction`, to which the key loop adds the terms of visible keys.
+class PlainWeights : public Normalizer {
+public:
+  explicit PlainWeights(PartialOp op, double firstLevel = 1)
+      : Normalizer(0, firstLevel,
+                   op.getReduction().value_or(RowReduction::Sum)) {}
+
+  Rows step(ScoreTile &tile, RowState &state) const override;
+  Rows finish(const RowState &state) const override;
+  Exprs getStatistics(Expr, Expr total) const override { return {total}; }
 };
 
 } // namespace attn

@@ -4,7 +4,7 @@
 // a copy: K and V are read in place, once, with their width along the lanes.
 // The loop is bound by memory, so it keeps asking for the next tile.
 
-#include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Attention/TermTable.h"
 #include "lib/Backend/CPU/FinishRow.h"
 #include "lib/Backend/CPU/RegisterTile.h"
 #include "lib/Backend/CPU/Tables.h"
@@ -78,30 +78,46 @@ private:
   Buffer offsets, copy, memory;
 };
 
-/// One row's scores, with keys along the lanes. Its highest score fills a
-/// vector, and its sum stays spread over one.
+/// One row's scores, with keys along the lanes. Its level fills a vector, and
+/// its total stays spread over one.
 class ScoreRow : public ScoreTile {
 public:
-  ScoreRow(const Task &task, const Buffer &scores, Expr row, const Keys &keys)
-      : task(task), b(task.b), lanes(task.simd.lanes), scores(scores), row(row),
-        keys(keys), top(floatVector(b, lanes, hiddenScore)) {}
+  /// The scores, and then the weights, replace the first of `products`.
+  ScoreRow(const Task &task, ArrayRef<Buffer> products, const TermTable &terms,
+           Expr row, const Keys &keys)
+      : task(task), b(task.b), lanes(task.simd.lanes), products(products),
+        scores(products.front()), terms(terms), row(row), keys(keys),
+        top(floatVector(b, lanes, hiddenScore)),
+        coordinates(task.coordinatesOf(row)) {}
 
-  void applyScoreAndMask() {
-    Exprs coordinates = task.coordinatesOf(row);
-    forLoop(b, 0, keys.count, lanes, {top}, [&](Expr slot) {
-      Expr first = keys.begin + slot.toI32();
-      Expr key = first + laneNumbers(b, lanes);
-      KeyLanesReader reader{first, lanes};
-      Expr score = inlineScore(task.op, scores.load({row, slot}, lanes),
-                               coordinates, key, reader);
-      score = select(key < keys.begin + keys.count.toI32(), score, task.hidden);
-      ifThen(keys.masked, {score}, [&] {
-        score = select(inlineMask(task.op, coordinates, key, reader), score,
-                       task.hidden);
+  /// Returns the reduction of the tile's terms, if the op has one.
+  Expr applyScoreAndMask() {
+    Reducer reducer = task.normalizer->reducer;
+    Expr reduced = floatVector(b, lanes, reducer.identity());
+    IRMapping known = recall(task.op.getScore());
+    forLoop(b, 0, keys.count, lanes, {top, reduced}, [&](Expr slot) {
+      KeyLanesReader reader = readerAt(slot);
+      Expr key = reader.firstKey + laneNumbers(b, lanes);
+      Exprs own = llvm::map_to_vector<4>(products, [&](const Buffer &segment) {
+        return segment.load({row, slot}, lanes);
       });
-      scores.store(score, {row, slot});
-      top = higher(top, score);
+      Score score = inlineScore(task.op, own, coordinates, key, reader, known);
+      auto hideUnless = [&](Expr visible) {
+        score.value =
+            select(visible, score.value, task.normalizer->hiddenScore);
+        if (score.term)
+          *score.term = select(visible, *score.term, reducer.identity());
+      };
+      hideUnless(key < keys.begin + keys.count.toI32());
+      ifThen(keys.masked, {score}, [&] {
+        hideUnless(inlineMask(task.op, coordinates, key, reader));
+      });
+      scores.store(score.value, {row, slot});
+      top = higher(top, score.value);
+      if (score.term)
+        reduced = reducer(reduced, *score.term);
     });
+    return reduced;
   }
 
   Rows maxOfRows(const Rows &floor) override {
@@ -111,22 +127,40 @@ public:
   Rows weighAndSum(const Rows &sums,
                    function_ref<Expr(Expr, size_t)> weigh) override {
     Expr added = floatVector(b, lanes, 0);
+    IRMapping known = recall(task.op.getWeight());
     forLoop(b, 0, keys.count, lanes, {added}, [&](Expr slot) {
       Expr weights = weigh(scores.load({row, slot}, lanes), 0);
-      scores.store(weights, {row, slot});
+      KeyLanesReader reader = readerAt(slot);
+      scores.store(inlineWeight(task.op, weights, coordinates,
+                                reader.firstKey + laneNumbers(b, lanes), reader,
+                                known),
+                   {row, slot});
       added = added + weights;
     });
     return {sums.front() + added};
   }
 
 private:
+  KeyLanesReader readerAt(Expr slot) const {
+    return {keys.begin + slot.toI32(), lanes};
+  }
+
+  IRMapping recall(Region &region) const {
+    IRMapping known;
+    terms.recall(known, region, row);
+    return known;
+  }
+
   const Task &task;
   Builder &b;
   int64_t lanes;
+  ArrayRef<Buffer> products;
   const Buffer &scores;
+  const TermTable &terms;
   Expr row;
   Keys keys;
   Expr top;
+  Exprs coordinates;
 };
 
 class DotsLoop {
@@ -134,21 +168,22 @@ public:
   explicit DotsLoop(const Task &task)
       : task(task), b(task.b), lanes(task.simd.lanes),
         span(task.simd.registers / 8), keyRows(task, task.key),
-        valueRows(task, task.value) {
+        valueRows(task, task.value), rowTerms(TermTable::ofRows(task)) {
     auto perRow = [&](Term size) {
       return Buffer::scratch(b, b.getF32Type(),
                              {task.schedule.getQueryTile(), size});
     };
     queries = perRow(roundUp(task.key.width, lanes));
     outputs = perRow(roundUp(task.value.width, lanes));
-    scores = perRow(llvm::alignTo(task.schedule.getKeyTile(), lanes));
-    highest = perRow(lanes);
-    sum = perRow(lanes);
+    while (products.size() < task.segments.size())
+      products.push_back(
+          perRow(llvm::alignTo(task.schedule.getKeyTile(), lanes)));
+    level = perRow(lanes);
+    total = perRow(lanes);
     rescale = perRow(lanes);
   }
 
   void emit() const {
-    Normalizer normalizer = task.normalizer(b.getF32Type());
     forEachRow([&](Expr row) { start(row); });
 
     task.forEachStep([&](const Step &step) {
@@ -156,19 +191,16 @@ public:
       locate(step.next, step.number + 1);
       touch(task.keysAt(step.number + touchDistance));
       keyRows.makeRegular(step.number);
-      valueRows.makeRegular(step.number);
+      if (task.readsValues)
+        valueRows.makeRegular(step.number);
+      rowTerms.fillRows(step);
 
       forEachBlock(
           [&](Expr row, int64_t rows) { multiplyKeys(row, rows, step); });
-      forEachRow([&](Expr row) {
-        ScoreRow tile(task, scores, row, step.keys);
-        tile.applyScoreAndMask();
-        SoftmaxState state = loadState(row);
-        rescale.store(normalizer.step(tile, state).front(), {row, 0});
-        storeState(state, row);
-      });
-      forEachBlock(
-          [&](Expr row, int64_t rows) { multiplyValues(row, rows, step); });
+      forEachRow([&](Expr row) { weigh(row, step.keys); });
+      if (task.readsValues)
+        forEachBlock(
+            [&](Expr row, int64_t rows) { multiplyValues(row, rows, step); });
     });
 
     forEachRow([&](Expr row) { finish(row); });
@@ -188,13 +220,13 @@ private:
       forLoop(b, whole, task.rows, 1, {}, [&](Expr row) { body(row, 1); });
   }
 
-  SoftmaxState loadState(Expr row) const {
-    return {{highest.load({row, 0}, lanes)}, {sum.load({row, 0}, lanes)}};
+  RowState loadState(Expr row) const {
+    return {{level.load({row, 0}, lanes)}, {total.load({row, 0}, lanes)}};
   }
 
-  void storeState(const SoftmaxState &state, Expr row) const {
-    highest.store(state.highest.front(), {row, 0});
-    sum.store(state.sum.front(), {row, 0});
+  void storeState(const RowState &state, Expr row) const {
+    level.store(state.level.front(), {row, 0});
+    total.store(state.total.front(), {row, 0});
   }
 
   void start(Expr row) const {
@@ -204,7 +236,7 @@ private:
     });
     forLoop(b, 0, task.value.width, lanes, {},
             [&](Expr column) { outputs.store(zeros, {row, column}); });
-    storeState(Normalizer::init(b, zeros.type(), 1), row);
+    storeState(task.normalizer->init(b, zeros.type(), 1), row);
   }
 
   /// Finds the rows of a step, reading a page table once for each page.
@@ -248,32 +280,59 @@ private:
       for (int64_t i = 0; i < span; ++i)
         starts.push_back(keyRows.rowOf(step.number, slot + i));
       Expr loaded = slot * keyRows.vectorsPerRow();
-      RegisterTile tile(b, rows, span, lanes);
-      tile.accumulate(
-          0, task.key.width, lanes,
-          [&](int64_t i, Expr column) {
-            return queries.load({first + i, column}, lanes);
-          },
-          [&](int64_t i, Expr column) {
-            if (i == 0)
-              keyRows.prefetch(step.number, loaded + column / lanes * span,
-                               span);
-            return keyRows.load(starts[i], column);
-          },
-          [](Expr query, Expr key, Expr sum) { return fma(query, key, sum); });
-      storeDots(tile.sums, first, slot);
+      for (auto [segment, dots] : llvm::zip_equal(task.segments, products)) {
+        RegisterTile tile(b, rows, span, lanes);
+        tile.accumulate(
+            segment.begin / lanes * lanes, segment.end, lanes,
+            [&](int64_t i, Expr column) {
+              return keepSegment(queries.load({first + i, column}, lanes),
+                                 column, segment);
+            },
+            [&](int64_t i, Expr column) {
+              if (i == 0)
+                keyRows.prefetch(step.number, loaded + column / lanes * span,
+                                 span);
+              return keepSegment(keyRows.load(starts[i], column), column,
+                                 segment);
+            },
+            [](Expr query, Expr key, Expr sum) {
+              return fma(query, key, sum);
+            });
+        storeDots(tile.sums, dots, first, slot);
+      }
     });
   }
 
+  /// Zeros the lanes that belong to other segments.
+  Expr keepSegment(Expr vector, Expr column, const Segment &segment) const {
+    if (!task.op.getSegments() ||
+        ((segment.begin | segment.end) % lanes).asConstant() == 0)
+      return vector;
+    Expr channels = laneNumbers(b, lanes) + column.toI32();
+    Expr isInside = channels >= segment.begin.toI32();
+    return select(isInside & (channels < segment.end.toI32()), vector, 0);
+  }
+
   /// Adds up the lanes of each of `sums`, as many rows at once as fit a vector.
-  void storeDots(ArrayRef<Expr> sums, Expr row, Expr slot) const {
+  void storeDots(ArrayRef<Expr> sums, const Buffer &to, Expr row,
+                 Expr slot) const {
     while (!sums.empty()) {
       int64_t count = llvm::bit_floor(std::min<size_t>(sums.size(), lanes));
       Expr dots = sumEach(sums.take_front(count));
       for (int64_t i = 0; i < count; i += span, row = row + 1)
-        scores.store(slice(dots, i, span), {row, slot});
+        to.store(slice(dots, i, span), {row, slot});
       sums = sums.drop_front(count);
     }
+  }
+
+  void weigh(Expr row, const Keys &keys) const {
+    ScoreRow tile(task, products, rowTerms, row, keys);
+    Expr reduced = tile.applyScoreAndMask();
+    RowState state = loadState(row);
+    if (task.op.getReduction())
+      state.total[0] = task.normalizer->reducer(state.total[0], reduced);
+    rescale.store(task.normalizer->step(tile, state).front(), {row, 0});
+    storeState(state, row);
   }
 
   void multiplyValues(Expr first, int64_t rows, const Step &step) const {
@@ -309,7 +368,9 @@ private:
     RegisterTile tile(b, rows, vectors, lanes);
     tile.accumulate(
         0, step.keys.count, 1,
-        [&](int64_t i, Expr slot) { return scores.load({first + i, slot}); },
+        [&](int64_t i, Expr slot) {
+          return products.front().load({first + i, slot});
+        },
         [&](int64_t i, Expr slot) {
           if (i == 0)
             valueRows.prefetch(step.number, loaded + slot * vectors, vectors);
@@ -325,18 +386,28 @@ private:
   }
 
   void finish(Expr row) const {
-    SoftmaxState state = loadState(row);
-    state.sum.front() = laneOf(sumEach(state.sum), 0);
-    Expr factor = task.normalizer(b.getF32Type()).finish(state).front();
-    applyEpilogue(task.epilogue, {outputs, row, task.output.width, lanes},
-                  task.coordinatesOf(row));
+    RowState state = loadState(row);
+    state.total[0] =
+        task.normalizer->reducer.kind == RowReduction::Sum
+            ? laneOf(sumEach(state.total), 0)
+            : reduce(vector::CombiningKind::MAXIMUMF, state.total[0]);
+    Expr factor = task.normalizer->finish(state).front();
+    auto forEachVector = [&](function_ref<void(Expr, Expr column)> body) {
+      forLoop(b, 0, task.output.width, lanes, {}, [&](Expr column) {
+        body(outputs.load({row, column}, lanes) * factor, column);
+      });
+    };
+    if (!task.op.getEpilogue().empty()) {
+      forEachVector(
+          [&](Expr x, Expr column) { outputs.store(x, {row, column}); });
+      factor = factor.like(1);
+      applyEpilogue(task.epilogue, {outputs, row, task.output.width, lanes},
+                    task.coordinatesOf(row));
+    }
     Expr to = task.outputRow(row);
-    forLoop(b, 0, task.output.width, lanes, {}, [&](Expr column) {
-      task.output.store(outputs.load({row, column}, lanes) * factor, to,
-                        column);
-    });
-    task.storeStatistics(row, laneOf(state.highest.front(), 0),
-                         state.sum.front());
+    forEachVector(
+        [&](Expr x, Expr column) { task.output.store(x, to, column); });
+    task.storeStatistics(row, laneOf(state.level[0], 0), state.total[0]);
   }
 
   const Task &task;
@@ -345,8 +416,11 @@ private:
   /// The keys, or vectors of V, across a register tile.
   int64_t span;
   TileRows keyRows, valueRows;
+  TermTable rowTerms;
   /// Each is [row][…].
-  Buffer queries, outputs, scores, highest, sum, rescale;
+  Buffer queries, outputs, level, total, rescale;
+  /// Likewise for each segment. The first become the weights.
+  SmallVector<Buffer> products;
 };
 
 } // namespace

@@ -8,6 +8,7 @@
 #include "lib/Backend/CPU/Attention/Lookahead.h"
 #include "lib/Backend/CPU/Attention/Packing.h"
 #include "lib/Backend/CPU/Attention/Shifts.h"
+#include "lib/Backend/CPU/Attention/TermTable.h"
 #include "lib/Backend/CPU/Attention/Visibility.h"
 #include "lib/Backend/CPU/Tables.h"
 
@@ -21,30 +22,36 @@ struct Workspace {
   explicit Workspace(const Task &task)
       : task(task), wide(Blocking::wide(task)), narrow(Blocking::narrow(task)),
         packed(task, wide, narrow), visibility(task),
+        rowTerms(TermTable::ofRows(task)), keyTerms(TermTable::ofKeys(task)),
         groups(ceilDiv(task.rows, task.simd.lanes)) {
     int64_t lanes = task.simd.lanes;
     int64_t mostGroups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
     int64_t slots = std::max<int64_t>(task.schedule.getKeyTile(), narrow.rows);
     Type f32 = task.b.getF32Type();
-    scores = Buffer::scratch(task.b, f32, {slots + 1, wide.groups, lanes});
-    highest = Buffer::scratch(task.b, f32, {mostGroups, lanes});
-    sum = Buffer::scratch(task.b, f32, {mostGroups, lanes});
+    auto createTile = [&] {
+      return Buffer::scratch(task.b, f32, {slots + 1, wide.groups, lanes});
+    };
+    while (products.size() < task.segments.size())
+      products.push_back(createTile());
+    scores = products.front();
+    terms = task.hasScore && task.op.getReduction() ? createTile() : scores;
+    level = Buffer::scratch(task.b, f32, {mostGroups, lanes});
+    total = Buffer::scratch(task.b, f32, {mostGroups, lanes});
   }
 
-  SoftmaxState loadState(Expr firstGroup, int64_t count) const {
-    SoftmaxState state;
+  RowState loadState(Expr firstGroup, int64_t count) const {
+    RowState state;
     for (int64_t i = 0; i < count; ++i) {
-      state.highest.push_back(
-          highest.load({firstGroup + i, 0}, task.simd.lanes));
-      state.sum.push_back(sum.load({firstGroup + i, 0}, task.simd.lanes));
+      state.level.push_back(level.load({firstGroup + i, 0}, task.simd.lanes));
+      state.total.push_back(total.load({firstGroup + i, 0}, task.simd.lanes));
     }
     return state;
   }
 
-  void storeState(const SoftmaxState &state, Expr firstGroup) const {
-    for (size_t i = 0; i < state.sum.size(); ++i) {
-      highest.store(state.highest[i], {firstGroup + i, 0});
-      sum.store(state.sum[i], {firstGroup + i, 0});
+  void storeState(const RowState &state, Expr firstGroup) const {
+    for (size_t i = 0; i < state.total.size(); ++i) {
+      level.store(state.level[i], {firstGroup + i, 0});
+      total.store(state.total[i], {firstGroup + i, 0});
     }
   }
 
@@ -52,12 +59,17 @@ struct Workspace {
   Blocking wide, narrow;
   PackedOperands packed;
   Visibility visibility;
+  TermTable rowTerms, keyTerms;
   /// The groups that this task has.
   Expr groups;
   /// [slot][group of the panel][lane]; then the weights, by words of slots.
   Buffer scores;
+  /// Likewise the products of each segment, the first of which become
+  /// `scores`, and the terms of a reduction.
+  SmallVector<Buffer> products;
+  Buffer terms;
   /// [group][lane]
-  Buffer highest, sum;
+  Buffer level, total;
 };
 
 /// One panel against one key tile.
@@ -89,53 +101,52 @@ public:
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
       Expr first = words.first + slot * packed.depth;
-      RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
-      tile.accumulate(
-          0, packed.depth, 1,
-          [&](int64_t i, Expr word) {
-            return words.memory.load({first + word + i * packed.depth});
-          },
-          [&](int64_t group, Expr word) {
-            return packed.queries.load({firstGroup + group, word, 0}, lanes);
-          },
-          [&](Expr key, Expr query, Expr sum) {
-            return packed.format.multiplyAdd(key, query, sum);
-          });
-      tile.forEach([&](int64_t i, int64_t group, Expr sum) {
-        putScore(sum * packed.remainingScale, slot + i, group);
-        scoreBits = scoreBits | bitcast(sum, b.getI32Type());
-      });
+      for (size_t segment = 0; segment < task.segments.size(); ++segment)
+        multiplyBlock(task.segments[segment], words.memory, first)
+            .forEach([&](int64_t i, int64_t group, Expr sum) {
+              Expr product = sum * packed.remainingScale;
+              if (segment > 0)
+                return space.products[segment].store(product,
+                                                     {slot + i, group, 0});
+              putScore(product, slot + i, group);
+              scoreBits = scoreBits | bitcast(sum, b.getI32Type());
+            });
     });
   }
 
   void applyScore() {
     if (!task.hasScore)
       return;
-    SmallVector<Exprs> rows;
-    for (int64_t group = 0; group < blocking.groups; ++group)
-      rows.push_back(task.coordinatesOf(((firstGroup + group) * lanes).toI32() +
-                                        laneNumbers(b, lanes)));
-    rewriteScores([&](Expr score, Expr slot, int64_t group) {
-      Expr key = keys.begin + slot.toI32();
-      RowLanesReader reader{key, slot - range.begin, lanes};
-      return broadcast(inlineScore(task.op, score, rows[group], key, reader),
-                       lanes);
+    SmallVector<Exprs> rows = findCoordinates();
+    rewriteScores([&](Expr first, Expr slot, int64_t group) {
+      Exprs products = {first};
+      for (const Buffer &other : llvm::drop_begin(space.products))
+        products.push_back(other.load({slot, group, 0}, lanes));
+      RowLanesReader reader = readerAt(slot);
+      Score score =
+          inlineScore(task.op, products, rows[group], reader.key, reader,
+                      recall(task.op.getScore(), slot, group));
+      if (score.term)
+        space.terms.store(*score.term, {slot, group, 0});
+      return score.value;
     });
   }
 
   /// Turns the scores into weights. Returns the factors for earlier outputs.
   Rows normalize(Expr hasModerateValues) {
-    SoftmaxState state = space.loadState(firstGroup, blocking.groups);
+    RowState state = space.loadState(firstGroup, blocking.groups);
+    if (task.op.getReduction())
+      reduceTerms(state.total);
     Rows rescale(blocking.groups, floatVector(b, lanes, 1));
     auto shifted = [&] {
       applyMask();
-      Normalizer normalizer = task.normalizer(packed.format.elementType(b));
-      llvm::copy(normalizer.step(*this, state), rescale.begin());
+      llvm::copy(task.normalizer->step(*this, state), rescale.begin());
     };
     if (task.hasWholeShifts)
       ifThen(
           hasModerateValues & needsNoShift(state, scoreBits), {state, rescale},
-          [&] { setUnshiftedSums(state, weighUnshifted(state.sum)); }, shifted);
+          [&] { setUnshiftedSums(state, weighUnshifted(state.total)); },
+          shifted);
     else
       shifted();
     space.storeState(state, firstGroup);
@@ -152,9 +163,11 @@ public:
 
   Rows weighAndSum(const Rows &sums,
                    function_ref<Expr(Expr, size_t)> weigh) override {
-    return weighScores(sums, [&](Expr score, Expr, int64_t group) {
-      return weigh(score, group);
-    });
+    if (task.hasWeight)
+      return weighThroughRegion(sums, weigh);
+    return weighScores(
+        sums, task.normalizer->hiddenScore,
+        [&](Expr score, Expr, int64_t group) { return weigh(score, group); });
   }
 
   /// outputs = outputs · rescale + weights V. Unless `finite`, V may hold a NaN
@@ -183,6 +196,54 @@ public:
 private:
   using Rewrite = function_ref<Expr(Expr score, Expr slot, int64_t group)>;
 
+  /// One register tile of keys, whose words start at `keyWords[first]`.
+  RegisterTile multiplyBlock(const Segment &segment, const Buffer &keyWords,
+                             Expr first) const {
+    int64_t perWord = packed.format.elements();
+    RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
+    tile.accumulate(
+        segment.begin / perWord, ceilDiv(segment.end, perWord), 1,
+        [&](int64_t i, Expr word) {
+          return keyWords.load({first + word + i * packed.depth});
+        },
+        [&](int64_t group, Expr word) {
+          return packed.queries.load({firstGroup + group, word, 0}, lanes);
+        },
+        [&](Expr key, Expr query, Expr sum) {
+          return packed.format.multiplyAdd(key, query, sum);
+        });
+    return tile;
+  }
+
+  /// For each group.
+  SmallVector<Exprs> findCoordinates() const {
+    SmallVector<Exprs> rows;
+    for (int64_t group = 0; group < blocking.groups; ++group)
+      rows.push_back(task.coordinatesOf(((firstGroup + group) * lanes).toI32() +
+                                        laneNumbers(b, lanes)));
+    return rows;
+  }
+
+  RowLanesReader readerAt(Expr slot) const {
+    return {keys.begin + slot.toI32(), slot - range.begin, lanes};
+  }
+
+  IRMapping recall(Region &region, Expr slot, int64_t group) const {
+    IRMapping known;
+    space.rowTerms.recall(known, region, (firstGroup + group) * lanes,
+                          /*wholeGroup=*/true);
+    space.keyTerms.recall(known, region, slot);
+    return known;
+  }
+
+  void forEachScore(const Carried &carried,
+                    function_ref<void(Expr slot, int64_t group)> body) const {
+    forLoop(b, range.begin, range.end, 1, carried, [&](Expr slot) {
+      for (int64_t group = 0; group < blocking.groups; ++group)
+        body(slot, group);
+    });
+  }
+
   Expr loadScore(Expr slot, int64_t group) const {
     return space.scores.load({slot, group, 0}, lanes);
   }
@@ -198,9 +259,8 @@ private:
 
   void rewriteScores(Rewrite rewrite) {
     resetTop();
-    forLoop(b, range.begin, range.end, 1, {top}, [&](Expr slot) {
-      for (int64_t group = 0; group < blocking.groups; ++group)
-        putScore(rewrite(loadScore(slot, group), slot, group), slot, group);
+    forEachScore({top}, [&](Expr slot, int64_t group) {
+      putScore(rewrite(loadScore(slot, group), slot, group), slot, group);
     });
   }
 
@@ -213,7 +273,8 @@ private:
         range.hidesKeys, {top},
         [&] {
           rewriteScores([&](Expr score, Expr slot, int64_t group) {
-            return select(isVisible(slot, group), score, task.hidden);
+            return select(isVisible(slot, group), score,
+                          task.normalizer->hiddenScore);
           });
         },
         [&] {
@@ -223,9 +284,48 @@ private:
         });
   }
 
+  void reduceTerms(Rows &totals) const {
+    Reducer reducer = task.normalizer->reducer;
+    Rows parts(totals.size(), floatVector(b, lanes, reducer.identity()));
+    auto reduceTile = [&](bool isMasked) {
+      forEachScore({parts}, [&](Expr slot, int64_t group) {
+        Expr term = space.terms.load({slot, group, 0}, lanes);
+        if (isMasked)
+          term = select(isVisible(slot, group), term, reducer.identity());
+        parts[group] = reducer(parts[group], term);
+      });
+    };
+    ifThen(
+        range.hidesKeys, {parts}, [&] { reduceTile(true); },
+        [&] { reduceTile(false); });
+    for (auto [total, part] : llvm::zip_equal(totals, parts))
+      total = reducer(total, part);
+  }
+
+  /// The sums are of the weights before the region.
+  Rows weighThroughRegion(const Rows &sums,
+                          function_ref<Expr(Expr, size_t)> weigh) {
+    SmallVector<Exprs> rows = findCoordinates();
+    Rows added(sums.size(), floatVector(b, lanes, 0));
+    forEachScore({added}, [&](Expr slot, int64_t group) {
+      Expr weight = weigh(loadScore(slot, group), group);
+      added[group] = added[group] + weight;
+      RowLanesReader reader = readerAt(slot);
+      space.scores.store(inlineWeight(task.op, weight, rows[group], reader.key,
+                                      reader,
+                                      recall(task.op.getWeight(), slot, group)),
+                         {slot, group, 0});
+    });
+    if (task.usesPairs)
+      weighScores(sums, 0, [](Expr weight, Expr, int64_t) { return weight; });
+    for (auto [total, before] : llvm::zip_equal(added, sums))
+      total = total + before;
+    return added;
+  }
+
   Rows weighUnshifted(Rows sums) {
     auto add = [&](Rewrite weigh) {
-      llvm::copy(weighScores(sums, weigh), sums.begin());
+      llvm::copy(weighScores(sums, hiddenScore, weigh), sums.begin());
     };
     ifThen(
         range.hidesKeys, {sums},
@@ -240,11 +340,12 @@ private:
     return sums;
   }
 
-  Rows weighScores(const Rows &sums, Rewrite weigh) {
+  /// Packs the weights into words. `hidden` is a score that has no weight.
+  Rows weighScores(const Rows &sums, double hidden, Rewrite weigh) {
     int64_t perWord = packed.format.elements();
     if (perWord > 1) // The last word may be half empty.
       for (int64_t group = 0; group < blocking.groups; ++group)
-        space.scores.store(floatVector(b, lanes, task.hidden),
+        space.scores.store(floatVector(b, lanes, hidden),
                            {range.end, group, 0});
     // Summing each tile from zero keeps the error of long rows small.
     Rows added(sums.size(), floatVector(b, lanes, 0));
@@ -322,16 +423,15 @@ void forEachPanel(const Workspace &space,
 
 void finishGroup(const Workspace &space, Expr group) {
   const Task &task = space.task;
-  Rows factors =
-      task.normalizer(task.b.getF32Type()).finish(space.loadState(group, 1));
+  Rows factors = task.normalizer->finish(space.loadState(group, 1));
   space.packed.unpackOutputs(group, factors.front());
   if (task.op.getStatistics().empty())
     return;
   Expr first = group * task.simd.lanes;
   Expr count = min(task.rows - first, task.simd.lanes);
   forLoop(task.b, 0, count, 1, {}, [&](Expr lane) {
-    task.storeStatistics(first + lane, space.highest.load({group, lane}),
-                         space.sum.load({group, lane}));
+    task.storeStatistics(first + lane, space.level.load({group, lane}),
+                         space.total.load({group, lane}));
   });
 }
 
@@ -344,13 +444,16 @@ void emitLanesLoop(const Task &task) {
   forLoop(b, 0, space.groups, 1, {}, [&](Expr group) {
     space.packed.clearOutputs(group);
     Type lanes = VectorType::get(task.simd.lanes, b.getF32Type());
-    space.storeState(Normalizer::init(b, lanes, 1), group);
+    space.storeState(task.normalizer->init(b, lanes, 1), group);
   });
 
   task.forEachStep([&](const Step &step) {
     KeyWords keys = space.packed.packKeys(step.keys);
-    ValueBounds values = space.packed.packValues(step.keys);
+    ValueBounds values =
+        task.readsValues ? space.packed.packValues(step.keys) : ValueBounds();
     space.visibility.evaluate(step.keys);
+    space.rowTerms.fillRows(step);
+    space.keyTerms.fillKeys(step.keys);
 
     // Q is packed late, so that fetching it overlaps the earlier panels.
     auto packQueries = [&](Expr group) {
@@ -362,7 +465,8 @@ void emitLanesLoop(const Task &task) {
         panel.multiplyKeys(keys);
         panel.applyScore();
         Rows rescale = panel.normalize(values.isModerate);
-        panel.multiplyValues(rescale, values.isFinite);
+        if (task.readsValues)
+          panel.multiplyValues(rescale, values.isFinite);
       });
     });
   });

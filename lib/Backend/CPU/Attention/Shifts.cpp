@@ -13,20 +13,20 @@ static Expr isHuge(Expr score) {
   return (score > limit) | (score < -limit);
 }
 
-Expr needsNoShift(const SoftmaxState &state, Expr scoreBits) {
+Expr needsNoShift(const RowState &state, Expr scoreBits) {
   constexpr int64_t highestExponentBit = 1 << 30;
   Expr fits = equal(scoreBits & highestExponentBit, 0);
-  for (Expr shift : state.highest)
+  for (Expr shift : state.level)
     fits = fits & (equal(shift, 0) | equal(shift, hiddenScore));
   return allOf(fits);
 }
 
 Expr unshiftedWeight(Expr score) { return exp2InRange(score, scoreUnit); }
 
-void setUnshiftedSums(SoftmaxState &state, const Rows &sums) {
+void setUnshiftedSums(RowState &state, const Rows &sums) {
   for (auto [i, sum] : llvm::enumerate(sums)) {
-    state.sum[i] = sum;
-    state.highest[i] = select(equal(sum, 0), sum.like(hiddenScore), 0);
+    state.total[i] = sum;
+    state.level[i] = select(equal(sum, 0), sum.like(hiddenScore), 0);
   }
 }
 
@@ -37,7 +37,7 @@ Expr shiftAbove(Expr score) {
   return select(isHuge(score), score, even);
 }
 
-Expr shiftedWeight(Expr score, Expr shift) {
+Expr WholeShiftSoftmax::weigh(Expr score, Expr shift) const {
   Expr huge = select(isHuge(shift), shift, 0);
   return exp2Shifted(score - huge, shift - huge, scoreUnit);
 }

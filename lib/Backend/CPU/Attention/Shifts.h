@@ -24,19 +24,25 @@ constexpr int moderateExponent = 32;
 
 /// Whether rows in `state` can take scores unshifted. `scoreBits` is the OR of
 /// the scores' bits.
-Expr needsNoShift(const SoftmaxState &state, Expr scoreBits);
+Expr needsNoShift(const RowState &state, Expr scoreBits);
 
 Expr unshiftedWeight(Expr score);
 
 /// Records sums of unshifted weights. A row that has seen no key stays free to
 /// take any shift.
-void setUnshiftedSums(SoftmaxState &state, const Rows &sums);
+void setUnshiftedSums(RowState &state, const Rows &sums);
 
 /// A shift that is a little above `score`.
 Expr shiftAbove(Expr score);
 
-/// The weight of `score` under such a shift.
-Expr shiftedWeight(Expr score, Expr shift);
+/// Weighs the other tiles, whose `maxOfRows` must give such shifts.
+class WholeShiftSoftmax final : public Softmax {
+public:
+  WholeShiftSoftmax() : Softmax(scoreUnit) {}
+
+protected:
+  Expr weigh(Expr score, Expr shift) const override;
+};
 
 } // namespace attn::cpu
 

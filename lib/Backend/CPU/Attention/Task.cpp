@@ -11,6 +11,53 @@ namespace attn::cpu {
 
 using std::numbers::log2e;
 
+namespace {
+
+/// Its exponential is a polynomial, as exact as weights of `weightType` need.
+class PolynomialSoftmax final : public Softmax {
+public:
+  PolynomialSoftmax(double toLog2, Type weightType)
+      : Softmax(toLog2), weightType(weightType) {}
+
+protected:
+  Expr weigh(Expr score, Expr shift) const override {
+    return exp2OfNegative((score - shift) * toLog2, weightType);
+  }
+
+private:
+  Type weightType;
+};
+
+} // namespace
+
+static std::unique_ptr<const Normalizer> chooseNormalizer(const Task &task) {
+  if (task.op.getUnnormalized())
+    return std::make_unique<PlainWeights>(task.op);
+  if (task.hasWholeShifts)
+    return std::make_unique<WholeShiftSoftmax>();
+  // The statistics are f32, and sum the weights before any rounding.
+  bool isRounded = task.usesPairs && task.op.getStatistics().empty();
+  return std::make_unique<PolynomialSoftmax>(task.hasScore ? log2e : 1,
+                                             isRounded ? task.b.getBF16Type()
+                                                       : task.b.getF32Type());
+}
+
+static SmallVector<Segment> listSegments(PartialOp op, Expr width) {
+  Expr begin = width.like(0);
+  if (!op.getSegments())
+    return {{begin, width}};
+  SmallVector<Segment> segments;
+  for (int64_t size : op.getSegmentsAttr().asArrayRef()) {
+    segments.push_back({begin, begin + size});
+    begin = segments.back().end;
+  }
+  return segments;
+}
+
+static bool startsAtPair(const Segment &segment) {
+  return (segment.begin % 2).asConstant() == 0;
+}
+
 Task::Task(Builder &b, PartialOp op, const Simd &simd)
     : b(b), op(op), simd(simd),
       schedule(cast<CpuScheduleAttr>(op.getSchedule())), operands(b, op),
@@ -18,15 +65,18 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       value(operands.value, simd), output(operands.output, simd),
       rows(operands.rows.toIndex()),
       firstQueryRow(operands.queryOffset(operands.origin)),
-      hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
-      usesPairs(simd.hasBf16Dot && query.elementType.isBF16() &&
-                key.elementType.isBF16() && value.elementType.isBF16()),
+      segments(listSegments(op, key.width)), hasScore(!op.getScore().empty()),
+      hasMask(!op.getMask().empty()), hasWeight(!op.getWeight().empty()),
+      readsValues(!weighsNothing(op)),
+      usesPairs(schedule.getKeyLoop() == KeyLoop::Lanes && simd.hasBf16Dot &&
+                key.elementType.isBF16() &&
+                llvm::all_of(segments, startsAtPair)),
       hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
-                     !hasScore && !op.getUnnormalized()),
+                     !hasScore && !hasWeight && !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *
             (hasScore || op.getUnnormalized() ? 1 : log2e) /
             (hasWholeShifts ? scoreUnit : 1)),
-      hidden(normalizer(b.getF32Type()).hiddenScore()),
+      normalizer(chooseNormalizer(*this)),
       epilogue(op.getEpilogue(), op.getEpilogueCaptures()) {}
 
 Keys Task::keysAt(Expr step) const {
@@ -58,27 +108,14 @@ Expr Task::outputRow(Expr row) const {
   return operands.output.offsetOf(coordinatesOf(row));
 }
 
-Normalizer Task::normalizer(Type weightType) const {
-  if (op.getUnnormalized())
-    return {.plainScale = 1};
-  if (hasWholeShifts)
-    return {.toLog2 = scoreUnit, .shiftedWeight = shiftedWeight};
-  // The statistics are f32, and sum the weights before any rounding.
-  if (!op.getStatistics().empty())
-    weightType = b.getF32Type();
-  return {.toLog2 = hasScore ? log2e : 1, .power = [weightType](Expr x) {
-            return exp2OfNegative(x, weightType);
-          }};
-}
-
-void Task::storeStatistics(Expr row, Expr highest, Expr sum) const {
+void Task::storeStatistics(Expr row, Expr level, Expr total) const {
   if (op.getStatistics().empty())
     return;
   Exprs coordinates = coordinatesOf(row);
   SmallVector<Term> indices(coordinates.begin(), coordinates.end());
-  Buffer({b, op.getStatistics()[0]})
-      .store(normalizer(b.getF32Type()).toNatural(highest), indices);
-  Buffer({b, op.getStatistics()[1]}).store(sum, indices);
+  for (auto [memref, statistic] : llvm::zip_equal(
+           op.getStatistics(), normalizer->getStatistics(level, total)))
+    Buffer({b, memref}).store(statistic, indices);
 }
 
 } // namespace attn::cpu

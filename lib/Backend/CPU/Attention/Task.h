@@ -32,6 +32,11 @@ struct Step {
   Expr isFirst, isLast;
 };
 
+/// The channels of Q and K that one product covers, as indices.
+struct Segment {
+  Expr begin, end;
+};
+
 struct Task {
   Task(Builder &b, PartialOp op, const Simd &simd);
 
@@ -47,11 +52,8 @@ struct Task {
   Expr queryRow(Expr row) const;
   Expr outputRow(Expr row) const;
 
-  /// A normaliser for weights that are going to be rounded to `weightType`.
-  Normalizer normalizer(mlir::Type weightType) const;
-
   /// Writes a row's scalar state, if the op asks for statistics.
-  void storeStatistics(Expr row, Expr highest, Expr sum) const;
+  void storeStatistics(Expr row, Expr level, Expr total) const;
 
   Builder &b;
   mutable PartialOp op;
@@ -61,18 +63,19 @@ struct Task {
   Matrix query, key, value, output;
   /// index
   Expr rows, firstQueryRow;
-  bool hasScore, hasMask;
+  llvm::SmallVector<Segment> segments;
+  bool hasScore, hasMask, hasWeight, readsValues;
   /// The products take two bf16 elements at a time.
   bool usesPairs;
   /// The softmax is that of Shifts.h. A score region's results may be too large
-  /// to be scaled before they are shifted, and weights that are rounded to bf16
-  /// do better if the greatest is exactly 1.
+  /// to be scaled before they are shifted, a weight region may take them out of
+  /// range, and weights that are rounded to bf16 do better if the greatest is
+  /// exactly 1.
   bool hasWholeShifts;
   /// What products of Q and K are multiplied by. If they go straight into a
   /// softmax, it takes them to that softmax's units.
   double scale;
-  /// The score of a key that is not visible.
-  double hidden;
+  std::unique_ptr<const Normalizer> normalizer;
   RowEpilogue epilogue;
 };
 

@@ -41,6 +41,7 @@ private:
 
   Exprs loadQueries(int rowBlock, Expr panel, int keyStep) const;
   void holdQueriesIfFew();
+  SmallVector<Fragment, 1> multiplyKeys(Expr step) const;
 
   Builder &b;
   PartialOp op;
@@ -60,11 +61,12 @@ private:
 
 void MmaKeyLoop::emit() {
   WarpRows rows(op, chip, operands, firstRow, shape.rowsPerWarp(), lane);
+  const StagedTerms &terms = rows.getTerms();
 
   // Tiles are copied in the order K₀ V₀ K₁ V₁ …, one group each. As soon as the
   // block is done with a tile, the copy that reuses its memory starts.
   copyQueries();
-  rows.terms.requestRows(steps.like(0));
+  terms.requestRows(steps.like(0));
   for (int step = 0; step < shape.stages; ++step) {
     copyKeys(steps.like(step));
     if (step + 1 < shape.stages)
@@ -72,29 +74,29 @@ void MmaKeyLoop::emit() {
   }
   holdQueriesIfFew();
 
+  // A table's rows come one step ahead, in the group of a tile of K.
+  bool stagesRows = terms.plan.has(Stage::Rows);
   forLoop(b, 0, steps, 1, rows, [&](Expr step) {
     waitForOldestTile();
     copyValues(step + (shape.stages - 1));
-    Fragment scores = products.multiplyTransposed(
-        shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
-        keysAt(step));
+    SmallVector<Fragment, 1> scores = multiplyKeys(step);
 
     KeyTile keys = inlineKeys(op, step);
-    rows.terms.fillLines(keys);
-    if (rows.terms.plan.has(Stage::Rows)) {
-      // A table's rows come one step ahead, in the group of a tile of K.
+    terms.fillLines(keys);
+    if (stagesRows) {
       waitForCopies(b, std::min(shape.stages - 1, 1));
       syncBlock(b);
-      rows.applyRegions(scores, keys);
-      rows.terms.requestRows(step + 1);
-      copyKeys(step + shape.stages);
     } else {
       waitForOldestTile();
       copyKeys(step + shape.stages);
-      rows.applyRegions(scores, keys);
     }
-    rows.rescale(rows.normalize(scores));
-    products.addProduct(rows.output, scores, valuesAt(step));
+    rows.rescale(rows.weigh(scores, keys, [&] {
+      terms.requestRows(step + 1);
+      if (stagesRows)
+        copyKeys(step + shape.stages);
+    }));
+    if (!weighsNothing(op))
+      products.addProduct(rows.output, scores.front(), valuesAt(step));
   });
   rows.finish();
 }
@@ -163,10 +165,21 @@ Exprs MmaKeyLoop::loadQueries(int rowBlock, Expr panel, int keyStep) const {
   return products.loadOperand(queries(), firstRow, rowBlock, panel, keyStep);
 }
 
+/// Q Kᵀ, for each segment.
+SmallVector<Fragment, 1> MmaKeyLoop::multiplyKeys(Expr step) const {
+  SmallVector<Fragment, 1> results;
+  for (auto [begin, end] : listSegments(op))
+    results.push_back(products.multiplyTransposed(
+        shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
+        keysAt(step), {begin * shape.elementBytes, end * shape.elementBytes}));
+  return results;
+}
+
 void MmaKeyLoop::holdQueriesIfFew() {
   constexpr int registersForTiles = 168;
-  int needed = rowBlocks * (4 * shape.keySteps() +
-                            (shape.keyTile + shape.paddedValueWidth()) / 2);
+  int scores = shape.keyTile * static_cast<int>(op.getProductCount());
+  int needed = rowBlocks *
+               (4 * shape.keySteps() + (scores + shape.paddedValueWidth()) / 2);
   if (type.isF32() || needed > registersForTiles)
     return;
   SmallVector<Exprs> held(static_cast<size_t>(shape.keySteps()) * rowBlocks,

@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/Attention/PrepareScore.h"
 
+#include "dialect/ScoreRegions.h"
 #include "lib/Emit/Expr.h"
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -11,25 +12,17 @@ namespace attn::nvgpu {
 
 using Flags = arith::FastMathFlags;
 
-static void addIdentityScore(Builder &b, PartialOp op) {
-  Block *body = b.createBlock(&op.getScore(), {}, b.getF32Type(), b.getLoc());
-  for (size_t i = 0; i <= op.getOrigin().size(); ++i)
-    body->addArgument(b.getI32Type(), b.getLoc());
-  for (Value capture : op.getCaptures()) {
-    Type type = capture.getType();
-    if (auto table = dyn_cast<ShapedType>(type))
-      type = b.getType<TableType>(table.getRank(), table.getElementType());
-    body->addArgument(type, b.getLoc());
-  }
-  YieldOp::create(b, body->getArgument(0));
+static ValueRange getProducts(PartialOp op) {
+  return op.getScore().getArguments().take_front(op.getProductCount());
 }
 
 static void moveScaleIntoRegion(Builder &b, PartialOp op) {
-  Value argument = op.getScore().getArgument(0);
   b.setInsertionPointToStart(&op.getScore().front());
-  Value scaled = Expr(b, argument) * op.getScale().convertToDouble();
-  if (scaled != argument)
-    argument.replaceAllUsesExcept(scaled, scaled.getDefiningOp());
+  for (Value product : getProducts(op)) {
+    Value scaled = Expr(b, product) * op.getScale().convertToDouble();
+    if (scaled != product)
+      product.replaceAllUsesExcept(scaled, scaled.getDefiningOp());
+  }
   op.setScaleAttr(b.getF64FloatAttr(1));
 }
 
@@ -51,11 +44,15 @@ static void allow(Operation *op, Flags flags) {
 }
 
 /// What does not depend on the score, such as a bucket's index, stays exact.
-static void allowFastInstructions(PartialOp op) {
+static void allowFastInstructions(PartialOp op, ValueRange scores) {
   bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
   SetVector<Operation *> users;
-  getForwardSlice(op.getScore().getArgument(0), &users);
+  for (Value score : scores)
+    getForwardSlice(score, &users);
   for (Operation *user : users) {
+    // A row's highest score, less the maximum that another op took, must be 0.
+    if (op.getUnnormalized() && isa<arith::SubFOp>(user))
+      continue;
     allow(user,
           Flags::contract | Flags::arcp | (isF32 ? Flags::none : Flags::afn));
     for (Value operand : user->getOperands())
@@ -66,14 +63,17 @@ static void allowFastInstructions(PartialOp op) {
 
 void prepareScore(PartialOp op) {
   Builder b(op.getLoc(), op.getContext());
+  if (!op.getWeight().empty())
+    allowFastInstructions(op, op.getWeight().getArgument(0));
   if (op.getScore().empty()) {
-    if (op.getScale().convertToDouble() > 0)
+    if (!op.getUnnormalized() && op.getScale().convertToDouble() > 0)
       return;
-    addIdentityScore(b, op);
+    addIdentityBody(b, op.getScore());
   }
   moveScaleIntoRegion(b, op);
-  moveLastFactorOut(b, op);
-  allowFastInstructions(op);
+  if (!op.getUnnormalized())
+    moveLastFactorOut(b, op);
+  allowFastInstructions(op, getProducts(op));
 }
 
 } // namespace attn::nvgpu

@@ -8,8 +8,9 @@
 
 namespace attn::nvgpu {
 
-/// Afterwards the region takes the bare product of Q and K, and `scale` is a
+/// Afterwards the region takes the bare products of Q and K, and `scale` is a
 /// positive factor on its result, which softmax folds into its exponent.
+/// Without a softmax it is 1.
 void prepareScore(PartialOp op);
 
 } // namespace attn::nvgpu

@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/Attention/Recompute.h"
 
+#include "lib/Backend/NVGPU/Attention/Normalizers.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Emit/Regions.h"
@@ -39,9 +40,10 @@ Expr loadElement(const Strided &matrix, Expr row, Expr column) {
   return load(pointer, matrix.elementType).toF32();
 }
 
-/// The lanes of a row take turns at the columns of Q and K.
-Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
-                 Expr key) {
+/// The lanes of a row take turns at the columns of Q and K from `begin` up to
+/// `end`.
+Rows multiplyKey(const Operands &operands, const ThreadRows &rows, Expr key,
+                 int begin, int end) {
   Builder &b = key.builder();
   Rows dots(rows.coordinates.size(), f32Constant(b, 0));
   Expr keyRow = operands.keyOffset(key);
@@ -51,10 +53,9 @@ Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
       coordinate = min(coordinate, size.toI32() - 1);
     queryRows.push_back(operands.queryOffset(at));
   }
-  int width = TileShape(op).keyWidth;
-  forLoop(b, key.like(0), width, 4, dots, [&](Expr first) {
-    Expr column = first + rows.lane % 4, exists = column < width;
-    column = min(column, width - 1);
+  forLoop(b, key.like(begin), end, 4, dots, [&](Expr first) {
+    Expr column = first + rows.lane % 4, exists = column < end;
+    column = min(column, end - 1);
     Expr factor = loadElement(operands.key, keyRow, column);
     for (auto [dot, row] : llvm::zip(dots, queryRows))
       dot = select(exists,
@@ -64,29 +65,47 @@ Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
   return llvm::map_to_vector<4>(dots, Fragment::sumAcrossLanes);
 }
 
+/// The scores of one key. Its terms join `totals`, if the op has a reduction.
+KeyScores scoreKey(PartialOp op, const Operands &operands,
+                   const ThreadRows &rows, const Normalizer &normalizer,
+                   Rows &totals, Expr key) {
+  SmallVector<Exprs> products(rows.coordinates.size());
+  for (auto [begin, end] : listSegments(op))
+    for (auto [own, dot] :
+         llvm::zip(products, multiplyKey(operands, rows, key, begin, end)))
+      own.push_back(dot);
+  KeyScores tile;
+  for (auto [row, own, total] : llvm::zip(rows.coordinates, products, totals)) {
+    Expr visible = inlineMask(op, row, key);
+    Score score = inlineScore(op, own, row, key);
+    tile.scores.push_back(select(visible, score.value, normalizer.hiddenScore));
+    if (score.term)
+      total = select(visible, normalizer.reducer(total, *score.term), total);
+  }
+  return tile;
+}
+
 } // namespace
 
 void recompute(PartialOp op, ThreadRows rows, Fragment &output,
-               SoftmaxState &state) {
+               RowState &state) {
   Builder &b = rows.lane.builder();
   // Addresses shared with the fast loop would hold registers all through it.
   Operands operands(b, op, llvm::map_to_vector<4>(op.getOrigin(), [&](Value x) {
                       return unhoistable(Expr(b, x).toI32());
                     }));
-  rows.normalizer.fuseScale = false;
+  std::unique_ptr<const Normalizer> normalizer = chooseExactNormalizer(op);
   output.map([](Expr element, int, int) { return element.like(0); });
-  SoftmaxState empty = Normalizer::init(b, b.getF32Type(), output.layout.rows);
+  RowState empty = normalizer->init(b, b.getF32Type(), output.layout.rows);
   state.carried().rebind(empty.carried().values());
 
   int width = TileShape(op).valueWidth;
   auto addKey = [&](Expr key) {
-    KeyScores tile;
-    for (auto [row, dot] :
-         llvm::zip(rows.coordinates, multiplyKey(op, operands, rows, key)))
-      tile.scores.push_back(select(inlineMask(op, row, key),
-                                   inlineScore(op, dot, row, key),
-                                   rows.normalizer.hiddenScore()));
-    Rows factors = rows.normalizer.step(tile, state);
+    KeyScores tile =
+        scoreKey(op, operands, rows, *normalizer, state.total, key);
+    Rows factors = normalizer->step(tile, state);
+    for (auto [row, weight] : llvm::zip(rows.coordinates, tile.scores))
+      weight = inlineWeight(op, weight, row, key);
     Expr valueRow = operands.valueOffset(key);
     Expr origin = FragmentLayout::originOf(unhoistable(rows.lane)).column;
     for (int column = 0; column < output.layout.columns; ++column) {

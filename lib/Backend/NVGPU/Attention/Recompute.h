@@ -13,13 +13,12 @@ struct ThreadRows {
   /// For each row of the thread's own matrix.
   llvm::ArrayRef<Exprs> coordinates;
   Expr lane;
-  Normalizer normalizer;
 };
 
-/// Replaces `output` and `state`, whose sums then cover whole rows. Weights
+/// Replaces `output` and `state`, whose totals then cover whole rows. Weights
 /// stay in f32, and a key without weight adds nothing, whatever V holds.
 void recompute(PartialOp op, ThreadRows rows, Fragment &output,
-               SoftmaxState &state);
+               RowState &state);
 
 } // namespace attn::nvgpu
 

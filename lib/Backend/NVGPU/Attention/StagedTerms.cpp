@@ -42,33 +42,19 @@ StagedTerms::StagedTerms(PartialOp op, const Chip &chip,
   rowValues = values;
 }
 
-IRMapping StagedTerms::bind(Region &region, ArrayRef<Expr> row,
-                            Expr key) const {
-  SmallVector<Value> arguments = unwrap(row);
-  arguments.push_back(key);
-  llvm::append_range(arguments, op.getCaptures());
-  IRMapping values;
-  values.map(region.getArguments().take_back(arguments.size()), arguments);
-  return values;
-}
-
 Expr StagedTerms::evaluate(Value term, ArrayRef<Expr> row, Expr key) const {
-  Region &region = *term.getParentRegion();
-  Builder &b = lane.builder();
-  if (region.getParentOp() != op)
-    return {b, term};
-  IRMapping values = bind(region, row, key);
-  return inlineValue(b, region, term, values, readTable);
+  IRMapping known;
+  return inlineTerm(op, term, row, key, known);
 }
 
 Expr StagedTerms::offsetOf(const Stage &stage) const {
   return first / count * stage.warpBytes + stage.offset;
 }
 
-/// What only the mask reads is not needed in a tile that is wholly visible.
 static void ifNeeded(const Stage &stage, const KeyTile &keys,
                      function_ref<void()> body) {
-  ifThen(stage.inScore ? keys.unmasked.like(1) : !keys.unmasked, {}, body);
+  ifThen(stage.isForMaskAlone ? !keys.unmasked : keys.unmasked.like(1), {},
+         body);
 }
 
 void StagedTerms::fillLines(const KeyTile &keys) const {
@@ -87,8 +73,8 @@ void StagedTerms::fillLines(const KeyTile &keys) const {
           row.back() = row.back() + first + max(count - 1 - key, 0);
           key = max(key - (count - 1), 0);
         }
-        values.push_back(
-            evaluate(stage.term(), row, keys.begin + key).to(stage.stored));
+        values.push_back(evaluate(stage.terms.front(), row, keys.begin + key)
+                             .to(stage.stored));
       }
       syncWarp(b);
       Expr own = offsetOf(stage) + lane * stage.elementBytes();
@@ -114,7 +100,7 @@ void StagedTerms::requestRows(Expr step) const {
 
 void StagedTerms::copyRows(const Stage &stage, const KeyTile &keys) const {
   Builder &b = lane.builder();
-  auto read = stage.term().getDefiningOp<ReadOp>();
+  auto read = stage.terms.front().getDefiningOp<ReadOp>();
   Strided table(b, evaluate(read.getTable(), operands.origin, keys.begin));
   SwizzledLayout layout = layoutOf(stage);
   int bytes = stage.elementBytes();
@@ -227,11 +213,13 @@ Expr StagedTerms::fetch(const Stage &stage, int row, int column,
   return loaded[{&stage, down, slot}];
 }
 
-Expr StagedTerms::evaluateResult(Region &region, IRMapping &values,
-                                 Value Stage::*place, int row, int column,
-                                 Loaded &loaded) const {
+IRMapping StagedTerms::recall(Region &region, int row, int column,
+                              Loaded &loaded) const {
+  IRMapping values;
+  if (!rowValues.empty())
+    values.map(plan.rowTerms, unwrap(rowValues[row]));
   for (const Stage &stage : plan.stages)
-    if (Value term = stage.*place) {
+    if (Value term = stage.termIn(region)) {
       Expr value = fetch(stage, row, column, loaded);
       Type type = term.getType();
       values.map(
@@ -243,29 +231,28 @@ Expr StagedTerms::evaluateResult(Region &region, IRMapping &values,
             user->getResult(0).getType() == value.type())
           values.map(user->getResult(0), value.value());
     }
-  return inlineValue(lane.builder(), region,
-                     region.front().getTerminator()->getOperand(0), values,
-                     readTable);
+  return values;
 }
 
-Expr StagedTerms::score(Expr product, int row, int column, Expr key,
-                        Loaded &loaded) const {
-  IRMapping values = bind(op.getScore(), rows[row], key);
-  values.map(op.getScore().getArgument(0), product.value());
-  if (!rowValues.empty())
-    values.map(plan.rowTerms, unwrap(rowValues[row]));
-  return evaluateResult(op.getScore(), values, &Stage::inScore, row, column,
-                        loaded);
+Score StagedTerms::score(ArrayRef<Expr> products, int row, int column, Expr key,
+                         Loaded &loaded) const {
+  return inlineScore(op, products, rows[row], key, readTable,
+                     recall(op.getScore(), row, column, loaded));
 }
 
 Expr StagedTerms::isVisible(int row, int column, Expr key,
                             Loaded &loaded) const {
-  IRMapping values = bind(op.getMask(), rows[row], key);
+  IRMapping known = recall(op.getMask(), row, column, loaded);
   for (Value condition : plan.implied)
-    values.map(condition,
-               constant(key.builder(), condition.getType(), 1).value());
-  return evaluateResult(op.getMask(), values, &Stage::inMask, row, column,
-                        loaded);
+    known.map(condition,
+              constant(key.builder(), condition.getType(), 1).value());
+  return inlineMask(op, rows[row], key, readTable, known);
+}
+
+Expr StagedTerms::weight(Expr weight, int row, int column, Expr key,
+                         Loaded &loaded) const {
+  return inlineWeight(op, weight, rows[row], key, readTable,
+                      recall(op.getWeight(), row, column, loaded));
 }
 
 } // namespace attn::nvgpu

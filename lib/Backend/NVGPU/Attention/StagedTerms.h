@@ -1,5 +1,5 @@
-// Evaluates the score and mask regions for a warp's rows, with the terms of a
-// StagingPlan taken from shared memory.
+// Evaluates the score, mask and weight regions for a warp's rows, with the
+// terms of a StagingPlan taken from shared memory.
 
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
@@ -27,18 +27,18 @@ public:
   using Loaded = std::map<std::tuple<const Stage *, int, int>, Expr>;
 
   /// For one element of the thread's own matrix, whose key is `key`.
-  Expr score(Expr product, int row, int column, Expr key, Loaded &loaded) const;
+  Score score(llvm::ArrayRef<Expr> products, int row, int column, Expr key,
+              Loaded &loaded) const;
   Expr isVisible(int row, int column, Expr key, Loaded &loaded) const;
+  Expr weight(Expr weight, int row, int column, Expr key, Loaded &loaded) const;
 
   const StagingPlan plan;
 
 private:
-  mlir::IRMapping bind(mlir::Region &region, llvm::ArrayRef<Expr> row,
-                       Expr key) const;
   Expr evaluate(mlir::Value term, llvm::ArrayRef<Expr> row, Expr key) const;
-  Expr evaluateResult(mlir::Region &region, mlir::IRMapping &values,
-                      mlir::Value Stage::*place, int row, int column,
-                      Loaded &loaded) const;
+  /// The terms of `region` that need not be computed for one element.
+  mlir::IRMapping recall(mlir::Region &region, int row, int column,
+                         Loaded &loaded) const;
   Expr fetch(const Stage &stage, int row, int column, Loaded &loaded) const;
   void copyRows(const Stage &stage, const KeyTile &keys) const;
   Expr offsetOf(const Stage &stage) const;

@@ -1,169 +1,67 @@
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 
-#include "dialect/Axes.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
+#include "lib/Backend/Shared/Dependences.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
-namespace {
 
-/// What a value of a region depends on, within one tile.
-struct Dependence {
-  bool score = false, key = false, query = false, head = false, table = false;
-  /// If set, the value is `key · k + query · q` plus a function of their
-  /// difference. The sum may wrap around, so only additions carry it on.
-  std::optional<std::pair<int64_t, int64_t>> slopes = std::pair(0, 0);
-
-  bool isOnDiagonals() const {
-    return slopes && slopes->first == -slopes->second;
-  }
-};
-
-class RegionTerms {
-public:
-  RegionTerms(PartialOp op, Region &region);
-
-  /// The largest terms that a stage could hold.
-  SmallVector<std::pair<Value, Stage::Kind>>
-  findCandidates(ArrayRef<Value> skipped) const;
-  /// The reads that the result needs, but for those inside `staged` terms.
-  SmallVector<Value> findReads(ArrayRef<Value> staged, bool byKey) const;
-
-private:
-  Dependence combine(Operation &op) const;
-  std::optional<Stage::Kind> classify(Value value) const;
-  /// Visits the result, and the operands of each value that `visit` accepts.
-  void walkUp(function_ref<bool(Value)> visit) const;
-
-  Region &region;
-  bool isScore, hasHeads;
-  Value key;
-  DenseMap<Value, Dependence> known;
-};
-
-} // namespace
-
-RegionTerms::RegionTerms(PartialOp op, Region &region)
-    : region(region), isScore(&region == &op.getScore()),
-      hasHeads(op.getHeads()) {
-  if (region.empty())
-    return;
-  auto coordinates = region.getArguments().drop_back(op.getCaptures().size());
-  key = coordinates.back();
-  known[key] = {.key = true, .slopes = std::pair(1, 0)};
-  known[atRows(coordinates)] = {.query = true, .slopes = std::pair(0, 1)};
-  if (hasHeads)
-    known[atHeads(coordinates)] = {.head = true};
-  if (isScore)
-    known[region.getArgument(0)] = {.score = true};
-  for (Operation &inner : region.front())
-    for (Value result : inner.getResults()) {
-      Dependence dependence = combine(inner);
-      known[result] = dependence;
-    }
+Value Stage::termIn(Region &region) const {
+  for (Value term : terms)
+    if (term.getParentRegion() == &region)
+      return term;
+  return {};
 }
 
-Dependence RegionTerms::combine(Operation &op) const {
-  Dependence all{.table = isa<ReadOp>(op)};
-  for (Value operand : op.getOperands()) {
-    Dependence part = known.lookup(operand);
-    all.score |= part.score;
-    all.key |= part.key;
-    all.query |= part.query;
-    all.head |= part.head;
-    all.table |= part.table;
-    if (!part.isOnDiagonals())
-      all.slopes.reset();
-  }
-  if (all.slopes)
-    return all;
-  // A coordinate is the same number in any wider type.
-  if (isa<arith::ExtSIOp, arith::IndexCastOp>(op) &&
-      isa<BlockArgument>(op.getOperand(0)))
-    all.slopes = known.lookup(op.getOperand(0)).slopes;
-  if (isa<arith::AddIOp, arith::SubIOp>(op)) {
-    auto lhs = known.lookup(op.getOperand(0)).slopes;
-    auto rhs = known.lookup(op.getOperand(1)).slopes;
-    int64_t sign = isa<arith::AddIOp>(op) ? 1 : -1;
-    constexpr int64_t steepest = 16;
-    if (lhs && rhs && std::abs(lhs->first) + std::abs(lhs->second) < steepest)
-      all.slopes = {lhs->first + sign * rhs->first,
-                    lhs->second + sign * rhs->second};
-  }
-  return all;
-}
-
-std::optional<Stage::Kind> RegionTerms::classify(Value value) const {
-  Dependence own = known.lookup(value);
+/// The kind of stage that could hold a value.
+static std::optional<Stage::Kind>
+classify(PartialOp op, const Dependences &dependences, Value value) {
+  Dependence own = dependences.of(value);
   Type type = value.getType();
   if (own.score || !own.key ||
       (!type.isIndex() && !llvm::is_contained({1U, 8U, 16U, 32U, 64U},
                                               type.getIntOrFloatBitWidth())))
     return std::nullopt;
   // Arithmetic on coordinates is as cheap as a load, unless it ends in floats.
-  bool isCostly = own.table || (isScore && isa<FloatType>(type));
+  bool isCostly = own.reads > 0 || (value.getParentRegion() != &op.getMask() &&
+                                    isa<FloatType>(type));
   if (isCostly && !own.query && !own.head)
     return Stage::Keys;
-  if (isCostly && own.isOnDiagonals() && !hasHeads)
+  if (isCostly && own.isOnDiagonals() && !op.getHeads())
     return Stage::Diagonals;
   auto read = value.getDefiningOp<ReadOp>();
-  if (read && read.getIndices().back() == key &&
+  if (read && dependences.isKey(read.getIndices().back()) &&
       llvm::none_of(read.getIndices().drop_back(),
-                    [&](Value index) { return known.lookup(index).key; }))
+                    [&](Value index) { return dependences.of(index).key; }))
     return Stage::Rows;
   return std::nullopt;
 }
 
-void RegionTerms::walkUp(function_ref<bool(Value)> visit) const {
-  if (region.empty())
-    return;
-  SetVector<Value> reached;
-  reached.insert(region.front().getTerminator()->getOperand(0));
-  for (size_t i = 0; i < reached.size(); ++i)
-    if (Operation *op = reached[i].getDefiningOp(); op && visit(reached[i]))
-      reached.insert_range(op->getOperands());
+/// The reads that a region's results need, but for those in `skipped` terms.
+static SmallVector<Value> findReads(const Dependences &dependences, bool byKey,
+                                    ArrayRef<Value> skipped = {}) {
+  return dependences.findLargest(
+      [&](Value value) {
+        Dependence own = dependences.of(value);
+        return value.getDefiningOp<ReadOp>() && (own.key || own.score) == byKey;
+      },
+      skipped);
 }
 
-SmallVector<std::pair<Value, Stage::Kind>>
-RegionTerms::findCandidates(ArrayRef<Value> skipped) const {
-  SmallVector<std::pair<Value, Stage::Kind>> found;
-  walkUp([&](Value value) {
-    if (llvm::is_contained(skipped, value))
-      return false;
-    std::optional<Stage::Kind> kind = classify(value);
-    if (kind)
-      found.emplace_back(value, *kind);
-    return !kind;
-  });
-  return found;
-}
-
-SmallVector<Value> RegionTerms::findReads(ArrayRef<Value> staged,
-                                          bool byKey) const {
-  SmallVector<Value> found;
-  walkUp([&](Value value) {
-    if (llvm::is_contained(staged, value))
-      return false;
-    Dependence own = known.lookup(value);
-    bool matches =
-        value.getDefiningOp<ReadOp>() && (own.key || own.score) == byKey;
-    if (matches)
-      found.push_back(value);
-    return !matches;
-  });
-  return found;
-}
-
-/// Whether a value of the score region and one of the mask region are the same.
-static bool isSameTerm(Value inScore, Value inMask, int depth = 4) {
-  Operation *lhs = inScore.getDefiningOp(), *rhs = inMask.getDefiningOp();
+/// Whether values of two regions are the same.
+static bool isSameTerm(Value first, Value second, int depth = 4) {
+  Operation *lhs = first.getDefiningOp(), *rhs = second.getDefiningOp();
+  // The regions' last arguments are alike.
+  auto fromEnd = [](Value value) {
+    auto argument = cast<BlockArgument>(value);
+    return argument.getOwner()->getNumArguments() - argument.getArgNumber();
+  };
   if (!lhs && !rhs)
-    return cast<BlockArgument>(inScore).getArgNumber() ==
-           cast<BlockArgument>(inMask).getArgNumber() + 1;
+    return fromEnd(first) == fromEnd(second);
   auto areSame = [&](Value x, Value y) {
     return success(isSameTerm(x, y, depth - 1));
   };
@@ -189,7 +87,7 @@ static SmallVector<Value> findImplied(PartialOp op) {
   return llvm::filter_to_vector(
       findOperands<arith::AndIOp>(op.getMask()), [&](Value condition) {
         auto test = condition.getDefiningOp<arith::CmpFOp>();
-        return test && !op.getUnnormalized() &&
+        return test && !op.getUnnormalized() && op.getWeight().empty() &&
                test.getPredicate() == arith::CmpFPredicate::UNE &&
                matchPattern(test.getRhs(), m_NegInfFloat()) &&
                llvm::any_of(terms, [&](Value term) {
@@ -210,12 +108,18 @@ static Stage makeStage(Stage::Kind kind, Type type, const TileShape &shape) {
   return stage;
 }
 
-StagingPlan::StagingPlan(PartialOp op, const Chip &chip) {
+StagingPlan::StagingPlan(PartialOp op, const Chip &chip)
+    : implied(findImplied(op)) {
   TileShape shape(op);
   sharedBytes = shape.sharedBytes();
-  auto add = [&](Value term, Stage::Kind kind, Value Stage::*place) {
+  auto add = [&](Value term, Stage::Kind kind) {
+    Region &region = *term.getParentRegion();
+    for (Stage &twin : stages)
+      if (!twin.termIn(region) && isSameTerm(twin.terms.front(), term))
+        return twin.terms.push_back(term);
     Stage stage = makeStage(kind, term.getType(), shape);
-    stage.*place = term;
+    stage.terms = {term};
+    stage.isForMaskAlone = &region == &op.getMask();
     stage.offset = sharedBytes;
     int end = sharedBytes + shape.warps * stage.warpBytes;
     if (std::cmp_greater(end, chip.sharedBytes))
@@ -223,24 +127,25 @@ StagingPlan::StagingPlan(PartialOp op, const Chip &chip) {
     sharedBytes = end;
     stages.push_back(stage);
   };
+  auto stageTerms = [&](const Dependences &region) {
+    auto kindOf = [&](Value value) { return classify(op, region, value); };
+    for (Value term : region.findLargest(
+             [&](Value value) { return kindOf(value).has_value(); }, implied))
+      if (std::optional<Stage::Kind> kind = kindOf(term))
+        add(term, *kind);
+  };
 
-  RegionTerms score(op, op.getScore()), mask(op, op.getMask());
-  for (auto [term, kind] : score.findCandidates({}))
-    add(term, kind, &Stage::inScore);
-  implied = findImplied(op);
-  for (auto [term, kind] : mask.findCandidates(implied)) {
-    auto *twin = llvm::find_if(stages, [&](const Stage &stage) {
-      return stage.inScore && !stage.inMask && isSameTerm(stage.inScore, term);
-    });
-    if (twin == stages.end())
-      add(term, kind, &Stage::inMask);
-    else
-      twin->inMask = term;
+  for (Region *region : {&op.getScore(), &op.getWeight()}) {
+    Dependences dependences(op, *region);
+    stageTerms(dependences);
+    rowTerms.append(findReads(dependences, /*byKey=*/false));
   }
-  rowTerms = score.findReads({}, /*byKey=*/false);
-  auto staged = llvm::map_to_vector(stages, std::mem_fn(&Stage::inMask));
-  staged.append(implied);
-  maskGathers = !mask.findReads(staged, /*byKey=*/true).empty();
+  Dependences mask(op, op.getMask());
+  stageTerms(mask);
+  SmallVector<Value> provided = implied;
+  for (const Stage &stage : stages)
+    provided.append(stage.terms);
+  maskGathers = !findReads(mask, /*byKey=*/true, provided).empty();
 }
 
 } // namespace attn::nvgpu

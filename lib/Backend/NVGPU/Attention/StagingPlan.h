@@ -1,5 +1,5 @@
-// Which parts of the score and mask regions a warp fetches together, into its
-// own shared memory, rather than each thread for each of its scores.
+// Which parts of the score, mask and weight regions a warp fetches together,
+// into its own shared memory, rather than each thread for each of its scores.
 
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
@@ -20,8 +20,10 @@ struct Stage {
   };
 
   Kind kind;
-  /// The term in the score region and in the mask region. One may be null.
-  mlir::Value inScore, inMask;
+  /// The same term in one or more regions.
+  llvm::SmallVector<mlir::Value, 2> terms;
+  /// A tile that is wholly visible then has no need of it.
+  bool isForMaskAlone = false;
   /// What shared memory holds it as.
   mlir::Type stored;
   /// The values of a line, rounded up to whole warps, or those of one row.
@@ -29,7 +31,8 @@ struct Stage {
   /// Warp w's part starts at `offset + w · warpBytes`.
   int offset, warpBytes;
 
-  mlir::Value term() const { return inScore ? inScore : inMask; }
+  /// Null if the region lacks the term.
+  mlir::Value termIn(mlir::Region &region) const;
   int elementBytes() const {
     return static_cast<int>(stored.getIntOrFloatBitWidth() / 8);
   }
@@ -44,7 +47,8 @@ struct StagingPlan {
   }
 
   llvm::SmallVector<Stage> stages;
-  /// Reads of the score region that no key affects, such as a head's slope.
+  /// Reads of the score and weight regions that no key affects, such as a
+  /// head's slope.
   llvm::SmallVector<mlir::Value> rowTerms;
   /// The mask's conditions that a term of the score is not −inf. The sum hides
   /// such a key by itself, unless its product is not finite; and that shows.

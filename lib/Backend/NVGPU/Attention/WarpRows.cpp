@@ -1,34 +1,24 @@
 #include "lib/Backend/NVGPU/Attention/WarpRows.h"
 
+#include "lib/Backend/NVGPU/Attention/Normalizers.h"
 #include "lib/Backend/NVGPU/Attention/Recompute.h"
+#include "lib/Backend/NVGPU/Attention/TileRegions.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/OutputRows.h"
 #include "lib/Backend/NVGPU/Resources.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-
-#include <numbers>
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
-namespace {
 
-Normalizer normalizerFor(PartialOp op) {
-  if (op.getUnnormalized())
-    return {.plainScale = op.getScale().convertToDouble()};
-  return {.toLog2 = op.getScale().convertToDouble() * std::numbers::log2e,
-          .fuseScale = !getElementTypeOrSelf(op.getQuery()).isF32()};
-}
-
-Exprs rowsOfThread(Expr first, int count, Expr lane) {
+static Exprs rowsOfThread(Expr first, int count, Expr lane) {
   Exprs rows;
   Expr origin = first + FragmentLayout::originOf(lane).row;
   for (int i = 0; i < FragmentLayout::forMatrix(count, 0).rows; ++i)
     rows.push_back(origin + FragmentLayout::rowOffset(i));
   return rows;
 }
-
-} // namespace
 
 WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
                    Expr first, int count, Expr lane)
@@ -38,110 +28,30 @@ WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
           [&](Expr row) { return operands.coordinatesOf(row); })),
       terms(op, chip, operands, first, count, lane, coordinates), op(op),
       operands(operands), first(first), lane(lane),
-      normalizer(normalizerFor(op)) {
+      normalizer(chooseFragmentNormalizer(op)) {
   Builder &b = lane.builder();
-  state = Normalizer::init(b, b.getF32Type(), output.layout.rows);
+  state = normalizer->init(b, b.getF32Type(), output.layout.rows);
 }
 
-/// Unrolled, a mask's loads would all start at once, in registers that are not
-/// to spare. So a loop gathers its answers, 32 to a register.
-void WarpRows::maskThroughBits(Fragment &scores, Expr firstKey) {
-  constexpr int wordBits = 32, atOnce = 4;
-  FragmentLayout layout = scores.layout;
-  SmallVector<Exprs> rows = coordinates;
-  for (Exprs &row : rows)
-    row.back() = unhoistable(row.back());
-  for (int first = 0; first < layout.columns; first += wordBits) {
-    int count = std::min(wordBits, layout.columns - first);
-    Exprs words(layout.rows, lane.like(0));
-    forLoop(lane.builder(), lane.like(0), count, atOnce, words, [&](Expr bit) {
-      Expr start =
-          firstKey +
-          (bit + first) * (FragmentLayout::columnOffset(atOnce) / atOnce);
-      for (auto [word, row] : llvm::zip(words, rows)) {
-        Expr answers = lane.like(0);
-        for (int i = 0; i < atOnce; ++i)
-          answers = answers |
-                    inlineMask(op, row, start + FragmentLayout::columnOffset(i))
-                            .toI32()
-                        << i;
-        word = word | answers << bit;
-      }
-    });
-    for (int row = 0; row < layout.rows; ++row)
-      for (int bit = 0; bit < count; ++bit) {
-        Expr &score = scores.at(row, first + bit);
-        score =
-            select(notEqual(words[row] & static_cast<int32_t>(1U << bit), 0),
-                   score, normalizer.hiddenScore());
-      }
+Rows WarpRows::weigh(MutableArrayRef<Fragment> products, const KeyTile &keys,
+                     function_ref<void()> afterTerms) {
+  TileRegions regions(op, terms, coordinates, lane, products, keys);
+  if (op.getReduction())
+    regions.applyScoreAndReduce(normalizer->reducer, state.total);
+  else
+    regions.applyScoreAndMask(normalizer->hiddenScore);
+  if (op.getWeight().empty()) {
+    afterTerms();
+    return normalizer->step(products.front(), state);
   }
-}
-
-void WarpRows::applyRegions(Fragment &products, const KeyTile &keys) {
-  Expr firstKey = keys.begin + FragmentLayout::originOf(lane).column;
-  auto keyOf = [&](int column) {
-    return firstKey + FragmentLayout::columnOffset(column);
-  };
-
-  StagedTerms::Loaded loaded;
-  if (!op.getScore().empty())
-    products.map([&](Expr product, int row, int column) {
-      return terms.score(product, row, column, keyOf(column), loaded);
-    });
-  // Across a branch, loading again is cheaper than the registers to keep them.
-  if (!keys.unmasked.asConstant())
-    loaded.clear();
-  ifThen(!keys.unmasked, products, [&] {
-    if (op.getMask().empty())
-      return;
-    if (terms.plan.maskGathers)
-      return maskThroughBits(products, firstKey);
-    products.map([&](Expr score, int row, int column) {
-      Expr visible = terms.isVisible(row, column, keyOf(column), loaded);
-      return select(visible, score, normalizer.hiddenScore());
-    });
-  });
-  ifThen(keys.end - keys.begin < op.getSchedule().getKeyTile(), products, [&] {
-    Expr remaining = keys.end - firstKey;
-    products.map([&](Expr score, int, int column) {
-      Expr inTile = FragmentLayout::columnOffset(column) < remaining;
-      return select(inTile, score, normalizer.hiddenScore());
-    });
-  });
-}
-
-Rows WarpRows::normalize(Fragment &scores) {
-  if (!normalizer.fuseScale)
-    return normalizer.step(scores, state);
-  // A fused scale subtracts the rounded product of the highest score. Where
-  // that rounding would show, the highest score itself is subtracted first.
-  double limit = 1024 / normalizer.toLog2;
-  Rows highest = scores.maxOfRows(state.highest), lowered = highest;
-  Exprs isFar;
-  Expr isAnyFar = constant(lane.builder(), lane.builder().getI1Type(), 0);
-  for (Expr score : highest) {
-    Expr size(lane.builder(),
-              math::AbsFOp::create(lane.builder(), score.value()));
-    isFar.push_back((size > limit) & (score > -INFINITY));
-    isAnyFar = isAnyFar | isFar.back();
-  }
-  ifThen(anyLane(isAnyFar), {scores, state.highest, lowered}, [&] {
-    Rows amounts;
-    for (auto [i, score] : llvm::enumerate(highest)) {
-      amounts.push_back(select(isFar[i], score, 0));
-      state.highest[i] = state.highest[i] - amounts[i];
-      lowered[i] = score - amounts[i];
-    }
-    scores.map([&](Expr score, int row, int) { return score - amounts[row]; });
-  });
-  Rows factors = normalizer.step(scores, state, lowered);
-  llvm::copy(highest, state.highest.begin());
+  Rows factors = normalizer->step(products.front(), state);
+  regions.applyWeight();
+  afterTerms();
   return factors;
 }
 
 void WarpRows::rescale(const Rows &factors) {
-  if (normalizer.plainScale)
+  if (matchPattern(factors.front().value(), m_OneFloat()))
     return;
   Expr changed = notEqual(factors.front(), 1);
   for (Expr factor : ArrayRef(factors).drop_front())
@@ -149,41 +59,44 @@ void WarpRows::rescale(const Rows &factors) {
   ifThen(anyLane(changed), output, [&] { output.scaleRows(factors); });
 }
 
-void WarpRows::storeRow(int row) {
+void WarpRows::storeRow(int row, Expr exists) {
   OutputRow own = {output, row, TileShape(op).valueWidth, lane};
   own.applyEpilogue({op.getEpilogue(), op.getEpilogueCaptures()},
                     coordinates[row], lane.like(0));
   own.store(globalPointer(operands.output,
                           operands.output.offsetOf(coordinates[row])),
-            operands.output.elementType, exists[row]);
+            operands.output.elementType, exists);
 }
 
-void WarpRows::storeStatistics(int row) {
-  auto write = [&](Value memref, Expr value) {
-    Strided memory(lane.builder(), memref);
-    store(globalPointer(memory, memory.offsetOf(coordinates[row])), value);
-  };
-  ifThen(exists[row] & equal(lane % 4, 0), {}, [&] {
-    write(op.getStatistics()[0], normalizer.toNatural(state.highest[row]));
-    write(op.getStatistics()[1], state.sum[row]);
+void WarpRows::storeStatistics(int row, Expr exists) {
+  ifThen(exists & equal(lane % 4, 0), {}, [&] {
+    for (auto [memref, statistic] : llvm::zip_equal(
+             op.getStatistics(),
+             normalizer->getStatistics(state.level[row], state.total[row]))) {
+      Strided memory(lane.builder(), memref);
+      store(globalPointer(memory, memory.offsetOf(coordinates[row])),
+            statistic);
+    }
   });
 }
 
 /// Tensor cores multiply a hidden key's row of V by zero, which spreads a NaN
-/// or an infinity in it. They also read weights in f16, where one that no
-/// softmax bounds may overflow. Either leaves an output that is not finite.
-Expr WarpRows::isSpoilt() {
+/// or an infinity in it. A weight region may also overflow f16. Either leaves
+/// an output that is not finite.
+bool WarpRows::maySpoil() {
+  bool scoreMayHide = !op.getUnnormalized() && !op.getScore().empty();
+  return !weighsNothing(op) &&
+         (!op.getMask().empty() || scoreMayHide || !op.getWeight().empty());
+}
+
+Expr WarpRows::isSpoilt(ArrayRef<Expr> exists) {
   Builder &b = lane.builder();
   Expr spoilt = constant(b, b.getI1Type(), 0);
-  bool mayOverflow =
-      normalizer.plainScale && operands.value.elementType.isF16();
-  if (op.getMask().empty() && op.getScore().empty() && !mayOverflow)
-    return spoilt;
   for (int row = 0; row < output.layout.rows; ++row) {
     Expr isWrong = exists[row] & !output.isFinite(row);
     // A visible score that is NaN makes the row NaN by any method.
-    if (!normalizer.plainScale && terms.plan.implied.empty())
-      isWrong = isWrong & equal(state.sum[row], state.sum[row]);
+    if (!op.getUnnormalized() && terms.plan.implied.empty())
+      isWrong = isWrong & equal(state.total[row], state.total[row]);
     spoilt = spoilt | isWrong;
   }
   return anyLane(spoilt);
@@ -193,21 +106,24 @@ void WarpRows::finish() {
   // Kept from before the key loop, these would hold registers all through it.
   lane = unhoistable(threadIndex(lane.builder())) % warpSize;
   coordinates.clear();
+  Exprs exists;
   for (Expr row : rowsOfThread(first, 8 * output.layout.rows, lane)) {
     exists.push_back(row < operands.rows);
     coordinates.push_back(operands.coordinatesOf(row));
   }
 
-  for (Expr &sum : state.sum)
-    sum = Fragment::sumAcrossLanes(sum);
-  ifThen(isSpoilt(), *this, [&] {
-    recompute(op, {coordinates, lane, normalizer}, output, state);
-  });
-  output.scaleRows(normalizer.finish(state));
+  for (Expr &total : state.total)
+    total = Fragment::reduceLanes(total, normalizer->reducer);
+  if (maySpoil())
+    ifThen(isSpoilt(exists), *this,
+           [&] { recompute(op, {coordinates, lane}, output, state); });
+  if (weighsNothing(op))
+    output.map([](Expr element, int, int) { return element.like(0); });
+  output.scaleRows(normalizer->finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
-    storeRow(row);
+    storeRow(row, exists[row]);
     if (!op.getStatistics().empty())
-      storeStatistics(row);
+      storeStatistics(row, exists[row]);
   }
 }
 

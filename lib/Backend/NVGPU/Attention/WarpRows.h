@@ -16,13 +16,16 @@ public:
   WarpRows(PartialOp op, const Chip &chip, const Operands &operands, Expr first,
            int count, Expr lane);
 
-  /// Turns the products of Q and one tile of K into scores. `terms` must be
-  /// ready for that tile.
-  void applyRegions(Fragment &products, const KeyTile &keys);
+  const StagedTerms &getTerms() const { return terms; }
 
-  /// Turns scores into weights. Returns the factors that `output` must take
-  /// before these weights are added to it.
-  Rows normalize(Fragment &scores);
+  /// Turns the products of Q and one tile of K, one for each segment, into
+  /// weights, which replace the first. Returns the factors that `output` must
+  /// take before these weights are added to it.
+  ///
+  /// The terms must be ready for the tile. `afterTerms` runs as soon as they
+  /// may be overwritten.
+  Rows weigh(llvm::MutableArrayRef<Fragment> products, const KeyTile &keys,
+             llvm::function_ref<void()> afterTerms);
 
   /// Applies such factors, unless all of the warp's are 1. The branch also
   /// keeps ptxas from mixing this with the next product, which makes it spill.
@@ -36,25 +39,20 @@ public:
   Fragment output;
 
 private:
+  bool maySpoil();
+  Expr isSpoilt(llvm::ArrayRef<Expr> exists);
+  void storeRow(int row, Expr exists);
+  void storeStatistics(int row, Expr exists);
+
   /// For each of the thread's rows. One past the tile's end is computed, as
   /// regions clamp what they read, but not stored.
   llvm::SmallVector<Exprs> coordinates;
-
-public:
-  const StagedTerms terms;
-
-private:
-  void maskThroughBits(Fragment &scores, Expr firstKey);
-  Expr isSpoilt();
-  void storeRow(int row);
-  void storeStatistics(int row);
-
+  StagedTerms terms;
   PartialOp op;
   const Operands &operands;
   Expr first, lane;
-  Normalizer normalizer;
-  SoftmaxState state;
-  Exprs exists;
+  std::unique_ptr<const Normalizer> normalizer;
+  RowState state;
 };
 
 } // namespace attn::nvgpu

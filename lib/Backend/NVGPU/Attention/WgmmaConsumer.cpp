@@ -180,9 +180,9 @@ void Consumer::releaseQueries() {
 }
 
 void Consumer::requestRows(const WarpRows &rows, Expr step) {
-  if (!rows.terms.plan.has(Stage::Rows))
+  if (!rows.getTerms().plan.has(Stage::Rows))
     return;
-  rows.terms.requestRows(step);
+  rows.getTerms().requestRows(step);
   commitCopies(b);
 }
 
@@ -234,16 +234,14 @@ void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
 Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
                      int pending) {
   KeyTile keys = inlineKeys(op, step);
-  rows.terms.fillLines(keys);
+  rows.getTerms().fillLines(keys);
   waitForProducts(scores, b, pending);
   release(rings.keys, rings.firstKeyTile + step);
-  if (rows.terms.plan.has(Stage::Rows)) {
+  if (rows.getTerms().plan.has(Stage::Rows)) {
     waitForCopies(b, 0);
     syncWarp(b);
   }
-  rows.applyRegions(scores, keys);
-  requestRows(rows, step + 1);
-  return rows.normalize(scores);
+  return rows.weigh(scores, keys, [&] { requestRows(rows, step + 1); });
 }
 
 void Consumer::finishOutput(Fragment &output, Expr step) {

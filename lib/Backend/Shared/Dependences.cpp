@@ -1,0 +1,82 @@
+#include "lib/Backend/Shared/Dependences.h"
+
+#include "dialect/Axes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+
+namespace attn {
+
+Dependences::Dependences(PartialOp op, Region &region) : region(region) {
+  if (region.empty())
+    return;
+  auto own = region.getArguments().drop_back(op.getCaptures().size());
+  for (Value score : own.drop_back(op.getRank()))
+    known[score] = {.score = true};
+  key = own.back();
+  known[key] = {.key = true, .slopes = std::pair(1, 0)};
+  known[atRows(own)] = {.query = true, .slopes = std::pair(0, 1)};
+  if (op.getHeads())
+    known[atHeads(own)] = {.head = true};
+  for (Operation &inner : region.front())
+    for (Value result : inner.getResults()) {
+      Dependence dependence = combine(inner);
+      known[result] = dependence;
+    }
+}
+
+static bool isFunction(Operation &op) {
+  return isa<arith::DivFOp>(op) || (isa<math::MathDialect>(op.getDialect()) &&
+                                    !isa<math::AbsFOp, math::AbsIOp>(op));
+}
+
+Dependence Dependences::combine(Operation &op) const {
+  Dependence all{.reads = isa<ReadOp>(op), .hasFunction = isFunction(op)};
+  for (Dependence part : llvm::map_range(
+           op.getOperands(), [&](Value operand) { return of(operand); })) {
+    all.score |= part.score;
+    all.key |= part.key;
+    all.query |= part.query;
+    all.head |= part.head;
+    all.reads = std::min(all.reads + part.reads, 2);
+    all.hasFunction |= part.hasFunction;
+    if (!part.isOnDiagonals())
+      all.slopes.reset();
+  }
+  if (all.slopes)
+    return all;
+  // A coordinate is the same number in any wider type.
+  if (isa<arith::ExtSIOp, arith::IndexCastOp>(op) &&
+      isa<BlockArgument>(op.getOperand(0)))
+    all.slopes = of(op.getOperand(0)).slopes;
+  if (isa<arith::AddIOp, arith::SubIOp>(op)) {
+    auto lhs = of(op.getOperand(0)).slopes, rhs = of(op.getOperand(1)).slopes;
+    int64_t sign = isa<arith::AddIOp>(op) ? 1 : -1;
+    constexpr int64_t steepest = 16;
+    if (lhs && rhs && std::abs(lhs->first) + std::abs(lhs->second) < steepest)
+      all.slopes = {lhs->first + sign * rhs->first,
+                    lhs->second + sign * rhs->second};
+  }
+  return all;
+}
+
+SmallVector<Value> Dependences::findLargest(function_ref<bool(Value)> wanted,
+                                            ArrayRef<Value> skipped) const {
+  SetVector<Value> reached;
+  if (!region.empty())
+    reached.insert_range(region.front().back().getOperands());
+  SmallVector<Value> found;
+  for (size_t i = 0; i < reached.size(); ++i) {
+    Operation *op = reached[i].getDefiningOp();
+    if (!op || llvm::is_contained(skipped, reached[i]))
+      continue;
+    if (wanted(reached[i]))
+      found.push_back(reached[i]);
+    else
+      reached.insert_range(op->getOperands());
+  }
+  return found;
+}
+
+} // namespace attn
