@@ -70,17 +70,50 @@ def RaisePass : GraphPass<"attn-raise"> {
   }];
 }
 
-def FusePass : GraphPass<"attn-fuse"> {
-  let summary = "Turns each matmul, softmax, matmul into one attn.attention";
+def ExpandLayersPass : GraphPass<"attn-expand-layers"> {
+  let summary = "Rewrites layer ops as the ops that fusion matches";
   let description = [{
-    The elementwise ops between the first product and the softmax become the
-    fused op's score and mask regions. A remark on each softmax says what was
-    fused, or why nothing was.
-
-    Retention and the remaining products become internal fused ops.
+    This is the first pass of the pipeline `attn-fuse`. The others follow in
+    their order, and `attn-fuse=require-fusion` adds `attn-require-fusion`.
 
     ```mlir
-    // attn-opt --attn-fuse
+    // attn-opt --attn-expand-layers
+    // CHECK: attn.matmul
+    !x = tensor<8x8xf32>
+    func.func @project(%x: !x, %w: !x) -> !x {
+      %0 = attn.linear %x, %w transposed : (!x, !x) -> !x
+      return %0 : !x
+    }
+    ```
+  }];
+}
+
+def FuseRetentionPass : GraphPass<"attn-fuse-retention"> {
+  let summary = "Turns (Q Kᵀ ⊙ D) V into a recurrence, if D is a causal decay";
+  let description = [{
+    ```mlir
+    // attn-opt --attn-fuse-retention
+    // CHECK: attn.retention
+    !x = tensor<64x64xf32>
+    func.func @decayed(%q: !x, %k: !x, %v: !x, %gamma: f32) -> !x {
+      %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !x
+      %decayed = attn.decay %dots by %gamma causal top_left : !x, f32
+      %out = attn.matmul %decayed, %v : (!x, !x) -> !x
+      return %out : !x
+    }
+    ```
+  }];
+}
+
+def FuseAttentionPass : GraphPass<"attn-fuse-attention"> {
+  let summary = "Turns each product of weights and values into attn.attention";
+  let description = [{
+    The elementwise ops from Q Kᵀ on become the fused op's regions. Weights that
+    are linear in several softmaxes get an op for each. A remark says what was
+    fused, or why nothing was.
+
+    ```mlir
+    // attn-opt --attn-fuse-attention
     // CHECK-NOT: attn.matmul
     // CHECK: attn.attention {{.*}} mask {
     // CHECK: arith.cmpi sle
@@ -94,10 +127,53 @@ def FusePass : GraphPass<"attn-fuse"> {
     }
     ```
   }];
-  let options = [
-    Option<"requireFusion", "require-fusion", "bool", "false",
-           "Fail if a score matrix is left that is not a result">
-  ];
+}
+
+def ReduceInBlocksPass : GraphPass<"attn-reduce-in-blocks"> {
+  let summary = "internal: reduces a fused softmax's weights, a few queries at a time";
+}
+
+def FuseReductionsPass : GraphPass<"attn-fuse-reductions"> {
+  let summary = "Computes sums and maxima of rows of scores in attentions";
+  let description = [{
+    It takes the matrices that the passes before it have marked `attn.scores`.
+    A reduction shares the kernel of the product with V, unless that needs it.
+
+    ```mlir
+    // attn-opt --attn-fuse-reductions
+    // CHECK: attn.attention {{.*}} reduction max
+    !x = tensor<64x64xf32>
+    !rows = tensor<64xf32>
+    func.func @highest(%q: !x, %k: !x, %low: !rows) -> !rows {
+      %dots = attn.matmul %q, %k transpose_rhs {attn.scores} : (!x, !x) -> !x
+      %0 = linalg.reduce {arith.maximumf} ins(%dots : !x) outs(%low : !rows)
+          dimensions = [1]
+      return %0 : !rows
+    }
+    ```
+  }];
+}
+
+def FuseEpiloguesPass : GraphPass<"attn-fuse-epilogues"> {
+  let summary = "Moves gates, norms and views of an attention's result into it";
+  let description = [{
+    ```mlir
+    // attn-opt --attn-fuse-epilogues
+    // CHECK: attn.attention {{.*}} epilogue {
+    // CHECK: arith.mulf {{.*}} : f32
+    !x = tensor<64x64xf32>
+    func.func @gated(%q: !x, %k: !x, %v: !x, %gate: !x) -> !x {
+      %empty = tensor.empty() : !x
+      %rows = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%empty : !x) -> !x
+      %out = arith.mulf %rows, %gate : !x
+      return %out : !x
+    }
+    ```
+  }];
+}
+
+def RequireFusionPass : Pass<"attn-require-fusion", "::mlir::ModuleOp"> {
+  let summary = "internal: fails if a score matrix is left that is not a result";
 }
 
 def FuseProductsPass : GraphPass<"attn-fuse-products"> {

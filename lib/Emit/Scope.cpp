@@ -56,19 +56,4 @@ bool usesBuffers(Operation *op) {
   return op->walk(visit).wasInterrupted();
 }
 
-void absorbLocations(Operation *fused, ValueRange replaced) {
-  SmallVector<Location> places = {fused->getLoc()};
-  DenseSet<Value> seen(llvm::from_range, fused->getOperands());
-  SmallVector<Value> stack(replaced);
-  while (!stack.empty()) {
-    Value value = stack.pop_back_val();
-    Operation *op = value.getDefiningOp();
-    if (!op || !isa<TensorType>(value.getType()) || !seen.insert(value).second)
-      continue;
-    places.push_back(op->getLoc());
-    llvm::append_range(stack, op->getOperands());
-  }
-  fused->setLoc(FusedLoc::get(fused->getContext(), places));
-}
-
 } // namespace attn

@@ -34,10 +34,6 @@ private:
 /// Whether anything in `op` works on memrefs, and so is past the graph level.
 bool usesBuffers(mlir::Operation *op);
 
-/// Records on `fused` the places of all the ops that it stands for: those from
-/// its operands up to the values `replaced`. Its own place stays the first.
-void absorbLocations(mlir::Operation *fused, mlir::ValueRange replaced);
-
 } // namespace attn
 
 #endif // ATTN_EMIT_SCOPE_H

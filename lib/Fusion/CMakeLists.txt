@@ -1,16 +1,25 @@
 add_attn_library(AttnFusion
+  CreateAttention.cpp
+  Epilogue.cpp
   ExpandLayers.cpp
-  Fuse.cpp
+  Fold.cpp
+  FuseAttention.cpp
+  FuseEpilogues.cpp
   FuseProducts.cpp
+  FuseReductions.cpp
+  JoinProducts.cpp
   MatchAttention.cpp
+  MatrixCode.cpp
   PeelMasks.cpp
-  Retention/Epilogue.cpp
+  PeelZeros.cpp
+  Reasons.cpp
+  ReduceInBlocks.cpp
+  RequireFusion.cpp
   Retention/FindDecay.cpp
   Retention/FuseRetention.cpp
-  Retention/RowSums.cpp
   ScalarRegions.cpp
   Scalarizer.cpp
-  SpelledSoftmax.cpp
-  WeightsInBlocks.cpp
-  LINKS AttnChecks AttnCPU AttnFrontend AttnNVGPU AttnSizes
+  SplitWeights.cpp
+  UnraisedSoftmax.cpp
+  LINKS AttnSizes AttnTarget
 )

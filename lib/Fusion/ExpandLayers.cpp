@@ -1,5 +1,6 @@
 #include "lib/Fusion/ExpandLayers.h"
 
+#include "lib/Emit/GraphPass.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Iterators.h"
@@ -8,6 +9,8 @@
 using namespace mlir;
 
 namespace attn {
+#define GEN_PASS_DEF_EXPANDLAYERSPASS
+#include "attn/Passes.h.inc"
 
 void expandLayerOps(Scope &scope) {
   Operation *root = scope.getModule();
@@ -30,4 +33,15 @@ void expandLayerOps(Scope &scope) {
   eliminateCommonSubExpressions(rewriter, dominance, root);
 }
 
+namespace {
+
+struct ExpandLayersPass : impl::ExpandLayersPassBase<ExpandLayersPass> {
+  void runOnOperation() override {
+    Scope scope(getOperation());
+    expandLayerOps(scope);
+    resolveSizes(scope);
+  }
+};
+
+} // namespace
 } // namespace attn

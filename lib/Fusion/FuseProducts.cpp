@@ -1,18 +1,12 @@
-#include "lib/Fusion/FuseProducts.h"
+// Makes an attn.product of each attn.matmul that no attention has taken.
 
-#include "attn/Passes.h"
 #include "dialect/Axes.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Emit/WidenFloats.h"
-#include "lib/Fusion/MatchAttention.h"
-#include "lib/Fusion/Scalarizer.h"
+#include "lib/Fusion/Epilogue.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Target/Backend.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -23,8 +17,7 @@ namespace attn {
 #define GEN_PASS_DEF_FUSEPRODUCTSPASS
 #include "attn/Passes.h.inc"
 
-/// These keep the epilogues' code in proportion to the product's.
-static constexpr size_t kMaxEpilogueOps = 64;
+/// Keeps the epilogues' code in proportion to the product's.
 static constexpr unsigned kMaxOutputs = 8;
 
 static bool isStorable(Value tensor) {
@@ -45,73 +38,13 @@ static Value skipWidening(Value factor) {
   return widening ? widening.getIn() : factor;
 }
 
-/// Queries of a size need no element.
-static SmallVector<OpOperand *> getRealUses(Value tensor) {
-  SmallVector<OpOperand *> uses;
-  for (OpOperand &use : tensor.getUses())
-    if (!isa<tensor::DimOp>(use.getOwner()))
-      uses.push_back(&use);
-  return uses;
-}
-
-/// Whether each element of the user's result needs just the operand's element
-/// at the same coordinates.
-static bool isElementForElement(OpOperand *use) {
-  Operation *user = use->getOwner();
-  if (!isPointwise(user) || getComputeType(user).isF64() ||
-      shapeOf(user->getResult(0)) != shapeOf(use->get()))
-    return false;
-  auto linalg = dyn_cast<linalg::LinalgOp>(user);
-  if (!linalg)
-    return isa<ScaleOp, MaskOp>(user) || isElementwiseOnTensors(user);
-  // Control flow can only yield a tensor that it has updated in place.
-  Value destination = linalg.getDpsInits().front();
-  bool isLocal = destination == use->get() ||
-                 (destination.getDefiningOp<tensor::EmptyOp>() &&
-                  destination.getParentBlock() == user->getBlock());
-  if (!isLocal && !isa<FunctionOpInterface>(user->getParentOp()))
-    return false;
-  for (auto [size, own, result] : llvm::zip_equal(
-           shapeOf(use->get()), linalg.getMatchingIndexingMap(use).getResults(),
-           linalg.getIndexingMapsArray().back().getResults()))
-    if (size != 1 && own != result)
-      return false;
-  return true;
-}
-
-/// The pointwise ops after `op` up to the last whose result is all that the
-/// rest of the graph needs. They need not be a chain: GELU reads its input
-/// twice.
-static SmallVector<Operation *> findEpilogue(MatmulOp op) {
-  SmallVector<Operation *> members = {op};
-  size_t closed = 1;
-  SmallVector<OpOperand *> open = getRealUses(op);
-  while (!open.empty() && members.size() < kMaxEpilogueOps &&
-         llvm::all_of(open, [&](OpOperand *use) {
-           return use->getOwner()->getBlock() == op->getBlock() &&
-                  isElementForElement(use);
-         })) {
-    Operation *next = (*llvm::min_element(open, [](OpOperand *x, OpOperand *y) {
-                        return x->getOwner()->isBeforeInBlock(y->getOwner());
-                      }))->getOwner();
-    members.push_back(next);
-    llvm::erase_if(open,
-                   [&](OpOperand *use) { return use->getOwner() == next; });
-    if (open.empty() && isStorable(next->getResult(0)))
-      closed = members.size();
-    llvm::append_range(open, getRealUses(next->getResult(0)));
-  }
-  members.truncate(closed);
-  return members;
-}
-
 static int64_t getHeadWidth(RotateOp op) {
   return op.getHeadWidth() ? op.getHeadWidthAttr().getInt()
                            : op.getType().getShape().back();
 }
 
 static RotateOp findRotation(Value tensor, const Backend &backend) {
-  SmallVector<OpOperand *> uses = getRealUses(tensor);
+  SmallVector<OpOperand *> uses = findReads(tensor);
   auto op =
       uses.size() == 1 ? dyn_cast<RotateOp>(uses[0]->getOwner()) : nullptr;
   if (!op || op.getInput() != tensor ||
@@ -133,7 +66,7 @@ static bool isWorthInlining(Operation *op, Value output) {
   Value result = op->getResult(0);
   return !computes ||
          (shapeOf(result) == shapeOf(output) && !getComputeType(op).isF64() &&
-          getRealUses(result).size() == 1);
+          findReads(result).size() == 1);
 }
 
 static void simplifyEpilogues(ProductOp op) {
@@ -156,7 +89,10 @@ static ProductOp fuse(MatmulOp matmul, const Backend &backend) {
   PatternRewriter rewriter(matmul.getContext());
   while (succeeded(MatmulOp::canonicalize(matmul, rewriter))) {
   }
-  SmallVector<Operation *> members = findEpilogue(matmul);
+  SmallVector<Operation *> members = {matmul};
+  for (const EpilogueStep &step :
+       findEpilogue(View(matmul), EpilogueReach::Elements))
+    members.push_back(step.op);
   Value last = members.back()->getResult(0);
   RotateOp rotate = findRotation(last, backend);
   Value replaced = rotate ? rotate.getResult() : last;
@@ -192,7 +128,7 @@ static ProductOp fuse(MatmulOp matmul, const Backend &backend) {
     widenFloats(op.getEpilogues()[0], b.getF32Type());
     simplifyEpilogues(op);
   }
-  absorbLocations(op, replaced);
+  recordSources(op, replaced);
   replaced.replaceAllUsesWith(op.getResult(0));
   return op;
 }
@@ -321,10 +257,6 @@ static void fuseProducts(Scope &scope, const Backend &backend) {
         }))
       siblings.push_back(op);
   }
-}
-
-void fuseProducts(Scope &scope, const Target &) {
-  fuseProducts(scope, *Backend::of(scope.getModule()));
 }
 
 namespace {

@@ -1,19 +1,28 @@
-// Finds the parts of an attention in a graph. This is the only matcher.
+// Finds the parts of an attention in a graph.
 
 #ifndef ATTN_FUSION_MATCHATTENTION_H
 #define ATTN_FUSION_MATCHATTENTION_H
 
-#include "lib/Target/Target.h"
+#include "dialect/AttnDialect.h"
 
 namespace attn {
+
+/// Marks a matrix of queries by keys that a fused op computes for itself. If
+/// the marked op stays alive, something else stores that matrix.
+constexpr llvm::StringLiteral kScoresAttr = "attn.scores";
+/// Marks the softmax of a few queries, which takes no quadratic memory.
+constexpr llvm::StringLiteral kBlockAttr = "attn.block";
 
 /// A tensor seen through a transposition: dimension i of the view is dimension
 /// `layout[i]` of `tensor`.
 struct View {
-  explicit View(mlir::Value tensor);
+  explicit View(mlir::Value tensor, mlir::DenseI64ArrayAttr layout = {});
 
   /// Null for the identity.
   mlir::DenseI64ArrayAttr getLayoutAttr() const;
+  /// A negative dimension counts from the end.
+  Extent operator[](int64_t dimension) const;
+  bool operator==(const View &) const = default;
 
   mlir::Value tensor;
   llvm::SmallVector<int64_t> layout;
@@ -21,37 +30,23 @@ struct View {
 
 /// An operand of a product, seen through transposes and, if `scale` is given,
 /// through the constant factors that it then takes.
-View viewOf(mlir::Value operand, bool transposed, double *scale);
+View viewOf(mlir::Value operand, bool transposed = false,
+            double *scale = nullptr);
 
-/// Refuses a width that a GPU's key loops cannot take.
-llvm::Error checkGpuWidth(const View &view, llvm::StringRef name);
+inline View queryOf(AttentionOp op) {
+  return View(op.getQuery(), op.getQueryLayoutAttr());
+}
+inline View keyOf(AttentionOp op) {
+  return View(op.getKey(), op.getKeyLayoutAttr());
+}
+inline View valueOf(AttentionOp op) {
+  return View(op.getValue(), op.getValueLayoutAttr());
+}
 
-/// The ops that use the elements of `op`'s results, directly or not.
-llvm::SetVector<mlir::Operation *> findDependents(mlir::Operation *op);
+/// The ops that use the elements of `tensor`, directly or not.
+llvm::SetVector<mlir::Operation *> findDependents(mlir::Value tensor);
 
-/// Refuses a captured tensor that is made from the scores, since reading it
-/// would keep all of them in memory.
-llvm::Error checkCaptures(MatmulOp dots, llvm::ArrayRef<mlir::Value> captures);
-
-struct AttentionMatch {
-  /// Q Kᵀ, the softmax, and the weights times V.
-  MatmulOp dots;
-  SoftmaxOp softmax;
-  MatmulOp product;
-  /// May be null.
-  LogSumExpOp logSumExp;
-
-  View query, key, value;
-  /// The tensor to replace: the product, or its transpose.
-  View output;
-  /// Not null if `key` and `value` are paged caches.
-  mlir::Value pageTable;
-  /// Constant factors of Q and K.
-  double scale = 1;
-};
-
-/// The products that reach `scores` through pointwise ops, the nearest to the
-/// first operands first.
+/// The products that reach `scores` through pointwise ops, the nearest first.
 llvm::SmallVector<MatmulOp> findProductsBehind(mlir::Value scores);
 
 /// The softmax whose result `tensor` is, perhaps in another type.
@@ -61,9 +56,15 @@ inline bool isWeights(mlir::Value tensor) { return findSoftmax(tensor); }
 /// The products whose left side is the softmax, perhaps in another type.
 llvm::SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax);
 
-/// The attention that ends in `product`, or else the reason why it cannot fuse.
-llvm::Expected<AttentionMatch>
-matchAttention(SoftmaxOp softmax, MatmulOp product, const Target &target);
+/// The op that makes the scores by which `product` weighs its right side, if
+/// the two look like an attention even without a softmax: Q Kᵀ, or a reduction
+/// over pairs of tokens, such as a distance.
+mlir::Operation *findPlainScores(MatmulOp product);
+
+/// Records on `fused` the places of the ops that it stands for: those that make
+/// `replaced` from its operands and from `inputs`. Its own place stays first.
+void recordSources(mlir::Operation *fused, mlir::Value replaced,
+                   mlir::ValueRange inputs = {});
 
 } // namespace attn
 

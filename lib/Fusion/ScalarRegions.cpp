@@ -106,6 +106,51 @@ void simplifyRegions(AttentionOp op) {
   }
 }
 
+static Type typeInRegion(Value capture) {
+  auto shaped = dyn_cast<ShapedType>(capture.getType());
+  return shaped ? TableType::get(capture.getContext(), shaped.getRank(),
+                                 shaped.getElementType())
+                : capture.getType();
+}
+
+Builder startRegion(AttentionOp op, Region &region, unsigned leading) {
+  Builder b(op.getLoc(), op.getContext());
+  SmallVector<Type> types(leading, b.getF32Type());
+  types.append(op.getRank(), b.getIndexType());
+  llvm::append_range(types, llvm::map_range(op.getCaptures(), typeInRegion));
+  b.createBlock(&region, {}, types, SmallVector(types.size(), op.getLoc()));
+  return b;
+}
+
+Value copyInto(Builder &b, AttentionOp op, ValueRange leading, Region &from,
+               ValueRange captures, Value wanted) {
+  Block *to = b.getInsertionBlock();
+  SmallVector<Value> arguments(leading);
+  llvm::append_range(arguments, to->getArguments()
+                                    .drop_back(op.getCaptures().size())
+                                    .take_back(op.getRank()));
+  for (Value capture : llvm::to_vector(captures)) {
+    size_t position =
+        llvm::find(op.getCaptures(), capture) - op.getCaptures().begin();
+    if (position == op.getCaptures().size()) {
+      op.getCapturesMutable().append(capture);
+      for (Region *region : {&op.getScore(), &op.getMask(), &op.getWeight()})
+        if (!region->empty())
+          region->addArgument(typeInRegion(capture), capture.getLoc());
+    }
+    arguments.push_back(
+        to->getArguments().take_back(op.getCaptures().size())[position]);
+  }
+  IRMapping values;
+  values.map(from.getArguments(), arguments);
+  return inlineValue(b, from, wanted, values,
+                     [&](ReadOp read, Expr table, ArrayRef<Expr> indices) {
+                       auto copy = ReadOp::create(b, table, unwrap(indices));
+                       copy->setAttrs(read->getAttrs());
+                       return Expr(b, copy);
+                     });
+}
+
 Expr readTensor(ReadOp, Expr tensor, ArrayRef<Expr> indices) {
   Builder &b = tensor.builder();
   Exprs at = llvm::map_to_vector<4>(indices, std::mem_fn(&Expr::toIndex));
@@ -137,7 +182,7 @@ std::optional<double> getFactor(Operation *op) {
 }
 
 void absorbScale(AttentionOp op) {
-  if (op.getScore().empty())
+  if (op.getScore().empty() || op.getSegments())
     return;
   Value score = op.getScore().getArgument(0);
   double scale = op.getScale().convertToDouble();
@@ -153,27 +198,22 @@ void absorbScale(AttentionOp op) {
 }
 
 void addToMask(AttentionOp op, ArrayRef<Value> conditions) {
-  RegionValues values(op.getScore(), op.getRank());
-  Block &score = op.getScore().front();
-  auto shared = score.getArguments().drop_front();
-  Builder inMask(op.getLoc(), op.getContext());
   if (op.getMask().empty()) {
-    Block *block = inMask.createBlock(&op.getMask());
-    for (Value argument : shared)
-      block->addArgument(argument.getType(), argument.getLoc());
-    YieldOp::create(inMask, constant(inMask, inMask.getI1Type(), 1).value());
+    Builder b = startRegion(op, op.getMask(), /*leading=*/0);
+    YieldOp::create(b, constant(b, b.getI1Type(), 1).value());
   }
   Operation *yield = op.getMask().front().getTerminator();
-  inMask.setInsertionPoint(yield);
-
+  Builder b(op.getLoc(), yield);
+  RegionValues values(op.getScore(), op.getRank());
   IRMapping mapping;
-  mapping.map(shared, op.getMask().getArguments());
-  for (Operation &inner : score.without_terminator())
+  mapping.map(op.getScore().getArguments().drop_front(op.getProductCount()),
+              op.getMask().getArguments());
+  for (Operation &inner : op.getScore().front().without_terminator())
     if (!values.usesScore(inner.getResult(0)))
-      inMask.clone(inner, mapping);
-  Expr visible(inMask, yield->getOperand(0));
+      b.clone(inner, mapping);
+  Expr visible(b, yield->getOperand(0));
   for (Value condition : llvm::reverse(conditions))
-    visible = visible & Expr(inMask, mapping.lookup(condition));
+    visible = visible & Expr(b, mapping.lookup(condition));
   yield->setOperand(0, visible);
 }
 

@@ -11,6 +11,16 @@ namespace attn {
 /// Folds within the regions, and drops those and the captures that do nothing.
 void simplifyRegions(AttentionOp op);
 
+/// Gives an empty region of `op` its block, with `leading` floats before the
+/// coordinates, and returns a builder in that.
+Builder startRegion(AttentionOp op, mlir::Region &region, unsigned leading);
+
+/// Copies the code for `wanted` into the region of `op` that `b` is in. `from`
+/// takes `leading`, the same coordinates and `captures`, which `op` gains.
+mlir::Value copyInto(Builder &b, AttentionOp op, mlir::ValueRange leading,
+                     mlir::Region &from, mlir::ValueRange captures,
+                     mlir::Value wanted);
+
 /// The TableReader for a table that is still a tensor.
 Expr readTensor(ReadOp read, Expr tensor, llvm::ArrayRef<Expr> indices);
 

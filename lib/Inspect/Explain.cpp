@@ -234,7 +234,7 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
   explained.insert_range(fusion.members);
   llvm::StringSet<> notes;
   for (const Trace::Remark &remark : trace.getRemarks())
-    if (remark.source == anchor && !remark.text.starts_with("not fused") &&
+    if (remark.source == anchor && !remark.reason &&
         notes.insert(remark.text).second)
       addLine("note", remark.text);
 
@@ -273,10 +273,10 @@ void Explainer::addUnfused() {
     addLine("ops", listOps(function, sources));
   if (!shared.empty())
     addLine("in part", listOps(function, shared));
-  for (auto [source, remark] : trace.getRemarks())
-    if (StringRef why = remark; source && source->getParentOp() == function &&
-                                why.consume_front("not fused: "))
-      addLine("why", describePlace(source->getLoc()) + ": " + why);
+  for (const auto &[source, remark, reason] : trace.getRemarks())
+    if (reason && source && source->getParentOp() == function)
+      addLine("why",
+              describePlace(source->getLoc()) + ": " + reason->message());
   addLine("work", formatWork(flop, bytes));
 }
 

@@ -24,7 +24,8 @@ FailureOr<Trace> Trace::run(ModuleOp graph, const PipelineOptions &options,
   ScopedDiagnosticHandler handler(graph.getContext(), [&](Diagnostic &note) {
     if (note.getSeverity() != DiagnosticSeverity::Remark)
       return failure();
-    trace.remarks.push_back({anchorOf(note.getLocation()), note.str()});
+    trace.remarks.push_back(
+        {anchorOf(note.getLocation()), note.str(), Reason::of(note)});
     return success();
   });
   OwningOpRef<ModuleOp> module = graph.clone();

@@ -3,6 +3,7 @@
 #define ATTN_INSPECT_TRACE_H
 
 #include "attn/Pipelines.h"
+#include "lib/Fusion/Reasons.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
 #include <map>
@@ -15,6 +16,8 @@ public:
   struct Remark {
     mlir::Operation *source;
     std::string text;
+    /// Set if the remark is about something that did not fuse.
+    std::optional<Reason> reason;
   };
 
   struct Fusion {

@@ -14,19 +14,6 @@ func.func @double(%q: !x, %k: !x, %v: !x) -> !x {
 
 // -----
 
-!x = tensor<?x8xf32>
-!s = tensor<?x?xf32>
-func.func @mixed(%q: !x, %k: tensor<?x8xf16>, %v: !x) -> !x {
-  %dots = attn.matmul %q, %k transpose_rhs : (!x, tensor<?x8xf16>) -> !s
-  // expected-error @+2 {{a score matrix would be stored: Q, K and V differ in element type}}
-  // expected-remark @+1 {{not fused: Q, K and V differ in element type}}
-  %p = attn.softmax %dots : !s
-  %out = attn.matmul %p, %v : (!s, !x) -> !x
-  return %out : !x
-}
-
-// -----
-
 !x = tensor<?x?xf32>
 !s = tensor<?x?xf32>
 func.func @dynamic_width(%q: !x, %k: !x, %v: !x) -> !x {
@@ -68,10 +55,29 @@ func.func @no_product(%q: !x, %k: tensor<4x4xf32>, %v: !x) -> !x {
 
 !x = tensor<?x8xf32>
 !s = tensor<?x?xf32>
-func.func @symmetric(%q: !x, %k: !x, %v: !x) -> !x {
+func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, tensor<2x2xf32>) {
+  // expected-error @+1 {{a score matrix would be stored: 'tensor.extract_slice' needs all of it}}
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  %flipped = linalg.transpose ins(%dots : !s) outs(%dots : !s) permutation = [1, 0]
-  %sum = arith.addf %dots, %flipped : !s
+  // expected-remark @+1 {{fused into one attention}}
+  %p = attn.softmax %dots : !s
+  %out = attn.matmul %p, %v : (!s, !x) -> !x
+  %corner = tensor.extract_slice %dots[0, 0] [2, 2] [1, 1] : !s to tensor<2x2xf32>
+  return %out, %corner : !x, tensor<2x2xf32>
+}
+
+// -----
+
+!x = tensor<2x?x8xf32>
+!s = tensor<2x?x?xf32>
+func.func @other_head(%q: !x, %k: !x, %v: !x) -> !x {
+  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+  %sum = linalg.generic {
+      indexing_maps = [affine_map<(h, i, j) -> (0, i, j)>, affine_map<(h, i, j) -> (h, i, j)>],
+      iterator_types = ["parallel", "parallel", "parallel"]} ins(%dots : !s) outs(%dots : !s) {
+  ^bb0(%first: f32, %own: f32):
+    %0 = arith.addf %first, %own : f32
+    linalg.yield %0 : f32
+  } -> !s
   // expected-error @+2 {{a score matrix would be stored: a score depends on the product of another query and key}}
   // expected-remark @+1 {{not fused: a score depends on the product of another query and key}}
   %p = attn.softmax %sum : !s
@@ -83,42 +89,25 @@ func.func @symmetric(%q: !x, %k: !x, %v: !x) -> !x {
 
 !x = tensor<?x8xf32>
 !s = tensor<?x?xf32>
-func.func @row_statistic(%q: !x, %k: !x, %v: !x) -> !x {
+func.func @patched(%q: !x, %k: !x, %v: !x, %at: index, %score: f32) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  %rows = attn.logsumexp %dots : !s -> tensor<?xf32>
-  %spread = linalg.broadcast ins(%rows : tensor<?xf32>) outs(%dots : !s) dimensions = [1]
-  %shifted = arith.subf %dots, %spread : !s
+  %patched = tensor.insert %score into %dots[%at, %at] : !s
+  %sum = arith.addf %dots, %patched : !s
   // expected-error @+2 {{a score matrix would be stored: the scores pass through}}
-  // expected-remark @+1 {{not fused: the scores pass through 'attn.logsumexp', which is not elementwise}}
-  %p = attn.softmax %shifted : !s
+  // expected-remark @+1 {{not fused: the scores pass through 'tensor.insert', which is not elementwise}}
+  %p = attn.softmax %sum : !s
   %out = attn.matmul %p, %v : (!s, !x) -> !x
   return %out : !x
 }
 
 // -----
 
-!x = tensor<?x8xf32>
 !s = tensor<?x?xf32>
-func.func @squared_weights(%q: !x, %k: !x, %v: !x) -> !x {
-  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+func.func @weights_on_the_right(%q: !s, %k: !s, %v: !s) -> !s {
+  %dots = attn.matmul %q, %k transpose_rhs : (!s, !s) -> !s
   // expected-error @+2 {{a score matrix would be stored: the weights are not the left side of an attn.matmul}}
   // expected-remark @+1 {{not fused: the weights are not the left side of an attn.matmul}}
   %p = attn.softmax %dots : !s
-  %p2 = arith.mulf %p, %p : !s
-  %out = attn.matmul %p2, %v : (!s, !x) -> !x
-  return %out : !x
-}
-
-// -----
-
-!x = tensor<?x8xf32>
-!s = tensor<?x?xf32>
-func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, tensor<2x2xf32>) {
-  // expected-error @+1 {{a score matrix would be stored: 'tensor.extract_slice' needs all of it}}
-  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  // expected-remark @+1 {{fused into one attention}}
-  %p = attn.softmax %dots : !s
-  %out = attn.matmul %p, %v : (!s, !x) -> !x
-  %corner = tensor.extract_slice %dots[0, 0] [2, 2] [1, 1] : !s to tensor<2x2xf32>
-  return %out, %corner : !x, tensor<2x2xf32>
+  %out = attn.matmul %v, %p : (!s, !s) -> !s
+  return %out : !s
 }

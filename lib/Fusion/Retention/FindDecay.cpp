@@ -31,12 +31,6 @@ struct Factor {
   bool divides = false;
 };
 
-/// The score is 0 unless `condition` equals `holds`.
-struct Gate {
-  Value condition;
-  bool holds;
-};
-
 } // namespace
 
 /// The factors of a score, and in `number` the product of the constant ones.
@@ -59,53 +53,6 @@ static SmallVector<Factor> factorize(Value score, double &number) {
     }
   }
   return factors;
-}
-
-/// The condition that keeps `value` from being `hidden`.
-static std::optional<Gate> findGate(Value value, double hidden) {
-  Operation *op = skipConversions(value).getDefiningOp();
-  if (auto select = dyn_cast_if_present<arith::SelectOp>(op)) {
-    if (asNumber(select.getFalseValue()) == hidden)
-      return Gate{select.getCondition(), true};
-    if (asNumber(select.getTrueValue()) == hidden)
-      return Gate{select.getCondition(), false};
-  }
-  if (hidden != 0) {
-    if (!isa_and_present<arith::AddFOp>(op))
-      return std::nullopt;
-    std::optional<Gate> left = findGate(op->getOperand(0), hidden);
-    return left ? left : findGate(op->getOperand(1), hidden);
-  }
-  if (isa_and_present<arith::UIToFPOp>(op) &&
-      op->getOperand(0).getType().isInteger(1))
-    return Gate{op->getOperand(0), true};
-  if (isa_and_present<math::ExpOp, math::Exp2Op>(op))
-    return findGate(op->getOperand(0), -INFINITY);
-  return std::nullopt;
-}
-
-static bool peelOneZero(AttentionOp op) {
-  RegionValues values(op.getScore(), op.getRank());
-  double number = 1;
-  for (auto [value, divides] : factorize(yieldedBy(op.getScore()), number)) {
-    std::optional<Gate> gate = divides ? std::nullopt : findGate(value, 0);
-    if (!gate || values.usesScore(gate->condition) || asNumber(gate->condition))
-      continue;
-    Builder b(op.getLoc(), op.getScore().front().getTerminator());
-    Expr condition(b, gate->condition);
-    addToMask(op, (gate->holds ? condition : !condition).value());
-    // Where the score still matters, the condition is known.
-    b.setInsertionPointToStart(&op.getScore().front());
-    gate->condition.replaceAllUsesWith(condition.like(gate->holds));
-    simplifyRegions(op);
-    return true;
-  }
-  return false;
-}
-
-void peelZeros(AttentionOp op) {
-  while (!op.getScore().empty() && peelOneZero(op)) {
-  }
 }
 
 //===----------------------------------------------------------------------===//

@@ -15,9 +15,6 @@
 
 namespace attn {
 
-/// Moves the conditions under which a factor of the score is 0 to the mask.
-void peelZeros(AttentionOp op);
-
 class CausalDecay {
 public:
   /// Adds scalar code to the score region, which is dead if this fails.

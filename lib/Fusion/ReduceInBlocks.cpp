@@ -1,17 +1,23 @@
-#include "lib/Fusion/WeightsInBlocks.h"
+// Puts each linalg op that reduces an attention's weights, such as their mean
+// over the heads, in a loop over blocks of queries that computes them anew.
 
+#include "dialect/Shapes.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Emit/MapTensors.h"
 #include "lib/Emit/WidenFloats.h"
-#include "lib/Frontend/Raise/Patterns.h"
 #include "lib/Fusion/MatchAttention.h"
+#include "lib/Fusion/Reasons.h"
 #include "lib/Fusion/ScalarRegions.h"
 #include "lib/Fusion/Scalarizer.h"
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/SCF/Transforms/TileUsingInterface.h"
 
-using namespace mlir;
-
 namespace attn {
+#define GEN_PASS_DEF_REDUCEINBLOCKSPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
 
 /// Enough rows for the product to run at full speed.
 static constexpr int64_t kBlockQueries = 96;
@@ -39,12 +45,13 @@ static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
       tensor::getMixedSizes(b, b.getLoc(), dots.getLhs());
   SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
   SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
-  offsets.end()[-2] = first;
-  sizes.end()[-2] = count;
+  atRows(offsets) = first;
+  atRows(sizes) = count;
   Value queries =
       tensor::ExtractSliceOp::create(b, dots.getLhs(), offsets, sizes, strides);
-  Value block = createMatmul(b, queries, dots.getRhs(), dots.getTransposeRhs(),
-                             dots.getGrouped(), b.getF32Type());
+  Value block =
+      createInferred<MatmulOp>(b, b.getF32Type(), queries, dots.getRhs(),
+                               dots.getTransposeRhs(), dots.getGrouped());
 
   Region score;
   Scalarizer scalarizer(b, score, dots, dots.getType().getRank());
@@ -55,14 +62,14 @@ static SoftmaxOp computeBlock(Builder &b, SoftmaxOp softmax, OpFoldResult first,
       mapTensors(b, whole(block), whole(empty), [&](ArrayRef<Expr> x) {
         Exprs arguments = {x[0]};
         llvm::append_range(arguments, getPoint(b, block));
-        arguments.end()[-2] = arguments.end()[-2] + offset;
+        atRows(arguments) = atRows(arguments) + offset;
         arguments.append(wrap(b, scalarizer.getCaptures()));
         return inlineOnTensors(b, score, unwrap(arguments));
       });
   return SoftmaxOp::create(b, scores, softmax.getSink());
 }
 
-static SoftmaxOp reduceInBlocks(OpOperand &use) {
+static void reduceInBlocks(OpOperand &use) {
   auto op = cast<linalg::LinalgOp>(use.getOwner());
   IRRewriter rewriter(op);
   SmallVector<OpFoldResult> tile(op.getNumLoops(), rewriter.getIndexAttr(0));
@@ -75,18 +82,19 @@ static SoftmaxOp reduceInBlocks(OpOperand &use) {
                    .getDefiningOp<tensor::ExtractSliceOp>();
   Builder b(op.getLoc(), slice);
   SoftmaxOp softmax =
-      computeBlock(b, findSoftmax(use.get()), slice.getMixedOffsets().end()[-2],
-                   slice.getMixedSizes().end()[-2]);
+      computeBlock(b, findSoftmax(use.get()), atRows(slice.getMixedOffsets()),
+                   atRows(slice.getMixedSizes()));
+  softmax->setAttr(kBlockAttr, b.getUnitAttr());
   Value block = convertFloats(b, softmax, slice.getType().getElementType());
   rewriter.replaceOp(slice, castTo(b, block, slice.getType()));
   rewriter.replaceOp(op, tiled->replacements);
-  return softmax;
 }
 
-SmallVector<SoftmaxOp> reduceWeightsInBlocks(SoftmaxOp softmax) {
-  MatmulOp dots = findProductsBehind(softmax.getInput()).front();
-  if (dots.getType().getShape() != softmax.getType().getShape() ||
-      Extent(softmax, -2).staticSize() == 1)
+static SmallVector<OpOperand *> findReductions(SoftmaxOp softmax) {
+  SmallVector<MatmulOp> dots = findProductsBehind(softmax.getInput());
+  if (!softmax->hasAttr(kScoresAttr) || Reason::of(softmax) || dots.empty() ||
+      shapeOf(dots.front()) != shapeOf(softmax) ||
+      atRows(shapeOf(softmax)) == 1)
     return {};
   SmallVector<Value> forms = {softmax};
   SetVector<Operation *> reducers;
@@ -101,8 +109,24 @@ SmallVector<SoftmaxOp> reduceWeightsInBlocks(SoftmaxOp softmax) {
       else if (canTakeBlocks(use) && reducers.insert(use.getOwner()))
         uses.push_back(&use);
     }
-  return llvm::map_to_vector(
-      uses, [](OpOperand *use) { return reduceInBlocks(*use); });
+  return uses;
 }
+
+namespace {
+
+struct ReduceInBlocksPass : impl::ReduceInBlocksPassBase<ReduceInBlocksPass> {
+  void runOnOperation() override {
+    Scope scope(getOperation());
+    SmallVector<SoftmaxOp> softmaxes;
+    getOperation().walk([&](SoftmaxOp op) { softmaxes.push_back(op); });
+    for (SoftmaxOp softmax : softmaxes)
+      for (OpOperand *use : findReductions(softmax))
+        reduceInBlocks(*use);
+    if (!softmaxes.empty())
+      resolveSizes(scope);
+  }
+};
+
+} // namespace
 
 } // namespace attn

@@ -1,7 +1,7 @@
 // However a softmax is spelled, it sums exponentials of its scores, alone or
 // times V. An activation such as a sigmoid adds to its exponential first.
 
-#include "lib/Fusion/SpelledSoftmax.h"
+#include "lib/Fusion/UnraisedSoftmax.h"
 
 #include "dialect/AttnDialect.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -145,7 +145,7 @@ Operation *Tracer::findStored() const {
   return nullptr;
 }
 
-Operation *findSpelledSoftmax(Operation *root) {
+Operation *findUnraisedSoftmax(Operation *root) {
   Tracer tracer;
   tracer.visit(root);
   return tracer.findStored();

@@ -1,7 +1,7 @@
 // Finds softmaxes that were never raised to an op, for --require-fusion.
 
-#ifndef ATTN_FUSION_SPELLEDSOFTMAX_H
-#define ATTN_FUSION_SPELLEDSOFTMAX_H
+#ifndef ATTN_FUSION_UNRAISEDSOFTMAX_H
+#define ATTN_FUSION_UNRAISEDSOFTMAX_H
 
 #include "mlir/IR/Operation.h"
 
@@ -10,8 +10,8 @@ namespace attn {
 /// An op in `root` that exponentiates the elements of a matrix product, where
 /// the powers are then summed and the matrix is not returned. Null if there is
 /// none. It reads attn, linalg, arith and TOSA ops.
-mlir::Operation *findSpelledSoftmax(mlir::Operation *root);
+mlir::Operation *findUnraisedSoftmax(mlir::Operation *root);
 
 } // namespace attn
 
-#endif // ATTN_FUSION_SPELLEDSOFTMAX_H
+#endif // ATTN_FUSION_UNRAISEDSOFTMAX_H

@@ -1,0 +1,219 @@
+#include "lib/Fusion/CreateAttention.h"
+
+#include "lib/Analysis/Reach.h"
+#include "lib/Emit/WidenFloats.h"
+#include "lib/Fusion/JoinProducts.h"
+#include "lib/Fusion/Reasons.h"
+#include "lib/Fusion/ScalarRegions.h"
+#include "lib/Sizes/Views.h"
+#include "mlir/Analysis/TopologicalSortUtils.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mlir;
+
+namespace attn {
+
+Value createOnes(Builder &b, Extent rows, Type element) {
+  auto type = RankedTensorType::get({rows.staticSize(), 1}, element);
+  Value empty = createEmpty(b, type, {sizeOf(b, rows), indexConstant(b, 1)});
+  return linalg::FillOp::create(b, constant(b, element, 1).value(), empty)
+      .getResult(0);
+}
+
+static Type elementOf(const View &view) {
+  return getElementTypeOrSelf(view.tensor);
+}
+
+/// Kernels take Q, K and V in one type. Where Q and K were widened from V's,
+/// they are read as they were, which changes no product.
+static void unifyTypes(Builder &b, View &query, View &key, View &value) {
+  if (llvm::all_equal({elementOf(query), elementOf(key), elementOf(value)}))
+    return;
+  auto narrow = [](const View &view) {
+    auto widening = view.tensor.getDefiningOp<arith::ExtFOp>();
+    View source = viewOf(widening ? widening.getIn() : view.tensor);
+    source.layout = applyPermutation(source.layout, view.layout);
+    return source;
+  };
+  if (llvm::all_equal({elementOf(narrow(query)), elementOf(narrow(key)),
+                       elementOf(value)})) {
+    query = narrow(query);
+    key = narrow(key);
+    return;
+  }
+  for (View *view : {&query, &key, &value})
+    view->tensor = convertFloats(b, view->tensor, b.getF32Type());
+}
+
+static SmallVector<Value> createOutputs(Builder &b, const Head &head) {
+  Exprs sizes;
+  SmallVector<int64_t> shape;
+  if (MatmulOp product = head.product) {
+    // In terms of the product's operands, since its result is about to go.
+    ReifiedRankedShapedTypeDims shapes;
+    (void)reifyResultShapes(b, product, shapes);
+    sizes = wrap(b, getValueOrCreateConstantIndexOp(b, b.getLoc(), shapes[0]));
+    llvm::append_range(shape, shapeOf(product));
+  } else {
+    sizes = sizesOf(b, head.scores);
+    llvm::append_range(shape, shapeOf(head.scores));
+    shape.back() = 1;
+  }
+  auto inF32 = [&](size_t rank) {
+    return createEmpty(
+        b,
+        RankedTensorType::get(ArrayRef(shape).take_front(rank), b.getF32Type()),
+        ArrayRef(sizes).take_front(rank));
+  };
+  SmallVector<Value> outputs = {
+      head.output
+          ? createEmpty(b, head.output->tensor.getType(),
+                        applyPermutation(sizes, invertPermutationVector(
+                                                    head.output->layout)))
+          : inF32(shape.size())};
+  if (head.hasRowResult)
+    outputs.push_back(inF32(shape.size() - 1));
+  return outputs;
+}
+
+/// Whether `op`'s result has a number for each query and key if its operands
+/// do.
+static bool keepsMatrix(Operation *op) {
+  auto linalg = dyn_cast<linalg::LinalgOp>(op);
+  if (!linalg)
+    return !isa<MatmulOp, LogSumExpOp, AttentionOp, RetentionOp>(op);
+  AffineMap result = linalg.getIndexingMapsArray().back();
+  auto isReduced = [&](AffineExpr index) {
+    return isa<AffineDimExpr>(index) && !result.getResultPosition(index);
+  };
+  return llvm::none_of(linalg.getIndexingMapsArray(), [&](AffineMap map) {
+    return llvm::any_of(map.getResults().take_back(2), isReduced);
+  });
+}
+
+/// Reading a matrix that is made from the scores would keep those in memory.
+static llvm::Error checkCaptures(ArrayRef<Value> captures,
+                                 ArrayRef<MatrixCode::Leaf> products) {
+  for (Value capture : captures) {
+    Operation *producer = capture.getDefiningOp();
+    SetVector<Operation *> above = findAbove(capture, keepsMatrix);
+    for (const MatrixCode::Leaf &product : products)
+      if (isa<TensorType>(capture.getType()) && above.contains(product.op))
+        return producer == product.op
+                   ? refuse(Obstacle::OtherScore)
+                   : refuse(Obstacle::NotElementwise,
+                            producer->getName().getStringRef());
+  }
+  return llvm::Error::success();
+}
+
+static bool isInF64(Operation *op) { return op && getComputeType(op).isF64(); }
+
+llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
+                                                     const Head &head) {
+  MatmulOp product = head.product;
+  Value weights = product ? product.getLhs() : head.scores;
+  unsigned rank = shapeOf(product ? product : head.scores).size();
+  MatrixCode matrix(b, head.scores, rank, shapeOf(weights), &spelled);
+  matrices.clear();
+  dots = nullptr;
+  // Without a product, a kernel pays only if the matrix is not stored anyway.
+  if (matrix.leaves.empty() &&
+      (matrix.readsMatrix() || atRows(shapeOf(weights)) == 1))
+    return refuse(Obstacle::NoProduct);
+  for (const MatrixCode::Leaf &leaf : matrix.leaves)
+    matrices.push_back(leaf.op);
+  llvm::append_range(matrices, matrix.passed);
+  if (getElementTypeOrSelf(weights).isF64() || isInF64(product) ||
+      llvm::any_of(matrix.leaves, [](auto &leaf) { return isInF64(leaf.op); }))
+    return refuse(Obstacle::DoublePrecision);
+  if (llvm::Error error =
+          checkCaptures(matrix.code.getCaptures(), matrix.leaves))
+    return error;
+
+  std::optional<View> value;
+  if (product)
+    value = viewOf(product.getRhs(), product.getTransposeRhs());
+  Type ones = value ? elementOf(*value) : b.getF32Type();
+  Factors factors =
+      matrix.leaves.empty()
+          ? Factors{View(createOnes(b, {weights, kRows}, ones)),
+                    View(createOnes(b, {weights, kColumns}, ones))}
+          : joinProducts(b, matrix, backend);
+  if (!value)
+    value = View(createOnes(b, {weights, kColumns}, elementOf(factors.key)));
+  SmallVector<Value> inputs = factors.inputs;
+  inputs.push_back(value->tensor);
+  llvm::append_range(inputs, matrix.code.getCaptures());
+  unifyTypes(b, factors.query, factors.key, *value);
+
+  auto op = AttentionOp::create(b, factors.query.tensor, factors.key.tensor,
+                                value->tensor, createOutputs(b, head));
+  op.getCapturesMutable().assign(matrix.code.getCaptures());
+  op.setScale(APFloat(factors.scale));
+  op.setUnnormalized(!head.isNormalized);
+  op.setQueryLayoutAttr(factors.query.getLayoutAttr());
+  op.setKeyLayoutAttr(factors.key.getLayoutAttr());
+  op.setValueLayoutAttr(value->getLayoutAttr());
+  if (head.output)
+    op.setOutputLayoutAttr(head.output->getLayoutAttr());
+  if (factors.segments.size() > 1)
+    op.setSegments(ArrayRef(factors.segments));
+  if (matrix.leaves.size() == 1 && !matrix.leaves.front().isTransposed)
+    dots = cast<MatmulOp>(matrix.leaves.front().op);
+
+  // A recurrence looks for a multiple of the product, even if that is 1.
+  Expr score = matrix.element;
+  if (matrix.leaves.empty() && !head.isNormalized)
+    score = score * matrix.code.getArgument();
+  YieldOp::create(score.builder(), score.value());
+  op.getScore().takeBody(matrix.region);
+  sortTopologically(&op.getScore().front());
+  widenFloats(op.getScore(), b.getF32Type());
+  simplifyRegions(op);
+  addUpSegments(op);
+  recordSources(op, head.replaced, inputs);
+  return op;
+}
+
+/// Reads K and V in place if one table pages both.
+static void readPages(AttentionOp op) {
+  auto keys = op.getKey().getDefiningOp<PagedOp>();
+  auto values = op.getValue().getDefiningOp<PagedOp>();
+  if (!keys || !values || keys.getTable() != values.getTable() ||
+      op.getKeyLayout() || op.getValueLayout() || op.getRank() != 4)
+    return;
+  // The table has a row for each sequence; one row does not broadcast.
+  View output(op.getResult(0), op.getOutputLayoutAttr());
+  if (keys.getType().getDimSize(0) == 1 && output[0].staticSize() != 1)
+    return;
+  View key = viewOf(keys.getCache()), value = viewOf(values.getCache());
+  op.getPageTableMutable().assign(keys.getTable());
+  op.getKeyMutable().assign(key.tensor);
+  op.setKeyLayoutAttr(key.getLayoutAttr());
+  op.getValueMutable().assign(value.tensor);
+  op.setValueLayoutAttr(value.getLayoutAttr());
+  op->setLoc(FusedLoc::get(op.getContext(),
+                           {op.getLoc(), keys.getLoc(), values.getLoc()}));
+}
+
+llvm::Expected<AttentionOp>
+AttentionFactory::createForKeyLoop(Builder &b, const Head &head) {
+  llvm::Expected<AttentionOp> op = create(b, head);
+  for (Operation *matrix : matrices)
+    matrix->setAttr(kScoresAttr, b.getUnitAttr());
+  if (!op)
+    return op;
+  for (auto [view, name] :
+       {std::pair(queryOf(*op), "Q"), {keyOf(*op), "K"}, {valueOf(*op), "V"}})
+    if (llvm::Error error =
+            backend.checkWidth(name, view[kColumns].staticSize())) {
+      op->erase();
+      return refuse(Obstacle::BeyondTarget, toString(std::move(error)));
+    }
+  readPages(*op);
+  return op;
+}
+
+} // namespace attn

@@ -1,0 +1,53 @@
+// Makes an attn.attention that computes a matrix of scores for itself. Every
+// fusion of attention and of retention starts here.
+
+#ifndef ATTN_FUSION_CREATEATTENTION_H
+#define ATTN_FUSION_CREATEATTENTION_H
+
+#include "lib/Fusion/MatchAttention.h"
+#include "lib/Fusion/MatrixCode.h"
+#include "lib/Target/Backend.h"
+
+namespace attn {
+
+struct Head {
+  /// What the score region computes.
+  mlir::Value scores;
+  /// The tensor that the op is made for, whose ops it stands for.
+  mlir::Value replaced;
+  /// Gives V and the result's sizes. Without it, V is a column of ones.
+  MatmulOp product;
+  bool isNormalized = false;
+  /// Whether there is a second result, with a number for each row.
+  bool hasRowResult = false;
+  /// The type and the layout of the result, which is otherwise f32.
+  std::optional<View> output;
+};
+
+class AttentionFactory {
+public:
+  explicit AttentionFactory(const Backend &backend) : backend(backend) {}
+
+  /// The op has only a score region so far, and no user. The error is a Reason.
+  llvm::Expected<AttentionOp> create(Builder &b, const Head &head);
+  /// The same, for the target's key loops. It reads pages in place, and marks
+  /// the matrices that it spares.
+  llvm::Expected<AttentionOp> createForKeyLoop(Builder &b, const Head &head);
+
+  /// The graph's own Q Kᵀ, if the last op has exactly that one product.
+  MatmulOp getDots() const { return dots; }
+
+private:
+  const Backend &backend;
+  SpelledSoftmaxes spelled;
+  /// Those that the last op computes for itself.
+  llvm::SmallVector<mlir::Operation *> matrices;
+  MatmulOp dots;
+};
+
+/// A matrix of ones with as many rows as `rows` is long, and one column.
+mlir::Value createOnes(Builder &b, Extent rows, mlir::Type element);
+
+} // namespace attn
+
+#endif // ATTN_FUSION_CREATEATTENTION_H
