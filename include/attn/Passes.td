@@ -298,8 +298,9 @@ def LowerNVGPUPass : Pass<"attn-lower-nvgpu", "::mlir::ModuleOp"> {
 def ExpandNVGPUPass : Pass<"attn-expand-nvgpu", "::mlir::ModuleOp"> {
   let summary = "internal: expands wgmma, and math that would need libdevice, in kernels";
   let dependentDialects = [
-    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
-    "::mlir::math::MathDialect", "::mlir::vector::VectorDialect"
+    "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
+    "::mlir::LLVM::LLVMDialect", "::mlir::math::MathDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
   ];
 }
 
@@ -398,7 +399,9 @@ def ExpandForLLVMPass : Pass<"attn-expand-for-llvm", "::mlir::ModuleOp"> {
   let summary = "internal: expands views, and ops that the CPU has no instruction for";
   let dependentDialects = [
     "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
-    "::mlir::memref::MemRefDialect"
+    "::mlir::LLVM::LLVMDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"
   ];
 }
 

@@ -33,7 +33,7 @@ static MatmulOp asRightSide(OpOperand &use) {
 
 /// The scores that weigh V in `product`, if they have a row for each of its.
 static Value findScores(MatmulOp product) {
-  SoftmaxOp softmax = findSoftmax(product.getLhs());
+  SoftmaxOp softmax = SoftmaxOp::findBehind(product.getLhs());
   if (!softmax || findProductsBehind(softmax.getInput()).empty() ||
       softmax.getType().getRank() != product.getType().getRank())
     return {};

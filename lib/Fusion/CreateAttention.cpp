@@ -94,16 +94,15 @@ static bool keepsMatrix(Operation *op) {
 
 /// Reading a matrix that is made from the scores would keep those in memory.
 static llvm::Error checkCaptures(ArrayRef<Value> captures,
-                                 ArrayRef<MatrixCode::Leaf> products) {
+                                 ArrayRef<Operation *> products) {
   for (Value capture : captures) {
     Operation *producer = capture.getDefiningOp();
     SetVector<Operation *> above = findAbove(capture, keepsMatrix);
-    for (const MatrixCode::Leaf &product : products)
-      if (isa<TensorType>(capture.getType()) && above.contains(product.op))
-        return producer == product.op
-                   ? refuse(Obstacle::OtherScore)
-                   : refuse(Obstacle::NotElementwise,
-                            producer->getName().getStringRef());
+    for (Operation *product : products)
+      if (isa<TensorType>(capture.getType()) && above.contains(product))
+        return producer == product ? refuse(Obstacle::OtherScore)
+                                   : refuse(Obstacle::NotElementwise,
+                                            producer->getName().getStringRef());
   }
   return llvm::Error::success();
 }
@@ -128,9 +127,10 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
   if (getElementTypeOrSelf(weights).isF64() || isInF64(product) ||
       llvm::any_of(matrix.leaves, [](auto &leaf) { return isInF64(leaf.op); }))
     return refuse(Obstacle::DoublePrecision);
-  if (llvm::Error error =
-          checkCaptures(matrix.code.getCaptures(), matrix.leaves))
-    return error;
+  SmallVector<Extent> extents;
+  for (int64_t i : llvm::seq<int64_t>(rank - 2))
+    extents.emplace_back(product ? product : weights, i);
+  extents.append({{weights, kRows}, {weights, kColumns}});
 
   std::optional<View> value;
   if (product)
@@ -140,7 +140,10 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
       matrix.leaves.empty()
           ? Factors{View(createOnes(b, {weights, kRows}, ones)),
                     View(createOnes(b, {weights, kColumns}, ones))}
-          : joinProducts(b, matrix, backend);
+          : joinProducts(b, matrix, extents, backend);
+  if (llvm::Error error =
+          checkCaptures(matrix.code.getCaptures(), factors.products))
+    return error;
   if (!value)
     value = View(createOnes(b, {weights, kColumns}, elementOf(factors.key)));
   SmallVector<Value> inputs = factors.inputs;
@@ -160,7 +163,8 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
     op.setOutputLayoutAttr(head.output->getLayoutAttr());
   if (factors.segments.size() > 1)
     op.setSegments(ArrayRef(factors.segments));
-  if (matrix.leaves.size() == 1 && !matrix.leaves.front().isTransposed)
+  if (matrix.leaves.size() == 1 && !matrix.leaves.front().isTransposed &&
+      !matrix.leaves.front().isMoved)
     dots = cast<MatmulOp>(matrix.leaves.front().op);
 
   // A recurrence looks for a multiple of the product, even if that is 1.

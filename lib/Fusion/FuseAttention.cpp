@@ -193,10 +193,10 @@ llvm::Error AttentionFuser::fuseUnnormalized(MatmulOp product, Location place) {
 }
 
 void AttentionFuser::fuse(MatmulOp product) {
-  if (SoftmaxOp softmax = findSoftmax(product.getLhs()))
+  if (SoftmaxOp softmax = SoftmaxOp::findBehind(product.getLhs()))
     return reportNotFused(softmax, fuseSoftmax(product, softmax));
 
-  if (llvm::any_of(findAbove(product.getLhs(), isPointwise),
+  if (llvm::any_of(findAbove(product.getLhs(), movesScores),
                    llvm::IsaPred<SoftmaxOp>)) {
     Builder b(product.getLoc(), product);
     SplitWeights weights(b, product);

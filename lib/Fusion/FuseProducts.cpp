@@ -28,7 +28,7 @@ static bool isStorable(Value tensor) {
 /// Whether the target has a kernel for the product.
 static bool hasKernel(MatmulOp op) {
   // Weights of a softmax must leave out the NaNs that they mask.
-  return isStorable(op) && !isWeights(op.getLhs()) &&
+  return isStorable(op) && !SoftmaxOp::findBehind(op.getLhs()) &&
          llvm::all_of(op->getOperands(), isStorable);
 }
 

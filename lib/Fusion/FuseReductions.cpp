@@ -112,7 +112,7 @@ static void absorb(AttentionOp op, AttentionOp other) {
 /// is made of those for each query and key, short of a returned matrix.
 static SmallVector<OpOperand *> findUsesOfMatrices(ModuleOp module) {
   auto isMatrix = [](Operation *op) {
-    return (isPointwise(op) || isa<SoftmaxOp>(op) ||
+    return (movesScores(op) || isa<SoftmaxOp>(op) ||
             op->hasAttr(kScoresAttr)) &&
            llvm::none_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>);
   };

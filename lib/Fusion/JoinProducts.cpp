@@ -13,46 +13,102 @@ using Leaf = MatrixCode::Leaf;
 
 static constexpr size_t kMaxSegments = 4;
 
-static MatmulOp productOf(const Leaf &leaf) { return cast<MatmulOp>(leaf.op); }
-
-static int64_t widthOf(const Leaf &leaf) {
-  return atColumns(shapeOf(productOf(leaf).getLhs()));
+/// A dynamic width is the greatest.
+static uint64_t widthOf(const Leaf &leaf) {
+  return atColumns(shapeOf(cast<MatmulOp>(leaf.op).getLhs()));
 }
 
-static std::pair<View, View> factorsOf(const Leaf &leaf,
-                                       double *scale = nullptr) {
-  MatmulOp op = productOf(leaf);
+namespace {
+
+/// One product, with a row of Q for each query and a row of K for each key.
+struct Part {
+  View query, key;
+  bool isGrouped;
+
+  int64_t getWidth() const { return query[kColumns].staticSize(); }
+  int64_t countHeads() const {
+    return key.layout.size() > 2 ? key[kHeads].staticSize() : 1;
+  }
+};
+
+} // namespace
+
+/// A copy of `factor` with the row that `point` names for each query or key,
+/// as `axis` says. So a slice, a join or a shuffle of scores needs no matrix.
+static View gatherRows(Builder &b, MatrixCode &matrix, ArrayRef<Extent> extents,
+                       int64_t axis, const View &factor, ArrayRef<Expr> point,
+                       Expr groupSize) {
+  int64_t rank = std::ssize(extents);
+  SmallVector<OpFoldResult> sizes;
+  for (auto [i, extent] : llvm::enumerate(batchOf(extents)))
+    sizes.push_back(matrix.uses(point, int64_t(i) - rank)
+                        ? getAsOpFoldResult(sizeOf(b, extent))
+                        : b.getIndexAttr(1));
+  for (Extent extent : {extents[rank + axis], factor[kColumns]})
+    sizes.push_back(getAsOpFoldResult(sizeOf(b, extent)));
+  Value empty =
+      tensor::EmptyOp::create(b, sizes, getElementTypeOrSelf(factor.tensor));
+  return View(mapTensors(b, {}, whole(empty), [&](ArrayRef<Expr>) {
+    Exprs own = getPoint(b, empty), coordinates = own;
+    atColumns(coordinates) = atRows(own);
+    IRMapping values;
+    values.map(unwrap(matrix.code.getCoordinates()), unwrap(coordinates));
+    ArrayRef<Value> captures = matrix.code.getCaptures();
+    values.map(matrix.region.getArguments().take_back(captures.size()),
+               captures);
+    Exprs at;
+    for (Value index : point)
+      at.push_back(inlineValue(b, matrix.region, index, values, readTensor));
+    at.push_back(atColumns(own));
+    if (groupSize.value())
+      atHeads(at) = atHeads(at) / groupSize;
+    return readTensor(
+        {}, {b, factor.tensor},
+        applyPermutation(ArrayRef(at), invertPermutationVector(factor.layout)));
+  }));
+}
+
+static Part createPart(Builder &b, MatrixCode &matrix, ArrayRef<Extent> extents,
+                       const Leaf &leaf, Factors &factors, double *scale) {
+  auto op = cast<MatmulOp>(leaf.op);
   View lhs = viewOf(op.getLhs(), /*transposed=*/false, scale);
   View rhs = viewOf(op.getRhs(), !op.getTransposeRhs(), scale);
-  return leaf.isTransposed ? std::pair(rhs, lhs) : std::pair(lhs, rhs);
+  factors.inputs.append({lhs.tensor, rhs.tensor});
+  bool isGathered = leaf.isMoved || (leaf.isTransposed && op.getGrouped());
+  if (isGathered) {
+    auto gather = [&](const View &factor, Expr row, bool isQuery, Expr group) {
+      Exprs point(batchOf(leaf.point).take_back(factor.layout.size() - 2));
+      point.push_back(row);
+      return gatherRows(b, matrix, extents, isQuery ? kRows : kColumns, factor,
+                        point, group);
+    };
+    Expr group = op.getGrouped()
+                     ? sizeOf(b, lhs[kHeads]) / max(sizeOf(b, rhs[kHeads]), 1)
+                     : Expr();
+    lhs = gather(lhs, atRows(leaf.point), !leaf.isTransposed, Expr());
+    rhs = gather(rhs, atColumns(leaf.point), leaf.isTransposed, group);
+  }
+  if (leaf.isTransposed)
+    std::swap(lhs, rhs);
+  return {lhs, rhs, op.getGrouped() && !isGathered};
 }
 
-/// Whether the keys of both have as many heads, or one has a single head.
-static bool haveSameHeads(const Leaf &first, const Leaf &second) {
-  if (!productOf(first).getGrouped() && !productOf(second).getGrouped())
-    return true;
-  auto countHeads = [](const Leaf &leaf) {
-    View key = factorsOf(leaf).second;
-    return key.layout.size() > 2 ? key[kHeads].staticSize() : 1;
-  };
-  int64_t x = countHeads(first), y = countHeads(second);
-  return !first.isTransposed && !second.isTransposed &&
-         (x == 1 || y == 1 || (x == y && ShapedType::isStatic(x)));
-}
-
-static bool canJoin(ArrayRef<Leaf> joined, const Leaf &next,
-                    const Backend &backend) {
+static bool canJoin(ArrayRef<Part> parts, const Backend &backend) {
   int64_t width = 0;
-  for (const Leaf &leaf : llvm::concat<const Leaf>(joined, ArrayRef(next))) {
-    if (ShapedType::isDynamic(widthOf(leaf)) || widthOf(leaf) == 0 ||
-        factorsOf(leaf).second.tensor.getDefiningOp<PagedOp>() ||
-        (&leaf != &next && !haveSameHeads(leaf, next)))
+  const Part &last = parts.back();
+  for (const Part &part : parts) {
+    int64_t x = part.countHeads(), y = last.countHeads();
+    bool haveSameHeads = &part == &last || x == 1 || y == 1 ||
+                         (!part.isGrouped && !last.isGrouped) ||
+                         (x == y && ShapedType::isStatic(x));
+    if (part.getWidth() <= 0 || !haveSameHeads ||
+        part.key.tensor.getDefiningOp<PagedOp>())
       return false;
-    width += widthOf(leaf);
+    width += part.getWidth();
   }
   // The scores of a few queries are smaller than a copy of K.
-  int64_t queries = factorsOf(next).first[kRows].staticSize();
-  return joined.size() < kMaxSegments &&
+  int64_t queries = last.query[kRows].staticSize();
+  return parts.size() <= kMaxSegments &&
          (ShapedType::isDynamic(queries) || queries > width) &&
          !llvm::errorToBool(backend.checkWidth("Q", width));
 }
@@ -92,75 +148,54 @@ static View concatenate(Builder &b, ArrayRef<View> parts) {
   return View(tensor::ConcatOp::create(b, std::ssize(extents) - 1, copies));
 }
 
-static Expr unroll(Scalarizer &code, const Leaf &leaf) {
-  MatmulOp op = productOf(leaf);
-  Builder &b = code.getArgument().builder();
-  auto read = [&](Value factor, Expr row, Expr column) {
-    Exprs at(batchOf(leaf.point).take_back(shapeOf(factor).size() - 2));
-    at.append({row, column});
-    for (auto [size, index] : llvm::zip_equal(shapeOf(factor), at))
-      index = size == 1 ? indexConstant(b, 0) : index;
-    return code.read(factor, at).toF32();
-  };
-  Expr sum = f32Constant(b, 0);
-  Expr row = atRows(leaf.point), column = atColumns(leaf.point);
-  for (int64_t i : llvm::seq(widthOf(leaf))) {
-    Expr depth = indexConstant(b, i);
-    Expr left = read(op.getLhs(), row, depth);
-    sum =
-        sum + left * (op.getTransposeRhs() ? read(op.getRhs(), column, depth)
-                                           : read(op.getRhs(), depth, column));
-  }
-  return sum;
-}
-
-Factors joinProducts(Builder &b, MatrixCode &matrix, const Backend &backend) {
-  auto replace = [](const Leaf &leaf, Expr element) {
-    Value standIn = leaf.standIn;
-    standIn.replaceAllUsesWith(element.to(standIn.getType()));
-  };
-  // A dynamic width is the greatest, as an unsigned number.
+Factors joinProducts(Builder &b, MatrixCode &matrix, ArrayRef<Extent> extents,
+                     const Backend &backend) {
   SmallVector<Leaf> leaves = matrix.leaves;
-  std::swap(leaves.front(), *std::ranges::max_element(leaves, {}, [](auto &x) {
-              return uint64_t(widthOf(x));
-            }));
-  // The element itself may be a stand-in.
-  Builder &inner = matrix.element.builder();
-  auto holder = YieldOp::create(inner, matrix.element.value());
-  inner.setInsertionPoint(holder);
+  std::swap(leaves.front(), *std::ranges::max_element(leaves, {}, widthOf));
+  auto replace = [&](Value standIn, Expr element) {
+    element = element.to(standIn.getType());
+    standIn.replaceAllUsesWith(element);
+    if (matrix.element.value() == standIn)
+      matrix.element = element;
+    standIn.getDefiningOp()->erase();
+  };
 
-  SmallVector<Leaf> joined = {leaves.front()};
-  for (const Leaf &leaf : llvm::drop_begin(leaves))
-    if (uint64_t(widthOf(leaf)) <= kMaxUnrolledProduct &&
-        !productOf(leaf).getGrouped())
-      replace(leaf, unroll(matrix.code, leaf));
-    else if (canJoin(joined, leaf, backend))
-      joined.push_back(leaf);
-    else
-      replace(leaf, matrix.code.read(leaf.op->getResult(0), leaf.point));
-
-  double scale = 1;
-  SmallVector<View> queries, keys;
-  SmallVector<Value> inputs;
-  for (auto [i, leaf] : llvm::enumerate(joined)) {
+  Factors factors = {View(leaves.front().op->getOperand(0)),
+                     View(leaves.front().op->getOperand(1))};
+  SmallVector<Part> parts;
+  SmallVector<Value> standIns;
+  for (const Leaf &leaf : leaves) {
+    auto op = cast<MatmulOp>(leaf.op);
+    if (!parts.empty() && widthOf(leaf) <= kMaxUnrolledProduct &&
+        !op.getGrouped()) {
+      replace(leaf.standIn, matrix.multiply(op, leaf.point));
+      continue;
+    }
+    parts.push_back(createPart(b, matrix, extents, leaf, factors,
+                               leaves.size() == 1 ? &factors.scale : nullptr));
+    if (parts.size() == 1 || canJoin(parts, backend)) {
+      standIns.push_back(leaf.standIn);
+      factors.products.push_back(op);
+    } else {
+      parts.pop_back();
+      replace(leaf.standIn, matrix.code.read(op, leaf.point));
+    }
+  }
+  for (auto [i, standIn] : llvm::enumerate(standIns)) {
     if (i > 0)
       matrix.region.insertArgument(i, b.getF32Type(), b.getLoc());
-    replace(leaf, {inner, matrix.region.getArgument(i)});
-    auto [query, key] = factorsOf(leaf, joined.size() == 1 ? &scale : nullptr);
-    queries.push_back(query);
-    keys.push_back(key);
-    inputs.append({query.tensor, key.tensor});
+    replace(standIn, {matrix.element.builder(), matrix.region.getArgument(i)});
   }
-  matrix.element = {inner, holder.getOperand(0)};
-  inner.setInsertionPointToEnd(holder->getBlock());
-  holder.erase();
-  for (const Leaf &leaf : leaves)
-    leaf.standIn.getDefiningOp()->erase();
 
-  if (joined.size() == 1)
-    return {queries.front(), keys.front(), scale, {}, inputs};
-  return {concatenate(b, queries), concatenate(b, keys), scale,
-          llvm::map_to_vector(joined, widthOf), inputs};
+  auto join = [&](View Part::*side) {
+    return parts.size() == 1
+               ? parts.front().*side
+               : concatenate(b, llvm::map_to_vector(parts, std::mem_fn(side)));
+  };
+  factors.query = join(&Part::query);
+  factors.key = join(&Part::key);
+  factors.segments = llvm::map_to_vector(parts, std::mem_fn(&Part::getWidth));
+  return factors;
 }
 
 void addUpSegments(AttentionOp op) {

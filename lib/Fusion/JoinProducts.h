@@ -14,14 +14,17 @@ struct Factors {
   double scale = 1;
   /// The widths of the products that lie side by side in Q and K.
   llvm::SmallVector<int64_t> segments;
-  /// The graph's tensors that Q and K are made of.
+  /// The graph's tensors that Q and K are made of, and their products.
   llvm::SmallVector<mlir::Value> inputs;
+  llvm::SmallVector<mlir::Operation *> products;
 };
 
 /// Replaces the stand-ins of `matrix`, which must all be products. The widest
 /// becomes the region's first argument. Any other is computed in the region if
 /// it is narrow, becomes a further argument if it can, and else is captured.
-Factors joinProducts(Builder &b, MatrixCode &matrix, const Backend &backend);
+/// `extents` are the sizes along the code's coordinates.
+Factors joinProducts(Builder &b, MatrixCode &matrix,
+                     llvm::ArrayRef<Extent> extents, const Backend &backend);
 
 /// q₁·k₁ + q₂·k₂ is one product of the joined Q and K.
 void addUpSegments(AttentionOp op);

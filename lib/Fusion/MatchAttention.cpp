@@ -59,8 +59,8 @@ SmallVector<MatmulOp> findProductsBehind(Value scores) {
   return products;
 }
 
-SoftmaxOp findSoftmax(Value tensor) {
-  return skipConversions(tensor).getDefiningOp<SoftmaxOp>();
+bool movesScores(Operation *op) {
+  return isPointwise(op) || isa<tensor::ConcatOp>(op);
 }
 
 SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax) {
@@ -68,7 +68,7 @@ SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax) {
   for (Operation *op :
        findBelow(softmax, llvm::IsaPred<arith::ExtFOp, arith::TruncFOp>))
     if (auto product = dyn_cast<MatmulOp>(op);
-        product && findSoftmax(product.getLhs()) == softmax)
+        product && SoftmaxOp::findBehind(product.getLhs()) == softmax)
       products.push_back(product);
   return products;
 }
@@ -88,13 +88,14 @@ Operation *findPlainScores(MatmulOp product) {
     View key = viewOf(dots.getRhs(), !dots.getTransposeRhs());
     return atColumns(key.layout) > atRows(key.layout) && isData(dots.getRhs());
   };
-  SetVector<Operation *> above = findAbove(product.getLhs(), isPointwise);
+  SetVector<Operation *> above = findAbove(product.getLhs(), movesScores);
   bool isDecayed = llvm::any_of(above, llvm::IsaPred<DecayOp>);
+  bool isJoined = llvm::any_of(above, llvm::IsaPred<tensor::ConcatOp>);
   bool weighsData = !product.getTransposeRhs() && isData(product.getRhs());
   auto makesScores = [&](Operation *op) {
-    return op->getNumResults() == 1 &&
-           shapeOf(op->getResult(0)).take_back(2) ==
-               shapeOf(product.getLhs()).take_back(2) &&
+    ArrayRef<int64_t> own = shapeOf(op->getResult(0)).take_back(2),
+                      whole = shapeOf(product.getLhs()).take_back(2);
+    return (own == whole || (isJoined && own.front() == whole.front())) &&
            (isDecayed || (weighsData && looksLikeScores(op)));
   };
   for (Operation *op : above)
@@ -102,7 +103,8 @@ Operation *findPlainScores(MatmulOp product) {
       return op;
   for (Operation *op : above)
     if (auto linalg = dyn_cast<linalg::LinalgOp>(op);
-        linalg && linalg.getNumReductionLoops() > 0 && makesScores(op))
+        linalg && linalg.getNumReductionLoops() > 0 &&
+        linalg.getNumParallelLoops() > 1 && makesScores(op))
       return op;
   return nullptr;
 }

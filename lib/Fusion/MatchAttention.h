@@ -46,12 +46,11 @@ inline View valueOf(AttentionOp op) {
 /// The ops that use the elements of `tensor`, directly or not.
 llvm::SetVector<mlir::Operation *> findDependents(mlir::Value tensor);
 
+/// Whether each element of `op`'s result is scalar code on single elements.
+bool movesScores(mlir::Operation *op);
+
 /// The products that reach `scores` through pointwise ops, the nearest first.
 llvm::SmallVector<MatmulOp> findProductsBehind(mlir::Value scores);
-
-/// The softmax whose result `tensor` is, perhaps in another type.
-SoftmaxOp findSoftmax(mlir::Value tensor);
-inline bool isWeights(mlir::Value tensor) { return findSoftmax(tensor); }
 
 /// The products whose left side is the softmax, perhaps in another type.
 llvm::SmallVector<MatmulOp> findProductsAfter(SoftmaxOp softmax);

@@ -15,6 +15,7 @@ using namespace mlir;
 namespace attn {
 
 static constexpr int64_t kMaxUnrolledTerms = 128;
+static constexpr size_t kMaxUnrolledOps = 2048;
 
 /// The maximum and the sum stay apart: a log-sum-exp would round the sum away
 /// in a row that a mask of −10⁹ covers.
@@ -64,21 +65,27 @@ static Value spell(SoftmaxOp op) {
                     });
 }
 
-/// A slice from 0 on keeps the coordinates, but a kernel would take its sizes
-/// from the whole of Q and K.
-static bool slicesScores(Operation *op) {
-  return isa<tensor::ExtractSliceOp>(op) &&
-         llvm::any_of(findAbove(op->getOperand(0), isPointwise),
-                      llvm::IsaPred<MatmulOp, SoftmaxOp>);
-}
-
 MatrixCode::MatrixCode(Builder &outer, Value matrix, unsigned rank,
                        ArrayRef<int64_t> shape, SpelledSoftmaxes *spelled)
     : code(outer, region, /*dots=*/Value(), rank), outer(outer), shape(shape),
       spelled(spelled) {
-  code.inlines = std::not_fn(slicesScores);
+  // Clamping also tells a slice from 0 on from the whole, whose sizes differ.
+  code.opens = [](Value tensor) {
+    return llvm::any_of(findAbove(tensor, movesScores),
+                        llvm::IsaPred<MatmulOp, SoftmaxOp>);
+  };
   code.supplies = [this](Operation *op, Point at) { return supply(op, at); };
   element = code.elementOf(matrix, code.getCoordinates()).toF32();
+  isComplete = true;
+}
+
+bool MatrixCode::uses(Point indices, int64_t axis) {
+  Point coordinates = code.getCoordinates();
+  RegionValues values(region, /*hasScore=*/true, coordinates.size(),
+                      code.getCaptures());
+  return llvm::any_of(indices, [&](Value index) {
+    return values.uses(index, *(coordinates.end() + axis));
+  });
 }
 
 bool MatrixCode::isAt(Value matrix, Point point, bool isTransposed) const {
@@ -99,24 +106,66 @@ bool MatrixCode::isAt(Value matrix, Point point, bool isTransposed) const {
   return true;
 }
 
-bool MatrixCode::spansMatrix(Point point) const {
-  return llvm::all_of(code.getCoordinates().take_back(2), [&](Value axis) {
-    return llvm::is_contained(unwrap(point), axis);
-  });
+std::optional<MatrixCode::Leaf> MatrixCode::findLeaf(Operation *op,
+                                                     Point point) {
+  for (bool isTransposed : {false, true})
+    if (isAt(op->getResult(0), point, isTransposed))
+      return Leaf{op, isTransposed, /*isMoved=*/false, Exprs(point)};
+  auto follows = [&](Expr index, int64_t own, int64_t other) {
+    return uses(index, own) && !uses(index, other);
+  };
+  if (point.size() < 2 || uses(batchOf(point), kRows) ||
+      uses(batchOf(point), kColumns))
+    return std::nullopt;
+  for (auto [rows, columns] : {std::pair(kRows, kColumns), {kColumns, kRows}})
+    if (follows(atRows(point), rows, columns) &&
+        follows(atColumns(point), columns, rows))
+      return Leaf{op, rows == kColumns, /*isMoved=*/true, Exprs(point)};
+  return std::nullopt;
+}
+
+Expr MatrixCode::multiply(MatmulOp op, Point point) {
+  llvm::SaveAndRestore guard(isUnrolling, true);
+  Expr sum = code.scalar(outer.getF32FloatAttr(0));
+  for (int64_t i : llvm::seq(atColumns(shapeOf(op.getLhs())))) {
+    Exprs left(point), right(point);
+    atColumns(left) = atRows(right) = code.scalar(outer.getIndexAttr(i));
+    if (op.getTransposeRhs())
+      std::swap(atRows(right), atColumns(right));
+    Expr factor = code.elementOf(op.getLhs(), left).toF32();
+    sum = sum + factor * code.elementOf(op.getRhs(), right).toF32();
+  }
+  return sum.to(getElementTypeOrSelf(op));
 }
 
 /// A short reduction for each query and key, such as a distance, term by term.
 std::optional<Expr> MatrixCode::unroll(Operation *op, Point point) {
+  auto product = dyn_cast<MatmulOp>(op);
   std::optional<Fold> fold = Fold::match(op);
-  if (!fold || !spansMatrix(point) || fold->op.getNumReductionLoops() != 1)
+  if ((!product && !fold) || !spansMatrix(point) ||
+      region.front().getOperations().size() > kMaxUnrolledOps)
+    return std::nullopt;
+  auto isComputed = [](Value tensor) {
+    return tensor.getDefiningOp() && isPointwise(tensor.getDefiningOp());
+  };
+  if (product) {
+    // A small network, such as one of the distance between query and key.
+    if (!spansMatrix(point.drop_back()) || !isComputed(product.getLhs()) ||
+        product.getGrouped() || getComputeType(op).isF64() ||
+        uint64_t(atColumns(shapeOf(product.getLhs()))) > kMaxUnrolledTerms)
+      return std::nullopt;
+    passed.push_back(op);
+    return multiply(product, point);
+  }
+
+  if (fold->op.getNumReductionLoops() != 1)
     return std::nullopt;
   SmallVector<unsigned> reduced;
   fold->op.getReductionDims(reduced);
   int64_t count = fold->op.getStaticLoopRanges()[reduced.front()];
   auto isStored = [&](OpOperand *input) {
-    Operation *producer = input->get().getDefiningOp();
     return fold->op.getRank(input) > std::ssize(point) &&
-           (!producer || !isPointwise(producer));
+           !isComputed(input->get());
   };
   if (ShapedType::isDynamic(count) ||
       count > (linalg::isaContractionOpInterface(fold->op)
@@ -144,22 +193,20 @@ std::optional<Expr> MatrixCode::supply(Operation *op, Point point) {
     return std::nullopt;
   Value result = op->getResult(0);
   // What is made for each token would be made again for each score.
-  auto isToken = [&](Value index) {
-    return llvm::is_contained(unwrap(code.getCoordinates().take_back(2)),
-                              index);
-  };
-  if (isUnrolling && llvm::count_if(point, isToken) == 1 && !getViewed(op))
+  if (isUnrolling && !getViewed(op) &&
+      uses(point, kRows) != uses(point, kColumns))
     return code.read(result, point);
-  if (!isa<MatmulOp, SoftmaxOp>(op))
-    return unroll(op, point);
-
-  bool isTransposed = !isAt(result, point, /*isTransposed=*/false);
-  if (isTransposed && !isAt(result, point, /*isTransposed=*/true)) {
-    // Relative positions gather from a product that is as large as the scores.
-    if (llvm::all_of(shapeOf(result).take_back(2), ShapedType::isDynamic) &&
-        point.back().value().getDefiningOp() && !point.back().asConstant())
-      passed.push_back(op);
+  if (isComplete)
     return std::nullopt;
+  std::optional<Leaf> leaf =
+      isa<MatmulOp, SoftmaxOp>(op) ? findLeaf(op, point) : std::nullopt;
+  if (!leaf) {
+    std::optional<Expr> sum = unroll(op, point);
+    // Relative positions may gather from a product as large as the scores.
+    if (!sum && isa<MatmulOp>(op) && spansMatrix(point) &&
+        llvm::all_of(shapeOf(result).take_back(2), ShapedType::isDynamic))
+      passed.push_back(op);
+    return sum;
   }
   if (auto softmax = dyn_cast<SoftmaxOp>(op); softmax && spelled) {
     passed.push_back(op);
@@ -168,26 +215,21 @@ std::optional<Expr> MatrixCode::supply(Operation *op, Point point) {
     return code.elementOf(Value(plain), point);
   }
   Builder &b = code.getArgument().builder();
-  Value standIn = UnrealizedConversionCastOp::create(
-                      b, getElementTypeOrSelf(result), ValueRange())
+  leaf->standIn = UnrealizedConversionCastOp::create(
+                      b, getElementTypeOrSelf(result),
+                      unwrap(code.getCoordinates().take_back(2)))
                       .getResult(0);
-  leaves.push_back({op, isTransposed, Exprs(point), standIn});
-  return Expr(b, standIn);
+  leaves.push_back(*leaf);
+  return Expr(b, leaf->standIn);
 }
 
 bool MatrixCode::readsMatrix() {
-  RegionValues values(region, /*hasScore=*/true, code.getCoordinates().size(),
-                      code.getCaptures());
   return llvm::any_of(region.getOps<ReadOp>(), [&](ReadOp read) {
-    auto countUsers = [&](ArrayRef<Value> axes) {
-      return llvm::count_if(read.getIndices(), [&](Value index) {
-        return llvm::any_of(axes,
-                            [&](Value x) { return values.uses(index, x); });
-      });
-    };
-    Value query = values.getQuery(), key = values.getKey();
-    return isa<FloatType>(read.getType()) && countUsers(query) > 0 &&
-           countUsers(key) > 0 && countUsers({query, key}) > 1;
+    Exprs indices = wrap(outer, read.getIndices());
+    return isa<FloatType>(read.getType()) && spansMatrix(indices) &&
+           llvm::count_if(indices, [&](Expr index) {
+             return uses(index, kRows) || uses(index, kColumns);
+           }) > 1;
   });
 }
 

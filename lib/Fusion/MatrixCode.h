@@ -3,6 +3,7 @@
 #ifndef ATTN_FUSION_MATRIXCODE_H
 #define ATTN_FUSION_MATRIXCODE_H
 
+#include "dialect/Axes.h"
 #include "lib/Fusion/Scalarizer.h"
 
 namespace attn {
@@ -11,13 +12,16 @@ namespace attn {
 using SpelledSoftmaxes = llvm::DenseMap<SoftmaxOp, mlir::Value>;
 
 /// Goes up from a matrix through pointwise ops and short reductions, as far as
-/// the products and softmaxes that are read at the same query and key.
+/// the products and softmaxes that have a row for each query and a column for
+/// each key, or the other way round.
 class MatrixCode {
 public:
   struct Leaf {
     mlir::Operation *op;
     /// Whether its rows are the keys.
     bool isTransposed;
+    /// Whether it is read anywhere but at the code's own coordinates.
+    bool isMoved;
     Exprs point;
     /// Takes the place of its element in the code.
     mlir::Value standIn;
@@ -28,6 +32,10 @@ public:
   MatrixCode(Builder &outer, mlir::Value matrix, unsigned rank,
              llvm::ArrayRef<int64_t> shape, SpelledSoftmaxes *spelled);
 
+  /// The element of a product, term by term.
+  Expr multiply(MatmulOp op, Scalarizer::Point point);
+  /// Whether one of `indices` depends on a coordinate, counted from the end.
+  bool uses(Scalarizer::Point indices, int64_t axis);
   /// Whether the code reads a stored matrix of floats.
   bool readsMatrix();
 
@@ -45,12 +53,15 @@ private:
   std::optional<Expr> supply(mlir::Operation *op, Point point);
   std::optional<Expr> unroll(mlir::Operation *op, Point point);
   bool isAt(mlir::Value matrix, Point point, bool isTransposed) const;
-  bool spansMatrix(Point point) const;
+  bool spansMatrix(Point point) {
+    return uses(point, kRows) && uses(point, kColumns);
+  }
+  std::optional<Leaf> findLeaf(mlir::Operation *op, Point point);
 
   Builder &outer;
   llvm::ArrayRef<int64_t> shape;
   SpelledSoftmaxes *spelled;
-  bool isUnrolling = false;
+  bool isUnrolling = false, isComplete = false;
 };
 
 /// The most terms of a product that are worth computing for each score.

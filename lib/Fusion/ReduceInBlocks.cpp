@@ -81,9 +81,9 @@ static void reduceInBlocks(OpOperand &use) {
                    ->getOperand(use.getOperandNumber())
                    .getDefiningOp<tensor::ExtractSliceOp>();
   Builder b(op.getLoc(), slice);
-  SoftmaxOp softmax =
-      computeBlock(b, findSoftmax(use.get()), atRows(slice.getMixedOffsets()),
-                   atRows(slice.getMixedSizes()));
+  SoftmaxOp softmax = computeBlock(b, SoftmaxOp::findBehind(use.get()),
+                                   atRows(slice.getMixedOffsets()),
+                                   atRows(slice.getMixedSizes()));
   softmax->setAttr(kBlockAttr, b.getUnitAttr());
   Value block = convertFloats(b, softmax, slice.getType().getElementType());
   rewriter.replaceOp(slice, castTo(b, block, slice.getType()));

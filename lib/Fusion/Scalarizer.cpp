@@ -1,7 +1,7 @@
 #include "lib/Fusion/Scalarizer.h"
 
 #include "dialect/Marks.h"
-#include "lib/Sizes/Sizes.h"
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/IR/Matchers.h"
 
@@ -39,7 +39,6 @@ Scalarizer::Scalarizer(Builder &outer, Region &region, Value dots,
   for (unsigned i = 0; i < rank; ++i)
     coordinates.emplace_back(b,
                              block->addArgument(b.getIndexType(), b.getLoc()));
-  zero = indexConstant(b, 0);
 }
 
 void Scalarizer::yield(Value scores) {
@@ -51,7 +50,7 @@ Exprs Scalarizer::broadcast(Value tensor, Point point) {
   ArrayRef<int64_t> shape = cast<ShapedType>(tensor.getType()).getShape();
   Exprs own;
   for (auto [size, index] : llvm::zip(shape, point.take_back(shape.size())))
-    own.push_back(size == 1 ? zero : index);
+    own.push_back(size == 1 ? scalar(b.getIndexAttr(0)) : index);
   return own;
 }
 
@@ -80,7 +79,9 @@ Expr Scalarizer::elementOf(Value tensor, Point point) {
   if (std::optional<Expr> given =
           op && supplies ? supplies(op, own) : std::nullopt)
     return known[key] = *given;
-  bool isInlined = op && (isPointwise(op) || isComputedConcat(op)) &&
+  bool isInlined = op &&
+                   (isPointwise(op) || isComputedConcat(op) ||
+                    (isa<tensor::ConcatOp>(op) && isOpen(tensor))) &&
                    (!inlines || inlines(op));
   return known[key] = isInlined ? compute(op, own) : readView(tensor, own);
 }
@@ -100,20 +101,11 @@ Expr Scalarizer::compute(Operation *op, Point point) {
         return scalar(splat.getSplatValue<Attribute>());
       })
       .Case([&](tensor::SplatOp splat) { return scalar(splat.getInput()); })
-      .Case([&](tensor::CastOp cast) {
-        return elementOf(cast.getSource(), point);
-      })
-      .Case([&](tensor::ExpandShapeOp expand) {
-        return computeExpand(expand, point);
-      })
-      .Case([&](tensor::CollapseShapeOp collapse) {
-        return computeCollapse(collapse, point);
-      })
+      .Case<tensor::CastOp, tensor::ExpandShapeOp, tensor::CollapseShapeOp,
+            tensor::ExtractSliceOp>(
+          [&](auto) { return computeView(op, point); })
       .Case(
           [&](tensor::ConcatOp concat) { return computeConcat(concat, point); })
-      .Case([&](tensor::ExtractSliceOp slice) {
-        return computeSlice(slice, point);
-      })
       .Default([&](Operation *) { return computeElementwise(op, point); });
 }
 
@@ -165,49 +157,45 @@ Expr Scalarizer::computeLinalg(linalg::LinalgOp op, Point point) {
   return inlineBody(*op.getBlock(), values, loops).front();
 }
 
-Expr Scalarizer::computeExpand(tensor::ExpandShapeOp op, Point point) {
-  SmallVector<OpFoldResult> sizes = op.getMixedOutputShape();
-  Exprs source;
-  for (const ReassociationIndices &group : op.getReassociationIndices()) {
-    Expr position = zero;
-    for (int64_t i : group)
-      position = position * scalar(sizes[i]).toIndex() + point[i];
-    source.push_back(position);
-  }
-  return elementOf(op.getSrc(), source);
-}
-
 Expr Scalarizer::size(Value tensor, int64_t dimension) {
   return scalar(sizeOf(outer, {tensor, dimension}).value());
 }
 
-Expr Scalarizer::computeCollapse(tensor::CollapseShapeOp op, Point point) {
-  Exprs source(op.getSrcType().getRank(), zero);
-  for (auto [group, at] :
-       llvm::zip_equal(op.getReassociationIndices(), point)) {
-    llvm::erase_if(
-        group, [&](int64_t i) { return op.getSrcType().getDimSize(i) == 1; });
-    Expr position = at;
-    while (group.size() > 1) {
-      Expr length = size(op.getSrc(), group.back());
-      source[group.pop_back_val()] = position % length;
-      position = position / length;
-    }
-    if (!group.empty())
-      source[group.front()] = position;
+Expr Scalarizer::computeView(Operation *op, Point point) {
+  Value viewed = getViewed(op);
+  auto slice = dyn_cast<tensor::ExtractSliceOp>(op);
+  if (auto stretch = slice ? Stretch::match(slice) : std::nullopt) {
+    Exprs source(point);
+    Expr index = point[stretch->axis];
+    Expr product(b, arith::MulIOp::create(b, index, scalar(stretch->step)));
+    stretched.try_emplace(product, *stretch, index);
+    source[stretch->axis] = product;
+    return elementOf(viewed, source);
   }
-  return elementOf(op.getSrc(), source);
+  Exprs source = *findSourcePoint<Expr>(
+      op, point, [&](OpFoldResult number) { return scalar(number).toIndex(); },
+      [&](Expr &position, Extent last) {
+        Expr length = size(last.tensor, last.dimension);
+        Expr part = position % length;
+        position = position / length;
+        return part;
+      });
+  return slice && isOpen(viewed) ? gather(viewed, source)
+                                 : elementOf(viewed, source);
 }
 
 Expr Scalarizer::computeConcat(tensor::ConcatOp op, Point point) {
   Exprs source(point);
+  auto elementOfPart = [&](Value part) {
+    return isOpen(part) ? gather(part, source) : elementOf(part, source);
+  };
   Expr &position = source[op.getDim()];
-  Expr element = elementOf(op.getInputs().front(), source);
+  Expr element = elementOfPart(op.getInputs().front());
   for (auto [before, part] :
        llvm::zip(op.getInputs(), op.getInputs().drop_front())) {
     position = position - size(before, op.getDim());
     Expr isInPart = position >= 0;
-    element = select(isInPart, elementOf(part, source), element);
+    element = select(isInPart, elementOfPart(part), element);
   }
   return element;
 }
@@ -215,33 +203,14 @@ Expr Scalarizer::computeConcat(tensor::ConcatOp op, Point point) {
 /// A table that is computed, and may be as large as the scores, is not built.
 Expr Scalarizer::gather(Value table, Point point) {
   Operation *op = table.getDefiningOp();
-  if (!op || !isPointwise(op) ||
-      cast<ShapedType>(table.getType()).getNumDynamicDims() < 2)
+  bool isLarge = op && isPointwise(op) &&
+                 cast<ShapedType>(table.getType()).getNumDynamicDims() > 1;
+  if (!isLarge && !isOpen(table))
     return read(table, point);
   Exprs clamped;
   for (auto [i, index] : llvm::enumerate(point))
     clamped.push_back(clamp(index, 0, size(table, i) - 1));
   return elementOf(table, clamped);
-}
-
-Expr Scalarizer::computeSlice(tensor::ExtractSliceOp op, Point point) {
-  if (std::optional<Stretch> stretch = Stretch::match(op)) {
-    Exprs source(point);
-    Expr index = point[stretch->axis];
-    Expr product(b, arith::MulIOp::create(b, index, scalar(stretch->step)));
-    stretched.try_emplace(product, *stretch, index);
-    source[stretch->axis] = product;
-    return elementOf(op.getSource(), source);
-  }
-  llvm::SmallBitVector dropped = op.getDroppedDims();
-  Exprs source;
-  for (auto [i, offset, stride] :
-       llvm::enumerate(op.getMixedOffsets(), op.getMixedStrides())) {
-    Expr step =
-        (dropped[i] ? zero : point.consume_front()) * scalar(stride).toIndex();
-    source.push_back(step + scalar(offset).toIndex());
-  }
-  return elementOf(op.getSource(), source);
 }
 
 Exprs Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
@@ -302,8 +271,13 @@ Value Scalarizer::getCapture(Value argument) const {
 Expr Scalarizer::scalar(OpFoldResult outside) {
   auto value = dyn_cast<Value>(outside);
   auto number = dyn_cast<Attribute>(outside);
-  if (number || matchPattern(value, m_Constant(&number)))
-    return {b, arith::ConstantOp::create(b, cast<TypedAttr>(number))};
+  if (number || matchPattern(value, m_Constant(&number))) {
+    // Elements are known by the values of their indices, so each is made once.
+    Expr &made = constants[number];
+    if (!made.value())
+      made = {b, arith::ConstantOp::create(b, cast<TypedAttr>(number))};
+    return made;
+  }
   // Host code cannot read a tensor that lives on a GPU.
   if (auto extract = value.getDefiningOp<tensor::ExtractOp>())
     return read(extract.getTensor(),

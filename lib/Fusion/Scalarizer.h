@@ -52,6 +52,9 @@ public:
 
   /// If set, it may give the element of an op that is not pointwise.
   std::function<std::optional<Expr>(mlir::Operation *, Point)> supplies;
+  /// If set, the tensors that it accepts are computed, and not read, also where
+  /// they are joined, sliced or gathered from. Their indices are then clamped.
+  std::function<bool(mlir::Value)> opens;
   /// If set, it is shown each scalar op as it is copied. For a read, it gets
   /// the table and the indices, and otherwise no table and the operands.
   std::function<void(mlir::Operation *, mlir::Value table, Point operands,
@@ -67,12 +70,11 @@ private:
   Expr computePointwise(Pointwise op, Point point);
   Expr computeElementwise(mlir::Operation *op, Point point);
   Expr computeLinalg(mlir::linalg::LinalgOp op, Point point);
-  Expr computeExpand(mlir::tensor::ExpandShapeOp op, Point point);
-  Expr computeCollapse(mlir::tensor::CollapseShapeOp op, Point point);
+  Expr computeView(mlir::Operation *op, Point point);
   Expr computeConcat(mlir::tensor::ConcatOp op, Point point);
-  Expr computeSlice(mlir::tensor::ExtractSliceOp op, Point point);
   Exprs inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
+  bool isOpen(mlir::Value tensor) const { return opens && opens(tensor); }
   Expr gather(mlir::Value table, Point point);
   Expr inlineRead(mlir::Operation *op, mlir::Value table, Point point);
   Expr readView(mlir::Value tensor, Exprs point);
@@ -83,7 +85,7 @@ private:
   mlir::Block *block;
   mlir::Value dots;
   Exprs coordinates;
-  Expr zero;
+  llvm::DenseMap<mlir::Attribute, Expr> constants;
   llvm::SetVector<mlir::Value> captures;
   /// The elements written so far, by tensor and point.
   std::map<Key, Expr> known;

@@ -15,9 +15,10 @@ SplitWeights::SplitWeights(Builder &outer, MatmulOp product)
     : matrix(outer, product.getLhs(), product.getType().getRank(),
              shapeOf(product.getLhs()), /*spelled=*/nullptr) {
   for (const MatrixCode::Leaf &leaf : matrix.leaves)
-    degrees[leaf.standIn] = isa<SoftmaxOp>(leaf.op) && !leaf.isTransposed
-                                ? Degree::Linear
-                                : Degree::Other;
+    degrees[leaf.standIn] =
+        isa<SoftmaxOp>(leaf.op) && !leaf.isTransposed && !leaf.isMoved
+            ? Degree::Linear
+            : Degree::Other;
 }
 
 SmallVector<SoftmaxOp> SplitWeights::getSoftmaxes() const {

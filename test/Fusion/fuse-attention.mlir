@@ -163,10 +163,12 @@ func.func @perceptron(%x: !batch, %up: !matrix, %down: !matrix) -> !batch {
   return %out : !batch
 }
 
-// A kernel would take its number of keys from the whole of K.
+// The kernel gets just the rows of Q and K that the slice needs.
 // CHECK-LABEL: @sliced_scores
-// CHECK-NOT: attn.attention
-// CHECK: attn.softmax {{.*}}attn.not_fused = ["no_product", ""]
+// CHECK: %[[ROOM:.*]] = tensor.empty(%arg3) : tensor<?x16xf32>
+// CHECK: %[[Q:.*]] = linalg.generic {{.*}} outs(%[[ROOM]]
+// CHECK: tensor.extract %arg0
+// CHECK: attn.attention ins(%[[Q]],
 func.func @sliced_scores(%q: !x, %k: !x, %v: !x, %queries: index, %keys: index) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
   %some = tensor.extract_slice %dots[0, 0] [%queries, %keys] [1, 1] : !s to !s

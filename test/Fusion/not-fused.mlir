@@ -55,6 +55,29 @@ func.func @no_product(%q: !x, %k: tensor<4x4xf32>, %v: !x) -> !x {
 
 !x = tensor<?x8xf32>
 !s = tensor<?x?xf32>
+func.func @skewed(%q: !x, %k: !x, %v: !x) -> !x {
+  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+  %sum = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>],
+                         iterator_types = ["parallel", "parallel"]} outs(%dots : !s) {
+  ^bb0(%own: f32):
+    %i = linalg.index 0 : index
+    %j = linalg.index 1 : index
+    %at = arith.minsi %i, %j : index
+    %other = tensor.extract %dots[%i, %at] : !s
+    %0 = arith.addf %other, %own : f32
+    linalg.yield %0 : f32
+  } -> !s
+  // expected-error @+2 {{a score matrix would be stored: a score depends on the product of another query and key}}
+  // expected-remark @+1 {{not fused: a score depends on the product of another query and key}}
+  %p = attn.softmax %sum : !s
+  %out = attn.matmul %p, %v : (!s, !x) -> !x
+  return %out : !x
+}
+
+// -----
+
+!x = tensor<?x8xf32>
+!s = tensor<?x?xf32>
 func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, tensor<2x2xf32>) {
   // expected-error @+1 {{a score matrix would be stored: 'tensor.extract_slice' needs all of it}}
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
@@ -63,26 +86,6 @@ func.func @scores_used_twice(%q: !x, %k: !x, %v: !x) -> (!x, tensor<2x2xf32>) {
   %out = attn.matmul %p, %v : (!s, !x) -> !x
   %corner = tensor.extract_slice %dots[0, 0] [2, 2] [1, 1] : !s to tensor<2x2xf32>
   return %out, %corner : !x, tensor<2x2xf32>
-}
-
-// -----
-
-!x = tensor<2x?x8xf32>
-!s = tensor<2x?x?xf32>
-func.func @other_head(%q: !x, %k: !x, %v: !x) -> !x {
-  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  %sum = linalg.generic {
-      indexing_maps = [affine_map<(h, i, j) -> (0, i, j)>, affine_map<(h, i, j) -> (h, i, j)>],
-      iterator_types = ["parallel", "parallel", "parallel"]} ins(%dots : !s) outs(%dots : !s) {
-  ^bb0(%first: f32, %own: f32):
-    %0 = arith.addf %first, %own : f32
-    linalg.yield %0 : f32
-  } -> !s
-  // expected-error @+2 {{a score matrix would be stored: a score depends on the product of another query and key}}
-  // expected-remark @+1 {{not fused: a score depends on the product of another query and key}}
-  %p = attn.softmax %sum : !s
-  %out = attn.matmul %p, %v : (!s, !x) -> !x
-  return %out : !x
 }
 
 // -----
