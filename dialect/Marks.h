@@ -12,6 +12,8 @@ constexpr llvm::StringLiteral kStandaloneAttr = "attn.standalone";
 /// On a tensor.extract or an attn.read: clamps its indices, which are then
 /// never an error.
 constexpr llvm::StringLiteral kClampAttr = "attn.clamp";
+/// Beside that: what is read at an index out of range is never used.
+constexpr llvm::StringLiteral kGuardedAttr = "attn.guarded";
 /// What messages call an op, in place of its name.
 constexpr llvm::StringLiteral kLabelAttr = "attn.label";
 /// Marks the linalg.copy that brings a cache from its argument to its result.

@@ -7,6 +7,7 @@ add_attn_library(AttnFusion
   FuseEpilogues.cpp
   FuseProducts.cpp
   FuseReductions.cpp
+  FuseSoftmax.cpp
   JoinProducts.cpp
   MatchAttention.cpp
   MatrixCode.cpp

@@ -129,7 +129,7 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
     return refuse(Obstacle::DoublePrecision);
   SmallVector<Extent> extents;
   for (int64_t i : llvm::seq<int64_t>(rank - 2))
-    extents.emplace_back(product ? product : weights, i);
+    extents.push_back(product ? product.getSourceOf(i) : Extent(weights, i));
   extents.append({{weights, kRows}, {weights, kColumns}});
 
   std::optional<View> value;

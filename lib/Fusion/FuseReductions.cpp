@@ -1,12 +1,13 @@
 // Computes the sums, maxima and log-sum-exps of rows of scores in attentions,
 // so that a normaliser of any shape needs no stored matrix.
 
+#include "dialect/Shapes.h"
 #include "lib/Analysis/MatchLog.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/WidenFloats.h"
-#include "lib/Fusion/CreateAttention.h"
 #include "lib/Fusion/Fold.h"
+#include "lib/Fusion/FuseSoftmax.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Fusion/PeelZeros.h"
 #include "lib/Fusion/Reasons.h"
@@ -140,6 +141,7 @@ public:
 
 private:
   llvm::Error fuse(LogSumExpOp op);
+  Value sumWeights(Builder &b, Value terms);
   llvm::Error fuse(Fold fold, const Fold::Axes &axes, Spelling spelling);
 
   AttentionFactory factory;
@@ -172,10 +174,36 @@ llvm::Error ReductionFuser::fuse(LogSumExpOp reduction) {
   return llvm::Error::success();
 }
 
+/// A sum of a softmax's weights times anything is a product with ones, which
+/// takes one pass where spelling the softmax out takes three. May be null.
+Value ReductionFuser::sumWeights(Builder &b, Value terms) {
+  SetVector<Operation *> above = findAbove(terms, [](Operation *op) {
+    return isPointwise(op) || isa<SoftmaxOp>(op);
+  });
+  const auto *dots = llvm::find_if(above, llvm::IsaPred<MatmulOp>);
+  if (dots == above.end() || llvm::none_of(above, llvm::IsaPred<SoftmaxOp>))
+    return {};
+  Value ones = createOnes(b, {terms, kColumns},
+                          getElementTypeOrSelf((*dots)->getOperand(0)));
+  auto product = createInferred<MatmulOp>(b, b.getF32Type(), terms, ones);
+  // This use follows the product to what replaces it.
+  auto sums = tensor::CastOp::create(b, product.getType(), product);
+  Builder before(b.getLoc(), product);
+  SplitWeights weights(before, product);
+  return weights.isLinear() && fuseMixture(factory, product, weights) ? sums
+                                                                      : Value();
+}
+
 llvm::Error ReductionFuser::fuse(Fold fold, const Fold::Axes &axes,
                                  Spelling spelling) {
   Builder b(fold.op.getLoc(), fold.op);
   Value terms = fold.createTerms(b, axes, spelling.before);
+  if (Value sums = spelling.reduction == RowReduction::Sum
+                       ? sumWeights(b, terms)
+                       : Value()) {
+    fold.replace(b, axes, sums, spelling.after);
+    return llvm::Error::success();
+  }
   llvm::Expected<AttentionOp> op = factory.createForKeyLoop(
       b, {.scores = terms, .replaced = terms, .hasRowResult = true});
   if (!op)

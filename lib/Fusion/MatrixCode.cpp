@@ -15,7 +15,7 @@ using namespace mlir;
 namespace attn {
 
 static constexpr int64_t kMaxUnrolledTerms = 128;
-static constexpr size_t kMaxUnrolledOps = 2048;
+static constexpr size_t kMaxUnrolledOps = 2048, kMaxIndexOps = 64;
 
 /// The maximum and the sum stay apart: a log-sum-exp would round the sum away
 /// in a row that a mask of −10⁹ covers.
@@ -65,11 +65,37 @@ static Value spell(SoftmaxOp op) {
                     });
 }
 
+/// (i − n) + n is i, as where a slice is written back to its place.
+static Expr cancelOffsets(Expr index) {
+  llvm::SmallMapVector<Value, int64_t, 4> terms;
+  int64_t offset = 0;
+  SmallVector<std::pair<Value, int64_t>> open = {{index, 1}};
+  for (size_t i = 0; i < open.size(); ++i) {
+    auto [value, sign] = open[i];
+    Operation *op = i < kMaxIndexOps ? value.getDefiningOp() : nullptr;
+    if (std::optional<int64_t> number = getConstantIntValue(value))
+      offset += sign * *number;
+    else if (isa_and_present<arith::AddIOp, arith::SubIOp>(op))
+      open.append({{op->getOperand(0), sign},
+                   {op->getOperand(1), isa<arith::SubIOp>(op) ? -sign : sign}});
+    else if (isa_and_present<arith::IndexCastOp>(op) &&
+             (value.getType().isInteger(64) ||
+              op->getOperand(0).getType().isInteger(64)))
+      open.emplace_back(op->getOperand(0), sign);
+    else
+      terms[value] += sign;
+  }
+  terms.remove_if([](const auto &term) { return term.second == 0; });
+  if (offset != 0 || terms.size() != 1 || terms.front().second != 1 ||
+      !terms.front().first.getType().isIndex())
+    return index;
+  return {index.builder(), terms.front().first};
+}
+
 MatrixCode::MatrixCode(Builder &outer, Value matrix, unsigned rank,
                        ArrayRef<int64_t> shape, SpelledSoftmaxes *spelled)
     : code(outer, region, /*dots=*/Value(), rank), outer(outer), shape(shape),
       spelled(spelled) {
-  // Clamping also tells a slice from 0 on from the whole, whose sizes differ.
   code.opens = [](Value tensor) {
     return llvm::any_of(findAbove(tensor, movesScores),
                         llvm::IsaPred<MatmulOp, SoftmaxOp>);
@@ -110,7 +136,7 @@ std::optional<MatrixCode::Leaf> MatrixCode::findLeaf(Operation *op,
                                                      Point point) {
   for (bool isTransposed : {false, true})
     if (isAt(op->getResult(0), point, isTransposed))
-      return Leaf{op, isTransposed, /*isMoved=*/false, Exprs(point)};
+      return Leaf{op, isTransposed, /*isMoved=*/code.isInPart(), Exprs(point)};
   auto follows = [&](Expr index, int64_t own, int64_t other) {
     return uses(index, own) && !uses(index, other);
   };
@@ -192,6 +218,9 @@ std::optional<Expr> MatrixCode::supply(Operation *op, Point point) {
   if (op->getNumResults() != 1)
     return std::nullopt;
   Value result = op->getResult(0);
+  if (Exprs plain = llvm::map_to_vector<4>(point, cancelOffsets);
+      unwrap(plain) != unwrap(point))
+    return code.elementOf(result, plain);
   // What is made for each token would be made again for each score.
   if (isUnrolling && !getViewed(op) &&
       uses(point, kRows) != uses(point, kColumns))

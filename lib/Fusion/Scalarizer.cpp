@@ -4,6 +4,7 @@
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/IR/Matchers.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 
@@ -180,28 +181,29 @@ Expr Scalarizer::computeView(Operation *op, Point point) {
         position = position / length;
         return part;
       });
-  return slice && isOpen(viewed) ? gather(viewed, source)
-                                 : elementOf(viewed, source);
+  return slice ? elementOfPart(viewed, source) : elementOf(viewed, source);
 }
 
 Expr Scalarizer::computeConcat(tensor::ConcatOp op, Point point) {
   Exprs source(point);
-  auto elementOfPart = [&](Value part) {
-    return isOpen(part) ? gather(part, source) : elementOf(part, source);
-  };
   Expr &position = source[op.getDim()];
-  Expr element = elementOfPart(op.getInputs().front());
+  Expr element = elementOfPart(op.getInputs().front(), source);
   for (auto [before, part] :
        llvm::zip(op.getInputs(), op.getInputs().drop_front())) {
     position = position - size(before, op.getDim());
-    Expr isInPart = position >= 0;
-    element = select(isInPart, elementOfPart(part), element);
+    Expr hasBegun = position >= 0;
+    element = select(hasBegun, elementOfPart(part, source), element);
   }
   return element;
 }
 
+Expr Scalarizer::elementOfPart(Value tensor, Point point) {
+  llvm::SaveAndRestore guard(inPart, true);
+  return elementOf(tensor, point);
+}
+
 /// A table that is computed, and may be as large as the scores, is not built.
-Expr Scalarizer::gather(Value table, Point point) {
+Expr Scalarizer::gather(Value table, Point point, bool isGuarded) {
   Operation *op = table.getDefiningOp();
   bool isLarge = op && isPointwise(op) &&
                  cast<ShapedType>(table.getType()).getNumDynamicDims() > 1;
@@ -209,8 +211,10 @@ Expr Scalarizer::gather(Value table, Point point) {
     return read(table, point);
   Exprs clamped;
   for (auto [i, index] : llvm::enumerate(point))
-    clamped.push_back(clamp(index, 0, size(table, i) - 1));
-  return elementOf(table, clamped);
+    clamped.push_back(isGuarded && isOpen(table)
+                          ? index
+                          : clamp(index, 0, size(table, i) - 1));
+  return elementOfPart(table, clamped);
 }
 
 Exprs Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
@@ -242,7 +246,7 @@ Exprs Scalarizer::inlineBody(Block &body, IRMapping &values, Point point) {
 }
 
 Expr Scalarizer::inlineRead(Operation *op, Value table, Point point) {
-  Expr element = gather(table, point);
+  Expr element = gather(table, point, op->hasAttr(kGuardedAttr));
   if (auto read = element.value().getDefiningOp<ReadOp>();
       read && op->hasAttr(kClampAttr))
     read->setAttr(kClampAttr, b.getUnitAttr());

@@ -53,8 +53,11 @@ public:
   /// If set, it may give the element of an op that is not pointwise.
   std::function<std::optional<Expr>(mlir::Operation *, Point)> supplies;
   /// If set, the tensors that it accepts are computed, and not read, also where
-  /// they are joined, sliced or gathered from. Their indices are then clamped.
+  /// they are joined or gathered from.
   std::function<bool(mlir::Value)> opens;
+  /// Whether the walk has passed a slice, a join or a gather, so that equal
+  /// coordinates do not mean equal sizes.
+  bool isInPart() const { return inPart; }
   /// If set, it is shown each scalar op as it is copied. For a read, it gets
   /// the table and the indices, and otherwise no table and the operands.
   std::function<void(mlir::Operation *, mlir::Value table, Point operands,
@@ -75,7 +78,8 @@ private:
   Exprs inlineBody(mlir::Block &body, mlir::IRMapping &values, Point point);
 
   bool isOpen(mlir::Value tensor) const { return opens && opens(tensor); }
-  Expr gather(mlir::Value table, Point point);
+  Expr elementOfPart(mlir::Value tensor, Point point);
+  Expr gather(mlir::Value table, Point point, bool isGuarded);
   Expr inlineRead(mlir::Operation *op, mlir::Value table, Point point);
   Expr readView(mlir::Value tensor, Exprs point);
   mlir::Value capture(mlir::Value outside);
@@ -86,6 +90,7 @@ private:
   mlir::Value dots;
   Exprs coordinates;
   llvm::DenseMap<mlir::Attribute, Expr> constants;
+  bool inPart = false;
   llvm::SetVector<mlir::Value> captures;
   /// The elements written so far, by tensor and point.
   std::map<Key, Expr> known;
