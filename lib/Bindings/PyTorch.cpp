@@ -73,8 +73,9 @@ bool PyTorch::read(nb::handle object, bool needsGradients,
   if (isNegated(object).is(Py_True) ||
       (wasRefused && !unwrap(object).is(object)))
     return false;
-  wasRefused = !describe(object, tensor);
-  return !wasRefused;
+  bool isRead = describe(object, tensor);
+  wasRefused |= !isRead;
+  return isRead;
 }
 
 bool PyTorch::describe(nb::handle object, attn_tensor &tensor) const {

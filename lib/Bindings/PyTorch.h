@@ -23,6 +23,8 @@ public:
   bool isTensor(nb::handle object) const;
   /// Fails for a tensor that is more than its elements in the host's memory.
   bool read(nb::handle object, bool needsGradients, attn_tensor &tensor);
+  /// Says that all the tensors of a call were read.
+  void forgetRefusal() { wasRefused = false; }
   /// Gives a dense `tensor` its memory. The result owns that, and lacks the
   /// dimensions before the last `rank`, whose size is 1.
   nb::object allocate(attn_tensor &tensor, int32_t rank) const;

@@ -77,6 +77,7 @@ bool Arguments::read(PyTorch &torch) {
     for (int64_t size : std::span(tensor.sizes, tensor.rank))
       sizes.push_back(size);
   }
+  torch.forgetRefusal();
   return true;
 }
 

@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from attnc.torch import flex_attention
 from attnc.torch import scaled_dot_product_attention as ours
 
+pytest_plugins = ["fusion"]
+
 HEADS, WIDTH = 4, 16
 
 

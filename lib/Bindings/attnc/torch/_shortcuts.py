@@ -45,7 +45,7 @@ def _record(
             if not (_is_broadcast(value, given) and set(value.shape) <= set(sizes)):
                 return None
             sources.append((index, [sizes.index(size) for size in value.shape]))
-        elif value == given and parameter.dtype in ("float64", "int64"):
+        elif value is given and parameter.dtype in ("float64", "int64"):
             sources.append((index, []))
         else:
             return None

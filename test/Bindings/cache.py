@@ -1,3 +1,4 @@
+# RUN: %pytest %s
 import subprocess
 import sys
 

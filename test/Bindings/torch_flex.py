@@ -1,3 +1,5 @@
+# REQUIRES: torch
+# RUN: %pytest %s
 import math
 from contextlib import contextmanager
 from unittest import mock

@@ -1,3 +1,5 @@
+# REQUIRES: large
+# RUN: %pytest %s
 import pytest
 import torch
 import transformers as hf

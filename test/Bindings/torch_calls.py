@@ -1,3 +1,5 @@
+# REQUIRES: torch
+# RUN: %pytest %s
 import os
 import subprocess
 import sys

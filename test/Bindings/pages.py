@@ -1,3 +1,4 @@
+# RUN: %pytest %s
 """Runs the Python examples of the manual."""
 
 import re
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = [
     example
     for page in ("README.md", "docs/python.md")
@@ -13,9 +14,8 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("index", range(max(len(EXAMPLES), 3)))
 def test_example(index, monkeypatch):
-    assert len(EXAMPLES) == 3
     if "torch" in EXAMPLES[index]:
         pytest.importorskip("torch")
     monkeypatch.chdir(ROOT)

@@ -1,3 +1,5 @@
+# REQUIRES: torch
+# RUN: %pytest %s
 from unittest import mock
 
 import pytest
@@ -10,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from attnc.torch import _formulas, _sdpa
 from attnc.torch import scaled_dot_product_attention as ours
 from attnc.torch._formulas import chip_for
+
+pytest_plugins = ["fusion"]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12, torch.float16: 3e-3, torch.bfloat16: 3e-2}

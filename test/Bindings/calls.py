@@ -1,3 +1,4 @@
+# RUN: %pytest %s
 import ctypes
 import os
 import subprocess

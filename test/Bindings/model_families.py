@@ -1,3 +1,5 @@
+# REQUIRES: torch
+# RUN: env HF_HUB_OFFLINE=1 %python %s %if large %{--all%}
 """Compares the transformers back end with eager attention, on a tiny model of each family."""
 
 import argparse

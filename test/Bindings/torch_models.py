@@ -1,3 +1,5 @@
+# REQUIRES: torch
+# RUN: %pytest %s
 import pytest
 import tiny_models
 import torch

@@ -1,3 +1,6 @@
+# REQUIRES: torch
+# RUN: %python %s
+# RUN: %simulate %python %s --target=sm_80 --first=4 --cases=1
 """Random score_mods and mask_mods of every dtype, against eager PyTorch on whole tensors.
 
 A compile is most of the cost, so one kernel holds several cases, and the batch index picks one.

@@ -1,3 +1,4 @@
+# RUN: %simulate %pytest %s
 """DLPack arrays in the memory of libcuda.so.1, which may be the simulator."""
 
 import ctypes
