@@ -54,6 +54,8 @@ def test_python():
     own = NAMED_TUPLE.union(*[defined_in(ast.parse(path.read_text())) for path in MODULES])
     found = {path.name: private_names(path.read_text(), own) for path in MODULES}
     assert "_sdpa.py" in found
+    # The back end of torch.compile hands the rest of a graph to Inductor, which has no other name.
+    assert set(found.pop("backend.py", [])) <= {"_inductor"}
     assert {name: names for name, names in found.items() if names} == {}
 
 
