@@ -28,7 +28,7 @@ class Modes(NamedTuple):
 
     @classmethod
     def now(cls) -> "Modes":
-        probe = torch.empty(0)
+        probe = torch.empty(())
         casts = [(x, torch.get_autocast_dtype(x)) for x in _DEVICES if torch.is_autocast_enabled(x)]
         return cls(torch.is_grad_enabled(), probe.dtype, probe.device, tuple(casts))
 

@@ -18,12 +18,12 @@ from torch import Tensor, fx
 from attnc.torch._jit.call import Call, numbers_of
 from attnc.torch._jit.obstacles import Obstacle
 from attnc.torch._jit.partition import specialize
-from attnc.torch._jit.plan import evaluator, is_write
+from attnc.torch._jit.plan import evaluator
 from attnc.torch._jit.trees import Form
 from attnc.torch._translator.function import Size, Source
 from attnc.torch._translator.graph import expression_of, name_of
 from attnc.torch._translator.scalars import MAX_SIZE
-from attnc.torch._translator.tracing import Tracer, is_plumbing
+from attnc.torch._translator.tracing import Tracer, is_in_place, is_plumbing
 
 #: A leaf's place, and one of its axes.
 Axis = tuple[int, int]
@@ -55,6 +55,14 @@ class _Log(list[Any]):
                 self.add(part)
         else:
             self.append(expression_of(value))
+
+
+def check_functional(graph: fx.Graph) -> None:
+    """Raises an Obstacle unless each op's result follows from the values of its operands."""
+    for node in graph.nodes:
+        if is_in_place(node) or name_of(node).startswith(("as_strided", "sym_stride")):
+            reason = f"'{name_of(node)}' depends on how a tensor is stored"
+            raise Obstacle(reason, node.meta.get("source"), has_state=False)
 
 
 class Symbols(IntEnum):
@@ -107,14 +115,7 @@ class Run:
     def trace(self) -> "Run":
         self.module: fx.GraphModule = self.tracer.trace(self._repeat, self._inputs)
         self._call = None
-        for node in self.module.graph.nodes:
-            depends_on_strides = name_of(node).startswith(("as_strided", "sym_stride"))
-            is_mutation = getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
-            if depends_on_strides or (
-                is_mutation and not is_write(node) and "shift" not in node.name
-            ):
-                reason = f"'{name_of(node)}' depends on how a tensor is stored"
-                raise Obstacle(reason, node.meta.get("source"), has_state=False)
+        check_functional(self.module.graph)
         specialize(self.module.graph)
         return self
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import attnc
 from attnc._kernel import Stage
+from attnc.torch._jit.backend import unwrap_floats
 from attnc.torch._jit.call import Call, Modes, find_oddity, numbers_of
 from attnc.torch._jit.capture import capture
 from attnc.torch._jit.explanation import Explanation, Report
@@ -138,7 +139,7 @@ class Jit:
             elif oddity := find_oddity(leaf):
                 return Obstacle(oddity)
             else:
-                kinds.append((leaf.dtype, leaf.device, leaf.dim()))
+                kinds.append((leaf.dtype, leaf.device, leaf.dim(), leaf.is_contiguous()))
         known, numbers = state.programs.setdefault(tuple(kinds), []), numbers_of(call.leaves)
         for guard, program in known:
             if guard(numbers):
@@ -190,24 +191,13 @@ def _call_untraced(function: Jit, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def is_being_traced() -> bool:
-    return type(torch.empty(0)) is not Tensor or get_proxy_mode() is not None
+    return type(torch.empty(())) is not Tensor or get_proxy_mode() is not None
 
 
 def _compile_piece(require_fusion: bool, piece: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    # Dynamo wraps each of Python's floats in a tensor.
-    inputs, floats = piece.graph.find_nodes(op="placeholder"), set()
-    for place, node in enumerate(inputs):
-        if node.users and all(_is_unwrapping(user) for user in node.users):
-            floats.add(place)
-            for user in list(node.users):
-                user.replace_all_uses_with(node)
-                piece.graph.erase_node(user)
+    floats = unwrap_floats(piece.graph)
     compiled = Jit(Replay(piece), require_fusion)
     return lambda *xs: compiled(*[x.item() if i in floats else x for i, x in enumerate(xs)])
-
-
-def _is_unwrapping(node: fx.Node) -> bool:
-    return node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat)
 
 
 class _Method:

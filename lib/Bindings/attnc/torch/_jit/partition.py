@@ -1,9 +1,9 @@
 """Decides which sizes of a trace are constants, and which of its nodes go into which kernel."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
-import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
@@ -18,47 +18,57 @@ from attnc.torch._translator.views import VIEWS
 _WANT_CONSTANTS = {"floor_divide", "remainder", "fmod", "pow", "lshift", "rshift"}
 
 
-def _pin(graph: fx.Graph, symbols: Collection[Size]) -> None:
-    """Guards that they keep their present values."""
-    for node in graph.find_nodes(op="placeholder"):
-        value = node.meta["val"]
-        for number in value.shape if is_tensor(node) else [value]:
-            if isinstance(number, (torch.SymInt, torch.SymFloat)) and number.node.expr in symbols:
-                int(number) if isinstance(number, torch.SymInt) else float(number)
+def _pin(number: Any) -> None:
+    """Guards that it keeps its present value."""
+    for symbol in free_symbols(number):
+        number.node.shape_env.evaluate_expr(symbol)
 
 
-def specialize(graph: fx.Graph) -> None:
-    """Makes constants of the widths of heads, of divisors and of exponents. Guards against empty
-    tensors, which a kernel cannot read from.
-    """
-    nodes = [
-        x for x in graph.nodes if is_tensor(x) and not has_free_unbacked_symbols(x.meta["val"])
-    ]
-    inputs = [x.meta["val"] for x in nodes if x.op == "placeholder"]
-    dimensions = set(free_symbols([x.shape for x in inputs]))
-    outer = set(free_symbols([x.shape[:-1] for x in inputs]))
-    last = set(free_symbols([x.shape[-1] for x in inputs if x.dim() > 1 and x.is_floating_point()]))
+def _depth(product: fx.Node) -> Any:
+    return product.args[0].meta["val"].shape[-1]
 
-    products = [node for node in nodes if name_of(node) in PRODUCTS]
-    later, pinned = descendants(nodes, PRODUCTS), last - outer if products else set()
-    for node in products:
-        depth = set(free_symbols(node.args[0].meta["val"].shape[-1]))
-        if not later.intersection(node.all_input_nodes):
-            pinned |= depth & last
-    for node in products:
-        # The number of heads, in `channels // heads`.
-        depth = set(free_symbols(node.args[0].meta["val"].shape[-1]))
-        pinned |= set() if depth & dimensions - pinned else depth
-    for node in nodes:
-        if name_of(node) in _WANT_CONSTANTS or node.kwargs.get("rounding_mode"):
-            operand = node.args[1]
-            if isinstance(operand, fx.Node) and not is_tensor(operand):
-                pinned |= set(free_symbols(operand.meta["val"])) - dimensions
-    _pin(graph, pinned)
+
+def _forbid_empty(nodes: Iterable[fx.Node]) -> None:
+    """Guards against tensors without elements, which a kernel cannot read from."""
     for node in nodes:
         for size in node.meta["val"].shape:
             if size < 2:
-                int(size)
+                _pin(size)
+
+
+def specialize(graph: fx.Graph) -> None:
+    """Makes constants of the widths of heads, and of divisors and exponents that are no sizes."""
+    tensors = filter(is_tensor, graph.nodes)
+    nodes = [x for x in tensors if not has_free_unbacked_symbols(x.meta["val"])]
+    inputs = [x.meta["val"] for x in nodes if x.op == "placeholder"]
+    products, later = [x for x in nodes if name_of(x) in PRODUCTS], descendants(nodes, PRODUCTS)
+    firsts = [x for x in products if later.isdisjoint(x.all_input_nodes)]
+
+    # A width is an input's last size, and is summed over first or is never any other size.
+    summed = set(free_symbols([_depth(x) for x in firsts]))
+    outer = set(free_symbols([x.shape[:-1] for x in inputs]))
+    for x in inputs if products else ():
+        last = set(free_symbols(x.shape[-1:])) if x.dim() > 1 and x.is_floating_point() else set()
+        if last and (last <= summed or not last & outer):
+            _pin(x.shape[-1])
+
+    # The number of heads, in `channels // heads`, is such a divisor.
+    dimensions = set(free_symbols([x.shape for x in inputs]))
+    wanted = [x.args[1] for x in nodes if name_of(x) in _WANT_CONSTANTS or x.kwargs.get("rounding_mode")]
+    numbers = [x.meta["val"] for x in wanted if isinstance(x, fx.Node) and not is_tensor(x)]
+    for number in [*numbers, *map(_depth, products)]:
+        if dimensions.isdisjoint(free_symbols(number)) and not has_free_unbacked_symbols(number):
+            _pin(number)
+    _forbid_empty(nodes)
+
+
+def pin_widths(part: Part) -> None:
+    """For a part that is one attention."""
+    products = [x for x in part.nodes if name_of(x) in PRODUCTS]
+    _pin(products[-1].meta["val"].shape[-1])
+    for node in products[:-1][:1]:
+        _pin(_depth(node))
+    _forbid_empty([*part.inputs, *part.nodes])
 
 
 def partition(graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]) -> list[Part]:

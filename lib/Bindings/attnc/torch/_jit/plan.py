@@ -16,6 +16,7 @@ from attnc.torch._formulas import target_of
 from attnc.torch._translator.function import SIGNED, Size
 from attnc.torch._translator.graph import expression_of, is_tensor, name_of, shape_of, translate
 from attnc.torch._translator.ops import FORMULAS
+from attnc.torch._translator.tracing import is_write
 
 aten = torch.ops.aten
 
@@ -62,37 +63,32 @@ class Launch:
         self.device: torch.device = outputs[0].meta["val"].device
         self.kernel = _compile(self.text, target_of(self.device), require_fusion)
         self._count = len(inputs)
-        self._dtypes = [x.meta["val"].dtype for x in outputs]
         values = [x.meta["val"] for x in (*inputs, *outputs)]
-        self._is_plain = all(x.device == self.device and x.dtype not in SIGNED for x in values)
+        #: The device and the dtype of each input and output.
+        self.signature = [(x.device, x.dtype) for x in values]
+        is_plain = [device == self.device and x not in SIGNED for device, x in self.signature]
+        self._is_plain = bool(inputs) and all(is_plain)
+
+    def allocate(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        pairs = zip(shapes, self.signature[self._count :], strict=True)
+        return [torch.empty(shape, dtype=dtype, device=device) for shape, (device, dtype) in pairs]
 
     def __call__(self, *arguments: Any, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        outputs = [
-            torch.empty(shape, dtype=dtype, device=self.device)
-            for shape, dtype in zip(shapes, self._dtypes, strict=True)
-        ]
-        if self._is_plain and self._count:
+        outputs = self.allocate(shapes)
+        if self._is_plain:
             self.kernel(*arguments, out=outputs)
             return outputs
-        tensors = [_as_bits(x.to(self.device)) for x in arguments[: self._count]]
+        inputs = [*(_as_bits(x.to(self.device)) for x in arguments[: self._count])]
+        inputs += arguments[self._count :]
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         with torch.cuda.stream(stream):
-            self.kernel(
-                *tensors,
-                *arguments[self._count :],
-                out=[_as_bits(x) for x in outputs],
-                stream=stream and stream.cuda_stream,
-            )
+            bits = [_as_bits(x) for x in outputs]
+            self.kernel(*inputs, out=bits, stream=stream and stream.cuda_stream)
         return outputs
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
     return tensor.view(SIGNED.get(tensor.dtype, tensor.dtype))
-
-
-def is_write(node: fx.Node) -> bool:
-    """Whether it stores the new value of an input, which a trace does last."""
-    return bool(node.target is aten.copy_.default and node.args[0].op == "placeholder")
 
 
 def is_kept(node: fx.Node) -> bool:
@@ -104,9 +100,9 @@ def is_kept(node: fx.Node) -> bool:
 def is_formula(node: fx.Node, symbols: Collection[Size]) -> bool:
     """Whether it is a number that follows from the symbols, with no need of its operands."""
     value = node.meta.get("val")
-    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return False
-    return not isinstance(value, (int, float)) and value.node.expr.free_symbols <= set(symbols)
+    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return bool(value.node.expr.free_symbols <= set(symbols))
+    return isinstance(value, (int, float))
 
 
 def find_needed(graph: fx.Graph, parts: Sequence[Part], symbols: Sequence[Size]) -> set[fx.Node]:
@@ -144,13 +140,14 @@ class Planner:
     def rewrite(self, traced: fx.GraphModule, numbers_of: Callable[..., Any]) -> fx.GraphModule:
         nodes = list(traced.graph.nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
-        self._values |= {node: self._graph.placeholder(node.name) for node in inputs}
+        given = {node: self._graph.placeholder(node.name) for node in inputs}
+        self._values |= {node: x for node, x in given.items() if is_tensor(node)}
         self._makers = {x.meta["val"].node.expr: x for x in reversed(nodes) if _is_symbolic(x)}
 
         def evaluate(*values: Any) -> list[Any]:
             return compute(*numbers_of(values))
 
-        self._numbers = self._graph.call_function(evaluate, tuple(self._values.values()))
+        self._numbers = self._graph.call_function(evaluate, tuple(given.values()))
         writes = [node for node in nodes if is_write(node)]
         ends = [*nodes[-1].all_input_nodes, *(node.args[1] for node in writes)]
         parts = [launch.part for launch in self._launches.values()]

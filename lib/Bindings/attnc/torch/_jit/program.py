@@ -10,9 +10,10 @@ from attnc.torch._jit.call import Call, numbers_of, with_autocast
 from attnc.torch._jit.capture import Run
 from attnc.torch._jit.obstacles import Obstacle
 from attnc.torch._jit.partition import partition
-from attnc.torch._jit.plan import Launch, Planner, find_needed, is_formula, is_kept, is_write
+from attnc.torch._jit.plan import Launch, Planner, find_needed, is_formula, is_kept
 from attnc.torch._jit.trees import rebuild
 from attnc.torch._translator.graph import find_obstacle, is_tensor, name_of, shape_of
+from attnc.torch._translator.tracing import is_write
 
 
 class Program:

@@ -31,8 +31,12 @@ def _on_symbols(function: Callable[..., float]) -> Callable[..., Any]:
         expression = applied(*map(expression_of, operands))
         result = symbols[0].node.shape_env.create_symfloatnode(expression, hint=example)
         if (mode := proxy_tensor.get_proxy_mode()) and isinstance(result, torch.SymFloat):
-            # Only its expression is ever evaluated.
-            proxy = mode.tracer.create_proxy("call_function", float, (), {})
+
+            def again() -> Any:
+                return call(*operands)
+
+            # A plan evaluates its expression, and only a second trace runs the node.
+            proxy = mode.tracer.create_proxy("call_function", again, (), {})
             proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=mode.tracer)
         return result
 

@@ -47,12 +47,12 @@ def find_source(function: str) -> Source:
         frame = frame.f_back
     assert frame
     if replayed := _REPLAYED.get():
-        return replayed._replace(function=function)
+        return replayed._replace(function=replayed.function or function)
     return Source(frame.f_code.co_filename, frame.f_lineno, function)
 
 
 class Replay(fx.Interpreter):  # type: ignore[misc]
-    """Runs one of Dynamo's graphs as if from the lines that it was made of."""
+    """Runs a graph, Dynamo's or ours, as if from the lines that it was made of."""
 
     def __call__(self, *inputs: Any) -> Any:
         return Replay(self.module).run(*inputs)
@@ -60,7 +60,7 @@ class Replay(fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: fx.Node) -> Any:
         frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
         sources = [Source(file, int(line), "") for file, line in frames if not is_plumbing(file)]
-        token = _REPLAYED.set(sources[-1] if sources else None)
+        token = _REPLAYED.set(sources[-1] if sources else node.meta.get("source"))
         try:
             return super().run_node(node)
         finally:
@@ -70,9 +70,9 @@ class Replay(fx.Interpreter):  # type: ignore[misc]
 class Tracer(TorchFunctionMode):  # type: ignore[misc]
     """Makes the stand-ins for one trace, and then sees each call of one of PyTorch's functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: ShapeEnv | None = None) -> None:
         super().__init__()
-        self.sizes = ShapeEnv(duck_shape=False)
+        self.sizes = sizes or ShapeEnv(duck_shape=False)
         self._fakes = proxy_tensor.FakeTensorMode(shape_env=self.sizes, allow_non_fake_inputs=True)
         #: If set, it is shown each function, its arguments and its result.
         self.watch: Callable[[Any, Any, Any], None] | None = None
@@ -96,15 +96,24 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         for axis in dynamic:
             symbol = self.sizes.create_symbol(sizes[axis], self._origin, DimDynamic.DYNAMIC)
             sizes[axis] = self.sizes.create_symintnode(symbol, hint=sizes[axis])
+        order = range(len(sizes)) if like.is_contiguous() else like.dim_order()
         with self._running():
-            return torch.empty(sizes, dtype=like.dtype, device=like.device)
+            dense = torch.empty([sizes[i] for i in order], dtype=like.dtype, device=like.device)
+            strides = [dense.stride(order.index(axis)) for axis in range(len(sizes))]
+            return dense.new_empty_strided(sizes, strides)
+
+    def alike(self, fake: Tensor) -> Tensor:
+        """A stand-in for one of Dynamo's."""
+        sizes, strides, dtype, device = fake.shape, fake.stride(), fake.dtype, fake.device
+        with self._running():
+            return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         # In inference mode, ops would skip the decompositions that autograd's layer applies.
         has_gradients = torch.is_grad_enabled()
         with TRACING, torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
-            with self._fakes:
+            with self._fakes, proxy_tensor.enable_python_dispatcher():
                 yield
 
     def rehearse(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
@@ -116,18 +125,23 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any]
     ) -> fx.GraphModule:
         """A graph of ATen ops that writes in place only at its end, to its inputs."""
+        module = self._record(function, inputs)
+        # An op that is made of others, such as dropout, can hide writes from the first pass.
+        if any(map(is_in_place, module.graph.nodes)):
+            self.watch, replay = None, Replay(module)
+            module = self._record(lambda *values: replay(list(values)), inputs)
+        _inline_numbers(module)
+        return module
 
+    def _record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
         def watched(*values: Any) -> Sequence[Any]:
             with self:
                 return function(*values)
 
         pure = torch.func.functionalize(watched)
         with self._running():
-            module = proxy_tensor.make_fx(lambda values: pure(*values), decompositions())(
-                list(inputs)
-            )
-        _inline_numbers(module)
-        return module
+            record = proxy_tensor.make_fx(lambda values: pure(*values), decompositions())
+            return record(list(inputs))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -151,6 +165,16 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                 return
             source = source or find_source(function)
             node.meta["source"] = source
+
+
+def is_write(node: fx.Node) -> bool:
+    """Whether it stores the new value of an input, which a trace does last."""
+    return bool(node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder")
+
+
+def is_in_place(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name.endswith("_") and not name.endswith("__") and not is_write(node)
 
 
 def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
