@@ -1,6 +1,7 @@
 """Drop-ins for PyTorch's attention functions. They are for inference, and survive torch.compile."""
 
 from attnc.torch._flex import flex_attention
+from attnc.torch._jit.backend import compile_backend
 from attnc.torch._sdpa import scaled_dot_product_attention
 
-__all__ = ["flex_attention", "scaled_dot_product_attention"]
+__all__ = ["compile_backend", "flex_attention", "scaled_dot_product_attention"]

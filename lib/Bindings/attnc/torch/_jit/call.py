@@ -1,5 +1,7 @@
 """One call of a function: its leaves, and how to repeat it on others."""
 
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.func import debug_unwrap
 
-from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.obstacles import HiddenState
 from attnc.torch._jit.surroundings import Surroundings
 from attnc.torch._jit.trees import Form, Leaves, objects_in, rebuild
 from attnc.torch._translator.tracing import TRACING
@@ -73,6 +75,18 @@ class Call(NamedTuple):
     leaves: list[Any]
     modes: Modes
 
+    def names(self) -> dict[int, str]:
+        """Those of the parameters whose arguments are leaves, by the leaves' places."""
+        (_, _, args), (_, keys, values) = self.arguments[2]
+        try:
+            signature = inspect.signature(getattr(self.function, "forward", self.function))
+            forms = signature.bind(*args, **dict(zip(keys, values, strict=True))).arguments
+        except (TypeError, ValueError):
+            return {}
+        # The compiler has such names for the others.
+        taken = re.compile(r"(arg|number)\d+")
+        return {x: name for name, x in forms.items() if type(x) is int and not taken.fullmatch(name)}
+
     def needs_gradients(self) -> bool:
         tensors = [x for x in self.leaves if isinstance(x, Tensor)] if self.modes.gradients else ()
         return any(x.requires_grad for x in tensors)
@@ -83,7 +97,7 @@ class Call(NamedTuple):
         """The result for other leaves, taken apart.
 
         Raises:
-            Obstacle: It `is_checked`, and the function has changed something besides tensors.
+            HiddenState: It `is_checked`, and the function has changed something besides tensors.
         """
         args, kwargs = arguments = rebuild(self.arguments, leaves)
         inputs = [rebuild(form, leaves) for form in self.inputs]
@@ -95,12 +109,12 @@ class Call(NamedTuple):
         if not is_checked:
             return form, results
         if now is None or not _are_same(now, inputs) or Modes.now() != self.modes:
-            raise Obstacle("it changes an object, a closure or a setting")
+            raise HiddenState("it changes an object, a closure or a setting")
         if after.add(arguments) != given or not _are_same(after, before):
-            raise Obstacle("it changes a container among its arguments")
+            raise HiddenState("it changes a container among its arguments")
         for made in objects_in(form):
             if not isinstance(made, type) and id(made) not in self.surroundings.objects:
-                raise Obstacle("it returns an object that is no tuple, list, dict or dataclass")
+                raise HiddenState("it returns an object that is no tuple, list, dict or dataclass")
         return form, results
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from attnc.torch._jit.call import Call, numbers_of
-from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.obstacles import NeedsData, Obstacle
 from attnc.torch._jit.partition import specialize
 from attnc.torch._jit.plan import evaluator
 from attnc.torch._jit.trees import Form
@@ -62,7 +62,7 @@ def check_functional(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if is_in_place(node) or name_of(node).startswith(("as_strided", "sym_stride")):
             reason = f"'{name_of(node)}' depends on how a tensor is stored"
-            raise Obstacle(reason, node.meta.get("source"), has_state=False)
+            raise Obstacle(reason, node.meta.get("source"))
 
 
 class Symbols(IntEnum):
@@ -114,6 +114,9 @@ class Run:
 
     def trace(self) -> "Run":
         self.module: fx.GraphModule = self.tracer.trace(self._repeat, self._inputs)
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        for place, name in self._call.names().items():
+            inputs[place].meta["name"] = name
         self._call = None
         check_functional(self.module.graph)
         specialize(self.module.graph)
@@ -171,7 +174,7 @@ def _ones_to_widen(call: Call) -> Iterator[list[Axis]]:
             yield [one for one in ones if one[1] in chosen]
 
 
-def _as_obstacle(error: Exception) -> Obstacle:
+def _as_obstacle(error: Exception, kind: type[Obstacle] = Obstacle) -> Obstacle:
     if isinstance(error, Obstacle):
         return error
     frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_plumbing(x.filename)]
@@ -179,7 +182,7 @@ def _as_obstacle(error: Exception) -> Obstacle:
     what = str(error).strip().partition("\n")[0]
     if "DataDependent" in type(error).__name__:
         what = "what it does depends on the values in a tensor"
-    return Obstacle(f"it cannot be traced: {what}", source, has_state=False)
+    return kind(f"it cannot be traced: {what}", source)
 
 
 def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Callable[[Sequence[Any]], bool]]:
@@ -192,7 +195,7 @@ def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Callable[[Sequence
     try:
         truth = Run(call, Symbols.NONE).rehearse()
     except Exception as error:
-        raise _as_obstacle(error) from error
+        raise _as_obstacle(error, NeedsData) from error
 
     def attempts() -> Iterator[Callable[[], Run]]:
         widenings = [] if truth.log.has_empty_tensor else list(_ones_to_widen(call))

@@ -18,7 +18,7 @@ from attnc.torch._jit.backend import unwrap_floats
 from attnc.torch._jit.call import Call, Modes, find_oddity, numbers_of
 from attnc.torch._jit.capture import capture
 from attnc.torch._jit.explanation import Explanation, Report
-from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.obstacles import HiddenState, NeedsData, Obstacle
 from attnc.torch._jit.program import Program
 from attnc.torch._jit.surroundings import Surroundings
 from attnc.torch._jit.trees import Form, Leaves, objects_in
@@ -132,7 +132,7 @@ class Jit:
         return self._states.setdefault(form, [])
 
     def _find_program(self, call: Call, state: _State) -> Program | Obstacle:
-        kinds: list[Any] = [call.modes, call.inputs]
+        kinds: list[Any] = [call.modes, call.inputs, call.needs_gradients()]
         for leaf in call.leaves:
             if not isinstance(leaf, Tensor):
                 kinds.append(type(leaf))
@@ -145,28 +145,37 @@ class Jit:
             if guard(numbers):
                 return program
 
-        earlier = {x.run: x for _, x in known if isinstance(x, Program)}
-        run, guard = capture(call, list(earlier))
+        guard, program = self._compile(call, [x for _, x in known if isinstance(x, Program)])
+        known[:] = [(guard, program), *known][:_PROGRAMS]
+        return program
+
+    def _compile(self, call: Call, earlier: list[Program]) -> tuple[Guard, Program | Obstacle]:
+        programs = {program.run: program for program in earlier}
         try:
-            name = getattr(self, "__name__", type(self._function).__name__)
-            program = earlier.get(run) or Program(run, name, self._require_fusion)
+            run, guard = capture(call, list(programs))
+        except Obstacle as obstacle:
+            if isinstance(obstacle, (HiddenState, NeedsData)) or not call.needs_gradients():
+                raise
+            # It has an autograd.Function, say, whose higher derivatives Dynamo would get wrong.
+            return lambda _: True, obstacle
+        name = getattr(self, "__name__", type(self._function).__name__)
+        try:
+            return guard, programs.get(run) or Program(run, name, self._require_fusion)
         except attnc.CompileError as error:
             if self._require_fusion:
                 raise
-            program = Obstacle(f"the compiler has refused it: {error}")
-            warnings.warn(f"attnc.jit runs '{name}' in PyTorch: {program}", stacklevel=4)
-        known[:] = [(guard, program), *known][:_PROGRAMS]
-        return program
+            warnings.warn(f"attnc.jit runs '{name}' in PyTorch: {error}", stacklevel=5)
+            return guard, Obstacle(f"the compiler has refused it: {error}")
 
     def _call_in_pieces(
         self, obstacle: Obstacle, pieces: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Dynamo follows side effects and branches on data, and hands us the graphs between."""
-        if self._require_fusion and not obstacle.has_state:
+        if self._require_fusion and not isinstance(obstacle, HiddenState):
             raise obstacle.as_error() from obstacle.__cause__
         if pieces is None:
             backend = functools.partial(_compile_piece, self._require_fusion)
-            pieces = torch.compile(self._function, backend=backend, dynamic=True)
+            pieces = torch.compile(self._function, backend=backend, dynamic=True, fullgraph=self._require_fusion)
         with Report(run=True) as report:
             report.add_note(f"It is traced in pieces, with Python between them: {obstacle}")
             try:

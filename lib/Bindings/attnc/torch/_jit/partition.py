@@ -54,7 +54,9 @@ def specialize(graph: fx.Graph) -> None:
 
     # The number of heads, in `channels // heads`, is such a divisor.
     dimensions = set(free_symbols([x.shape for x in inputs]))
-    wanted = [x.args[1] for x in nodes if name_of(x) in _WANT_CONSTANTS or x.kwargs.get("rounding_mode")]
+    wanted = [
+        x.args[1] for x in nodes if name_of(x) in _WANT_CONSTANTS or x.kwargs.get("rounding_mode")
+    ]
     numbers = [x.meta["val"] for x in wanted if isinstance(x, fx.Node) and not is_tensor(x)]
     for number in [*numbers, *map(_depth, products)]:
         if dimensions.isdisjoint(free_symbols(number)) and not has_free_unbacked_symbols(number):
@@ -71,53 +73,62 @@ def pin_widths(part: Part) -> None:
     _forbid_empty([*part.inputs, *part.nodes])
 
 
-def partition(graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]) -> list[Part]:
-    """As few kernels as the other nodes allow, each with all that can wait for it."""
+def _find_depths(
+    graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]
+) -> dict[fx.Node, int]:
+    """How many kernels must have run, one after another, before each node can."""
     depths: dict[fx.Node, int] = {}
     deepest = 0
     for node in graph.nodes:
         operands = [] if is_formula(node, symbols) else node.all_input_nodes
         depth = max((depths[x] + (x in ours and node not in ours) for x in operands), default=0)
         # PyTorch's ops keep their order, and so their random numbers.
-        if node not in ours and operands or is_kept(node):
+        if (operands and node not in ours) or is_kept(node):
             depth = deepest = max(depth, deepest)
         depths[node] = depth
+    return depths
 
-    # A view costs PyTorch nothing, and then has the strides that it has in eager mode.
-    wanted = [x for x in graph.nodes if x.op == "output" or is_kept(x)]
-    outputs: dict[tuple[int, str], list[fx.Node]] = defaultdict(list)
-    seen, inside = set(), set()
-    while wanted:
-        node = wanted.pop()
-        if node in seen or is_formula(node, symbols):
+
+def _find_results(
+    graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]
+) -> list[fx.Node]:
+    """What PyTorch needs from kernels. It takes views itself, which then have their usual strides."""
+    outside = {x for x in graph.nodes if x.op == "output" or is_kept(x)}
+    inside: set[fx.Node] = set()
+    results = []
+    for node in reversed(graph.nodes):
+        if is_formula(node, symbols):
             continue
-        seen.add(node)
-        if node not in ours or (name_of(node) in VIEWS and not _reshapes_result(node, ours)):
-            wanted += node.all_input_nodes
-            continue
-        outputs[depths[node], str(node.meta["val"].device)].append(node)
-        cone = [node]
-        while cone:
-            if (member := cone.pop()) not in inside:
-                inside.add(member)
-                cone += [x for x in member.all_input_nodes if x in ours]
-                wanted += [x for x in member.all_input_nodes if x not in ours]
+        is_view = name_of(node) in VIEWS and not _reshapes_result(node, ours)
+        if node in outside and (node not in ours or is_view):
+            outside.update(node.all_input_nodes)
+        elif node in outside:
+            results.append(node)
+            inside.add(node)
+        for operand in node.all_input_nodes if node in inside else ():
+            (inside if operand in ours else outside).add(operand)
+    return results[::-1]
+
+
+def partition(graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]) -> list[Part]:
+    """As few kernels as the other nodes allow, each with all that can wait for it."""
+    depths = _find_depths(graph, ours, symbols)
+    stages: dict[tuple[int, str], list[fx.Node]] = defaultdict(list)
+    for node in _find_results(graph, ours, symbols):
+        stages[depths[node], str(node.meta["val"].device)].append(node)
 
     # What an earlier kernel has is passed on, unless it is a formula, as a mask is.
     costly = descendants(list(graph.nodes), REDUCTIONS)
-    stops = {node for node in graph.nodes if node not in ours}
+    others = {node for node in graph.nodes if node not in ours}
     owners: dict[fx.Node, Part] = {}
     parts = []
-    for _, results in sorted(outputs.items()):
-        results = [x for x in sorted(results) if x not in owners or _export(owners[x], x)]
-        if part := results and Part(live_tensors(results, stops), results):
-            parts.append(part)
-            for node in part.inputs:
-                if node in owners:
-                    _export(owners[node], node)
-            passed = [x for x in part.nodes if x in costly and name_of(x) not in VIEWS]
-            owners |= dict.fromkeys(passed, part)
-            stops.update(passed)
+    for _, results in sorted(stages.items()):
+        part = Part(live_tensors(results, others | owners.keys()))
+        owners |= {x: part for x in part.nodes if x in costly and name_of(x) not in VIEWS}
+        for node in (*results, *(x for x in part.inputs if x in ours)):
+            if node not in (outputs := owners.get(node, part).outputs):
+                outputs.append(node)
+        parts += [part] if part.nodes else []
     return parts
 
 
@@ -129,6 +140,3 @@ def _reshapes_result(node: fx.Node, ours: Collection[fx.Node]) -> bool:
     )
 
 
-def _export(part: Part, node: fx.Node) -> None:
-    if node not in part.outputs:
-        part.outputs.append(node)

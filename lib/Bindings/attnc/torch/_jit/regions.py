@@ -65,7 +65,9 @@ def _find_cores(nodes: list[fx.Node], weights: Collection[fx.Node]) -> Iterator[
         groups = [group for group in groups if group not in joined]
         groups.append((starts.union(*(x for x, _ in joined)), {end}.union(*(x for _, x in joined))))
     for _, last in groups:
-        yield _closure(last, lambda y: [x for x in _operands(y) if x in scores or _is_between(x, last)])
+        yield _closure(
+            last, lambda y: [x for x in _operands(y) if x in scores or _is_between(x, last)]
+        )
 
 
 def _is_between(node: fx.Node, ends: Collection[fx.Node]) -> bool:
@@ -98,7 +100,9 @@ def find_regions(
         own = members & _closure(core, lambda x: [y for y in x.users if y in members])
         part = Part(sorted(members), [x for x in sorted(own) if _is_needed_outside(x, own)])
         # No input may wait for an output.
-        if part.outputs and _closure(part.inputs, lambda x: _operands(x) * (x > min(core))).isdisjoint(own):
+        if part.outputs and _closure(
+            part.inputs, lambda x: _operands(x) * (x > min(core))
+        ).isdisjoint(own):
             latest = max(own)
             yield part
 
@@ -119,7 +123,9 @@ def _with_operands(
 
     def is_cheap(node: fx.Node) -> bool:
         is_pairwise = shape_of(node)[-2:] == matrix
-        return name_of(node) in _LAYOUTS or (node in biases and (is_pairwise or node not in activations))
+        return name_of(node) in _LAYOUTS or (
+            node in biases and (is_pairwise or node not in activations)
+        )
 
     sides = [x for node in core if name_of(node) not in PRODUCTS for x in _operands(node)]
     biases = _closure(

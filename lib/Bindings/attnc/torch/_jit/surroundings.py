@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnc.torch._jit.obstacles import Obstacle
+from attnc.torch._jit.obstacles import HiddenState
 from attnc.torch._jit.symbolic_math import STAND_INS
 from attnc.torch._jit.trees import CONSTANTS, is_variable
 from attnc.torch._translator.function import Source
@@ -31,7 +31,7 @@ _REFLECTIVE_NAMES = {"getattr", "vars", "__dict__", "__getattr__"}
 _IMPLICIT_NAMES = {"forward", "backward", *vars(torch.nn.Module())}
 _UNCALLED_NAMES = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
 _MAX_SLOTS = 100_000
-_HAS_NO_STATE = (*CONSTANTS, np.generic, np.ufunc, np.dtype, torch.finfo, torch.iinfo)
+_HAS_NO_STATE = (*CONSTANTS, np.ufunc, np.dtype, torch.finfo, torch.iinfo)
 _MISSING = object()
 
 
@@ -101,7 +101,7 @@ class _Search:
                 self.seen[id(value)] = value
                 self._visit(value, is_named)
             if len(self.slots) > _MAX_SLOTS:
-                raise Obstacle("it can reach too much data to check at each call", self._source)
+                raise HiddenState("it can reach too much data to check at each call", self._source)
 
     def _is_library(self, module: str | None) -> bool:
         """Such code is taken to have no state but that of its arguments."""
@@ -165,7 +165,7 @@ class _Search:
             if is_impure or step.opname == "STORE_GLOBAL" or step.argval == "manual_seed":
                 line = step.positions.lineno if step.positions else None
                 source = self._source._replace(line=line or code.co_firstlineno)
-                raise Obstacle(f"its use of '{step.argval}' has side effects", source)
+                raise HiddenState(f"its use of '{step.argval}' has side effects", source)
             if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
                 self._follow(self._watch(function.__globals__, step.argval))
             if step.opname == "IMPORT_NAME":
@@ -183,8 +183,8 @@ class _Search:
     def _visit_namespace(self, owner: ModuleType | type, is_named: bool) -> None:
         module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
         if isinstance(owner, ModuleType) and module in _IMPURE_MODULES and is_named:
-            raise Obstacle(f"it uses the module '{module}', which has state", self._source)
-        if module == "numpy" and "random" in vars(owner):
+            raise HiddenState(f"it uses the module '{module}', which has state", self._source)
+        if module == "numpy":
             self._follow_once_named(Slot(vars(owner), "random", np.random))
         if self._is_library(module):
             return
@@ -198,12 +198,14 @@ class _Search:
         kind = type(value)
         module = kind.__module__
         self._stack.append((kind, False))
+        if "cython" in kind.__name__ and (value.__module__ or "").startswith("numpy.random"):
+            self._stack.append((np.random, is_named))
         if module.startswith(("torch._ops", "typing", "logging")) or kind is object:
             return
         if hasattr(value, "cache_info") or not hasattr(value, "__dict__") or module == "random":
             if is_named and not hasattr(kind, "__get__") or hasattr(value, "cache_info"):
-                raise Obstacle(f"it uses a {kind.__name__}, whose state is hidden", self._source)
-        elif module.startswith("attnc."):
+                raise HiddenState(f"it uses a {kind.__name__}, whose state is hidden", self._source)
+        elif module.startswith("attnc.") and not isinstance(value, torch.nn.Module):
             self._stack.append((vars(value).get("__wrapped__"), True))
         else:
             self.containers.append(vars(value))

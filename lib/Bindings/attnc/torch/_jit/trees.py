@@ -5,10 +5,12 @@ import enum
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from types import CellType, FunctionType
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ Form = Any
 
 #: Nothing about one of these can change.
 CONSTANTS = (
-    *(bool, int, float, complex, str, bytes, range, type(None), type(...), enum.Enum),
+    *(bool, int, float, complex, str, bytes, range, type(None), type(...), enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 
@@ -28,6 +30,12 @@ _FINITE_MASK = -10000
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 #: A deeper tree is likely to be a cycle.
 _MAX_DEPTH = 16
+#: The attributes of each, and how to make one of those.
+_RECORDS: dict[type, tuple[list[str], Callable[..., Any]]] = {
+    slice: (["start", "stop", "step"], slice),
+    MethodType: (["__func__", "__self__"], MethodType),
+    partial: (["func", "args", "keywords"], lambda f, args, named: partial(f, *args, **named)),
+}
 
 
 def is_variable(x: Any) -> bool:
@@ -81,11 +89,14 @@ def _take_apart(value: Any) -> tuple[Any, Any] | None:
         return None, value
     if kind in (dict, OrderedDict) or (isinstance(value, dict) and dataclasses.is_dataclass(kind)):
         return tuple(value), value.values()
-    if kind is slice:
-        return None, (value.start, value.stop, value.step)
+    if kind in _RECORDS:
+        return None, [getattr(value, name) for name in _RECORDS[kind][0]]
     if kind is FunctionType and "<locals>" in value.__qualname__ and not value.__dict__:
         # Such a function is often made anew for each call.
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        try:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:  # A variable has no value yet.
+            return None
         context = Held(value.__code__), Held(value.__globals__)
         return context, (value.__defaults__, value.__kwdefaults__, *cells)
     if dataclasses.is_dataclass(kind) and not isinstance(value, torch.nn.Module):
@@ -106,8 +117,8 @@ def rebuild(form: Form, leaves: Sequence[Any]) -> Any:
     values = [rebuild(child, leaves) for child in children]
     if issubclass(kind, (tuple, list)):
         return getattr(kind, "_make", kind)(values)
-    if kind is slice:
-        return slice(*values)
+    if kind in _RECORDS:
+        return _RECORDS[kind][1](*values)
     if kind is FunctionType:
         code, scope = (held.get() for held in context)
         function = FunctionType(code, scope, None, values[0], tuple(map(CellType, values[2:])))

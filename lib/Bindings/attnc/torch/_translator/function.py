@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -170,8 +170,9 @@ def _split(size: Size) -> tuple[tuple[str, Callable[..., Scalar]], Sequence[Size
 
 
 class Function:
-    def __init__(self, sizes: ShapeEnv) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: ShapeEnv, names: Mapping[Size, str]) -> None:
+        """`names` are those of some of the numbers that it may take."""
+        self.sizes, self._names = sizes, names
         #: Where the ops that are written next come from.
         self.source: Source | None = None
         #: Whether their arithmetic on 16-bit floats rounds at each step.
@@ -195,11 +196,11 @@ class Function:
         attributes = f" {{attn.name = {quote(name)}}}" if name else ""
         self._parameters.append(f"{value}: {spelling}{attributes}")
 
-    def scalar(self, number: Size, name: str | None = None) -> str:
+    def scalar(self, number: Size) -> str:
         """A number that the caller computes."""
         if number not in self.scalars:
             value = self.scalars[number] = f"%number{len(self.scalars)}"
-            self._declare(value, "i64" if number.is_integer else "f64", name)
+            self._declare(value, "i64" if number.is_integer else "f64", self._names.get(number))
         return self.scalars[number]
 
     def is_dimension(self, size: Size) -> bool:

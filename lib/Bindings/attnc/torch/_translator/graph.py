@@ -129,6 +129,10 @@ def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact
 def _check(node: fx.Node) -> None:
     if name_of(node) not in RULES and name_of(node) not in OPERATIONS or not is_tensor(node):
         raise Untranslatable(f"ATen's '{name_of(node)}' has no translation")
+    if name_of(node) == "to_copy":
+        source = node.args[0].meta["val"].device
+        if source.type != "cpu" and source != node.meta["val"].device:
+            raise Untranslatable("it leaves its device")
     for tensor in filter(is_tensor, (node, *node.all_input_nodes)):
         value = tensor.meta["val"]
         if has_free_unbacked_symbols(value.shape):
@@ -161,13 +165,15 @@ def translate(
     Raises:
         Untranslatable: One of the nodes has no translation.
     """
-    f, tensors = Function(sizes), {}
+    given = outputs[0].graph.find_nodes(op="placeholder")
+    numbers = {expression_of(x.meta["val"]): x for x in given if "name" in x.meta and not is_tensor(x)}
+    f, tensors = Function(sizes, {size: x.meta["name"] for size, x in numbers.items()}), {}
     for node in inputs:
         value = node.meta["val"]
         if is_tensor(node):
             tensors[node] = f.parameter(shape_of(node), value.dtype, node.meta.get("name"))
         else:
-            f.scalar(value.node.expr, node.meta.get("name"))
+            f.scalar(value.node.expr)
     declared = len(f.scalars)
 
     for node in nodes:

@@ -169,6 +169,15 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Any:
     return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), fill_value)
 
 
+def _take_along(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None or input.dim() != indices.dim():
+        return NotImplemented
+    x, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
+    indices = torch.where(indices < 0, indices + x.shape[-1], indices)
+    return x.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim)
+
+
 def _get_item(table: Tensor, key: Any) -> Any:
     """PyTorch would ask an index of rank 0 for its value, as it does under vmap."""
     indices = key if isinstance(key, tuple) else (key,)
@@ -183,6 +192,7 @@ SPELLINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys([torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     **dict.fromkeys([torch.rms_norm, functional.rms_norm], _rms_norm),
     **dict.fromkeys([torch.tensor, torch.as_tensor], _tensor),
+    **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along),
     functional.linear: _linear,
     functional.scaled_dot_product_attention: _attention,
     torch.einsum: _einsum,
