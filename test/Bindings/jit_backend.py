@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo import lookup_backend
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 from attnc.torch import compile_backend
 
@@ -29,7 +29,9 @@ class Counter:
 
     def compile(self, model, **options):
         torch.compiler.reset()
-        return torch.compile(model, backend=functools.partial(compile_backend, inner=self), **options)
+        return torch.compile(
+            model, backend=functools.partial(compile_backend, inner=self), **options
+        )
 
 
 class Block(nn.Module):
@@ -59,10 +61,11 @@ def test_by_name_with_inductor():
 def test_dynamic_shapes():
     model, counter = Block(), Counter()
     compiled = counter.compile(model, dynamic=True)
-    for batch, tokens, scale in (3, 9, 0.3), (4, 50, 0.2):
+    for batch, tokens, scale, stance in (3, 9, 0.3, "default"), (4, 50, 0.2, "fail_on_recompile"):
         x = torch.randn(batch, tokens, 32)
-        assert_close(compiled(x, scale), model(x, scale))
-    assert (counter.kernels, counter.softmaxes) == ([1], 0)
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(x, scale), model(x, scale))
+    assert (counter.kernels[-1], counter.softmaxes) == (1, 0)
 
 
 @torch.no_grad()
@@ -71,6 +74,35 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(counter.compile(model)(x), model(x), rtol=0.03, atol=0.03)
     assert counter.kernels == [1]
+
+
+def single_head(x, weights):
+    q, k, v = (x[0] @ w for w in weights)
+    return torch.softmax(q @ k.T, -1) @ v @ weights[0]
+
+
+def divided_last(x, weights):
+    q, k, v = (x @ w for w in weights)
+    angles = torch.arange(x.shape[1]).float()[None, :, None] @ weights[0, :1, None]
+    scores = (q * angles.cos()) @ k.mT
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (powers @ v / powers.sum(-1, keepdim=True)) @ weights[1]
+
+
+def with_weights(x, weights):
+    shares = (x @ x.mT / 4).softmax(-1)
+    return (shares @ x) @ weights[0], shares
+
+
+def no_attention(x, weights):
+    return (x @ weights[0]).relu() @ weights[1]
+
+
+@pytest.mark.parametrize("function", [single_head, divided_last, with_weights, no_attention])
+def test_what_is_cut_out(function):
+    counter, arguments = Counter(), (torch.randn(2, 9, 16), torch.randn(3, 16, 16) / 4)
+    assert_close(counter.compile(function)(*arguments), function(*arguments))
+    assert (counter.kernels, counter.softmaxes) == ([int(function is not no_attention)], 0)
 
 
 def test_training_and_dropout_are_left_alone():

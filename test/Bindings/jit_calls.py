@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 import attnc
 
@@ -246,7 +246,9 @@ def test_what_is_not_translated_runs_in_pytorch():
     check(compiled, function, *arguments)
     text = compiled.explain(*arguments)
     assert f"{line_of(function, 'sort')}: 'sort' runs in PyTorch" in text
-    assert f"fused attention at {__file__.removesuffix('jit_calls.py')}{line_of(attend, '@')}" in text
+    assert (
+        f"fused attention at {__file__.removesuffix('jit_calls.py')}{line_of(attend, '@')}" in text
+    )
     assert "| k = k.sort(-2).values" in text
     assert "<pre>" in text._repr_html_()
     assert text.pictures[0].startswith("digraph")

@@ -9,7 +9,7 @@ import math
 
 import pytest
 import torch
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 import attnc
 
@@ -113,7 +113,13 @@ GROUPS = {
         lambda x, i: (1 - x) ** 2 + 2**x + x.abs() ** 1.5 + 1 / (2 + x.cos()),
         lambda x, i: (i / 2, i * 0.5 > 1, i.int() + i.short(), i.to(torch.uint8) - 3, ~(i > 2)),
         lambda x, i: (x.half() + i[..., None], x.bfloat16() * x.half(), x.double() * 0.1),
-        lambda x, i: (torch.where(i > 3, 1, 0.5), (x * 3).long(), (i - 4) // 3, (i - 4) % 3, i << 2),
+        lambda x, i: (
+            torch.where(i > 3, 1, 0.5),
+            (x * 3).long(),
+            (i - 4) // 3,
+            (i - 4) % 3,
+            i << 2,
+        ),
     ],
 }
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from torch.nn import functional as F  # noqa: F401, N812
+from torch.nn import functional as F  # noqa: F401
 
 import attnc
 

@@ -40,7 +40,8 @@ def compile_backend(
         inner: A back end that takes the place of Inductor.
     """
     if inner is None:
-        from torch._inductor import compile as inductor, list_mode_options
+        from torch._inductor import compile as inductor
+        from torch._inductor import list_mode_options
 
         settings = (list_mode_options(mode) if mode else {}) | (options or {})
         inner = functools.partial(inductor, options=settings)
@@ -60,12 +61,12 @@ def unwrap_floats(graph: fx.Graph) -> dict[int, torch.SymFloat]:
     floats = {}
     for place, node in enumerate(graph.find_nodes(op="placeholder")):
         values = [user.meta.get("example_value") for user in node.users if user.target == "item"]
-        if values and len(values) == len(node.users) and isinstance(values[0], torch.SymFloat):
-            if not has_free_unbacked_symbols(values[0]):
-                floats[place] = values[0]
-                for user in list(node.users):
-                    user.replace_all_uses_with(node)
-                    graph.erase_node(user)
+        is_wrapped = len(values) == len(node.users) > 0 and isinstance(values[0], torch.SymFloat)
+        if is_wrapped and not has_free_unbacked_symbols(values[0]):
+            floats[place] = values[0]
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
     return floats
 
 

@@ -68,7 +68,7 @@ class Call(NamedTuple):
     #: The form of (args, kwargs).
     arguments: Form
     #: How many of the leaves are theirs.
-    count: int
+    given: int
     surroundings: Surroundings
     #: The form of each input in the surroundings.
     inputs: tuple[Form, ...]
@@ -85,7 +85,9 @@ class Call(NamedTuple):
             return {}
         # The compiler has such names for the others.
         taken = re.compile(r"(arg|number)\d+")
-        return {x: name for name, x in forms.items() if type(x) is int and not taken.fullmatch(name)}
+        return {
+            x: name for name, x in forms.items() if type(x) is int and not taken.fullmatch(name)
+        }
 
     def needs_gradients(self) -> bool:
         tensors = [x for x in self.leaves if isinstance(x, Tensor)] if self.modes.gradients else ()

@@ -18,15 +18,17 @@ from torch import Tensor, fx
 from attnc.torch._jit.call import Call, numbers_of
 from attnc.torch._jit.obstacles import NeedsData, Obstacle
 from attnc.torch._jit.partition import specialize
-from attnc.torch._jit.plan import evaluator
+from attnc.torch._jit.plan import evaluator, is_formula
 from attnc.torch._jit.trees import Form
 from attnc.torch._translator.function import Size, Source
-from attnc.torch._translator.graph import expression_of, name_of
+from attnc.torch._translator.graph import expression_of, find_obstacle, name_of
 from attnc.torch._translator.scalars import MAX_SIZE
-from attnc.torch._translator.tracing import Tracer, is_in_place, is_plumbing
+from attnc.torch._translator.tracing import Tracer, is_in_place, is_plumbing, is_write
 
 #: A leaf's place, and one of its axes.
 Axis = tuple[int, int]
+#: Tests `numbers_of` the leaves of a call.
+Guard = Callable[[Sequence[Any]], bool]
 
 
 class _Log(list[Any]):
@@ -92,7 +94,8 @@ class Run:
             shape = [2 if (place, i) in ones else size for i, size in enumerate(leaf.shape)]
             is_dynamic = level >= Symbols.SIZES and not isinstance(leaf, torch.nn.Parameter)
             dynamic = [i for i, size in enumerate(shape) if size > 1 and is_dynamic]
-            self._inputs.append(self.tracer.tensor(leaf, shape, dynamic))
+            order = () if leaf.is_contiguous() else leaf.dim_order()
+            self._inputs.append(self.tracer.tensor(leaf, shape, dynamic, order))
         #: One for each of `numbers_of` the leaves. Some are constants.
         self.symbols: list[Size] = [expression_of(x) for x in numbers_of(self._inputs)]
         sizes_alone = numbers_of([x for x in self._inputs if isinstance(x, Tensor)])
@@ -120,9 +123,14 @@ class Run:
         self._call = None
         check_functional(self.module.graph)
         specialize(self.module.graph)
+        # A translation may assume things of sizes too, so this comes before any guard.
+        calls = [x for x in self.module.graph.nodes if x.op == "call_function" and not is_write(x)]
+        calls = [x for x in calls if not is_formula(x, self.symbols)]
+        #: Why each op has no translation, or None.
+        self.reasons = {x: find_obstacle(x, self.tracer.sizes) for x in calls}
         return self
 
-    def guard(self, allows_ones: bool = False) -> Callable[[Sequence[Any]], bool]:
+    def guard(self, allows_ones: bool = False) -> Guard:
         """Tests the numbers of a call for all that the run has assumed so far."""
         sizes = self.tracer.sizes
         conditions = [guard.expr for guard in sizes.guards]
@@ -160,7 +168,7 @@ class Run:
 
 def _ones_to_widen(call: Call) -> Iterator[list[Axis]]:
     """A size of 1 may be a batch of one, or be there to broadcast. The first tensor tells which."""
-    tensors = {i: x for i, x in enumerate(call.leaves[: call.count]) if isinstance(x, Tensor)}
+    tensors = {i: x for i, x in enumerate(call.leaves[: call.given]) if isinstance(x, Tensor)}
     tensors = {i: x for i, x in tensors.items() if not isinstance(x, torch.nn.Parameter)}
     ones = [
         (place, axis)
@@ -185,37 +193,44 @@ def _as_obstacle(error: Exception, kind: type[Obstacle] = Obstacle) -> Obstacle:
     return kind(f"it cannot be traced: {what}", source)
 
 
-def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Callable[[Sequence[Any]], bool]]:
+def _candidates(call: Call, earlier: Sequence[Run]) -> Iterator[Run]:
+    """From the most general to the least."""
+    yield from earlier
+    for level in (Symbols.MATH, Symbols.NUMBERS, Symbols.SIZES):
+        for ones in [*_ones_to_widen(call), []]:
+            # The user's code may fail on a symbol in any way.
+            with suppress(Exception):
+                yield Run(call, level, ones).trace()
+
+
+def _confirm(run: Run, call: Call, truth: Run) -> Guard | None:
+    """If the trace serves the call, a test for all calls that it is known to serve so."""
+    numbers, loose, strict = numbers_of(call.leaves), run.guard(allows_ones=True), run.guard()
+    if not (loose(numbers) and run.generalizes(truth)):
+        return None
+    if strict(numbers):
+        return strict
+    narrow = Run(call, run.level).rehearse()
+    if narrow.log.has_empty_tensor or not run.generalizes(narrow):
+        return None
+    holds = narrow.guard()
+    return lambda numbers: holds(numbers) and loose(numbers)
+
+
+def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Guard]:
     """A trace that serves the call, which may be an earlier one, and its guard.
 
     Raises:
         Obstacle: There is none.
     """
-    numbers = numbers_of(call.leaves)
     try:
         truth = Run(call, Symbols.NONE).rehearse()
     except Exception as error:
         raise _as_obstacle(error, NeedsData) from error
-
-    def attempts() -> Iterator[Callable[[], Run]]:
-        widenings = [] if truth.log.has_empty_tensor else list(_ones_to_widen(call))
-        yield from (lambda run=run: run for run in earlier if run.guard(allows_ones=True)(numbers))
-        for level in (Symbols.MATH, Symbols.NUMBERS, Symbols.SIZES):
-            for ones in [*widenings, []]:
-                yield lambda level=level, ones=ones: Run(call, level, ones).trace()
-
-    for attempt in attempts():
-        # The user's code may fail on a symbol in any way.
+    for run in _candidates(call, earlier):
         with suppress(Exception):
-            run = attempt()
-            if not (run.guard(allows_ones=True)(numbers) and run.generalizes(truth)):
-                continue
-            if (guard := run.guard())(numbers):
+            if guard := _confirm(run, call, truth):
                 return run, guard
-            narrow = Run(call, run.level).rehearse()
-            if run.generalizes(narrow) and not narrow.log.has_empty_tensor:
-                guards = run.guard(allows_ones=True), narrow.guard()
-                return run, lambda numbers: guards[0](numbers) and guards[1](numbers)  # noqa: B023
     try:
         run = Run(call, Symbols.NONE).trace()
     except Exception as error:

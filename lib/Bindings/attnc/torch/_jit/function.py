@@ -3,7 +3,7 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -16,7 +16,7 @@ import attnc
 from attnc._kernel import Stage
 from attnc.torch._jit.backend import unwrap_floats
 from attnc.torch._jit.call import Call, Modes, find_oddity, numbers_of
-from attnc.torch._jit.capture import capture
+from attnc.torch._jit.capture import Guard, capture
 from attnc.torch._jit.explanation import Explanation, Report
 from attnc.torch._jit.obstacles import HiddenState, NeedsData, Obstacle
 from attnc.torch._jit.program import Program
@@ -26,8 +26,6 @@ from attnc.torch._translator.tracing import TRACING, Replay
 
 #: The most forms of arguments, states of the surroundings for each, and programs for each of those.
 _FORMS, _STATES, _PROGRAMS = 256, 8, 64
-
-Guard = Callable[[Sequence[Any]], bool]
 
 
 @dataclass
@@ -175,7 +173,9 @@ class Jit:
             raise obstacle.as_error() from obstacle.__cause__
         if pieces is None:
             backend = functools.partial(_compile_piece, self._require_fusion)
-            pieces = torch.compile(self._function, backend=backend, dynamic=True, fullgraph=self._require_fusion)
+            pieces = torch.compile(
+                self._function, backend=backend, dynamic=True, fullgraph=self._require_fusion
+            )
         with Report(run=True) as report:
             report.add_note(f"It is traced in pieces, with Python between them: {obstacle}")
             try:

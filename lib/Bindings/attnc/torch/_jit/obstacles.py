@@ -4,7 +4,7 @@ import attnc
 from attnc.torch._translator.function import Source
 
 
-class Obstacle(Exception):  # noqa: N818
+class Obstacle(Exception):
     def __init__(self, reason: str, source: Source | None = None) -> None:
         super().__init__(reason if source is None else f"{source}: {reason}")
 

@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacke
 from attnc.torch._jit.plan import Part, is_formula, is_kept
 from attnc.torch._translator.function import Size
 from attnc.torch._translator.graph import descendants, is_tensor, name_of
-from attnc.torch._translator.reductions import PRODUCTS, RULES as REDUCTIONS
+from attnc.torch._translator.reductions import PRODUCTS
+from attnc.torch._translator.reductions import RULES as REDUCTIONS
 from attnc.torch._translator.tracing import live_tensors
 from attnc.torch._translator.views import VIEWS
 
@@ -92,7 +93,7 @@ def _find_depths(
 def _find_results(
     graph: fx.Graph, ours: Collection[fx.Node], symbols: Sequence[Size]
 ) -> list[fx.Node]:
-    """What PyTorch needs from kernels. It takes views itself, which then have their usual strides."""
+    """What PyTorch needs from kernels. It takes views itself, which keep their strides so."""
     outside = {x for x in graph.nodes if x.op == "output" or is_kept(x)}
     inside: set[fx.Node] = set()
     results = []
@@ -138,5 +139,3 @@ def _reshapes_result(node: fx.Node, ours: Collection[fx.Node]) -> bool:
     return (
         name_of(node) in ("view", "unsafe_view") and source in ours and name_of(source) in PRODUCTS
     )
-
-

@@ -43,9 +43,8 @@ class Part:
 
     @property
     def inputs(self) -> list[fx.Node]:
-        operands = [x for node in self.nodes for x in node.all_input_nodes if is_tensor(x)]
-        own = set(self.nodes)
-        return [x for x in dict.fromkeys(operands) if x not in own]
+        operands = {x for node in self.nodes for x in node.all_input_nodes if is_tensor(x)}
+        return sorted(operands.difference(self.nodes))
 
 
 @functools.lru_cache(_LOADED_KERNELS)
@@ -59,7 +58,9 @@ class Launch:
     def __init__(self, name: str, part: Part, sizes: ShapeEnv, require_fusion: bool) -> None:
         inputs, outputs = part.inputs, part.outputs
         self.part = part
-        self.text, self.scalars = translate(name, sizes, inputs, part.nodes, outputs)
+        self.text, self.scalars = translate(
+            name, sizes, inputs, part.nodes, outputs, is_guarded=True
+        )
         self.device: torch.device = outputs[0].meta["val"].device
         self.kernel = _compile(self.text, target_of(self.device), require_fusion)
         self._count = len(inputs)

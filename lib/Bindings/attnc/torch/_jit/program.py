@@ -10,9 +10,9 @@ from attnc.torch._jit.call import Call, numbers_of, with_autocast
 from attnc.torch._jit.capture import Run
 from attnc.torch._jit.obstacles import Obstacle
 from attnc.torch._jit.partition import partition
-from attnc.torch._jit.plan import Launch, Planner, find_needed, is_formula, is_kept
+from attnc.torch._jit.plan import Launch, Planner, find_needed, is_kept
 from attnc.torch._jit.trees import rebuild
-from attnc.torch._translator.graph import find_obstacle, is_tensor, name_of, shape_of
+from attnc.torch._translator.graph import is_tensor, name_of, shape_of
 from attnc.torch._translator.tracing import is_write
 
 
@@ -21,12 +21,11 @@ class Program:
 
     def __init__(self, run: Run, name: str, require_fusion: bool) -> None:
         self.run, graph, sizes = run, run.module.graph, run.tracer.sizes
-        calls = [x for x in graph.nodes if x.op == "call_function" and not is_write(x)]
-        reasons = {x: find_obstacle(x, sizes) for x in calls if not is_formula(x, run.symbols)}
+        reasons = run.reasons
         parts = partition(graph, {x for x, reason in reasons.items() if not reason}, run.symbols)
 
         needed = find_needed(graph, parts, run.symbols)
-        left = [x for x in calls if reasons.get(x) and x in needed and _is_work(x)]
+        left = [x for x, reason in reasons.items() if reason and x in needed and _is_work(x)]
         found = {x.meta.get("source"): reasons[x] for x in reversed(left)}
         #: Why each of the user's calls that runs in PyTorch does.
         self.obstacles = [

@@ -3,7 +3,8 @@
 Whether such a region is attention is for the compiler to say, by fusing it.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 from torch import fx
 
@@ -14,121 +15,135 @@ from attnc.torch._translator.views import VIEWS
 
 #: These only move elements.
 _LAYOUTS = {*VIEWS, "clone"}
+#: One of these tells the attention of a single head from two linear layers.
+_SOFTMAXES = {"softmax", "safe_softmax", "exp"}
+
+Nodes = set[fx.Node]
+Test = Callable[[fx.Node], bool]
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
     return list(filter(is_tensor, node.all_input_nodes))
 
 
-def _closure(nodes: Collection[fx.Node], step: Callable[[fx.Node], list[fx.Node]]) -> set[fx.Node]:
+def _users(node: fx.Node) -> list[fx.Node]:
+    return list(filter(is_tensor, node.users))
+
+
+def _walk(
+    nodes: Iterable[fx.Node], step: Callable[[fx.Node], list[fx.Node]], enters: Test
+) -> Nodes:
+    """The nodes, and all that steps lead to from them by way of nodes that pass the test."""
     found, stack = set(), list(nodes)
     while stack:
         if (node := stack.pop()) not in found:
             found.add(node)
-            stack += step(node)
+            stack += filter(enters, step(node))
     return found
 
 
-def _pairs_tokens(node: fx.Node, weights: Collection[fx.Node]) -> bool:
-    """Whether it is a product of two activations, or a sum over their broadcast difference."""
-    if name_of(node) in PRODUCTS:
-        return not any(x in weights for x in _operands(node))
-    if name_of(node) not in ("sub", "mul", "add") or len(_operands(node)) != 2:
+def _is_product(node: fx.Node) -> bool:
+    return name_of(node) in PRODUCTS
+
+
+def _is_between(node: fx.Node) -> bool:
+    return node.op == "call_function" and not _is_product(node)
+
+
+def _pairs_rows(node: fx.Node) -> bool:
+    """Whether it sums over pairs of rows, or is about to, as in `q[:, None] - k`."""
+    if _is_product(node):
+        return bool(shape_of(node.args[0])[-1] != 1)
+    shapes = [(1, *shape_of(x))[-3:] for x in _operands(node)]
+    if name_of(node) not in ("sub", "mul", "add") or [len(x) for x in shapes] != [3, 3]:
         return False
-    first, second = (shape_of(x)[-3:] for x in _operands(node))
-    is_outer = len(first) == len(second) == 3 and first[2] == second[2] != 1
-    return is_outer and {(x[0] == 1, x[1] == 1) for x in (first, second)} == {(0, 1), (1, 0)}
+    units = {(rows == 1, columns == 1, width == 1) for rows, columns, width in shapes}
+    return units == {(True, False, False), (False, True, False)}
 
 
-def _find_cores(nodes: list[fx.Node], weights: Collection[fx.Node]) -> Iterator[set[fx.Node]]:
-    """Each has products that make scores, the ops on those, and the products that end them."""
-    scores: dict[fx.Node, set[fx.Node]] = {}
-    ends: dict[fx.Node, set[fx.Node]] = {}
-    ended: set[fx.Node] = set()
+@dataclass
+class _Core:
+    #: They make scores, and consume them.
+    starts: Nodes
+    ends: Nodes
+
+    def nodes(self) -> Nodes:
+        """Those, and the ops on scores and on their rows. A row may scale an end's result."""
+        limit = max(self.ends).next
+        while limit.op != "output" and not _is_product(limit):
+            limit = limit.next
+
+        def is_near(node: fx.Node) -> bool:
+            return _is_between(node) and bool(node < limit)
+
+        after = _walk(self.ends, _users, is_near)
+        scores = _walk(self.starts, _users, lambda x: is_near(x) and x not in after)
+        joins = [x for x in after if not scores.isdisjoint(x.all_input_nodes)]
+        return scores | _walk(joins, _operands, after.__contains__)
+
+
+def _find_starts(operand: fx.Node, candidates: Collection[fx.Node]) -> Nodes:
+    """Where the scores are made, if the operand of a product is a function of some."""
+    behind = _walk([operand], lambda x: _operands(x) * _is_between(x), lambda _: True)
+    found = behind.intersection(candidates)
+    starts = {x for x in found if not _is_product(x) or len(shape_of(x.args[1])) > 2}
+    is_batched = bool(starts)
+    starts = starts or {x for x in found if shape_of(x) == shape_of(operand)}
+    names = {name_of(x) for x in _walk(starts, _users, behind.__contains__) - starts}
+    return starts if (names - _LAYOUTS if is_batched else names & _SOFTMAXES) else set()
+
+
+def _find_cores(nodes: list[fx.Node], parameters: Collection[fx.Node]) -> list[_Core]:
+    weights = set(parameters)
+    candidates: Nodes = set()
+    cores: list[_Core] = []
     for node in nodes:
         operands = _operands(node)
-        starts = set().union(*(scores.get(x, ()) for x in operands))
-        is_product, is_late = name_of(node) in PRODUCTS, not ended.isdisjoint(operands)
-        if starts and (is_late or (is_product and _pairs_tokens(node, weights))):
-            ends[node] = starts
-            ended.add(node)
-        elif _pairs_tokens(node, weights):
-            scores[node] = {node}
-        elif starts and not is_product:
-            scores[node] = starts
-        elif is_late and not is_product and name_of(node) in _LAYOUTS:
-            ended.add(node)
-
-    groups: list[tuple[set[fx.Node], set[fx.Node]]] = []
-    for end, starts in ends.items():
-        joined = [group for group in groups if group[0] & starts]
-        groups = [group for group in groups if group not in joined]
-        groups.append((starts.union(*(x for x, _ in joined)), {end}.union(*(x for _, x in joined))))
-    for _, last in groups:
-        yield _closure(
-            last, lambda y: [x for x in _operands(y) if x in scores or _is_between(x, last)]
-        )
-
-
-def _is_between(node: fx.Node, ends: Collection[fx.Node]) -> bool:
-    """Whether it is a view of one of `ends`."""
-    while name_of(node) in _LAYOUTS:
-        node = node.args[0]
-    return node in ends
-
-
-def find_regions(
-    graph: fx.Graph, parameters: Collection[fx.Node], is_ours: Callable[[fx.Node], bool]
-) -> Iterator[Part]:
-    """Their spans in the graph do not overlap."""
-    nodes = list(filter(is_tensor, graph.nodes))
-    weights = set(parameters)
-    for node in nodes:
-        if _operands(node) and weights.issuperset(_operands(node)):
+        if operands and weights.issuperset(operands):
             weights.add(node)
-    activations, latest = descendants(nodes, PRODUCTS), None
-    for core in _find_cores(nodes, weights):
-        if not all(map(is_ours, core)) or (latest and min(core) < latest):
+        if not (weights.isdisjoint(operands) and _pairs_rows(node)):
             continue
-        members = _with_operands(core, activations, is_ours)
-        # The kernel writes its result in the layout that is wanted next.
-        tail = max(core)
-        while len(users := [x for x in tail.users if is_tensor(x)]) == 1:
-            if name_of(tail := users[0]) not in _LAYOUTS - {"expand"} or not is_ours(tail):
-                break
-            members.add(tail)
-        own = members & _closure(core, lambda x: [y for y in x.users if y in members])
-        part = Part(sorted(members), [x for x in sorted(own) if _is_needed_outside(x, own)])
-        # No input may wait for an output.
-        if part.outputs and _closure(
-            part.inputs, lambda x: _operands(x) * (x > min(core))
-        ).isdisjoint(own):
-            latest = max(own)
-            yield part
+        found = (_find_starts(x, candidates) for x in operands if _is_product(node))
+        if not (starts := next(filter(None, found), None)):
+            candidates.add(node)
+            continue
+        core = _Core(starts, {node})
+        for other in [x for x in cores if x.starts & starts]:
+            core = _Core(core.starts | other.starts, core.ends | other.ends)
+            cores.remove(other)
+        cores.append(core)
+    return cores
 
 
-def _is_needed_outside(node: fx.Node, own: Collection[fx.Node]) -> bool:
-    return any(x not in own and name_of(x) != "sym_size" for x in node.users)
+def _grow(core: Nodes, activations: Collection[fx.Node], is_ours: Test) -> Part | None:
+    """Adds views of Q, K, V and the result, and all that makes a mask or a bias."""
+    own, tail = set(core), max(core)
+    while len(_users(tail)) == 1 and name_of(tail := _users(tail)[0]) in _LAYOUTS - {"expand"}:
+        own.add(tail)
+    if not all(map(is_ours, own)):
+        return None
 
-
-def _with_operands(
-    core: set[fx.Node], activations: Collection[fx.Node], is_ours: Callable[[fx.Node], bool]
-) -> set[fx.Node]:
-    """Adds views of Q, K and V, and all that makes a mask or a bias, which then is not stored."""
-    matrix = shape_of(min(core))[-2:]
-
-    def pulled(node: fx.Node) -> list[fx.Node]:
-        operands = [x for x in _operands(node) if x.op == "call_function" and x not in core]
-        return [x for x in operands if name_of(x) not in PRODUCTS and is_cheap(x) and is_ours(x)]
+    sides = [x for node in core if not _is_product(node) for x in _operands(node) if x not in core]
+    biases, matrix = _walk(filter(_is_between, sides), _operands, _is_between), shape_of(min(core))
 
     def is_cheap(node: fx.Node) -> bool:
-        is_pairwise = shape_of(node)[-2:] == matrix
-        return name_of(node) in _LAYOUTS or (
-            node in biases and (is_pairwise or node not in activations)
-        )
+        is_formula = node not in activations or shape_of(node)[-2:] == matrix[-2:]
+        return (name_of(node) in _LAYOUTS or (node in biases and is_formula)) and is_ours(node)
 
-    sides = [x for node in core if name_of(node) not in PRODUCTS for x in _operands(node)]
-    biases = _closure(
-        [x for x in sides if x not in core], lambda x: _operands(x) * (name_of(x) not in PRODUCTS)
-    )
-    return _closure(core, pulled)
+    needed = [x for x in own if any(y not in own and name_of(y) != "sym_size" for y in x.users)]
+    part = Part(sorted(_walk(own, _operands, is_cheap)), sorted(needed))
+    is_cycle = not own.isdisjoint(_walk(part.inputs, _operands, lambda x: x >= min(core)))
+    return None if is_cycle or not needed else part
+
+
+def find_regions(graph: fx.Graph, parameters: Collection[fx.Node], is_ours: Test) -> Iterator[Part]:
+    """In the order in which they can run."""
+    nodes = list(filter(is_tensor, graph.nodes))
+    activations = descendants(nodes, PRODUCTS)
+    # An earlier region must not wait for a later one.
+    awaited: Nodes = set()
+    for core in _find_cores(nodes, parameters):
+        part = _grow(core.nodes(), activations, is_ours)
+        if part and awaited.isdisjoint(part.outputs):
+            awaited |= _walk(part.outputs, _operands, lambda _: True)
+            yield part

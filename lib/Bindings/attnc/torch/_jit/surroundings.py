@@ -103,13 +103,13 @@ class _Search:
             if len(self.slots) > _MAX_SLOTS:
                 raise HiddenState("it can reach too much data to check at each call", self._source)
 
-    def _is_library(self, module: str | None) -> bool:
+    def _is_library(self, module: str) -> bool:
         """Such code is taken to have no state but that of its arguments."""
         if module == self._own_module and module.partition(".")[0] not in ("torch", "attnc"):
             return False
-        file = getattr(sys.modules.get(module or ""), "__file__", None)
+        file = getattr(sys.modules.get(module), "__file__", None)
         if file is None:
-            return module in sys.builtin_module_names or (module or "").startswith("torch")
+            return module in sys.builtin_module_names or module.startswith("torch")
         return is_plumbing(file) or "-packages/" in file
 
     def _watch(self, container: Any, key: Any) -> Slot:
@@ -152,7 +152,10 @@ class _Search:
             self._visit_object(value, is_named)
 
     def _visit_function(self, function: FunctionType) -> None:
-        code, is_library = function.__code__, self._is_library(function.__globals__.get("__name__"))
+        code, is_library = (
+            function.__code__,
+            self._is_library(function.__globals__.get("__name__", "")),
+        )
         if is_library:
             # A decorator holds the user's function.
             for cell in function.__closure__ or ():
@@ -203,7 +206,7 @@ class _Search:
         if module.startswith(("torch._ops", "typing", "logging")) or kind is object:
             return
         if hasattr(value, "cache_info") or not hasattr(value, "__dict__") or module == "random":
-            if is_named and not hasattr(kind, "__get__") or hasattr(value, "cache_info"):
+            if (is_named and not hasattr(kind, "__get__")) or hasattr(value, "cache_info"):
                 raise HiddenState(f"it uses a {kind.__name__}, whose state is hidden", self._source)
         elif module.startswith("attnc.") and not isinstance(value, torch.nn.Module):
             self._stack.append((vars(value).get("__wrapped__"), True))

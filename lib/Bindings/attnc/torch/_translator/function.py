@@ -139,7 +139,7 @@ class Body(Emitter):
             apply = functools.partial(step[0][1], self.integers)
             return functools.reduce(apply, map(self._evaluate, step[1]))
         value, bounds = Scalar(f.scalar(x), torch.int64), f.sizes.bound_sympy(x)
-        if not (-MAX_SIZE <= bounds.lower and bounds.upper <= MAX_SIZE):
+        if not (bounds.lower >= -MAX_SIZE and bounds.upper <= MAX_SIZE):
             return value
         # The bounds always hold. Stating them lets the compiler compute in 32 bits.
         return self.integers.clamp(value, int(bounds.lower), int(bounds.upper))
@@ -202,6 +202,23 @@ class Function:
             value = self.scalars[number] = f"%number{len(self.scalars)}"
             self._declare(value, "i64" if number.is_integer else "f64", self._names.get(number))
         return self.scalars[number]
+
+    def state_equal_sizes(self, parameters: Sequence[Tensor]) -> None:
+        """The compiler learns from these checks, and so sees which reshapes undo each other."""
+        for tensor in parameters:
+            for axis, size in enumerate(tensor.shape):
+                if self._dimensions.get(size, (tensor, axis)) != (tensor, axis):
+                    own = self.op(f"tensor.dim {tensor.name}, {self.index(axis)} : {tensor.type}")
+                    test = self.op(f"arith.cmpi eq, {own}, {self.index(size)} : index")
+                    self._lines.append(f'attn.require {test}, "sizes differ" {self._location()}')
+
+    def assumes_equal(self, first: Size, second: Size) -> bool:
+        """Whether two sizes are equal in the trace's example. If so, that becomes a guard."""
+        difference = sympy.expand(first - second)
+        example = self.sizes.create_symintnode(difference, hint=None)
+        if isinstance(example, torch.SymInt):
+            return example.node.hint == 0 and bool(example == 0)
+        return bool(example == 0)
 
     def is_dimension(self, size: Size) -> bool:
         return size in self._dimensions

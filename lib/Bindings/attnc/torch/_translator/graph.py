@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 
 from attnc.torch._translator import indexing, reductions, views
 from attnc.torch._translator.function import Body, Function, Size, Tensor, broadcast, element_of
@@ -51,6 +55,11 @@ def expression_of(number: Any) -> Size:
     if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return number
     expression = number.node.expr
+    if isinstance(number, torch.SymInt) and expression.is_Function:
+        # A view leaves 4 as `n // (n // 4)`, with a guard that says so.
+        example = number.node.hint
+        if example is not None and statically_known_true(number == example):
+            return example
     if expression.free_symbols:
         return expression
     kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -127,7 +136,7 @@ def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact
 
 
 def _check(node: fx.Node) -> None:
-    if name_of(node) not in RULES and name_of(node) not in OPERATIONS or not is_tensor(node):
+    if (name_of(node) not in RULES and name_of(node) not in OPERATIONS) or not is_tensor(node):
         raise Untranslatable(f"ATen's '{name_of(node)}' has no translation")
     if name_of(node) == "to_copy":
         source = node.args[0].meta["val"].device
@@ -157,16 +166,20 @@ def translate(
     nodes: Sequence[fx.Node],
     outputs: Sequence[fx.Node],
     exact: bool = False,
+    is_guarded: bool = False,
 ) -> Translation:
     """A function from `inputs` to `outputs`, by way of `nodes`, which are tensors and in order.
 
-    With `exact`, all pointwise arithmetic on 16-bit floats rounds as PyTorch's does.
+    With `exact`, all pointwise arithmetic on 16-bit floats rounds as PyTorch's does. If it
+    `is_guarded`, the caller has checked that sizes with one symbol are equal.
 
     Raises:
         Untranslatable: One of the nodes has no translation.
     """
     given = outputs[0].graph.find_nodes(op="placeholder")
-    numbers = {expression_of(x.meta["val"]): x for x in given if "name" in x.meta and not is_tensor(x)}
+    numbers = {
+        expression_of(x.meta["val"]): x for x in given if "name" in x.meta and not is_tensor(x)
+    }
     f, tensors = Function(sizes, {size: x.meta["name"] for size, x in numbers.items()}), {}
     for node in inputs:
         value = node.meta["val"]
@@ -175,6 +188,8 @@ def translate(
         else:
             f.scalar(value.node.expr)
     declared = len(f.scalars)
+    if is_guarded:
+        f.state_equal_sizes(list(tensors.values()))
 
     for node in nodes:
         _check(node)

@@ -69,7 +69,7 @@ def _batched(formula: Callable[..., Tensor], _: Any, axes: Any, *arguments: Any)
 FORMULAS: dict[Any, Callable[..., Tensor]] = {}
 
 _LIBRARY = torch.library.Library("attnc", "FRAGMENT")
-for _schema, _run, _fake in [
+_DEFINITIONS: list[tuple[str, Callable[..., Tensor], Callable[..., Tensor]]] = [
     (
         "product(Tensor lhs, Tensor rhs, bool grouped=False, ScalarType? dtype=None) -> Tensor",
         _product,
@@ -82,7 +82,8 @@ for _schema, _run, _fake in [
         _normalize,
         lambda x, *_: x.new_empty(x.shape),
     ),
-]:
+]
+for _schema, _run, _fake in _DEFINITIONS:
     _name = _LIBRARY.define(_schema)
     _LIBRARY.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnc::{_name}", _fake, lib=_LIBRARY)

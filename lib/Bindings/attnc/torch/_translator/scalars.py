@@ -65,9 +65,9 @@ class Emitter:
         if element[0] == "i":
             return str(bool(x)).lower() if element == "i1" else f"{x} : {element}"
         with np.errstate(over="ignore"):
-            value = np.array(x, ">f4" if element == "f32" else ">f8")
-        text = np.format_float_scientific(value[()], trim="0")
-        return f"{text if np.isfinite(value) else '0x' + value.tobytes().hex()} : {element}"
+            value = np.float32(x) if element == "f32" else np.float64(x)
+        text = np.format_float_scientific(value, trim="0")
+        return f"{text if np.isfinite(value) else '0x' + value.tobytes()[::-1].hex()} : {element}"
 
     def line(self, op: str) -> str:
         name = f"%s{len(self.lines)}"

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-
 import sysconfig
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from attnc.torch._translator.decompositions import decompositions
@@ -90,13 +90,19 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
             return self.sizes.create_symintnode(symbol, hint=example)
         return self.sizes.create_symfloatnode(symbol, hint=example)
 
-    def tensor(self, like: Tensor, shape: Sequence[int], dynamic: Collection[int]) -> Tensor:
-        """A dense stand-in. PyTorch takes each dynamic size to be 2 or more."""
+    def tensor(
+        self,
+        like: Tensor,
+        shape: Sequence[int],
+        dynamic: Collection[int],
+        order: Sequence[int] = (),
+    ) -> Tensor:
+        """A dense stand-in, whose axes lie in that order. A dynamic size counts as 2 or more."""
         sizes = list(shape)
         for axis in dynamic:
             symbol = self.sizes.create_symbol(sizes[axis], self._origin, DimDynamic.DYNAMIC)
             sizes[axis] = self.sizes.create_symintnode(symbol, hint=sizes[axis])
-        order = range(len(sizes)) if like.is_contiguous() else like.dim_order()
+        order = order or range(len(sizes))
         with self._running():
             dense = torch.empty([sizes[i] for i in order], dtype=like.dtype, device=like.device)
             strides = [dense.stride(order.index(axis)) for axis in range(len(sizes))]
@@ -112,9 +118,14 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
     def _running(self) -> Iterator[None]:
         # In inference mode, ops would skip the decompositions that autograd's layer applies.
         has_gradients = torch.is_grad_enabled()
-        with TRACING, torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
-            with self._fakes, proxy_tensor.enable_python_dispatcher():
-                yield
+        with (
+            TRACING,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(has_gradients),
+            self._fakes,
+            proxy_tensor.enable_python_dispatcher(),
+        ):
+            yield
 
     def rehearse(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         """Only runs the function, which is several times as quick as a trace."""
@@ -134,7 +145,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         return module
 
     def _record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
-        def watched(*values: Any) -> Sequence[Any]:
+        def watched(*values: Any) -> Any:
             with self:
                 return function(*values)
 
@@ -150,6 +161,10 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         spelling = SPELLINGS.get(function)
         if spelling and _accepts(spelling, args, kwargs):
             result = spelling(*args, **kwargs)
+        elif function is functional.multi_head_attention_forward:
+            # It is written in Python, and calls functions that have spellings.
+            with self:
+                result = torch.overrides.redispatch_function(function, types, args, kwargs)
         if result is NotImplemented:
             result = function(*args, **kwargs)
         if self.watch:

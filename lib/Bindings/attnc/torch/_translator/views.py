@@ -40,19 +40,15 @@ def swap(f: Function, x: Tensor, first: int, second: int) -> Tensor:
     return permute(f, x, order)
 
 
-def _pair_up(source: Shape, target: Shape) -> tuple[Groups, Groups]:
+def _pair_up(f: Function, source: Shape, target: Shape) -> tuple[Groups, Groups]:
     """Cuts both shapes into as many runs as possible that have the same numbers of elements."""
-
-    def counts(shape: Shape, cut: int) -> list[Size]:
-        return [sympy.expand(math.prod(part)) for part in (shape[:cut], shape[cut:])]
-
-    ahead = [counts(target, cut) for cut in range(len(target))]
     cuts = [(0, 0)]
     for i in range(1, len(source)):
-        before, after = counts(source, i)
-        places = range(cuts[-1][1] + 1, len(target))
-        if found := [j for j in places if ahead[j][0] == before or ahead[j][1] == after]:
-            cuts.append((i, found[0]))
+        for j in range(cuts[-1][1] + 1, len(target)):
+            before = math.prod(source[cuts[-1][0] : i]), math.prod(target[cuts[-1][1] : j])
+            if math.prod(source[i:]) == math.prod(target[j:]) or f.assumes_equal(*before):
+                cuts.append((i, j))
+                break
     runs = list(zip(cuts, [*cuts[1:], (len(source), len(target))], strict=True))
     return [range(a[0], b[0]) for a, b in runs], [range(a[1], b[1]) for a, b in runs]
 
@@ -65,7 +61,7 @@ def _cast(f: Function, x: Tensor, shape: Shape) -> Tensor:
 def reshape(f: Function, x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
-    joined, cut = _pair_up(x.shape, shape) if x.shape and shape else ([], [])
+    joined, cut = _pair_up(f, x.shape, shape) if x.shape and shape else ([], [])
 
     def sizes(fine: Shape, groups: Groups) -> Shape:
         # The size of a run is dynamic if one of its parts is, even where they cancel.
@@ -155,4 +151,7 @@ VIEWS: dict[str, Callable[..., Tensor]] = {
     "select": _select,
 }
 
-RULES = VIEWS | {"clone": lambda f, out, x, **_: x, "cat": _concatenate}
+RULES: dict[str, Callable[..., Tensor]] = VIEWS | {
+    "clone": lambda f, out, x, **_: x,
+    "cat": _concatenate,
+}
