@@ -157,15 +157,19 @@ def FuseReductionsPass : GraphPass<"attn-fuse-reductions"> {
 def FuseEpiloguesPass : GraphPass<"attn-fuse-epilogues"> {
   let summary = "Moves gates, norms and views of an attention's result into it";
   let description = [{
+    Unless the module is `attn.standalone`, an attention with a softmax takes an
+    epilogue only if an `attn` op is in it.
+
     ```mlir
     // attn-opt --attn-fuse-epilogues
     // CHECK: attn.attention {{.*}} epilogue {
-    // CHECK: arith.mulf {{.*}} : f32
+    // CHECK: attn.normalize
     !x = tensor<64x64xf32>
     func.func @gated(%q: !x, %k: !x, %v: !x, %gate: !x) -> !x {
       %empty = tensor.empty() : !x
       %rows = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%empty : !x) -> !x
-      %out = arith.mulf %rows, %gate : !x
+      %normed = attn.group_norm %rows axes [1] : !x
+      %out = arith.mulf %normed, %gate : !x
       return %out : !x
     }
     ```

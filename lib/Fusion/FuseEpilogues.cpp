@@ -10,10 +10,13 @@ namespace attn {
 
 using namespace mlir;
 
-static bool fuseEpilogue(AttentionOp op) {
+static bool fuseEpilogue(AttentionOp op, const Scope &scope) {
   if (op.getNumResults() == 0 || !op.getEpilogue().empty())
     return false;
-  auto computes = [](const EpilogueStep &step) {
+  auto computes = [&](const EpilogueStep &step) {
+    // Someone else's ops after a softmax are left to their own pipeline.
+    if (!scope.isStandalone() && !op.getUnnormalized())
+      return isa<AttnDialect>(step.op->getDialect());
     return !isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::CastOp>(
         step.op);
   };
@@ -48,7 +51,10 @@ struct FuseEpiloguesPass : impl::FuseEpiloguesPassBase<FuseEpiloguesPass> {
     SmallVector<AttentionOp> ops;
     getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
     // The last of several attentions that are added up takes the sum.
-    if (llvm::count_if(llvm::reverse(ops), fuseEpilogue) > 0)
+    bool changed = false;
+    for (AttentionOp op : llvm::reverse(ops))
+      changed |= fuseEpilogue(op, scope);
+    if (changed)
       resolveSizes(scope);
   }
 };

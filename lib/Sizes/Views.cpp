@@ -142,7 +142,7 @@ findMaps(OpOperand &operand) {
     return std::pair(loops, loops);
   if (isa<LogSumExpOp>(op))
     return std::pair(loops, loops.getMajorSubMap(rankOf(result)));
-  if (!isa<ScaleOp, MaskOp>(op) && !isElementwiseOnTensors(op))
+  if (!isa<Pointwise>(op) && !isElementwiseOnTensors(op))
     return std::nullopt;
   // These line up at the right, and a static 1 broadcasts.
   SmallVector<AffineExpr> indices;

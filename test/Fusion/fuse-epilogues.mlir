@@ -4,6 +4,8 @@
 !tokens = tensor<16x2x8xf32>
 !wide = tensor<16x16xf32>
 
+module attributes {attn.standalone} {
+
 // Views become the layout. The norm's groups are the heads.
 // CHECK-LABEL: @norm_and_gate
 // CHECK: %[[ROWS:.*]] = attn.attention {{.*}} epilogue_captures(%arg3 {{.*}}output_layout = array<i64: 1, 0, 2>} epilogue {
@@ -61,4 +63,6 @@ func.func @own_statistic(%q: !x, %k: !x, %v: !x, %room: tensor<2x16xf32>) -> !x 
   %spread = linalg.broadcast ins(%lse : tensor<2x16xf32>) outs(%empty : !x) dimensions = [2]
   %out = arith.mulf %rows, %spread : !x
   return %out : !x
+}
+
 }
