@@ -154,8 +154,15 @@ onnx.checker.check_model(onnx.load("model.onnx"))
 from triton._C.libtriton import ir
 ir.load_dialects(ir.context())
 assert len({{line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}}) == 1
-import importlib.metadata
-[backend] = importlib.metadata.entry_points(group="torch_dynamo_backends", name="attnc")
-assert backend.value == "attnc.torch:compile_backend"
+"""
+    run("python", "-c", code, beside=[OUR_PACKAGES])
+
+
+def test_pytorch_finds_the_back_end(run):
+    code = f"""
+import site, sys; site.addsitedir({str(OUR_PACKAGES)!r})
+import torch
+torch.compile(torch.exp, backend="attnc")
+assert sys.modules["attnc"].__file__.startswith(sys.prefix)
 """
     run("python", "-c", code, beside=[OUR_PACKAGES])
