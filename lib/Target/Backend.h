@@ -23,7 +23,8 @@ struct Problem {
   /// The highest rank of Q, K and V.
   int64_t rank = 4;
   bool paged = false;
-  /// A tile has several heads or pages, or a region reads a matrix.
+  /// A tile has several heads or pages, a region reads a matrix, or there is a
+  /// reduction or a weight region.
   bool needsRegisters = false;
   /// One for each segment of Q and K.
   unsigned products = 1;

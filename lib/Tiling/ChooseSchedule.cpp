@@ -45,9 +45,9 @@ static Problem describe(AttentionOp op, bool decode) {
   std::array regions = {&op.getScore(), &op.getMask(), &op.getWeight()};
   problem.hasLongRegion = llvm::any_of(regions, isLong);
   problem.needsRegisters =
-      problem.paged || llvm::any_of(regions, [&](Region *region) {
-        return readsMatrix(op, *region);
-      });
+      problem.paged || op.getReduction() || !op.getWeight().empty() ||
+      llvm::any_of(regions,
+                   [&](Region *region) { return readsMatrix(op, *region); });
   for (Type type : op->getOperands().take_front(3).getTypes())
     problem.rank =
         std::max<int64_t>(problem.rank, cast<ShapedType>(type).getRank());

@@ -61,12 +61,17 @@ def gated(build: Build, base: Attention) -> list[Value]:
 
 
 def finished(build: Build, base: Attention) -> list[Value]:
-    """An epilogue after a softmax, whose finite mask makes the tiler redo rows."""
+    """An epilogue, a neighbourhood on a grid, and a finite mask that makes the tiler redo rows."""
 
     def score(read: Region, s: Value, b: Value, h: Value, i: Value, j: Value) -> list[Value]:
         return [where(i - 1 < j * 9, s, -1e4)]
 
-    return build(replace(base, score=score, epilogue=(_shift, _gain)))[:1]
+    def mask(read: Region, b: Value, h: Value, i: Value, j: Value) -> Value:
+        width = call("maxsi", read(POSITION, 1), 7).to("index")
+        columns = abs((call("remsi", i, width) - call("remsi", j, width)).to("i32"))
+        return _visible(read, b, h, i, j) & (columns < 5)
+
+    return build(replace(base, score=score, mask=mask, epilogue=(_shift, _gain)))[:1]
 
 
 def sigmoid(build: Build, base: Attention) -> list[Value]:
@@ -106,7 +111,7 @@ def extremes(build: Build, base: Attention) -> list[Value]:
 
 
 def logsumexp(build: Build, base: Attention) -> list[Value]:
-    return build(replace(base, v=builder.part(base.k, 3, 0, 1)))[1:]
+    return build(replace(base, v=builder.part(base.k, 3, 0, 8)))[1:]
 
 
 def mixed(segments: tuple[int, ...], kind: str, build: Build, base: Attention) -> list[Value]:
@@ -174,8 +179,8 @@ def _check(name: str, form: Form, dtype: str, dk: int, dv: int, paged: bool = Fa
     q, k, v = (argument(x, f"?x?x?x{width}x{dtype}") for x, width in widths.items())
     tables = [REAL, POSITION, GATE, DENSE, CHANNELS]
     pages = [argument("pages", "?x?xi32")] * paged
-    base = Attention(q, k, v, scale_for(dk), tables, _visible, *pages)
-    base = replace(base, epilogue_tables=[CHANNELS])
+    base = Attention(q, k, v, scale_for(dk), tables, _visible, epilogue_tables=[CHANNELS])
+    base = replace(base, pages=pages[0]) if paged else base
     name = f"{name}-{dtype}-d{dk}v{dv}" + "-paged" * paged
     graph = Graph.of(name, [q, k, v, *tables, *pages], form(Attention.fused, base))
     expected = partial(builder.evaluate, form(Attention.plain, base))

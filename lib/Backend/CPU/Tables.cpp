@@ -78,8 +78,14 @@ public:
   Expr loadRun(Expr row, size_t dimension, Expr first, int64_t lanes) const {
     Expr size = memory.sizes[dimension], stride = memory.strides[dimension];
     Expr run = constant(b, VectorType::get(lanes, memory.elementType), 0);
+    // A token's channels lie between it and the next. A region may read each of
+    // them, and without the branch all those reads share their offsets.
+    bool hasChannels = dimension + 1 < memory.sizes.size() &&
+                       memory.sizes.back().asConstant().value_or(1) > 1;
     ifThen(
-        equal(stride, 1) & (first >= 0) & (first + lanes <= size), {run},
+        hasChannels ? constant(b, b.getI1Type(), 0)
+                    : equal(stride, 1) & (first >= 0) & (first + lanes <= size),
+        {run},
         [&] {
           run = loadContiguous(row + first, lanes);
           flat.prefetch({row + first + prefetchDistance});

@@ -3,6 +3,7 @@
 #include "dialect/Axes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
@@ -27,6 +28,9 @@ Dependences::Dependences(PartialOp op, Region &region) : region(region) {
 }
 
 static bool isFunction(Operation &op) {
+  if (isa<arith::DivSIOp, arith::DivUIOp, arith::FloorDivSIOp,
+          arith::CeilDivSIOp, arith::RemSIOp, arith::RemUIOp>(op))
+    return !matchPattern(op.getOperand(1), m_Constant());
   return isa<arith::DivFOp>(op) || (isa<math::MathDialect>(op.getDialect()) &&
                                     !isa<math::AbsFOp, math::AbsIOp>(op));
 }

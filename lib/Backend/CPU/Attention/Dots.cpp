@@ -397,12 +397,13 @@ private:
         body(outputs.load({row, column}, lanes) * factor, column);
       });
     };
+    Exprs coordinates = task.coordinatesOf(row);
     if (!task.op.getEpilogue().empty()) {
       forEachVector(
           [&](Expr x, Expr column) { outputs.store(x, {row, column}); });
       factor = factor.like(1);
       applyEpilogue(task.epilogue, {outputs, row, task.output.width, lanes},
-                    task.coordinatesOf(row));
+                    coordinates);
     }
     Expr to = task.outputRow(row);
     forEachVector(

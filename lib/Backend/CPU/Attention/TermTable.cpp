@@ -4,24 +4,37 @@ using namespace mlir;
 
 namespace attn::cpu {
 
+static bool isRowTerm(Dependence on) {
+  return on.query && !on.key && (on.reads > 0 || on.hasFunction);
+}
+
+/// One read for a key is as cheap as a load from a table.
+static bool isKeyTerm(Dependence on) {
+  return on.key && !on.query && !on.head && (on.reads > 1 || on.hasFunction);
+}
+
 TermTable TermTable::ofRows(const Task &task) {
-  return {task, task.schedule.getQueryTile(), [](Dependence on) {
-            return on.query && !on.key && (on.reads > 0 || on.hasFunction);
-          }};
+  return {task,
+          {&task.op.getScore(), &task.op.getWeight()},
+          task.schedule.getQueryTile(),
+          isRowTerm};
 }
 
-/// One read for a key is as cheap as a load from here.
 TermTable TermTable::ofKeys(const Task &task) {
-  return {task, task.schedule.getKeyTile(), [](Dependence on) {
-            return on.key && !on.query && !on.head &&
-                   (on.reads > 1 || on.hasFunction);
-          }};
+  return {task,
+          {&task.op.getScore(), &task.op.getWeight()},
+          task.schedule.getKeyTile(),
+          isKeyTerm};
 }
 
-TermTable::TermTable(const Task &task, int64_t positions,
-                     function_ref<bool(Dependence)> isWanted)
+TermTable TermTable::ofMaskKeys(const Task &task) {
+  return {task, &task.op.getMask(), task.schedule.getKeyTile(), isKeyTerm};
+}
+
+TermTable::TermTable(const Task &task, ArrayRef<Region *> regions,
+                     int64_t positions, function_ref<bool(Dependence)> isWanted)
     : task(task) {
-  for (Region *region : {&task.op.getScore(), &task.op.getWeight()}) {
+  for (Region *region : regions) {
     Dependences dependences(task.op, *region);
     for (Value term : dependences.findLargest([&](Value value) {
            return !dependences.of(value).score &&
@@ -62,9 +75,8 @@ void TermTable::fillRows(const Step &step) const {
 void TermTable::fillKeys(const Keys &keys) const {
   if (parts.empty())
     return;
-  forLoop(task.b, 0, keys.count, 1, {}, [&](Expr slot) {
-    fill(slot, task.operands.origin, keys.begin + slot.toI32());
-  });
+  forLoop(task.b, 0, roundUp(keys.count, task.simd.lanes), 1, {},
+          [&](Expr slot) { fill(slot, task.operands.origin, keys.at(slot)); });
 }
 
 void TermTable::recall(IRMapping &known, Region &region, Expr position,

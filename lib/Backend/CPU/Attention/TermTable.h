@@ -1,6 +1,6 @@
-// The terms of the score and weight regions that vary with the row alone or
-// with the key alone, such as a row's statistic or a token's gate. Scalar code
-// computes each of them once, and the key loops load them.
+// The terms of regions that vary with the row alone or with the key alone, such
+// as a row's statistic or a token's gate. Scalar code computes each of them
+// once, and the key loops load them.
 
 #ifndef ATTN_BACKEND_CPU_ATTENTION_TERMTABLE_H
 #define ATTN_BACKEND_CPU_ATTENTION_TERMTABLE_H
@@ -15,6 +15,8 @@ public:
   /// A position is a row of the task, or a slot of the key tile.
   static TermTable ofRows(const Task &task);
   static TermTable ofKeys(const Task &task);
+  /// The others have the score's and the weight's terms.
+  static TermTable ofMaskKeys(const Task &task);
 
   /// Fills a table of rows on the first step: without a key, a captured tensor
   /// may be empty.
@@ -27,8 +29,8 @@ public:
               bool wholeGroup = false) const;
 
 private:
-  TermTable(const Task &task, int64_t positions,
-            llvm::function_ref<bool(Dependence)> isWanted);
+  TermTable(const Task &task, llvm::ArrayRef<mlir::Region *> regions,
+            int64_t positions, llvm::function_ref<bool(Dependence)> isWanted);
 
   void fill(Expr position, llvm::ArrayRef<Expr> row, Expr key) const;
 

@@ -8,7 +8,8 @@ using namespace mlir;
 namespace attn::cpu {
 
 Visibility::Visibility(const Task &task)
-    : task(task), b(task.b), lanes(task.simd.lanes) {
+    : task(task), b(task.b), lanes(task.simd.lanes),
+      keyTerms(TermTable::ofMaskKeys(task)) {
   if (task.hasMask)
     words =
         Buffer::scratch(b, b.getI32Type(),
@@ -18,13 +19,16 @@ Visibility::Visibility(const Task &task)
 
 void Visibility::evaluate(const Keys &keys) const {
   ifThen(keys.masked, {}, [&] {
+    keyTerms.fillKeys(keys);
     forLoop(b, 0, roundUp(task.rows, lanes), 1, {}, [&](Expr row) {
       Exprs coordinates = task.coordinatesOf(row);
       forLoop(b, 0, keys.count, lanes, {}, [&](Expr slot) {
         Expr first = keys.begin + slot.toI32();
+        IRMapping known;
+        keyTerms.recall(known, task.op.getMask(), slot, /*wholeGroup=*/true);
         Expr visible =
             inlineMask(task.op, coordinates, first + laneNumbers(b, lanes),
-                       KeyLanesReader{first, lanes});
+                       KeyLanesReader{first, lanes}, known);
         words.store(toBits(broadcast(visible, lanes)), {slot / lanes, row});
       });
     });

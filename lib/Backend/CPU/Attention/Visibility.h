@@ -7,7 +7,7 @@
 #ifndef ATTN_BACKEND_CPU_ATTENTION_VISIBILITY_H
 #define ATTN_BACKEND_CPU_ATTENTION_VISIBILITY_H
 
-#include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Attention/TermTable.h"
 
 namespace attn::cpu {
 
@@ -41,6 +41,7 @@ private:
   const Task &task;
   Builder &b;
   int64_t lanes;
+  TermTable keyTerms;
   /// [slot / lanes][row], of which bit slot % lanes.
   Buffer words;
 };

@@ -27,8 +27,9 @@ classify(PartialOp op, const Dependences &dependences, Value value) {
                                               type.getIntOrFloatBitWidth())))
     return std::nullopt;
   // Arithmetic on coordinates is as cheap as a load, unless it ends in floats.
-  bool isCostly = own.reads > 0 || (value.getParentRegion() != &op.getMask() &&
-                                    isa<FloatType>(type));
+  bool isCostly =
+      own.reads > 0 || own.hasFunction ||
+      (value.getParentRegion() != &op.getMask() && isa<FloatType>(type));
   if (isCostly && !own.query && !own.head)
     return Stage::Keys;
   if (isCostly && own.isOnDiagonals() && !op.getHeads())

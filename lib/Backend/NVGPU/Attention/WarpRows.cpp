@@ -117,8 +117,6 @@ void WarpRows::finish() {
   if (maySpoil())
     ifThen(isSpoilt(exists), *this,
            [&] { recompute(op, {coordinates, lane}, output, state); });
-  if (weighsNothing(op))
-    output.map([](Expr element, int, int) { return element.like(0); });
   output.scaleRows(normalizer->finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
     storeRow(row, exists[row]);

@@ -82,6 +82,7 @@ private:
   Rings rings;
   Type type;
   Expr warp, lane;
+  bool readsValues = true;
   /// By key step. Empty if wgmma reads Q from shared memory.
   SmallVector<Exprs> heldQueries;
 };
@@ -90,6 +91,7 @@ private:
 
 void Consumer::emitTask(PartialOp op) {
   Operands operands(b, op);
+  readsValues = !weighsNothing(op);
   lane = unhoistable(threadIndex(b)) % warpSize;
   WarpRows rows(op, chip, operands, warp * 16, 16, lane);
   Expr steps = Expr(b, op.getSteps()).toI32();
@@ -218,7 +220,8 @@ void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
   Descriptor values(rings.values.offsetOf(tile), shape.values());
 
   NVVM::WgmmaFenceAlignedOp::create(b);
-  for (int key = 0; key < shape.keyTile; key += 16) {
+  // Without weights the group is empty, and the waits count as they do with.
+  for (int key = 0; readsValues && key < shape.keyTile; key += 16) {
     SmallVector<Value> sum = unwrap(output.registers);
     auto product = WgmmaOp::create(b, ValueRange(sum).getTypes(),
                                    unwrap(weights.slice(key / 4, 4)),
