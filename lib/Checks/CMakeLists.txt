@@ -5,5 +5,5 @@ add_attn_library(AttnChecks
   Hazards.cpp
   Search.cpp
   Uses.cpp
-  LINKS AttnFusion AttnTarget
+  LINKS AttnFusion
 )

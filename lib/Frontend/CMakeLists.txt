@@ -9,6 +9,6 @@ add_attn_library(AttnFrontend
   Raise/Unfold.cpp
   Raise/Views.cpp
   SelectEntries.cpp
-  LINKS AttnFusion AttnHost
+  LINKS AttnChecks
 )
 add_subdirectory(Onnx)

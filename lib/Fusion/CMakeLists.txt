@@ -22,5 +22,5 @@ add_attn_library(AttnFusion
   Scalarizer.cpp
   SplitWeights.cpp
   UnraisedSoftmax.cpp
-  LINKS AttnSizes AttnTarget
+  LINKS AttnAnalysis AttnSizes AttnTarget
 )

@@ -5,5 +5,5 @@ add_attn_library(AttnHost
   OutlineTasks.cpp
   RuntimeCalls.cpp
   WrapABI.cpp
-  LINKS AttnBackendShared
+  LINKS AttnMemory
 )

@@ -6,5 +6,5 @@ add_attn_library(AttnLowering
   Loops/SparseReductions.cpp
   LowerGraph.cpp
   LowerReference.cpp
-  LINKS AttnChecks AttnCPU AttnFusion AttnMemory
+  LINKS AttnChecks
 )

@@ -6,5 +6,5 @@ add_attn_library(AttnMemory
   CarriedTensors.cpp
   FreeBuffers.cpp
   PlanWorkspace.cpp
-  LINKS AttnHost AttnTiling
+  LINKS AttnTarget
 )

@@ -5,5 +5,5 @@ add_attn_library(AttnSizes
   Sizes.cpp
   Stretch.cpp
   Views.cpp
-  LINKS AttnAnalysis
+  LINKS AttnEmit
 )

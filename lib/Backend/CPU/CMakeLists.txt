@@ -26,5 +26,5 @@ add_attn_library(AttnCPU
   Schedules.cpp
   Tables.cpp
   Vectors.cpp
-  LINKS AttnBackendShared AttnLowering
+  LINKS AttnBackendShared AttnHost AttnLowering
 )

@@ -3,5 +3,5 @@ add_attn_library(AttnBackendShared
   Dependences.cpp
   Normalizer.cpp
   Operands.cpp
-  LINKS AttnEmit AttnTarget
+  LINKS AttnEmit
 )

@@ -13,18 +13,8 @@
 
 #include "lib/Backend/Shared/Operands.h"
 #include "lib/Emit/RowEpilogue.h"
-#include "lib/Target/Backend.h"
 
 namespace attn {
-
-inline std::optional<ChunkShape> chooseChunks(const Problem &problem,
-                                              const Target &target) {
-  return problem.elementType.getContext()
-      ->getLoadedDialect<AttnDialect>()
-      ->getRegisteredInterface<BackendFactory>()
-      ->create(target)
-      ->chooseChunks(problem);
-}
 
 /// The operands of one attn.chunks. Positions and rows have index type.
 struct ChunkOperands {
