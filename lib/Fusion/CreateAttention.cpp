@@ -14,9 +14,13 @@ using namespace mlir;
 
 namespace attn {
 
-Value createOnes(Builder &b, Extent rows, Type element) {
-  auto type = RankedTensorType::get({rows.staticSize(), 1}, element);
-  Value empty = createEmpty(b, type, {sizeOf(b, rows), indexConstant(b, 1)});
+/// The narrowest V that every key loop takes. Kernels never read an idle one.
+static constexpr int64_t kIdleWidth = 8;
+
+Value createOnes(Builder &b, Extent rows, Type element, int64_t columns) {
+  auto type = RankedTensorType::get({rows.staticSize(), columns}, element);
+  Value empty =
+      createEmpty(b, type, {sizeOf(b, rows), indexConstant(b, columns)});
   return linalg::FillOp::create(b, constant(b, element, 1).value(), empty)
       .getResult(0);
 }
@@ -58,7 +62,7 @@ static SmallVector<Value> createOutputs(Builder &b, const Head &head) {
   } else {
     sizes = sizesOf(b, head.scores);
     llvm::append_range(shape, shapeOf(head.scores));
-    shape.back() = 1;
+    shape.back() = kIdleWidth;
   }
   auto inF32 = [&](size_t rank) {
     return createEmpty(
@@ -145,7 +149,8 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
           checkCaptures(matrix.code.getCaptures(), factors.products))
     return error;
   if (!value)
-    value = View(createOnes(b, {weights, kColumns}, elementOf(factors.key)));
+    value = View(
+        createOnes(b, {weights, kColumns}, elementOf(factors.key), kIdleWidth));
   SmallVector<Value> inputs = factors.inputs;
   inputs.push_back(value->tensor);
   llvm::append_range(inputs, matrix.code.getCaptures());

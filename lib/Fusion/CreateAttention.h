@@ -15,7 +15,7 @@ struct Head {
   mlir::Value scores;
   /// The tensor that the op is made for, whose ops it stands for.
   mlir::Value replaced;
-  /// Gives V and the result's sizes. Without it, V is a column of ones.
+  /// Gives V and the result's sizes. Without it, the first result is idle.
   MatmulOp product;
   bool isNormalized = false;
   /// Whether there is a second result, with a number for each row.
@@ -45,8 +45,9 @@ private:
   MatmulOp dots;
 };
 
-/// A matrix of ones with as many rows as `rows` is long, and one column.
-mlir::Value createOnes(Builder &b, Extent rows, mlir::Type element);
+/// A matrix of ones with as many rows as `rows` is long.
+mlir::Value createOnes(Builder &b, Extent rows, mlir::Type element,
+                       int64_t columns = 1);
 
 } // namespace attn
 

@@ -48,11 +48,8 @@ llvm::Error AttentionFuser::fuseUnnormalized(MatmulOp product, Location place) {
       b, {.scores = product.getLhs(), .replaced = product, .product = product});
   if (!op)
     return op.takeError();
-  // Dividing afterwards lets a row's sum share the pass. But tensor cores round
-  // weights to V's type, and f16 may not hold them until they are divided.
-  Value result = op->getResult(0);
-  if (!getElementTypeOrSelf(op->getValue()).isF16())
-    result = hoistRowFactors(b, *op, result);
+  // Dividing afterwards lets a row's sum share the pass.
+  Value result = hoistRowFactors(b, *op, op->getResult(0));
   peelZeros(*op);
   absorbScale(*op);
   simplifyRegions(*op);

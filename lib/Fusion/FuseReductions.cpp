@@ -1,6 +1,7 @@
 // Computes the sums, maxima and log-sum-exps of rows of scores in attentions,
 // so that a normaliser of any shape needs no stored matrix.
 
+#include "dialect/ScoreRegions.h"
 #include "dialect/Shapes.h"
 #include "lib/Analysis/MatchLog.h"
 #include "lib/Analysis/Reach.h"
@@ -79,12 +80,11 @@ static AttentionOp findSibling(AttentionOp op, Value reduced) {
 
 /// Makes `op`, which has only a score region, do the work of `other` too.
 static void absorb(AttentionOp op, AttentionOp other) {
-  if (op.getScore().empty()) {
-    Builder b = startRegion(op, op.getScore(), /*leading=*/1);
-    YieldOp::create(b, op.getScore().getArgument(0));
-  }
+  Builder b(op.getLoc(), op.getContext());
+  if (op.getScore().empty())
+    addIdentityBody(b, op.getScore());
   Operation *yield = op.getScore().front().getTerminator();
-  Builder b(op.getLoc(), yield);
+  b.setInsertionPoint(yield);
   auto copy = [&](Region &region, ValueRange leading) {
     return Expr(b, copyInto(b, op, leading, region, other.getCaptures(),
                             region.front().back().getOperand(0)));
