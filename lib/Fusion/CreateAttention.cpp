@@ -1,7 +1,9 @@
 #include "lib/Fusion/CreateAttention.h"
 
 #include "lib/Analysis/Reach.h"
+#include "lib/Analysis/RegionValues.h"
 #include "lib/Emit/WidenFloats.h"
+#include "lib/Fusion/Fold.h"
 #include "lib/Fusion/JoinProducts.h"
 #include "lib/Fusion/Reasons.h"
 #include "lib/Fusion/ScalarRegions.h"
@@ -111,6 +113,39 @@ static llvm::Error checkCaptures(ArrayRef<Value> captures,
   return llvm::Error::success();
 }
 
+/// Whether `capture` picks one element from each row of `products`' scores.
+static bool picksScores(Value capture, ArrayRef<Operation *> products) {
+  return llvm::any_of(findAbove(capture, isPointwise), [&](Operation *op) {
+    std::optional<Fold> fold = Fold::match(op);
+    if (!isa<linalg::LinalgOp>(op) || isPointwise(op) ||
+        (fold && isa<arith::AddFOp>(fold->combiner)))
+      return false;
+    return llvm::any_of(products, [&](Operation *product) {
+      return findDependents(product->getResult(0)).contains(op);
+    });
+  });
+}
+
+/// Whether the op tests x = m, x < m or x − m < 0, where m is one of the x.
+static bool testsTie(AttentionOp op, ArrayRef<Operation *> products) {
+  if (op.getScore().empty())
+    return false;
+  RegionValues values(op.getScore(), op.getRank());
+  auto isPicked = [&](Value value) {
+    auto read = skipConversions(value).getDefiningOp<ReadOp>();
+    return read && picksScores(values.getCapture(read.getTable()), products);
+  };
+  for (Operation *test : op.getScore().getOps<arith::CmpFOp>()) {
+    if (auto difference = test->getOperand(0).getDefiningOp<arith::SubFOp>();
+        difference && asNumber(test->getOperand(1)) == 0.0)
+      test = difference;
+    if (values.usesScore(test->getResult(0)) &&
+        llvm::any_of(test->getOperands(), isPicked))
+      return true;
+  }
+  return false;
+}
+
 static bool isInF64(Operation *op) { return op && getComputeType(op).isF64(); }
 
 llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
@@ -181,6 +216,10 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
   sortTopologically(&op.getScore().front());
   widenFloats(op.getScore(), b.getF32Type());
   simplifyRegions(op);
+  if (testsTie(op, matrices)) {
+    op.erase();
+    return refuse(Obstacle::Tie);
+  }
   addUpSegments(op);
   recordSources(op, head.replaced, inputs);
   return op;

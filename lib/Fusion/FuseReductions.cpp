@@ -109,43 +109,38 @@ static void absorb(AttentionOp op, AttentionOp other) {
   simplifyRegions(op);
 }
 
-/// The uses of the matrices that fused ops compute for themselves, and of what
-/// is made of those for each query and key, short of a returned matrix.
-static SmallVector<OpOperand *> findUsesOfMatrices(ModuleOp module) {
-  auto isMatrix = [](Operation *op) {
-    return (movesScores(op) || isa<SoftmaxOp>(op) ||
-            op->hasAttr(kScoresAttr)) &&
-           llvm::none_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>);
-  };
-  SetVector<Operation *> matrices;
-  module.walk([&](Operation *op) {
-    if ((op->hasAttr(kScoresAttr) || isa<DecayOp>(op)) && isMatrix(op) &&
-        matrices.insert(op))
-      matrices.insert_range(llvm::make_filter_range(
-          findBelow(op->getResult(0), isMatrix), isMatrix));
-  });
-  SmallVector<OpOperand *> uses;
-  for (Operation *matrix : matrices)
-    llvm::append_range(uses, llvm::make_pointer_range(matrix->getUses()));
-  return uses;
-}
-
 namespace {
+
+/// A reduction along the queries or the keys of a matrix.
+struct RowFold {
+  static std::optional<RowFold> match(OpOperand &matrix) {
+    std::optional<Fold> fold = Fold::match(matrix.getOwner());
+    auto axes = fold ? fold->findRows(matrix) : std::nullopt;
+    auto spelling = axes ? findSpelling(fold->combiner) : std::nullopt;
+    return spelling ? std::optional(RowFold{*fold, *axes, *spelling})
+                    : std::nullopt;
+  }
+
+  Fold fold;
+  Fold::Axes axes;
+  Spelling spelling;
+};
 
 class ReductionFuser {
 public:
   explicit ReductionFuser(const Backend &backend) : factory(backend) {}
 
-  /// Whether the user of `matrix` is a reduction that was tried just now.
-  bool fuse(OpOperand &matrix);
+  /// Tries the last reduction that is left, if there is one.
+  bool fuseNext(ModuleOp module);
 
 private:
+  OpOperand *findNext(ModuleOp module);
   llvm::Error fuse(LogSumExpOp op);
-  Value sumWeights(Builder &b, Value terms);
   llvm::Error fuse(Fold fold, const Fold::Axes &axes, Spelling spelling);
+  Value sumWeights(Builder &b, Value terms);
 
   AttentionFactory factory;
-  DenseSet<Operation *> tried;
+  DenseSet<Operation *> refused;
   MatchLog log{"attn-fuse"};
 };
 
@@ -154,6 +149,43 @@ struct FuseReductionsPass : impl::FuseReductionsPassBase<FuseReductionsPass> {
 };
 
 } // namespace
+
+/// A matrix that is stored anyway keeps its reductions. That is cheaper, and
+/// its maximum is then one of its very elements, whatever is done with that.
+OpOperand *ReductionFuser::findNext(ModuleOp module) {
+  auto isMatrix = [](Operation *op) {
+    return movesScores(op) || isa<SoftmaxOp>(op) || op->hasAttr(kScoresAttr);
+  };
+  DenseMap<Operation *, OpOperand *> reductions;
+  DenseSet<Operation *> ofStored;
+  module.walk([&](Operation *source) {
+    if (!source->hasAttr(kScoresAttr) && !isa<DecayOp>(source))
+      return;
+    SetVector<Operation *> below = findBelow(source->getResult(0), isMatrix);
+    for (Operation *user : below) {
+      if (isMatrix(user) || isa<tensor::DimOp>(user) || isOpTriviallyDead(user))
+        continue;
+      auto *use = llvm::find_if(user->getOpOperands(), [&](OpOperand &operand) {
+        Operation *matrix = operand.get().getDefiningOp();
+        return (matrix == source || below.contains(matrix)) &&
+               (isa<LogSumExpOp>(user) ? shapeOf(operand.get()).size() > 1
+                                       : RowFold::match(operand).has_value());
+      });
+      if (use != user->getOpOperands().end() && !refused.contains(user)) {
+        reductions[user] = use;
+      } else {
+        log.note(user->getLoc(), "reduction", "this needs a whole matrix");
+        ofStored.insert_range(below);
+      }
+    }
+  });
+  OpOperand *last = nullptr;
+  module.walk([&](Operation *op) {
+    if (reductions.contains(op) && !ofStored.contains(op))
+      last = reductions[op];
+  });
+  return last;
+}
 
 llvm::Error ReductionFuser::fuse(LogSumExpOp reduction) {
   Builder b(reduction.getLoc(), reduction);
@@ -190,8 +222,10 @@ Value ReductionFuser::sumWeights(Builder &b, Value terms) {
   auto sums = tensor::CastOp::create(b, product.getType(), product);
   Builder before(b.getLoc(), product);
   SplitWeights weights(before, product);
-  return weights.isLinear() && fuseMixture(factory, product, weights) ? sums
-                                                                      : Value();
+  if (weights.isLinear() && fuseMixture(factory, product, weights))
+    return sums;
+  sums.erase();
+  return {};
 }
 
 llvm::Error ReductionFuser::fuse(Fold fold, const Fold::Axes &axes,
@@ -228,25 +262,17 @@ llvm::Error ReductionFuser::fuse(Fold fold, const Fold::Axes &axes,
   return llvm::Error::success();
 }
 
-bool ReductionFuser::fuse(OpOperand &matrix) {
-  Operation *user = matrix.getOwner();
-  if (user->use_empty() || user->hasAttr(kScoresAttr) || tried.contains(user) ||
-      shapeOf(matrix.get()).size() < 2)
+bool ReductionFuser::fuseNext(ModuleOp module) {
+  OpOperand *matrix = findNext(module);
+  if (!matrix)
     return false;
-  auto logSumExp = dyn_cast<LogSumExpOp>(user);
-  std::optional<Fold> fold = Fold::match(user);
-  std::optional<Fold::Axes> axes = fold ? fold->findRows(matrix) : std::nullopt;
-  std::optional<Spelling> spelling =
-      axes ? findSpelling(fold->combiner) : std::nullopt;
-  if (fold && !spelling)
-    log.note(user->getLoc(), "reduction",
-             "it is no sum or maximum of floats along the queries or the keys");
-  if (!logSumExp && !spelling)
-    return false;
-  tried.insert(user);
-  if (llvm::Error error =
-          logSumExp ? fuse(logSumExp) : fuse(*fold, *axes, *spelling))
+  Operation *user = matrix->getOwner();
+  std::optional<RowFold> row = RowFold::match(*matrix);
+  if (llvm::Error error = row ? fuse(row->fold, row->axes, row->spelling)
+                              : fuse(cast<LogSumExpOp>(user))) {
+    refused.insert(user);
     log.note(user->getLoc(), "reduction", toString(std::move(error)));
+  }
   return true;
 }
 
@@ -258,8 +284,7 @@ void FuseReductionsPass::runOnOperation() {
   ReductionFuser fuser(*backend);
   // A reduction that reads a softmax spells it out, which makes two more.
   bool changed = false;
-  while (llvm::any_of(findUsesOfMatrices(getOperation()),
-                      [&](OpOperand *use) { return fuser.fuse(*use); }))
+  while (fuser.fuseNext(getOperation()))
     changed = true;
   if (changed)
     resolveSizes(scope);

@@ -28,6 +28,8 @@ static constexpr Wording kWordings[] = {
     {"other_score", "a score depends on the product of another query and key"},
     {"not_elementwise",
      "the scores pass through '{}', which is not elementwise"},
+    {"tie", "the scores are compared with one of themselves, such as their "
+            "maximum, which another pass may round differently"},
     {"beyond_target", "{}"},
     {"no_recurrence", "{}"},
 };

@@ -15,6 +15,7 @@ enum class Obstacle {
   DoublePrecision,
   OtherScore,
   NotElementwise,
+  Tie,
   BeyondTarget,
   /// The op did fuse, but its time stays quadratic.
   NoRecurrence,

@@ -114,3 +114,19 @@ func.func @weights_on_the_right(%q: !s, %k: !s, %v: !s) -> !s {
   %out = attn.matmul %v, %p : (!s, !s) -> !s
   return %out : !s
 }
+
+// -----
+
+!x = tensor<?x8xf32>
+!s = tensor<?x?xf32>
+func.func @hard(%q: !x, %k: !x, %v: !x, %low: tensor<?xf32>) -> !x {
+  // expected-error @+2 {{a score matrix would be stored: the scores are compared with one of themselves}}
+  // expected-remark @+1 {{not fused: the scores are compared with one of themselves}}
+  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+  %top = linalg.reduce {arith.maximumf} ins(%dots : !s) outs(%low : tensor<?xf32>) dimensions = [1]
+  %spread = linalg.broadcast ins(%top : tensor<?xf32>) outs(%dots : !s) dimensions = [1]
+  %wins = arith.cmpf oeq, %dots, %spread : !s
+  %weights = arith.uitofp %wins : tensor<?x?xi1> to !s
+  %out = attn.matmul %weights, %v : (!s, !x) -> !x
+  return %out : !x
+}
