@@ -309,7 +309,7 @@ void Explainer::addMemory(bool onGpu) {
 
 std::string Explainer::run(const Target &target) {
   text = fmt::format("@{} for {}\n", function.getName().str(),
-                     target.gpu ? target.gpu->name.str() : target.cpu);
+                     target.name());
   addInputs();
   for (const Trace::Fusion &fusion : trace.getFusions(function))
     addFusion(fusion);
