@@ -70,12 +70,36 @@ def RaisePass : GraphPass<"attn-raise"> {
   }];
 }
 
+def FusePass : Pass<"attn-fuse", "::mlir::ModuleOp"> {
+  let summary = "The pipeline that makes fused ops of attentions and products";
+  let description = [{
+    It runs `attn-expand-layers`, `attn-fuse-retention`, `attn-fuse-attention`,
+    `attn-reduce-in-blocks`, `attn-fuse-reductions`, `attn-fuse-epilogues` and
+    `attn-fuse-products`. A remark says what was fused, or why nothing was.
+
+    ```mlir
+    // attn-opt --attn-fuse
+    // CHECK: attn.product
+    // CHECK: attn.attention
+    !x = tensor<64x64xf32>
+    func.func @head(%x: !x, %w: !x) -> !x {
+      %q = attn.linear %x, %w : (!x, !x) -> !x
+      %dots = attn.matmul %q, %x transpose_rhs : (!x, !x) -> !x
+      %weights = attn.softmax %dots : !x
+      %out = attn.matmul %weights, %x : (!x, !x) -> !x
+      return %out : !x
+    }
+    ```
+  }];
+  let options = [
+    Option<"requireFusion", "require-fusion", "bool", "false",
+           "Fail if a score matrix is left that is not a result">
+  ];
+}
+
 def ExpandLayersPass : GraphPass<"attn-expand-layers"> {
   let summary = "Rewrites layer ops as the ops that fusion matches";
   let description = [{
-    This is the first pass of the pipeline `attn-fuse`. The others follow in
-    their order, and `attn-fuse=require-fusion` adds `attn-require-fusion`.
-
     ```mlir
     // attn-opt --attn-expand-layers
     // CHECK: attn.matmul
@@ -109,8 +133,7 @@ def FuseAttentionPass : GraphPass<"attn-fuse-attention"> {
   let summary = "Turns each product of weights and values into attn.attention";
   let description = [{
     The elementwise ops from Q Kᵀ on become the fused op's regions. Weights that
-    are linear in several softmaxes get an op for each. A remark says what was
-    fused, or why nothing was.
+    are linear in several softmaxes get an op for each.
 
     ```mlir
     // attn-opt --attn-fuse-attention

@@ -38,10 +38,6 @@ enum class Stage {
 void buildPipeline(mlir::OpPassManager &pm, const PipelineOptions &options,
                    Stage first, Stage last);
 
-/// Adds the passes of `attn-fuse`. With `requireFusion`, they fail if a score
-/// matrix is left that is not a result.
-void buildFusePipeline(mlir::OpPassManager &pm, bool requireFusion = false);
-
 /// Adds passes that replace the attn ops of any module by fused CPU kernels in
 /// upstream dialects. Other ops, and every function's signature, stay as they
 /// are. Of the options, `mcpu`, `mtriple`, `schedule` and `requireFusion`
@@ -49,8 +45,8 @@ void buildFusePipeline(mlir::OpPassManager &pm, bool requireFusion = false);
 void buildUpstreamPipeline(mlir::OpPassManager &pm,
                            const PipelineOptions &options = {});
 
-/// Registers `attn-fuse`, `attn-to-fused`, `attn-to-tiled`, `attn-to-vector`,
-/// `attn-to-llvm` and `attn-to-upstream`, each of which starts from a graph.
+/// Registers `attn-to-fused`, `attn-to-tiled`, `attn-to-vector`, `attn-to-llvm`
+/// and `attn-to-upstream`, each of which starts from a graph.
 void registerPipelines();
 
 /// Adds the dialects, the interface models and the back ends that the pipelines

@@ -3,6 +3,7 @@ add_attn_library(AttnFusion
   Epilogue.cpp
   ExpandLayers.cpp
   Fold.cpp
+  Fuse.cpp
   FuseAttention.cpp
   FuseEpilogues.cpp
   FuseProducts.cpp

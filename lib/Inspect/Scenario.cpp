@@ -1,5 +1,6 @@
 #include "lib/Inspect/Scenario.h"
 
+#include "dialect/Axes.h"
 #include "lib/Inspect/Trace.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Target/KernelABI.h"
@@ -144,7 +145,7 @@ SmallVector<std::array<Value, 2>> Chooser::findScoreSizes() {
                computesTensor(&op) &&
                op.getResultTypes() == source->getResultTypes()) {
       if (Exprs sizes = sizesOf(b, op.getResult(0)); sizes.size() >= 2)
-        found.push_back({sizes.end()[-2], sizes.back()});
+        found.push_back({atRows(sizes), atColumns(sizes)});
     }
   }
   return found;

@@ -21,18 +21,6 @@ static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createSelectEntriesPass({.entry = options.entry}));
 }
 
-void attn::buildFusePipeline(OpPassManager &pm, bool requireFusion) {
-  pm.addPass(createExpandLayersPass());
-  pm.addPass(createFuseRetentionPass());
-  pm.addPass(createFuseAttentionPass());
-  pm.addPass(createReduceInBlocksPass());
-  pm.addPass(createFuseReductionsPass());
-  pm.addPass(createFuseEpiloguesPass());
-  if (requireFusion)
-    pm.addPass(createRequireFusionPass());
-  pm.addPass(createFuseProductsPass());
-}
-
 static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createSetTargetPass({.target = options.target,
                                   .mcpu = options.mcpu,
@@ -41,7 +29,7 @@ static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(options.reference ? createLowerReferencePass()
                                : createRaisePass());
   if (!options.reference && options.fuse)
-    buildFusePipeline(pm, options.requireFusion);
+    pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
   pm.addPass(createLowerGraphPass());
   if (!options.reference)
     pm.addPass(createFuseElementwisePass());
@@ -115,7 +103,7 @@ void attn::buildUpstreamPipeline(OpPassManager &pm,
   pm.addPass(
       createSetTargetPass({.mcpu = options.mcpu, .mtriple = options.mtriple}));
   pm.addPass(createCheckShapesPass());
-  buildFusePipeline(pm, options.requireFusion);
+  pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
   pm.addPass(createLowerGraphPass());
   pm.addPass(createTilePass({.schedule = options.schedule}));
   pm.addPass(createLowerCpuPass());

@@ -16,24 +16,21 @@ using namespace attn;
 
 namespace {
 
-struct FuseFlags : PassPipelineOptions<FuseFlags> {
+struct CpuFlags : PassPipelineOptions<CpuFlags> {
   template <typename T>
   Option<T> flag(StringRef name, StringRef help, const T &initial = T()) {
     return Option<T>(*this, name, llvm::cl::desc(help),
                      llvm::cl::init(initial));
   }
 
-  Option<bool> requireFusion =
-      flag<bool>("require-fusion", "Fail rather than store a score matrix");
-};
-
-struct CpuFlags : FuseFlags {
   Option<std::string> mcpu =
       flag<std::string>("mcpu", "LLVM's name of the CPU");
   Option<std::string> mtriple =
       flag<std::string>("mtriple", "The CPU's triple");
   Option<std::string> schedule =
       flag<std::string>("schedule", "Overrides the schedule");
+  Option<bool> requireFusion =
+      flag<bool>("require-fusion", "Fail rather than store a score matrix");
 };
 
 struct Flags : CpuFlags {
@@ -72,11 +69,6 @@ static void registerPipeline(StringRef name, StringRef summary, Stage last) {
 }
 
 void attn::registerPipelines() {
-  PassPipelineRegistration<FuseFlags>(
-      "attn-fuse", "Replaces attentions, retentions and products by fused ops",
-      [](OpPassManager &pm, const FuseFlags &flags) {
-        buildFusePipeline(pm, flags.requireFusion);
-      });
   registerPipeline("attn-to-fused", "Fuses a graph", Stage::Fused);
   registerPipeline("attn-to-tiled", "Lowers a graph to tiles", Stage::Tiled);
   registerPipeline("attn-to-vector", "Lowers a graph to the target's loops",

@@ -1,0 +1,43 @@
+// The passes of fusion, in their order.
+
+#include "attn/Passes.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace attn {
+#define GEN_PASS_DEF_FUSEPASS
+#include "attn/Passes.h.inc"
+
+using namespace mlir;
+
+namespace {
+
+struct FusePass : impl::FusePassBase<FusePass> {
+  using Base::Base;
+
+  OpPassManager buildPipeline() const {
+    OpPassManager pm(ModuleOp::getOperationName());
+    pm.addPass(createExpandLayersPass());
+    pm.addPass(createFuseRetentionPass());
+    pm.addPass(createFuseAttentionPass());
+    pm.addPass(createReduceInBlocksPass());
+    pm.addPass(createFuseReductionsPass());
+    pm.addPass(createFuseEpiloguesPass());
+    if (requireFusion)
+      pm.addPass(createRequireFusionPass());
+    pm.addPass(createFuseProductsPass());
+    return pm;
+  }
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    buildPipeline().getDependentDialects(registry);
+  }
+
+  void runOnOperation() override {
+    OpPassManager pm = buildPipeline();
+    if (failed(runPipeline(pm, getOperation())))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace attn
