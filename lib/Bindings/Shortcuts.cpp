@@ -7,6 +7,7 @@
 
 #include <memory_resource>
 #include <numeric>
+#include <ranges>
 #include <span>
 
 using namespace attn::python;
@@ -139,9 +140,9 @@ static void broadcast(const attn_tensor &source, attn_tensor &target) {
 
 static void layOut(attn_tensor &output, const Order &order) {
   int64_t first = output.rank - std::ssize(order), stride = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    output.strides[first + *axis] = stride;
-    stride *= output.sizes[first + *axis];
+  for (int32_t axis : std::views::reverse(order)) {
+    output.strides[first + axis] = stride;
+    stride *= output.sizes[first + axis];
   }
 }
 

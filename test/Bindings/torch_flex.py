@@ -13,6 +13,8 @@ import attnc
 from attnc.torch import _flex, flex_attention
 from attnc.torch._shortcuts import shortcuts
 
+pytest_plugins = ["fusion"]
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 B, H, QUERIES, KEYS = 2, 4, 45, 150
 
