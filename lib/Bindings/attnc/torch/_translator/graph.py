@@ -138,7 +138,7 @@ def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact
 def _check(node: fx.Node) -> None:
     if (name_of(node) not in RULES and name_of(node) not in OPERATIONS) or not is_tensor(node):
         raise Untranslatable(f"ATen's '{name_of(node)}' has no translation")
-    if name_of(node) == "to_copy":
+    if name_of(node) == "to_copy" and any(map(is_tensor, node.all_input_nodes)):
         source = node.args[0].meta["val"].device
         if source.type != "cpu" and source != node.meta["val"].device:
             raise Untranslatable("it leaves its device")
