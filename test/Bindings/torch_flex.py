@@ -148,6 +148,9 @@ ON_ROWS = {
         s * ROWS[j][1:4].mean() + ROWS[j].max() + (ROWS[i] * s).amin(-1) + (j >= OFFSETS[b]).sum()
     ),
     "layers": lambda s, b, h, i, j: s + F.relu(((i - j) / 50 * ROWS[0]) @ MIXING[h]).sum(),
+    "picks": lambda s, b, h, i, j: (
+        torch.stack([s, -s])[j % 2 - 1] + F.layer_norm(ROWS[j], (6,))[h] + F.embedding(i, ROWS)[0]
+    ),
     "search": lambda s, b, h, i, j: (
         F.softplus(s)
         + F.gelu(ROWS[torch.bucketize(i - j, BOUNDS, right=True), 0])

@@ -16,8 +16,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from attnc.torch._lookups import Table, as_table, count_before, read
 from attnc.torch._program import write
 from attnc.torch._translator.decompositions import decompositions
-from attnc.torch._translator.ops import product
+from attnc.torch._translator.ops import normalize, normalize_plainly, product
 from attnc.torch._translator.tracing import TRACING
+
+aten = torch.ops.aten
 
 _KEPT_PROGRAMS = 4096
 _Result = TypeVar("_Result")
@@ -141,6 +143,40 @@ def _multiply(lhs: Tensor, rhs: Tensor) -> Tensor:
     return (lhs.to(wide).unsqueeze(-1) * rhs.to(wide).unsqueeze(-3)).sum(-2).to(lhs.dtype)
 
 
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return aten.index(x, [*[None] * (dim % x.dim()), index.view(-1)])
+
+
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    places = list(torch.meshgrid(*map(torch.arange, index.shape), indexing="ij"))
+    places[dim] = index
+    return aten.index(x, places)
+
+
+def _concatenate(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts, start = [x for x in parts if x.numel()], 0
+    places = torch.arange(sum(x.shape[dim] for x in parts))
+    along = places.view(-1, *[1] * (parts[0].dim() - 1 - dim % parts[0].dim()))
+    whole = parts[0]
+    for part in parts:
+        count = part.shape[dim]
+        if count > 1:
+            part = _index_select(part, dim, (places - start).clamp(0, count - 1))
+        whole, start = torch.where(along >= start, part, whole) if start else part, start + count
+    return whole.clone()
+
+
+#: Ops that have no good form for all the scores at once, in terms of those that do.
+_SIMPLER = {
+    **dict.fromkeys([aten.mm.default, aten.bmm.default, product], _multiply),
+    aten.index_select.default: _index_select,
+    aten.cat.default: _concatenate,
+    aten.gather.default: _gather,
+    aten.embedding.default: lambda table, index, *_: aten.index(table, [index]),
+    normalize: normalize_plainly,
+}
+
+
 def _trace(function: Any, steps: Steps, shapes: Shapes) -> torch.fx.GraphModule:
     sizes = iter(shapes)
     examples = [
@@ -151,10 +187,7 @@ def _trace(function: Any, steps: Steps, shapes: Shapes) -> torch.fx.GraphModule:
     ]
     # A program then has no op that writes in place.
     pure = torch.func.functionalize(function, remove="mutations")
-    products = [torch.ops.aten.mm.default, torch.ops.aten.bmm.default, product]
-    return make_fx(
-        pure, decompositions() | dict.fromkeys(products, _multiply), tracing_mode="fake"
-    )(*examples)
+    return make_fx(pure, decompositions() | _SIMPLER, tracing_mode="fake")(*examples)
 
 
 def _lower(steps: Steps, results: Any, shapes: Shapes) -> tuple[str, list[set[int]]]:
@@ -179,6 +212,6 @@ def _lower(steps: Steps, results: Any, shapes: Shapes) -> tuple[str, list[set[in
 def _as_scalar(result: Any) -> Tensor | None:
     if not isinstance(result, Tensor):
         return None if result is None else torch.full((), result)
-    if result.dim():
+    if result.numel() != 1:
         raise TypeError(f"a score_mod or mask_mod returns a tensor of rank {result.dim()}")
-    return result
+    return result.reshape(()) if result.dim() else result

@@ -3,6 +3,7 @@
 A program is JSON, so that a custom op can take it, and torch.compile's caches can key on it.
 """
 
+import itertools
 import json
 import operator
 from collections import Counter
@@ -104,6 +105,10 @@ def _revive(fields: dict[str, Any]) -> Any:
     return _Use(fields["step"]) if set(fields) == {"step"} else fields
 
 
+def _refusal(name: str) -> NotImplementedError:
+    return NotImplementedError(f"attnc cannot compile '{name}' in a score_mod or mask_mod")
+
+
 def _bounded(kind: str, value: Any) -> Any:
     """The bounds always hold. Stating them lets the compiler compute in 32 bits."""
     if kind not in _LISTS:
@@ -128,7 +133,7 @@ class _EachScore:
         return value.to(dtype) if dtype and isinstance(value, Tensor) else value
 
     def read(self, value: Any) -> Any:
-        return self._look_up(value, []) if isinstance(value, _Table) else value
+        return self._index(value, []) if isinstance(value, _Table) else value
 
     def _compute(self, name: str, dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
         if name == "constant":
@@ -137,12 +142,13 @@ class _EachScore:
             return args[0][args[1]]
         if name == "aten._local_scalar_dense.default":
             return self.read(args[0])
-        if name == "aten.index.Tensor" and isinstance(args[0], _Table):
-            indices = [self.read(x) for x in args[1]]
-            if all(x is None or x.dim() == self._rank for x in indices):
-                return self._look_up(args[0], indices)
+        if name == "aten.index.Tensor":
+            return self._index(args[0], [self.read(x) for x in args[1]])
+        if name == "aten.select.int" and isinstance(args[2], Tensor):
+            value = self.read(args[0])
+            return self._index(value, [*[None] * (args[1] % (value.dim() - self._rank)), args[2]])
         if name.count(".") != 2:
-            raise NotImplementedError(f"attnc cannot compile {name} in a score_mod or mask_mod")
+            raise _refusal(name)
         op = operator.attrgetter(name)(torch.ops)
         call = map_aggregate((args, kwargs), self.read)
         operands: list[Tensor] = []
@@ -161,27 +167,54 @@ class _EachScore:
         sizes = torch.broadcast_shapes(*[x.shape[: self._rank] for x in operands])
         for _ in sizes:
             apply = torch.vmap(apply)
-        return apply(*[x.expand(*sizes, *x.shape[self._rank :]) for x in operands])
+        try:
+            return apply(*[x.expand(*sizes, *x.shape[self._rank :]) for x in operands])
+        except RuntimeError as error:
+            raise _refusal(name) from error
 
     def _with_rank(self, value: Tensor, rank: int) -> Tensor:
         for _ in range(rank - value.dim()):
             value = value.unsqueeze(self._rank)
         return value
 
-    def _look_up(self, table: _Table, indices: list[Tensor | None]) -> Tensor:
+    def _index(self, value: _Table | Tensor, indices: list[Tensor | None]) -> Tensor:
+        if isinstance(value, _Table):
+            return self._look_up(value.tensor, self.coordinates[:-4], indices)
+        varies = [not isinstance(size, int) or size != 1 for size in value.shape[: self._rank]]
+        if all(varies[-2:]) and all(x is None or x.dim() == self._rank for x in indices):
+            return self._select(value, indices)
+        tensor = value[tuple(slice(None) if x else 0 for x in varies)]
+        return self._look_up(tensor, list(itertools.compress(self.coordinates, varies)), indices)
+
+    def _select(self, value: Tensor, indices: list[Tensor | None]) -> Tensor:
+        """A row for each score would have to be stored to be looked up in, but not to be summed."""
+        for axis, index in reversed(list(enumerate(indices, start=self._rank))):
+            if index is not None:
+                count, rank = value.shape[axis], value.dim()
+                place = torch.arange(count)[index]  # This wraps it, and checks it.
+                is_there = _count(count, axis, rank) == place[(..., *[None] * (rank - self._rank))]
+                value = value.masked_fill(~is_there, 0).sum(axis).to(value.dtype)
+        return value
+
+    def _look_up(self, table: Tensor, outer: list[Tensor], indices: list[Tensor | None]) -> Tensor:
         """Gives every dimension an index, so that each element is one read of the table."""
-        tensor = table.tensor
-        if not tensor.dim():
-            return tensor[(None,) * self._rank]
-        given = [*self.coordinates[:-4], *indices]
-        given += [None] * (tensor.dim() - len(given))
-        rank = self._rank + sum(x is None for x in given)
-        own = iter(range(self._rank, rank))
-        complete = [
-            _count(size, next(own), rank) if x is None else self._with_rank(x, rank)
-            for x, size in zip(given, tensor.shape, strict=True)
-        ]
-        return torch.ops.aten.index(tensor, complete)
+        if not table.dim():
+            return table[(None,) * self._rank]
+        sizes = table.shape[len(outer) :]
+        given = {axis: x for axis, x in enumerate(indices) if x is not None}
+        index_rank = max((x.dim() for x in given.values()), default=self._rank)
+        rank = index_rank + len(sizes) - len(given)
+        # As in NumPy, the dimensions of the indices come first unless they are neighbours.
+        before = min(given) if given and max(given) - min(given) < len(given) else 0
+        places = iter([*range(self._rank, self._rank + before), *range(index_rank + before, rank)])
+        complete = [self._with_rank(x, rank) for x in outer]
+        for axis, size in enumerate(sizes):
+            if axis in given:
+                x = self._with_rank(given[axis], index_rank + before)
+                complete.append(x[(..., *[None] * (rank - x.dim()))])
+            else:
+                complete.append(_count(size, next(places), rank))
+        return torch.ops.aten.index(table, complete)
 
 
 def _count(size: int, axis: int, rank: int) -> Tensor:

@@ -44,7 +44,7 @@ def _fake_mask_scores(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.new_empty(mask.expand(scores.shape).shape)
 
 
-def _normalize(
+def normalize_plainly(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -79,7 +79,7 @@ _DEFINITIONS: list[tuple[str, Callable[..., Tensor], Callable[..., Tensor]]] = [
     (
         "normalize(Tensor x, Tensor? weight, Tensor? bias, int[] axes, int groups, float epsilon,"
         " bool rms) -> Tensor",
-        _normalize,
+        normalize_plainly,
         lambda x, *_: x.new_empty(x.shape),
     ),
 ]
