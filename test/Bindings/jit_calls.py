@@ -61,6 +61,17 @@ def test_one_program_serves_all_sizes_and_scales(traces):
     assert "attn.matmul" in compiled.ir("graph")
 
 
+def test_a_batch_of_one_in_a_layer(traces):
+    def layer(x, weight, count):
+        q, k, v = (x @ weight).view(*x.shape[:2], 3, count, -1).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    compiled = attnc.jit(layer, require_fusion=True)
+    for shape in (1, 32, 32), (3, 20, 32):
+        check(compiled, layer, torch.randn(shape), torch.randn(32, 96) / 6, 2)
+    assert len({program.launches[0].kernel for program in traces}) == 1
+
+
 def test_sizes_that_broadcast_or_are_wrong():
     compiled, (q, k, v) = attnc.jit(attend), heads()
     check(compiled, attend, q, k, v, 0.5)
@@ -251,7 +262,7 @@ def test_what_is_not_translated_runs_in_pytorch():
     )
     assert "| k = k.sort(-2).values" in text
     assert "<pre>" in text._repr_html_()
-    assert text.pictures[0].startswith("digraph")
+    assert text.kernels[0].ir("dot").startswith("digraph")
     with pytest.raises(attnc.CompileError, match=line_of(function, "sort")):
         attnc.jit(function, require_fusion=True)(*arguments)
 
@@ -261,8 +272,10 @@ def test_stored_scores_are_an_error_at_their_line():
         weights = (q @ k.mT).cumsum(-2).softmax(-1)
         return weights @ v
 
+    compiled = attnc.jit(function, require_fusion=True)
     with pytest.raises(attnc.CompileError, match=line_of(function, "cumsum") + ".*stored"):
-        attnc.jit(function, require_fusion=True)(*heads())
+        compiled(*heads())
+    assert "not fused" in compiled.explain(*heads())
 
 
 def test_branches_on_data():

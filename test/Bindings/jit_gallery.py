@@ -1,7 +1,8 @@
 # REQUIRES: torch
-# RUN: %pytest %s
+# RUN: %simulate %pytest %s
 """Each variant of the gallery fuses, is right, and needs memory that is linear in its length."""
 
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -31,22 +32,23 @@ def check(compiled, variant, arguments):
     assert (ours - expected).abs().max() <= allowed
 
 
-def temporary_bytes(compiled, variant, tokens):
-    # Only the shapes matter, so all elements can share their memory.
-    v = torch.zeros(()).expand(1, 2, tokens, 32)
-    text = compiled.explain(v, v.detach(), v.detach(), *gallery["GALLERY"][variant](v))
-    return sum(float(x) * UNITS[unit] for x, unit in re.findall(r"temporary +([\d.]+) (\w+)", text))
+def temporary_bytes(program, batch, heads, tokens):
+    (kernel,) = [launch.kernel for launch in program.launches]
+    tensors = [x for x in kernel.inputs if x.shape]
+    text = kernel.explain(**{x.name: (batch, heads, tokens, 32)[: len(x.shape)] for x in tensors})
+    amount, unit = re.search(r"temporary +([\d.]+) (\w+)", text).groups()
+    return float(amount) * UNITS[unit]
 
 
 @pytest.mark.parametrize("variant", gallery["GALLERY"], ids=lambda x: x.__name__)
 def test_variant(variant, traces):
     torch.manual_seed(0)
     compiled = attnc.jit(variant, require_fusion=True)
-    for shape in (1, 2, 768, 32), (2, 3, 1024, 32):
+    for shape in (1, 2, 1024, 32), (2, 1, 768, 32):
         check(compiled, variant, gallery["arguments"](variant, *shape))
     assert len(traces) == 1
-    short, long = (temporary_bytes(compiled, variant, tokens) for tokens in (2**13, 2**16))
-    assert long <= 8.1 * short + 2**20
+    # Ten times Q, where the scores would take 4096 times as much.
+    assert temporary_bytes(traces[0], 1, 2, 2**17) <= 10 * 2 * 2**17 * 32 * 4
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("softcap", torch.bfloat16), ("sigmoid", torch.half)])
@@ -54,3 +56,15 @@ def test_16_bits(name, dtype):
     torch.manual_seed(0)
     arguments = gallery["arguments"](gallery[name], 2, 2, 256, 32, dtype=dtype)
     check(attnc.jit(gallery[name], require_fusion=True), gallery[name], arguments)
+
+
+def test_on_a_gpu(monkeypatch):
+    from through_gpu import compile_for
+
+    from attnc.torch._jit import plan
+
+    compile_for_chip = compile_for("sm_80", functools.partial(attnc.compile, require_fusion=True))
+    monkeypatch.setattr(plan, "_compile", lambda text, target, _: compile_for_chip(text, target))
+    torch.manual_seed(0)
+    arguments = gallery["arguments"](gallery["forgetting"], 1, 2, 70, 32, dtype=torch.half)
+    check(attnc.jit(gallery["forgetting"]), gallery["forgetting"], arguments)

@@ -7,6 +7,7 @@ A group of them is one function, since most of a compile's time is fixed.
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -67,7 +68,7 @@ GROUPS = {
         lambda x, i: x.roll((1, -3), (1, 2)) + x.flip(0, -1),
         lambda x, i: x.unfold(1, 3, 2) * 1,
         lambda x, i: grid(x).diagonal(-1) + grid(x).abs().clamp(max=3)[1:, 0],
-        lambda x, i: x * math.log(x.shape[1]) / math.sqrt(x.shape[0]) + x.shape[1] ** -0.5,
+        lambda x, i: x * math.log(x.shape[1]) / np.sqrt(x.shape[0]) + x.shape[1] ** -0.5,
     ],
     "indexing": [
         lambda x, i: x.gather(2, i[..., None].expand(-1, -1, 3)),

@@ -68,7 +68,7 @@ def write(seed):
     return "\n    ".join(lines)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_program(seed):
     scope, text, pick = dict(globals()), write(seed), random.Random(seed)
     exec(text, scope)

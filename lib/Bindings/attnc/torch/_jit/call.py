@@ -48,6 +48,8 @@ def find_oddity(tensor: Tensor) -> str | None:
     """Why a kernel cannot take a tensor."""
     if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
         return "a tensor is sparse, nested or of a subclass"
+    if tensor.is_neg():
+        return "a tensor is negated lazily"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"a tensor is on the device '{tensor.device}'"
     if debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None:

@@ -4,10 +4,11 @@ A symbol is not quite a number: `isinstance` tells them apart, and PyTorch takes
 to be 2 or more. So each trace is compared with a rehearsal, which has the numbers themselves.
 """
 
+import logging
 import math
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 
@@ -131,18 +132,30 @@ class Run:
         return self
 
     def guard(self, allows_ones: bool = False) -> Guard:
-        """Tests the numbers of a call for all that the run has assumed so far."""
-        sizes = self.tracer.sizes
+        """Tests the numbers of a call for all that the run has assumed so far.
+
+        PyTorch compares strides, which coincide where a size is 1. If it `allows_ones`, an
+        inequality may hold with 2 in their place instead.
+        """
+        sizes, known = self.tracer.sizes, set(self.symbols)
         conditions = [guard.expr for guard in sizes.guards]
         conditions += [sympy.Eq(x, sizes.replace(x)) for x in self._dimensions]
         conditions += [x >= 2 for x in self._dimensions if not allows_ones]
-        known = set(self.symbols)
-        evaluate = evaluator(self.symbols, [x for x in conditions if x.free_symbols <= known])
+        conditions = [x for x in conditions if x.free_symbols <= known and x is not sympy.true]
+        evaluate = evaluator(self.symbols, conditions)
         constants = [(i, x) for i, x in enumerate(self.symbols) if not isinstance(x, sympy.Basic)]
+        is_loose = [allows_ones and x.is_Relational and not x.is_Equality for x in conditions]
+        is_size = [x in self._dimensions for x in self.symbols]
 
         def holds(numbers: Sequence[Any]) -> bool:
+            if any(numbers[i] != x for i, x in constants):
+                return False
             try:
-                return all(numbers[i] == x for i, x in constants) and all(evaluate(*numbers))
+                if all(truths := evaluate(*numbers)) or not allows_ones:
+                    return all(truths)
+                twos = [x + (x == 1 and y) for x, y in zip(numbers, is_size, strict=True)]
+                rows = zip(truths, is_loose, evaluate(*twos), strict=True)
+                return all(truth or (may and other) for truth, may, other in rows)
             except (ArithmeticError, ValueError):
                 return False
 
@@ -217,6 +230,18 @@ def _confirm(run: Run, call: Call, truth: Run) -> Guard | None:
     return lambda numbers: holds(numbers) and loose(numbers)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs each failure of a trace, but here most only mean that another is tried."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@_quietly()
 def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Guard]:
     """A trace that serves the call, which may be an earlier one, and its guard.
 

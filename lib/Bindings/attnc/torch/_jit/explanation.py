@@ -22,14 +22,14 @@ _PLACE = re.compile(r"(?:^| )([^ :]+|<[^>]+>):(\d+)\b")
 class Explanation(str):
     """Text, which in a notebook comes with a picture of each kernel."""
 
-    #: The pictures, in Graphviz's language.
-    pictures: list[str]
+    kernels: list[attnc.Kernel]
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self)}</pre>{''.join(map(_draw, self.pictures))}"
+        pictures = [_draw(kernel.ir("dot")) for kernel in self.kernels]
+        return f"<pre>{html.escape(self)}</pre>{''.join(pictures)}"
 
 
 def _draw(picture: str) -> str:
@@ -111,5 +111,5 @@ class Report:
             sections += map(str, program.obstacles)
             kernels += [launch.kernel for launch in program.launches]
         result = Explanation("\n\n".join(map(_with_source, dict.fromkeys(sections))))
-        result.pictures = [kernel.ir("dot") for kernel in dict.fromkeys(kernels)]
+        result.kernels = list(dict.fromkeys(kernels))
         return result

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -64,9 +64,14 @@ class Jit:
 
         It compiles the function, but runs it only if it has to be traced in pieces.
         """
-        twin = Jit(self._function) if self._require_fusion else self
-        with Report(run=False) as report:
-            twin._call(args, kwargs)
+        try:
+            with Report(run=False) as report:
+                self._call(args, kwargs)
+        except attnc.CompileError:
+            if not self._require_fusion:
+                raise
+            with Report(run=False) as report:
+                Jit(self._function)._call(args, kwargs)
         self._latest = report.programs
         return report.explanation()
 
@@ -124,9 +129,9 @@ class Jit:
         if len(self._states) >= _FORMS:
             del self._states[next(iter(self._states))]
         # A record of an object's attributes must not outlive it.
-        for module in objects_in(form):
-            if isinstance(module, torch.nn.Module):
-                weakref.finalize(module, self._states.pop, form, None)
+        for x in objects_in(form):
+            if type(x).__weakrefoffset__ and not isinstance(x, (type, FunctionType)):
+                weakref.finalize(x, self._states.pop, form, None)
         return self._states.setdefault(form, [])
 
     def _find_program(self, call: Call, state: _State) -> Program | Obstacle:

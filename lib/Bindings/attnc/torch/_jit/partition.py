@@ -46,7 +46,7 @@ def specialize(graph: fx.Graph) -> None:
     firsts = [x for x in products if later.isdisjoint(x.all_input_nodes)]
 
     # A width is an input's last size, and is summed over first or is never any other size.
-    summed = set(free_symbols([_depth(x) for x in firsts]))
+    summed = set(free_symbols([_depth(x) for x in firsts if len(products) > 1]))
     outer = set(free_symbols([x.shape[:-1] for x in inputs]))
     for x in inputs if products else ():
         last = set(free_symbols(x.shape[-1:])) if x.dim() > 1 and x.is_floating_point() else set()

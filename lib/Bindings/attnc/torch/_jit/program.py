@@ -13,6 +13,7 @@ from attnc.torch._jit.partition import partition
 from attnc.torch._jit.plan import Launch, Planner, find_needed, is_kept
 from attnc.torch._jit.trees import rebuild
 from attnc.torch._translator.graph import is_tensor, name_of, shape_of
+from attnc.torch._translator.ops import FORMULAS
 from attnc.torch._translator.tracing import is_write
 
 
@@ -73,7 +74,9 @@ class Program:
 
 
 def _is_work(node: torch.fx.Node) -> bool:
-    """Arithmetic on Python's numbers, and tensors without elements, are not worth a mention."""
+    """Python's numbers, tensors without elements and our own drop-ins are not worth a mention."""
+    if getattr(node.target, "namespace", "") == "attnc" and node.target not in FORMULAS:
+        return False
     if is_tensor(node):
         return name_of(node) != "getitem" and 0 not in shape_of(node)
     return isinstance(node.meta.get("val"), (tuple, list))

@@ -32,6 +32,7 @@ _IMPLICIT_NAMES = {"forward", "backward", *vars(torch.nn.Module())}
 _UNCALLED_NAMES = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
 _MAX_SLOTS = 100_000
 _HAS_NO_STATE = (*CONSTANTS, np.ufunc, np.dtype, torch.finfo, torch.iinfo)
+_LEAVES = (Tensor, torch.SymInt, torch.SymFloat)
 _MISSING = object()
 
 
@@ -163,6 +164,7 @@ class _Search:
                 self._stack += [(inner, False)] if callable(inner) else []
             return
         self._source = Source(code.co_filename, code.co_firstlineno, code.co_name)
+        self._watch(_Attributes(function), "__code__")  # A notebook may reload it.
         for step in _instructions(code):
             is_impure = step.argval in _IMPURE_NAMES if step.opname == "LOAD_GLOBAL" else False
             if is_impure or step.opname == "STORE_GLOBAL" or step.argval == "manual_seed":
@@ -251,9 +253,10 @@ class Surroundings:
             for container, key, value in self._fixed:
                 if (now := container[key]) is not value and not _is_same(now, value):
                     return None
-            return [container[key] for container, key, _ in self.inputs]
+            values = [container[key] for container, key, _ in self.inputs]
         except (LookupError, AttributeError, ValueError):
             return None
+        return values if all(isinstance(x, _LEAVES) or is_variable(x) for x in values) else None
 
     def changed_numbers(self) -> Iterable[tuple[int, Any]]:
         for slot in self._fixed:

@@ -1,20 +1,21 @@
-"""Stand-ins for `math` and its functions, so that `math.log(length)` holds for every length."""
+"""Stand-ins for `math` and NumPy, so that `math.log(length)` holds for every length."""
 
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.fx.experimental import proxy_tensor
 
 from attnc.torch._translator.graph import expression_of
 
-_NAMES = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "tanh", "sin", "cos")
+_NAMES = ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh", "sin", "cos")
 
 
-def _on_symbols(function: Callable[..., float]) -> Callable[..., Any]:
+def _on_symbols(function: Callable[..., float], original: Callable[..., Any]) -> Callable[..., Any]:
     def fold(_: type, *operands: Any) -> Any:
         is_known = all(x.is_number for x in operands)
         return sympy.Float(function(*map(float, operands))) if is_known else None
@@ -23,10 +24,10 @@ def _on_symbols(function: Callable[..., float]) -> Callable[..., Any]:
     attributes = {"eval": classmethod(fold), "is_real": True}
     applied = type(f"math.{function.__name__}", (sympy.Function,), attributes)
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: Any, **options: Any) -> Any:
         symbols = [x for x in operands if isinstance(x, (torch.SymInt, torch.SymFloat))]
         if not symbols:
-            return function(*operands)
+            return original(*operands, **options)
         example = function(*(x.node.hint if hasattr(x, "node") else x for x in operands))
         expression = applied(*map(expression_of, operands))
         result = symbols[0].node.shape_env.create_symfloatnode(expression, hint=example)
@@ -43,8 +44,20 @@ def _on_symbols(function: Callable[..., float]) -> Callable[..., Any]:
     return call
 
 
-_FUNCTIONS = {name: _on_symbols(getattr(math, name)) for name in _NAMES}
+class _Module:
+    """Has all that a module has, but for some functions."""
+
+    def __init__(self, module: ModuleType, functions: dict[str, Callable[..., Any]]) -> None:
+        self._module = module
+        vars(self).update(functions)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
 
 #: By the id of what each stands for.
-STAND_INS: dict[int, Any] = {id(getattr(math, name)): x for name, x in _FUNCTIONS.items()}
-STAND_INS[id(math)] = SimpleNamespace(**vars(math) | _FUNCTIONS)
+STAND_INS: dict[int, Any] = {}
+for _module in math, np:
+    _functions = {x: _on_symbols(getattr(math, x), getattr(_module, x)) for x in _NAMES}
+    STAND_INS |= {id(getattr(_module, name)): x for name, x in _functions.items()}
+    STAND_INS[id(_module)] = _Module(_module, _functions)

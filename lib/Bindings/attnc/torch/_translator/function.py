@@ -153,10 +153,9 @@ class Body(Emitter):
             return x.name
         return self.line(f"arith.trunc{x.type[0]} {x.name} : {x.type} to {element}")
 
-    def read(self, table: Tensor, point: Sequence[Scalar], label: str | None = None) -> Scalar:
-        """An index outside the table is an error with that label, or without one is clamped."""
+    def read(self, table: Tensor, point: Sequence[Scalar], rule: str = "attn.clamp") -> Scalar:
+        """`rule` has the attributes that say what an index outside the table means."""
         places = [self.line(f"arith.index_cast {x.name} : i64 to index") for x in point]
-        rule = "attn.clamp" if label is None else f"attn.label = {quote(label)}"
         op = f"tensor.extract {table.name}[{', '.join(places)}] {{{rule}}} : {table.type}"
         return self.load(self.line(op), table)
 

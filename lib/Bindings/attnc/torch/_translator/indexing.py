@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from attnc.torch._translator.function import Body, Function, Size, Tensor, broadcast
+from attnc.torch._translator.function import Body, Function, Size, Tensor, broadcast, quote
 from attnc.torch._translator.pointwise import Operation
 from attnc.torch._translator.scalars import Scalar, Untranslatable
 from attnc.torch._translator.views import first_of, reshape
@@ -22,7 +22,8 @@ def _positions(e: Body, out: Tensor) -> list[Scalar]:
 
 
 def _label(f: Function) -> str:
-    return f"{f.source}: {f.source.function}" if f.source else "index"
+    """An index of the user's that is out of range fails the call, with this text."""
+    return f"attn.label = {quote(f'{f.source}: {f.source.function}' if f.source else 'index')}"
 
 
 def _arange(f: Function, out: Tensor, *numbers: Any, **_: Any) -> Tensor:
@@ -107,7 +108,7 @@ def _inset(
         if first + part.shape[axis] != out.shape[axis] or step != 1:
             tests.append(o.compare(x, e.operand(part.shape[axis]), "lt"))
         point[axis] = x
-    inside = e.read(part, point)
+    inside = e.read(part, point, "attn.clamp, attn.guarded")
     if not tests:
         return inside
     test = reduce(partial(e.apply, "arith.andi"), tests)

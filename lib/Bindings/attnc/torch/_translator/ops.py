@@ -4,7 +4,7 @@ A trace has them in place of PyTorch's functions, and they work in eager PyTorch
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,8 +61,18 @@ def normalize_plainly(
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-def _batched(formula: Callable[..., Tensor], _: Any, axes: Any, *arguments: Any) -> Any:
-    return torch.vmap(formula, tuple(axes))(*arguments), 0
+def _batched(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+    """Under vmap, each op broadcasts over one more dimension."""
+    pairs = list(zip(arguments, axes, strict=True))
+    rank = max(x.dim() - (axis is not None) for x, axis in pairs if isinstance(x, Tensor))
+
+    def lift(x: Any, axis: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return [place + 1 for place in x] if isinstance(x, list) else x
+        x = x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+        return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+    return op(*[lift(*pair) for pair in pairs]), 0
 
 
 #: What each op computes, in PyTorch's own terms.
@@ -84,11 +94,11 @@ _DEFINITIONS: list[tuple[str, Callable[..., Tensor], Callable[..., Tensor]]] = [
     ),
 ]
 for _schema, _run, _fake in _DEFINITIONS:
-    _name = _LIBRARY.define(_schema)
-    _LIBRARY.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnc::{_name}", _fake, lib=_LIBRARY)
-    torch.library.register_vmap(f"attnc::{_name}", partial(_batched, _run), lib=_LIBRARY)
-    FORMULAS[getattr(torch.ops.attnc, _name).default] = _run
+    _op = getattr(torch.ops.attnc, _LIBRARY.define(_schema)).default
+    _LIBRARY.impl(_op, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=_LIBRARY)
+    torch.library.register_vmap(_op, partial(_batched, _op), lib=_LIBRARY)
+    FORMULAS[_op] = _run
 
 #: attn.matmul, of operands that have two dimensions or more. `dtype` is the result's.
 product = torch.ops.attnc.product.default
