@@ -80,6 +80,8 @@ def test_sizes_that_broadcast_or_are_wrong():
     check(compiled, attend, q.mT.contiguous().mT, k, v, 0.5)
     with pytest.raises(RuntimeError, match="size"):
         compiled(q, k, v[:, :, 1:], 0.5)
+    with pytest.raises(RuntimeError, match="size"):
+        attnc.jit(attend, require_fusion=True)(q, k[..., 1:], v, 0.5)
     check(compiled, attend, q, k, v, 0.5)
 
 

@@ -6,6 +6,7 @@ Importing `attnc.transformers` adds
 """
 
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 from types import ModuleType
@@ -31,10 +32,16 @@ def jit(function: Callable[..., Any] | None = None, require_fusion: bool = False
         return functools.partial(jit, require_fusion=require_fusion)
     if not callable(function):
         raise TypeError(f"attnc.jit takes a function or a module, not {type(function).__name__}")
-    from torch.nn import Module
+    # PyTorch's tracer has a thousand modules, and the collector would visit them again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from torch.nn import Module
 
-    from attnc.torch._jit.function import Jit, JitModule
-
+        from attnc.torch._jit.function import Jit, JitModule
+    finally:
+        if was_collecting:
+            gc.enable()
     return (JitModule if isinstance(function, Module) else Jit)(function, require_fusion)
 
 

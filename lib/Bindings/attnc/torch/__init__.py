@@ -1,4 +1,7 @@
-"""Drop-ins for PyTorch's attention functions. They are for inference, and survive torch.compile."""
+"""Drop-ins for PyTorch's attention functions, and the back end of torch.compile.
+
+The drop-ins are for inference, and survive torch.compile.
+"""
 
 from attnc.torch._flex import flex_attention
 from attnc.torch._jit.backend import compile_backend

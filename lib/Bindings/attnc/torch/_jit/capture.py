@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from attnc.torch._jit.call import Call, numbers_of
-from attnc.torch._jit.obstacles import NeedsData, Obstacle
+from attnc.torch._jit.obstacles import Failure, NeedsData, Obstacle
 from attnc.torch._jit.partition import specialize
 from attnc.torch._jit.plan import evaluator, is_formula
 from attnc.torch._jit.trees import Form
@@ -202,7 +202,7 @@ def _as_obstacle(error: Exception, kind: type[Obstacle] = Obstacle) -> Obstacle:
     source = Source(frames[-1].filename, frames[-1].lineno or 0, "") if frames else None
     what = str(error).strip().partition("\n")[0]
     if "DataDependent" in type(error).__name__:
-        what = "what it does depends on the values in a tensor"
+        kind, what = NeedsData, "what it does depends on the values in a tensor"
     return kind(f"it cannot be traced: {what}", source)
 
 
@@ -251,7 +251,7 @@ def capture(call: Call, earlier: Sequence[Run]) -> tuple[Run, Guard]:
     try:
         truth = Run(call, Symbols.NONE).rehearse()
     except Exception as error:
-        raise _as_obstacle(error, NeedsData) from error
+        raise _as_obstacle(error, Failure) from error
     for run in _candidates(call, earlier):
         with suppress(Exception):
             if guard := _confirm(run, call, truth):

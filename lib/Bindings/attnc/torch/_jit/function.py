@@ -18,7 +18,7 @@ from attnc.torch._jit.backend import unwrap_floats
 from attnc.torch._jit.call import Call, Modes, find_oddity, numbers_of
 from attnc.torch._jit.capture import Guard, capture
 from attnc.torch._jit.explanation import Explanation, Report
-from attnc.torch._jit.obstacles import HiddenState, NeedsData, Obstacle
+from attnc.torch._jit.obstacles import Failure, HiddenState, Obstacle
 from attnc.torch._jit.program import Program
 from attnc.torch._jit.surroundings import Surroundings
 from attnc.torch._jit.trees import Form, Leaves, objects_in
@@ -42,7 +42,7 @@ class Jit:
         functools.update_wrapper(self, function, updated=())
         self._function, self._require_fusion = function, require_fusion
         self._states: dict[Form, list[_State]] = {}
-        #: The places of the numbers in the surroundings that have been seen to change.
+        #: The places of the leaves in the surroundings that have been seen to change.
         self._varying: set[tuple[int, Any]] = set()
         #: If a trace will not do, why not, and what Dynamo makes of the function.
         self._pieces: tuple[Obstacle, Callable[..., Any]] | None = None
@@ -117,7 +117,7 @@ class Jit:
             if (values := state.surroundings.read()) is not None:
                 break
         else:
-            self._varying.update(states[0].surroundings.changed_numbers() if states else ())
+            self._varying.update(states[0].surroundings.changed_leaves() if states else ())
             state = _State(Surroundings([self._function, *objects_in(form)], self._varying))
             states[:] = [state, *states][:_STATES]
             values = state.surroundings.read()
@@ -157,7 +157,7 @@ class Jit:
         try:
             run, guard = capture(call, list(programs))
         except Obstacle as obstacle:
-            if isinstance(obstacle, (HiddenState, NeedsData)) or not call.needs_gradients():
+            if type(obstacle) is not Obstacle or not call.needs_gradients():
                 raise
             # It has an autograd.Function, say, whose higher derivatives Dynamo would get wrong.
             return lambda _: True, obstacle
@@ -175,6 +175,8 @@ class Jit:
     ) -> Any:
         """Dynamo follows side effects and branches on data, and hands us the graphs between."""
         if self._require_fusion and not isinstance(obstacle, HiddenState):
+            if isinstance(obstacle, Failure):
+                self._function(*args, **kwargs)  # If the arguments are wrong, this says so.
             raise obstacle.as_error() from obstacle.__cause__
         if pieces is None:
             backend = functools.partial(_compile_piece, self._require_fusion)

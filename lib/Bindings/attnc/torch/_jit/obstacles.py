@@ -17,4 +17,8 @@ class HiddenState(Obstacle):
 
 
 class NeedsData(Obstacle):
-    """The function fails on tensors without data, as it does if its arguments are wrong."""
+    """The function branches on the values in a tensor, or takes a size from them."""
+
+
+class Failure(Obstacle):
+    """The function raises an error on tensors without data, and may on real ones too."""

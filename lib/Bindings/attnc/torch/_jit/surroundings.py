@@ -32,7 +32,6 @@ _IMPLICIT_NAMES = {"forward", "backward", *vars(torch.nn.Module())}
 _UNCALLED_NAMES = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
 _MAX_SLOTS = 100_000
 _HAS_NO_STATE = (*CONSTANTS, np.ufunc, np.dtype, torch.finfo, torch.iinfo)
-_LEAVES = (Tensor, torch.SymInt, torch.SymFloat)
 _MISSING = object()
 
 
@@ -131,20 +130,22 @@ class _Search:
     def _visit(self, value: Any, is_named: bool) -> None:
         if isinstance(value, (dict, list, set)):
             self.containers.append(value)
-            for key in value if isinstance(value, dict) else range(len(value)):
-                if not isinstance(value, set):
-                    self._follow(self._watch(value, key), is_named)
+            places = range(len(value)) if isinstance(value, list) else ()
+            for key in value if isinstance(value, dict) else places:
+                self._follow(self._watch(value, key), is_named)
         elif isinstance(value, (tuple, frozenset)):
             self._stack += [(x, is_named) for x in value]
         elif isinstance(value, FunctionType):
             self._visit_function(value)
+        elif isinstance(value, functools.cached_property):
+            self._stack.append((value.func, True))
         elif isinstance(value, (MethodType, BuiltinFunctionType)):
             parts = getattr(value, "__func__", None), value.__self__
             self._stack += [(x, is_named) for x in parts]
-        elif isinstance(value, (staticmethod, classmethod, property)):
-            self._stack.append(
-                (value.fget if isinstance(value, property) else value.__func__, True)
-            )
+        elif isinstance(value, (staticmethod, classmethod)):
+            self._stack.append((value.__func__, True))
+        elif isinstance(value, property):
+            self._stack.append((value.fget, True))
         elif isinstance(value, functools.partial):
             self._stack += [(x, is_named) for x in (value.func, value.args, value.keywords)]
         elif isinstance(value, (ModuleType, type)):
@@ -153,11 +154,8 @@ class _Search:
             self._visit_object(value, is_named)
 
     def _visit_function(self, function: FunctionType) -> None:
-        code, is_library = (
-            function.__code__,
-            self._is_library(function.__globals__.get("__name__", "")),
-        )
-        if is_library:
+        code = function.__code__
+        if self._is_library(function.__globals__.get("__name__", "")):
             # A decorator holds the user's function.
             for cell in function.__closure__ or ():
                 inner = Slot(_Attributes(cell), "cell_contents", None).read()
@@ -231,10 +229,8 @@ class Surroundings:
         self.inputs: list[Slot] = []
         self._fixed: list[Slot] = []
         for place, slot in search.slots.items():
-            is_input = isinstance(slot.value, Tensor) or (
-                place in varying and is_variable(slot.value)
-            )
-            if is_input and place in search.reached:
+            is_read = isinstance(slot.value, Tensor) and place in search.reached
+            if is_read or (place in varying and _is_leaf(slot.value)):
                 self.inputs.append(slot._replace(value=None))
             elif slot.value is not _MISSING:
                 self._fixed.append(slot)
@@ -245,9 +241,8 @@ class Surroundings:
     def read(self) -> list[Any] | None:
         """The values of the inputs, or None if anything else has changed."""
         for container, contents in self._containers:
-            if len(container) != len(contents) or (
-                type(container) is set and container != contents
-            ):
+            is_set = type(contents) is set
+            if container != contents if is_set else len(container) != len(contents):
                 return None
         try:
             for container, key, value in self._fixed:
@@ -256,11 +251,12 @@ class Surroundings:
             values = [container[key] for container, key, _ in self.inputs]
         except (LookupError, AttributeError, ValueError):
             return None
-        return values if all(isinstance(x, _LEAVES) or is_variable(x) for x in values) else None
+        return values if all(map(_is_leaf, values)) else None
 
-    def changed_numbers(self) -> Iterable[tuple[int, Any]]:
+    def changed_leaves(self) -> Iterable[tuple[int, Any]]:
+        """The places of the numbers and tensors that are no longer as recorded."""
         for slot in self._fixed:
-            if is_variable(slot.value) and not _is_same(slot.read(), slot.value):
+            if _is_leaf(slot.value) and not _is_same(slot.read(), slot.value):
                 yield slot.place
 
     @contextmanager
@@ -278,13 +274,17 @@ class Surroundings:
             _write(contents, present)
 
 
+def _is_leaf(x: Any) -> bool:
+    return isinstance(x, (Tensor, torch.SymInt, torch.SymFloat)) or is_variable(x)
+
+
 def _copy(container: Any) -> Any:
     return next(kind for kind in (dict, list, set) if isinstance(container, kind))(container)
 
 
 def _is_same(x: Any, y: Any) -> bool:
-    if id(y) in STAND_INS:
-        return x is STAND_INS[id(y)]
+    if x is y or x is STAND_INS.get(id(y), y):
+        return True
     return type(x) is type(y) and isinstance(x, CONSTANTS) and bool(x == y)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnc.torch._translator.graph import find_obstacle, name_of, translate
+from attnc.torch._translator.graph import find_obstacle, maker_of, name_of, translate
 from attnc.torch._translator.scalars import Untranslatable
 from attnc.torch._translator.tracing import Tracer, live_tensors
 
@@ -43,7 +43,9 @@ def translate_formula(
         for node in nodes:
             node.meta.pop("source", None)  # No line here is the user's.
             if obstacle := find_obstacle(node, tracer.sizes):
-                raise Untranslatable(f"attnc cannot compile '{name_of(node)}': {obstacle}")
+                raise Untranslatable(
+                    f"attnc cannot compile '{name_of(maker_of(node))}': {obstacle}"
+                )
         name = formula.__name__.strip("_")
         text, scalars = translate(name, tracer.sizes, inputs, nodes, outputs, exact=True)
         if scalars:

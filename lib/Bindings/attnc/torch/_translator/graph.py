@@ -46,6 +46,11 @@ def name_of(op: Any) -> str:
     return name
 
 
+def maker_of(node: fx.Node) -> fx.Node:
+    """The op that computes a tensor, which may be one of several results."""
+    return node.args[0] if name_of(node) == "getitem" else node
+
+
 def is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -137,7 +142,7 @@ def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact
 
 def _check(node: fx.Node) -> None:
     if (name_of(node) not in RULES and name_of(node) not in OPERATIONS) or not is_tensor(node):
-        raise Untranslatable(f"ATen's '{name_of(node)}' has no translation")
+        raise Untranslatable(f"ATen's '{name_of(maker_of(node))}' has no translation")
     if name_of(node) == "to_copy" and any(map(is_tensor, node.all_input_nodes)):
         source = node.args[0].meta["val"].device
         if source.type != "cpu" and source != node.meta["val"].device:

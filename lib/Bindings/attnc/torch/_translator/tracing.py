@@ -1,6 +1,5 @@
 """Runs a function on tensors that have symbolic sizes and no data, and records it with make_fx."""
 
-import functools
 import inspect
 import re
 import sysconfig
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -51,6 +50,12 @@ def find_source(function: str) -> Source:
     return Source(frame.f_code.co_filename, frame.f_lineno, function)
 
 
+class _Origin(symbolic_shapes.Source):  # type: ignore[misc]
+    """PyTorch wants to know where each symbol comes from, for its messages."""
+
+    name = "argument"
+
+
 class Replay(fx.Interpreter):  # type: ignore[misc]
     """Runs a graph, Dynamo's or ours, as if from the lines that it was made of."""
 
@@ -77,15 +82,9 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         #: If set, it is shown each function, its arguments and its result.
         self.watch: Callable[[Any, Any, Any], None] | None = None
 
-    @functools.cached_property
-    def _origin(self) -> Any:
-        """PyTorch wants to know where each symbol comes from, for its messages."""
-        size = self._fakes.from_tensor(torch.empty(2, device="meta"), static_shapes=False).shape[0]
-        return self.sizes.var_to_sources[size.node.expr][0]
-
     def number(self, example: float) -> Any:
         """A symbol for any number of that type."""
-        symbol = self.sizes.create_unspecified_symbol(example, self._origin, DimDynamic.DYNAMIC)
+        symbol = self.sizes.create_unspecified_symbol(example, _Origin(), DimDynamic.DYNAMIC)
         if isinstance(example, int):
             return self.sizes.create_symintnode(symbol, hint=example)
         return self.sizes.create_symfloatnode(symbol, hint=example)
@@ -100,7 +99,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         """A dense stand-in, whose axes lie in that order. A dynamic size counts as 2 or more."""
         sizes = list(shape)
         for axis in dynamic:
-            symbol = self.sizes.create_symbol(sizes[axis], self._origin, DimDynamic.DYNAMIC)
+            symbol = self.sizes.create_symbol(sizes[axis], _Origin(), DimDynamic.DYNAMIC)
             sizes[axis] = self.sizes.create_symintnode(symbol, hint=sizes[axis])
         order = order or range(len(sizes))
         with self._running():
