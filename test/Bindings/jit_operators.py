@@ -142,7 +142,7 @@ def test_group(group, traces):
         x, i = operands(*shape)
         expected = flatten(case(x, i) for case in cases)
         for place, pair in enumerate(zip(compiled(x, i), expected, strict=True)):
-            tolerance = 1e-2 if group == "pointwise" and place > 9 else 2e-5
+            tolerance = 2e-3 if pair[1].dtype == torch.half else 2e-5
             torch.testing.assert_close(
                 *pair, rtol=tolerance, atol=tolerance, msg=lambda text, n=place: f"{n}: {text}"
             )

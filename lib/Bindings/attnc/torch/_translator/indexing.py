@@ -14,7 +14,7 @@ from attnc.torch._translator.scalars import Scalar, Untranslatable
 from attnc.torch._translator.views import first_of, reshape
 
 #: A binary search has one of these numbers of steps, so that one kernel serves many tables.
-_SEARCH_STEPS = (4, 8, 16, 30)
+_SEARCH_STEPS = (8, 30)
 
 
 def _positions(e: Body, out: Tensor) -> list[Scalar]:
