@@ -158,6 +158,7 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
   dots = nullptr;
   // Without a product, a kernel pays only if the matrix is not stored anyway.
   if (matrix.leaves.empty() &&
+      llvm::none_of(matrix.passed, llvm::IsaPred<linalg::LinalgOp>) &&
       (matrix.readsMatrix() || atRows(shapeOf(weights)) == 1))
     return refuse(Obstacle::NoProduct);
   for (const MatrixCode::Leaf &leaf : matrix.leaves)
@@ -180,6 +181,9 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
           ? Factors{View(createOnes(b, {weights, kRows}, ones)),
                     View(createOnes(b, {weights, kColumns}, ones))}
           : joinProducts(b, matrix, extents, backend);
+  llvm::erase_if(matrices, [&](Operation *op) {
+    return llvm::is_contained(factors.small, op);
+  });
   if (llvm::Error error =
           checkCaptures(matrix.code.getCaptures(), factors.products))
     return error;

@@ -26,6 +26,11 @@ struct Part {
   bool isGrouped;
 
   int64_t getWidth() const { return query[kColumns].staticSize(); }
+  /// Its scores are then smaller than a copy of K.
+  bool hasFewQueries() const {
+    int64_t queries = query[kRows].staticSize();
+    return ShapedType::isStatic(queries) && queries <= getWidth();
+  }
   int64_t countHeads() const {
     return key.layout.size() > 2 ? key[kHeads].staticSize() : 1;
   }
@@ -106,10 +111,7 @@ static bool canJoin(ArrayRef<Part> parts, const Backend &backend) {
       return false;
     width += part.getWidth();
   }
-  // The scores of a few queries are smaller than a copy of K.
-  int64_t queries = last.query[kRows].staticSize();
   return parts.size() <= kMaxSegments &&
-         (ShapedType::isDynamic(queries) || queries > width) &&
          !llvm::errorToBool(backend.checkWidth("Q", width));
 }
 
@@ -173,7 +175,10 @@ Factors joinProducts(Builder &b, MatrixCode &matrix, ArrayRef<Extent> extents,
     }
     parts.push_back(createPart(b, matrix, extents, leaf, factors,
                                leaves.size() == 1 ? &factors.scale : nullptr));
-    if (parts.size() == 1 || canJoin(parts, backend)) {
+    bool isSmall = parts.size() > 1 && parts.back().hasFewQueries();
+    if (isSmall)
+      factors.small.push_back(op);
+    if (parts.size() == 1 || (!isSmall && canJoin(parts, backend))) {
       standIns.push_back(leaf.standIn);
       factors.products.push_back(op);
     } else {

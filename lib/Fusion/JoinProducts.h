@@ -17,6 +17,8 @@ struct Factors {
   /// The graph's tensors that Q and K are made of, and their products.
   llvm::SmallVector<mlir::Value> inputs;
   llvm::SmallVector<mlir::Operation *> products;
+  /// The products that are captured since they are smaller than their K.
+  llvm::SmallVector<mlir::Operation *> small;
 };
 
 /// Replaces the stand-ins of `matrix`, which must all be products. The widest

@@ -14,7 +14,7 @@ using namespace mlir;
 
 namespace attn {
 
-static constexpr int64_t kMaxUnrolledTerms = 128;
+static constexpr int64_t kMaxUnrolledTerms = 256;
 static constexpr size_t kMaxUnrolledOps = 2048, kMaxIndexOps = 64;
 
 /// The maximum and the sum stay apart: a log-sum-exp would round the sum away

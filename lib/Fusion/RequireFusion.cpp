@@ -1,6 +1,7 @@
 // Fails if fusion has left a matrix of scores in memory that is not a result.
 
 #include "attn/Passes.h"
+#include "dialect/Axes.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Emit/Scope.h"
 #include "lib/Fusion/MatchAttention.h"
@@ -8,6 +9,7 @@
 #include "lib/Fusion/Scalarizer.h"
 #include "lib/Fusion/UnraisedSoftmax.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace attn {
 #define GEN_PASS_DEF_REQUIREFUSIONPASS
@@ -36,9 +38,22 @@ static Operation *findStoringUser(Value scores) {
   return nullptr;
 }
 
+/// A single query's distances take less memory than its keys do.
+static bool isOneRowOfDistances(Operation *op) {
+  auto softmax = dyn_cast<SoftmaxOp>(op);
+  if (!softmax || shapeOf(softmax).size() < 2 || atRows(shapeOf(softmax)) != 1)
+    return false;
+  return llvm::any_of(findAbove(softmax.getInput(), isPointwise),
+                      [](Operation *above) {
+                        auto sum = dyn_cast<linalg::LinalgOp>(above);
+                        return sum && sum.getNumReductionLoops() > 0 &&
+                               !linalg::isaContractionOpInterface(sum);
+                      });
+}
+
 static LogicalResult checkNotStored(Operation *op, Value scores) {
   Operation *user = findStoringUser(scores);
-  if (!user)
+  if (!user || isOneRowOfDistances(op))
     return success();
   InFlightDiagnostic error = emitError(op->getLoc())
                              << "a score matrix would be stored: ";
