@@ -41,7 +41,11 @@ _numbers = itertools.count()
 
 
 def _arithmetic(of_integers: str, of_floats: str = "", swapped: bool = False) -> Body:
-    return lambda x, y: call(of_floats if x.is_float else of_integers, *(x, y)[:: 1 - 2 * swapped])
+    def method(x: Value, y: Value | float) -> Value:
+        op = of_floats if x.is_float else of_integers
+        return call(op, y, x) if swapped else call(op, x, y)
+
+    return method
 
 
 def _comparison(order: str) -> Body:
@@ -49,7 +53,10 @@ def _comparison(order: str) -> Body:
 
 
 class Value:
-    """A tensor, or a scalar if `dims` is None. In `text`, $ stands for its type."""
+    """A tensor, or a scalar if `dims` is None.
+
+    `text` is its op, with $ for its type; an argument has none. `twin` takes the operands' arrays.
+    """
 
     def __init__(
         self, text: str, dims: Dims | None, dtype: str, twin: Twin = int, *operands: Value
@@ -236,9 +243,8 @@ def call(op: str, *operands: Value | float) -> Value:
     """An op of the arith or the math dialect, such as "maximumf"."""
     first, *others = values = _lift(*operands)
     twin = (ARITH | MATH).get(op) or getattr(np, op)
-    return first.then(
-        f"{'arith' if op in ARITH else 'math'}.{op} {names(values)} : $", twin, *others
-    )
+    dialect = "arith" if op in ARITH else "math"
+    return first.then(f"{dialect}.{op} {names(values)} : $", twin, *others)
 
 
 def compare(predicate: str, *operands: Value | float) -> Value:

@@ -51,6 +51,10 @@ def scale(x: Value, factor: Value | float) -> Value:
     return x.then(f"attn.scale {x} by {literal(factor)} : $", lambda a: a * factor)
 
 
+def softcap(x: Value, cap: float) -> Value:
+    return x.then(f"attn.softcap {x} at {literal(cap)} : $", lambda a: cap * np.tanh(a / cap))
+
+
 def causal(x: Value, rule: Value | str = "top_left") -> Value:
     """`rule` is an alignment or an offset."""
     if isinstance(rule, Value):

@@ -3,34 +3,50 @@
 import random
 from itertools import combinations, product
 
+KINDS = ["softmax", "decay", "pointwise"]
 #: A graph has exactly one of each.
 CHOICES = [
     ["f32", "f16", "bf16"],
-    ["softmax", "decay", "pointwise"],
+    KINDS,
     ["no_batch", "static_batch", "dynamic_batch", "two_batches"],
     ["whole_width", "ragged_width", "wide"],
 ]
-SCORES = ["factor", "softcap", "bias", "slope", "table"]
-MASKS = ["causal", "window", "boolean", "patches", "documents", "additive", "finite"]
+SCORES = ["factor", "softcap", "bias", "slope", "table", "token_bias"]
+MASKS = [
+    *["causal", "window", "boolean", "patches", "neighbourhood", "documents"],
+    *["additive", "finite"],
+]
+DISTANCES = ["l1_distance", "l2_distance"]
+NORMALISERS = ["row_sum", "row_magnitude", "softpick"]
+AFTER_SOFTMAX = ["linear_weights", "nonlinear_weights", "two_softmaxes"]
 OPTIONS = [
     *["projected", "packed", "constant_weights", "transposed", "grouped", "own_dv"],
     *["own_keys", "static_length", "paged", "append", "append_each", "rope", "qk_norm"],
-    *SCORES,
-    *MASKS,
-    *["sink", "logsumexp", "weights", "state", "concat", "norm", "gate", "output_projection"],
+    *["two_products", *DISTANCES, *SCORES, *MASKS, *NORMALISERS, "by_hand", *AFTER_SOFTMAX],
+    *["sink", "logsumexp", "weights", "state", "row_epilogue"],
+    *["concat", "norm", "gate", "output_projection"],
 ]
 FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS]
+
+#: The features that only some kinds can have.
+KINDS_OF = {
+    **{kind: {kind} for kind in KINDS},
+    **{name: {"softmax"} for name in ["sink", "logsumexp", "by_hand", *AFTER_SOFTMAX]},
+    **{name: {"softmax", "pointwise"} for name in ["additive", "finite"]},
+    **{name: {"decay", "pointwise"} for name in ["row_sum", "row_magnitude"]},
+    **{"softpick": {"pointwise"}, "state": {"decay"}},
+}
 
 #: The pairs that no graph can have. Every other pair must be drawn.
 IMPOSSIBLE = {
     frozenset(pair)
     for pairs in [
-        *(combinations(choice, 2) for choice in CHOICES),
-        product(["decay", "pointwise", "state"], ["additive", "finite", "sink", "logsumexp"]),
-        product(["state"], ["softmax", "pointwise"]),
+        *(combinations(choice, 2) for choice in [*CHOICES, DISTANCES, NORMALISERS]),
+        [(x, y) for x, y in combinations(KINDS_OF, 2) if not KINDS_OF[x] & KINDS_OF[y]],
         # A page table has one row for each sequence, and gives K and V a length of their own.
         product(["paged"], ["no_batch", "two_batches", "packed"]),
-        [("packed", "own_keys"), ("append", "append_each")],
+        product(["grouped"], DISTANCES),
+        [("packed", "own_keys"), ("append", "append_each"), ("by_hand", "sink")],
     ]
     for pair in pairs
 }

@@ -1,9 +1,10 @@
 """Random attention and retention, from bare heads to whole layers."""
 
+import operator
 import random
 
 import numpy as np
-from features import MASKS, SCORES
+from features import DISTANCES, KINDS, MASKS, SCORES
 
 from harness import ops
 from harness.arrays import store
@@ -12,11 +13,15 @@ from harness.builder import (
     call,
     compare,
     constant,
+    empty,
+    fill,
     generate,
     generic,
+    map_elements,
     named,
     part,
     read,
+    reduce_rows,
     sizes_of,
     transpose,
     where,
@@ -37,6 +42,57 @@ BATCHES = {
 }
 LENGTHS = [0, 1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 100, 130, 257]
 
+#: Weights from scores. The first two give 0 for a score of -inf.
+FUNCTIONS = [
+    lambda s: 1 / (1 + call("exp", -s)),
+    lambda s: call("maximumf", s, 0) * 0.1,
+    lambda s: (base := s * 0.125 + 1) * base * 0.1,
+    lambda s: call("tanh", s) * 0.1,
+]
+#: The last gives hidden keys a weight too.
+NONLINEAR = [
+    lambda w: w * w,
+    lambda w: call("minimumf", call("maximumf", w * 1.25 - 2**-8, 0), 1),
+    lambda w: call("tanh", w) + 2**-8,
+]
+
+
+def loops_of(x):
+    return "abhij"[-len(x.dims) :]
+
+
+def by_row(x, rows, body):
+    """`body` takes an element, and the number that `rows` has for its row."""
+    loops, init = loops_of(x), empty(sizes_of(x), x.dtype)
+    return generic(f"{loops},{loops[:-1]}->{loops}", lambda *y: body(*y[:2]), x, rows, into=init)
+
+
+def softmax_by_hand(scores):
+    peaks = reduce_rows("maximumf", scores, -np.inf)
+    powers = call("exp", by_row(scores, peaks, operator.sub))
+    weights = by_row(powers, reduce_rows("addf", powers), operator.truediv)
+    # A row with no visible key gives zeros, however the softmax is spelled.
+    divide = weights.twin
+    weights.twin = lambda *operands: np.nan_to_num(divide(*operands))
+    return weights
+
+
+def softpick(scores):
+    """Shifted by the row's peak, as its paper does it."""
+    peaks = reduce_rows("maximumf", scores)
+    terms = by_row(scores, peaks, lambda s, peak: call("exp", s - peak) - call("exp", -peak))
+    sums = reduce_rows("addf", where(scores > -np.inf, abs(terms), 0))
+    return by_row(terms, sums, lambda term, total: call("maximumf", term, 0) / (total + 0.5))
+
+
+def are_neighbours(sides, i, j):
+    """Whether two tokens of a grid are at most 1 apart on each axis. The last has any length."""
+    if not sides:
+        return abs(i - j) <= 1
+    side, *others = sides
+    is_near = abs(call("remsi", i, side) - call("remsi", j, side)) <= 1
+    return is_near & are_neighbours(others, i / side, j / side)
+
 
 def by_position(scores, body):
     """A matrix that `body` makes from the query and the key."""
@@ -44,7 +100,7 @@ def by_position(scores, body):
 
 
 def zero_unless(x, keep):
-    loops = "abhij"[-len(x.dims) :]
+    loops = loops_of(x)
     lined_up = zip(keep.dims, loops[len(loops) - len(keep.dims) :], strict=True)
     own = "".join("0" if size == 1 else loop for size, loop in lined_up)
     return generic(f"{own}->{loops}", lambda seen, y, *_: where(seen, y, 0), keep, into=x)
@@ -59,19 +115,20 @@ class Recipe:
         self.features, self.used = features, set()
         self.inputs, self.results, self.fuses = {}, [], True
         self.dtype = self.which(FLOATS)
-        self.kind = self.which(["softmax", "decay", "pointwise"])
         self.dk = self.dv = self.pick(*WIDTHS[self.which(WIDTHS)])
         if self.has("own_dv"):
             self.dv = self.pick(*(n for n in (1, 8, 20, 64, 128) if n != self.dk))
         self.kv_heads = self.pick(1, 2, 3)
         self.heads = self.kv_heads * (self.pick(2, 2, 5) if self.has("grouped") else 1)
         self.batch = self.pick(*BATCHES[self.which(BATCHES)])
-        self.queries = self.pick(*LENGTHS[1:]) if self.has("static_length") else "queries"
+        # The twin of a distance holds the difference of each query, key and channel.
+        self.lengths = [n for n in LENGTHS if n <= 65 or not features & set(DISTANCES)]
+        self.queries = self.pick(*self.lengths[1:]) if self.has("static_length") else "queries"
         self.keys = self.pick("keys", "keys", 1, 70) if self.has("own_keys") else self.queries
         self.source = None
 
-        q, k, v = self.rewritten(*self.operands())
-        heads = self.attention(q, k, v) if self.kind == "softmax" else self.retention(q, k, v)
+        kinds = {"softmax": self.attention, "decay": self.retention, "pointwise": self.pointwise}
+        heads = kinds[self.which(KINDS)](*self.rewritten(*self.operands()))
         self.results.insert(0, self.finish(heads))
         assert self.used == features, f"the graph lacks {features - self.used}"
         self.graph = Graph.of(str(seed), list(self.inputs), self.results, fuses=self.fuses)
@@ -94,11 +151,11 @@ class Recipe:
 
     def draw_sizes(self, rng, problem):
         """The first problem takes the prefill schedule, and the second that for decoding."""
-        lengths = [[17, 33, 65, 100], [1, 2], LENGTHS][min(problem, 2)]
+        lengths = [[17, 33, 65, 100], [1, 2], self.lengths][min(problem, 2)]
         sizes = {"queries": int(rng.choice(lengths))}
-        sizes["keys"] = int(rng.choice(LENGTHS[4 if problem < 2 else 0 :]))
+        sizes["keys"] = int(rng.choice(self.lengths[4 if problem < 2 else 0 :]))
         sizes["batch"] = int(rng.choice([0, 1, 1, 1, 2, 2, 3][problem < 2 :]))
-        if sizes["queries"] < 3 and rng.random() < 0.3:
+        if sizes.get(self.queries, self.queries) < 3 and rng.random() < 0.3:
             sizes["keys"] = 2100
         sizes |= {"pages": 5, "page": int(rng.choice([1, 16, 23]))}
         sizes["slots"] = int(rng.integers(problem < 2, 6))
@@ -120,6 +177,9 @@ class Recipe:
             tuple(dims), dtype, lambda rng, shape: store(rng.standard_normal(shape) * spread, dtype)
         )
 
+    def factor(self, dtype):
+        return self.input(None, dtype, lambda rng, _: store(rng.normal(), dtype))
+
     def index(self, low, high):
         return self.input(None, "index", lambda rng, _: np.array(rng.integers(low, high + 1)))
 
@@ -135,6 +195,10 @@ class Recipe:
         if self.coin(chance):
             self.results.append(x)
         return x
+
+    def elementwise(self, x, function):
+        """As ops on tensors, or in a region."""
+        return function(x) if self.coin() else map_elements(x, lambda y, *_: function(y))
 
     # Q, K and V
 
@@ -202,14 +266,44 @@ class Recipe:
     # Scores
 
     def dots(self, q, k, dtype):
-        factor, on_queries = self.dk**-0.5, self.coin(0.3)
+        factor, on_queries = q.dims[-1] ** -0.5, self.coin(0.3)
         q = ops.scale(q, factor) if on_queries else q
         transposed = self.coin(0.8)
         if not transposed:
             *batch, rows, columns = range(len(k.dims))
             k = transpose(k, [*batch, columns, rows])
         scores = ops.matmul(q, k, dtype, transposed=transposed, grouped=self.has("grouped"))
-        scores = scores if on_queries else ops.scale(scores, factor)
+        return scores if on_queries else ops.scale(scores, factor)
+
+    def distances(self, q, k, dtype):
+        def term(x, y, *_):
+            gap = x.to("f32") - y.to("f32")
+            return abs(gap) if self.has("l1_distance") else gap * gap
+
+        # Fusion writes the sum out term by term, and not for wide heads or short static lengths.
+        self.fuses &= self.dk <= 64 and not self.has("static_length")
+        batch = loops_of(q)[:-2]
+        zeros = fill(0, [*sizes_of(q)[:-1], sizes_of(k)[-2]])
+        sums = generic(f"{batch}id,{batch}jd->{batch}ij", term, q, k, into=zeros, combine="addf")
+        if self.has("l2_distance") and self.coin():
+            return (-call("sqrt", sums)).to(dtype)
+        return ops.scale(sums, -1 / self.dk).to(dtype)
+
+    def other_pair(self, q, k):
+        """A second Q and K: a part of the first, or arguments of their own."""
+        if self.coin():
+            return (part(y, -1, self.dk // 2, self.dk // 2) for y in (q, k))
+        width = self.pick(3, 16, 32)
+        return (self.normal([*y.dims[:-1], width]) for y in (q, k))
+
+    def scores(self, q, k, dtype):
+        scores = (self.distances if self.some_of(DISTANCES) else self.dots)(q, k, dtype)
+        if self.has("two_products"):
+            # A product of a short static length may be taken for a table, and stored.
+            self.fuses &= not self.has("static_length")
+            other = self.dots(*self.other_pair(q, k), dtype)
+            is_near = generate(sizes_of(scores), lambda *at: abs(at[-2] - at[-1]) < 9)
+            scores = self.pick(scores + other, scores * other, where(is_near, scores, other))
         for feature in self.some_of(SCORES):
             scores = self.modify(scores, feature)
         return scores
@@ -217,12 +311,17 @@ class Recipe:
     def modify(self, s, feature):
         match feature:
             case "factor":
-                factor = self.input(None, s.dtype, lambda rng, _: store(rng.normal(), s.dtype))
-                return ops.scale(s, factor)
+                return ops.scale(s, self.factor(s.dtype))
             case "softcap":
-                return ops.scale(call("tanh", ops.scale(s, 0.5)), 2)
+                return self.pick(ops.softcap(s, 2), ops.scale(call("tanh", ops.scale(s, 0.5)), 2))
             case "bias":
                 return ops.mask(s, self.normal(self.broadcast(s.dims), self.pick(*FLOATS)))
+            case "token_bias":
+                batch = loops_of(s)[:-2]
+                data = [self.normal([*s.dims[:-2], n], s.dtype) for n in s.dims[-2:]]
+                join = self.pick(operator.sub, operator.mul)
+                indexing = f"{batch}i,{batch}j->{batch}ij"
+                return generic(indexing, lambda x, y, own, *_: own + join(x, y), *data, into=s)
             case "table":
                 buckets, table = self.integers([30], 7), self.normal([7], "f32")
                 bias = by_position(
@@ -260,6 +359,9 @@ class Recipe:
             case "patches":
                 side = self.index(3, 30)
                 return by_position(s, lambda i, j: abs((j - 1) // side - (i - 1) // side) <= 1)
+            case "neighbourhood":
+                sides = [self.pick(self.index(2, 14), 7) for _ in range(self.pick(1, 1, 2))]
+                return by_position(s, lambda i, j: are_neighbours(sides, i, j))
             case "documents":
                 owner = self.input(("tokens",), "i32", documents)
                 return by_position(s, lambda i, j: compare("eq", read(owner, i), read(owner, j)))
@@ -268,48 +370,86 @@ class Recipe:
     def offset(self):
         return self.index(-5, 90)
 
-    def attention(self, q, k, v):
-        # In 16 bits, a finite mask would leave a score no digit.
-        scores = self.dots(
-            q, k, "f32" if self.has("finite") else self.pick("f32", "f32", self.dtype)
-        )
+    def masked(self, scores):
         for feature in self.some_of(MASKS):
             if feature == "causal":
-                scores = ops.causal(
-                    scores, self.pick("top_left", "bottom_right", None) or self.offset()
-                )
+                rule = self.pick("top_left", "bottom_right", None) or self.offset()
+                scores = ops.causal(scores, rule)
             else:
                 scores = ops.mask(scores, self.rule(scores, feature))
+        return scores
+
+    def zeroed(self, weights):
+        for feature in self.some_of(MASKS):
+            weights = zero_unless(weights, self.rule(weights, feature))
+        return weights
+
+    # Weights
+
+    def attention(self, q, k, v):
+        # In 16 bits, a finite mask would leave a score no digit.
+        dtype = "f32" if self.has("finite") else self.pick("f32", "f32", self.dtype)
+        scores = self.masked(self.scores(q, k, dtype))
         sink = [self.normal(self.broadcast(q.dims[:-2]), "f32")] if self.has("sink") else []
-        weights = ops.softmax(scores, *sink)
+        softmax = softmax_by_hand if self.has("by_hand") else ops.softmax
+        weights = softmax(scores, *sink)
         if self.has("logsumexp"):
             self.results.append(ops.logsumexp(scores))
             # The kernel's own sum would hold the sink.
             self.fuses &= not sink
+        if self.has("two_softmaxes"):
+            other = softmax(self.masked(self.dots(*self.other_pair(q, k), dtype)))
+            weights = weights - ops.scale(other, self.pick(0.5, self.factor(dtype)))
+        if self.has("nonlinear_weights"):
+            weights = self.elementwise(weights, self.pick(*NONLINEAR))
+        if self.has("linear_weights"):
+            weights = self.pick(
+                weights * self.normal(weights.dims, dtype),
+                zero_unless(weights, self.rule(weights, "boolean")),
+                map_elements(weights, lambda w, *at: w / (at[-1] + 1).to("i32").to(dtype)),
+            )
         return self.weigh(weights, v)
 
-    def weigh(self, weights, v):
+    def weigh(self, weights, v, dtype=None):
         if self.has("weights"):
             self.results.append(weights)
             self.fuses = False
         weights = weights.to(self.dtype) if self.coin() else weights
-        return ops.matmul(weights, v, self.dtype, grouped=self.has("grouped"))
+        return ops.matmul(weights, v, dtype or self.dtype, grouped=self.has("grouped"))
+
+    def weigh_normalised(self, weights, v):
+        """A row is divided before the product with V, or after it."""
+        if not self.some_of(["row_sum", "row_magnitude"]):
+            return self.weigh(weights, v)
+
+        def divide(x, total):
+            return x / (
+                total + 0.5 if self.has("row_magnitude") else call("maximumf", abs(total), 1)
+            )
+
+        sums = reduce_rows("addf", abs(weights) if self.has("row_magnitude") else weights)
+        if self.coin():
+            return self.weigh(by_row(weights, sums, divide), v)
+        return by_row(self.weigh(weights, v, "f32"), sums, divide).to(self.dtype)
+
+    def pointwise(self, q, k, v):
+        scores = self.scores(q, k, "f32")
+        if self.has("softpick"):
+            return self.weigh(softpick(self.masked(scores)), v)
+        if self.some_of(["additive", "finite"]) or self.coin(0.3):
+            weights = self.elementwise(self.masked(scores), self.pick(*FUNCTIONS[:2]))
+        else:
+            weights = self.zeroed(self.elementwise(scores, self.pick(*FUNCTIONS)))
+        return self.weigh_normalised(weights, v)
 
     def retention(self, q, k, v):
         def rates(rng, shape):
             return np.asarray(rng.choice([0.25, 0.9, 0.97, 1], shape))
 
-        weights = self.dots(q, k, "f32")
-        if self.kind == "pointwise":
-            weights = ops.scale(call("tanh", weights), 0.1)
-        else:
-            gamma = self.input(
-                self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates
-            )
-            weights = ops.decay(weights, gamma, self.pick("top_left", "top_left", "bottom_right"))
-        for feature in self.some_of(MASKS):
-            weights = zero_unless(weights, self.rule(weights, feature))
-        heads = self.weigh(weights, v)
+        scores = self.scores(q, k, "f32")
+        gamma = self.input(self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates)
+        weights = ops.decay(scores, gamma, self.pick("top_left", "top_left", "bottom_right"))
+        heads = self.weigh_normalised(self.zeroed(weights), v)
         if self.has("state"):
             state = self.normal([*q.dims[:-2], self.dk, self.dv], "f32", self.dk**-0.5)
             heads = heads + ops.read_state(q, state, gamma)
@@ -319,6 +459,11 @@ class Recipe:
 
     def finish(self, x):
         self.keep(x)
+        if self.has("row_epilogue"):
+            wide = x.to("f32")
+            squares = reduce_rows("addf", wide * wide)
+            unit = by_row(wide, squares, lambda y, total: y * call("rsqrt", total / self.dv + 0.25))
+            x = self.elementwise(unit, self.pick(*FUNCTIONS)).to(self.dtype)
         groups = 1
         if self.has("concat"):
             x, groups = self.keep(ops.concat_heads(x)), self.heads
