@@ -1,7 +1,13 @@
-// RUN: attn-opt %s --attn-select-entries --attn-check-shapes | FileCheck %s --implicit-check-not=attn.require
+// RUN: attn-opt %s --attn-check-shapes | FileCheck %s --implicit-check-not=attn.require
 
 !x = tensor<?x?x8xf32>
 !s = tensor<?x?x?xf32>
+!q = tensor<1x1x1x8xf32>
+!rows = tensor<4x8xf32>
+!cache = tensor<?x1x16x8xf32>
+
+// In a module of our own, the pass also takes upstream's ops.
+module attributes {attn.standalone} {
 
 // A message follows each size back to the argument that it comes from.
 // CHECK-LABEL: @attention
@@ -57,8 +63,6 @@ func.func @gather(%table: tensor<?xf32>, %block: index) -> tensor<9xf32> {
 // CHECK: attn.require {{.*}} "attn.attention: {} tokens are more than a sequence can have"
 // CHECK-COUNT-2: attn.require
 // CHECK-COUNT-2: attn.require {{.*}} "attn.attention: page {} from argument 2 is outside
-!q = tensor<1x1x1x8xf32>
-!cache = tensor<?x1x16x8xf32>
 func.func @fused_pages(%q: !q, %cache: !cache, %table: tensor<1x?xi32>) -> !q {
   %0 = attn.attention ins(%q, %cache, %cache : !q, !cache, !cache)
       pages(%table : tensor<1x?xi32>) outs(%q : !q) -> !q
@@ -68,7 +72,6 @@ func.func @fused_pages(%q: !q, %cache: !cache, %table: tensor<1x?xi32>) -> !q {
 // The verifier's rule for a state is the one that a call checks.
 // CHECK-LABEL: @retention
 // CHECK: attn.require {{.*}} "attn.retention: dimension 0 of argument 1 is {}, but dimension 1 of argument 0 is {}"
-!rows = tensor<4x8xf32>
 func.func @retention(%x: !rows, %state: tensor<?x8xf32>, %offset: index) -> !rows {
   %out = attn.retention ins(%x, %x, %x : !rows, !rows, !rows)
       state(%state : tensor<?x8xf32>) offset %offset outs(%x : !rows) decay {
@@ -77,4 +80,6 @@ func.func @retention(%x: !rows, %state: tensor<?x8xf32>, %offset: index) -> !row
     attn.yield %one : f32
   } -> !rows
   return %out : !rows
+}
+
 }

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --split-input-file --verify-diagnostics --attn-require-fusion
+// RUN: attn-opt %s --attn-require-fusion --split-input-file --verify-diagnostics
 
 !s = tensor<?x?xf32>
 func.func @returned(%q: !s, %k: !s) -> !s {

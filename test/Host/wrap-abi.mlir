@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-bufferize --attn-wrap-abi | FileCheck %s
+// RUN: attn-opt %s --attn-wrap-abi | FileCheck %s
 
 // The body runs only once the inputs, and then the outputs, have passed.
 
@@ -21,6 +21,13 @@
 // CHECK:         llvm.call @attn_rt_describe
 
 // CHECK-LABEL: func.func private @copy.body
-func.func @copy(%x: tensor<?x3xf32>) -> tensor<?x3xf32> {
-  return %x : tensor<?x3xf32>
+!m = memref<?x3xf32, strided<[?, ?]>>
+func.func private @copy.shapes(%x: !m) -> index {
+  %c0 = arith.constant 0 : index
+  %rows = memref.dim %x, %c0 : !m
+  return %rows : index
+}
+func.func @copy(%x: !m {attn.name = "x"}, %y: !m {attn.name = "y", bufferize.result})
+    attributes {attn.shapes = @copy.shapes} {
+  return
 }

@@ -1,4 +1,9 @@
-// RUN: attn-opt %s --attn-select-entries --attn-lower-graph | FileCheck %s --implicit-check-not="= attn."
+// RUN: attn-opt %s --attn-lower-graph | FileCheck %s --implicit-check-not="= attn."
+
+!s = tensor<5x5xf32>
+
+// In a module of our own, the pass also takes upstream's ops.
+module attributes {attn.standalone} {
 
 // CHECK-LABEL: @accumulates_in_f32
 // CHECK: linalg.fill {{.*}} -> tensor<2x4xf32>
@@ -15,7 +20,6 @@ func.func @accumulates_in_f32(%a: tensor<2x3xf16>, %b: tensor<3x4xf16>) -> tenso
 // BUFFERS-NOT: {{linalg.copy|memref.alloc.*5x5}}
 // BUFFERS: math.exp
 // BUFFERS-NOT: {{linalg.copy|memref.alloc.*5x5}}
-!s = tensor<5x5xf32>
 func.func @in_place(%q: tensor<5x8xf32>) -> !s {
   %dots = attn.matmul %q, %q transpose_rhs : (tensor<5x8xf32>, tensor<5x8xf32>) -> !s
   %scaled = attn.scale %dots by 0.5 : !s
@@ -35,4 +39,6 @@ func.func @total_functions(%table: tensor<7xf32>, %i: index, %n: index) -> f32 {
   %row = arith.divsi %i, %n : index
   %0 = tensor.extract %table[%row] : tensor<7xf32>
   return %0 : f32
+}
+
 }

@@ -1,11 +1,11 @@
-// RUN: attn-opt %s --attn-lower-reference --cse | FileCheck %s
+// RUN: attn-opt %s --attn-lower-reference | FileCheck %s
 
 !x = tensor<4x4xbf16>
 
 // Nothing is rounded between the arguments and the result.
 // CHECK-LABEL: @graph
-// CHECK: %[[X:.*]] = arith.extf %arg0 : tensor<4x4xbf16> to tensor<4x4xf64>
-// CHECK: %[[DOTS:.*]] = attn.matmul %[[X]], %[[X]]
+// CHECK-COUNT-2: arith.extf %arg0 : tensor<4x4xbf16> to tensor<4x4xf64>
+// CHECK: %[[DOTS:.*]] = attn.matmul {{.*}} -> tensor<4x4xf64>
 // CHECK: %[[P:.*]] = attn.softmax %[[DOTS]] : tensor<4x4xf64>
 // CHECK: arith.truncf %[[P]] : tensor<4x4xf64> to tensor<4x4xbf16>
 func.func @graph(%x: !x) -> !x {

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-bufferize --canonicalize --split-input-file \
+// RUN: attn-opt %s --attn-bufferize --split-input-file \
 // RUN:   | FileCheck %s --implicit-check-not=memref.alloc --implicit-check-not=.copy --implicit-check-not=attn.require
 
 // The check and the result's sizes move to the shape function, and attention

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-free-buffers --attn-plan-workspace \
+// RUN: attn-opt %s --attn-plan-workspace \
 // RUN:   | FileCheck %s --implicit-check-not=memref.alloc --implicit-check-not=memref.dealloc
 
 // The third buffer takes the place of the first, which is dead by then.
@@ -14,8 +14,11 @@ func.func @chain() {
   %first = memref.alloc() : memref<100xf32>
   %second = memref.alloc() : memref<100xf32>
   linalg.copy ins(%first : memref<100xf32>) outs(%second : memref<100xf32>)
+  memref.dealloc %first : memref<100xf32>
   %third = memref.alloc() : memref<100xf64>
   linalg.copy ins(%second : memref<100xf32>) outs(%third : memref<100xf64>)
+  memref.dealloc %second : memref<100xf32>
+  memref.dealloc %third : memref<100xf64>
   return
 }
 
@@ -29,7 +32,9 @@ func.func @chain() {
 // CHECK: memref.dealloc %[[ALL]]
 func.func @dynamic(%n: index) {
   %first = memref.alloc(%n) : memref<?xf32>
+  memref.dealloc %first : memref<?xf32>
   %twice = arith.addi %n, %n : index
   %second = memref.alloc(%twice) : memref<?xf32>
+  memref.dealloc %second : memref<?xf32>
   return
 }

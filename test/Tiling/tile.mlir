@@ -1,9 +1,8 @@
-// RUN: attn-opt %s --attn-fuse --attn-tile=schedule=query_tile=32,key_tile=16,decode.query_tile=4 \
+// RUN: attn-opt %s --attn-tile=schedule=query_tile=32,key_tile=16,decode.query_tile=4 \
 // RUN:   | FileCheck %s
 
 !q = tensor<2x64x8xf32>
 !k = tensor<2x?x8xf32>
-!s = tensor<2x64x?xf32>
 
 // Static sizes decide against decoding. Without a mask every tile is unmasked.
 // CHECK-LABEL: @plain
@@ -13,9 +12,7 @@
 // CHECK: attn.yield %{{.*}}, %{{.*}}, %true
 // CHECK-NOT: attn.partial
 func.func @plain(%q: !q, %k: !k, %v: !k) -> !q {
-  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
-  %p = attn.softmax %dots : !s
-  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  %out = attn.attention ins(%q, %k, %v : !q, !k, !k) outs(%q : !q) -> !q
   return %out : !q
 }
 
@@ -29,14 +26,20 @@ func.func @plain(%q: !q, %k: !k, %v: !k) -> !q {
 // CHECK-NEXT: attn.yield %{{.*}}, %[[END]], %[[UNMASKED]]
 // CHECK-NEXT: } mask {
 // CHECK-NOT: i64
-// CHECK: arith.subi {{.*}} : i32
+// CHECK: arith.addi {{.*}} : i32
 // CHECK: arith.cmpi sle, {{.*}} : i32
 // CHECK-NOT: scf.forall
 func.func @causal(%q: !q, %k: !k, %v: !k) -> !q {
-  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
-  %masked = attn.mask %dots causal bottom_right : !s
-  %p = attn.softmax %masked : !s
-  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  %c1 = arith.constant 1 : index
+  %queries = arith.constant 64 : index
+  %keys = tensor.dim %k, %c1 : !k
+  %offset = arith.subi %keys, %queries : index
+  %out = attn.attention ins(%q, %k, %v : !q, !k, !k) captures(%offset : index) outs(%q : !q) mask {
+  ^bb0(%h: index, %i: index, %j: index, %n: index):
+    %last = arith.addi %i, %n : index
+    %past = arith.cmpi sle, %j, %last : index
+    attn.yield %past : i1
+  } -> !q
   return %out : !q
 }
 
@@ -49,10 +52,12 @@ func.func @causal(%q: !q, %k: !k, %v: !k) -> !q {
 // CHECK: attn.partial
 // CHECK: memref.load %[[LISTS]]
 func.func @padding(%q: !q, %k: !k, %v: !k, %keep: tensor<?xi1>) -> !q {
-  %dots = attn.matmul %q, %k transpose_rhs : (!q, !k) -> !s
-  %masked = attn.mask %dots where %keep : !s, tensor<?xi1>
-  %p = attn.softmax %masked : !s
-  %out = attn.matmul %p, %v : (!s, !k) -> !q
+  %out = attn.attention ins(%q, %k, %v : !q, !k, !k)
+      captures(%keep : tensor<?xi1>) outs(%q : !q) mask {
+  ^bb0(%h: index, %i: index, %j: index, %table: !attn.table<1, i1>):
+    %real = attn.read %table[%j : index] : !attn.table<1, i1>
+    attn.yield %real : i1
+  } -> !q
   return %out : !q
 }
 
@@ -67,8 +72,6 @@ func.func @padding(%q: !q, %k: !k, %v: !k, %keep: tensor<?xi1>) -> !q {
 // CHECK: } else {
 // CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x8xf32>) at{{.*}} query_tile = 32
 func.func @decode(%q: !x, %k: !x, %v: !x) -> !x {
-  %dots = attn.matmul %q, %k transpose_rhs grouped : (!x, !x) -> tensor<?x?x?xf32>
-  %p = attn.softmax %dots : tensor<?x?x?xf32>
-  %out = attn.matmul %p, %v grouped : (tensor<?x?x?xf32>, !x) -> !x
+  %out = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%q : !x) -> !x
   return %out : !x
 }

@@ -1,5 +1,6 @@
-// RUN: attn-opt %s --attn-set-target='mcpu=x86-64 mtriple=x86_64-linux-gnu' --attn-pack-weights \
-// RUN:   | FileCheck %s --implicit-check-not='dense<[['
+// RUN: attn-opt %s --attn-pack-weights | FileCheck %s --implicit-check-not='dense<[['
+
+module attributes {attn.target = #attn.target<triple = "x86_64-unknown-linux-gnu", cpu = "x86-64">} {
 
 // A panel has 8 columns here. Both products read one copy, of which word k holds
 // element k of each row of the weights, and then zeros.
@@ -14,4 +15,6 @@ func.func @f(%x: tensor<?x2xf32>, %y: tensor<?x3xf32>) -> (tensor<?x3xf32>, tens
   %1 = attn.product ins(%x : tensor<?x2xf32>) weights(%w : tensor<3x2xf16>)
       outs(%y : tensor<?x3xf32>) {transpose_weights} epilogues {} -> tensor<?x3xf32>
   return %0, %1 : tensor<?x3xf32>, tensor<?x3xf32>
+}
+
 }
