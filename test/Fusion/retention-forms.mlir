@@ -1,4 +1,4 @@
-// Which form each spelling gets. Numerical/CPU/retention.test runs them.
+// Which form each spelling gets. Numerical/retention.py runs them.
 // RUN: attn-opt %s --attn-fuse --verify-diagnostics | FileCheck %s
 
 !heads = tensor<?x4x?x8xf32>

@@ -1,5 +1,15 @@
 """Runs one sequence through each of retention's three forms, and compares all with NumPy's."""
 
+# RUN: %python %s cpu
+# RUN: %simulate %python %s sm_80
+
+# Each spelling against NumPy's recurrence. Narrower vectors take other register tiles.
+# RUN: %numerical cpu ^retention/ --shapes 2
+# RUN: %numerical sse2 ^retention/op-f16 --shapes 0
+# RUN: %simulate %numerical sm_80 '^retention/(op-f16|bottom_right|stabilised|dense|pitfalls)' \
+# RUN:   '^retention/(masked-f32|example-layer)' --shapes 0
+# RUN: %simulate %numerical sm_90a '^retention/(harmonic|segments|masked-f16)' --shapes 0
+
 import sys
 import tempfile
 from itertools import pairwise

@@ -18,7 +18,7 @@ q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, TOKENS, 64), np.flo
 for name, array in {"q": q, "k": k, "v": v}.items():
     np.save(name, array)
 
-subprocess.run("attn-run graph.mlir -i q.npy k.npy v.npy -o .".split(), check=True)
+subprocess.run(["attn-run", "graph.mlir", "-i", "q.npy", "k.npy", "v.npy", "-o", "."], check=True)
 mebibytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 assert mebibytes < 500, mebibytes
 
