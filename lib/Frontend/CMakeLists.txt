@@ -1,11 +1,16 @@
 add_attn_library(AttnFrontend
   ConvertForeign.cpp
+  Raise/Contractions.cpp
   Raise/Element.cpp
+  Raise/Factors.cpp
   Raise/Guards.cpp
+  Raise/Padding.cpp
   Raise/Products.cpp
   Raise/Raise.cpp
+  Raise/Scores.cpp
+  Raise/Slices.cpp
   Raise/Softmax.cpp
-  Raise/Stretches.cpp
+  Raise/Straighten.cpp
   Raise/Unfold.cpp
   Raise/Views.cpp
   SelectEntries.cpp

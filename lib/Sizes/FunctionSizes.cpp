@@ -22,17 +22,18 @@ FunctionSizes::FunctionSizes(func::FuncOp function) : function(function) {
     if (auto type = dyn_cast<RankedTensorType>(argument.getType()))
       for (int64_t i : llvm::seq(type.getRank()))
         if (type.isDynamicDim(i)) {
-          dimensions.emplace_back(argument, i);
+          sources.emplace_back(argument, i);
           algebra.declare(SizeAlgebra::Kind::Dimension);
         }
+  dimensionCount = sources.size();
   forgetOps();
 }
 
 void FunctionSizes::forgetOps() {
   known.clear();
   emitted.clear();
-  for (auto [number, extent] : llvm::enumerate(dimensions))
-    known[{extent.tensor, extent.dimension}] = Size::symbol(number);
+  for (size_t number : llvm::seq(dimensionCount))
+    known[sources[number]] = Size::symbol(number);
 }
 
 static bool isShort(const Size &size) {
@@ -47,9 +48,10 @@ Size FunctionSizes::remember(Source source,
   if (auto found = known.find(source); found != known.end())
     return algebra.resolve(found->second);
   std::optional<Size> size = compute();
-  return known[source] = size && isShort(*size)
-                             ? *size
-                             : algebra.declare(SizeAlgebra::Kind::Integer);
+  if (size && isShort(*size))
+    return known[source] = *size;
+  sources.push_back(source);
+  return known[source] = algebra.declare(SizeAlgebra::Kind::Integer);
 }
 
 Size FunctionSizes::of(Extent extent) {
@@ -151,8 +153,15 @@ OpFoldResult FunctionSizes::emit(Builder &b, const Size &size) {
     return value;
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(&function.front());
-  auto valueOf = [&](unsigned number) { return sizeOf(b, dimensions[number]); };
-  return value = emitSize(b, size, valueOf).value();
+  return value = emitHere(b, size).value();
+}
+
+Expr FunctionSizes::emitHere(Builder &b, const Size &size) const {
+  return emitSize(b, size, [&](unsigned number) {
+    auto [value, dimension] = sources[number];
+    return dimension == kScalar ? Expr(b, value).toIndex()
+                                : sizeOf(b, {value, dimension});
+  });
 }
 
 void FunctionSizes::learn(Value condition) {

@@ -28,6 +28,8 @@ public:
   bool canEmit(const Size &size) const { return algebra.isOfDimensions(size); }
   /// An index, written at the start of the function.
   mlir::OpFoldResult emit(Builder &b, const Size &size);
+  /// Any size, written in place from values that may come later in the block.
+  Expr emitHere(Builder &b, const Size &size) const;
 
   /// Drops what is known of ops, which a rewrite may have erased since.
   void forgetOps();
@@ -46,8 +48,9 @@ private:
 
   mlir::func::FuncOp function;
   SizeAlgebra algebra;
-  /// What the first symbols stand for.
-  llvm::SmallVector<Extent> dimensions;
+  /// What each symbol stands for. The first are the arguments' dimensions.
+  llvm::SmallVector<Source> sources;
+  size_t dimensionCount = 0;
   llvm::DenseMap<Source, Size> known;
   std::map<Size, mlir::OpFoldResult> emitted;
 };

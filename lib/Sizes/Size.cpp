@@ -116,12 +116,12 @@ std::optional<Refinement> Refinement::find(Sizes from, Sizes to) {
     } else if (right == 1) {
       piece = 1;
       ++j;
-    } else if (left == 0 || right == 0) {
-      return std::nullopt;
-    } else if (std::optional<Size> rest = right.dividedBy(left)) {
+    } else if (std::optional<Size> rest = right.dividedBy(left);
+               rest && right != 0) {
       to[j] = *rest;
       ++i;
-    } else if (std::optional<Size> rest = left.dividedBy(right)) {
+    } else if (std::optional<Size> rest = left.dividedBy(right);
+               rest && left != 0) {
       piece = right;
       from[i] = *rest;
       ++j;

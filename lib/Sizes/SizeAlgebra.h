@@ -5,7 +5,7 @@
 #ifndef ATTN_SIZES_SIZEALGEBRA_H
 #define ATTN_SIZES_SIZEALGEBRA_H
 
-#include "lib/Emit/Expr.h"
+#include "dialect/Expr.h"
 #include "lib/Sizes/Size.h"
 
 namespace attn {

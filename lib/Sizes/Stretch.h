@@ -4,7 +4,7 @@
 #ifndef ATTN_SIZES_STRETCH_H
 #define ATTN_SIZES_STRETCH_H
 
-#include "lib/Emit/Expr.h"
+#include "dialect/Expr.h"
 
 namespace attn {
 

@@ -1,5 +1,6 @@
 #include "lib/Sizes/Views.h"
 
+#include "dialect/Shapes.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
@@ -32,8 +33,6 @@ bool hasPlainMaps(linalg::LinalgOp op) {
 // Walking
 //===----------------------------------------------------------------------===//
 
-static int64_t rankOf(Value tensor) { return std::ssize(shapeOf(tensor)); }
-
 static bool isUnit(Value tensor, int64_t dimension) {
   return Extent(tensor, dimension).staticSize() == 1;
 }
@@ -42,12 +41,6 @@ ViewWalker::ViewWalker(Value origin, FunctionSizes *sizes)
     : origin(origin), tensor(origin), sizes(sizes) {
   for (int64_t i : llvm::seq(rankOf(origin)))
     parts.push_back({Part{i}});
-}
-
-std::optional<Size> ViewWalker::sizeOf(const Part &part,
-                                       FunctionSizes &sizes) const {
-  return part.size ? part.size
-                   : sizes.of(Extent(origin, part.axis)).dividedBy(part.stride);
 }
 
 ViewWalker ViewWalker::join(Value coarse, Groups groups) const {
@@ -80,23 +73,24 @@ std::optional<ViewWalker::Parts> ViewWalker::takeInner(Parts &from,
   FunctionSizes &known = sizes ? *sizes : local;
   Parts taken;
   for (Size rest = known.of(wanted); rest != 1;) {
-    std::optional<Size> size =
-        from.empty() ? std::nullopt : sizeOf(from.back(), known);
-    if (!size || size == 0 || rest == 0)
+    if (from.empty() || rest == 0)
       return std::nullopt;
-    if (std::optional<Size> others = rest.dividedBy(*size)) {
+    Part &last = from.back();
+    std::optional<Size> size =
+        last.size ? last.size
+                  : known.of(Extent(origin, last.axis)).dividedBy(last.stride);
+    if (std::optional<Size> others = rest.dividedBy(size.value_or(0))) {
       taken.insert(taken.begin(), from.pop_back_val());
       rest = *others;
-    } else if (sizes && size->dividedBy(rest)) {
-      Part &outer = from.back();
-      taken.insert(taken.begin(), {outer.axis, outer.stride, rest});
-      outer.stride = outer.stride * rest;
-      if (outer.size)
-        outer.size = size->dividedBy(rest);
-      rest = 1;
-    } else {
-      return std::nullopt;
+      continue;
     }
+    // Where one part is all that is left, the reshape proves that it divides.
+    std::optional<Size> outer = size ? size->dividedBy(rest) : std::nullopt;
+    if (!sizes || (!outer && (last.size || from.size() > 1)))
+      return std::nullopt;
+    taken.insert(taken.begin(), {last.axis, last.stride, rest});
+    last = {last.axis, last.stride * rest, last.size ? outer : std::nullopt};
+    break;
   }
   return taken;
 }
@@ -142,7 +136,9 @@ findMaps(OpOperand &operand) {
     return std::pair(loops, loops);
   if (isa<LogSumExpOp>(op))
     return std::pair(loops, loops.getMajorSubMap(rankOf(result)));
-  if (!isa<Pointwise>(op) && !isElementwiseOnTensors(op))
+  auto pointwise = dyn_cast<Pointwise>(op);
+  if (pointwise ? pointwise.getSkippedDimensions(operand.getOperandNumber()) > 0
+                : !isElementwiseOnTensors(op))
     return std::nullopt;
   // These line up at the right, and a static 1 broadcasts.
   SmallVector<AffineExpr> indices;

@@ -61,7 +61,6 @@ public:
   llvm::SmallVector<mlir::ReassociationIndices> getAxes() const;
   /// The dimension of each axis, if the tensor only permutes them.
   std::optional<llvm::SmallVector<int64_t>> getLayout() const;
-  std::optional<Size> sizeOf(const Part &part, FunctionSizes &sizes) const;
 
 private:
   using Groups = llvm::ArrayRef<mlir::ReassociationIndices>;

@@ -14,6 +14,7 @@ using namespace attn;
 using enum SizeAlgebra::Kind;
 
 static int failures = 0;
+// NOLINTNEXTLINE(bugprone-random-generator-seed): each run is to be the same.
 static std::mt19937 generator(0);
 
 static void expect(bool holds, const Twine &claim) {

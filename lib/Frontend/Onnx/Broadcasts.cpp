@@ -5,7 +5,6 @@
 #include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Onnx/Emitter.h"
 #include "lib/Frontend/Onnx/Refuse.h"
-#include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Stretch.h"
 
 using namespace mlir;

@@ -1,6 +1,6 @@
 #include "lib/Frontend/Onnx/Emitter.h"
 
-#include "lib/Checks/Hazards.h"
+#include "dialect/Marks.h"
 #include "lib/Frontend/Onnx/Refuse.h"
 #include "lib/Frontend/Raise/Guards.h"
 #include "lib/Sizes/Sizes.h"

@@ -6,8 +6,8 @@
 #define ATTN_FRONTEND_ONNX_EMITTER_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/MapTensors.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Emit/MapTensors.h"
 #include "lib/Frontend/Onnx/Symbols.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"

@@ -34,6 +34,15 @@ bool Element::runsAlongAll(ArrayRef<int64_t> loops) const {
                       [&](int64_t loop) { return runsAlong(loop); });
 }
 
+AffineMap Element::getMap(unsigned loopCount) const {
+  mlir::Builder b(value.getContext());
+  auto indices = llvm::map_to_vector(at, [&](int64_t loop) {
+    return loop == kUnit ? b.getAffineConstantExpr(0)
+                         : b.getAffineDimExpr(loop);
+  });
+  return AffineMap::get(loopCount, 0, indices, b.getContext());
+}
+
 static bool isInBody(Value value) {
   return isa<linalg::LinalgOp>(value.getParentBlock()->getParentOp());
 }
@@ -147,6 +156,11 @@ Element Element::operand(unsigned index) const {
   return elementAt(result.value.getDefiningOp()->getOperand(index), result.at);
 }
 
+Element Element::unconverted() const {
+  return is<arith::ExtFOp, arith::TruncFOp>() ? operand(0).unconverted()
+                                              : *this;
+}
+
 /// Exporters compute even a scale from constants, in tensors of one element.
 static Attribute evaluate(const Element &element, int depth) {
   Value source = element.settled().value;
@@ -250,14 +264,9 @@ Extent getExtent(linalg::LinalgOp op, unsigned loop) {
 
 void replaceWithInput(RewriterBase &rewriter, linalg::GenericOp op,
                       Value scalar, const Element &input) {
-  SmallVector<AffineExpr> indices;
-  for (int64_t loop : input.at)
-    indices.push_back(loop == kUnit ? rewriter.getAffineConstantExpr(0)
-                                    : rewriter.getAffineDimExpr(loop));
   unsigned position = op.getNumDpsInputs();
   SmallVector<AffineMap> maps = op.getIndexingMapsArray();
-  maps.insert(maps.begin() + position,
-              AffineMap::get(op.getNumLoops(), 0, indices, op.getContext()));
+  maps.insert(maps.begin() + position, input.getMap(op.getNumLoops()));
   rewriter.modifyOpInPlace(op, [&] {
     op.getInputsMutable().append(input.value);
     op.setIndexingMapsAttr(rewriter.getAffineMapArrayAttr(maps));

@@ -8,7 +8,8 @@
 #define ATTN_FRONTEND_RAISE_ELEMENT_H
 
 #include "dialect/AttnDialect.h"
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
+#include "dialect/Shapes.h"
 #include "lib/Sizes/Views.h"
 
 namespace attn {
@@ -30,6 +31,9 @@ struct Element {
   Element settled() const;
   /// The same number in the earliest tensor that has it, if any does.
   std::optional<Element> stored() const;
+
+  /// The same number but for rounding, before any changes of its float type.
+  Element unconverted() const;
 
   /// The arith or math op that computes it, if that is one of `Ops`.
   template <typename... Ops>
@@ -53,6 +57,8 @@ struct Element {
     return loop != kUnit && llvm::is_contained(at, loop);
   }
   bool runsAlongAll(llvm::ArrayRef<int64_t> loops) const;
+  /// How an op of `loopCount` loops indexes the tensor.
+  mlir::AffineMap getMap(unsigned loopCount) const;
 
   /// A tensor, or a scalar inside or outside a linalg op.
   mlir::Value value;

@@ -91,12 +91,31 @@ static bool testsForEmptyRow(const Element &test, const Element &logits) {
          all->term.operand(0).sameAs(logits);
 }
 
+/// Whether `test` asks if a weight of a softmax is infinite, which none is.
+static bool testsForInfiniteWeight(const Element &test) {
+  bool isTest = test.is<math::IsInfOp>() ||
+                (isComparison(test, arith::CmpFPredicate::OEQ) &&
+                 std::isinf(test.operand(1).asNumber().value_or(0)));
+  if (!isTest)
+    return false;
+  Element x = test.operand(0);
+  x = (x.is<math::AbsFOp>() ? x.operand(0) : x).unconverted();
+  auto softmax = x.settled().value.getDefiningOp<SoftmaxOp>();
+  // What a guard puts in place of NaN must not overflow either.
+  return softmax && !(std::abs(getGuard(softmax).value_or(0)) > 1);
+}
+
 /// A choice between a number and a weight becomes part of the softmax.
 static LogicalResult absorbGuard(linalg::GenericOp op,
                                  PatternRewriter &rewriter, Builder &b,
                                  FunctionSizes &) {
   for (auto choice : op.getBody()->getOps<arith::SelectOp>()) {
     Element guarded = Element::inBody(op, choice);
+    if (testsForInfiniteWeight(guarded.operand(0))) {
+      rewriter.replaceOp(choice, choice.getFalseValue());
+      rewriter.modifyOpInPlace(op, [] {});
+      return success();
+    }
     Element weight = guarded.operand(2).settled();
     auto softmax = weight.value.getDefiningOp<SoftmaxOp>();
     std::optional<double> number =
@@ -152,11 +171,7 @@ private:
 } // namespace
 
 Guard::Guard(SoftmaxOp op, double number) : b(op.getLoc(), op), number(number) {
-  logSumExp = LogSumExpOp::create(
-      b,
-      RankedTensorType::get(op.getType().getShape().drop_back(),
-                            getComputeType(op)),
-      op.getInput());
+  logSumExp = createInferred<LogSumExpOp>(b, getComputeType(op), op.getInput());
 }
 
 /// Without a `replacement`, by the number.
@@ -188,9 +203,9 @@ void Guard::protect(MatmulOp product) {
     Value empty = tensor::EmptyOp::create(b, sizes, element);
     auto row =
         linalg::FillOp::create(b, constant(b, element, number).value(), empty);
-    replacement = createMatmul(b, row.getResult(0), product.getRhs(),
-                               product.getTransposeRhs(), product.getGrouped(),
-                               product.getType().getElementType());
+    replacement = createInferred<MatmulOp>(
+        b, getElementTypeOrSelf(product), row.getResult(0), product.getRhs(),
+        product.getTransposeRhs(), product.getGrouped());
   }
   Value result = replaceRows(product, replacement);
   for (OpOperand *use : uses)

@@ -51,7 +51,9 @@ private:
 
 /// Copies become views, and two reshapes one that keeps dimensions apart.
 void addViewRewrites(Rewrites &rewrites);
-/// Contractions become attn.matmul, turned the way that attention wants.
+/// Sums of products become attn.matmul.
+void addContractionRewrite(Rewrites &rewrites);
+/// Products skip copies of their operands, and have the weights on the left.
 void addProductRewrites(Rewrites &rewrites);
 /// Repeated heads become grouped ones. Such a product can no longer be turned.
 void addGroupingRewrite(Rewrites &rewrites);
@@ -59,33 +61,25 @@ void addGroupingRewrite(Rewrites &rewrites);
 void addSoftmaxRewrites(Rewrites &rewrites);
 /// One of those: a guard against NaN becomes a mark, as Guards.h describes.
 void addGuardRewrite(Rewrites &rewrites);
-/// A stretch of scores becomes one of what they are made of.
-void addStretchRewrite(Rewrites &rewrites);
+/// A slice or a stretch of scores becomes one of what they are made of.
+void addSliceRewrites(Rewrites &rewrites);
+/// Removes what those rewrites note on the slices that they make.
+void dropSliceMarks(mlir::func::FuncOp function);
+/// A column of padding beside scores becomes a concatenation.
+void addPaddingRewrite(Rewrites &rewrites);
 /// Ops on scores get back the dimensions that an exporter folded together.
 void addUnfoldingRewrites(Rewrites &rewrites);
 
-/// Turns each first product so that its columns are the softmax's. This is no
-/// rewrite, as two softmaxes might turn one product back and forth for ever.
-void orientScores(mlir::func::FuncOp function);
+/// Leaves no view between the ops on the scores of each attention. This is no
+/// rewrite, as two attentions might turn one product back and forth for ever.
+void straightenScores(mlir::func::FuncOp function, FunctionSizes &sizes);
 
 /// An arith or math op on tensors as a linalg.generic, which replaces it.
 mlir::linalg::GenericOp generalize(mlir::Operation *elementwise,
                                    mlir::PatternRewriter &rewriter);
 
-/// The elements that `op` multiplies for its result at `at`.
-std::pair<Element, Element> getFactors(MatmulOp op, llvm::ArrayRef<int64_t> at,
-                                       int64_t depth);
-
-/// Whether `tensor` is made from weights or from a product of two batches of
-/// matrices by pointwise ops.
-bool isMadeOfScores(mlir::Value tensor);
-
 /// Whether `highest` is the maximum of `element` along `axis`.
 bool isMaximumOf(Element highest, const Element &element, int64_t axis);
-
-/// An attn.matmul, with its shape inferred.
-MatmulOp createMatmul(Builder &b, mlir::Value lhs, mlir::Value rhs,
-                      bool transposeRhs, bool grouped, mlir::Type elementType);
 
 } // namespace attn
 

@@ -41,15 +41,17 @@ linalg::GenericOp generalize(Operation *elementwise,
 }
 
 static void simplify(func::FuncOp function, FunctionSizes &sizes, MatchLog &log,
-                     bool isOriented) {
+                     bool isStraight) {
   MLIRContext *context = function.getContext();
   RewritePatternSet patterns(context);
   Rewrites rewrites(patterns, sizes);
   addViewRewrites(rewrites);
   addSoftmaxRewrites(rewrites);
+  addContractionRewrite(rewrites);
   addProductRewrites(rewrites);
-  addStretchRewrite(rewrites);
-  if (isOriented)
+  addPaddingRewrite(rewrites);
+  addSliceRewrites(rewrites);
+  if (isStraight)
     addGroupingRewrite(rewrites);
   addUnfoldingRewrites(rewrites);
 
@@ -101,10 +103,11 @@ static void raise(func::FuncOp function) {
   FunctionSizes sizes(function);
   sizes.simplify();
   MatchLog log(DEBUG_TYPE);
-  simplify(function, sizes, log, /*isOriented=*/false);
-  orientScores(function);
-  simplify(function, sizes, log, /*isOriented=*/true);
+  simplify(function, sizes, log, /*isStraight=*/false);
+  straightenScores(function, sizes);
+  simplify(function, sizes, log, /*isStraight=*/true);
   expandGuards(function);
+  dropSliceMarks(function);
 }
 
 namespace {

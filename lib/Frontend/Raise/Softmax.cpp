@@ -1,5 +1,7 @@
 // Finds softmaxes, and removes what exporters add to them for safety.
 
+#include "lib/Emit/WidenFloats.h"
+#include "lib/Frontend/Raise/Factors.h"
 #include "lib/Frontend/Raise/Guards.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -9,16 +11,17 @@ using namespace mlir;
 
 namespace attn {
 
-/// The softmax of a stored element along `axis`, which goes into `replaced`.
+/// The softmax of a stored element along `axis`, to take the place of
+/// `replaced` and in the element type of `model`.
 static Element createSoftmax(Builder &b, const Element &logits, int64_t axis,
-                             Value replaced) {
+                             Value replaced, Value model) {
   Loops loops = logits.at;
   llvm::erase(loops, axis);
   loops.push_back(axis);
   auto op = SoftmaxOp::create(b, arrange(b, logits, loops), Value());
   if (isTestedForNaN(replaced))
     setGuard(op, NAN);
-  return {op, loops};
+  return {convertFloats(b, op, getElementTypeOrSelf(model)), loops};
 }
 
 static bool isGraphFloat(Type type) {
@@ -35,8 +38,9 @@ static LogicalResult raiseNamedSoftmax(linalg::SoftmaxOp op,
     return rewriter.notifyMatchFailure(
         op, "it is on buffers, of one column, or of another type");
   Value result = op->getResult(0);
-  rewriter.replaceOp(op, arrangeLike(b, createSoftmax(b, logits, axis, result),
-                                     Element::of(result)));
+  rewriter.replaceOp(
+      op, arrangeLike(b, createSoftmax(b, logits, axis, result, result),
+                      Element::of(result)));
   return success();
 }
 
@@ -45,8 +49,9 @@ static std::optional<std::pair<Element, Element>>
 matchQuotient(const Element &element) {
   if (element.is<arith::DivFOp>())
     return std::pair(element.operand(0), element.operand(1));
-  for (const auto &[x, inverse] : element.bothWays<arith::MulFOp>())
-    if (inverse.is<arith::DivFOp>() && inverse.operand(0).asNumber() == 1.0)
+  for (const auto &[x, factor] : element.bothWays<arith::MulFOp>())
+    if (Element inverse = factor.unconverted();
+        inverse.is<arith::DivFOp>() && inverse.operand(0).asNumber() == 1.0)
       return std::pair(x, inverse.operand(1));
   return std::nullopt;
 }
@@ -54,11 +59,13 @@ matchQuotient(const Element &element) {
 /// Whether `total` is the sum of all of `term` along `axis`, of that `length`.
 static bool isSumOf(const Element &total, const Element &term, int64_t axis,
                     Extent length, FunctionSizes &sizes) {
-  std::optional<Reduction> sum = Reduction::match(total, axis);
-  return sum && !total.settled().runsAlong(axis) &&
-         isa<arith::AddFOp>(sum->combiner) && sum->start.asNumber() == 0.0 &&
-         sum->term.sameAs(term) &&
-         (sum->term.settled().value == term.settled().value ||
+  std::optional<Reduction> sum = Reduction::match(total.unconverted(), axis);
+  if (!sum || total.unconverted().settled().runsAlong(axis) ||
+      !isa<arith::AddFOp>(sum->combiner) || sum->start.asNumber() != 0.0)
+    return false;
+  Element summed = sum->term.unconverted();
+  return summed.sameAs(term) &&
+         (summed.settled().value == term.settled().value ||
           sizes.of(sum->length) == sizes.of(length));
 }
 
@@ -81,7 +88,65 @@ static std::optional<Element> raiseWeights(Builder &b, linalg::GenericOp op,
   for (int64_t axis : logits.at)
     if (axis != kUnit &&
         isSumOf(total, power, axis, getExtent(op, axis), sizes))
-      return createSoftmax(b, materialize(b, logits), axis, quotient);
+      return createSoftmax(b, materialize(b, logits), axis, quotient, quotient);
+  return std::nullopt;
+}
+
+/// `sink` with a dimension for each of `batch`, if it is a number or a tensor
+/// that runs along no others.
+static Value arrangeSink(Builder &b, const Element &sink,
+                         ArrayRef<int64_t> batch) {
+  if (std::optional<double> number = sink.asNumber()) {
+    auto type = RankedTensorType::get({}, getElementTypeOrSelf(sink.value));
+    return arith::ConstantOp::create(
+        b, DenseElementsAttr::get(
+               type, b.getFloatAttr(type.getElementType(), *number)));
+  }
+  std::optional<Element> stored = sink.stored();
+  if (!stored || !Element{{}, Loops(batch)}.runsAlongAll(stored->at))
+    return {};
+  return arrange(b, *stored, batch);
+}
+
+/// exp(x − m) / (Σ exp(x − m) + exp(t − m)) = softmax(x) with the sink t.
+/// Without a shift m, the last term may be 1.
+static std::optional<Element> raiseSinkWeights(Builder &b, linalg::GenericOp op,
+                                               Value quotient,
+                                               const Element &power,
+                                               const Element &total,
+                                               FunctionSizes &sizes) {
+  if (!power.is<math::ExpOp>() || power.at.size() < 2 ||
+      isTestedForNaN(quotient))
+    return std::nullopt;
+  for (const auto &[sum, rest] :
+       total.unconverted().bothWays<arith::AddFOp>()) {
+    Element logits = power.operand(0).unconverted(), share = rest.unconverted();
+    std::optional<Element> shift, sink;
+    if (share.is<math::ExpOp>())
+      sink = share.operand(0).unconverted();
+    else if (share.asNumber() != 1.0)
+      continue;
+    if (sink && sink->is<arith::SubFOp, arith::NegFOp>() &&
+        logits.is<arith::SubFOp>() &&
+        sink->operand(sink->is<arith::SubFOp>()).sameAs(logits.operand(1))) {
+      shift = logits.operand(1);
+      logits = logits.operand(0);
+      sink = sink->is<arith::SubFOp>() ? std::optional(sink->operand(0))
+                                       : std::nullopt;
+    }
+    std::optional<Element> scores = logits.stored();
+    int64_t axis = scores && scores->at.size() >= 2 ? scores->at.back() : kUnit;
+    if (axis == kUnit ||
+        !isSumOf(sum, power, axis, getExtent(op, axis), sizes) ||
+        (shift && shift->stored().value_or(*shift).runsAlong(axis)))
+      continue;
+    Value logit = arrangeSink(b, sink ? *sink : Element{f32Constant(b, 0)},
+                              batchOf(scores->at));
+    if (!logit)
+      continue;
+    Value input = convertFloats(b, scores->value, quotient.getType());
+    return Element{SoftmaxOp::create(b, input, logit), scores->at};
+  }
   return std::nullopt;
 }
 
@@ -96,18 +161,22 @@ static std::optional<Element> raiseOutput(Builder &b, linalg::GenericOp op,
     return std::nullopt;
   int64_t key = op.getNumLoops();
   auto [lhs, rhs] = getFactors(product, result.at, key);
-  for (auto [side, power] : llvm::enumerate(std::array{lhs, rhs})) {
+  for (auto [side, factor] : llvm::enumerate(std::array{lhs, rhs})) {
+    Element power = factor.unconverted();
     if (!power.is<math::ExpOp>() || (side == 1 && product.getGrouped()) ||
         !isSumOf(total, power, key, {product.getLhs(), -1}, sizes))
       continue;
     Element logits = power.operand(0).stored().value_or(power.operand(0));
-    if (!logits.runsAlongAll(power.at))
+    if (!logits.runsAlongAll(factor.at))
       continue;
     Value weights = arrangeLike(
-        b, createSoftmax(b, materialize(b, logits), key, quotient), power);
+        b,
+        createSoftmax(b, materialize(b, logits), key, quotient, factor.value),
+        factor);
     Operation *copy = b.clone(*product);
     copy->setOperand(side, weights);
-    return Element{copy->getResult(0), result.at};
+    return Element{convertFloats(b, copy->getResult(0), quotient.getType()),
+                   result.at};
   }
   return std::nullopt;
 }
@@ -122,15 +191,60 @@ static LogicalResult raiseQuotient(linalg::GenericOp op,
     auto sides = matchQuotient(Element::inBody(op, scalar.getResult(0)));
     if (!sides)
       continue;
-    for (auto raise : {raiseWeights, raiseOutput})
-      if (auto raised = raise(b, op, scalar.getResult(0), sides->first,
-                              sides->second, sizes)) {
+    for (auto raise : {raiseWeights, raiseSinkWeights, raiseOutput})
+      if (auto raised =
+              raise(b, op, scalar.getResult(0), sides->first.unconverted(),
+                    sides->second, sizes)) {
         replaceWithInput(rewriter, op, scalar.getResult(0), *raised);
         return success();
       }
   }
   return rewriter.notifyMatchFailure(
       op, "it does not divide exponentials by their sum");
+}
+
+/// Whether `total` is log Σ exp of `logits` along `axis`, of that `length`.
+static bool isLogSumExpOf(const Element &total, const Element &logits,
+                          int64_t axis, Extent length, FunctionSizes &sizes) {
+  Element source = total.unconverted().settled();
+  if (auto op = source.value.getDefiningOp<LogSumExpOp>()) {
+    Element term{op.getInput(), source.at};
+    term.at.push_back(axis);
+    return !source.runsAlong(axis) &&
+           term.unconverted().sameAs(logits.unconverted()) &&
+           sizes.of(Extent(term.value, kColumns)) == sizes.of(length);
+  }
+  if (!source.is<math::LogOp>())
+    return false;
+  std::optional<Reduction> sum =
+      Reduction::match(source.operand(0).unconverted(), axis);
+  Element power = sum ? sum->term.unconverted() : source;
+  return power.is<math::ExpOp>() && sizes.of(sum->length) == sizes.of(length) &&
+         power.operand(0).unconverted().sameAs(logits.unconverted()) &&
+         isSumOf(source.operand(0), power, axis, length, sizes);
+}
+
+/// exp(x − log Σ exp(x)) = softmax(x)
+static LogicalResult raiseLogarithm(linalg::GenericOp op,
+                                    PatternRewriter &rewriter, Builder &b,
+                                    FunctionSizes &sizes) {
+  for (auto power : op.getOps<math::ExpOp>()) {
+    Element shifted = Element::inBody(op, power.getOperand()).unconverted();
+    if (!isGraphFloat(power.getType()) || !shifted.is<arith::SubFOp>() ||
+        !isCheapToStore(shifted.operand(0)))
+      continue;
+    Element logits = shifted.operand(0).stored().value_or(shifted.operand(0));
+    for (int64_t axis : logits.at)
+      if (axis != kUnit && isLogSumExpOf(shifted.operand(1), logits, axis,
+                                         getExtent(op, axis), sizes)) {
+        replaceWithInput(
+            rewriter, op, power,
+            createSoftmax(b, materialize(b, logits), axis, power, power));
+        return success();
+      }
+  }
+  return rewriter.notifyMatchFailure(
+      op, "it takes no exponential of logits less their log-sum-exp");
 }
 
 /// The rewrites start from scalars in a body.
@@ -148,6 +262,7 @@ static LogicalResult generalizeAfterLinalg(Op op, PatternRewriter &rewriter,
 }
 
 bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
+  highest = highest.unconverted();
   for (const auto &[x, floor] : highest.bothWays<arith::MaximumFOp>())
     if (floor.asNumber() == -INFINITY)
       highest = x;
@@ -155,22 +270,33 @@ bool isMaximumOf(Element highest, const Element &element, int64_t axis) {
   return maximum && !highest.settled().runsAlong(axis) &&
          isa<arith::MaximumFOp, arith::MaxNumFOp>(maximum->combiner) &&
          maximum->start.asNumber().value_or(1) <= 0 &&
-         maximum->term.sameAs(element);
+         maximum->term.unconverted().sameAs(element.unconverted());
 }
 
 /// softmax(x − max x) = softmax(x)
 static LogicalResult dropShift(SoftmaxOp op, PatternRewriter &rewriter,
                                Builder &b, FunctionSizes &) {
-  Element shifted = Element::of(op.getInput());
+  Element given = Element::of(op.getInput()), shifted = given.unconverted();
   if (op.getSink() || !shifted.is<arith::SubFOp>())
     return rewriter.notifyMatchFailure(
         op, "it has a sink, or its input is no difference");
   Element logits = shifted.operand(0).stored().value_or(shifted.operand(0));
-  if (!logits.runsAlongAll(shifted.at) ||
-      !isMaximumOf(shifted.operand(1), logits, shifted.at.back()))
+  // A floor keeps a row of −inf from becoming NaN, as attn.softmax does anyway.
+  Element shift = shifted.operand(1).unconverted();
+  for (const auto &[x, floor] : shift.bothWays<arith::MaximumFOp>())
+    if (floor.asNumber().value_or(1) <= 0)
+      shift = x;
+  if (!logits.runsAlongAll(given.at) ||
+      !isMaximumOf(shift, logits, given.at.back()))
     return rewriter.notifyMatchFailure(
         op, "what is subtracted is not the row's maximum");
-  Value input = arrangeLike(b, materialize(b, logits), shifted);
+  if (getElementTypeOrSelf(logits.value).getIntOrFloatBitWidth() >
+      op.getType().getElementTypeBitWidth())
+    return rewriter.notifyMatchFailure(
+        op, "the logits are rounded after the shift");
+  logits = materialize(b, logits);
+  logits.value = convertFloats(b, logits.value, op.getType().getElementType());
+  Value input = arrangeLike(b, logits, given);
   rewriter.modifyOpInPlace(op, [&] { op.getInputMutable().assign(input); });
   return success();
 }
@@ -199,7 +325,7 @@ static LogicalResult raiseConversion(linalg::GenericOp op,
   return success();
 }
 
-/// A column that is appended before a softmax and cut off after it is a sink.
+/// A column that is added before a softmax and cut off after it is a sink.
 static LogicalResult raiseSink(tensor::ExtractSliceOp op,
                                PatternRewriter &rewriter, Builder &b,
                                FunctionSizes &sizes) {
@@ -210,24 +336,24 @@ static LogicalResult raiseSink(tensor::ExtractSliceOp op,
   int64_t rank = op.getSourceType().getRank();
   if (!concat || concat.getInputs().size() != 2 || rank < 2 ||
       std::cmp_not_equal(concat.getDim(), rank - 1) ||
-      op.getType().getRank() != rank || !op.hasZeroOffset() ||
-      !op.hasUnitStride())
+      op.getType().getRank() != rank || !op.hasUnitStride())
     return rewriter.notifyMatchFailure(
-        op,
-        "it does not cut the last columns off a plain softmax of two parts");
-  Value scores = concat.getInputs()[0];
-  for (int64_t i : llvm::seq(rank))
-    if (sizes.of(Extent(op, i)) != sizes.of(Extent(scores, i)))
-      return rewriter.notifyMatchFailure(
-          op, "it does not keep just the first part");
-  Element column = Element::of(concat.getInputs()[1]);
-  Element sink = *column.stored();
-  if (column.at.back() != kUnit || sink.runsAlong(rank - 2))
+        op, "it does not cut columns off a plain softmax of two parts");
+  SmallVector<OpFoldResult> offsets = op.getMixedOffsets();
+  bool isSinkFirst = isOneInteger(offsets.back());
+  Value scores = concat.getInputs()[isSinkFirst];
+  if (!llvm::all_of(llvm::drop_end(offsets, isSinkFirst), isZeroInteger) ||
+      sizes.ofShape(op) != sizes.ofShape(scores))
+    return rewriter.notifyMatchFailure(op, "it does not keep just one part");
+  Element column = Element::of(concat.getInputs()[!isSinkFirst]);
+  Value sink = column.at.back() == kUnit
+                   ? arrangeSink(b, column, batchOf(column.at))
+                   : Value();
+  if (!sink)
     return rewriter.notifyMatchFailure(
-        op, "the second part is not one logit for each matrix");
-  Value weights = SoftmaxOp::create(
-      b, scores, arrange(b, sink, ArrayRef(column.at).drop_back(2)));
-  rewriter.replaceOp(op, castTo(b, weights, op.getType()));
+        op, "the other part is not one logit for each matrix");
+  rewriter.replaceOp(
+      op, castTo(b, SoftmaxOp::create(b, scores, sink), op.getType()));
   return success();
 }
 
@@ -235,6 +361,7 @@ void addSoftmaxRewrites(Rewrites &rewrites) {
   rewrites.add("raise-named-softmax", raiseNamedSoftmax);
   rewrites.add("generalize-after-linalg", generalizeAfterLinalg<arith::DivFOp>);
   rewrites.add("raise-quotient", raiseQuotient);
+  rewrites.add("raise-logarithm", raiseLogarithm);
   rewrites.add("drop-shift", dropShift);
   addGuardRewrite(rewrites);
   rewrites.add("raise-conversion", raiseConversion);

@@ -2,9 +2,8 @@
 // them again for a mask. Here an op beside such a reshape takes the unfolded
 // form, which moves the reshape one op on, until it meets its opposite.
 
-#include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Raise/Patterns.h"
-#include "lib/Fusion/Scalarizer.h"
+#include "lib/Frontend/Raise/Scores.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -17,17 +16,6 @@ using Cuts = SmallVector<SmallVector<OpFoldResult>>;
 
 /// Each rewrite raises a rank, so this ends them.
 static constexpr size_t kMaxRank = 6;
-
-bool isMadeOfScores(Value tensor) {
-  // Residual sums lead through a whole model, and scores are never that far.
-  constexpr size_t maxOps = 64;
-  return llvm::any_of(
-      findAbove(tensor, isPointwise, maxOps), [](Operation *op) {
-        auto product = dyn_cast<MatmulOp>(op);
-        return isa<SoftmaxOp>(op) ||
-               (product && product.getRhs().getType().getRank() > 2);
-      });
-}
 
 static SmallVector<ReassociationIndices> getGroups(const Cuts &cuts) {
   SmallVector<ReassociationIndices> groups;
@@ -137,8 +125,9 @@ static Value unfoldProduct(Builder &b, MatmulOp op, const Cuts &cuts) {
         tensor::getMixedSize(b, b.getLoc(), op.getRhs(), right.size() - 2);
   }
   Value lhs = cut(b, op.getLhs(), cutsOf(op.getLhs()));
-  return createMatmul(b, lhs, cut(b, op.getRhs(), right), op.getTransposeRhs(),
-                      /*grouped=*/false, op.getType().getElementType());
+  return createInferred<MatmulOp>(b, getElementTypeOrSelf(op), lhs,
+                                  cut(b, op.getRhs(), right),
+                                  op.getTransposeRhs(), /*grouped=*/false);
 }
 
 /// Whether the op of `use` reduces only dimensions that were not joined.
@@ -156,9 +145,20 @@ static bool reducesOthers(OpOperand &use,
   return true;
 }
 
-/// Products and softmaxes need their last dimension whole.
-static bool canCutColumns(Operation *op) {
-  return !isa<MatmulOp, SoftmaxOp>(op);
+/// Products and softmaxes need their last dimension whole. Where there are as
+/// many queries as keys, the rows are tokens too: cut into the lines of a grid,
+/// they would only make small tiles.
+static bool canCut(Operation *op, ArrayRef<ReassociationIndices> groups,
+                   Value fine, FunctionSizes &sizes) {
+  if (isa<MatmulOp, SoftmaxOp>(op) && groups.back().size() > 1)
+    return false;
+  auto product = dyn_cast<MatmulOp>(op);
+  if (!product)
+    return true;
+  Value scores =
+      isMadeOfScores(product.getLhs()) ? product.getLhs() : product.getResult();
+  return isOfUnits(fine, atRows(groups)) ||
+         sizes.of(Extent(scores, kRows)) != sizes.of(Extent(scores, kColumns));
 }
 
 static bool canUnfold(Operation *op) {
@@ -168,7 +168,8 @@ static bool canUnfold(Operation *op) {
     return !product.getGrouped();
   if (auto softmax = dyn_cast<SoftmaxOp>(op))
     return !softmax.getSink();
-  return isa<linalg::TransposeOp, ScaleOp>(op) || isElementwiseOnTensors(op);
+  return isa<linalg::TransposeOp>(op) || isUniform(op) ||
+         isElementwiseOnTensors(op);
 }
 
 /// The result of `op` with its dimensions cut, computed from operands that are.
@@ -182,7 +183,7 @@ static Value unfold(Builder &b, Operation *op, const Cuts &cuts) {
     return unfoldProduct(b, product, cuts);
   SmallVector<Value> operands = llvm::map_to_vector(
       op->getOperands(), [&](Value operand) { return cut(b, operand, cuts); });
-  Value model = isa<ScaleOp>(op) ? operands.front() : operands.back();
+  Value model = isUniform(op) ? operands.front() : operands.back();
   Type type = cast<ShapedType>(model.getType())
                   .clone(getElementTypeOrSelf(op->getResult(0)));
   return clone(b, op, type, operands)->getResult(0);
@@ -208,7 +209,7 @@ static bool isReadOnlyBy(Value tensor, Operation *reader) {
 /// expand(f(x)) = f(expand(x))
 static LogicalResult hoistExpand(tensor::ExpandShapeOp op,
                                  PatternRewriter &rewriter, Builder &b,
-                                 FunctionSizes &) {
+                                 FunctionSizes &sizes) {
   Operation *producer = op.getSrc().getDefiningOp();
   SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
   if (!producer || groups.empty() || !canUnfold(producer) ||
@@ -220,11 +221,10 @@ static LogicalResult hoistExpand(tensor::ExpandShapeOp op,
   // behind them.
   if (isOfUnits(op, groups) && !isa<MatmulOp>(producer))
     return rewriter.notifyMatchFailure(op, "it only adds units");
-  if ((groups.back().size() > 1 && !canCutColumns(producer)) ||
+  if (!canCut(producer, groups, op, sizes) ||
       (!isa<linalg::TransposeOp>(producer) && !isMadeOfScores(op.getSrc())))
     return rewriter.notifyMatchFailure(
-        op,
-        "it cuts columns that must stay whole, or its source is not scores");
+        op, "it cuts tokens that must stay whole, or its source is not scores");
   Value result = unfold(b, producer, getCuts(groups, op.getMixedOutputShape()));
   rewriter.replaceOp(op, castTo(b, result, op.getType()));
   return success();
@@ -250,7 +250,7 @@ static Cuts followCuts(OpOperand &use, const Cuts &cuts) {
 /// f(collapse(x)) = collapse(f(x))
 static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
                                   PatternRewriter &rewriter, Builder &b,
-                                  FunctionSizes &) {
+                                  FunctionSizes &sizes) {
   SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
   if (isOfUnits(op.getSrc(), groups) || !isMadeOfScores(op.getSrc()))
     return rewriter.notifyMatchFailure(
@@ -258,8 +258,8 @@ static LogicalResult sinkCollapse(tensor::CollapseShapeOp op,
   for (OpOperand &use : op->getUses()) {
     Operation *user = use.getOwner();
     if (!(canUnfold(user) || reducesOthers(use, groups)) ||
-        (groups.back().size() > 1 && !canCutColumns(user)) ||
-        (isa<MatmulOp>(user) && use.getOperandNumber() != 0))
+        (isa<MatmulOp>(user) && use.getOperandNumber() != 0) ||
+        !canCut(user, groups, op.getSrc(), sizes))
       continue;
     Value old = user->getResult(0);
     if (loopsOf(old).size() + loopsOf(op.getSrc()).size() - groups.size() >

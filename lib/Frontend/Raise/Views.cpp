@@ -1,6 +1,7 @@
 // Rewrites the ways of copying a tensor as the views that they are.
 
 #include "lib/Frontend/Raise/Patterns.h"
+#include "lib/Frontend/Raise/Scores.h"
 #include "lib/Sizes/Sizes.h"
 #include "mlir/IR/Matchers.h"
 
@@ -122,6 +123,36 @@ static LogicalResult refineReshape(tensor::ExpandShapeOp op,
   return success();
 }
 
+/// Dimensions that a transposition keeps together are joined before it, so that
+/// a product can take the transposition as a layout.
+static LogicalResult joinBeforeTransposing(tensor::CollapseShapeOp op,
+                                           PatternRewriter &rewriter,
+                                           Builder &b, FunctionSizes &) {
+  auto turned = op.getSrc().getDefiningOp<linalg::TransposeOp>();
+  SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
+  if (!turned || isOfUnits(op.getSrc(), groups) || isMadeOfScores(op.getSrc()))
+    return rewriter.notifyMatchFailure(
+        op, "it does not join dimensions of a transposed operand");
+  for (ReassociationIndices &group : groups) {
+    for (int64_t &i : group)
+      i = turned.getPermutation()[i];
+    if (!llvm::equal(
+            group, llvm::seq_inclusive(group.front(),
+                                       std::max(group.front(), group.back()))))
+      return rewriter.notifyMatchFailure(
+          op, "the dimensions were not neighbours before");
+  }
+  SmallVector<ReassociationIndices> sorted = groups;
+  llvm::sort(sorted);
+  auto order = llvm::map_to_vector(
+      groups, [&](const ReassociationIndices &group) -> int64_t {
+        return llvm::find(sorted, group) - sorted.begin();
+      });
+  Value result = transpose(b, collapse(b, turned.getInput(), sorted), order);
+  rewriter.replaceOp(op, castTo(b, result, op.getType()));
+  return success();
+}
+
 void addViewRewrites(Rewrites &rewrites) {
   rewrites.add("raise-copy", raiseCopy);
   rewrites.add("cancel-units", cancelUnits<tensor::CollapseShapeOp>);
@@ -129,6 +160,7 @@ void addViewRewrites(Rewrites &rewrites) {
   rewrites.add("slice-elements", sliceElements);
   rewrites.add("raise-gather", raiseGather);
   rewrites.add("refine-reshape", refineReshape);
+  rewrites.add("join-before-transposing", joinBeforeTransposing);
 }
 
 } // namespace attn

@@ -8,8 +8,8 @@
 #ifndef ATTN_FUSION_RETENTION_FINDDECAY_H
 #define ATTN_FUSION_RETENTION_FINDDECAY_H
 
+#include "dialect/Expr.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Emit/Expr.h"
 #include "lib/Sizes/Size.h"
 #include "llvm/Support/Error.h"
 

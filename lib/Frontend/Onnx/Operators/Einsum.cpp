@@ -2,7 +2,7 @@
 // which `attn-raise` finds the matrix product.
 
 #include "lib/Frontend/Onnx/Node.h"
-#include "lib/Frontend/Raise/Patterns.h"
+#include "lib/Frontend/Raise/Scores.h"
 
 using namespace mlir;
 

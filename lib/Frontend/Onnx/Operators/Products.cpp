@@ -1,6 +1,6 @@
 // Matrix products, and the operators that become one.
 
-#include "dialect/AttnDialect.h"
+#include "dialect/Shapes.h"
 #include "lib/Frontend/Onnx/Node.h"
 
 using namespace mlir;
@@ -40,9 +40,9 @@ Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
   shape.append({lhs.size(-2), rhs.size(transposeRhs ? -2 : -1)});
   if (!lhs.isFloat())
     return multiplyIntegers(emit, left, right, shape, transposeRhs);
-  return emit.withShape(MatmulOp::create(emit.b, emit.typeOf(shape, element),
-                                         left.value, right.value, transposeRhs,
-                                         grouped),
+  return emit.withShape(createInferred<MatmulOp>(emit.b, element, left.value,
+                                                 right.value, transposeRhs,
+                                                 grouped),
                         shape);
 }
 
