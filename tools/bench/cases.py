@@ -13,7 +13,7 @@ from harness.layers import Layer, multi_head
 from harness.sampling import Effort, Sampler, Shape
 from harness.variants import Inputs, Variant
 
-CPU_PEERS = ["sdpa", "ort", "ggml", "iree", "flex"]
+CPU_PEERS = ["sdpa", "ort", "openvino", "ggml", "iree", "flex"]
 GPU_PEERS = ["cudnn", "flash", "flex"]
 HEAD = 64
 
@@ -40,6 +40,11 @@ class Case:
     @property
     def memory_bound(self) -> bool:
         return self.shape.queries <= 16
+
+    @property
+    def memory_bound_on_cpu(self) -> bool:
+        """A CPU has less arithmetic for each byte than a GPU."""
+        return self.shape.queries * self.group <= 8
 
     @property
     def window(self) -> int:
@@ -92,6 +97,9 @@ def cpu_cases(dtype: str) -> list[Case]:
         Case("small", plain, _square(1, 8, 32), 64, dtype),
         _decode("decode", 1, 8192, dtype),
         replace(_decode("paged", 1, 8192, dtype, page_size=16), has_peers=False),
+        Case("decode-ungrouped", plain, Shape(1, 32, 1, 4096), 128, dtype),
+        *(_decode(f"draft-{count}", 1, 4096, dtype, queries=count) for count in (4, 16, 32)),
+        Case("draft-16-ungrouped", plain, Shape(1, 32, 16, 4096), 128, dtype),
         Case("softcap", VARIANTS["softcap"], long, 64, dtype),
         Case("window", VARIANTS["window"], long, 64, dtype, extras={"window": np.array(512)}),
         *_window_scaling(dtype),

@@ -97,7 +97,7 @@ class Contest:
 
     def _limit(self, work: Workload, threads: int) -> tuple[Callable[[], object], float, float]:
         """A loop that runs at the case's ceiling, the work in it, and the work in the case."""
-        if work.case.memory_bound:
+        if work.case.memory_bound_on_cpu:
             data = torch.cat([work.k, work.v])
             size = ctypes.c_size_t(data.nbytes)
 
@@ -131,7 +131,7 @@ class Contest:
         for name, contender in contenders.items():
             _verify(work, name, contender)
         spellings = {}
-        for peer in ("ort", "ggml", "iree"):
+        for peer in ("ort", "openvino", "ggml", "iree"):
             if peer in peers and (fastest := _fastest_spelling(peer, work, threads)):
                 spellings[peer], contenders[peer] = fastest
 
@@ -143,7 +143,7 @@ class Contest:
 
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ("torch", "onnxruntime", "iree-base-compiler")
+    packages = ("torch", "onnxruntime", "openvino", "iree-base-compiler")
     versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
     processor = f"{model[1] if model else 'CPU'} ({torch.backends.cpu.get_cpu_capability()})"
     return f"{processor}, {', '.join(versions)}"

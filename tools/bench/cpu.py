@@ -1,4 +1,4 @@
-"""Times the CPU kernels beside PyTorch, FlexAttention, ONNX Runtime, llama.cpp and IREE.
+"""Times the CPU kernels beside PyTorch, FlexAttention, ONNX Runtime, OpenVINO, llama.cpp and IREE.
 
 Every contender's result is checked first. Prints Markdown.
 """
@@ -33,7 +33,7 @@ RELATED = [("paged", "decode"), ("window-10x", "window"), ("padded-window-10x", 
 
 def row(result: Result, columns: list[str], one_thread: Result | None) -> list[str]:
     times = [result.seconds.get(name) for name in columns]
-    unit = "GB/s" if result.case.memory_bound else "GFLOP/s"
+    unit = "GB/s" if result.case.memory_bound_on_cpu else "GFLOP/s"
     return [
         result.case.name,
         *(f"{seconds * 1e3:#.3g}".rstrip(".") if seconds else "" for seconds in times),

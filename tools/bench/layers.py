@@ -1,4 +1,4 @@
-"""Whole multi-head attention layers, in attnc, PyTorch and ONNX Runtime."""
+"""Whole multi-head attention layers, in attnc, PyTorch, ONNX Runtime and OpenVINO."""
 
 import argparse
 import math
@@ -130,6 +130,22 @@ class LayerWorkload:
             inputs, outputs = {"x": self._tensors["x"]}, {"out": self._output}
             yield name, bind(nodes, inputs, outputs, self._output, threads, used)
 
+    def openvino_spellings(self, threads: int) -> Iterator[tuple[str, Contender]]:
+        """The weights are constants, which OpenVINO packs."""
+        from bench.openvino import bind, constant, ops
+
+        def linear(source: Any, name: str) -> Any:
+            weight, bias = (constant(self._tensors[kind + name]) for kind in "wb")
+            return ops.add(ops.matmul(source, weight, False, True), bias)
+
+        def layer(x: Any) -> Any:
+            order, split = [0, 2, 1, 3], [0, 0, self.case.heads, HEAD]
+            heads = (ops.transpose(ops.reshape(linear(x, n), split, True), order) for n in "qkv")
+            attended = ops.transpose(ops.scaled_dot_product_attention(*heads), order)
+            return linear(ops.reshape(attended, [0, 0, -1], True), "o")
+
+        yield "MatMul and SDPA", bind(layer, [self._tensors["x"]], self._output, threads)
+
 
 def _fastest(
     work: LayerWorkload, spellings: Iterable[tuple[str, Contender]]
@@ -155,6 +171,8 @@ def _measure(
     peers = {"torch": work.torch_spellings()} if "sdpa" in options.peers else {}
     if "ort" in options.peers and case.dtype == "f32":
         peers["ort"] = work.ort_spellings(threads)
+    if "openvino" in options.peers:
+        peers["openvino"] = work.openvino_spellings(threads)
     for peer, candidates in peers.items():
         spelling, contenders[peer] = _fastest(work, candidates)
         spellings.append(spelling)
@@ -166,7 +184,7 @@ def _measure(
             seconds[name] = min(seconds[name], take_turn(contender))
     limit = contenders["limit"]() / seconds["limit"]
     best = min((seconds[peer] for peer in peers), default=None)
-    times = [seconds.get(name) for name in ("attnc", "arguments", "torch", "ort")]
+    times = [seconds.get(name) for name in ("attnc", "arguments", "torch", "ort", "openvino")]
     return [
         *(case.name, case.dtype, str(threads)),
         *(f"{time * 1e3:#.3g}".rstrip(".") if time else "" for time in times),
@@ -188,5 +206,5 @@ def measure_layers(
         print(f"{case.name} {case.dtype}", file=sys.stderr, flush=True)
         work = LayerWorkload(case, folder)
         rows += [_measure(work, threads, options, multiply) for threads in options.threads]
-    header = ["case", "type", "threads", "attnc", "as arguments", "torch", "ort", "peer / attnc"]
-    return markdown([*header, "share of the limit", "fastest spellings"], rows)
+    header = ["case", "type", "threads", "attnc", "as arguments", "torch", "ort", "openvino"]
+    return markdown([*header, "peer / attnc", "share of the limit", "fastest spellings"], rows)

@@ -1,0 +1,76 @@
+"""OpenVINO's ScaledDotProductAttention, compiled for one shape."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from bench.workload import Contender, Workload
+
+TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+# Its model converter, which is not needed here, reports each import to an analytics service.
+sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+ov = importlib.import_module("openvino")
+ops = ov.opset13
+
+
+def _share(tensor: Any) -> Any:
+    """The same memory as an OpenVINO tensor."""
+    memory = tensor.view(torch.uint8).numpy()
+    return ov.Tensor(memory, ov.Shape(list(tensor.shape)), getattr(ov.Type, TYPES[tensor.dtype]))
+
+
+def constant(tensor: Any) -> Any:
+    return ops.constant(_share(tensor.contiguous()))
+
+
+def bind(graph: Callable[..., Any], inputs: list[Any], output: Any, threads: int) -> Contender:
+    """A call that runs `graph` on the inputs in their own precision, and returns `output`."""
+    shared = [_share(tensor) for tensor in inputs]
+    parameters = [ops.parameter(tensor.shape, tensor.element_type) for tensor in shared]
+    options = {
+        "INFERENCE_PRECISION_HINT": TYPES[output.dtype],
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,
+    }
+    model = ov.Model(graph(*parameters), parameters)
+    request = ov.Core().compile_model(model, "CPU", options).create_infer_request()
+    request.set_input_tensors(dict(enumerate(shared)))
+    request.set_output_tensor(_share(output))
+    borrowed = (inputs, output)
+
+    def call() -> Any:
+        request.infer(share_outputs=True)
+        return borrowed[1]
+
+    return call
+
+
+def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:
+    """The op has neither a softcap nor grouped heads, which can be spelled in two ways."""
+    case = work.case
+    if case.variant.score:
+        return
+
+    def attend(q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+        return ops.scaled_dot_product_attention(q, k, v, mask, causal=case.causal)
+
+    def contender(q: Any, k: Any, v: Any, repeats: int) -> Contender:
+        inputs = [q, k, v]
+        if case.masked:
+            mask = torch.where(work.visible(0), 0.0, -torch.inf).to(q.dtype)
+            inputs.append(mask.repeat(1, 1, repeats, 1))
+        call = bind(attend, inputs, torch.empty_like(q), threads)
+        return lambda: call().view(work.q.shape)
+
+    if case.group == 1 or not case.causal:
+        stacked = work.q.view(*work.k.shape[:2], -1, case.width)
+        yield "stacked queries", contender(stacked, work.k, work.v, case.group)
+    if case.group > 1:
+        groups = work.q.view(-1, case.group, *work.q.shape[2:])
+        k, v = (x.flatten(0, 1)[:, None] for x in (work.k, work.v))
+        yield "broadcast heads", contender(groups, k, v, 1)
