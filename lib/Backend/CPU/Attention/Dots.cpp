@@ -6,8 +6,9 @@
 
 #include "lib/Backend/CPU/Attention/TermTable.h"
 #include "lib/Backend/CPU/FinishRow.h"
-#include "lib/Backend/CPU/RegisterTile.h"
 #include "lib/Backend/CPU/Tables.h"
+
+#include <numeric>
 
 using namespace mlir;
 
@@ -15,16 +16,43 @@ namespace attn::cpu {
 namespace {
 
 /// How many tiles ahead memory is first touched.
-constexpr int64_t touchDistance = 4;
+constexpr int64_t touchDistance = 2;
+/// The most vectors of one key that a turn of the first product takes.
+constexpr int64_t longestRun = 4;
+/// The vectors of V, and the most keys, in a turn of the second product.
+constexpr int64_t valuesPerTurn = 16, mostKeysPerTurn = 8;
+/// The keys, and the vectors of V, across the register tile of a single row.
+constexpr int64_t keysOfOneRow = 4, valuesOfOneRow = 8;
+
+/// Rows that share each load of K and V.
+struct Block {
+  Expr first;
+  int64_t rows;
+};
+
+/// The vectors in a run that divides every segment.
+int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes) {
+  int64_t elements = longestRun * lanes;
+  for (const Segment &segment : segments)
+    elements = std::gcd(elements, segment.end.asConstant().value_or(1));
+  return std::max<int64_t>(elements / lanes, 1);
+}
 
 /// The current and the next tile of K or of V, as rows of whole, contiguous
 /// vectors. Only rows that are not like that in memory are copied.
+///
+/// bf16 is loaded in pairs of vectors where the width allows. A shift gives the
+/// even elements and a mask the odd ones, so no element changes lanes. Q and
+/// the output are kept in that order too.
 class TileRows {
 public:
-  TileRows(const Task &task, const Matrix &matrix)
-      : b(task.b), matrix(matrix), lanes(task.simd.lanes),
-        slots(llvm::alignTo(task.schedule.getKeyTile(), lanes)),
+  TileRows(const Task &task, const Matrix &matrix, ArrayRef<Segment> segments)
+      : run(chooseRun(segments, task.simd.lanes)),
+        vectorsPerLoad(matrix.elementType.isBF16() && run > 1 ? 2 : 1),
+        slots(llvm::alignTo(task.schedule.getKeyTile(), task.simd.lanes)),
+        b(task.b), matrix(matrix), lanes(task.simd.lanes),
         pitch(roundUp(matrix.width, lanes)), inPlace(matrix.isRegular()),
+        shareOfRow((int64_t{1} << 32) / task.rows),
         offsets(Buffer::scratch(b, b.getIndexType(), {2, slots})),
         copy(Buffer::scratch(b, matrix.elementType, {pitch * slots})) {
     Expr flatCopy(b, Strided(b, copy.memref).flat());
@@ -52,29 +80,69 @@ public:
     });
   }
 
-  Expr load(Expr row, Expr column) const {
-    return memory.load({row + column}, lanes).toF32();
+  /// `vectorsPerLoad` vectors of f32.
+  Exprs load(Expr row, Expr column) const {
+    Expr elements = memory.load({row + column}, vectorsPerLoad * lanes);
+    if (vectorsPerLoad == 1)
+      return {elements.toF32()};
+    Expr pairs = bitcast(elements, b.getI32Type());
+    Expr even = bitcast(pairs << 16, b.getF32Type());
+    return {even, bitcast(pairs & -0x10000, b.getF32Type())};
   }
 
-  /// Asks for `count` vectors of the tile after `step`, from the `first` in the
-  /// order of memory. One request for each load keeps memory evenly busy.
-  void prefetch(Expr step, Expr first, int64_t count) const {
-    int64_t bits = lanes * matrix.elementType.getIntOrFloatBitWidth();
-    Expr perRow = vectorsPerRow().toI32();
-    for (int64_t i = 0; i < count; i += cacheLineBits / bits) {
-      Expr vector = first.toI32() + i;
-      Expr row = rowOf(step + 1, vector / perRow);
-      matrix.flat.prefetch({row + (vector % perRow * lanes).toIndex()});
+  /// Puts a row of f32 into the order of `load`.
+  void unzip(const Buffer &buffer, Expr row) const {
+    reorder(buffer, row, [&](int64_t i) { return i % lanes * 2 + i / lanes; });
+  }
+
+  void zip(const Buffer &buffer, Expr row) const {
+    reorder(buffer, row, [&](int64_t i) { return i % 2 * lanes + i / 2; });
+  }
+
+  /// Asks for `count` vectors of the tile after `step`, in the order of memory,
+  /// for a block that has `loaded` so many of this tile. Each block covers its
+  /// share of the next tile, which keeps memory evenly busy.
+  void prefetch(Expr step, const Block &block, Expr loaded,
+                int64_t count) const {
+    Expr perRow = vectorsPerRow();
+    int64_t perLine =
+        cacheLineBits / (lanes * matrix.elementType.getIntOrFloatBitWidth());
+    // So many vectors lie in one row, and need one look at the table.
+    int64_t together = std::gcd(count, perRow.asConstant().value_or(1));
+    Expr before = block.first * (perRow * slots - count);
+    Expr place = (before + loaded * block.rows) * shareOfRow >> 32;
+    Expr first = place.toI32() / together * together;
+    for (int64_t i = 0; i < count; i += std::max(together, perLine)) {
+      Expr row = rowOf(step + 1, (first + i) / perRow.toI32());
+      Expr start = row + ((first + i) % perRow.toI32()).toIndex() * lanes;
+      for (int64_t vector = 0; vector < together; vector += perLine)
+        matrix.flat.prefetch({start + vector * lanes});
     }
   }
 
   Expr vectorsPerRow() const { return pitch / lanes; }
 
+  const int64_t run, vectorsPerLoad, slots;
+
 private:
+  void reorder(const Buffer &buffer, Expr row,
+               function_ref<int64_t(int64_t)> source) const {
+    if (vectorsPerLoad == 1)
+      return;
+    auto mask = llvm::map_to_vector(llvm::seq(2 * lanes), source);
+    forLoop(b, 0, pitch, 2 * lanes, {}, [&](Expr column) {
+      Value pair = buffer.load({row, column}, 2 * lanes);
+      buffer.store({b, vector::ShuffleOp::create(b, pair, pair, mask)},
+                   {row, column});
+    });
+  }
+
   Builder &b;
   const Matrix &matrix;
-  int64_t lanes, slots;
+  int64_t lanes;
   Expr pitch, inPlace;
+  /// 1 / rows, with 32 bits after the point.
+  Expr shareOfRow;
   Buffer offsets, copy, memory;
 };
 
@@ -167,8 +235,10 @@ class DotsLoop {
 public:
   explicit DotsLoop(const Task &task)
       : task(task), b(task.b), lanes(task.simd.lanes),
-        span(task.simd.registers / 8), keyRows(task, task.key),
-        valueRows(task, task.value), rowTerms(TermTable::ofRows(task)) {
+        span(task.simd.registers / 8), keyRows(task, task.key, task.segments),
+        valueRows(task, task.value,
+                  Segment{task.value.width.like(0), task.value.width}),
+        rowTerms(TermTable::ofRows(task)) {
     auto perRow = [&](Term size) {
       return Buffer::scratch(b, b.getF32Type(),
                              {task.schedule.getQueryTile(), size});
@@ -176,8 +246,7 @@ public:
     queries = perRow(roundUp(task.key.width, lanes));
     outputs = perRow(roundUp(task.value.width, lanes));
     while (products.size() < task.segments.size())
-      products.push_back(
-          perRow(llvm::alignTo(task.schedule.getKeyTile(), lanes)));
+      products.push_back(perRow(keyRows.slots));
     level = perRow(lanes);
     total = perRow(lanes);
     rescale = perRow(lanes);
@@ -195,12 +264,10 @@ public:
         valueRows.makeRegular(step.number);
       rowTerms.fillRows(step);
 
-      forEachBlock(
-          [&](Expr row, int64_t rows) { multiplyKeys(row, rows, step); });
+      forEachBlock([&](const Block &block) { multiplyKeys(block, step); });
       forEachRow([&](Expr row) { weigh(row, step.keys); });
       if (task.readsValues)
-        forEachBlock(
-            [&](Expr row, int64_t rows) { multiplyValues(row, rows, step); });
+        forEachBlock([&](const Block &block) { multiplyValues(block, step); });
     });
 
     forEachRow([&](Expr row) { finish(row); });
@@ -212,12 +279,12 @@ private:
   }
 
   /// Rows in blocks that share each load of K and V, then the rest one by one.
-  void forEachBlock(function_ref<void(Expr first, int64_t rows)> body) const {
+  void forEachBlock(function_ref<void(const Block &)> body) const {
     int64_t rows = task.schedule.getRegisterRows();
     Expr whole = task.rows / rows * rows;
-    forLoop(b, 0, whole, rows, {}, [&](Expr row) { body(row, rows); });
+    forLoop(b, 0, whole, rows, {}, [&](Expr row) { body({row, rows}); });
     if (rows > 1)
-      forLoop(b, whole, task.rows, 1, {}, [&](Expr row) { body(row, 1); });
+      forLoop(b, whole, task.rows, 1, {}, [&](Expr row) { body({row, 1}); });
   }
 
   RowState loadState(Expr row) const {
@@ -234,6 +301,7 @@ private:
     forLoop(b, 0, task.query.width, lanes, {}, [&](Expr column) {
       queries.store(task.query.load(from, column) * task.scale, {row, column});
     });
+    keyRows.unzip(queries, row);
     forLoop(b, 0, task.value.width, lanes, {},
             [&](Expr column) { outputs.store(zeros, {row, column}); });
     storeState(task.normalizer->init(b, zeros.type(), 1), row);
@@ -242,65 +310,75 @@ private:
   /// Finds the rows of a step, reading a page table once for each page.
   void locate(const Keys &keys, Expr step) const {
     const Operands &operands = task.operands;
-    Expr left = i32Constant(b, 0);
-    Expr keyRow = indexConstant(b, 0), valueRow = keyRow;
-    Carried cursor(left, keyRow, valueRow);
-    int64_t slots = llvm::alignTo(task.schedule.getKeyTile(), lanes);
-    forLoop(b, 0, slots, 1, cursor, [&](Expr slot) {
-      ifThen((left > 1) & (slot < keys.count), cursor,
-             [&] {
-               left = left - 1;
-               keyRow = keyRow + operands.key.rowStride();
-               valueRow = valueRow + operands.value.rowStride();
-             },
-             [&] {
-               Expr key = keys.at(slot);
-               left = operands.evenlySpacedKeys(key);
-               keyRow = operands.keyOffset(key);
-               valueRow = operands.valueOffset(key);
-             });
-      keyRows.setRow(step, slot, keyRow);
-      valueRows.setRow(step, slot, valueRow);
-    });
+    Expr slot = indexConstant(b, 0);
+    auto locateRun = [&] {
+      Expr key = keys.at(slot), left = keys.count - slot;
+      Expr count = max(min(operands.evenlySpacedKeys(key).toIndex(), left), 1);
+      Expr keyRow = operands.keyOffset(key);
+      Expr valueRow = operands.valueOffset(key);
+      forLoop(b, 0, count, 1, {}, [&](Expr i) {
+        keyRows.setRow(step, slot + i, keyRow + i * operands.key.rowStride());
+        valueRows.setRow(step, slot + i,
+                         valueRow + i * operands.value.rowStride());
+      });
+      slot = slot + count;
+    };
+    whileLoop(b, slot, [&] { return slot < keyRows.slots; }, locateRun);
   }
 
   /// Asks for a few lines of a tile further on, about one in each 4 KiB. This
   /// starts the address translation, and the hardware's own prefetcher.
   void touch(const Keys &keys) const {
-    for (int64_t slot : {0U, task.schedule.getKeyTile() / 2}) {
-      Expr key = keys.at(indexConstant(b, slot));
+    constexpr int64_t touches = 4;
+    for (int64_t part : llvm::seq(touches)) {
+      Expr key = keys.at(
+          indexConstant(b, part * task.schedule.getKeyTile() / touches));
       task.key.flat.prefetch({task.operands.keyOffset(key)});
       task.value.flat.prefetch({task.operands.valueOffset(key)});
     }
   }
 
-  void multiplyKeys(Expr first, int64_t rows, const Step &step) const {
-    forLoop(b, 0, roundUp(step.keys.count, lanes), span, {}, [&](Expr slot) {
+  void multiplyKeys(const Block &block, const Step &step) const {
+    int64_t keys = block.rows == 1 ? keysOfOneRow : span;
+    forLoop(b, 0, roundUp(step.keys.count, lanes), keys, {}, [&](Expr slot) {
       Exprs starts;
-      for (int64_t i = 0; i < span; ++i)
+      for (int64_t i = 0; i < keys; ++i)
         starts.push_back(keyRows.rowOf(step.number, slot + i));
       Expr loaded = slot * keyRows.vectorsPerRow();
       for (auto [segment, dots] : llvm::zip_equal(task.segments, products)) {
-        RegisterTile tile(b, rows, span, lanes);
-        tile.accumulate(
-            segment.begin / lanes * lanes, segment.end, lanes,
-            [&](int64_t i, Expr column) {
-              return keepSegment(queries.load({first + i, column}, lanes),
-                                 column, segment);
-            },
-            [&](int64_t i, Expr column) {
-              if (i == 0)
-                keyRows.prefetch(step.number, loaded + column / lanes * span,
-                                 span);
-              return keepSegment(keyRows.load(starts[i], column), column,
-                                 segment);
-            },
-            [](Expr query, Expr key, Expr sum) {
-              return fma(query, key, sum);
-            });
-        storeDots(tile.sums, dots, first, slot);
+        Exprs sums(block.rows * keys, floatVector(b, lanes, 0));
+        forLoop(b, segment.begin / lanes * lanes, segment.end,
+                keyRows.run * lanes, {sums}, [&](Expr column) {
+                  keyRows.prefetch(step.number, block,
+                                   loaded + column / lanes * keys,
+                                   keys * keyRows.run);
+                  for (int64_t i = 0; i < keyRows.run;
+                       i += keyRows.vectorsPerLoad)
+                    addDots(sums, block, starts, column + i * lanes, segment);
+                });
+        storeDots(sums, keys, dots, block.first, slot);
       }
     });
+  }
+
+  /// Multiplies one load of each key by each row's query.
+  void addDots(MutableArrayRef<Expr> sums, const Block &block,
+               ArrayRef<Expr> starts, Expr column,
+               const Segment &segment) const {
+    SmallVector<Exprs> loads = llvm::map_to_vector(
+        starts, [&](Expr start) { return keyRows.load(start, column); });
+    for (int64_t part = 0; part < keyRows.vectorsPerLoad; ++part) {
+      Expr at = column + part * lanes;
+      Expr *sum = sums.begin();
+      for (int64_t row = 0; row < block.rows; ++row) {
+        Expr query = queries.load({block.first + row, at}, lanes);
+        query = keepSegment(query, at, segment);
+        for (const Exprs &key : loads) {
+          *sum = fma(query, keepSegment(key[part], at, segment), *sum);
+          ++sum;
+        }
+      }
+    }
   }
 
   /// Zeros the lanes that belong to other segments.
@@ -314,13 +392,13 @@ private:
   }
 
   /// Adds up the lanes of each of `sums`, as many rows at once as fit a vector.
-  void storeDots(ArrayRef<Expr> sums, const Buffer &to, Expr row,
+  void storeDots(ArrayRef<Expr> sums, int64_t keys, const Buffer &to, Expr row,
                  Expr slot) const {
     while (!sums.empty()) {
       int64_t count = llvm::bit_floor(std::min<size_t>(sums.size(), lanes));
       Expr dots = sumEach(sums.take_front(count));
-      for (int64_t i = 0; i < count; i += span, row = row + 1)
-        to.store(slice(dots, i, span), {row, slot});
+      for (int64_t i = 0; i < count; i += keys, row = row + 1)
+        to.store(slice(dots, i, keys), {row, slot});
       sums = sums.drop_front(count);
     }
   }
@@ -335,57 +413,86 @@ private:
     storeState(state, row);
   }
 
-  void multiplyValues(Expr first, int64_t rows, const Step &step) const {
-    auto multiply = [&](RegisterTile::MultiplyAdd multiplyAdd) {
-      Expr width = roundUp(task.value.width, lanes);
-      Expr whole = width / (span * lanes) * (span * lanes);
-      forLoop(b, 0, whole, span * lanes, {}, [&](Expr column) {
-        addValues(first, rows, column, span, step, multiplyAdd);
+  /// Whether a key that is hidden may have left a weight of zero in the block.
+  Expr hidesKeys(const Block &block, const Keys &keys) const {
+    Expr found = keys.masked.like(0);
+    ifThen(task.hasScore ? found.like(1) : keys.masked, found, [&] {
+      forLoop(b, 0, keys.count, lanes, found, [&](Expr slot) {
+        Expr isZero = broadcast(found, lanes);
+        for (int64_t row = 0; row < block.rows; ++row) {
+          Expr weights =
+              products.front().load({block.first + row, slot}, lanes);
+          isZero = isZero | equal(weights, 0);
+        }
+        found = reduce(vector::CombiningKind::OR, isZero);
       });
-      forLoop(b, whole, width, lanes, {}, [&](Expr column) {
-        addValues(first, rows, column, 1, step, multiplyAdd);
-      });
-    };
-    ifThen(
-        task.hasScore ? step.keys.masked.like(1) : step.keys.masked, {},
-        [&] {
-          // A NaN in V must not reach the rows that cannot see it.
-          multiply([](Expr weight, Expr value, Expr sum) {
-            return select(equal(weight, 0), sum, fma(weight, value, sum));
-          });
-        },
-        [&] {
-          multiply([](Expr weight, Expr value, Expr sum) {
-            return fma(weight, value, sum);
-          });
-        });
+    });
+    return found;
   }
 
-  void addValues(Expr first, int64_t rows, Expr column, int64_t vectors,
-                 const Step &step,
-                 RegisterTile::MultiplyAdd multiplyAdd) const {
-    Expr loaded = column / lanes * step.keys.count;
-    RegisterTile tile(b, rows, vectors, lanes);
-    tile.accumulate(
-        0, step.keys.count, 1,
-        [&](int64_t i, Expr slot) {
-          return products.front().load({first + i, slot});
-        },
-        [&](int64_t i, Expr slot) {
-          if (i == 0)
-            valueRows.prefetch(step.number, loaded + slot * vectors, vectors);
-          return valueRows.load(valueRows.rowOf(step.number, slot),
-                                column + i * lanes);
-        },
-        multiplyAdd);
-    tile.forEach([&](int64_t i, int64_t vector, Expr added) {
-      SmallVector<Term> at = {first + i, column + vector * lanes};
-      Expr factor = rescale.load({first + i, 0}, lanes);
-      outputs.store(fma(outputs.load(at, lanes), factor, added), at);
-    });
+  void multiplyValues(const Block &block, const Step &step) const {
+    Expr plainKeys = select(hidesKeys(block, step.keys), 0, step.keys.count);
+    int64_t vectors = block.rows == 1 ? valuesOfOneRow : span;
+    Expr width = roundUp(task.value.width, lanes);
+    Expr whole = width / (vectors * lanes) * (vectors * lanes);
+    auto cover = [&](Expr begin, Expr end, int64_t count) {
+      if ((end - begin).asConstant() != 0)
+        forLoop(b, begin, end, count * lanes, {}, [&](Expr column) {
+          addValues(block, column, count, step, plainKeys);
+        });
+    };
+    cover(whole.like(0), whole, vectors);
+    cover(whole, width, ((width - whole) / lanes).asConstant().value_or(1));
+  }
+
+  /// Keys from `plainKeys` on are left out where their weight is zero, since a
+  /// NaN in V must not reach the rows that cannot see it.
+  void addValues(const Block &block, Expr column, int64_t vectors,
+                 const Step &step, Expr plainKeys) const {
+    Exprs sums(block.rows * vectors, floatVector(b, lanes, 0));
+    auto addKey = [&](Expr slot, bool skipsZeros) {
+      Expr start = valueRows.rowOf(step.number, slot);
+      Exprs values;
+      while (std::ssize(values) < vectors)
+        values.append(
+            valueRows.load(start, column + std::ssize(values) * lanes));
+      Expr *sum = sums.begin();
+      for (int64_t row = 0; row < block.rows; ++row) {
+        Expr weight =
+            broadcast(products.front().load({block.first + row, slot}), lanes);
+        for (Expr value : values) {
+          Expr added = fma(weight, value, *sum);
+          *sum = skipsZeros ? select(equal(weight, 0), *sum, added) : added;
+          ++sum;
+        }
+      }
+    };
+    Expr loaded = column / lanes * valueRows.slots;
+    auto addKeys = [&](Expr begin, Expr end, int64_t keys, bool skipsZeros) {
+      forLoop(b, begin, end, keys, {sums}, [&](Expr slot) {
+        valueRows.prefetch(step.number, block, loaded + slot * vectors,
+                           keys * vectors);
+        for (int64_t i = 0; i < keys; ++i)
+          addKey(slot + i, skipsZeros);
+      });
+    };
+    int64_t keys = llvm::bit_floor<uint64_t>(
+        std::min({valuesPerTurn / vectors, mostKeysPerTurn, lanes}));
+    Expr whole = plainKeys / keys * keys;
+    addKeys(whole.like(0), whole, keys, /*skipsZeros=*/false);
+    addKeys(whole, step.keys.count, 1, /*skipsZeros=*/true);
+
+    for (auto [i, sum] : llvm::enumerate(sums)) {
+      Expr row = block.first + static_cast<int64_t>(i) / vectors;
+      Expr at = column + static_cast<int64_t>(i) % vectors * lanes;
+      Expr factor = rescale.load({row, 0}, lanes);
+      outputs.store(fma(outputs.load({row, at}, lanes), factor, sum),
+                    {row, at});
+    }
   }
 
   void finish(Expr row) const {
+    valueRows.zip(outputs, row);
     RowState state = loadState(row);
     state.total[0] =
         task.normalizer->reducer.kind == RowReduction::Sum
