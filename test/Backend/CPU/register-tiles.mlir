@@ -11,7 +11,7 @@
 // RUN: sed s/TYPE/bf16/ %s | %{x86} --mcpu=skylake-avx512 | %{match}=WIDENED
 
 // Decoding comes first: four rows share each vector of K, read in place.
-// AVX512:      :16 = scf.for {{.*}} step %c16
+// AVX512:      :16 = scf.for {{.*}} step %c64
 // AVX512:      memref.prefetch
 // AVX512:      vector.shuffle
 
@@ -27,7 +27,7 @@
 // AVX2-COUNT-12: math.fma {{.*}} : vector<8xf32>
 // AVX2-NEXT:   scf.yield
 
-// NEON:        :16 = scf.for
+// NEON:        :16 = scf.for {{.*}} to %c64{{(_[0-9]+)?}} step %c1{{(_[0-9]+)?}} iter_args
 // NEON-COUNT-16: math.fma {{.*}} : vector<4xf32>
 // NEON-NEXT:   scf.yield
 
