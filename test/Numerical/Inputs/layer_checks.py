@@ -270,6 +270,7 @@ CHECKS = {
     "rope-half": partial(rope, "half_split", 80, 20),
     "rope-interleaved": partial(rope, "interleaved", 48, 48),
     "rope-wide": partial(rope, "half_split", 200, 200),
+    "rope-odd": partial(rope, "interleaved", 5, 4),
     "append": append_per_sequence,
     "append-read-twice": cache_read_twice,
     **{f"torch-{name}": partial(pytorch, name) for name in ("multi_head", "cross_attention")},

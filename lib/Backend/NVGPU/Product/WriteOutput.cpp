@@ -36,7 +36,7 @@ Expr OutputWriter::rotate(Expr row, ArrayRef<Expr> at, Expr column) {
   Expr channel = column % op.getHeadWidth(output), turns = channel < width;
   Expr partner =
       op.getPairing() == Pairing::Interleaved
-          ? column ^ 1
+          ? column - channel + (channel ^ 1)
           : select(channel < width / 2, column + width / 2, column - width / 2);
   Expr cosine = rotationOffset(table, at) +
                 min(channel, width - 1).toIndex() * table.strides.back();
