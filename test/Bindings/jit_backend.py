@@ -105,13 +105,17 @@ def test_what_is_cut_out(function):
     assert (counter.kernels, counter.softmaxes) == ([int(function is not no_attention)], 0)
 
 
-def test_training_and_dropout_are_left_alone():
+def test_training_is_left_alone():
     model, counter, x = Block(), Counter(), torch.randn(2, 9, 32)
     runs = counter.compile(model), model
     assert_close(*[torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in runs])
-    with torch.no_grad():
-        counter.compile(Block(dropout=0.5))(x)
-    assert counter.kernels == [0, 0]
+    assert counter.kernels == [0]
+
+
+@torch.no_grad()
+def test_dropout():
+    model, x = Block(dropout=0.5), torch.randn(2, 9, 32)
+    assert_close(*[(torch.manual_seed(0), run(x))[1] for run in (Counter().compile(model), model)])
 
 
 @pytest.mark.parametrize(

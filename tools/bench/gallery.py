@@ -5,6 +5,8 @@ import math
 import os
 import runpy
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -17,6 +19,21 @@ from bench.tables import markdown
 from bench.timing import take_turn
 
 GALLERY = Path(__file__).resolve().parents[2] / "examples/gallery.py"
+FIRST_CALL = """
+import runpy, sys, time
+gallery = runpy.run_path(sys.argv[1])
+variant = gallery[sys.argv[2]]
+arguments = gallery["arguments"](variant, *map(int, sys.argv[3:]))
+begin = time.perf_counter()
+gallery["attnc"].jit(variant)(*arguments)
+print(time.perf_counter() - begin)
+"""
+
+
+def time_in_new_process(name: str, shape: tuple[int, ...]) -> float:
+    command = [sys.executable, "-c", FIRST_CALL, str(GALLERY), name, *map(str, shape)]
+    with tempfile.TemporaryDirectory() as empty:
+        return float(subprocess.check_output(command, env=os.environ | {"ATTNC_CACHE_DIR": empty}))
 
 
 def parse() -> argparse.Namespace:
@@ -34,9 +51,6 @@ def main() -> None:
     variants = {variant.__name__: variant for variant in gallery["GALLERY"]}
     if unknown := set(options.names) - variants.keys():
         raise SystemExit(f"there is no variant '{min(unknown)}'; choose from {', '.join(variants)}")
-    begin = time.perf_counter()
-    attnc.jit(variants["relu"])
-    imports = time.perf_counter() - begin
 
     rows, ratios = [], []
     for name in options.names or variants:
@@ -59,7 +73,10 @@ def main() -> None:
     print(f"\n### The gallery, f32 [1, {options.heads}, {options.tokens}, 64]\n")
     header = ["variant", "attnc, ms", "eager", "Inductor", "ratio", "first call, s"]
     print(markdown(header, rows))
-    print(f"\nOnce in a process, attnc.jit imports PyTorch's tracer, which took {imports:.1f} s.")
+    cold = time_in_new_process(rows[0][0], (1, options.heads, options.tokens, 64))
+    print(
+        f"\nIn a new process, which imports PyTorch's tracer, the first of them took {cold:.1f} s."
+    )
 
 
 if __name__ == "__main__":
