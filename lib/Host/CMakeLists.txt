@@ -3,6 +3,7 @@ add_attn_library(AttnHost
   Failures.cpp
   LowerHost.cpp
   OutlineTasks.cpp
+  QueueLoops.cpp
   RuntimeCalls.cpp
   WrapABI.cpp
   LINKS AttnMemory

@@ -1,8 +1,9 @@
-// Turns each scf.forall into a task function and a call of the runtime's
-// parallel-for. Loops that differ only in what they capture, as those of a
+// Turns each scf.forall into a task function and a call that queues it for the
+// runtime's threads. Loops that differ only in what they capture, as those of a
 // model's layers do, share one function.
 #include "attn/Passes.h"
 #include "lib/Host/Failures.h"
+#include "lib/Host/QueueLoops.h"
 #include "lib/Host/RuntimeCalls.h"
 #include "lib/Memory/ByteSize.h"
 #include "lib/Runtime/Call.h"
@@ -199,7 +200,7 @@ static SmallVector<Value> isolate(Region &body) {
   return captures.takeVector();
 }
 
-static LogicalResult outline(scf::ForallOp loop, StringRef name,
+static LogicalResult outline(scf::ForallOp loop, StringRef name, Value queue,
                              Thunks &thunks) {
   if (loop.getRank() != 1 || !loop.isNormalized() || loop.getNumResults() != 0)
     return loop.emitError("expected one dimension, from 0 in steps of 1, and "
@@ -232,8 +233,8 @@ static LogicalResult outline(scf::ForallOp loop, StringRef name,
     thunk = createThunk(
         top, task, cast<LLVM::LLVMStructType>(closure.getType()), captureCount);
 
-  callRuntime(b, "attn_rt_parallel_for", nullptr,
-              {loop.getUpperBound(b).front(),
+  callRuntime(b, "attn_rt_queue_loop", nullptr,
+              {queue, loop.getUpperBound(b).front(),
                LLVM::AddressOfOp::create(b, thunk), slot, scratch->bytes});
   loop.erase();
   return success();
@@ -250,9 +251,13 @@ struct OutlineTasksPass : attn::impl::OutlineTasksPassBase<OutlineTasksPass> {
         loops.push_back(loop);
         return WalkResult::skip();
       });
+      if (loops.empty())
+        continue;
+      Value queue = createLoopQueue(host);
       for (auto [index, loop] : llvm::enumerate(loops))
-        if (failed(outline(
-                loop, (host.getName() + ".task" + Twine(index)).str(), thunks)))
+        if (failed(outline(loop,
+                           (host.getName() + ".task" + Twine(index)).str(),
+                           queue, thunks)))
           return signalPassFailure();
     }
   }

@@ -14,6 +14,27 @@ namespace attn::runtime {
 void runTeam(attn_worker worker, void *closure, int32_t needed,
              int32_t threads);
 
+using Task = void (*)(const void *captures, int64_t index, void *scratch);
+
+/// Loops that have been asked for and not yet run, so that they can share one
+/// parallel region. It lives in the stack frame of the function that has them.
+struct LoopQueue {
+  static constexpr int32_t kCapacity = 16;
+
+  struct Loop {
+    Task task;
+    const void *captures;
+    int64_t tasks;
+    uint64_t scratchBytes;
+    int64_t nextTask;
+  };
+
+  int32_t loopCount, bufferCount;
+  Loop loops[kCapacity];
+  /// Temporaries to release once the loops have run.
+  void *buffers[kCapacity];
+};
+
 } // namespace attn::runtime
 
 #endif // ATTN_RUNTIME_THREADS_H

@@ -16,7 +16,8 @@
 // CHECK-LABEL: func.func @kernel(
 // CHECK-SAME:    %[[CALL:[^:]*]]: !llvm.ptr
 // CHECK:         %[[THUNK:.*]] = llvm.mlir.addressof @kernel.task0.thunk
-// CHECK:         llvm.call @attn_rt_parallel_for(%[[CALL]], %{{.*}}, %[[THUNK]], %{{.*}}, %c192_i64
+// CHECK:         llvm.call @attn_rt_queue_loop(%[[CALL]], %[[QUEUE:[^,]*]], %{{.*}}, %[[THUNK]], %{{.*}}, %c192_i64
+// CHECK-NEXT:    llvm.call @attn_rt_run_queue(%[[CALL]], %[[QUEUE]])
 func.func @kernel(%out: memref<?xf32>, %tasks: index) {
   %c2 = arith.constant 2 : index
   scf.forall (%task) in (%tasks) {
