@@ -1,4 +1,8 @@
-"""OpenVINO's ScaledDotProductAttention, compiled for one shape."""
+"""OpenVINO's ScaledDotProductAttention, compiled for one shape.
+
+K and V are inputs. OpenVINO has another kernel for a cache that the model keeps as its state,
+which is not timed.
+"""
 
 import importlib
 import sys
