@@ -70,9 +70,8 @@ static Region *findIdleRegion(AttentionOp op) {
   return nullptr;
 }
 
-/// Erases the captures that none of `regions` uses, and says if there was one.
-static bool eraseUnusedCaptures(MutableOperandRange captures,
-                                SmallVector<Region *> regions) {
+bool attn::eraseUnusedCaptures(MutableOperandRange captures,
+                               SmallVector<Region *> regions) {
   llvm::erase_if(regions, [](Region *region) { return region->empty(); });
   unsigned count = captures.size();
   for (unsigned capture : llvm::reverse(llvm::seq(count))) {

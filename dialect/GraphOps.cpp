@@ -5,15 +5,10 @@
 #include "dialect/Tensors.h"
 #include "dialect/Verify.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 
 namespace attn {
-
-static Value extract(Builder &b, Value tensor, ArrayRef<Expr> indices) {
-  return tensor::ExtractOp::create(b, tensor, unwrap(indices));
-}
 
 //===----------------------------------------------------------------------===//
 // attn.matmul
@@ -74,7 +69,7 @@ static Expr readGrouped(Builder &b, const Indexed &rhs, Expr groupSize) {
        llvm::zip(shape, ArrayRef(rhs.loops).take_back(shape.size())))
     indices.push_back(size == 1 ? indexConstant(b, 0) : loopIndex(b, loop));
   atHeads(indices) = atHeads(indices) / groupSize;
-  return {b, extract(b, rhs.operand, indices)};
+  return extract(b, rhs.operand, indices);
 }
 
 SmallVector<Value> MatmulOp::decompose(Builder &b) {
@@ -275,11 +270,10 @@ SmallVector<Value> PagedOp::decompose(Builder &b) {
   return {
       mapTensors(b, {}, whole(createEmptyLike(b, getResult())), [&](Elements) {
         Expr token = loopIndex(b, 2);
-        Expr page(b,
-                  extract(b, getTable(), {loopIndex(b, 0), token / pageSize}));
-        return Expr(b, extract(b, getCache(),
-                               {page.toIndex(), loopIndex(b, 1),
-                                token % pageSize, loopIndex(b, 3)}));
+        Expr page = extract(b, getTable(), {loopIndex(b, 0), token / pageSize});
+        return extract(b, getCache(),
+                       {page.toIndex(), loopIndex(b, 1), token % pageSize,
+                        loopIndex(b, 3)});
       })};
 }
 

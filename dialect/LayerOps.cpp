@@ -228,9 +228,7 @@ static Value spreadFrequencies(Builder &b, RopeOp op) {
     return mapTensors(
         b, {}, whole(tensor::EmptyOp::create(b, type, ValueRange())),
         [&](Elements) {
-          Value pair = pairOf(loopIndex(b, 0));
-          return Expr(b, tensor::ExtractOp::create(b, given, pair))
-              .to(b.getF64Type());
+          return extract(b, given, pairOf(loopIndex(b, 0))).to(b.getF64Type());
         });
   double base = op.getBase() ? op.getBase()->convertToDouble() : 10000;
   SmallVector<double> frequencies;
@@ -337,9 +335,7 @@ static Value selectRows(Builder &b, AppendOp op) {
         auto branch = scf::IfOp::create(
             b, (hasBegun & (row < count)).value(),
             [&](OpBuilder &, Location) {
-              Value own =
-                  tensor::ExtractOp::create(b, op.getRows(), unwrap(point));
-              scf::YieldOp::create(b, own);
+              scf::YieldOp::create(b, extract(b, op.getRows(), point).value());
             },
             [&](OpBuilder &, Location) {
               scf::YieldOp::create(b, x[1].value());

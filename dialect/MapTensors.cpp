@@ -109,15 +109,22 @@ Expr load(Value buffer, ArrayRef<Expr> indices) {
   return {b, memref::LoadOp::create(b, buffer, unwrap(indices))};
 }
 
-Expr exp(Expr operand) {
-  Builder &b = operand.builder();
-  return {b, math::ExpOp::create(b, operand.value())};
+void store(Expr element, Value buffer, ArrayRef<Expr> indices) {
+  memref::StoreOp::create(element.builder(), element, buffer, unwrap(indices));
 }
 
-Expr log(Expr operand) {
-  Builder &b = operand.builder();
-  return {b, math::LogOp::create(b, operand.value())};
+Expr extract(Builder &b, Value tensor, ArrayRef<Expr> indices) {
+  return {b, tensor::ExtractOp::create(b, tensor, unwrap(indices))};
 }
+
+template <typename Op>
+static Expr call(Expr operand) {
+  return {operand.builder(), Op::create(operand.builder(), operand.value())};
+}
+
+Expr exp(Expr operand) { return call<math::ExpOp>(operand); }
+Expr log(Expr operand) { return call<math::LogOp>(operand); }
+Expr sqrt(Expr operand) { return call<math::SqrtOp>(operand); }
 
 Exprs getPoint(Builder &b, Value tensor) {
   return llvm::map_to_vector<4>(

@@ -46,9 +46,12 @@ Expr loopIndex(Builder &b, int64_t loop);
 
 /// An element of a memref that has at least one dimension.
 Expr load(mlir::Value buffer, llvm::ArrayRef<Expr> indices);
+void store(Expr element, mlir::Value buffer, llvm::ArrayRef<Expr> indices);
+Expr extract(Builder &b, mlir::Value tensor, llvm::ArrayRef<Expr> indices);
 
 Expr exp(Expr operand);
 Expr log(Expr operand);
+Expr sqrt(Expr operand);
 
 /// Within the body of a map over `tensor`, the coordinates of its element.
 Exprs getPoint(Builder &b, mlir::Value tensor);

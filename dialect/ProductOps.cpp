@@ -4,7 +4,6 @@
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
 #include "dialect/Verify.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 
@@ -60,10 +59,10 @@ SmallVector<Value> RotateOp::decompose(Builder &b) {
       for (auto [size, index] : llvm::zip(table.drop_back(3), point))
         at.push_back(size == 1 ? indexConstant(b, 0) : index);
       at.append({atRows(point), indexConstant(b, row), own.toIndex()});
-      return Expr(b, tensor::ExtractOp::create(b, getTable(), unwrap(at)));
+      return extract(b, getTable(), at);
     };
     point.back() = (column - channel + partner).toIndex();
-    Expr other(b, tensor::ExtractOp::create(b, input, unwrap(point)));
+    Expr other = extract(b, input, point);
     Expr turned = x[0].to(type) * factor(0).to(type);
     turned = turned + other.to(type) * factor(1).to(type);
     return select(channel < width, turned.to(x[0].type()), x[0]);

@@ -1,7 +1,6 @@
 // Retention's graph ops. The labels are Spec.md's.
 
 #include "dialect/Decay.h"
-#include "dialect/MapTensors.h"
 #include "dialect/Pointwise.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
@@ -287,19 +286,15 @@ SmallVector<Value> GroupNormOp::decompose(Builder &b) {
   Expr groupSize = max(sizeOf(b, {getInput(), channel}) / groups, 1);
   return {mapTensors(
       b, inputs, whole(createEmptyLike(b, getResult())), [&](Elements x) {
-        SmallVector<Value> group;
+        Exprs group;
         for (int64_t loop : loopsOf(getResult()))
           if (loop == channel && groups != 1)
             group.push_back(loopIndex(b, loop) / groupSize);
           else if (!llvm::is_contained(getAxes(), loop))
             group.push_back(loopIndex(b, loop));
-        auto ofGroup = [&](Value statistic) {
-          return Expr(b, tensor::ExtractOp::create(b, statistic, group));
-        };
-        Expr variance = ofGroup(squares) / count;
-        variance = variance + getEpsilon().convertToDouble();
-        Expr root(b, math::SqrtOp::create(b, variance.value()));
-        Expr result = centre(x[0], ofGroup(sum.operand)) / root;
+        Expr variance = extract(b, squares, group) / count;
+        Expr root = sqrt(variance + getEpsilon().convertToDouble());
+        Expr result = centre(x[0], extract(b, sum.operand, group)) / root;
         if (getWeight())
           result = result * x[1].to(type);
         if (getBias())

@@ -9,6 +9,10 @@ namespace attn {
 /// its first argument. The builder is left before that yield.
 void addIdentityBody(mlir::OpBuilder &b, mlir::Region &region);
 
+/// Erases the captures that none of `regions` uses, and says if there was one.
+bool eraseUnusedCaptures(mlir::MutableOperandRange captures,
+                         llvm::SmallVector<mlir::Region *> regions);
+
 } // namespace attn
 
 #endif // ATTN_DIALECT_SCOREREGIONS_H

@@ -76,10 +76,6 @@ bool ShapeFacts::equalLeading(Value lhs, Value rhs, int64_t count) {
                       [&](int64_t i) { return equal({lhs, i}, {rhs, i}); });
 }
 
-static bool mayDivide(int64_t part, int64_t whole) {
-  return mayEqual(part, whole) || (part > 0 && whole % part == 0);
-}
-
 bool ShapeFacts::divides(Extent part, Extent whole) {
   if (checks)
     checks->requireDivides(part, whole);

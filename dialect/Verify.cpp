@@ -17,14 +17,14 @@ bool attn::mayEqual(int64_t lhs, int64_t rhs) {
   return lhs == rhs || ShapedType::isDynamic(lhs) || ShapedType::isDynamic(rhs);
 }
 
+bool attn::mayDivide(int64_t part, int64_t whole) {
+  return mayEqual(part, whole) || (part > 0 && whole % part == 0);
+}
+
 bool attn::mayServe(Shape operand, Shape output) {
-  if (operand.size() > output.size())
-    return false;
-  return llvm::equal(
-      operand.drop_back(2), output.take_back(operand.size()).drop_back(2),
-      [](int64_t size, int64_t whole) {
-        return mayEqual(size, whole) || (size > 0 && whole % size == 0);
-      });
+  return operand.size() <= output.size() &&
+         llvm::equal(batchOf(operand),
+                     batchOf(output.take_back(operand.size())), mayDivide);
 }
 
 std::string attn::toString(ArrayRef<Extent> extents) {

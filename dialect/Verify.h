@@ -14,6 +14,7 @@ std::string toString(Shape shape);
 
 /// Whether two sizes can be equal at run time.
 bool mayEqual(int64_t lhs, int64_t rhs);
+bool mayDivide(int64_t part, int64_t whole);
 
 /// Whether each batch size of `operand` can divide that of `output`.
 bool mayServe(Shape operand, Shape output);

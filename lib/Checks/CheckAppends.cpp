@@ -1,9 +1,8 @@
-#include "lib/Analysis/RegionValues.h"
+#include "dialect/MapTensors.h"
+#include "dialect/Shapes.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
-#include "lib/Emit/MapTensors.h"
 #include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Dominance.h"
 
 #include <fmt/format.h>
@@ -12,29 +11,23 @@ using namespace mlir;
 
 namespace attn {
 
-static Extent traceBack(Extent extent) {
-  while (std::optional<Extent> source = findSource(extent))
-    extent = *source;
-  return extent;
-}
-
 static std::array<Extent, 2> capacityAndRows(AppendOp op) {
-  return {traceBack({op.getCache(), -2}), traceBack({op.getRows(), -2})};
+  return {traceBack({op.getCache(), kRows}), traceBack({op.getRows(), kRows})};
 }
 
 /// Whether all of `positions` from `point` on leave room, in each of `group`.
 static void requireRoom(Builder &b, ArrayRef<AppendOp> group, Value positions,
                         Exprs point, Expr &fits) {
-  if (std::ssize(point) < cast<ShapedType>(positions.getType()).getRank()) {
+  if (std::ssize(point) < rankOf(positions)) {
     Expr size = sizeOf(b, {positions, std::ssize(point)});
     return forLoop(b, 0, size, 1, fits, [&](Expr index) {
       point.push_back(index);
       requireRoom(b, group, positions, point, fits);
     });
   }
-  auto read = tensor::ExtractOp::create(b, positions, unwrap(point));
-  read->setAttr(kClampAttr, b.getUnitAttr());
-  Expr first = Expr(b, read).toIndex();
+  Expr read = extract(b, positions, point);
+  read.value().getDefiningOp()->setAttr(kClampAttr, b.getUnitAttr());
+  Expr first = read.toIndex();
   for (AppendOp op : group) {
     auto [capacity, rows] = capacityAndRows(op);
     Exprs sizes = {sizeOf(b, capacity), sizeOf(b, rows), first};
@@ -57,15 +50,14 @@ static void checkTogether(ArrayRef<AppendOp> group) {
   AppendOp first = group.front();
   Builder b(first.getLoc(), first);
   Value positions = first.getPositions();
-  Value flag = tensor::EmptyOp::create(b, ArrayRef<int64_t>(), b.getI1Type());
+  Value flag = createEmpty(b, RankedTensorType::get({}, b.getI1Type()), {});
   flag = mapTensors(b, {}, whole(flag), [&](ArrayRef<Expr>) {
     Expr fits = constant(b, b.getI1Type(), 1);
     requireRoom(b, group, positions, {}, fits);
     return fits;
   });
-  Value empty = createEmpty(b, positions.getType(), sizesOf(b, positions));
   Value checked = mapTensors(
-      b, {whole(flag), whole(positions)}, whole(empty),
+      b, {whole(flag), whole(positions)}, whole(createEmptyLike(b, positions)),
       [](ArrayRef<Expr> x) { return select(x[0], x[1], -kMaxSize); });
   for (AppendOp op : group)
     op.getPositionsMutable().assign(checked);

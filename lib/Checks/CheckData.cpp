@@ -6,7 +6,6 @@
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/Scalarizer.h"
 #include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -51,6 +50,7 @@ public:
   Hazards hazards;
 
 private:
+  bool readsScore(ReadOp read);
   bool usesScore(Value value);
 
   Builder &outer;
@@ -90,7 +90,23 @@ Expr Element::readPage(Operation *op, Value table, Extent pages, Extent rows,
   return page;
 }
 
-/// Whether `value` needs an element of a product, which may never be stored.
+/// Scores are products, or other reductions over pairs, such as distances.
+bool Element::readsScore(ReadOp read) {
+  Operation *producer = code.getCapture(read.getTable()).getDefiningOp();
+  auto linalg = dyn_cast_if_present<linalg::LinalgOp>(producer);
+  if (!linalg || linalg.getNumReductionLoops() == 0)
+    return isa_and_present<MatmulOp>(producer);
+  if (linalg::isaContractionOpInterface(linalg))
+    return true;
+  RegionValues values(region, /*scoreCount=*/1, space.sizes.size(),
+                      code.getCaptures());
+  auto isUsed = [&](Value coordinate) { return values.uses(read, coordinate); };
+  auto pair =
+      values.getCoordinates().drop_front(space.firstInTile).take_front(2);
+  return isa<FloatType>(read.getType()) && llvm::count_if(pair, isUsed) == 2;
+}
+
+/// Whether `value` needs an element of scores, which may never be stored.
 bool Element::usesScore(Value value) {
   Operation *op = value.getDefiningOp();
   if (!op)
@@ -100,12 +116,8 @@ bool Element::usesScore(Value value) {
   bool uses = isa<UnrealizedConversionCastOp>(op) ||
               llvm::any_of(op->getOperands(),
                            [&](Value operand) { return usesScore(operand); });
-  if (auto read = dyn_cast<ReadOp>(op)) {
-    Operation *producer = code.getCapture(read.getTable()).getDefiningOp();
-    auto linalg = dyn_cast_if_present<linalg::LinalgOp>(producer);
-    uses |= isa_and_present<MatmulOp>(producer) ||
-            (linalg && linalg::isaContractionOpInterface(linalg));
-  }
+  if (auto read = dyn_cast<ReadOp>(op))
+    uses |= readsScore(read);
   return usersOfScores[value] = uses;
 }
 
@@ -117,7 +129,7 @@ void Element::check(Value result) {
   Hazards reaching = hazards;
   for (auto [own, hazard] : llvm::zip_equal(reaching, hazards))
     own.isBad =
-        (usesScore(hazard.isBad) ? exact : cheap).reaches(hazard, result);
+        (usesScore(hazard.isBad) ? exact : cheap).reaches(&hazard, result);
   for (Operation &op : block)
     makeTotal(&op);
   RegionValues values(region, /*scoreCount=*/1, space.sizes.size(),
@@ -131,8 +143,8 @@ static Expr readRightSide(Scalarizer &code, MatmulOp product, Point point,
                           Expr key, Expr channel, bool isValue) {
   Exprs at(point.drop_back(2));
   if (product.getGrouped()) {
-    Expr heads = max(code.size(product.getRhs(), -3), 1);
-    at.back() = at.back() / max(code.size(product.getLhs(), -3) / heads, 1);
+    Expr heads = max(code.size(product.getRhs(), kHeads), 1);
+    at.back() = at.back() / max(code.size(product.getLhs(), kHeads) / heads, 1);
   }
   if (product.getTransposeRhs() == isValue)
     std::swap(key, channel);
@@ -150,10 +162,10 @@ static void checkSink(Value tensor, MatmulOp valueProduct, const Sink &sink,
   size_t rank = space.sizes.size();
   space.firstInTile = std::max<size_t>(rank, 2) - 2;
   for (MatmulOp product : sink.keyProducts)
-    space.sizes.push_back(sizeOf(b, {product.getLhs(), -1}));
+    space.sizes.push_back(sizeOf(b, {product.getLhs(), kColumns}));
   MatmulOp dots;
   if (sink.hasValues) {
-    space.sizes.push_back(sizeOf(b, {valueProduct, -1}));
+    space.sizes.push_back(sizeOf(b, {valueProduct, kColumns}));
     dots = findProductsBehind(tensor).front();
   }
 
@@ -190,16 +202,11 @@ static void checkSink(Value tensor, MatmulOp valueProduct, const Sink &sink,
 
 static void checkAttention(AttentionOp op, int64_t tile) {
   Builder b(op.getLoc(), op);
-  using Layout = std::optional<ArrayRef<int64_t>>;
-  auto extentOf = [](Value operand, Layout layout, int64_t dimension) {
-    dimension = Extent(operand, dimension).dimension;
-    return Extent(operand, layout ? (*layout)[dimension] : dimension);
-  };
+  View result(op.getOutputs()[0], op.getOutputLayoutAttr());
   SearchSpace space = {.firstInTile = op.getRank() - 2, .tile = tile};
   for (int64_t i : llvm::seq<int64_t>(op.getRank() - 1))
-    space.sizes.push_back(
-        sizeOf(b, extentOf(op.getOutputs()[0], op.getOutputLayout(), i)));
-  Extent rows = extentOf(op.getKey(), op.getKeyLayout(), -2);
+    space.sizes.push_back(sizeOf(b, result[i]));
+  Extent rows = keyOf(op)[kRows];
   Value table = op.getPageTable();
   Expr keys = sizeOf(b, rows);
   space.sizes.push_back(table ? keys * sizeOf(b, {table, 1}) : keys);
@@ -208,8 +215,7 @@ static void checkAttention(AttentionOp op, int64_t tile) {
   Point at = element.code.getCoordinates();
   Exprs pages;
   if (table)
-    for (Extent cache : {extentOf(op.getKey(), op.getKeyLayout(), 0),
-                         extentOf(op.getValue(), op.getValueLayout(), 0)})
+    for (Extent cache : {keyOf(op)[0], valueOf(op)[0]})
       pages.push_back(
           element.readPage(op, table, cache, rows, at.front(), at.back()));
   auto inlined = [&](Region &region, ArrayRef<Expr> floats) {
@@ -230,8 +236,7 @@ static void checkAttention(AttentionOp op, int64_t tile) {
 
   if (op.getEpilogue().empty())
     return;
-  space.sizes.back() =
-      sizeOf(b, extentOf(op.getOutputs()[0], op.getOutputLayout(), -1));
+  space.sizes.back() = sizeOf(b, result[kColumns]);
   Element output(b, space, [](Operation *) { return true; });
   Exprs stored = output.code.inlineRegion(
       op.getEpilogue(), output.createScore(b.getF32Type(), {}),
@@ -291,7 +296,7 @@ static void checkInPlace(Block &block, ArrayRef<Operation *> ops) {
     b.setLoc(ops[owner]->getLoc());
     Expr fails = constant(b, b.getI1Type(), 0);
     for (Value end : ends[owner])
-      if (Expr spoils = spread.reaches(hazard, end); spoils.value() != fails)
+      if (Expr spoils = spread.reaches(&hazard, end); spoils.value() != fails)
         fails = fails | spoils;
     // As early as it can be, so that it is the failure that is reported.
     OpBuilder::InsertionGuard guard(b);

@@ -1,22 +1,15 @@
 // Writes an attn.require for each constraint on sizes that types leave open,
 // and then the checks of data.
 
-#include "attn/Passes.h"
 #include "dialect/Shapes.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
 #include "lib/Emit/CheckRegions.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Target/Backend.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 
 #include <fmt/format.h>
 
@@ -26,10 +19,8 @@ namespace attn {
 
 using namespace mlir;
 
-/// Names the dimension of an argument that a size comes from, if there is one.
 static std::string describeSource(Extent extent) {
-  while (std::optional<Extent> source = findSource(extent))
-    extent = *source;
+  extent = traceBack(extent);
   return fmt::format("dimension {} of {}", extent.dimension,
                      describe(extent.tensor));
 }

@@ -4,7 +4,7 @@
 #include "lib/Analysis/RangeEmitter.h"
 #include "lib/Emit/CheckRegions.h"
 #include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "lib/Target/KernelABI.h"
 #include "mlir/IR/Matchers.h"
 
 #include <fmt/format.h>
@@ -33,11 +33,17 @@ std::string describe(Value value) {
                        value.getDefiningOp()->getName().getStringRef().str());
   auto function = dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp());
   StringAttr name = function ? function.getArgAttrOfType<StringAttr>(
-                                   argument.getArgNumber(), "attn.name")
+                                   argument.getArgNumber(), kNameAttr)
                              : nullptr;
   if (!name)
     return fmt::format("argument {}", argument.getArgNumber());
   return "'" + escape(name) + "'";
+}
+
+Extent traceBack(Extent extent) {
+  while (std::optional<Extent> source = findSource(extent))
+    extent = *source;
+  return extent;
 }
 
 /// What an op passes for an argument of its body.
@@ -217,11 +223,7 @@ Spread::Spread(Builder &b, Block &block, ArrayRef<Hazard> hazards,
     : b(b), block(block), hazards(hazards), isOpaque(std::move(isOpaque)),
       never(constant(b, b.getI1Type(), 0)) {}
 
-Expr Spread::reaches(const Hazard &hazard, Value value) {
-  return find(&hazard, value);
-}
-
-Expr Spread::find(const Hazard *hazard, Value value) {
+Expr Spread::reaches(const Hazard *hazard, Value value) {
   if (auto found = known.find({hazard, value}); found != known.end())
     return found->second;
   Expr spoiled = never;
@@ -250,13 +252,13 @@ Expr Spread::lets(Operation *op, unsigned operand) {
   Expr isOpen = addsMask                 ? isNotMinusInfinity(decider)
                 : isa<arith::AndIOp>(op) ? decider
                                          : !decider;
-  return isOpen | find(nullptr, decider);
+  return isOpen | reaches(nullptr, decider);
 }
 
 Expr Spread::findInOperands(const Hazard *hazard, Operation *op) {
   Expr spoiled = never;
   for (OpOperand &operand : op->getOpOperands()) {
-    Expr own = find(hazard, operand.get());
+    Expr own = reaches(hazard, operand.get());
     if (own.asConstant() != 0)
       spoiled = spoiled | (own & lets(op, operand.getOperandNumber()));
   }

@@ -27,6 +27,9 @@ using Hazards = llvm::SmallVector<Hazard, 0>;
 /// What a message calls a value: an argument's name, if it is one.
 std::string describe(mlir::Value value);
 
+/// The dimension that a size first comes from: an argument's, if there is one.
+Extent traceBack(Extent extent);
+
 /// " from 'name'", for the argument that `value` comes from, or nothing.
 std::string describeOrigin(mlir::Value value);
 
@@ -55,12 +58,10 @@ public:
   Spread(Builder &b, mlir::Block &block, llvm::ArrayRef<Hazard> hazards,
          std::function<bool(mlir::Value)> isOpaque = nullptr);
 
-  /// Whether `hazard` is bad and spoils `value`.
-  Expr reaches(const Hazard &hazard, mlir::Value value);
+  /// Whether `hazard` is bad and spoils `value`. Null stands for any hazard.
+  Expr reaches(const Hazard *hazard, mlir::Value value);
 
 private:
-  /// `hazard` is null for any of them.
-  Expr find(const Hazard *hazard, mlir::Value value);
   Expr findInOperands(const Hazard *hazard, mlir::Operation *op);
   Expr lets(mlir::Operation *op, unsigned operand);
 

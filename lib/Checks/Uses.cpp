@@ -56,21 +56,13 @@ static MatmulOp findValueProduct(Value scores) {
 namespace {
 
 /// A way from a source passes at most one product, as K does.
-class SinkFinder {
-public:
-  void add(Operation *source) {
-    seen.clear();
-    follow(source, source->getResult(0), {});
-  }
-
-  Sinks sinks;
-
-private:
+struct SinkFinder {
   bool isWhollyUsed(Value tensor, bool isPastProduct);
   void follow(Operation *source, Value tensor, MatmulOp passed);
 
+  Sinks sinks;
   DenseMap<std::pair<Value, unsigned>, bool> known;
-  DenseSet<std::pair<Value, Operation *>> seen;
+  DenseSet<std::tuple<Operation *, Value, Operation *>> seen;
 };
 
 } // namespace
@@ -93,7 +85,7 @@ bool SinkFinder::isWhollyUsed(Value tensor, bool isPastProduct) {
 }
 
 void SinkFinder::follow(Operation *source, Value tensor, MatmulOp passed) {
-  if (!seen.insert({tensor, passed}).second)
+  if (!seen.insert({source, tensor, passed}).second)
     return;
   auto reach = [&](Value end, MatmulOp product) -> Sink & {
     Sink &sink = sinks[{end, product}];
@@ -121,7 +113,7 @@ void SinkFinder::follow(Operation *source, Value tensor, MatmulOp passed) {
 Sinks findSinks(ArrayRef<Operation *> sources) {
   SinkFinder finder;
   for (Operation *source : sources)
-    finder.add(source);
+    finder.follow(source, source->getResult(0), {});
   return std::move(finder.sinks);
 }
 
