@@ -361,7 +361,7 @@ struct Expansion : RewritePattern {
                                 PatternRewriter &rewriter) const override {
     Type type = getElementTypeOrSelf(op->getResult(0));
     if (type.isF64() && function.precision != F32OrF64)
-      return failure();
+      return rewriter.notifyMatchFailure(op, "the fit is only for f32");
     Builder b(op->getLoc(), rewriter);
     bool isWide = type.isF64() || function.precision == F32InF64;
     Exprs x = wrap(b, op->getOperands());

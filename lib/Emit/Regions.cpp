@@ -182,13 +182,9 @@ Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum, ArrayRef<Expr> row,
 
 Expr inlineDecay(Region &decay, ValueRange captures, ArrayRef<Expr> batch,
                  Expr age, TableReader reader) {
-  SmallVector<Value> arguments = unwrap(batch);
-  arguments.push_back(age.toIndex());
-  llvm::append_range(arguments, captures);
   IRMapping values;
-  values.map(decay.getArguments(), arguments);
-  return inlineValue(age.builder(), decay, decay.front().back().getOperand(0),
-                     values, reader);
+  bind(values, decay, {}, batch, age.toIndex(), captures);
+  return inlineResults(age.builder(), decay, values, reader).front();
 }
 
 } // namespace attn

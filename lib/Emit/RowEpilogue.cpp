@@ -1,6 +1,6 @@
 #include "lib/Emit/RowEpilogue.h"
 
-#include "mlir/Dialect/Math/IR/Math.h"
+#include "dialect/MapTensors.h"
 
 using namespace mlir;
 
@@ -60,8 +60,7 @@ RowEpilogue::Moments RowEpilogue::measure(
     Expr deviation = x - mean;
     return deviation * deviation;
   });
-  Expr variance = meanSquare + norm.getEpsilon().convertToDouble();
-  return {mean, 1 / Expr(b, math::SqrtOp::create(b, variance.value()))};
+  return {mean, 1 / sqrt(meanSquare + norm.getEpsilon().convertToDouble())};
 }
 
 } // namespace attn

@@ -1,5 +1,4 @@
 add_attn_library(AttnInspect
-  Balance.cpp
   Dot.cpp
   Evaluator.cpp
   Explain.cpp

@@ -152,24 +152,6 @@ Number Evaluator::strideOf(Extent extent) {
   return stride;
 }
 
-std::optional<double> Evaluator::elementsOf(Value shaped) {
-  double count = 1;
-  for (int64_t axis : llvm::seq(cast<ShapedType>(shaped.getType()).getRank())) {
-    Number size = sizeOf({shaped, axis});
-    if (!size)
-      return std::nullopt;
-    count *= *size;
-  }
-  return count;
-}
-
-std::optional<double> Evaluator::bytesOf(Value shaped) {
-  std::optional<double> count = elementsOf(shaped);
-  if (count)
-    *count *= DataLayout().getTypeSize(getElementTypeOrSelf(shaped));
-  return count;
-}
-
 std::set<Variable> Evaluator::findMissing(Value value) {
   known.clear();
   missing.clear();

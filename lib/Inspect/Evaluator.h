@@ -27,9 +27,6 @@ public:
 
   Number valueOf(mlir::OpFoldResult value);
   Number sizeOf(Extent extent);
-  /// As doubles, since a product of sizes may not fit an integer.
-  std::optional<double> elementsOf(mlir::Value shaped);
-  std::optional<double> bytesOf(mlir::Value shaped);
 
   /// The variables that have no number, and that `value` depends on.
   std::set<Variable> findMissing(mlir::Value value);

@@ -1,12 +1,12 @@
 // Says what fused and what did not, and what one call costs.
+#include "dialect/Axes.h"
+#include "dialect/Marks.h"
 #include "dialect/Schedules.h"
-#include "lib/Inspect/Balance.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Inspect/TileMap.h"
 #include "lib/Inspect/Trace.h"
-#include "lib/Memory/Caches.h"
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -14,7 +14,6 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/StringSet.h"
-#include "llvm/Support/ScopedPrinter.h"
 
 #include <fmt/format.h>
 
@@ -92,6 +91,11 @@ private:
     Evaluator::Number number = numbers.sizeOf(extent);
     return number ? static_cast<double>(*number) : kUnknown;
   }
+  double elementsOf(Value shaped);
+  double bytesOf(Value shaped) {
+    double each = DataLayout().getTypeSize(getElementTypeOrSelf(shaped));
+    return elementsOf(shaped) * each;
+  }
   double countBytes(Operation *op);
   double countFlop(Operation *op);
 
@@ -105,6 +109,13 @@ private:
 
 } // namespace
 
+double Explainer::elementsOf(Value shaped) {
+  double count = 1;
+  for (int64_t axis : llvm::seq(std::ssize(shapeOf(shaped))))
+    count *= sizeOf({shaped, axis});
+  return count;
+}
+
 /// Each tensor that `op` reads or writes counts once.
 double Explainer::countBytes(Operation *op) {
   SetVector<Value> tensors(op->result_begin(), op->result_end());
@@ -115,7 +126,7 @@ double Explainer::countBytes(Operation *op) {
   double bytes = 0;
   for (Value tensor : tensors)
     if (isa<TensorType>(tensor.getType()))
-      bytes += numbers.bytesOf(tensor).value_or(kUnknown);
+      bytes += bytesOf(tensor);
   return bytes;
 }
 
@@ -123,8 +134,8 @@ double Explainer::countFlop(Operation *op) {
   if (auto product = dyn_cast<ProductOp>(op)) {
     double sums = 0;
     for (Value output : product.getOutputs())
-      sums += numbers.elementsOf(output).value_or(kUnknown);
-    return 2 * sums * sizeOf({product.getInput(), -1});
+      sums += elementsOf(output);
+    return 2 * sums * sizeOf({product.getInput(), kColumns});
   }
   auto linalg = dyn_cast<linalg::LinalgOp>(op);
   if (!linalg)
@@ -176,20 +187,34 @@ Operation *Explainer::findScheduled(Operation *anchor) {
   return found;
 }
 
+/// An estimate, in which each task goes to the multiprocessor that is free
+/// first, and lasts as long as it has tiles of keys.
 void Explainer::addBalance(PartialOp op, const Chip &chip) {
-  std::optional<Balance> balance =
-      Balance::get(op, chip.multiprocessors, numbers);
-  if (!balance)
+  // Counting more would take longer than a person waits.
+  constexpr int64_t mostTasks = 1 << 13;
+  auto loop = op->getParentOfType<scf::ForallOp>();
+  Evaluator::Number tasks = numbers.valueOf(loop.getMixedUpperBound().front());
+  if (!tasks || *tasks > mostTasks)
     return;
-  double tileBytes = (sizeOf({op.getKey(), -1}) + sizeOf({op.getValue(), -1})) *
-                     op.getKey().getType().getElementTypeBitWidth() / 8 *
-                     op.getSchedule().getKeyTile();
-  addLine("estimate",
-          fmt::format("{} tasks keep {} of {} multiprocessors busy, with a "
-                      "balance of {:.2f}",
-                      balance->tasks, balance->busy, chip.multiprocessors,
-                      balance->evenness));
-  addLine("", formatBytes(tileBytes * static_cast<double>(balance->keyTiles)) +
+  SmallVector<double> loads(chip.multiprocessors);
+  for (int64_t task : llvm::seq(*tasks)) {
+    numbers.bind(loop.getInductionVar(0), task);
+    *llvm::min_element(loads) += valueOf(op.getSteps());
+  }
+  double keyTiles = llvm::sum_of(loads);
+  if (std::isnan(keyTiles) || keyTiles == 0)
+    return;
+  double tileBytes =
+      (sizeOf({op.getKey(), kColumns}) + sizeOf({op.getValue(), kColumns})) *
+      op.getKey().getType().getElementTypeBitWidth() / 8 *
+      op.getSchedule().getKeyTile();
+  addLine(
+      "estimate",
+      fmt::format("{} tasks keep {} of {} multiprocessors busy, with a "
+                  "balance of {:.2f}",
+                  *tasks, loads.size() - llvm::count(loads, 0), loads.size(),
+                  keyTiles / chip.multiprocessors / *llvm::max_element(loads)));
+  addLine("", formatBytes(tileBytes * keyTiles) +
                   " of K and V go to shared memory");
 }
 
@@ -291,10 +316,10 @@ void Explainer::addMemory(bool onGpu) {
       if (Value bytes = launch.getDynamicSharedMemorySize())
         keepLarger(scratch, valueOf(bytes));
     if (isa<memref::DeallocOp>(op))
-      live -= numbers.bytesOf(op->getOperand(0)).value_or(kUnknown);
+      live -= bytesOf(op->getOperand(0));
     if (!isa<memref::AllocOp>(op))
       return;
-    double bytes = numbers.bytesOf(op->getResult(0)).value_or(kUnknown);
+    double bytes = bytesOf(op->getResult(0));
     if (auto loop = op->getParentOfType<scf::ForallOp>())
       keepLarger(scratch, ofLoops[loop] += bytes);
     else
@@ -308,8 +333,7 @@ void Explainer::addMemory(bool onGpu) {
 }
 
 std::string Explainer::run(const Target &target) {
-  text = fmt::format("@{} for {}\n", function.getName().str(),
-                     target.name());
+  text = fmt::format("@{} for {}\n", function.getName().str(), target.name());
   addInputs();
   for (const Trace::Fusion &fusion : trace.getFusions(function))
     addFusion(fusion);

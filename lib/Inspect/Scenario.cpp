@@ -1,11 +1,11 @@
 #include "lib/Inspect/Scenario.h"
 
 #include "dialect/Axes.h"
+#include "dialect/Tensors.h"
+#include "lib/Fusion/MatchAttention.h"
 #include "lib/Inspect/Trace.h"
-#include "lib/Sizes/Sizes.h"
 #include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 
@@ -14,23 +14,16 @@ namespace attn {
 using Number = Evaluator::Number;
 
 AttentionSizes::AttentionSizes(Builder &b, AttentionOp op) {
-  auto view = [&](Value operand, std::optional<ArrayRef<int64_t>> layout) {
-    Exprs sizes = sizesOf(b, operand);
-    if (layout)
-      applyPermutationToVector(sizes, *layout);
-    return sizes;
-  };
-  Exprs output = view(op.getOutputs()[0], op.getOutputLayout());
-  Exprs key = view(op.getKey(), op.getKeyLayout());
-  valueWidth = output.pop_back_val();
-  queries = output.pop_back_val();
-  keyWidth = key.pop_back_val();
-  keys = key.back();
+  View output(op.getOutputs()[0], op.getOutputLayoutAttr());
+  queries = sizeOf(b, output[kRows]);
+  valueWidth = sizeOf(b, output[kColumns]);
+  keys = sizeOf(b, keyOf(op)[kRows]);
+  keyWidth = sizeOf(b, keyOf(op)[kColumns]);
   if (Value table = op.getPageTable())
     keys = keys * sizeOf(b, {table, 1});
   matrices = indexConstant(b, 1);
-  for (Expr size : output)
-    matrices = matrices * size;
+  for (int64_t i : llvm::seq<int64_t>(op.getRank() - 2))
+    matrices = matrices * sizeOf(b, output[i]);
 }
 
 static bool parseSizes(StringRef text, char separator,

@@ -2,7 +2,7 @@
 #ifndef ATTN_INSPECT_SCENARIO_H
 #define ATTN_INSPECT_SCENARIO_H
 
-#include "lib/Emit/Expr.h"
+#include "dialect/Expr.h"
 #include "lib/Inspect/Evaluator.h"
 #include "lib/Inspect/Question.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"

@@ -1,9 +1,10 @@
 // What tuning has to know about a graph.
 
+#include "lib/Emit/MoveToBuffers.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Inspect/Trace.h"
-#include "lib/Tiling/ChooseSchedule.h"
+#include "lib/Tiling/Tiler.h"
 
 using namespace mlir;
 
@@ -29,18 +30,16 @@ static std::string withPrefix(StringRef prefix, StringRef fields) {
 /// The choices for the key loop that this call takes.
 static FailureOr<Choices> listChoices(AttentionOp op, const Backend &backend,
                                       StringRef overrides, Evaluator &numbers) {
-  ScheduleAttr schedule = chooseSchedule(op, backend, overrides, true);
-  if (!schedule)
+  FailureOr<Schedules> schedules = chooseSchedules(op, backend, overrides);
+  if (failed(schedules))
     return failure();
   Builder b(op.getLoc(), op);
-  Evaluator::Number queries =
-      numbers.valueOf(AttentionSizes(b, op).queries.value());
-  bool decodes = queries && *queries <= backend.mostDecodedQueries(schedule);
-  if (!decodes)
-    schedule = chooseSchedule(op, backend, overrides, false);
-  if (!schedule)
-    return failure();
-  Choices choices = backend.listChoices(schedule, decodes);
+  Buffers buffers(
+      b, cast<AttentionOp>(moveToBuffers(cast<AttentionOp>(b.clone(*op)))));
+  Expr areFew = hasFewQueries(buffers, backend, *schedules);
+  bool decodes = numbers.valueOf(areFew.value()).value_or(0) != 0;
+  Choices choices = backend.listChoices(
+      decodes ? schedules->decode : schedules->prefill, decodes);
   if (decodes)
     for (std::vector<std::string> &choice : choices)
       for (std::string &fields : choice)

@@ -1,10 +1,10 @@
 #include "lib/Inspect/TileMap.h"
 
+#include "lib/Emit/MoveToBuffers.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Target/KernelABI.h"
 #include "lib/Tiling/MaskAnalysis.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 
 #include <fmt/format.h>
 
@@ -18,16 +18,12 @@ static constexpr int64_t kMaxTiles = 1 << 26, kMaxQueryTiles = 1 << 14;
 
 using Keys = std::pair<int64_t, int64_t>;
 
-/// A copy of `op` as the tiler analyses it: with captures in buffers, and with
-/// finite masks taken for masks.
+/// A copy of `op` as the tiler analyses it: on buffers, and with finite
+/// masks taken for masks.
 static OwningOpRef<AttentionOp> relax(Builder &b, AttentionOp op) {
-  OwningOpRef<AttentionOp> copy = op.clone();
-  for (OpOperand &capture : copy->getCapturesMutable())
-    if (auto type = dyn_cast<RankedTensorType>(capture.get().getType()))
-      capture.set(bufferization::ToBufferOp::create(
-          b, MemRefType::get(type.getShape(), type.getElementType()),
-          capture.get()));
-  peelFiniteMask(*copy);
+  auto copy = cast<AttentionOp>(moveToBuffers(cast<AttentionOp>(b.clone(*op))));
+  if (!op.getSegments())
+    peelFiniteMask(copy);
   return copy;
 }
 

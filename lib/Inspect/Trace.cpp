@@ -1,7 +1,6 @@
 #include "lib/Inspect/Trace.h"
 
-#include "dialect/AttnDialect.h"
-#include "lib/Fusion/Scalarizer.h"
+#include "dialect/Pointwise.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;

@@ -3,7 +3,7 @@
 
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
-#include "lib/Emit/Expr.h"
+#include "dialect/Expr.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 
 namespace attn {

@@ -1,17 +1,11 @@
 // Lowers what did not fuse to linalg, one op at a time. In f64 this is also the
 // reference, so it is deliberately plain.
 
-#include "attn/Passes.h"
 #include "dialect/MapTensors.h"
 #include "lib/Checks/Hazards.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Fusion/ExpandLayers.h"
 #include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace attn {
 #define GEN_PASS_DEF_LOWERGRAPHPASS

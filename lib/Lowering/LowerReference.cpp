@@ -1,43 +1,25 @@
 // The oracle: a fused op becomes the graph that defines it, and every graph
 // computes in f64. attn-lower-graph takes it from there.
 
-#include "attn/Passes.h"
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Emit/RowEpilogue.h"
-#include "lib/Emit/Scope.h"
 #include "lib/Emit/WidenFloats.h"
+#include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/ScalarRegions.h"
 #include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "mlir/IR/IRMapping.h"
 
 namespace attn {
 #define GEN_PASS_DEF_LOWERREFERENCEPASS
 #include "attn/Passes.h.inc"
 
 using namespace mlir;
-using Layout = std::optional<ArrayRef<int64_t>>;
 
 static RankedTensorType dynamicTensor(size_t rank, Type element) {
   return RankedTensorType::get(SmallVector<int64_t>(rank, ShapedType::kDynamic),
                                element);
-}
-
-static Value transpose(Builder &b, Value tensor, Layout layout) {
-  if (!layout)
-    return tensor;
-  auto type = cast<ShapedType>(tensor.getType());
-  Value empty =
-      createEmpty(b, type.clone(applyPermutation(type.getShape(), *layout)),
-                  applyPermutation(sizesOf(b, tensor), *layout));
-  return linalg::TransposeOp::create(b, tensor, empty, *layout)->getResult(0);
 }
 
 /// Copies the matrices of `operand` so that there is one for each of `batch`.
@@ -46,14 +28,14 @@ static Value repeat(Builder &b, Value operand, ArrayRef<Expr> batch) {
   sizes.append(own.end() - 2, own.end());
   Value empty = createEmpty(
       b, dynamicTensor(sizes.size(), getElementTypeOrSelf(operand)), sizes);
-  return mapTensors(b, {}, {empty, loopsOf(empty)}, [&](ArrayRef<Expr>) {
-    SmallVector<Value> indices;
+  return mapTensors(b, {}, whole(empty), [&](ArrayRef<Expr>) {
+    Exprs indices;
     for (auto [i, size] : llvm::enumerate(own)) {
       size_t loop = sizes.size() - own.size() + i;
       Expr copies = sizes[loop] / size;
       indices.push_back(loopIndex(b, loop) / copies);
     }
-    return Expr(b, tensor::ExtractOp::create(b, operand, indices));
+    return extract(b, operand, indices);
   });
 }
 
@@ -88,7 +70,7 @@ static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
 }
 
 /// One yielded value of a region of `op`, within a map over `matrices`.
-static Expr inlineYielded(Builder &b, AttentionOp op, Region &region,
+static Expr inlineYielded(Builder &b, auto op, Region &region,
                           ArrayRef<Expr> leading, Value matrices,
                           unsigned position = 0) {
   SmallVector<Value> arguments = unwrap(leading);
@@ -154,16 +136,14 @@ static Value fill(Builder &b, ArrayRef<Expr> sizes, double number) {
 }
 
 static Value reduceRows(Builder &b, AttentionOp op, ArrayRef<Value> products) {
-  bool isSum = op.getReduction() == RowReduction::Sum;
-  double identity = isSum ? 0 : -INFINITY;
+  Reducer reducer = {*op.getReduction()};
+  double identity = reducer.identity();
   Region &score = op.getScore();
   unsigned last = score.empty() ? 0 : score.front().back().getNumOperands() - 1;
   Value terms = computeScores(b, op, products, last, identity);
   Value rows = fill(b, ArrayRef<Expr>(sizesOf(b, terms)).drop_back(), identity);
-  return mapTensors(b, whole(terms), whole(rows), [&](ArrayRef<Expr> x) {
-    return isSum ? x[1] + x[0]
-                 : Expr(b, arith::MaximumFOp::create(b, x[1], x[0]));
-  });
+  return mapTensors(b, whole(terms), whole(rows),
+                    [&](ArrayRef<Expr> x) { return reducer(x[1], x[0]); });
 }
 
 /// weights · V, in which a key without weight adds nothing, whatever its value.
@@ -171,7 +151,7 @@ static Value sumValues(Builder &b, Value weights, Value v) {
   if (weights.getDefiningOp<SoftmaxOp>())
     return MatmulOp::create(b, weights.getType(), weights, v);
   Exprs sizes = sizesOf(b, weights);
-  sizes.back() = sizeOf(b, {v, -1});
+  sizes.back() = sizeOf(b, {v, kColumns});
   auto key = static_cast<int64_t>(sizes.size());
   Indexed lhs = whole(weights), rhs = whole(v);
   lhs.loops[key - 1] = rhs.loops[key - 2] = key;
@@ -182,41 +162,43 @@ static Value sumValues(Builder &b, Value weights, Value v) {
                     });
 }
 
-static Exprs batchOf(Builder &b, Value output, Layout layout) {
-  Exprs batch = sizesOf(b, output);
-  if (layout)
-    batch = applyPermutation(batch, *layout);
+static Exprs batchOf(Builder &b, const View &output) {
+  Exprs batch = applyPermutation(sizesOf(b, output.tensor), output.layout);
   batch.pop_back_n(2);
   return batch;
 }
 
-/// `results` begins with the product of weights and values.
-template <typename Op>
-static void replace(Builder &b, Op op, MutableArrayRef<Value> results) {
-  results[0] = applyEpilogue(b, {op.getEpilogue(), op.getEpilogueCaptures()},
-                             results[0]);
-  if (Layout layout = op.getOutputLayout())
-    results[0] = transpose(b, results[0], invertPermutationVector(*layout));
-  for (auto [result, value] : llvm::zip_equal(op.getResults(), results))
+/// `results` may differ from the op's own in their floats and static sizes.
+static void replace(Builder &b, Operation *op, ValueRange results) {
+  for (auto [result, value] : llvm::zip_equal(op->getResults(), results))
     result.replaceAllUsesWith(tensor::CastOp::create(
         b, result.getType(),
         convertFloats(b, value, getElementTypeOrSelf(result))));
-  op.erase();
+  op->erase();
+}
+
+/// `results` begins with the product of weights and values.
+static void finish(Builder &b, auto op, MutableArrayRef<Value> results) {
+  results[0] = applyEpilogue(b, {op.getEpilogue(), op.getEpilogueCaptures()},
+                             results[0]);
+  if (auto layout = op.getOutputLayout())
+    results[0] = transpose(b, results[0], invertPermutationVector(*layout));
+  replace(b, op, results);
 }
 
 static void expand(AttentionOp op) {
   Builder b(op.getLoc(), op);
-  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
-  auto prepare = [&](Value operand, Layout layout, Value table) {
-    operand = transpose(b, operand, layout);
+  Exprs batch = batchOf(b, View(op.getOutputs()[0], op.getOutputLayoutAttr()));
+  auto prepare = [&](const View &view, Value table) {
+    Value operand = transpose(b, view.tensor, view.layout);
     if (table)
       operand = PagedOp::create(
           b, dynamicTensor(4, getElementTypeOrSelf(operand)), operand, table);
     return repeat(b, operand, batch);
   };
-  Value q = prepare(op.getQuery(), op.getQueryLayout(), {});
-  Value k = prepare(op.getKey(), op.getKeyLayout(), op.getPageTable());
-  Value v = prepare(op.getValue(), op.getValueLayout(), op.getPageTable());
+  Value q = prepare(queryOf(op), {});
+  Value k = prepare(keyOf(op), op.getPageTable());
+  Value v = prepare(valueOf(op), op.getPageTable());
 
   SmallVector<Value> products = multiplySegments(b, op, q, k);
   Value scores =
@@ -235,24 +217,24 @@ static void expand(AttentionOp op) {
   else if (op.getNumResults() == 2)
     results.push_back(LogSumExpOp::create(
         b, dynamicTensor(op.getRank() - 1, b.getF32Type()), scores));
-  replace(b, op, results);
+  finish(b, op, results);
 }
 
 /// The quadratic form, which needs no loop over positions.
 static void expand(RetentionOp op) {
   Builder b(op.getLoc(), op);
-  Exprs batch = batchOf(b, op.getOutputs()[0], op.getOutputLayout());
-  auto prepare = [&](Value operand, Layout layout) {
-    Value matrices = repeat(b, transpose(b, operand, layout), batch);
-    return convertFloats(b, matrices, b.getF32Type());
+  Exprs batch = batchOf(b, View(op.getOutputs()[0], op.getOutputLayoutAttr()));
+  auto prepare = [&](Value operand, DenseI64ArrayAttr layout) {
+    operand = transpose(b, operand, View(operand, layout).layout);
+    return convertFloats(b, repeat(b, operand, batch), b.getF32Type());
   };
-  Value q = prepare(op.getQuery(), op.getQueryLayout());
-  Value k = prepare(op.getKey(), op.getKeyLayout());
-  Value v = prepare(op.getValue(), op.getValueLayout());
-  Value state = op.getState() ? prepare(op.getState(), std::nullopt) : Value();
+  Value q = prepare(op.getQuery(), op.getQueryLayoutAttr());
+  Value k = prepare(op.getKey(), op.getKeyLayoutAttr());
+  Value v = prepare(op.getValue(), op.getValueLayoutAttr());
+  Value state = op.getState() ? prepare(op.getState(), {}) : Value();
   k = ScaleOp::create(b, k, Value(),
                       b.getFloatAttr(b.getF64Type(), op.getScale()));
-  Expr keys = sizeOf(b, {k, -2}), offset(b, op.getOffset());
+  Expr keys = sizeOf(b, {k, kRows}), offset(b, op.getOffset());
 
   auto multiply = [&](Value lhs, Value rhs, bool transposed = false) -> Value {
     return MatmulOp::create(b, q.getType(), lhs, rhs, transposed);
@@ -285,22 +267,18 @@ static void expand(RetentionOp op) {
       results[1] = arith::AddFOp::create(
           b, results[1], decay(state, [&](Expr, Expr) { return keys; }));
   }
-  replace(b, op, results);
+  finish(b, op, results);
 }
 
 static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
-  Exprs batch = sizesOf(b, op.getOutputs()[output]);
-  batch.pop_back_n(2);
+  Exprs batch = batchOf(b, View(op.getOutputs()[output]));
   Value input = repeat(b, op.getInput(), batch);
   Value sums = MatmulOp::create(
       b, dynamicTensor(op.getRank(), b.getF32Type()), input,
       repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
   if (Region &epilogue = op.getEpilogues()[output]; !epilogue.empty())
     sums = mapTensors(b, {}, whole(sums), [&](ArrayRef<Expr> x) {
-      SmallVector<Value> arguments = {x[0]};
-      llvm::append_range(arguments, getPoint(b, sums));
-      llvm::append_range(arguments, op.getCaptures());
-      return inlineOnTensors(b, epilogue, arguments);
+      return inlineYielded(b, op, epilogue, x, sums);
     });
   if (int64_t headWidth = op.getHeadWidth(output))
     return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
@@ -310,13 +288,10 @@ static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
 
 static void expand(ProductOp op) {
   Builder b(op.getLoc(), op);
-  for (OpResult result : op->getResults()) {
-    Value exact = expandOutput(b, op, result.getResultNumber());
-    result.replaceAllUsesWith(tensor::CastOp::create(
-        b, result.getType(),
-        convertFloats(b, exact, getElementTypeOrSelf(result))));
-  }
-  op.erase();
+  SmallVector<Value> results;
+  for (unsigned output : llvm::seq(op.getNumResults()))
+    results.push_back(expandOutput(b, op, output));
+  replace(b, op, results);
 }
 
 namespace {
@@ -331,16 +306,14 @@ struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
             expand(fused);
             return success();
           })
+          .Case([](ProductOp product) -> WalkResult {
+            if (!product.hasPureTensorSemantics() || product.getPacked())
+              return product.emitOpError(
+                  "has a reference only on tensors that are not packed");
+            expand(product);
+            return success();
+          })
           .Default(WalkResult::advance());
-    });
-    if (result.wasInterrupted())
-      return signalPassFailure();
-    result = getOperation().walk([](ProductOp op) -> WalkResult {
-      if (!op.hasPureTensorSemantics() || op.getPacked())
-        return op.emitOpError(
-            "has a reference only on tensors that are not packed");
-      expand(op);
-      return success();
     });
     if (result.wasInterrupted())
       return signalPassFailure();

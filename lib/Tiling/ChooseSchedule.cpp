@@ -2,7 +2,7 @@
 
 #include "dialect/Schedules.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Sizes/Sizes.h"
+#include "lib/Fusion/MatchAttention.h"
 
 using namespace mlir;
 
@@ -30,13 +30,10 @@ static bool isLong(Region *region) {
 }
 
 static Problem describe(AttentionOp op, bool decode) {
-  auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
-    return Extent(operand, layout ? layout->back() : -1).staticSize();
-  };
   Problem problem;
   problem.elementType = getElementTypeOrSelf(op.getQuery());
-  problem.keyWidth = widthOf(op.getKey(), op.getKeyLayout());
-  problem.valueWidth = widthOf(op.getValue(), op.getValueLayout());
+  problem.keyWidth = keyOf(op)[kColumns].staticSize();
+  problem.valueWidth = valueOf(op)[kColumns].staticSize();
   problem.hasScore = !op.getScore().empty() || !op.getWeight().empty();
   problem.hasMask = !op.getMask().empty();
   problem.decode = decode;
@@ -54,8 +51,8 @@ static Problem describe(AttentionOp op, bool decode) {
   return problem;
 }
 
-ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
-                            StringRef overrides, bool decode) {
+static ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
+                                   StringRef overrides, bool decode) {
   SmallVector<StringRef> fields;
   for (StringRef field : llvm::split(overrides, ',')) {
     field = field.trim();
@@ -68,13 +65,22 @@ ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
                           fields, op.getLoc());
 }
 
-ScheduleAttr chooseSharesSchedule(AttentionOp op, const Backend &backend,
-                                  ScheduleAttr prefill) {
-  Problem problem = describe(op, /*decode=*/false);
-  if (prefill != backend.chooseSchedule(problem))
-    return prefill;
-  problem.needsRegisters = true;
-  return backend.chooseSchedule(problem);
+FailureOr<Schedules> chooseSchedules(AttentionOp op, const Backend &backend,
+                                     StringRef overrides) {
+  Schedules chosen;
+  chosen.prefill = chooseSchedule(op, backend, overrides, /*decode=*/false);
+  if (chosen.prefill)
+    chosen.decode = chooseSchedule(op, backend, overrides, /*decode=*/true);
+  if (!chosen.decode)
+    return failure();
+  if (backend.getTasks().outnumberQueryTiles) {
+    Problem problem = describe(op, /*decode=*/false);
+    bool isDefault = chosen.prefill == backend.chooseSchedule(problem);
+    problem.needsRegisters = true;
+    chosen.shares =
+        isDefault ? backend.chooseSchedule(problem) : chosen.prefill;
+  }
+  return chosen;
 }
 
 } // namespace attn

@@ -5,16 +5,20 @@
 
 namespace attn {
 
-/// The back end's default with `overrides` applied, or null after an error.
-/// Fields such as `decode.key_tile=32` are for the decode schedule; the others,
-/// and a schedule that the op carries, are for prefill.
-ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
-                            llvm::StringRef overrides, bool decode);
+struct Schedules {
+  /// For calls with few queries, and for all others.
+  ScheduleAttr decode, prefill;
+  /// For tiles of several heads and a share of the keys, where more queries
+  /// than `decode` takes still do not fill the machine. Null if they always do.
+  ScheduleAttr shares;
+};
 
-/// For tiles of several heads and a share of the keys. A `prefill` that the
-/// user chose serves those too.
-ScheduleAttr chooseSharesSchedule(AttentionOp op, const Backend &backend,
-                                  ScheduleAttr prefill);
+/// The back end's defaults with `overrides` applied. Fields such as
+/// `decode.key_tile=32` are for the decode schedule; the others, and a schedule
+/// that the op carries, are for prefill and shares.
+mlir::FailureOr<Schedules> chooseSchedules(AttentionOp op,
+                                           const Backend &backend,
+                                           llvm::StringRef overrides);
 
 /// Whether a region of `op` reads a table along both queries and keys.
 bool readsMatrix(AttentionOp op, mlir::Region &region);

@@ -1,9 +1,7 @@
 #include "lib/Tiling/Grid.h"
 
+#include "dialect/Tensors.h"
 #include "lib/Emit/Strided.h"
-#include "lib/Sizes/Sizes.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
 
@@ -14,7 +12,7 @@ static Expr &headsIn(Exprs &axes) { return axes[axes.size() - 2]; }
 
 /// How many consecutive heads of the output read one head of `operand`.
 static Expr countSharers(Expr heads, Value operand) {
-  if (cast<MemRefType>(operand.getType()).getRank() < 3)
+  if (shapeOf(operand).size() < 3)
     return max(heads, 1);
   return max(heads / max(sizeOf(heads.builder(), {operand, kHeads}), 1), 1);
 }

@@ -1,6 +1,6 @@
 #include "lib/Tiling/KeyPlan.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Tiling/ChooseSchedule.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
@@ -73,10 +73,6 @@ static KeyTile loadTile(Value lists, Expr list, Expr step) {
   Expr begin = load(lists, {list, step.toIndex(), list.like(0)});
   Expr end = load(lists, {list, step.toIndex(), list.like(1)});
   return {begin, end & (kUnmaskedBit - 1), end >= kUnmaskedBit};
-}
-
-static void store(Expr value, Value buffer, ArrayRef<Expr> indices) {
-  memref::StoreOp::create(value.builder(), value, buffer, unwrap(indices));
 }
 
 static void storeTile(KeyTile tile, Value lists, Expr list, Expr step) {
@@ -162,11 +158,7 @@ void KeyPlan::testTiles(Value tested) {
 /// a warp reads along its rows, and each element is read once.
 void KeyPlan::testKeys(Value tested) {
   // For each key: 0 if no row sees it, 2 if all do, and otherwise 1.
-  Value verdicts = memref::AllocOp::create(
-      b,
-      MemRefType::get({ShapedType::kDynamic, ShapedType::kDynamic, keyTile},
-                      b.getI8Type()),
-      unwrap({listCount, mostSteps}));
+  Value verdicts = allocateSteps(keyTile, b.getI8Type());
   forEachCandidate(keyTile, [&](Expr list, Expr step, Expr slot,
                                 ArrayRef<Range> rows, KeyTile tile) {
     Expr key = min(tile.begin + slot.toI32(), tile.end - 1);
@@ -213,15 +205,10 @@ void KeyPlan::dropEmptyTiles(Value tested) {
   });
 }
 
-KeyTiles KeyPlan::readList(Expr list) {
-  return {load(lengths, list),
-          [this, list](Expr step) { return loadTile(lists, list, step); }};
-}
-
-Value KeyPlan::allocateLists() {
+/// A buffer of [list, step, `width`].
+Value KeyPlan::allocateSteps(int64_t width, Type element) {
   constexpr int64_t any = ShapedType::kDynamic;
-  return memref::AllocOp::create(b,
-                                 MemRefType::get({any, any, 2}, b.getI32Type()),
+  return memref::AllocOp::create(b, MemRefType::get({any, any, width}, element),
                                  unwrap({listCount, mostSteps}));
 }
 
@@ -238,7 +225,7 @@ KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
   listCount = product(listCounts);
   // Each interval may end in a short tile, and one more task writes the length.
   mostSteps = keys / keyTile + (kMaxIntervals + 1);
-  lists = allocateLists();
+  lists = allocateSteps(2, b.getI32Type());
   lengths = memref::AllocOp::create(
       b, MemRefType::get({ShapedType::kDynamic}, b.getI32Type()),
       listCount.value());
@@ -246,7 +233,7 @@ KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
     forEachTask(listCount, [&](Expr list) { fillList(list); });
     return;
   }
-  Value tested = allocateLists();
+  Value tested = allocateSteps(2, b.getI32Type());
   if (readsMatrix(op, op.getMask()))
     testKeys(tested);
   else
@@ -261,7 +248,8 @@ KeyTiles KeyPlan::tilesOf(ArrayRef<Expr> tile) {
   for (auto [i, count, index] : llvm::enumerate(listCounts, tile))
     if (mask->uses(i))
       list = list * count + index;
-  return readList(list);
+  return {load(lengths, list),
+          [this, list](Expr step) { return loadTile(lists, list, step); }};
 }
 
 } // namespace attn

@@ -40,7 +40,6 @@ public:
 
 private:
   KeyTiles walkIntervals(llvm::ArrayRef<Range> rows);
-  KeyTiles readList(Expr list);
   KeyTile testTile(const RangeEmitter &rows, KeyTile tile);
   void fillList(Expr list);
   void forEachCandidate(
@@ -51,7 +50,7 @@ private:
   void testTiles(mlir::Value tested);
   void testKeys(mlir::Value tested);
   void dropEmptyTiles(mlir::Value tested);
-  mlir::Value allocateLists();
+  mlir::Value allocateSteps(int64_t width, mlir::Type element);
   KeyTile trim(const RangeEmitter &rows, KeyTile tile);
 
   Builder &b;

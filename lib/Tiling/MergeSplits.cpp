@@ -1,9 +1,8 @@
 #include "lib/Tiling/MergeSplits.h"
 
 #include "dialect/MapTensors.h"
-#include "lib/Sizes/Sizes.h"
+#include "dialect/Tensors.h"
 #include "lib/Tiling/StoreRows.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
@@ -13,32 +12,30 @@ namespace {
 /// Loops over the splits, within the body of a map over rows or elements.
 class Merger {
 public:
-  explicit Merger(const SplitResults &from)
-      : b(from.splits.builder()), splits(from.splits), from(from),
+  explicit Merger(const Destination &from)
+      : b(from.splits->builder()), splits(*from.splits), from(from),
         rowRank(loopsOf(from.output).size() - 2) {}
 
+  /// Combines the `term` of each split.
+  Expr reduce(Reducer reducer, function_ref<Expr(Expr)> term);
   Expr findHighest();
   Expr computeLogSumExp();
   Expr computeOutput();
   Expr addIntoFirst();
-  Expr loadFirst() { return loadPart(indexConstant(b, 0)); }
-
-  Expr addOutputs();
-  Expr reduceStatistics(Reducer reducer);
+  Expr loadPart(Expr split);
+  /// The indices of the current row in a split.
+  Exprs rowIn(Expr split);
 
 private:
   Value rowMax() const { return from.statistics[0]; }
   Value rowSum() const { return from.statistics[1]; }
-  /// The indices of the current row in a split.
-  Exprs rowIn(Expr split);
   Exprs elementIn(Expr split, Expr column);
-  Expr loadPart(Expr split);
   Expr weigh(Expr split, Expr highest);
   Expr sumWeights(Expr highest);
 
   Builder &b;
   Expr splits;
-  SplitResults from;
+  Destination from;
   size_t rowRank;
 };
 
@@ -57,6 +54,13 @@ Exprs Merger::elementIn(Expr split, Expr column) {
   return indices;
 }
 
+Expr Merger::reduce(Reducer reducer, function_ref<Expr(Expr)> term) {
+  Expr total = f32Constant(b, reducer.identity());
+  forLoop(b, 0, splits, 1, total,
+          [&](Expr split) { total = reducer(total, term(split)); });
+  return total;
+}
+
 Expr Merger::findHighest() {
   // A finite start keeps a row with no visible key from giving NaN.
   Expr highest = f32Constant(b, std::numeric_limits<float>::lowest());
@@ -73,10 +77,8 @@ Expr Merger::weigh(Expr split, Expr highest) {
 }
 
 Expr Merger::sumWeights(Expr highest) {
-  Expr sum = f32Constant(b, 0);
-  forLoop(b, 0, splits, 1, sum,
-          [&](Expr split) { sum = sum + weigh(split, highest); });
-  return sum;
+  return reduce({RowReduction::Sum},
+                [&](Expr split) { return weigh(split, highest); });
 }
 
 Expr Merger::loadPart(Expr split) {
@@ -126,36 +128,21 @@ Expr Merger::addIntoFirst() {
     Expr sum = sumWeights(highest);
     forLoop(b, 0, splits, 1, {}, [&](Expr split) {
       Expr share = divideUnlessZero(weigh(split, highest), sum);
-      forLoop(b, 0, sizeOf(b, {from.output, -1}), 1, {}, [&](Expr column) {
-        Exprs total = elementIn(first, column);
-        Expr before = select(equal(split, 0), 0, load(from.output, total));
-        Expr part = load(from.output, elementIn(split, column));
-        memref::StoreOp::create(b, before + share * part, from.output,
-                                unwrap(total));
-      });
+      forLoop(
+          b, 0, sizeOf(b, {from.output, kColumns}), 1, {}, [&](Expr column) {
+            Exprs total = elementIn(first, column);
+            Expr before = select(equal(split, 0), 0, load(from.output, total));
+            Expr part = load(from.output, elementIn(split, column));
+            store(before + share * part, from.output, total);
+          });
     });
   });
   return highest;
 }
 
-Expr Merger::addOutputs() {
-  Expr sum = f32Constant(b, 0);
-  forLoop(b, 0, splits, 1, sum,
-          [&](Expr split) { sum = sum + loadPart(split); });
-  return sum;
-}
-
-Expr Merger::reduceStatistics(Reducer reducer) {
-  Expr total = f32Constant(b, reducer.identity());
-  forLoop(b, 0, splits, 1, total, [&](Expr split) {
-    total = reducer(total, load(from.statistics.front(), rowIn(split)));
-  });
-  return total;
-}
-
-void averageSplits(const SplitResults &from, const Buffers &to, Value rowMax,
+void averageSplits(const Destination &from, const Buffers &to, Value rowMax,
                    const RowEpilogue &epilogue, bool byRows) {
-  Builder &b = from.splits.builder();
+  Builder &b = from.splits->builder();
   Merger merger(from);
   if (to.logSumExp)
     fillBuffer(b, to.logSumExp, [&] { return merger.computeLogSumExp(); });
@@ -164,19 +151,26 @@ void averageSplits(const SplitResults &from, const Buffers &to, Value rowMax,
       return byRows ? merger.addIntoFirst() : merger.findHighest();
     });
   storeRows(b, to.output, epilogue, [&] {
-    return byRows ? merger.loadFirst() : merger.computeOutput();
+    return byRows ? merger.loadPart(indexConstant(b, 0))
+                  : merger.computeOutput();
   });
 }
 
-void addSplits(const SplitResults &from, const Buffers &to,
+void addSplits(const Destination &from, const Buffers &to,
                std::optional<RowReduction> reduction,
                const RowEpilogue &epilogue) {
-  Builder &b = from.splits.builder();
+  Builder &b = from.splits->builder();
   Merger merger(from);
   if (reduction)
-    fillBuffer(b, to.reduction,
-               [&] { return merger.reduceStatistics({*reduction}); });
-  storeRows(b, to.output, epilogue, [&] { return merger.addOutputs(); });
+    fillBuffer(b, to.reduction, [&] {
+      return merger.reduce({*reduction}, [&](Expr split) {
+        return load(from.statistics.front(), merger.rowIn(split));
+      });
+    });
+  storeRows(b, to.output, epilogue, [&] {
+    return merger.reduce({RowReduction::Sum},
+                         [&](Expr split) { return merger.loadPart(split); });
+  });
 }
 
 } // namespace attn

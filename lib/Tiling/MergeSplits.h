@@ -8,11 +8,12 @@
 
 namespace attn {
 
-/// The split is the leading dimension of each buffer.
-struct SplitResults {
-  Expr splits;
+/// Where partials write. With `splits`, each buffer has the split as one more
+/// leading dimension.
+struct Destination {
   mlir::Value output;
-  llvm::ArrayRef<mlir::Value> statistics;
+  llvm::SmallVector<mlir::Value, 2> statistics;
+  std::optional<Expr> splits;
 };
 
 /// For a softmax: weighs each split's output by its sum of exponentials. Each
@@ -21,12 +22,12 @@ struct SplitResults {
 /// With `byRows`, which needs `rowMax`, a first loop adds up each row in the
 /// first split's place. Otherwise each element computes the weights again: on a
 /// GPU that costs less than another launch.
-void averageSplits(const SplitResults &from, const Buffers &to,
+void averageSplits(const Destination &from, const Buffers &to,
                    mlir::Value rowMax, const RowEpilogue &epilogue,
                    bool byRows);
 
 /// For an unnormalized attention.
-void addSplits(const SplitResults &from, const Buffers &to,
+void addSplits(const Destination &from, const Buffers &to,
                std::optional<RowReduction> reduction,
                const RowEpilogue &epilogue);
 

@@ -1,7 +1,7 @@
 #include "lib/Tiling/NarrowRegion.h"
 
+#include "dialect/Expr.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Emit/Expr.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 

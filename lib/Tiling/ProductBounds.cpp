@@ -1,10 +1,8 @@
 #include "lib/Tiling/ProductBounds.h"
 
 #include "dialect/MapTensors.h"
-#include "lib/Sizes/Sizes.h"
+#include "dialect/Tensors.h"
 #include "lib/Tiling/StoreRows.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -17,7 +15,7 @@ static Expr sumSquares(Value matrix, Exprs row) {
   Builder &b = row.front().builder();
   Expr sum = f32Constant(b, 0);
   row.emplace_back();
-  forLoop(b, 0, sizeOf(b, {matrix, -1}), 1, sum, [&](Expr column) {
+  forLoop(b, 0, sizeOf(b, {matrix, kColumns}), 1, sum, [&](Expr column) {
     row.back() = column;
     Expr element = load(matrix, row).toF32();
     // In any order, so that the loop vectorises.
@@ -67,7 +65,7 @@ void subtractProductBounds(const Buffers &buffers, double factor, Value rows) {
     };
     Expr ofQuery = sumSquares(buffers.query, rowIn(buffers.query));
     Expr both = ofQuery * findGreatest(longest, rowIn(buffers.key), 0, runs);
-    return x[0] - Expr(b, math::SqrtOp::create(b, both.value())) * factor;
+    return x[0] - sqrt(both) * factor;
   });
 }
 

@@ -1,7 +1,7 @@
 #include "lib/Tiling/StoreRows.h"
 
 #include "dialect/MapTensors.h"
-#include "lib/Sizes/Sizes.h"
+#include "dialect/Tensors.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -13,14 +13,14 @@ void fillBuffer(Builder &b, Value buffer, ComputeElement compute) {
              [&](ArrayRef<Expr> x) { return compute().to(x[0].type()); });
 }
 
-static Value allocate(ArrayRef<Expr> sizes) {
+Value allocateFloats(ArrayRef<Expr> sizes) {
   Builder &b = sizes.front().builder();
   return memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
                                  b.getF32Type());
 }
 
 Value tabulate(ArrayRef<Expr> sizes, ComputeElement compute) {
-  Value buffer = allocate(sizes);
+  Value buffer = allocateFloats(sizes);
   fillBuffer(sizes.front().builder(), buffer, compute);
   return buffer;
 }
@@ -36,11 +36,11 @@ public:
     Exprs sizes = sizesOf(b, rows);
     size = sizes.back() / norm.getGroups();
     sizes.back() = constant(b, size.type(), norm.getGroups());
-    means = allocate(sizes);
+    means = allocateFloats(sizes);
     factors = tabulate(sizes, [&] {
       auto [mean, factor] = epilogue.measure(
           b, [&](function_ref<Expr(Expr)> term) { return average(term); });
-      memref::StoreOp::create(b, mean, means, unwrap(getPoint(b, means)));
+      store(mean, means, getPoint(b, means));
       return factor;
     });
   }

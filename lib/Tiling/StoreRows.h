@@ -12,7 +12,9 @@ using ComputeElement = llvm::function_ref<Expr()>;
 
 void fillBuffer(Builder &b, mlir::Value buffer, ComputeElement compute);
 
-/// A new f32 buffer of these sizes, filled likewise.
+/// A new f32 buffer.
+mlir::Value allocateFloats(llvm::ArrayRef<Expr> sizes);
+/// The same, filled likewise.
 mlir::Value tabulate(llvm::ArrayRef<Expr> sizes, ComputeElement compute);
 
 /// Fills `output` with what `epilogue` makes of the rows that `compute` gives.

@@ -1,17 +1,9 @@
-// Chooses the schedules of each attention and hands it to the tiler.
+// Puts each attention and retention on buffers, and hands it to its tiler.
 
-#include "attn/Passes.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "lib/Emit/Scope.h"
-#include "lib/Tiling/ChooseSchedule.h"
-#include "lib/Tiling/TileRetention.h"
 #include "lib/Tiling/Tiler.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
-#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 
@@ -40,35 +32,23 @@ namespace {
 struct TilePass : impl::TilePassBase<TilePass> {
   using Base::Base;
 
-  LogicalResult tile(AttentionOp op, const Backend &backend) {
-    TilingOptions options;
-    options.prefill = chooseSchedule(op, backend, schedule, /*decode=*/false);
-    if (!options.prefill)
-      return failure();
-    options.decode = chooseSchedule(op, backend, schedule, /*decode=*/true);
-    if (!options.decode)
-      return failure();
-    if (backend.getTasks().outnumberQueryTiles)
-      options.shares = chooseSharesSchedule(op, backend, options.prefill);
-    tileAttention(cast<AttentionOp>(moveToBuffers(op)), backend, options);
-    return success();
-  }
-
   void runOnOperation() override {
     std::unique_ptr<Backend> backend = Backend::of(getOperation());
     if (!backend)
       return signalPassFailure();
     Scope scope(getOperation());
-    SmallVector<AttentionOp> ops;
-    getOperation().walk([&](AttentionOp op) { ops.push_back(op); });
-    for (AttentionOp op : ops)
-      if (failed(tile(op, *backend)))
-        return signalPassFailure();
-    SmallVector<RetentionOp> retentions;
-    getOperation().walk([&](RetentionOp op) { retentions.push_back(op); });
-    for (RetentionOp op : retentions)
-      if (failed(tileRetention(cast<RetentionOp>(moveToBuffers(op)), *backend)))
-        return signalPassFailure();
+    WalkResult result =
+        getOperation().walk([&](DestinationStyleOpInterface op) -> WalkResult {
+          if (isa<AttentionOp>(op))
+            return tileAttention(cast<AttentionOp>(moveToBuffers(op)), *backend,
+                                 schedule);
+          if (isa<RetentionOp>(op))
+            return tileRetention(cast<RetentionOp>(moveToBuffers(op)),
+                                 *backend);
+          return success();
+        });
+    if (result.wasInterrupted())
+      return signalPassFailure();
     tidy(scope);
   }
 };

@@ -5,15 +5,13 @@
 //   2. a scan adds to each of those the decayed state before it,
 //   3. each segment runs again from the state before it, now with its queries.
 
-#include "lib/Tiling/TileRetention.h"
-
-#include "lib/Emit/MapTensors.h"
-#include "lib/Emit/Regions.h"
+#include "dialect/MapTensors.h"
+#include "dialect/Tensors.h"
 #include "lib/Emit/Strided.h"
-#include "lib/Sizes/Sizes.h"
-#include "lib/Tiling/Grid.h"
+#include "lib/Fusion/MatchAttention.h"
+#include "lib/Tiling/StoreRows.h"
+#include "lib/Tiling/Tiler.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 
@@ -100,8 +98,7 @@ void RetentionTiler::planSegments() {
   Exprs sizes = batch;
   sizes.append(
       {segments - 1, sizeOf(b, {key, kColumns}), sizeOf(b, {value, kColumns})});
-  carries = memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
-                                    b.getF32Type());
+  carries = allocateFloats(sizes);
 }
 
 Expr RetentionTiler::beginOf(Expr segment) const {
@@ -233,8 +230,7 @@ void RetentionTiler::emitScan() {
         at.append({segment - 1, row, column});
         Expr before = load(carries, at);
         at[matrix.size()] = segment;
-        Expr sum = fma(before, factor, load(carries, at));
-        memref::StoreOp::create(b, sum.value(), carries, unwrap(at));
+        store(fma(before, factor, load(carries, at)), carries, at);
       };
       if (tasks.areLight)
         return add(own[matrix.size()], own[matrix.size() + 1]);
@@ -288,13 +284,12 @@ void RetentionTiler::run() {
 }
 
 LogicalResult tileRetention(RetentionOp op, const Backend &backend) {
-  auto widthOf = [](Value operand, std::optional<ArrayRef<int64_t>> layout) {
-    return Extent(operand, layout ? layout->back() : -1).staticSize();
-  };
-  std::optional<ChunkShape> shape = backend.chooseChunks(
-      {.elementType = getElementTypeOrSelf(op.getKey()),
-       .keyWidth = widthOf(op.getKey(), op.getKeyLayout()),
-       .valueWidth = widthOf(op.getValue(), op.getValueLayout())});
+  View key(op.getKey(), op.getKeyLayoutAttr());
+  View value(op.getValue(), op.getValueLayoutAttr());
+  std::optional<ChunkShape> shape =
+      backend.chooseChunks({.elementType = getElementTypeOrSelf(op.getKey()),
+                            .keyWidth = key[kColumns].staticSize(),
+                            .valueWidth = value[kColumns].staticSize()});
   if (!shape ||
       (shape->slices > 1 && !op.getEpilogue().getOps<NormalizeOp>().empty()))
     return emitError(op.getLoc(), "the state of this retention does not fit "

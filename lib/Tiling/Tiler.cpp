@@ -8,7 +8,6 @@
 #include "lib/Tiling/NarrowRegion.h"
 #include "lib/Tiling/ProductBounds.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
 
@@ -18,19 +17,11 @@ namespace {
 /// With fewer keys, the merge costs more than tiles of several heads save.
 constexpr int64_t kFewestKeysToPack = 256;
 
-/// Where partials write. With `splits`, each buffer has the split as one more
-/// leading dimension.
-struct Destination {
-  Value output;
-  SmallVector<Value, 2> statistics;
-  std::optional<Expr> splits;
-};
-
 class Tiler {
 public:
-  Tiler(AttentionOp op, const Backend &backend, const TilingOptions &options)
-      : op(op), backend(backend), tasks(backend.getTasks()), options(options),
-        b(op.getLoc(), op), buffers(b, op) {}
+  Tiler(AttentionOp op, const Backend &backend, const Schedules &schedules)
+      : op(op), backend(backend), tasks(backend.getTasks()),
+        schedules(schedules), b(op.getLoc(), op), buffers(b, op) {}
 
   void run();
 
@@ -47,27 +38,28 @@ private:
   void emitPartial(AttentionOp variant, ScheduleAttr schedule,
                    const Destination &to, ArrayRef<Expr> origin,
                    ArrayRef<Expr> extents, const KeyTiles &tiles);
-  Value allocate(Value model, ArrayRef<Expr> leading, size_t dropped);
-  Value allocateRows() { return allocate(buffers.output, {}, 1); }
+  Value allocate(ArrayRef<Expr> leading, size_t dropped);
+  Value allocateRows() { return allocate({}, 1); }
   Destination getOwnResults() const;
 
   AttentionOp op;
   const Backend &backend;
   Tasks tasks;
-  const TilingOptions &options;
+  Schedules schedules;
   Builder b;
   Buffers buffers;
 };
 
 } // namespace
 
-/// An f32 buffer with the sizes `leading`, then those of `model` but its last
+/// An f32 buffer with the sizes `leading`, then the output's but its last
 /// `dropped`.
-Value Tiler::allocate(Value model, ArrayRef<Expr> leading, size_t dropped) {
+Value Tiler::allocate(ArrayRef<Expr> leading, size_t dropped) {
   SmallVector<OpFoldResult> sizes;
   for (Expr size : leading)
     sizes.push_back(size.value());
-  llvm::append_range(sizes, memref::getMixedSizes(b, b.getLoc(), model));
+  llvm::append_range(sizes,
+                     memref::getMixedSizes(b, b.getLoc(), buffers.output));
   sizes.pop_back_n(dropped);
   return memref::AllocOp::create(b, sizes, b.getF32Type());
 }
@@ -157,8 +149,8 @@ void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
   Destination to = getOwnResults();
   if (rowMax || buffers.logSumExp)
     to.statistics = {rowMax ? rowMax : allocateRows(), allocateRows()};
-  emitTasks(variant, options.prefill,
-            Grid(buffers, options.prefill, /*packsHeads=*/false), to);
+  emitTasks(variant, schedules.prefill,
+            Grid(buffers, schedules.prefill, /*packsHeads=*/false), to);
   if (buffers.logSumExp)
     mapTensors(b, {whole(to.statistics[0]), whole(to.statistics[1])},
                whole(buffers.logSumExp), [](ArrayRef<Expr> x) {
@@ -173,41 +165,40 @@ void Tiler::emitShares(AttentionOp variant, ScheduleAttr schedule,
   if (splits.asConstant() == 1 && !rowMax && !buffers.logSumExp)
     return emitTasks(variant, schedule, grid, own);
 
-  Destination parts = {allocate(buffers.output, splits, 0), {}, splits};
+  Destination parts = {allocate(splits, 0), {}, splits};
   size_t statistics = op.getUnnormalized() ? own.statistics.size() : 2;
   while (parts.statistics.size() < statistics)
-    parts.statistics.push_back(allocate(buffers.output, splits, 1));
+    parts.statistics.push_back(allocate(splits, 1));
   emitTasks(variant, schedule, grid, parts);
 
-  SplitResults from = {splits, parts.output, parts.statistics};
   RowEpilogue epilogue(variant.getEpilogue(), variant.getEpilogueCaptures());
   if (op.getUnnormalized())
-    return addSplits(from, buffers, op.getReduction(), epilogue);
+    return addSplits(parts, buffers, op.getReduction(), epilogue);
   bool byRows = !tasks.areLight;
   if (byRows && !rowMax)
     rowMax = allocateRows();
-  averageSplits(from, buffers, rowMax, epilogue, byRows);
+  averageSplits(parts, buffers, rowMax, epilogue, byRows);
 }
 
 void Tiler::emitFewQueries(AttentionOp variant, Value rowMax) {
-  Grid grid(buffers, options.decode, /*packsHeads=*/true);
+  Grid grid(buffers, schedules.decode, /*packsHeads=*/true);
   Expr splits =
-      backend.countSplits(grid.countTiles(), buffers.keys, options.decode);
-  emitShares(variant, options.decode, grid, splits, rowMax);
+      backend.countSplits(grid.countTiles(), buffers.keys, schedules.decode);
+  emitShares(variant, schedules.decode, grid, splits, rowMax);
 }
 
 void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
-  if (!options.shares)
+  if (!schedules.shares)
     return emitPrefill(variant, rowMax);
-  Grid packed(buffers, options.shares, /*packsHeads=*/true);
+  Grid packed(buffers, schedules.shares, /*packsHeads=*/true);
   Expr tiles = packed.countTiles();
-  Expr splits = backend.countSplits(tiles, buffers.keys, options.shares);
+  Expr splits = backend.countSplits(tiles, buffers.keys, schedules.shares);
   Expr unpacked =
-      Grid(buffers, options.shares, /*packsHeads=*/false).countTiles();
+      Grid(buffers, schedules.shares, /*packsHeads=*/false).countTiles();
   Expr gainsByPacking =
       (tiles < unpacked) & (buffers.keys >= kFewestKeysToPack);
   ifThen((splits > 1) | gainsByPacking, {},
-         [&] { emitShares(variant, options.shares, packed, splits, rowMax); },
+         [&] { emitShares(variant, schedules.shares, packed, splits, rowMax); },
          [&] { emitPrefill(variant, rowMax); });
 }
 
@@ -238,8 +229,8 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
             });
     return found;
   };
-  emitTasks(op, options.prefill,
-            Grid(buffers, options.prefill, /*packsHeads=*/false), to,
+  emitTasks(op, schedules.prefill,
+            Grid(buffers, schedules.prefill, /*packsHeads=*/false), to,
             hasLowRow);
   if (buffers.logSumExp)
     mapTensors(
@@ -262,6 +253,19 @@ static StringRef describeSkipping(const MaskAnalysis &mask) {
          "key, so testing a tile would cost as much as computing it";
 }
 
+Expr hasFewQueries(const Buffers &buffers, const Backend &backend,
+                   const Schedules &schedules) {
+  Expr queries = buffers.rows.back();
+  int64_t most = backend.mostDecodedQueries(schedules.decode);
+  Expr areFew = queries <= most;
+  if (!schedules.shares)
+    return areFew;
+  // Each of a group's tiles reads K and V again, so long ones want larger
+  // tiles.
+  return areFew & ((queries * buffers.groupSize <= most) |
+                   (buffers.keys < kFewestKeysToPack));
+}
+
 void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
@@ -271,16 +275,9 @@ void Tiler::run() {
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));
 
-  Expr queries = buffers.rows.back();
-  int64_t most = backend.mostDecodedQueries(options.decode);
-  Expr areFew = queries <= most;
-  // Each of a group's tiles reads K and V again, so long ones want larger
-  // tiles.
-  if (options.shares)
-    areFew = areFew & ((queries * buffers.groupSize <= most) |
-                       (buffers.keys < kFewestKeysToPack));
   ifThen(
-      areFew, {}, [&] { emitFewQueries(*relaxed, rowMax); },
+      hasFewQueries(buffers, backend, schedules), {},
+      [&] { emitFewQueries(*relaxed, rowMax); },
       [&] { emitManyQueries(*relaxed, rowMax); });
   if (hidden) {
     emitRemark(op.getLoc()) << "takes low finite scores for a mask, and redoes "
@@ -290,9 +287,13 @@ void Tiler::run() {
   op.erase();
 }
 
-void tileAttention(AttentionOp op, const Backend &backend,
-                   const TilingOptions &options) {
-  Tiler(op, backend, options).run();
+LogicalResult tileAttention(AttentionOp op, const Backend &backend,
+                            StringRef overrides) {
+  FailureOr<Schedules> schedules = chooseSchedules(op, backend, overrides);
+  if (failed(schedules))
+    return failure();
+  Tiler(op, backend, *schedules).run();
+  return success();
 }
 
 } // namespace attn

@@ -1,23 +1,23 @@
-// Writes the loops of tasks that stand for one attn.attention.
+// Writes the loops of tasks that stand for one attention or retention.
 
 #ifndef ATTN_TILING_TILER_H
 #define ATTN_TILING_TILER_H
 
-#include "lib/Target/Backend.h"
+#include "lib/Tiling/ChooseSchedule.h"
+#include "lib/Tiling/Grid.h"
 
 namespace attn {
 
-struct TilingOptions {
-  /// For calls with few queries (mostDecodedQueries), and for all others.
-  ScheduleAttr decode, prefill;
-  /// For more queries than `decode` takes that still do not fill the machine.
-  /// Null where they always do.
-  ScheduleAttr shares;
-};
+/// Whether a call takes the decode schedule.
+Expr hasFewQueries(const Buffers &buffers, const Backend &backend,
+                   const Schedules &schedules);
 
 /// Replaces `op`, which is on memrefs. Remarks say which tiles are skipped.
-void tileAttention(AttentionOp op, const Backend &backend,
-                   const TilingOptions &options);
+mlir::LogicalResult tileAttention(AttentionOp op, const Backend &backend,
+                                  llvm::StringRef overrides);
+
+/// Replaces `op`, which is on memrefs.
+mlir::LogicalResult tileRetention(RetentionOp op, const Backend &backend);
 
 } // namespace attn
 

@@ -2,17 +2,13 @@
 //
 // Host code runs on after a failed check or allocation, and it may not be able
 // to reach the data at all, so all that it may do is arithmetic on sizes.
-#include "attn/Passes.h"
 #include "lib/Emit/CheckRegions.h"
+#include "lib/Emit/GraphPass.h"
 #include "lib/Lowering/Loops/LinalgTasks.h"
 #include "lib/Lowering/Loops/SparseReductions.h"
 #include "lib/Target/Backend.h"
 
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace attn {

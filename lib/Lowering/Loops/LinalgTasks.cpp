@@ -1,9 +1,9 @@
 #include "lib/Lowering/Loops/LinalgTasks.h"
 
+#include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -28,12 +28,9 @@ SmallVector<linalg::LinalgOp> findHostOps(func::FuncOp function) {
 }
 
 Expr enterTasks(Expr count) {
-  Builder &b = count.builder();
-  auto loop =
-      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
-                            ValueRange(), std::nullopt);
-  b.setInsertionPointToStart(loop.getBody());
-  return {b, loop.getInductionVar(0)};
+  scf::ForallOp loop = forEachTask(count, [](Expr) {});
+  count.builder().setInsertionPointToStart(loop.getBody());
+  return {count.builder(), loop.getInductionVar(0)};
 }
 
 LinalgLoops::LinalgLoops(Builder &b, linalg::LinalgOp op)
@@ -58,13 +55,9 @@ Expr LinalgLoops::countPoints(ArrayRef<unsigned> dims) {
 }
 
 void LinalgLoops::setPoint(ArrayRef<unsigned> dims, Expr position) {
-  if (dims.empty())
-    return;
-  for (unsigned dim : llvm::reverse(dims.drop_front())) {
-    point[dim] = position % sizes[dim];
-    position = position / sizes[dim];
-  }
-  point[dims.front()] = position;
+  auto counts = llvm::map_to_vector(dims, [&](unsigned i) { return sizes[i]; });
+  for (auto [dim, coordinate] : llvm::zip(dims, delinearize(position, counts)))
+    point[dim] = coordinate;
 }
 
 void LinalgLoops::forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
@@ -78,10 +71,8 @@ void LinalgLoops::forEachPoint(ArrayRef<unsigned> dims, const Carried &carried,
 }
 
 SmallVector<Value> LinalgLoops::getIndices(OpOperand &operand) {
-  return llvm::map_to_vector(
-      op.getMatchingIndexingMap(&operand).getResults(), [&](AffineExpr expr) {
-        return affine::expandAffineExpr(b, b.getLoc(), expr, unwrap(point), {});
-      });
+  return *affine::expandAffineMap(
+      b, b.getLoc(), op.getMatchingIndexingMap(&operand), unwrap(point));
 }
 
 Exprs LinalgLoops::loadOutputs() {

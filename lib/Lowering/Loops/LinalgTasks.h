@@ -37,6 +37,7 @@ protected:
   void forEachPoint(llvm::ArrayRef<unsigned> dims, const Carried &carried,
                     llvm::function_ref<void()> body);
 
+  llvm::SmallVector<mlir::Value> getIndices(mlir::OpOperand &operand);
   Exprs loadOutputs();
   void storeOutputs(const Exprs &outputs);
   /// Updates `outputs` by the op's region at the current point.
@@ -50,9 +51,6 @@ protected:
   llvm::SmallVector<unsigned> parallels, reductions;
   /// The size of each dimension, and the current coordinate in it.
   Exprs sizes, point;
-
-private:
-  llvm::SmallVector<mlir::Value> getIndices(mlir::OpOperand &operand);
 };
 
 } // namespace attn

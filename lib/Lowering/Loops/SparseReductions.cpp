@@ -1,10 +1,7 @@
 #include "lib/Lowering/Loops/SparseReductions.h"
 
-#include "lib/Emit/Expr.h"
-#include "mlir/Dialect/Affine/Utils.h"
-#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "lib/Lowering/Loops/LinalgTasks.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -131,58 +128,25 @@ std::optional<Match> findMatch(linalg::LinalgOp op) {
 
 /// Tasks share out the lines: the points of the parallel loops that are not
 /// tested.
-class SparseEmitter {
+class SparseEmitter : LinalgLoops {
 public:
-  SparseEmitter(linalg::LinalgOp op, Match match);
+  SparseEmitter(Builder &b, linalg::LinalgOp op, Match match)
+      : LinalgLoops(b, op), match(std::move(match)) {}
+
   void emit(bool perElement);
 
 private:
-  void forEachPoint(ArrayRef<unsigned> loops, function_ref<void()> body);
-  SmallVector<Value> getIndices(OpOperand &operand);
-  void evaluate(bool dependent);
+  void evaluatePart(bool dependent);
   Expr lookUp(Value value) { return {b, values.lookupOrDefault(value)}; }
   void scatterOne();
   void scanLine();
 
-  linalg::LinalgOp op;
   Match match;
-  Builder b;
-  OpOperand &output;
-  SmallVector<unsigned> lines, reductions;
-  Exprs sizes, point;
   IRMapping values;
 };
 
-SparseEmitter::SparseEmitter(linalg::LinalgOp op, Match found)
-    : op(op), match(std::move(found)), b(op.getLoc(), op),
-      output(*op.getDpsInitOperand(0)),
-      point(op.getNumLoops(), indexConstant(b, 0)) {
-  op.getParallelDims(lines);
-  op.getReductionDims(reductions);
-  for (const Test &test : match.tests)
-    llvm::erase(lines, test.loop);
-  for (const Range &range : op.createLoopRanges(b, op.getLoc()))
-    sizes.emplace_back(
-        b, getValueOrCreateConstantIndexOp(b, op.getLoc(), range.size));
-}
-
-void SparseEmitter::forEachPoint(ArrayRef<unsigned> loops,
-                                 function_ref<void()> body) {
-  if (loops.empty())
-    return body();
-  forLoop(b, 0, sizes[loops.front()], 1, {}, [&](Expr coordinate) {
-    point[loops.front()] = coordinate;
-    forEachPoint(loops.drop_front(), body);
-  });
-}
-
-SmallVector<Value> SparseEmitter::getIndices(OpOperand &operand) {
-  return *affine::expandAffineMap(
-      b, b.getLoc(), op.getMatchingIndexingMap(&operand), unwrap(point));
-}
-
 /// Emits one of the two parts of the body, at the current point.
-void SparseEmitter::evaluate(bool dependent) {
+void SparseEmitter::evaluatePart(bool dependent) {
   for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
     Value argument = op.getMatchingBlockArgument(operand);
     if (match.dependent.contains(argument) != dependent)
@@ -205,7 +169,7 @@ void SparseEmitter::evaluate(bool dependent) {
 }
 
 void SparseEmitter::scatterOne() {
-  evaluate(/*dependent=*/false);
+  evaluatePart(/*dependent=*/false);
   Expr isInside = constant(b, b.getI1Type(), 1);
   for (const Test &test : match.tests) {
     Expr key = point[test.loop] = lookUp(test.key);
@@ -213,21 +177,20 @@ void SparseEmitter::scatterOne() {
     isInside = isInside & (key < sizes[test.loop]);
   }
   ifThen(isInside, {}, [&] {
-    evaluate(/*dependent=*/true);
-    memref::StoreOp::create(b, lookUp(match.choice), output.get(),
-                            getIndices(output));
+    evaluatePart(/*dependent=*/true);
+    storeOutputs({lookUp(match.choice)});
   });
 }
 
 void SparseEmitter::scanLine() {
   using enum arith::CmpIPredicate;
   const Test &test = match.tests.front();
-  unsigned source = reductions.front();
+  unsigned source = *getLoop(test.key);
   Value term = findTerm(op, match);
   Expr sum = constant(b, term.getType(), 0);
   auto add = [&] {
     ifThen(point[source] < sizes[source], {sum}, [&] {
-      evaluate(/*dependent=*/false);
+      evaluatePart(/*dependent=*/false);
       sum = sum + lookUp(term);
     });
   };
@@ -238,35 +201,24 @@ void SparseEmitter::scanLine() {
     point[source] = point[test.loop] = isReversed ? length - 1 - step : step;
     if (isInclusive)
       add();
-    ifThen(point[test.loop] < sizes[test.loop], {}, [&] {
-      SmallVector<Value> at = getIndices(output);
-      Expr start(b, memref::LoadOp::create(b, output.get(), at));
-      memref::StoreOp::create(b, start + sum, output.get(), at);
-    });
+    ifThen(point[test.loop] < sizes[test.loop], {},
+           [&] { storeOutputs({loadOutputs().front() + sum}); });
     if (!isInclusive)
       add();
   });
 }
 
 void SparseEmitter::emit(bool perElement) {
+  SmallVector<unsigned> lines = parallels;
+  for (const Test &test : match.tests)
+    llvm::erase(lines, test.loop);
   int64_t length = perElement ? 1 : kRunLength;
   Expr width = lines.empty() ? indexConstant(b, 1) : sizes[lines.back()];
   ArrayRef<unsigned> rows = ArrayRef(lines).drop_back(!lines.empty());
-  Expr runs = ceilDiv(width, length), count = runs;
-  for (unsigned loop : rows)
-    count = count * sizes[loop];
-  auto tasks =
-      scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(count.value())),
-                            ValueRange(), std::nullopt);
-  b.setInsertionPointToStart(tasks.getBody());
-
-  Expr task(b, tasks.getInductionVar(0));
+  Expr runs = ceilDiv(width, length);
+  Expr task = enterTasks(countPoints(rows) * runs);
   Expr begin = task % runs * length, end = min(begin + length, width);
-  task = task / runs;
-  for (unsigned loop : llvm::reverse(rows)) {
-    point[loop] = task % sizes[loop];
-    task = task / sizes[loop];
-  }
+  setPoint(rows, task / runs);
   auto forEachLine = [&](function_ref<void()> body) {
     forLoop(b, begin, end, 1, {}, [&](Expr line) {
       if (!lines.empty())
@@ -275,7 +227,7 @@ void SparseEmitter::emit(bool perElement) {
     });
   };
   if (match.isScatter())
-    forEachPoint(reductions, [&] { forEachLine([&] { scatterOne(); }); });
+    forEachPoint(reductions, {}, [&] { forEachLine([&] { scatterOne(); }); });
   else
     forEachLine([&] { scanLine(); });
 }
@@ -284,7 +236,8 @@ void SparseEmitter::emit(bool perElement) {
 
 void distributeSparseReduction(linalg::LinalgOp op, bool perElement) {
   if (std::optional<Match> match = findMatch(op)) {
-    SparseEmitter(op, std::move(*match)).emit(perElement);
+    Builder b(op.getLoc(), op);
+    SparseEmitter(b, op, std::move(*match)).emit(perElement);
     op->erase();
   }
 }
