@@ -9,9 +9,13 @@ using namespace llvm;
 
 static size_t countFeatures(const attn::Target &target) {
   using namespace attn::runtime;
-  return count_if(
-      Triple(target.triple).isX86() ? ArrayRef(kX86Features) : kArmFeatures,
-      [&](const CpuFeature &feature) { return target.has(feature.name); });
+  // No CPU is refused for a lack of AMX, so the table leaves it out.
+  return target.has("amx-bf16") + target.has("amx-fp16") +
+         count_if(Triple(target.triple).isX86() ? ArrayRef(kX86Features)
+                                                : kArmFeatures,
+                  [&](const CpuFeature &feature) {
+                    return target.has(feature.name);
+                  });
 }
 
 Expected<std::vector<attn::Target>>

@@ -30,6 +30,39 @@ static void readFeatureWords(Word *words) {
     asm volatile("xgetbv" : "=a"(words[Xcr0]), "=d"(unused) : "c"(0));
 }
 
+namespace {
+enum class Tiles : unsigned char { Unknown, None, Bf16, Bf16AndF16 };
+} // namespace
+
+[[gnu::cold, gnu::noinline]] static Tiles askForTiles() {
+  constexpr long archPrctl = 158, requestPermission = 0x1023, tileData = 18;
+  constexpr Word tileState = 0b11 << 17;
+  Word words[FeatureWordCount] = {};
+  readFeatureWords(words);
+  auto hasAll = [&](FeatureWord word, Word bits) {
+    return (words[word] & bits) == bits;
+  };
+  if (!hasAll(Cpuid7Edx, bit_AMXTILE | bit_AMXBF16) ||
+      !hasAll(Xcr0, tileState) ||
+      syscall(archPrctl, requestPermission, tileData) != 0)
+    return Tiles::None;
+  return hasAll(Cpuid7Subleaf1Eax, bit_AMXFP16) ? Tiles::Bf16AndF16
+                                                : Tiles::Bf16;
+}
+
+/// Whether the CPU has AMX and Linux lets this process use it. The permission
+/// holds for all threads, and passes to a fork.
+extern "C" int32_t attn_rt_request_tiles(int32_t needsF16) {
+  static Tiles answer = Tiles::Unknown;
+  Tiles tiles = Tiles::Unknown;
+  __atomic_load(&answer, &tiles, __ATOMIC_ACQUIRE);
+  if (tiles == Tiles::Unknown) {
+    tiles = askForTiles();
+    __atomic_store(&answer, &tiles, __ATOMIC_RELEASE);
+  }
+  return tiles >= (needsF16 ? Tiles::Bf16AndF16 : Tiles::Bf16);
+}
+
 #else
 
 using Word = unsigned long;

@@ -1,7 +1,8 @@
 // The instruction set extensions that a kernel checks for before it uses them.
 // The compiler passes a mask of positions in one of these tables. They hold all
 // that LLVM may choose for ordinary code, and none that only an intrinsic asks
-// for, such as AES, which a virtual machine may hide.
+// for, such as AES, which a virtual machine may hide, or AMX, without which a
+// kernel takes another path.
 #ifndef ATTN_RUNTIME_CPUFEATURES_H
 #define ATTN_RUNTIME_CPUFEATURES_H
 

@@ -36,6 +36,7 @@ int open(const char *path, int flags, ...);
 long read(int file, void *buffer, size_t bytes);
 int close(int file);
 int getpid();
+long syscall(long number, ...);
 int pthread_create(Thread *thread, const void *attributes,
                    void *(*body)(void *), void *data);
 int pthread_join(Thread thread, void **result);

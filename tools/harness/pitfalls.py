@@ -89,11 +89,11 @@ def _plain(dtype: str, sampler: Sampler) -> Iterator[Problem]:
 def _top_left(dtype: str, sampler: Sampler) -> Iterator[Problem]:
     yield _problem("2 queries, 5 keys", _inputs(dtype, 2, 5), [0, 0.5])
     inputs = _inputs(dtype, 2, 5)
-    inputs["k"][:, :, 2:] = np.nan
+    inputs["k"][:, :, 2:] = store(np.nan, dtype)
     yield _problem("NaN in future keys", inputs, [0, 0.5])
     for tokens in (9, 150):
         inputs = _inputs(dtype, tokens, tokens)
-        inputs["v"][:, :, -1, 5] = np.nan
+        inputs["v"][:, :, -1, 5] = store(np.nan, dtype)
         means = _rows(np.arange(tokens) / 2, "f64")
         means[:, :, -1, 5] = np.nan
         yield Problem(f"NaN in the last of {tokens} values", inputs, partial(_just, means))
@@ -112,11 +112,11 @@ def _boolean(dtype: str, sampler: Sampler) -> Iterator[Problem]:
         yield _problem("a wholly masked row", masked([[True] * 3, [False] * 3] * n), [1, 0] * n)
         yield _problem("masked first tiles", masked([[False] * 255 + [True] * 2] * n), [255.5] * n)
         inputs = masked([[True, True, False]] * n)
-        inputs["k"][:, :, 2] = np.nan
+        inputs["k"][:, :, 2] = store(np.nan, dtype)
         yield _problem("NaN behind the mask", inputs, [0.5] * n)
         for bad in (np.nan, np.inf):
             inputs = masked([[True, False, False, True]] * n)
-            inputs["k"][:, :, 1] = inputs["v"][:, :, 2] = bad
+            inputs["k"][:, :, 1] = inputs["v"][:, :, 2] = store(bad, dtype)
             yield _problem(f"{bad} between visible keys", inputs, [1.5] * n)
 
 
@@ -153,5 +153,9 @@ def checks() -> Iterator[Check]:
             yield Check(f"pitfalls/{graph.name}", graph, partial(problems, dtype))
         graph = sdpa("plain", dtype, WIDTH)
         yield Check(f"offsets/{graph.name}", graph, partial(_offsets, dtype))
+    # These hide NaN from the products that only bf16 takes. Its integers are exact up to 256.
+    for mask in ("causal", "boolean"):
+        graph = sdpa(mask, "bf16", WIDTH)
+        yield Check(f"pitfalls/{graph.name}", graph, partial(masks[mask], "bf16"))
     graph = example("window", "f32", WIDTH)
     yield Check(f"pitfalls/{graph.name}", graph, _window)

@@ -8,6 +8,7 @@ add_attn_library(AttnCPU
   Attention/Task.cpp
   Attention/TermTable.cpp
   Attention/Visibility.cpp
+  Attention/WeightedValues.cpp
   CpuBackend.cpp
   FinishRow.cpp
   Functions.cpp
@@ -16,6 +17,10 @@ add_attn_library(AttnCPU
   Loops/VectorBody.cpp
   LowerCpu.cpp
   Matrices.cpp
+  MicroKernel/Amx.cpp
+  MicroKernel/Bfmmla.cpp
+  MicroKernel/MicroKernel.cpp
+  MicroKernel/WordFormat.cpp
   Product/Factors.cpp
   Product/PackWeights.cpp
   Product/Plan.cpp

@@ -1,11 +1,14 @@
 #include "attn/Passes.h"
 #include "lib/Backend/CPU/Attention/Task.h"
 #include "lib/Backend/CPU/Functions.h"
+#include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Product.h"
 #include "lib/Backend/CPU/Recurrence/Chunks.h"
 #include "lib/Backend/CPU/Schedules.h"
 #include "lib/Emit/MoveToBuffers.h"
+#include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ArmNeon/ArmNeonDialect.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -21,9 +24,7 @@ namespace attn {
 
 namespace {
 
-LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
-  if (failed(cpu::checkSchedule(op.getSchedule(), simd, op.getLoc())))
-    return failure();
+void emitKeyLoop(PartialOp op, const cpu::Simd &simd) {
   Builder b(op.getLoc(), op);
   cpu::Task task(b, op, simd);
   if (task.schedule.getKeyLoop() == KeyLoop::Lanes)
@@ -31,6 +32,26 @@ LogicalResult lower(PartialOp op, const cpu::Simd &simd) {
   else
     cpu::emitDotsLoop(task);
   op.erase();
+}
+
+LogicalResult lower(PartialOp op, cpu::Simd simd) {
+  if (failed(cpu::checkSchedule(op.getSchedule(), simd, op.getLoc())))
+    return failure();
+  auto tasks = op->getParentOfType<scf::ForallOp>();
+  simd.mayUseTiles &= tasks != nullptr;
+  cpu::MicroKernel kernel = cpu::chooseKernel(op, simd);
+  if (!kernel.usesTiles()) {
+    emitKeyLoop(op, simd);
+    return success();
+  }
+  Builder b(op.getLoc(), tasks);
+  cpu::branchOnTiles(
+      b, simd, kernel.format.elementType(), [&](const cpu::Simd &given) {
+        IRMapping copies;
+        b.clone(*tasks, copies);
+        emitKeyLoop(cast<PartialOp>(copies.lookup(op.getOperation())), given);
+      });
+  tasks.erase();
   return success();
 }
 
@@ -48,10 +69,11 @@ void lower(ProductOp op, const cpu::Simd &simd, const Scope &scope) {
 
 struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
   void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<arith::ArithDialect, bufferization::BufferizationDialect,
-                    LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
-                    scf::SCFDialect, vector::VectorDialect,
-                    x86vector::X86VectorDialect>();
+    registry
+        .insert<amx::AMXDialect, arith::ArithDialect, arm_neon::ArmNeonDialect,
+                bufferization::BufferizationDialect, LLVM::LLVMDialect,
+                math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
+                vector::VectorDialect, x86vector::X86VectorDialect>();
   }
 
   void runOnOperation() override {
@@ -60,15 +82,20 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
       return signalPassFailure();
     cpu::Simd simd = cpu::Simd::of(*target);
     Scope scope(getOperation());
+    // It takes our runtime to ask the system for them.
+    simd.mayUseTiles = scope.isStandalone();
     getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
     getOperation().walk([&](ChunksOp op) {
       Builder b(op.getLoc(), op);
       cpu::emitChunks(b, op, simd);
       op.erase();
     });
-    WalkResult result = getOperation().walk(
-        [&](PartialOp op) -> WalkResult { return lower(op, simd); });
-    if (result.wasInterrupted() || failed(cpu::expandFunctions(scope, simd)))
+    SmallVector<PartialOp> partials;
+    getOperation().walk([&](PartialOp op) { partials.push_back(op); });
+    for (PartialOp op : partials)
+      if (failed(lower(op, simd)))
+        return signalPassFailure();
+    if (failed(cpu::expandFunctions(scope, simd)))
       signalPassFailure();
   }
 };

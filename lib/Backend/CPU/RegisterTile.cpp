@@ -2,39 +2,10 @@
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 
 using namespace mlir;
 
 namespace attn::cpu {
-
-Expr WordFormat::pack(ArrayRef<Expr> vectors) const {
-  if (!pairs)
-    return vectors.front();
-  Builder &b = vectors.front().builder();
-  // Rounds halves up, which for weights is as good as to even.
-  auto round = [&](Expr x) { return bitcast(x, b.getI32Type()) + 0x8000; };
-  Expr low = round(vectors[0]) >> 16;
-  return bitcast(low | (round(vectors[1]) & -0x10000), b.getF32Type());
-}
-
-Expr WordFormat::multiplyAdd(Expr left, Expr right, Expr sum) const {
-  if (!pairs)
-    return fma(left, right, sum);
-  Builder &b = sum.builder();
-  Value leftPairs = bitcast(left, b.getBF16Type());
-  Value rightPairs = bitcast(right, b.getBF16Type());
-  return {b, x86vector::DotBF16Op::create(b, sum.type(), sum.value(), leftPairs,
-                                          rightPairs)};
-}
-
-Expr WordFormat::dropUnweighted(Expr values, Expr weights) const {
-  Builder &b = values.builder();
-  Type element = b.getIntegerType(32 / elements());
-  Expr unweighted = equal(bitcast(weights, element), 0);
-  return bitcast(select(unweighted, 0, bitcast(values, element)),
-                 b.getF32Type());
-}
 
 /// A step is few enough instructions for the loop's own to count, above all
 /// when another thread shares the core.

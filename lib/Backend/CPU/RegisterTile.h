@@ -7,27 +7,6 @@
 
 namespace attn::cpu {
 
-/// What the two factors of a product hold in each 32-bit word: one f32, or two
-/// bf16 that are neighbours along the sum. Either way a word is typed f32.
-class WordFormat {
-public:
-  explicit WordFormat(bool pairs = false) : pairs(pairs) {}
-
-  int64_t elements() const { return pairs ? 2 : 1; }
-  mlir::Type elementType(Builder &b) const {
-    return pairs ? b.getBF16Type() : b.getF32Type();
-  }
-  /// Words from `elements()` vectors of f32.
-  Expr pack(llvm::ArrayRef<Expr> vectors) const;
-  /// `sum` plus the products of the words' elements.
-  Expr multiplyAdd(Expr left, Expr right, Expr sum) const;
-  /// `values` with zeros where `weights` has, since 0 times NaN is not 0.
-  Expr dropUnweighted(Expr values, Expr weights) const;
-
-private:
-  bool pairs;
-};
-
 /// `rows` by `columns` vectors of f32, at first zeros.
 class RegisterTile {
 public:

@@ -5,14 +5,24 @@ using namespace mlir;
 namespace attn::cpu {
 
 Simd Simd::of(const Target &target) {
+  // Intel's vdpbf16ps is slower than two multiply-adds. Only AMD has SSE4a.
+  bool isAmd = target.has("sse4a");
+  // These cores start a BFMMLA about as often as a multiply-add.
+  bool isNeoverse =
+      target.name().starts_with("neoverse") || target.name() == "grace";
   if (target.has("avx512bw") && target.has("avx512vl"))
     return {.lanes = 16,
             .registers = 32,
             .hasFma = true,
             .hasMasks = true,
-            .hasBf16Dot = target.has("avx512bf16")};
+            .hasFastBf16Dot = isAmd && target.has("avx512bf16"),
+            .hasBf16Tiles = target.has("amx-bf16"),
+            .hasF16Tiles = target.has("amx-fp16")};
   if (target.has("neon"))
-    return {.lanes = 4, .registers = 32, .hasFma = true};
+    return {.lanes = 4,
+            .registers = 32,
+            .hasFma = true,
+            .hasFastBfmmla = isNeoverse && target.has("bf16")};
   return {.lanes = target.has("avx") ? 8 : 4,
           .registers = 16,
           .hasFma = target.has("fma")};
@@ -49,6 +59,11 @@ static Tiles chooseLanes(const Problem &problem, const Simd &simd) {
     return {.queries = 256, .keys = 96, .registerRows = 6};
   if (simd.lanes < 16)
     return {.queries = 128, .keys = 64, .registerRows = 4};
+  // Sums leave AMX's registers once for each tile of keys, which is slow.
+  if (simd.hasTilesFor(problem.elementType))
+    return {.queries = 256,
+            .keys = greatestWidth(problem) > 128 ? 128U : 256U,
+            .registerRows = 8};
   // Larger tiles pay for their copies better, while they fit the second cache.
   if (greatestWidth(problem) > 128)
     return {.queries = 128, .keys = 64, .registerRows = 8};

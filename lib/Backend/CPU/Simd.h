@@ -1,4 +1,4 @@
-// What the emitters know about a CPU: its vector unit.
+// What the emitters know about a CPU: its vector and matrix units.
 
 #ifndef ATTN_BACKEND_CPU_SIMD_H
 #define ATTN_BACKEND_CPU_SIMD_H
@@ -12,14 +12,22 @@ constexpr int64_t cacheLineBits = 512;
 struct Simd {
   static Simd of(const Target &target);
 
+  bool hasTilesFor(mlir::Type element) const {
+    return element.isBF16() ? hasBf16Tiles : element.isF16() && hasF16Tiles;
+  }
+
   /// f32 values in a vector register.
   int64_t lanes = 4;
   int64_t registers = 16;
   bool hasFma = false;
   /// Masked loads and stores of every element type are single instructions.
   bool hasMasks = false;
-  /// vdpbf16ps multiplies pairs of bf16 and adds them to f32.
-  bool hasBf16Dot = false;
+  /// The instruction is there, and beats widening bf16 to f32.
+  bool hasFastBf16Dot = false, hasFastBfmmla = false;
+  /// AMX multiplies tiles of this type.
+  bool hasBf16Tiles = false, hasF16Tiles = false;
+  /// False for the code that runs where the system refuses AMX.
+  bool mayUseTiles = true;
 };
 
 } // namespace attn::cpu

@@ -63,11 +63,10 @@ public:
   void store(Expr scalarOrVector, llvm::ArrayRef<Term> indices) const;
   /// Asks for a line in the second-level cache. Any index is safe.
   void prefetch(llvm::ArrayRef<Term> indices) const;
+  /// The terms as values of type index.
+  llvm::SmallVector<mlir::Value> materialize(llvm::ArrayRef<Term> terms) const;
 
   Expr memref;
-
-private:
-  llvm::SmallVector<mlir::Value> materialize(llvm::ArrayRef<Term> terms) const;
 };
 
 } // namespace attn::cpu

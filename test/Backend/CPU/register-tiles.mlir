@@ -9,6 +9,8 @@
 // RUN: sed s/TYPE/f32/ %s | %{arm} | %{match}=NEON
 // RUN: sed s/TYPE/bf16/ %s | %{x86} --mcpu=znver4 | %{match}=PAIRS
 // RUN: sed s/TYPE/bf16/ %s | %{x86} --mcpu=skylake-avx512 | %{match}=WIDENED
+// Intel's vdpbf16ps is slower than widening.
+// RUN: sed s/TYPE/bf16/ %s | %{x86} --mcpu=cooperlake | %{match}=WIDENED
 
 // Decoding comes first: four rows share each vector of K, read in place.
 // AVX512:      :16 = scf.for {{.*}} step %c64

@@ -1,13 +1,16 @@
 """Builds the code for AVX-512 so that it runs without: LLVM splits its vectors into narrower ones.
 
-QEMU has no AVX-512. This checks what we emit, and not LLVM's choice of instructions.
+QEMU has no AVX-512. This checks what we emit, and not LLVM's choice of instructions. Those of AMX
+stay in the code, and amx.c runs them.
 """
 
 import re
 import subprocess
 from pathlib import Path
 
-FLAGS = ["--mcpu=znver4"]
+#: On a CPU without AMX, `amx-refused` takes the path for a system that does not grant it.
+CPUS = {"avx512": "znver4", "amx": "graniterapids", "amx-refused": "graniterapids"}
+CLANG = ["clang-22", "-march=haswell", "-shared", "-fPIC", "-w"]
 DOT = """
 define internal <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) noinline {
   %wide.a = fpext <32 x bfloat> %a to <32 x float>
@@ -23,11 +26,24 @@ define internal <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfl
 """
 
 
-def build(graph, library, flags):
+def build_amx(folder):
+    library = folder / "amx.so"
+    if not library.exists():
+        source = Path(__file__).with_name("amx.c")
+        subprocess.run([*CLANG, "-O2", source, "-o", library], check=True)
+    return library
+
+
+def build(target, graph, library, flags):
     source = Path(library).with_suffix(".ll")
     graph.compile(source, flags)
     text = re.sub(r"(?m)^  .*@attn_rt_check_cpu.*", "", source.read_text())
     text = re.sub(r"(call .*)@llvm.x86.avx512bf16.dpbf16ps.512", r"\1@dot", text)
+    libraries = ["-l:libgomp.so.1", "-lm"]
+    if target == "amx":
+        text = re.sub(r"(call .*)@attn_rt_request_tiles", r"\1@grant_tiles", text)
+        text += "declare i32 @grant_tiles(i32)\n"
+        libraries.append(build_amx(source.parent))
     source.write_text(text + DOT)
-    command = ["clang-22", "-O1", "-march=haswell", "-shared", "-fPIC", "-w", source, "-o", library]
-    subprocess.run([*command, "-l:libgomp.so.1", "-lm"], check=True)
+    command = [*CLANG, "-O1", "-mamx-bf16", "-mamx-fp16", source, "-o", library]
+    subprocess.run([*command, *libraries], check=True)

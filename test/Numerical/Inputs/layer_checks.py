@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numerical import open_target
+from numerical import build, open_target
 
 from harness import abi, ops
 from harness.arrays import store
@@ -30,7 +30,7 @@ from harness.oracle import require_accurate
 class Checker:
     def __init__(self, target, folder):
         self.device, self.flags, _ = open_target(target, folder)
-        self.folder, self.is_fast = folder, target == "cpu"
+        self.target, self.folder, self.is_fast = target, folder, target == "cpu"
         self.rng = np.random.default_rng(0)
 
     def normal(self, dtype, *shape):
@@ -39,7 +39,7 @@ class Checker:
     def compile(self, graph):
         library = self.folder / f"{graph.name}.so"
         if not library.exists():
-            graph.compile(library, self.flags)
+            build(self.target, graph, library, self.flags)
         return str(library)
 
     def compare(self, graph, inputs, spread=False, names=None):
@@ -74,6 +74,8 @@ def product_shapes(c):
     """Batch, rows, depth and width: around each path's edge, empty, and ragged everywhere."""
     shapes = [(1, 1, 37, 21), (2, 2, 64, 64), (1, 23, 33, 70), (2, 9, 48, 17), (1, 3, 0, 5)]
     shapes += [(1, 19, 0, 5), (1, 0, 3, 4), (2, 3, 4, 0), (1, 3, 600, 9), (2, 70, 270, 131)]
+    if c.target == "amx":
+        shapes += [(1, 17, 2500, 67)]
     if c.is_fast:
         shapes += [
             (1, 1, 1100, 2100),
@@ -104,7 +106,7 @@ def any_size(dtype, weight_dtype, transposed, c):
 
 def constant_weights(dtype, c):
     """Packed at compile time: slices of one resource, and a literal the other way round."""
-    depth = 1031 if c.is_fast else 23
+    depth = 2101 if c.target == "amx" else 1031 if c.is_fast else 23
     both, down = c.normal(dtype, 75, depth), c.normal(dtype, 70, 19)
     x = argument("x", f"?x{depth}x{dtype}")
     resource = Value("arith.constant dense_resource<both> : $", both.shape, dtype, lambda: both)
@@ -263,6 +265,7 @@ CHECKS = {
     "product-f32-transposed": partial(any_size, "f32", "f16", True),
     "product-bf16": partial(any_size, "bf16", "bf16", False),
     "product-bf16-transposed": partial(any_size, "bf16", "bf16", True),
+    "product-f16": partial(any_size, "f16", "f16", False),
     **{f"constant-{dtype}": partial(constant_weights, dtype) for dtype in ("f32", "bf16", "f16")},
     "batches": batches,
     "feed-forward": feed_forward,

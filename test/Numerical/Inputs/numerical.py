@@ -13,10 +13,14 @@ import avx512
 
 from harness.checks import all_checks
 from harness.devices import Cuda, Emulated, Host
-from harness.graphs import CompileError, Graph
+from harness.graphs import CompileError
 from harness.oracle import MismatchError
 from harness.problems import run_check
 from harness.sampling import Effort
+
+#: Each as LLVM and as QEMU name it.
+ARM_CPUS = {"neon": ("neoverse-n1", "neoverse-n1"), "bfmmla": ("neoverse-v1", "max,sve256=on")}
+TARGETS = f"cpu, sse2, avx2, {', '.join([*avx512.CPUS, *ARM_CPUS])}, or a chip such as sm_80"
 
 
 def emulated(compiler, emulator, folder):
@@ -33,25 +37,28 @@ def open_target(name, folder):
     slow = Effort(shapes=2, scores=100_000)
     if name == "sse2":
         return Host(), ["--mcpu=x86-64"], slow
-    if name == "avx512":
-        return Host(), avx512.FLAGS, slow
+    if name in avx512.CPUS:
+        return Host(), [f"--mcpu={avx512.CPUS[name]}"], slow
     if name == "avx2":
         device = emulated("gcc", ["qemu-x86_64", "-cpu", "Haswell,check=off"], folder)
         return device, ["--mcpu=haswell"], slow
-    if name == "neon":
-        emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
+    if name in ARM_CPUS:
+        emulator = ["qemu-aarch64", "-cpu", ARM_CPUS[name][1], "-L", "/usr/aarch64-linux-gnu"]
         device = emulated("aarch64-linux-gnu-gcc", emulator, folder)
-        return device, ["--mtriple=aarch64-linux-gnu", "--mcpu=neoverse-n1"], slow
+        return device, ["--mtriple=aarch64-linux-gnu", f"--mcpu={ARM_CPUS[name][0]}"], slow
     return Cuda(), [f"--target={name}"], Effort(shapes=5, scores=400_000)
 
 
 def build(target, graph, library, flags):
-    (avx512.build if target == "avx512" else Graph.compile)(graph, library, flags)
+    if target in avx512.CPUS:
+        avx512.build(target, graph, library, flags)
+    else:
+        graph.compile(library, flags)
 
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", help="cpu, sse2, avx2, avx512, neon, or a chip such as sm_80")
+    parser.add_argument("target", help=TARGETS)
     parser.add_argument("filter", nargs="*", help="regular expressions; each must name a check")
     parser.add_argument("--schedule", default="")
     parser.add_argument("--shapes", type=int, help="random shapes for each check")

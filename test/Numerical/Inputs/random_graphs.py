@@ -15,7 +15,7 @@ from pathlib import Path
 
 import features
 import numpy as np
-from numerical import build, open_target
+from numerical import TARGETS, build, open_target
 from recipes import Recipe
 
 from harness.abi import KernelError
@@ -73,7 +73,7 @@ def solve(recipe, device, library, rng, problem, threads):
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", help="cpu, sse2, avx2, avx512, neon, or a chip such as sm_80")
+    parser.add_argument("target", help=TARGETS)
     parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
     parser.add_argument("--graphs", type=int, default=500)
     parser.add_argument("--cover", action="store_true")

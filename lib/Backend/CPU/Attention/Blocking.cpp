@@ -1,5 +1,7 @@
 #include "lib/Backend/CPU/Attention/Blocking.h"
 
+#include "lib/Backend/CPU/MicroKernel/Amx.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
@@ -8,22 +10,31 @@ namespace attn::cpu {
 constexpr int64_t leastSums = 8;
 constexpr int64_t mostPanelGroups = 4;
 
+static Blocking fitRegisters(const Task &task) {
+  int64_t step = task.kernel.stepRows();
+  if (task.kernel.usesTiles())
+    return {tilesAcrossBlock * step, tilesAcrossBlock, step};
+  int64_t rows = llvm::alignTo(task.schedule.getRegisterRows(), step);
+  int64_t groups = (task.simd.registers - 1) / (rows + task.kernel.stepWords());
+  return {rows, std::clamp<int64_t>(groups, 1, mostPanelGroups), step};
+}
+
 Blocking Blocking::wide(const Task &task) {
-  int64_t rows = task.schedule.getRegisterRows();
-  int64_t groups = std::clamp<int64_t>((task.simd.registers - 1) / (rows + 1),
-                                       1, mostPanelGroups);
+  Blocking blocking = fitRegisters(task);
   while (llvm::divideCeil(task.schedule.getQueryTile(), task.simd.lanes) %
-         groups)
-    --groups;
-  return {rows, groups};
+         blocking.groups)
+    --blocking.groups;
+  return blocking;
 }
 
 Blocking Blocking::narrow(const Task &task) {
-  return {std::max<int64_t>(leastSums, task.schedule.getRegisterRows()), 1};
+  Blocking widest = fitRegisters(task);
+  return {std::max(leastSums, widest.rows), 1, widest.stepRows};
 }
 
 SmallVector<ColumnRun, 2> Blocking::cover(Expr width) const {
   Expr zero = width.like(0);
+  width = roundUp(width, stepRows);
   std::optional<int64_t> known = width.asConstant();
   if (!known || *known % rows == 0)
     return {{zero, roundUp(width, rows), rows}};
@@ -32,7 +43,7 @@ SmallVector<ColumnRun, 2> Blocking::cover(Expr width) const {
   int64_t rest = *known % rows;
   int64_t tiles = rest * groups < leastSums && *known > rows ? 2 : 1;
   rest += (tiles - 1) * rows;
-  int64_t columns = llvm::divideCeil(rest, tiles);
+  int64_t columns = llvm::alignTo(llvm::divideCeil(rest, tiles), stepRows);
   Expr whole = width - rest;
   return {{zero, whole, rows}, {whole, whole + tiles * columns, columns}};
 }

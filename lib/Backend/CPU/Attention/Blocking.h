@@ -24,6 +24,8 @@ struct Blocking {
   llvm::SmallVector<ColumnRun, 2> cover(Expr width) const;
 
   int64_t rows, groups;
+  /// Any tile's rows are a multiple of this.
+  int64_t stepRows;
 };
 
 } // namespace attn::cpu

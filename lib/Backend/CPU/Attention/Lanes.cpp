@@ -10,6 +10,7 @@
 #include "lib/Backend/CPU/Attention/Shifts.h"
 #include "lib/Backend/CPU/Attention/TermTable.h"
 #include "lib/Backend/CPU/Attention/Visibility.h"
+#include "lib/Backend/CPU/Attention/WeightedValues.h"
 #include "lib/Backend/CPU/Tables.h"
 
 using namespace mlir;
@@ -26,10 +27,10 @@ struct Workspace {
         groups(ceilDiv(task.rows, task.simd.lanes)) {
     int64_t lanes = task.simd.lanes;
     int64_t mostGroups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
-    int64_t slots = std::max<int64_t>(task.schedule.getKeyTile(), narrow.rows);
     Type f32 = task.b.getF32Type();
     auto createTile = [&] {
-      return Buffer::scratch(task.b, f32, {slots + 1, wide.groups, lanes});
+      return Buffer::scratch(task.b, f32,
+                             {packed.slots + 1, wide.groups, lanes});
     };
     while (products.size() < task.segments.size())
       products.push_back(createTile());
@@ -82,8 +83,8 @@ public:
         step(step), keys(step.keys),
         range(space.visibility.rangeOf(keys, firstGroup, blocking.groups)),
         seesKeys(range.begin < range.end) {
-    int64_t perWord = packed.format.elements();
-    range.begin = range.begin / perWord * perWord;
+    int64_t perStep = task.kernel.stepElements();
+    range.begin = range.begin / perStep * perStep;
   }
 
   Expr seesAnyKey() const { return seesKeys; }
@@ -97,12 +98,14 @@ public:
                         blocks);
     forLoop(b, 0, blocks, 1, {top, scoreBits}, [&](Expr block) {
       lookahead.prefetch(block);
+      if (task.kernel.usesTiles())
+        return storeProducts(words, range.begin + block * blocking.rows);
       // The last block overlaps the one before, and so stays within the keys.
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
       Expr first = words.first + slot * packed.depth;
       for (size_t segment = 0; segment < task.segments.size(); ++segment)
-        multiplyBlock(task.segments[segment], words.memory, first)
+        task.kernel.multiply(keyProduct(segment, words.memory, first))
             .forEach([&](int64_t i, int64_t group, Expr sum) {
               Expr product = sum * packed.remainingScale;
               if (segment > 0)
@@ -112,6 +115,8 @@ public:
               scoreBits = scoreBits | bitcast(sum, b.getI32Type());
             });
     });
+    if (task.kernel.usesTiles())
+      scaleProducts();
   }
 
   void applyScore() {
@@ -170,49 +175,68 @@ public:
         [&](Expr score, Expr, int64_t group) { return weigh(score, group); });
   }
 
-  /// outputs = outputs · rescale + weights V. Unless `finite`, V may hold a NaN
-  /// or an infinity, which must not reach the rows that cannot see it.
-  void multiplyValues(const Rows &rescale, Expr finite) const {
-    const WordFormat &format = packed.format;
-    Expr width = task.value.width;
-    Expr careful = !finite & (task.hasScore ? finite.like(1) : range.hidesKeys);
-    ifThen(
-        careful, {},
-        [&] {
-          addValues({width.like(0), width, 1}, rescale,
-                    [&](Expr value, Expr weight, Expr sum) {
-                      return format.multiplyAdd(
-                          format.dropUnweighted(value, weight), weight, sum);
-                    });
-        },
-        [&] {
-          for (const ColumnRun &run : blocking.cover(width))
-            addValues(run, rescale, [&](Expr value, Expr weight, Expr sum) {
-              return format.multiplyAdd(value, weight, sum);
-            });
-        });
+  /// outputs = outputs · rescale + weights V
+  void multiplyValues(const Rows &rescale, Expr isFinite) const {
+    Expr hidesKeys = task.hasScore ? isFinite.like(1) : range.hidesKeys;
+    addWeightedValues({task, packed, blocking, firstGroup, space.scores,
+                       scorePitch(), range.begin, range.end, hidesKeys},
+                      rescale, isFinite);
   }
 
 private:
   using Rewrite = function_ref<Expr(Expr score, Expr slot, int64_t group)>;
 
-  /// One register tile of keys, whose words start at `keyWords[first]`.
-  RegisterTile multiplyBlock(const Segment &segment, const Buffer &keyWords,
-                             Expr first) const {
+  int64_t scorePitch() const { return space.wide.groups * lanes; }
+
+  /// One block of keys, whose words start at `keyWords[first]`.
+  BlockProduct keyProduct(size_t segment, const Buffer &keyWords,
+                          Expr first) const {
     int64_t perWord = packed.format.elements();
-    RegisterTile tile(b, blocking.rows, blocking.groups, lanes);
-    tile.accumulate(
-        segment.begin / perWord, ceilDiv(segment.end, perWord), 1,
-        [&](int64_t i, Expr word) {
-          return keyWords.load({first + word + i * packed.depth});
-        },
-        [&](int64_t group, Expr word) {
-          return packed.queries.load({firstGroup + group, word, 0}, lanes);
-        },
-        [&](Expr key, Expr query, Expr sum) {
-          return packed.format.multiplyAdd(key, query, sum);
-        });
-    return tile;
+    auto key = [=, this](int64_t i, Expr word) {
+      return Place{keyWords, {first + word + i * packed.depth}, packed.depth};
+    };
+    auto queries = [this](int64_t group, Expr word) {
+      return Place{packed.queries, {firstGroup + group, word, 0}, lanes};
+    };
+    auto [begin, end] = task.segments[segment];
+    return {
+        blocking.rows, blocking.groups, begin / perWord, ceilDiv(end, perWord),
+        key,           queries};
+  }
+
+  void storeProducts(const KeyWords &words, Expr slot) const {
+    Expr first = words.first + slot * packed.depth;
+    for (size_t segment = 0; segment < task.segments.size(); ++segment)
+      task.kernel.multiplyInto(
+          keyProduct(segment, words.memory, first),
+          [&](int64_t i, int64_t group) {
+            return Place{
+                space.products[segment], {slot + i, group, 0}, scorePitch()};
+          },
+          /*adds=*/constant(b, b.getI1Type(), 0));
+  }
+
+  /// A pass of its own, since a load waits long for a tile's store.
+  void scaleProducts() {
+    // With fewer slots at once, each maximum would wait for the one before.
+    constexpr int64_t together = 4;
+    auto scale = [&](const Buffer &products, Expr slot, int64_t group) {
+      Expr scaled =
+          products.load({slot, group, 0}, lanes) * packed.remainingScale;
+      products.store(scaled, {slot, group, 0});
+      return scaled;
+    };
+    forLoop(b, range.begin, range.end, together, {top}, [&](Expr first) {
+      for (int64_t group = 0; group < blocking.groups; ++group) {
+        Expr highest = floatVector(b, lanes, hiddenScore);
+        for (int64_t i = 0; i < together; ++i) {
+          highest = higher(highest, scale(space.scores, first + i, group));
+          for (const Buffer &other : llvm::drop_begin(space.products))
+            scale(other, first + i, group);
+        }
+        top[group] = higher(top[group], highest);
+      }
+    });
   }
 
   /// For each group.
@@ -363,27 +387,6 @@ private:
     for (auto [total, before] : llvm::zip_equal(added, sums))
       total = total + before;
     return added;
-  }
-
-  void addValues(const ColumnRun &run, const Rows &rescale,
-                 RegisterTile::MultiplyAdd multiplyAdd) const {
-    int64_t perWord = packed.format.elements();
-    Expr begin = range.begin / perWord, end = ceilDiv(range.end, perWord);
-    forLoop(b, run.begin, run.end, run.columns, {}, [&](Expr column) {
-      RegisterTile tile(b, run.columns, blocking.groups, lanes);
-      tile.accumulate(
-          begin, end, 1,
-          [&](int64_t i, Expr word) {
-            return packed.values.load({word, column + i});
-          },
-          [&](int64_t group, Expr word) { return loadScore(word, group); },
-          multiplyAdd);
-      tile.forEach([&](int64_t i, int64_t group, Expr sum) {
-        SmallVector<Term> at = {firstGroup + group, column + i, 0};
-        packed.outputs.store(
-            fma(packed.outputs.load(at, lanes), rescale[group], sum), at);
-      });
-    });
   }
 
   const Workspace &space;

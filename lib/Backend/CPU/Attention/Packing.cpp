@@ -17,15 +17,20 @@ Expr pitchFor(Expr words) {
 } // namespace
 
 PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
-    : format(task.usesPairs), remainingScale(task.usesPairs ? task.scale : 1),
-      depth(ceilDiv(task.key.width, format.elements())), task(task), b(task.b),
-      lanes(task.simd.lanes), leastSlots(narrow.rows),
+    : format(task.kernel.format),
+      remainingScale(task.usesPairs ? task.scale : 1),
+      depth(roundUp(ceilDiv(task.key.width, format.elements()),
+                    task.kernel.stepWords())),
+      slots(llvm::alignTo(
+          std::max<int64_t>(task.schedule.getKeyTile(), narrow.rows),
+          task.kernel.isMatrixUnit() ? task.simd.lanes * format.elements()
+                                     : 1)),
+      task(task), b(task.b), lanes(task.simd.lanes), leastSlots(narrow.rows),
       columns(roundUp(max(wide.cover(task.value.width).back().end,
                           narrow.cover(task.value.width).back().end),
                       lanes)) {
   Type word = b.getF32Type();
   int64_t groups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
-  int64_t slots = std::max<int64_t>(task.schedule.getKeyTile(), leastSlots);
   Expr paddedDepth = roundUp(depth, lanes);
   queries = Buffer::scratch(b, word, {groups, paddedDepth, lanes});
   // A row's last vector reaches into the next row, which is written later.
@@ -35,6 +40,10 @@ PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
       b, word, {llvm::divideCeil(slots, format.elements()), pitchFor(columns)});
   outputs = Buffer::scratch(b, word, {groups, columns, lanes});
   staging = Buffer::scratch(b, word, {lanes, max(paddedDepth, columns)});
+  if (!task.kernel.isMatrixUnit())
+    return;
+  transposedPitch = pitchFor(depth.like(0) + slots / format.elements());
+  transposedValues = Buffer::scratch(b, word, {columns, transposedPitch});
 }
 
 Expr PackedOperands::loadWords(const Matrix &matrix, Expr row,
@@ -92,7 +101,9 @@ KeyWords PackedOperands::packKeys(const Keys &tile) const {
   int64_t perWord = format.elements();
   auto copy = [&](const Matrix &key) {
     // Copies of the last key fill a register tile; they change no maximum.
-    forLoop(b, 0, max(tile.count, leastSlots), 1, {}, [&](Expr slot) {
+    Expr filled = task.kernel.usesTiles() ? roundUp(tile.count, leastSlots)
+                                          : max(tile.count, leastSlots);
+    forLoop(b, 0, filled, 1, {}, [&](Expr slot) {
       Expr row = task.operands.keyOffset(tile.at(slot));
       key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
         keyCopy.store(loadWords(key, row, column),
@@ -129,7 +140,6 @@ ValueBounds PackedOperands::packValues(const Keys &tile) const {
   // The greatest magnitude, as an integer so that NaN counts.
   int64_t bits = 32 / format.elements();
   Type integer = b.getIntegerType(bits);
-  int64_t magnitude = llvm::maxIntN(bits);
   Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
 
   auto packWord = [&](const Matrix &value, Expr slot) {
@@ -140,7 +150,7 @@ ValueBounds PackedOperands::packValues(const Keys &tile) const {
     value.forEachColumn(lanes, {greatest}, [&](Expr column) {
       Expr words = loadValueWords(value, tile, rows, slot, column);
       values.store(words, {word, column});
-      greatest = max(greatest, bitcast(words, integer) & magnitude);
+      greatest = max(greatest, format.magnitudes(words));
     });
     forLoop(b, roundUp(value.width, lanes), columns, lanes, {},
             [&](Expr column) {
@@ -152,10 +162,38 @@ ValueBounds PackedOperands::packValues(const Keys &tile) const {
             [&](Expr slot) { packWord(value, slot); });
   });
   auto isBelow = [&](int64_t exponent) {
-    return allOf(greatest < ((127 + exponent) << (bits - 9)));
+    return allOf(greatest < ((127 + exponent) << 23));
   };
-  return {isBelow(128),
-          isBelow(moderateExponent) & !isBelow(-moderateExponent)};
+  Expr isFinite = allOf(format.isFinite(greatest));
+  if (task.kernel.isMatrixUnit())
+    transposeValues(tile, isFinite);
+  if (!task.hasWholeShifts)
+    return {isFinite, {}};
+  return {isFinite, isBelow(moderateExponent) & !isBelow(-moderateExponent)};
+}
+
+void PackedOperands::transposeValues(const Keys &tile, Expr isFinite) const {
+  Expr words = ceilDiv(tile.count, format.elements());
+  forLoop(b, words, roundUp(words, lanes), 1, {}, [&](Expr word) {
+    forLoop(b, 0, columns, lanes, {}, [&](Expr column) {
+      values.store(floatVector(b, lanes, 0), {word, column});
+    });
+  });
+  forLoop(b, 0, words, lanes, {}, [&](Expr word) {
+    forLoop(b, 0, columns, lanes, {}, [&](Expr column) {
+      transposeSquare(
+          lanes,
+          [&](int64_t i) { return values.load({word + i, column}, lanes); },
+          [&](int64_t i, Expr x) {
+            transposedValues.store(x, {column + i, word});
+          });
+    });
+    forLoop(b, 0, select(isFinite, 0, columns), 1, {}, [&](Expr column) {
+      Expr x = transposedValues.load({column, word}, lanes);
+      Expr isLeftOut = !format.isFinite(format.magnitudes(x));
+      transposedValues.store(format.drop(x, isLeftOut), {column, word});
+    });
+  });
 }
 
 void PackedOperands::unpackOutputs(Expr group, Expr factors) const {

@@ -7,14 +7,14 @@
 #define ATTN_BACKEND_CPU_ATTENTION_PACKING_H
 
 #include "lib/Backend/CPU/Attention/Blocking.h"
-#include "lib/Backend/CPU/RegisterTile.h"
 
 namespace attn::cpu {
 
 /// What holds for a tile of V; each is an i1.
 struct ValueBounds {
   Expr isFinite;
-  /// The greatest magnitude is within 2^±moderateExponent.
+  /// The greatest magnitude is within 2^±moderateExponent. Only for whole
+  /// shifts.
   Expr isModerate;
 };
 
@@ -42,12 +42,18 @@ public:
   WordFormat format;
   /// The part of the task's scale that Q could not take without rounding.
   double remainingScale;
-  /// The words in a row of Q or K.
+  /// The words in a row of Q or K, with zeros up to a whole step.
   Expr depth;
+  /// The keys that the copies have room for.
+  int64_t slots;
 
   Buffer queries; ///< [group][word][lane]
   Buffer values;  ///< [word of slots][column]
   Buffer outputs; ///< [group][column][lane]
+  /// For a matrix unit, [column][word of slots]. It has zeros up to a whole
+  /// step, and in place of NaN and infinities.
+  Buffer transposedValues;
+  Expr transposedPitch;
 
 private:
   /// One register of a row of Q or K.
@@ -55,6 +61,7 @@ private:
   /// One register of V's rows for the word that starts at `slot`.
   Expr loadValueWords(const Matrix &value, const Keys &tile,
                       llvm::ArrayRef<Expr> rows, Expr slot, Expr column) const;
+  void transposeValues(const Keys &tile, Expr isFinite) const;
 
   const Task &task;
   Builder &b;

@@ -3,6 +3,8 @@
 #include "lib/Backend/CPU/Attention/Shifts.h"
 #include "lib/Backend/CPU/Functions.h"
 
+#include "mlir/IR/TypeUtilities.h"
+
 #include <numbers>
 
 using namespace mlir;
@@ -38,7 +40,7 @@ static std::unique_ptr<const Normalizer> chooseNormalizer(const Task &task) {
   // The statistics are f32, and sum the weights before any rounding.
   bool isRounded = task.usesPairs && task.op.getStatistics().empty();
   return std::make_unique<PolynomialSoftmax>(task.hasScore ? log2e : 1,
-                                             isRounded ? task.b.getBF16Type()
+                                             isRounded ? task.key.elementType
                                                        : task.b.getF32Type());
 }
 
@@ -54,8 +56,20 @@ static SmallVector<Segment> listSegments(PartialOp op, Expr width) {
   return segments;
 }
 
-static bool startsAtPair(const Segment &segment) {
-  return (segment.begin % 2).asConstant() == 0;
+MicroKernel chooseKernel(PartialOp op, const Simd &simd) {
+  Type element = getElementTypeOrSelf(op.getKey());
+  MicroKernel fastest = MicroKernel::choose(simd, element);
+  bool suits =
+      cast<CpuScheduleAttr>(op.getSchedule()).getKeyLoop() == KeyLoop::Lanes;
+  // Only a softmax's own weights are sure to be within the range of f16.
+  if (element.isF16())
+    suits &= !op.getUnnormalized() && op.getWeight().empty();
+  // No step may hold channels of two segments.
+  if (op.getSegments())
+    for (int64_t size : op.getSegmentsAttr().asArrayRef().drop_back())
+      suits &= size % fastest.stepElements() == 0;
+  return suits ? fastest
+               : MicroKernel::widening(simd, Float32Type::get(op.getContext()));
 }
 
 Task::Task(Builder &b, PartialOp op, const Simd &simd)
@@ -67,10 +81,8 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       firstQueryRow(operands.queryOffset(operands.origin)),
       segments(listSegments(op, key.width)), hasScore(!op.getScore().empty()),
       hasMask(!op.getMask().empty()), hasWeight(!op.getWeight().empty()),
-      readsValues(!weighsNothing(op)),
-      usesPairs(schedule.getKeyLoop() == KeyLoop::Lanes && simd.hasBf16Dot &&
-                key.elementType.isBF16() &&
-                llvm::all_of(segments, startsAtPair)),
+      readsValues(!weighsNothing(op)), kernel(chooseKernel(op, simd)),
+      usesPairs(kernel.format.elements() == 2),
       hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
                      !hasScore && !hasWeight && !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *

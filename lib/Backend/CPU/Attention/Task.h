@@ -4,6 +4,7 @@
 #define ATTN_BACKEND_CPU_ATTENTION_TASK_H
 
 #include "lib/Backend/CPU/Matrices.h"
+#include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
 #include "lib/Backend/Shared/Normalizer.h"
 #include "lib/Emit/RowEpilogue.h"
 
@@ -65,12 +66,13 @@ struct Task {
   Expr rows, firstQueryRow;
   llvm::SmallVector<Segment> segments;
   bool hasScore, hasMask, hasWeight, readsValues;
-  /// The products take two bf16 elements at a time.
+  MicroKernel kernel;
+  /// The products take two 16-bit elements at a time.
   bool usesPairs;
   /// The softmax is that of Shifts.h. A score region's results may be too large
   /// to be scaled before they are shifted, a weight region may take them out of
-  /// range, and weights that are rounded to bf16 do better if the greatest is
-  /// exactly 1.
+  /// range, and weights that are rounded to 16 bits do better if the greatest
+  /// is exactly 1.
   bool hasWholeShifts;
   /// What products of Q and K are multiplied by. If they go straight into a
   /// softmax, it takes them to that softmax's units.
@@ -78,6 +80,9 @@ struct Task {
   std::unique_ptr<const Normalizer> normalizer;
   RowEpilogue epilogue;
 };
+
+/// What multiplies in the op's key loop.
+MicroKernel chooseKernel(PartialOp op, const Simd &simd);
 
 // The two key loops.
 void emitLanesLoop(const Task &task);

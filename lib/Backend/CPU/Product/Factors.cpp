@@ -14,14 +14,6 @@ Expr loadWords(const Matrix &matrix, const PanelShape &panel, Expr row,
                  row.builder().getF32Type());
 }
 
-/// The same from memory that is known to be contiguous.
-Expr loadWords(const Buffer &flat, const PanelShape &panel, Expr offset) {
-  int64_t elements = panel.format.elements();
-  Expr vector = flat.load({offset}, panel.lanes * elements);
-  return elements == 1 ? vector.toF32()
-                       : bitcast(vector, offset.builder().getF32Type());
-}
-
 } // namespace
 
 InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
@@ -31,7 +23,7 @@ InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
   // An odd number of cache lines, so that the rows of a tile use different
   // sets.
   constexpr int64_t line = cacheLineBits / 32;
-  Expr pitch = (ceilDiv(plan.words, line) | 1) * line;
+  pitch = (ceilDiv(plan.words, line) | 1) * line;
   words = Buffer::scratch(b, b.getF32Type(), {plan.blockRows, pitch});
   coordinates = Buffer::scratch(b, b.getIndexType(),
                                 {plan.blockRows, std::ssize(plan.sizes)});
@@ -87,7 +79,8 @@ Expr Weights::loadAlong(Expr column, Expr word) const {
 
 Expr Weights::loadWhole(Expr column, Expr word) const {
   Expr row = rowAt(min(column, memory.rows() - 1));
-  return loadWords(matrix.flat, panel, row + word * panel.format.elements());
+  return panel.format.load(matrix.flat, {row + word * panel.format.elements()},
+                           panel.lanes);
 }
 
 void Weights::prefetchAlong(Expr column, Expr word) const {
@@ -123,6 +116,15 @@ void Weights::copyPanel() const {
       });
     });
   });
+  if (!panel.kernel.isMatrixUnit())
+    return;
+  Expr filled = end - begin;
+  forLoop(b, filled, roundUp(filled, panel.kernel.stepWords()), 1, {},
+          [&](Expr word) {
+            for (int64_t offset = 0; offset < panel.columns();
+                 offset += panel.lanes)
+              copy.store(floatVector(b, panel.lanes, 0), {word, offset});
+          });
 }
 
 void Weights::transposePanel() const {
@@ -138,7 +140,7 @@ void Weights::transposePanel() const {
       auto loadWhole = [&] {
         Expr corner = rowAt(first) + word * elements;
         for (auto [i, row] : llvm::enumerate(square))
-          row = loadWords(matrix.flat, panel, corner + stride * i);
+          row = panel.format.load(matrix.flat, {corner + stride * i}, lanes);
       };
       auto loadRagged = [&] {
         forLoop(b, 0, lanes, 1, {}, [&](Expr i) {
@@ -173,13 +175,14 @@ void Weights::copyPanelUnlessPacked() const {
     copyPanel();
 }
 
-Expr Weights::load(Expr word, int64_t vector) const {
+Place Weights::locate(Expr word, int64_t vector) const {
   if (!isPacked)
-    return copy.load({word, vector * panel.lanes}, panel.lanes);
+    return {copy, {word, vector * panel.lanes}, panel.columns()};
+  int64_t elements = panel.format.elements();
   Expr offset = (begin + word) * panel.columns() + vector * panel.lanes;
-  return loadWords(matrix.flat, panel,
-                   rowAt(column / panel.columns()) +
-                       offset * panel.format.elements());
+  return {matrix.flat,
+          {rowAt(column / panel.columns()) + offset * elements},
+          panel.columns() * elements};
 }
 
 PrefetchCursor Weights::lookAhead(Expr tile, Expr tiles) const {

@@ -21,6 +21,7 @@ public:
 
   /// [row][word], with zeros up to a whole vector.
   Buffer words;
+  Expr pitch;
 
 private:
   Builder &b;
@@ -47,7 +48,7 @@ public:
   void selectPanel(Expr column, Expr begin, Expr end);
   void copyPanelUnlessPacked() const;
   /// One register of that panel. `word` counts from `begin`.
-  Expr load(Expr word, int64_t vector) const;
+  Place locate(Expr word, int64_t vector) const;
   /// The share of the next panel that one of `tiles` register tiles fetches
   /// from memory while it multiplies this one.
   PrefetchCursor lookAhead(Expr tile, Expr tiles) const;

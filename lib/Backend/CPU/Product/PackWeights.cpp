@@ -69,7 +69,7 @@ void layOut(const ConstantMatrix &matrix, const cpu::PanelShape &panel,
             MutableArrayRef<char> packed) {
   auto [depth, width] = matrix.sizes;
   int64_t elements = panel.format.elements(), columns = panel.columns();
-  int64_t padded = llvm::alignTo(depth, elements);
+  int64_t padded = llvm::alignTo(depth, panel.kernel.stepElements());
   constexpr int64_t size = sizeof(Bits);
   int64_t rowStep = matrix.strides[0] * size, step = matrix.strides[1] * size;
   for (int64_t first = 0; first < width; first += columns) {
@@ -92,7 +92,7 @@ TypedAttr pack(Value weights, bool transposed, const cpu::PanelShape &panel) {
     std::swap(matrix.strides[0], matrix.strides[1]);
   }
   int64_t panels = llvm::divideCeilSigned(matrix.sizes[1], panel.columns());
-  int64_t depth = llvm::alignTo(matrix.sizes[0], panel.format.elements());
+  int64_t depth = llvm::alignTo(matrix.sizes[0], panel.kernel.stepElements());
   auto type = RankedTensorType::get({panels, depth * panel.columns()},
                                     getElementTypeOrSelf(weights));
   int64_t bytes = bytesOfElement(weights);

@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/Product/Plan.h"
 
+#include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 #include <numeric>
@@ -34,16 +35,28 @@ Expr productOf(Builder &b, ArrayRef<Expr> sizes) {
   return product;
 }
 
-bool usesPairs(ProductOp op, const Simd &simd) {
-  return simd.hasBf16Dot && getElementTypeOrSelf(op.getInput()).isBF16() &&
-         getElementTypeOrSelf(op.getWeights()[0]).isBF16();
+MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
+  Type element = getElementTypeOrSelf(op.getInput());
+  if (element != getElementTypeOrSelf(op.getWeights()[0]))
+    return MicroKernel::widening(simd, Float32Type::get(op.getContext()));
+  // The weights were packed for tiles, whether or not the system grants them.
+  if (op.getPacked() && simd.hasTilesFor(element) && !simd.mayUseTiles)
+    return MicroKernel::widening(simd, element);
+  return MicroKernel::choose(simd, element);
 }
 
 } // namespace
 
 PanelShape::PanelShape(ProductOp op, const Simd &simd)
-    : format(usesPairs(op, simd)), rows(simd.hasFma ? 6 : 4),
-      vectors(simd.registers / 8), lanes(simd.lanes) {}
+    : kernel(chooseKernel(op, simd)), format(kernel.format),
+      rows(simd.hasFma && !kernel.isMatrixUnit() ? 6 : 4),
+      vectors(simd.registers / 8), lanes(simd.lanes),
+      tailRows(std::max<int64_t>(kernel.stepRows(), 2)) {
+  if (simd.hasTilesFor(format.elementType())) {
+    rows = kernel.usesTiles() ? tilesAcrossBlock * tileSide : 8;
+    vectors = tilesAcrossBlock;
+  }
+}
 
 ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
                          Expr threads) {
@@ -72,16 +85,17 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   }
 
   // Few rows cost as much as a whole tile, since the weights come from memory.
-  Expr work = min(groups * max(rowsOfGroup, 2 * panel.rows) * columns, 1 << 30);
+  int64_t leastRows = std::min<int64_t>(2 * panel.rows, 12);
+  Expr work = min(groups * max(rowsOfGroup, leastRows) * columns, 1 << 30);
   work = work * words;
   threads = clamp(work / workOfThread, 1, threads);
   Expr wanted = threads * clamp(work / threads / workOfSpareTask, 1, 4);
   wanted = select(equal(threads, 1), 1, wanted);
 
+  bool packsSooner = op.getTransposeWeights() || panel.kernel.isMatrixUnit();
   readsInPlace = op.getPacked() ? constant(b, b.getI1Type(), 0)
-                                : rowsOfGroup <= (op.getTransposeWeights()
-                                                      ? mostRowsAlong
-                                                      : mostRowsAcross);
+                                : rowsOfGroup <= (packsSooner ? mostRowsAlong
+                                                              : mostRowsAcross);
   stripColumns = indexConstant(b, strip);
   if (!op.getPacked() && !op.getTransposeWeights()) {
     Expr run = min(columns / (wanted * std::ssize(widths)), longRun);

@@ -8,8 +8,7 @@
 #ifndef ATTN_BACKEND_CPU_PRODUCT_PLAN_H
 #define ATTN_BACKEND_CPU_PRODUCT_PLAN_H
 
-#include "lib/Backend/CPU/RegisterTile.h"
-#include "lib/Backend/CPU/Simd.h"
+#include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
 
 namespace attn::cpu {
 
@@ -19,9 +18,12 @@ struct PanelShape {
 
   int64_t columns() const { return vectors * lanes; }
 
+  MicroKernel kernel;
   WordFormat format;
   /// A register tile has `rows` by `vectors` registers.
   int64_t rows, vectors, lanes;
+  /// What is left of a block after its whole tiles goes in tiles this high.
+  int64_t tailRows;
 };
 
 /// The part that host code works out for each call.

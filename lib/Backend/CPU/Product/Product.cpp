@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/Product/Product.h"
 
+#include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Factors.h"
 #include "lib/Backend/CPU/Product/StoreSums.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -9,9 +10,6 @@ using namespace mlir;
 
 namespace attn::cpu {
 namespace {
-
-/// What is left of a block after its whole tiles goes in tiles this high.
-constexpr int64_t tailRows = 2;
 
 /// Emits one unit: a block of rows times a strip. Plan.h has the terms.
 class Unit {
@@ -26,7 +24,7 @@ private:
     return select(keepsSums, row, row % panel.rows);
   }
   Expr multiplyAdd(Expr left, Expr right, Expr sum) const {
-    return panel.format.multiplyAdd(left, right, sum);
+    return panel.kernel.multiplyAdd(left, right, sum);
   }
   void multiplyTile(Expr row, int64_t height, Expr offset, Expr begin,
                     Expr end);
@@ -81,30 +79,23 @@ void Unit::multiplyTile(Expr row, int64_t height, Expr offset, Expr begin,
                         Expr end) {
   PrefetchCursor ahead =
       weights.lookAhead(row / panel.rows, ceilDiv(rows, panel.rows));
-  RegisterTile tile(b, height, panel.vectors, panel.lanes);
-  tile.accumulate(
-      0, end - begin, 1,
-      [&](int64_t i, Expr word) {
-        return input.words.load({row + i, begin + word});
-      },
-      [&](int64_t vector, Expr word) {
-        if (vector == 0)
-          weights.matrix.flat.prefetch({ahead.first + word * ahead.step});
-        return weights.load(word, vector);
-      },
-      [&](Expr x, Expr y, Expr sum) { return multiplyAdd(x, y, sum); });
-
+  auto left = [&](int64_t i, Expr word) {
+    return Place{input.words, {row + i, begin + word}, input.pitch};
+  };
+  auto right = [&](int64_t vector, Expr word) {
+    return weights.locate(word, vector);
+  };
+  auto prefetch = [&](Expr word) {
+    weights.matrix.flat.prefetch({ahead.first + word * ahead.step});
+  };
   Expr slot = slotOf(row);
-  ifThen((plan.depthBlocks > 1) & (begin > 0), {tile.sums}, [&] {
-    tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
-      tile.sums[i * panel.vectors + vector] =
-          sum +
-          sums.load({slot + i, offset + vector * panel.lanes}, panel.lanes);
-    });
-  });
-  tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
-    sums.store(sum, {slot + i, offset + vector * panel.lanes});
-  });
+  panel.kernel.multiplyInto(
+      {height, panel.vectors, end.like(0), end - begin, left, right, prefetch},
+      [&](int64_t i, int64_t vector) {
+        return Place{
+            sums, {slot + i, offset + vector * panel.lanes}, plan.stripColumns};
+      },
+      /*adds=*/(plan.depthBlocks > 1) & (begin > 0));
 }
 
 /// Few rows by `[n, k]`: dot products, with the sum along the lanes.
@@ -214,12 +205,12 @@ void Unit::emit() {
       Expr endRow = min(row + panel.rows, rows);
       auto whole = [&] { multiplyTile(row, panel.rows, offset, begin, end); };
       auto tail = [&] {
-        forLoop(b, row, endRow, tailRows, {}, [&](Expr part) {
-          multiplyTile(part, tailRows, offset, begin, end);
+        forLoop(b, row, endRow, panel.tailRows, {}, [&](Expr part) {
+          multiplyTile(part, panel.tailRows, offset, begin, end);
         });
       };
       ifThen(multiplies, {}, [&] {
-        ifThen(endRow - row > panel.rows - tailRows, {}, whole, tail);
+        ifThen(endRow - row > panel.rows - panel.tailRows, {}, whole, tail);
       });
       // The stores drain while the next tile multiplies.
       ifThen(equal(pass, passes - 1), {}, [&] { finish(row, endRow); });
@@ -227,9 +218,7 @@ void Unit::emit() {
   });
 }
 
-} // namespace
-
-void emitProduct(ProductOp op, const Simd &simd, Expr threads) {
+void emitTasks(ProductOp op, const Simd &simd, Expr threads) {
   Builder &b = threads.builder();
   PanelShape panel(op, simd);
   ProductPlan plan(b, op, panel, threads);
@@ -238,6 +227,7 @@ void emitProduct(ProductOp op, const Simd &simd, Expr threads) {
   auto tasks =
       scf::ForallOp::create(b, ArrayRef(getAsOpFoldResult(plan.tasks.value())),
                             ValueRange(), std::nullopt);
+  OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(tasks.getBody());
 
   InputBlock input(b, op, simd, panel, plan);
@@ -254,6 +244,16 @@ void emitProduct(ProductOp op, const Simd &simd, Expr threads) {
     });
     Unit(op, simd, panel, plan, input, rows, strip).emit();
   });
+}
+
+} // namespace
+
+void emitProduct(ProductOp op, const Simd &simd, Expr threads) {
+  MicroKernel kernel = PanelShape(op, simd).kernel;
+  if (!kernel.usesTiles())
+    return emitTasks(op, simd, threads);
+  branchOnTiles(threads.builder(), simd, kernel.format.elementType(),
+                [&](const Simd &given) { emitTasks(op, given, threads); });
 }
 
 } // namespace attn::cpu

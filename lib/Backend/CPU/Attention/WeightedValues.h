@@ -1,0 +1,32 @@
+// The second product of the `lanes` key loop.
+
+#ifndef ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
+#define ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
+
+#include "lib/Backend/CPU/Attention/Packing.h"
+
+namespace attn::cpu {
+
+/// The weights of one panel for one key tile.
+struct PanelWeights {
+  const Task &task;
+  const PackedOperands &packed;
+  Blocking blocking;
+  Expr firstGroup;
+  /// [word of slots][group of the panel][lane], and the size of a row.
+  Buffer words;
+  int64_t pitch;
+  /// The slots that have weights. The first starts a step.
+  Expr begin, end;
+  /// i1: a weight of zero may stand for a hidden key.
+  Expr hidesKeys;
+};
+
+/// outputs = outputs · rescale + weights V. Unless `isFinite`, V may hold a NaN
+/// or an infinity, which must not reach the rows that cannot see it.
+void addWeightedValues(const PanelWeights &weights, const Rows &rescale,
+                       Expr isFinite);
+
+} // namespace attn::cpu
+
+#endif // ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
