@@ -51,8 +51,8 @@ public:
     return own ? cpu::listChoices(own) : Choices();
   }
 
-  /// On x86 the default tile of `dots` is a vector's worth of rows. Past three
-  /// quarters of that, `lanes` is faster, as it needs no shuffles.
+  /// Past three quarters of the default tile of `dots`, `lanes` is faster, as
+  /// it needs no shuffles.
   int64_t mostDecodedQueries(ScheduleAttr decode) const override {
     auto own = dyn_cast<CpuScheduleAttr>(decode);
     int64_t tile = decode.getQueryTile();

@@ -44,12 +44,12 @@ struct Tiles {
 
 static Tiles chooseDots(const Problem &problem, const Simd &simd) {
   // A tile is also the distance at which K and V are prefetched.
-  constexpr int64_t tileBits = 128 * cacheLineBits;
+  constexpr int64_t tileBits = 256 * cacheLineBits;
   int64_t rowBits =
       greatestWidth(problem) * problem.elementType.getIntOrFloatBitWidth();
   auto keys = static_cast<unsigned>(tileBits / rowBits);
-  return {.queries = simd.lanes == 16 ? 16U : 8U,
-          .keys = llvm::bit_floor(std::clamp(keys, 16U, 64U)),
+  return {.queries = simd.lanes < 8 ? 8U : 16U,
+          .keys = llvm::bit_floor(std::clamp(keys, 32U, 64U)),
           .registerRows = 4};
 }
 
