@@ -55,7 +55,7 @@ def RaisePass : GraphPass<"attn-raise"> {
   let summary = "Finds the graph ops in upstream linalg and in imported models";
   let description = [{
     Contractions become `attn.matmul` and normalised exponentials
-    `attn.softmax`. The reshapes, transposes and broadcasts that exporters put
+    `attn.softmax`. The reshapes, transposes, slices and broadcasts
     between them move out of the way of `attn-fuse`.
 
     ```mlir

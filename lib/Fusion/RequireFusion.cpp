@@ -38,6 +38,15 @@ static Operation *findStoringUser(Value scores) {
   return nullptr;
 }
 
+/// Whether `op` multiplies two batches of sequences, of any lengths, token by
+/// token. Whatever is done with the result, it grows as scores do.
+static bool pairsTokens(Operation *op) {
+  auto product = dyn_cast<MatmulOp>(op);
+  return product && shapeOf(product.getRhs()).size() > 2 &&
+         ShapedType::isStatic(atColumns(shapeOf(product.getLhs()))) &&
+         llvm::all_of(shapeOf(product).take_back(2), ShapedType::isDynamic);
+}
+
 /// A single query's distances take less memory than its keys do.
 static bool isOneRowOfDistances(Operation *op) {
   auto softmax = dyn_cast<SoftmaxOp>(op);
@@ -72,7 +81,7 @@ static LogicalResult checkNothingIsStored(ModuleOp module) {
   auto checkOther = [](Operation *op) -> WalkResult {
     if (isa<LogSumExpOp>(op))
       return checkNotStored(op, op->getOperand(0));
-    return isa<DecayOp>(op) || op->hasAttr(kScoresAttr)
+    return isa<DecayOp>(op) || op->hasAttr(kScoresAttr) || pairsTokens(op)
                ? checkNotStored(op, op->getResult(0))
                : success();
   };

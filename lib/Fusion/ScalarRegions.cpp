@@ -1,6 +1,7 @@
 #include "lib/Fusion/ScalarRegions.h"
 
 #include "lib/Analysis/RegionValues.h"
+#include "lib/Analysis/Scale.h"
 #include "lib/Emit/Expr.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Dominance.h"
@@ -165,10 +166,8 @@ Expr inlineOnTensors(Builder &b, Region &region, ValueRange arguments) {
 }
 
 bool tryScale(double &scale, double factor) {
-  // Back ends multiply by further constants, in f32.
-  constexpr double limit = 0x1p40;
   double product = scale * factor;
-  if (!(product > 1 / limit && product < limit))
+  if (!canBeScale(product))
     return false;
   scale = product;
   return true;

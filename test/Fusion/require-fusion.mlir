@@ -27,3 +27,15 @@ func.func @without_one(%q: !s, %k: !s) -> !s {
   %out = tensor.concat dim(0) %bent, %q : (!s, !s) -> !s
   return %out : !s
 }
+
+// -----
+
+!x = tensor<2x?x8xf32>
+!s = tensor<2x?x?xf32>
+func.func @not_recognised(%q: !x, %k: !x, %v: !x) -> !x {
+  // expected-error @+1 {{a score matrix would be stored: 'attn.matmul' needs all of it}}
+  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+  %twice = attn.matmul %dots, %dots : (!s, !s) -> !s
+  %out = attn.matmul %twice, %v : (!s, !x) -> !x
+  return %out : !x
+}
