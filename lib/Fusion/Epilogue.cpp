@@ -1,5 +1,6 @@
 #include "lib/Fusion/Epilogue.h"
 
+#include "dialect/ScoreRegions.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
@@ -256,15 +257,6 @@ DenseI64ArrayAttr EpilogueBuilder::getLayout() const {
   return outer.getDenseI64ArrayAttr(invertPermutationVector(order));
 }
 
-void dropUnusedCaptures(Region &region, MutableOperandRange captures) {
-  unsigned first = region.getNumArguments() - captures.size();
-  for (unsigned i : llvm::reverse(llvm::seq<unsigned>(captures.size())))
-    if (region.getArgument(first + i).use_empty()) {
-      region.eraseArgument(first + i);
-      captures.erase(i);
-    }
-}
-
 void EpilogueBuilder::finish(Region &region, MutableOperandRange captures) {
   Operation *kernel = region.getParentOp();
   Builder &b = element.builder();
@@ -278,7 +270,7 @@ void EpilogueBuilder::finish(Region &region, MutableOperandRange captures) {
     rewriter.eraseBlock(&region.front());
   } else {
     captures.assign(scalarizer.getCaptures());
-    dropUnusedCaptures(region, captures);
+    eraseUnusedCaptures(captures, {&region});
   }
   if (hasNorm)
     emitRemark(kernel->getLoc()) << "takes the norm within the same kernel";

@@ -66,10 +66,6 @@ private:
   bool hasNorm = false;
 };
 
-/// Removes the captures that `region` does not use.
-void dropUnusedCaptures(mlir::Region &region,
-                        mlir::MutableOperandRange captures);
-
 } // namespace attn
 
 #endif // ATTN_FUSION_EPILOGUE_H

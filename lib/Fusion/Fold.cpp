@@ -1,6 +1,6 @@
 #include "lib/Fusion/Fold.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/IR/IRMapping.h"
 

@@ -1,6 +1,6 @@
 #include "lib/Fusion/FuseSoftmax.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Fusion/Reasons.h"

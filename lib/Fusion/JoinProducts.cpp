@@ -1,6 +1,6 @@
 #include "lib/Fusion/JoinProducts.h"
 
-#include "lib/Emit/MapTensors.h"
+#include "dialect/MapTensors.h"
 #include "lib/Fusion/ScalarRegions.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"

@@ -1,8 +1,8 @@
 #include "lib/Fusion/MatrixCode.h"
 
+#include "dialect/MapTensors.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Emit/MapTensors.h"
 #include "lib/Fusion/Fold.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Sizes/Views.h"

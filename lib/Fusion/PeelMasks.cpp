@@ -186,7 +186,7 @@ void peelMask(AttentionOp op) {
 }
 
 std::optional<Ceiling> peelFiniteMask(AttentionOp op) {
-  if (op.getScore().empty() || op.getUnnormalized())
+  if (op.getScore().empty() || op.getUnnormalized() || op.getSegments())
     return std::nullopt;
   return Peeler(op, /*isExact=*/false).run();
 }

@@ -1,9 +1,9 @@
 // Puts each linalg op that reduces an attention's weights, such as their mean
 // over the heads, in a loop over blocks of queries that computes them anew.
 
+#include "dialect/MapTensors.h"
 #include "dialect/Shapes.h"
 #include "lib/Emit/GraphPass.h"
-#include "lib/Emit/MapTensors.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/Reasons.h"

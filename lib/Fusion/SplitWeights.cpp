@@ -1,7 +1,7 @@
 #include "lib/Fusion/SplitWeights.h"
 
+#include "dialect/MapTensors.h"
 #include "lib/Analysis/RegionValues.h"
-#include "lib/Emit/MapTensors.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/ScalarRegions.h"

@@ -22,8 +22,7 @@ using Keys = std::pair<int64_t, int64_t>;
 /// masks taken for masks.
 static OwningOpRef<AttentionOp> relax(Builder &b, AttentionOp op) {
   auto copy = cast<AttentionOp>(moveToBuffers(cast<AttentionOp>(b.clone(*op))));
-  if (!op.getSegments())
-    peelFiniteMask(copy);
+  peelFiniteMask(copy);
   return copy;
 }
 

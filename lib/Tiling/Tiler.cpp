@@ -269,8 +269,7 @@ Expr hasFewQueries(const Buffers &buffers, const Backend &backend,
 void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
-  std::optional<Ceiling> hidden =
-      op.getSegments() ? std::nullopt : peelFiniteMask(*relaxed);
+  std::optional<Ceiling> hidden = peelFiniteMask(*relaxed);
   Value rowMax = hidden ? allocateRows() : Value();
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));

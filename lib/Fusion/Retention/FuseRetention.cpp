@@ -1,6 +1,7 @@
 // Replaces each (Q Kᵀ ⊙ D) V by an attn.retention, if D is a causal exponential
 // decay.
 
+#include "dialect/ScoreRegions.h"
 #include "dialect/Shapes.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Emit/GraphPass.h"
@@ -218,7 +219,7 @@ void RetentionFuser::fuse() {
       quadratic.getKeyLayoutAttr(), quadratic.getValueLayoutAttr(),
       epilogue.getLayout());
   decay->moveInto(op.getDecay());
-  dropUnusedCaptures(op.getDecay(), op.getCapturesMutable());
+  eraseUnusedCaptures(op.getCapturesMutable(), {&op.getDecay()});
   recordSources(op, start, product.getResult());
   quadratic.erase();
   emitRemark(op.getLoc()) << "fused into a retention in linear time"

@@ -3,6 +3,12 @@
 The drop-ins are for inference, and survive torch.compile.
 """
 
+import torch
+
+# An older one crashes when it traces on a second thread.
+if torch.__version__ < "2.13":
+    raise ImportError(f"attnc needs PyTorch 2.13 or later, and this is {torch.__version__}")
+
 from attnc.torch._flex import flex_attention
 from attnc.torch._jit.backend import compile_backend
 from attnc.torch._sdpa import scaled_dot_product_attention

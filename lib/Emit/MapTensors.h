@@ -1,2 +1,0 @@
-#include "dialect/MapTensors.h"
-#include "lib/Emit/Expr.h"
