@@ -40,8 +40,8 @@ static bool isLibrarySymbol(StringRef name) {
   // The first are in libc's static part. Then come CUDA and our C API.
   static const llvm::Regex others(
       "^(atexit|at_quick_exit|pthread_atfork|cu(da)?[A-Z].*|attn_kernel_("
-      "compile|"
-      "compile_file|error|diagnostics|signature|ir|shapes|run|free)|"
+      "compile|compile_file|error|diagnostics|signature|ir|explain|shapes|run|"
+      "status|free)|"
       "attn_(parameter|signature))$");
   // A search of libm goes on to libc and the loader.
   static void *const system = dlopen("libm.so.6", RTLD_LAZY);
@@ -66,6 +66,11 @@ std::string attn::getCSymbol(StringRef name) {
   if (isReservedWord(symbol) || isLibrarySymbol(symbol))
     symbol += "_kernel";
   return symbol;
+}
+
+std::string attn::getEntryName(StringRef kernel, StringRef suffix) {
+  std::string name = (kernel + suffix).str();
+  return isReservedWord(name) ? name + "_kernel" : name;
 }
 
 std::vector<std::string> attn::getParameterNames(const Signature &kernel) {
@@ -100,6 +105,7 @@ static std::string declareParameters(const Signature &kernel,
 }
 
 static std::string declareKernel(const Signature &kernel) {
+  std::string status = getEntryName(kernel.symbol, "_status");
   return fmt::format(
       R"(
 /* Runs the graph. An output that overlaps any other tensor is an error, except
@@ -112,10 +118,13 @@ attn_status {0}_shapes({2});
 
 /* On a GPU, waits for the context's stream, and reports and clears the first
  * failed check of data. On a CPU, the call itself has reported that. */
-attn_status {0}_status(const attn_context *context /* may be null */);
+attn_status {3}(const attn_context *context /* may be null */){4};
 )",
       kernel.symbol, declareParameters(kernel, "const "),
-      declareParameters(kernel, ""));
+      declareParameters(kernel, ""), status,
+      status == kernel.symbol + "_status"
+          ? ""
+          : fmt::format(" __asm__(\"{}_status\")", kernel.symbol));
 }
 
 std::string attn::declareKernels(llvm::ArrayRef<Signature> kernels) {
@@ -129,11 +138,11 @@ static std::string declarePlainName(const Signature &kernel) {
     return "";
   std::string aliases, refusals;
   for (const char *suffix : {"", "_shapes", "_status"}) {
-    aliases +=
-        fmt::format("extern __typeof__({1}{2}) {0}{2} __asm__(\"{1}{2}\");\n",
-                    kernel.identifier, kernel.symbol, suffix);
-    refusals += fmt::format("#define {0}{1} {0}{1}_needs_its_prefix\n",
-                            kernel.identifier, suffix);
+    std::string name = getEntryName(kernel.identifier, suffix);
+    aliases += fmt::format("extern __typeof__({}) {} __asm__(\"{}{}\");\n",
+                           getEntryName(kernel.symbol, suffix), name,
+                           kernel.symbol, suffix);
+    refusals += fmt::format("#define {0} {0}_needs_its_prefix\n", name);
   }
   return fmt::format(R"(
 /* The same without the prefix, unless another header has that name too. */

@@ -13,6 +13,10 @@ namespace attn {
 /// it that can.
 std::string getCSymbol(llvm::StringRef name);
 
+/// What a header calls one of a kernel's entry points. The symbol keeps the
+/// plain suffix, even where C needs the name for a type: `attn_status`.
+std::string getEntryName(llvm::StringRef kernel, llvm::StringRef suffix);
+
 /// Distinct identifiers for the inputs and then the outputs.
 std::vector<std::string> getParameterNames(const Signature &kernel);
 

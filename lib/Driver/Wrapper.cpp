@@ -83,12 +83,12 @@ inline void {0}({3}{4},
 
 /// On a GPU, waits for the stream and throws if a call was given bad data.
 inline void {0}_status(const attn_context *context = nullptr) {{
-  ::attn::detail::run(::attn::abi::{7}_status, context);
+  ::attn::detail::run(::attn::abi::{8}, context);
 }}
 )",
       kernel.identifier, fmt::join(inputs.parameters, ","), infer, leading,
       fmt::join(outputs.parameters, ","), inputs.arguments, outputs.arguments,
-      kernel.symbol);
+      kernel.symbol, getEntryName(kernel.symbol, "_status"));
   if (!onHost)
     return text;
   return text + fmt::format(R"(
