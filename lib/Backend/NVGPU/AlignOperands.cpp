@@ -3,8 +3,8 @@
 
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"
-#include "lib/Emit/Strided.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -47,16 +47,14 @@ private:
 };
 
 Expr Aligner::isAligned() const {
-  Expr address(b,
-               memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base));
+  Expr address = nvgpu::addressOf(memory);
   Expr aligned =
       equal((address + memory.offset * bytes) % nvgpu::chunkBytes, 0);
   for (auto [size, stride] :
        llvm::zip(ArrayRef(memory.sizes).drop_back(), memory.strides))
     aligned =
         aligned & ((size <= 1) | ((stride >= 0) & equal(stride % chunk, 0)));
-  Expr rowStride = memory.strides[memory.strides.size() - 2];
-  return aligned & (rowStride <= nvgpu::maxRowStride);
+  return aligned & (memory.rowStride() <= nvgpu::maxRowStride);
 }
 
 Value Aligner::view(Value base, Expr offset, ArrayRef<Expr> strides) const {

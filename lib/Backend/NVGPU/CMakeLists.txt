@@ -9,7 +9,6 @@ add_attn_library(AttnNVGPU
   Attention/StagedTerms.cpp
   Attention/StagingPlan.cpp
   Attention/TaskQueue.cpp
-  Attention/TensorMaps.cpp
   Attention/TileRegions.cpp
   Attention/WarpRows.cpp
   Attention/WgmmaConsumer.cpp
@@ -18,7 +17,6 @@ add_attn_library(AttnNVGPU
   EmbedPtx.cpp
   ExpandNVGPU.cpp
   Fragment.cpp
-  InlinePtx.cpp
   Instructions.cpp
   KernelBuilder.cpp
   LowerNVGPU.cpp

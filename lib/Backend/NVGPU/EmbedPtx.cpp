@@ -84,9 +84,7 @@ struct EmbedPtx : impl::EmbedPtxPassBase<EmbedPtx> {
     defineText(b, chipName, target->gpu->name);
     kernels.erase();
     module->removeAttr(gpu::GPUDialect::getContainerModuleAttrName());
-    SmallVector<gpu::LaunchFuncOp> launches;
-    module.walk([&](gpu::LaunchFuncOp launch) { launches.push_back(launch); });
-    llvm::for_each(launches, lowerLaunch);
+    module.walk(lowerLaunch);
   }
 };
 

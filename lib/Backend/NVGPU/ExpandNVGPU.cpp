@@ -2,8 +2,8 @@
 // CUDA Toolkit. PTX should need no toolkit, so those functions are expanded.
 
 #include "attn/Passes.h"
-#include "lib/Backend/NVGPU/InlinePtx.h"
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Wgmma.h"
 #include "lib/Emit/Elementary.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -143,7 +143,7 @@ bool isSupported(Operation *op) {
 
 RewritePatternSet expansions(MLIRContext *context) {
   RewritePatternSet patterns(context);
-  nvgpu::populateInlinePtxPatterns(patterns);
+  nvgpu::populateWgmmaPatterns(patterns);
   constexpr int preferred = 2;
   patterns.add(replaceUnary<math::ExpOp, expandExp>, preferred);
   patterns.add(replaceUnary<math::Exp2Op, expandExp2>, preferred);

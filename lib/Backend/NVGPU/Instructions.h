@@ -39,6 +39,10 @@ mlir::Type storageOf(mlir::Type type);
 /// The address of the allocation, as an index.
 Expr addressOf(const Strided &memory);
 Expr globalPointer(const Strided &memory, Expr elementOffset);
+/// The same for coordinates, as `Strided::offsetOf` takes them.
+inline Expr elementPointer(const Strided &memory, llvm::ArrayRef<Expr> at) {
+  return globalPointer(memory, memory.offsetOf(at));
+}
 Expr advance(Expr pointer, Term bytes);
 Expr load(Expr pointer, mlir::Type type);
 /// Loads neighbours in one aligned access.

@@ -18,6 +18,9 @@ constexpr int tensorMapBytes = 128, tensorMapAlignment = 64;
 /// find a row with one 32-bit multiplication.
 constexpr int maxRowStride = (1 << 30) - 1;
 
+/// A width in whole blocks of 16 columns.
+constexpr int padded(int width) { return (width + 15) / 16 * 16; }
+
 template <typename Int>
 struct Position {
   Int row, column;

@@ -2,10 +2,8 @@
 // attn.partial or an attn.chunks takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
-#include "lib/Backend/NVGPU/Attention/AttentionKernel.h"
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "lib/Backend/NVGPU/Product/Product.h"
-#include "lib/Backend/NVGPU/Recurrence/Chunks.h"
+#include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Host/Failures.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -30,20 +28,6 @@ void emitElementKernel(KernelBuilder &kernel) {
   kernel.outline("elements");
 }
 
-LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
-                               const Chip &chip) {
-  FailureOr<BlockNeeds> needs = getBlockNeeds(op, chip);
-  if (failed(needs))
-    return failure();
-  kernel.beginLaunch(kernel.tasks, needs->threads, needs->sharedBytes);
-  kernel.emitTask(kernel.block());
-  ChunksOp copy = *kernel.b.getBlock()->getOps<ChunksOp>().begin();
-  emitChunks(kernel.b, copy);
-  copy.erase();
-  kernel.outline(op.isRecurrent() ? "recurrent" : "chunks");
-  return success();
-}
-
 LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
                         SymbolTable &kernels) {
   SmallVector<PartialOp> partials;
@@ -58,20 +42,6 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
   if (auto chunks = loop.getOps<ChunksOp>(); !chunks.empty())
     return emitChunksKernel(kernel, *chunks.begin(), chip);
   emitElementKernel(kernel);
-  return success();
-}
-
-LogicalResult lowerProduct(ProductOp op, const Chip &chip,
-                           SymbolTable &kernels) {
-  FailureOr<SmallVector<BlockLoop>> loops = expandProduct(op, chip);
-  if (failed(loops))
-    return failure();
-  for (const BlockLoop &blocks : *loops) {
-    KernelBuilder kernel(blocks.loop, kernels);
-    kernel.beginLaunch(kernel.tasks, blocks.threads, blocks.sharedBytes);
-    kernel.emitTask(kernel.block());
-    kernel.outline(blocks.kind, /*usesTensorCores=*/true);
-  }
   return success();
 }
 
@@ -102,7 +72,7 @@ struct LowerNVGPU : impl::LowerNVGPUPassBase<LowerNVGPU> {
     SmallVector<ProductOp> products;
     module.walk([&](ProductOp op) { products.push_back(op); });
     for (ProductOp op : products)
-      if (failed(lowerProduct(op, *target->gpu, kernels)))
+      if (failed(emitProductKernels(op, *target->gpu, kernels)))
         return signalPassFailure();
   }
 };

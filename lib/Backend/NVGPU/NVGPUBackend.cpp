@@ -1,8 +1,8 @@
 #include "lib/Backend/NVGPU/NVGPUBackend.h"
 
 #include "attn/Passes.h"
+#include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/Product/Tiles.h"
-#include "lib/Backend/NVGPU/Recurrence/Chunks.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/Schedules.h"
 #include "lib/Lowering/Loops/LinalgTasks.h"

@@ -72,7 +72,10 @@ static void transposeAcrossLanes(MutableArrayRef<Expr> row, Expr lane) {
   }
 }
 
-void OutputRow::store(Expr start, Type type, Expr exists) const {
+void OutputRow::store(const Strided &output, ArrayRef<Expr> coordinates,
+                      Expr exists) const {
+  Expr start = elementPointer(output, coordinates);
+  Type type = output.elementType;
   int bytes = static_cast<int>(type.getIntOrFloatBitWidth() / 8);
   auto storeAt = [&](Expr origin, int offset, ArrayRef<Expr> values) {
     ifThen(exists & (origin < width - offset), {}, [&] {

@@ -5,6 +5,7 @@
 
 #include "lib/Backend/NVGPU/Fragment.h"
 #include "lib/Emit/RowEpilogue.h"
+#include "lib/Emit/Strided.h"
 
 namespace attn::nvgpu {
 
@@ -14,8 +15,9 @@ struct OutputRow {
   void applyEpilogue(const RowEpilogue &epilogue,
                      llvm::ArrayRef<Expr> coordinates, Expr firstColumn) const;
 
-  /// Stores the row at the address `start`, if it `exists`.
-  void store(Expr start, mlir::Type type, Expr exists) const;
+  /// Stores the row at `coordinates` of `output`, if it `exists`.
+  void store(const Strided &output, llvm::ArrayRef<Expr> coordinates,
+             Expr exists) const;
 
   Fragment &matrix;
   int row;

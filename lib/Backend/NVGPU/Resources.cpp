@@ -26,8 +26,7 @@ WarpsAndStages WarpsAndStages::of(ScheduleAttr schedule) {
 }
 
 TileShape::TileShape(const Problem &problem, ScheduleAttr schedule)
-    : problem(problem), schedule(schedule),
-      mma(dyn_cast<MmaScheduleAttr>(schedule)),
+    : problem(problem), mma(dyn_cast<MmaScheduleAttr>(schedule)),
       wgmma(dyn_cast<WgmmaScheduleAttr>(schedule)),
       elementBytes(problem.elementType.isF32() ? 4 : 2),
       keyWidth(static_cast<int>(problem.keyWidth)),

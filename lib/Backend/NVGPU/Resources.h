@@ -33,7 +33,7 @@ struct TileShape {
 
   /// One product covers 32 bytes of a row of Q and K.
   int keySteps() const { return (keyWidth * elementBytes + 31) / 32; }
-  int paddedValueWidth() const { return (valueWidth + 15) / 16 * 16; }
+  int paddedValueWidth() const { return padded(valueWidth); }
   int rowsPerWarp() const { return queryTile / warps; }
   int threads() const;
 
@@ -53,8 +53,7 @@ struct TileShape {
   std::string whyNotOn(const Chip &chip) const;
 
   Problem problem;
-  ScheduleAttr schedule;
-  /// The same, or null if it is for another key loop.
+  /// The schedule, or null if it is for another key loop.
   MmaScheduleAttr mma;
   WgmmaScheduleAttr wgmma;
   int elementBytes, keyWidth, valueWidth, queryTile, keyTile, warps, stages;

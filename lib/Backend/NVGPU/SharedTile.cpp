@@ -62,6 +62,12 @@ Expr SharedTile::pointerTo(Expr row, Expr column) const {
   return sharedPointer(start + byte % chunkBytes);
 }
 
+Exprs SharedTile::loadMatrices(Position<Expr> chunk, Position<int> step,
+                               bool transposed) const {
+  return nvgpu::loadMatrices(
+      sharedPointer(offset + layout.offsetOf(chunk, step)), transposed);
+}
+
 static int rowBlocksOf(const Fragment &matrix) {
   return matrix.layout.rows / 2;
 }
@@ -115,9 +121,7 @@ Exprs WarpProducts::loadOperand(const SharedTile &tile, Expr firstRow,
                                 int rowBlock, Expr panel, int step) const {
   Position<Expr> chunk = rowsFirstChunk(lane);
   chunk.row = chunk.row + firstRow;
-  Expr start = tile.offset + panel * tile.layout.panelSize();
-  return loadMatrices(sharedPointer(
-      start + tile.layout.offsetOf(chunk, {16 * rowBlock, 2 * step})));
+  return tile.fromPanel(panel).loadMatrices(chunk, {16 * rowBlock, 2 * step});
 }
 
 /// Zeros what lies outside the span, in a register that ldmatrix has filled
@@ -147,11 +151,10 @@ void WarpProducts::addStep(Fragment &sums, LoadOperand lhs,
       registers[i] = keepSpan(registers[i], i / 2, inStep);
     left.push_back(split(rhs.type, registers));
   }
-  Expr tile = rhs.offset + panel * rhs.layout.panelSize();
+  SharedTile tile = rhs.fromPanel(panel);
   Position<Expr> chunk = columnsFirstChunk(lane);
   for (int n = 0; n < columnBlocksOf(sums); n += 2) {
-    Exprs pair = loadMatrices(
-        sharedPointer(tile + rhs.layout.offsetOf(chunk, {8 * n, 2 * step})));
+    Exprs pair = tile.loadMatrices(chunk, {8 * n, 2 * step});
     for (int i = 0; i < 4; ++i)
       pair[i] = keepSpan(pair[i], i % 2, inStep);
     addToPair(sums, n, left, rhs.type, pair);
@@ -197,18 +200,16 @@ void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
   Exprs packed = lhs.pack(rhs.type);
   Position<Expr> chunk = rowsFirstChunk(lane);
   int steps = columnBlocksOf(lhs) / 2;
-  for (int k = 0; k < steps; ++k)
-    for (int n = 0; n < columnBlocksOf(sums); n += 2) {
-      Exprs pair = loadMatrices(
-          sharedPointer(rhs.offset + rhs.layout.offsetOf(chunk, {16 * k, n})),
-          /*transposed=*/true);
-      for (int m = 0; m < rowBlocksOf(sums); ++m) {
-        size_t block = m * steps + k;
-        Operand left = split(rhs.type, ArrayRef(packed).slice(4 * block, 4));
-        multiplyAdd(rhs.type, sums.block(m, n), left, {{pair[0], pair[1]}});
-        multiplyAdd(rhs.type, sums.block(m, n + 1), left, {{pair[2], pair[3]}});
-      }
+  for (int k = 0; k < steps; ++k) {
+    SmallVector<Operand> left;
+    for (int m = 0; m < rowBlocksOf(sums); ++m) {
+      size_t block = m * steps + k;
+      left.push_back(split(rhs.type, ArrayRef(packed).slice(4 * block, 4)));
     }
+    for (int n = 0; n < columnBlocksOf(sums); n += 2)
+      addToPair(sums, n, left, rhs.type,
+                rhs.loadMatrices(chunk, {16 * k, n}, /*transposed=*/true));
+  }
 }
 
 void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
@@ -217,8 +218,7 @@ void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
   auto loadAlongRows = [&](const SharedTile &tile, Position<Expr> chunk,
                            int row) {
     chunk.column = chunk.column + step * 2;
-    return loadMatrices(
-        sharedPointer(tile.offset + tile.layout.offsetOf(chunk, {row, 0})));
+    return tile.loadMatrices(chunk, {row, 0});
   };
   // The operands of blocks n and n + 1.
   auto loadRight = [&](int n) {
@@ -227,10 +227,8 @@ void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
     Expr top =
         rhs.offset + step * (rhs.layout.rows / 4 * SwizzledLayout::panelBytes);
     if (!rhs.type.isF32())
-      return loadMatrices(
-          sharedPointer(top +
-                        rhs.layout.offsetOf(rowsFirstChunk(lane), {0, n})),
-          /*transposed=*/true);
+      return SharedTile{rhs.layout, top, rhs.type}.loadMatrices(
+          rowsFirstChunk(lane), {0, n}, /*transposed=*/true);
     Exprs elements;
     for (int block : {n, n + 1})
       for (int row : {0, 4}) {

@@ -27,8 +27,21 @@ struct SharedTile {
   /// The rows that one thread asks `rowPointer` for, in order.
   static Exprs rowsCopiedBy(Expr thread, int threads, int rows);
 
+  /// The tile from a row on, which is a multiple of the swizzle's period.
+  SharedTile fromRow(Expr row) const {
+    return {layout, offset + row * SwizzledLayout::panelBytes, type};
+  }
+  /// The tile from one of its panels on.
+  SharedTile fromPanel(Term panel) const {
+    Expr count = panel.materialize(offset.builder(), offset.type());
+    return {layout, offset + count * layout.panelSize(), type};
+  }
+
   /// The address of any element.
   Expr pointerTo(Expr row, Expr column) const;
+  /// An ldmatrix of the lanes' chunks, moved by `step`; see `offsetOf`.
+  Exprs loadMatrices(Position<Expr> chunk, Position<int> step,
+                     bool transposed = false) const;
 
   /// One product covers 32 bytes of a row.
   int steps() const { return (layout.rowBytes + 31) / 32; }
@@ -61,10 +74,6 @@ public:
   /// be anything.
   Fragment multiplyTransposed(int rows, LoadOperand lhs, const SharedTile &rhs,
                               Span span) const;
-  Fragment multiplyTransposed(int rows, LoadOperand lhs,
-                              const SharedTile &rhs) const {
-    return multiplyTransposed(rows, lhs, rhs, {0, rhs.layout.rowBytes});
-  }
 
   /// sums += lhs · rhs. The left side is rounded to the right side's type.
   void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;

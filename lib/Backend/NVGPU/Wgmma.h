@@ -24,9 +24,16 @@ private:
   Expr low;
 };
 
+/// Starts to add lhs · rhs to `sums`; attn.wgmma describes the operands.
+void addProduct(Fragment &sums, mlir::Type type, mlir::ValueRange lhs,
+                mlir::Value rhs, bool rhsRowsAreK, bool fromZero = false);
+
 /// Waits until at most `pending` groups of products are in flight. `results`
 /// must come from an earlier group, and may be read afterwards.
 void waitForProducts(const Carried &results, Builder &b, int pending);
+
+/// Lowers attn.wgmma and attn.wgmma_wait to inline PTX.
+void populateWgmmaPatterns(mlir::RewritePatternSet &patterns);
 
 } // namespace attn::nvgpu
 

@@ -1,7 +1,8 @@
-#include "lib/Backend/NVGPU/Attention/AttentionKernel.h"
+// The kernel of a loop of attn.partial: a block for each task, or a queue.
 
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
-#include "lib/Backend/NVGPU/Attention/PrepareScore.h"
+#include "lib/Backend/NVGPU/Attention/StagingPlan.h"
+#include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/Resources.h"
 
 using namespace mlir;
@@ -36,22 +37,14 @@ LogicalResult emitAttentionKernel(KernelBuilder &kernel, PartialOp op,
   if (failed(checkPartial(op, chip)))
     return failure();
   prepareScore(op);
-  Builder &b = kernel.b;
-  TileShape shape(op);
-  int sharedBytes = StagingPlan(op, chip).sharedBytes;
-  if (shape.wgmma) {
-    TensorMaps maps = emitTensorMaps(b, op);
-    TaskQueue queue(kernel.tasks, shape.wgmma.getPersistent(),
-                    /*areEven=*/op.getMask().empty());
-    kernel.beginLaunch(queue.getBlocks(), shape.threads(), sharedBytes);
-    emitWgmmaKernel(b, op, chip, maps, queue,
-                    std::bind_front(&KernelBuilder::emitTask, &kernel));
-    kernel.endLaunch();
-    queue.release();
+  if (TileShape shape(op); shape.wgmma) {
+    launchWgmmaKernel(kernel, op, chip);
   } else {
-    kernel.beginLaunch(kernel.tasks, shape.threads(), sharedBytes);
-    kernel.emitTask(kernel.block(), {},
-                    [&](PartialOp copy) { emitMmaKeyLoop(b, copy, chip); });
+    kernel.beginLaunch(kernel.tasks, shape.threads(),
+                       StagingPlan(op, chip).sharedBytes);
+    kernel.emitTask(kernel.block(), {}, [&](PartialOp copy) {
+      emitMmaKeyLoop(kernel.b, copy, chip);
+    });
   }
   std::string kind = op.getSchedule().getLoopName().str();
   kernel.outline(op.getHeads() ? kind + "_shares" : kind,

@@ -12,6 +12,14 @@ using namespace mlir;
 namespace attn::nvgpu {
 namespace {
 
+/// K or V, and its stages in shared memory.
+struct Staged {
+  const Strided &memory;
+  Expr (Operands::*rowOffset)(Expr key) const;
+  SwizzledLayout layout;
+  int offset;
+};
+
 class MmaKeyLoop {
 public:
   MmaKeyLoop(Builder &b, PartialOp op, const Chip &chip)
@@ -21,23 +29,23 @@ public:
         firstRow(thread / warpSize * shape.rowsPerWarp()),
         rowBlocks(shape.rowsPerWarp() / 16),
         steps(Expr(b, op.getSteps()).toI32()),
-        products(lane, shape.mma.getTf32()) {
-    for (Strided *operand : {&operands.key, &operands.value}) {
-      Expr &rowStride = operand->strides[operand->strides.size() - 2];
-      rowStride = rowStride & maxRowStride;
-    }
+        products(lane, shape.mma.getTf32()),
+        keys{operands.key, &Operands::keyOffset, shape.keys(),
+             shape.keysOffset()},
+        values{operands.value, &Operands::valueOffset, shape.values(),
+               shape.valuesOffset()} {
+    for (Strided *operand : {&operands.key, &operands.value})
+      atRows(operand->strides) = operand->rowStride() & maxRowStride;
   }
 
   void emit();
 
 private:
   void copyQueries();
-  void copyKeys(Expr step);
-  void copyValues(Expr step);
+  void copy(const Staged &operand, Expr step);
   void waitForOldestTile();
   SharedTile queries() const { return {shape.queries(), lane.like(0), type}; }
-  SharedTile keysAt(Expr step) const;
-  SharedTile valuesAt(Expr step) const;
+  SharedTile tileOf(const Staged &operand, Expr step) const;
 
   Exprs loadQueries(int rowBlock, Expr panel, int keyStep) const;
   void holdQueriesIfFew();
@@ -53,6 +61,7 @@ private:
   int rowBlocks;
   Expr steps;
   WarpProducts products;
+  Staged keys, values;
   /// By key step, then row block. Empty if Q is read anew for each tile.
   SmallVector<Exprs> heldQueries;
 };
@@ -68,9 +77,9 @@ void MmaKeyLoop::emit() {
   copyQueries();
   terms.requestRows(steps.like(0));
   for (int step = 0; step < shape.stages; ++step) {
-    copyKeys(steps.like(step));
+    copy(keys, steps.like(step));
     if (step + 1 < shape.stages)
-      copyValues(steps.like(step));
+      copy(values, steps.like(step));
   }
   holdQueriesIfFew();
 
@@ -78,25 +87,25 @@ void MmaKeyLoop::emit() {
   bool stagesRows = terms.plan.has(Stage::Rows);
   forLoop(b, 0, steps, 1, rows, [&](Expr step) {
     waitForOldestTile();
-    copyValues(step + (shape.stages - 1));
+    copy(values, step + (shape.stages - 1));
     SmallVector<Fragment, 1> scores = multiplyKeys(step);
 
-    KeyTile keys = inlineKeys(op, step);
-    terms.fillLines(keys);
+    KeyTile range = inlineKeys(op, step);
+    terms.fillLines(range);
     if (stagesRows) {
       waitForCopies(b, std::min(shape.stages - 1, 1));
       syncBlock(b);
     } else {
       waitForOldestTile();
-      copyKeys(step + shape.stages);
+      copy(keys, step + shape.stages);
     }
-    rows.rescale(rows.weigh(scores, keys, [&] {
+    rows.rescale(rows.weigh(scores, range, [&] {
       terms.requestRows(step + 1);
       if (stagesRows)
-        copyKeys(step + shape.stages);
+        copy(keys, step + shape.stages);
     }));
     if (!weighsNothing(op))
-      products.addProduct(rows.output, scores.front(), valuesAt(step));
+      products.addProduct(rows.output, scores.front(), tileOf(values, step));
   });
   rows.finish();
 }
@@ -117,23 +126,12 @@ void MmaKeyLoop::copyQueries() {
   });
 }
 
-void MmaKeyLoop::copyKeys(Expr step) {
+void MmaKeyLoop::copy(const Staged &operand, Expr step) {
   ifThen(step < steps, {}, [&] {
-    KeyTile keys = inlineKeys(op, step);
-    keysAt(step).copyAsync(shape.threads(), [&](Expr row) {
-      Expr key = min(keys.begin + row, keys.end - 1);
-      return globalPointer(operands.key, operands.keyOffset(key));
-    });
-  });
-  commitCopies(b);
-}
-
-void MmaKeyLoop::copyValues(Expr step) {
-  ifThen(step < steps, {}, [&] {
-    KeyTile keys = inlineKeys(op, step);
-    valuesAt(step).copyAsync(shape.threads(), [&](Expr row) {
-      Expr key = min(keys.begin + row, keys.end - 1);
-      return globalPointer(operands.value, operands.valueOffset(key));
+    KeyTile range = inlineKeys(op, step);
+    tileOf(operand, step).copyAsync(shape.threads(), [&](Expr row) {
+      Expr key = min(range.begin + row, range.end - 1);
+      return globalPointer(operand.memory, (operands.*operand.rowOffset)(key));
     });
   });
   commitCopies(b);
@@ -145,14 +143,9 @@ void MmaKeyLoop::waitForOldestTile() {
   syncBlock(b);
 }
 
-SharedTile MmaKeyLoop::keysAt(Expr step) const {
-  Expr stage = step % shape.stages * shape.keys().size();
-  return {shape.keys(), stage + shape.keysOffset(), type};
-}
-
-SharedTile MmaKeyLoop::valuesAt(Expr step) const {
-  Expr stage = step % shape.stages * shape.values().size();
-  return {shape.values(), stage + shape.valuesOffset(), type};
+SharedTile MmaKeyLoop::tileOf(const Staged &operand, Expr step) const {
+  Expr stage = step % shape.stages * operand.layout.size();
+  return {operand.layout, stage + operand.offset, type};
 }
 
 //===----------------------------------------------------------------------===//
@@ -171,7 +164,8 @@ SmallVector<Fragment, 1> MmaKeyLoop::multiplyKeys(Expr step) const {
   for (auto [begin, end] : listSegments(op))
     results.push_back(products.multiplyTransposed(
         shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
-        keysAt(step), {begin * shape.elementBytes, end * shape.elementBytes}));
+        tileOf(keys, step),
+        {begin * shape.elementBytes, end * shape.elementBytes}));
   return results;
 }
 

@@ -1,7 +1,8 @@
-#include "lib/Backend/NVGPU/Attention/PrepareScore.h"
+// Makes a score region cheap: it runs for every score, beside tensor cores that
+// leave time for only a few instructions each.
 
 #include "dialect/ScoreRegions.h"
-#include "lib/Emit/Expr.h"
+#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"

@@ -25,7 +25,7 @@ StagedTerms::StagedTerms(PartialOp op, const Chip &chip,
                          const Operands &operands, Expr first, int count,
                          Expr lane, ArrayRef<Exprs> rows)
     : plan(op, chip), op(op), operands(operands), first(first), lane(lane),
-      count(count), rows(rows) {
+      count(count) {
   if (plan.rowTerms.empty())
     return;
   Builder &b = lane.builder();
@@ -232,27 +232,6 @@ IRMapping StagedTerms::recall(Region &region, int row, int column,
           values.map(user->getResult(0), value.value());
     }
   return values;
-}
-
-Score StagedTerms::score(ArrayRef<Expr> products, int row, int column, Expr key,
-                         Loaded &loaded) const {
-  return inlineScore(op, products, rows[row], key, readTable,
-                     recall(op.getScore(), row, column, loaded));
-}
-
-Expr StagedTerms::isVisible(int row, int column, Expr key,
-                            Loaded &loaded) const {
-  IRMapping known = recall(op.getMask(), row, column, loaded);
-  for (Value condition : plan.implied)
-    known.map(condition,
-              constant(key.builder(), condition.getType(), 1).value());
-  return inlineMask(op, rows[row], key, readTable, known);
-}
-
-Expr StagedTerms::weight(Expr weight, int row, int column, Expr key,
-                         Loaded &loaded) const {
-  return inlineWeight(op, weight, rows[row], key, readTable,
-                      recall(op.getWeight(), row, column, loaded));
 }
 
 } // namespace attn::nvgpu

@@ -1,5 +1,5 @@
-// Evaluates the score, mask and weight regions for a warp's rows, with the
-// terms of a StagingPlan taken from shared memory.
+// Takes the terms of a StagingPlan into a warp's shared memory, and from there
+// to the threads that evaluate the score, mask and weight regions.
 
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
@@ -26,19 +26,15 @@ public:
   /// The values of the stages that a thread has loaded in the current block.
   using Loaded = std::map<std::tuple<const Stage *, int, int>, Expr>;
 
-  /// For one element of the thread's own matrix, whose key is `key`.
-  Score score(llvm::ArrayRef<Expr> products, int row, int column, Expr key,
-              Loaded &loaded) const;
-  Expr isVisible(int row, int column, Expr key, Loaded &loaded) const;
-  Expr weight(Expr weight, int row, int column, Expr key, Loaded &loaded) const;
+  /// The terms of `region` that need not be computed for one element of the
+  /// thread's own matrix.
+  mlir::IRMapping recall(mlir::Region &region, int row, int column,
+                         Loaded &loaded) const;
 
   const StagingPlan plan;
 
 private:
   Expr evaluate(mlir::Value term, llvm::ArrayRef<Expr> row, Expr key) const;
-  /// The terms of `region` that need not be computed for one element.
-  mlir::IRMapping recall(mlir::Region &region, int row, int column,
-                         Loaded &loaded) const;
   Expr fetch(const Stage &stage, int row, int column, Loaded &loaded) const;
   void copyRows(const Stage &stage, const KeyTile &keys) const;
   Expr offsetOf(const Stage &stage) const;
@@ -50,7 +46,6 @@ private:
   const Operands &operands;
   Expr first, lane;
   int count;
-  llvm::SmallVector<Exprs> rows;
   /// The plan's row terms, for each of the thread's rows.
   llvm::SmallVector<Exprs> rowValues;
 };

@@ -23,7 +23,9 @@ TileRegions::TileRegions(PartialOp op, const StagedTerms &terms,
 Score TileRegions::computeScore(int row, int column) {
   Exprs own = llvm::map_to_vector<4>(
       products, [&](Fragment &segment) { return segment.at(row, column); });
-  return terms.score(own, row, column, keyOf(column), loaded);
+  Expr key = keyOf(column);
+  return inlineScore(op, own, rows[row], key, readTable,
+                     terms.recall(op.getScore(), row, column, loaded));
 }
 
 Expr TileRegions::isRagged() {
@@ -77,7 +79,11 @@ void TileRegions::forEachCondition(const Carried &carried, Hide hide) {
     if (terms.plan.maskGathers)
       return maskThroughBits(hide);
     askEach([&](int row, int column) {
-      return terms.isVisible(row, column, keyOf(column), loaded);
+      Expr key = keyOf(column);
+      IRMapping known = terms.recall(op.getMask(), row, column, loaded);
+      for (Value condition : terms.plan.implied)
+        known.map(condition, keys.unmasked.like(1).value());
+      return inlineMask(op, rows[row], key, readTable, known);
     });
   });
   loaded.clear();
@@ -132,7 +138,9 @@ void TileRegions::applyScoreAndReduce(Reducer reducer, Rows &totals) {
 
 void TileRegions::applyWeight() {
   scores.map([&](Expr weight, int row, int column) {
-    return terms.weight(weight, row, column, keyOf(column), loaded);
+    Expr key = keyOf(column);
+    return inlineWeight(op, weight, rows[row], key, readTable,
+                        terms.recall(op.getWeight(), row, column, loaded));
   });
 }
 

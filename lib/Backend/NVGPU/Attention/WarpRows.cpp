@@ -63,9 +63,7 @@ void WarpRows::storeRow(int row, Expr exists) {
   OutputRow own = {output, row, TileShape(op).valueWidth, lane};
   own.applyEpilogue({op.getEpilogue(), op.getEpilogueCaptures()},
                     coordinates[row], lane.like(0));
-  own.store(globalPointer(operands.output,
-                          operands.output.offsetOf(coordinates[row])),
-            operands.output.elementType, exists);
+  own.store(operands.output, coordinates[row], exists);
 }
 
 void WarpRows::storeStatistics(int row, Expr exists) {
@@ -74,8 +72,7 @@ void WarpRows::storeStatistics(int row, Expr exists) {
              op.getStatistics(),
              normalizer->getStatistics(state.level[row], state.total[row]))) {
       Strided memory(lane.builder(), memref);
-      store(globalPointer(memory, memory.offsetOf(coordinates[row])),
-            statistic);
+      store(elementPointer(memory, coordinates[row]), statistic);
     }
   });
 }

@@ -47,84 +47,84 @@ private:
   bool enabled;
 };
 
+/// A consumer's part of one task.
 class Consumer {
 public:
-  Consumer(Builder &b, const TileShape &shape, const Chip &chip, Rings rings,
-           Expr warp)
-      : turns(shape, warp / 4), b(b), shape(shape), chip(chip), rings(rings),
-        type(shape.problem.elementType), warp(warp) {}
+  Consumer(Builder &b, PartialOp op, const Chip &chip, Rings &rings,
+           const Turns &turns, Expr warp)
+      : b(b), op(op), shape(op), rings(rings), turns(turns), operands(b, op),
+        type(shape.problem.elementType), warp(warp),
+        lane(unhoistable(threadIndex(b)) % warpSize),
+        rows(op, chip, operands, warp * 16, 16, lane),
+        steps(Expr(b, op.getSteps()).toI32()) {}
 
-  void emitTask(PartialOp op);
-  Carried carried() { return {rings}; }
-
-  Turns turns;
+  void emit();
 
 private:
-  void emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps);
-  void emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps);
+  void emitPlainLoop();
+  void emitOverlappedLoop();
 
-  void requestRows(const WarpRows &rows, Expr step);
-  void receiveQueries(PartialOp op);
+  void requestRows(Expr step);
+  void receiveQueries();
   void receive(const Ring &ring, Expr step) {
     ring.waitUntilFull(rings.firstKeyTile + step);
   }
   Fragment startScores(Expr step);
-  Rows weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
-             int pending);
-  void startOutput(Fragment &output, ArrayRef<Expr> weights, Expr step);
-  void finishOutput(Fragment &output, Expr step);
-  void release(const Ring &ring, Expr tile);
+  Rows weigh(Fragment &scores, Expr step, int pending);
+  void startOutput(ArrayRef<Expr> weights, Expr step);
+  void finishOutput(Expr step);
+  void release(const Ring &ring, Expr tile) {
+    ring.empty(tile).arriveIf(equal(lane, 0));
+  }
   void releaseQueries();
 
   Builder &b;
-  const TileShape &shape;
-  const Chip &chip;
-  Rings rings;
+  PartialOp op;
+  TileShape shape;
+  Rings &rings;
+  const Turns &turns;
+  Operands operands;
   Type type;
   Expr warp, lane;
-  bool readsValues = true;
+  WarpRows rows;
+  Expr steps;
   /// By key step. Empty if wgmma reads Q from shared memory.
   SmallVector<Exprs> heldQueries;
 };
 
 } // namespace
 
-void Consumer::emitTask(PartialOp op) {
-  Operands operands(b, op);
-  readsValues = !weighsNothing(op);
-  lane = unhoistable(threadIndex(b)) % warpSize;
-  WarpRows rows(op, chip, operands, warp * 16, 16, lane);
-  Expr steps = Expr(b, op.getSteps()).toI32();
+void Consumer::emit() {
   ifThen(steps > 0, {rows, rings}, [&] {
-    requestRows(rows, steps.like(0));
-    receiveQueries(op);
+    requestRows(steps.like(0));
+    receiveQueries();
     if (shape.wgmma.getOverlap())
-      emitOverlappedLoop(op, rows, steps);
+      emitOverlappedLoop();
     else
-      emitPlainLoop(op, rows, steps);
+      emitPlainLoop();
     rings.endTask(steps);
   });
   rows.finish();
 }
 
-void Consumer::emitPlainLoop(PartialOp op, WarpRows &rows, Expr steps) {
+void Consumer::emitPlainLoop() {
   forLoop(b, 0, steps, 1, rows, [&](Expr step) {
     receive(rings.keys, step);
     turns.take();
     Fragment scores = startScores(step);
     turns.pass();
-    rows.output.scaleRows(weigh(op, rows, scores, step, /*pending=*/0));
+    rows.output.scaleRows(weigh(scores, step, /*pending=*/0));
     Exprs weights = scores.pack(type);
     receive(rings.values, step);
-    startOutput(rows.output, weights, step);
-    finishOutput(rows.output, step);
+    startOutput(weights, step);
+    finishOutput(step);
   });
   releaseQueries();
 }
 
 /// Each round starts this tile's scores and the previous tile's output, and
 /// runs softmax on the first while the second is still in flight.
-void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
+void Consumer::emitOverlappedLoop() {
   Expr zero = steps.like(0);
   auto receiveNext = [&](Expr step) {
     receive(rings.values, step);
@@ -132,39 +132,38 @@ void Consumer::emitOverlappedLoop(PartialOp op, WarpRows &rows, Expr steps) {
   };
   receive(rings.keys, zero);
   Fragment first = startScores(zero);
-  weigh(op, rows, first, zero, /*pending=*/0);
+  weigh(first, zero, /*pending=*/0);
   Exprs weights = first.pack(type);
   receiveNext(zero);
 
   forLoop(b, 1, steps, 1, {rows, weights}, [&](Expr step) {
     turns.take();
     Fragment scores = startScores(step);
-    startOutput(rows.output, weights, step - 1);
+    startOutput(weights, step - 1);
     turns.pass();
 
-    Rows factors = weigh(op, rows, scores, step, /*pending=*/1);
+    Rows factors = weigh(scores, step, /*pending=*/1);
     // This also ends a basic block. Within one, ptxas would move the next wait
     // above softmax, and nothing would overlap.
     receiveNext(step);
 
-    finishOutput(rows.output, step - 1);
+    finishOutput(step - 1);
     llvm::copy(scores.pack(type), weights.begin());
     rows.output.scaleRows(factors);
   });
 
   releaseQueries();
-  startOutput(rows.output, weights, steps - 1);
-  finishOutput(rows.output, steps - 1);
+  startOutput(weights, steps - 1);
+  finishOutput(steps - 1);
 }
 
-void Consumer::receiveQueries(PartialOp op) {
+void Consumer::receiveQueries() {
   rings.queries.waitUntilFull(rings.queryTile);
 
   // In registers, Q costs no shared-memory bandwidth and frees its stage early.
   int otherRegisters = op.getCaptures().empty() && !op.getHeads() ? 40 : 56;
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
-  heldQueries.clear();
   if (needed > consumerRegisters(shape))
     return;
   Position<Expr> chunk = rowsFirstChunk(lane);
@@ -181,7 +180,7 @@ void Consumer::releaseQueries() {
     release(rings.queries, rings.queryTile);
 }
 
-void Consumer::requestRows(const WarpRows &rows, Expr step) {
+void Consumer::requestRows(Expr step) {
   if (!rows.getTerms().plan.has(Stage::Rows))
     return;
   rows.getTerms().requestRows(step);
@@ -199,43 +198,33 @@ Fragment Consumer::startScores(Expr step) {
 
   NVVM::WgmmaFenceAlignedOp::create(b);
   Fragment scores(b, 16, shape.keyTile);
-  SmallVector<Type> types(scores.registers.size(), b.getF32Type());
-  ValueRange sum;
   for (int k = 0; k < shape.keySteps(); ++k) {
     SmallVector<Value> lhs = heldQueries.empty()
                                  ? SmallVector<Value>{queries.atColumns(k)}
                                  : unwrap(heldQueries[k]);
-    sum = WgmmaOp::create(b, types, lhs, keys.atColumns(k), sum, type,
-                          /*rhs_rows_are_k=*/false)
-              .getResults();
+    addProduct(scores, type, lhs, keys.atColumns(k), /*rhsRowsAreK=*/false,
+               /*fromZero=*/k == 0);
   }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
-  scores.carried().rebind(sum);
   return scores;
 }
 
-void Consumer::startOutput(Fragment &output, ArrayRef<Expr> weights,
-                           Expr step) {
+void Consumer::startOutput(ArrayRef<Expr> weights, Expr step) {
   Expr tile = rings.firstKeyTile + step;
   Descriptor values(rings.values.offsetOf(tile), shape.values());
 
   NVVM::WgmmaFenceAlignedOp::create(b);
   // Without weights the group is empty, and the waits count as they do with.
-  for (int key = 0; readsValues && key < shape.keyTile; key += 16) {
-    SmallVector<Value> sum = unwrap(output.registers);
-    auto product = WgmmaOp::create(b, ValueRange(sum).getTypes(),
-                                   unwrap(weights.slice(key / 4, 4)),
-                                   values.atRows(key / 16), sum, type,
-                                   /*rhs_rows_are_k=*/true);
-    output.carried().rebind(product.getResults());
-  }
+  if (!weighsNothing(op))
+    for (int key = 0; key < shape.keyTile; key += 16)
+      addProduct(rows.output, type, unwrap(weights.slice(key / 4, 4)),
+                 values.atRows(key / 16), /*rhsRowsAreK=*/true);
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
 }
 
 /// Waits for a tile's products and turns them into weights. Returns the factors
 /// for the output so far.
-Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
-                     int pending) {
+Rows Consumer::weigh(Fragment &scores, Expr step, int pending) {
   KeyTile keys = inlineKeys(op, step);
   rows.getTerms().fillLines(keys);
   waitForProducts(scores, b, pending);
@@ -244,24 +233,22 @@ Rows Consumer::weigh(PartialOp op, WarpRows &rows, Fragment &scores, Expr step,
     waitForCopies(b, 0);
     syncWarp(b);
   }
-  return rows.weigh(scores, keys, [&] { requestRows(rows, step + 1); });
+  return rows.weigh(scores, keys, [&] { requestRows(step + 1); });
 }
 
-void Consumer::finishOutput(Fragment &output, Expr step) {
-  waitForProducts(output, b, /*pending=*/0);
+void Consumer::finishOutput(Expr step) {
+  waitForProducts(rows.output, b, /*pending=*/0);
   release(rings.values, rings.firstKeyTile + step);
-}
-
-void Consumer::release(const Ring &ring, Expr tile) {
-  ring.empty(tile).arriveIf(equal(lane, 0));
 }
 
 void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
                   Rings rings, Expr warp, TaskLoop forEachTask) {
-  Consumer consumer(b, shape, chip, rings, warp);
-  consumer.turns.open();
-  forEachTask(consumer, [&](PartialOp op) { consumer.emitTask(op); });
-  consumer.turns.close();
+  Turns turns(shape, warp / 4);
+  turns.open();
+  forEachTask(rings, [&](PartialOp op) {
+    Consumer(b, op, chip, rings, turns, warp).emit();
+  });
+  turns.close();
 }
 
 } // namespace attn::nvgpu

@@ -1,7 +1,12 @@
-// The frame of a Hopper kernel: barriers, then the split into roles.
+// The frame of a Hopper kernel: the host's part, barriers, then the split into
+// roles. Each role runs through the tasks.
 
+#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
+#include "lib/Backend/NVGPU/Attention/StagingPlan.h"
+#include "lib/Backend/NVGPU/Attention/TaskQueue.h"
 #include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Host/RuntimeCalls.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
@@ -42,17 +47,57 @@ static void clearQueries(const TileShape &shape, Expr thread) {
   fenceAsyncProxy(b);
 }
 
-void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
-                     const TensorMaps &maps, const TaskQueue &queue,
-                     TaskEmitter emitTask) {
+static Value emitTensorMap(Builder &b, Value memref, Expr rows, Expr heads) {
+  Strided memory(b, memref);
+  auto inI64 = [&](const Exprs &numbers) {
+    return createStackArray(b, llvm::map_to_vector(numbers, [](Expr number) {
+                              return number.toI64().value();
+                            }));
+  };
+  Expr address = addressOf(memory) + memory.offset * 2;
+  Value map = createStackSlot(
+      b, LLVM::LLVMArrayType::get(b.getI8Type(), tensorMapBytes));
+  callRuntime(b, "attn_rt_tensor_map", {},
+              {map, address, i32Constant(b, std::ssize(memory.sizes)),
+               inI64(memory.sizes), inI64(memory.strides), rows, heads});
+  return map;
+}
+
+/// Emits host code that describes the operands of `op` to TMA.
+static TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
   TileShape shape(op);
+  Expr one = i32Constant(b, 1), keys = one.like(shape.keyTile);
+  Expr queries = one.like(shape.queryTile), heads = one;
+  if (Exprs sizes = Strided(b, op.getQuery()).sizes;
+      op.getHeads() && sizes.size() > 2) {
+    queries = clamp(atRows(sizes).toI32(), 1, shape.queryTile);
+    heads = shape.queryTile / queries;
+  }
+  Value query = emitTensorMap(b, op.getQuery(), queries, heads);
+  if (op.getPageTable())
+    return {.query = query, .queryRows = queries * heads};
+  return {query, emitTensorMap(b, op.getKey(), keys, one),
+          emitTensorMap(b, op.getValue(), keys, one), queries * heads};
+}
+
+void launchWgmmaKernel(KernelBuilder &kernel, PartialOp op, const Chip &chip) {
+  Builder &b = kernel.b;
+  TileShape shape(op);
+  TensorMaps maps = emitTensorMaps(b, op);
+  TaskQueue queue(kernel.tasks, shape.wgmma.getPersistent(),
+                  /*areEven=*/op.getMask().empty());
+  kernel.beginLaunch(queue.getBlocks(), shape.threads(),
+                     StagingPlan(op, chip).sharedBytes);
+
+  // Those of the first warpgroup that have work.
+  int producerWarps = shape.problem.paged ? 4 : 1;
   Rings rings(b, shape);
   Expr thread = threadIndex(b);
   ifThen(equal(thread, 0), {}, [&] {
     for (const Ring &ring : {rings.queries, rings.keys, rings.values})
       ring.init(b, shape.warps);
     if (queue.hasCounter())
-      rings.tasks.init(b, shape.warps + producerWarps(shape) - 1);
+      rings.tasks.init(b, shape.warps + producerWarps - 1);
     MBarrier(i32Constant(b, rings.producerBarrier)).init(1);
     NVVM::FenceMbarrierInitOp::create(b);
   });
@@ -63,8 +108,9 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
   auto loopOf = [&](Expr draws) {
     return [&, draws](const Carried &variables,
                       function_ref<void(PartialOp)> lower) {
-      queue.forEach(rings.tasks, draws, variables,
-                    [&](Expr task) { emitTask(task, variables, lower); });
+      queue.forEach(rings.tasks, draws, variables, [&](Expr task) {
+        kernel.emitTask(task, variables, lower);
+      });
     };
   };
   Expr warp = uniform(thread / warpSize);
@@ -73,8 +119,8 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
       [&] {
         NVVM::SetMaxRegisterOp::create(b, producerRegisters(shape),
                                        NVVM::SetMaxRegisterAction::decrease);
-        Expr own = producerWarps(shape) == 1 ? warp.like(0) : warp;
-        ifThen(warp < producerWarps(shape), {}, [&] {
+        Expr own = producerWarps == 1 ? warp.like(0) : warp;
+        ifThen(warp < producerWarps, {}, [&] {
           emitProducer(b, rings, maps, own, loopOf(equal(own, 0)));
         });
       },
@@ -84,6 +130,8 @@ void emitWgmmaKernel(Builder &b, PartialOp op, const Chip &chip,
         emitConsumer(b, shape, chip, rings, warp - 4,
                      loopOf(constant(b, b.getI1Type(), 0)));
       });
+  kernel.endLaunch();
+  queue.release();
 }
 
 } // namespace attn::nvgpu

@@ -50,23 +50,21 @@ struct Source {
   }
 };
 
-class Producer {
-public:
-  Producer(Builder &b, Rings rings, const TensorMaps &maps)
-      : b(b), rings(rings), maps(maps), ownParity(i32Constant(b, 0)) {}
-
-  void emitTask(PartialOp op);
-  void emitPagedTask(PartialOp op, Expr warp);
-  Carried carried() { return {rings, ownParity}; }
-
-private:
-  void produceQueries(const TileShape &shape, const Operands &operands);
+/// The producer's part of one task.
+struct Producer {
+  void emit();
+  void emitPaged(Expr warp);
+  void produceQueries();
   void copyShortValues(const Source &values, const KeyTile &keys, Expr tile);
 
   Builder &b;
-  Rings rings;
-  TensorMaps maps;
-  Expr ownParity;
+  PartialOp op;
+  const TensorMaps &maps;
+  Rings &rings;
+  /// Of the barrier that only the producer uses.
+  Expr &ownParity;
+  TileShape shape{op};
+  Operands operands{b, op};
 };
 
 } // namespace
@@ -76,8 +74,7 @@ static void produce(const Source &from, Expr row, const Ring &to, Expr tile) {
   from.copy(row, to.offsetOf(tile), to.full(tile));
 }
 
-void Producer::produceQueries(const TileShape &shape,
-                              const Operands &operands) {
+void Producer::produceQueries() {
   produce({maps.query, operands.batchIn(operands.query, operands.origin),
            shape.queries(), maps.queryRows},
           operands.origin.back(), rings.queries, rings.queryTile);
@@ -102,10 +99,9 @@ static void gather(const Strided &cache, function_ref<Expr(Expr key)> offsetOf,
     int count = std::min(warpSize, layout.rows - first);
     // Unrolled further, the addresses would not fit a producer's registers.
     forLoop(b, 0, uniform(lane.like(count)), 4 * rowsAtOnce, {}, [&](Expr top) {
-      Expr start =
-          ring.offsetOf(tile) + (top + first) * SwizzledLayout::panelBytes;
-      SharedTile{layout, start, cache.elementType}.copyRowsAsync(
-          4 * rowsAtOnce, warpSize, [&](Expr row) {
+      SharedTile stage{layout, ring.offsetOf(tile), cache.elementType};
+      stage.fromRow(top + first)
+          .copyRowsAsync(4 * rowsAtOnce, warpSize, [&](Expr row) {
             return globalPointer(cache, readLane(offset.toI64(), top + row));
           });
     });
@@ -118,12 +114,10 @@ static void gather(const Strided &cache, function_ref<Expr(Expr key)> offsetOf,
 }
 
 /// A warp waits for its copy, so two take turns at K, and two at V.
-void Producer::emitPagedTask(PartialOp op, Expr warp) {
-  TileShape shape(op);
-  Operands operands(b, op);
+void Producer::emitPaged(Expr warp) {
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, rings, [&] {
-    ifThen(equal(warp, 3), {}, [&] { produceQueries(shape, operands); });
+    ifThen(equal(warp, 3), {}, [&] { produceQueries(); });
     forLoop(b, (rings.firstKeyTile ^ warp) & 1, steps, 2, {}, [&](Expr step) {
       KeyTile keys = inlineKeys(op, step);
       Expr tile = rings.firstKeyTile + step;
@@ -144,9 +138,7 @@ void Producer::emitPagedTask(PartialOp op, Expr warp) {
   });
 }
 
-void Producer::emitTask(PartialOp op) {
-  TileShape shape(op);
-  Operands operands(b, op);
+void Producer::emit() {
   auto source = [&](Value map, const Strided &operand, SwizzledLayout layout) {
     return Source{map, operands.batchIn(operand, operands.origin), layout,
                   layout.rows};
@@ -155,14 +147,14 @@ void Producer::emitTask(PartialOp op) {
   Source values = source(maps.value, operands.value, shape.values());
 
   Expr steps = Expr(b, op.getSteps()).toI32();
-  Expr length = ArrayRef(operands.value.sizes).drop_back().back().toI32();
-  ifThen(steps > 0, *this, [&] {
+  Expr length = operands.value.rows().toI32();
+  ifThen(steps > 0, {rings, ownParity}, [&] {
     forLoop(b, 0, steps, 1, ownParity, [&](Expr step) {
       KeyTile range = inlineKeys(op, step);
       Expr tile = rings.firstKeyTile + step;
       produce(keys, range.begin, rings.keys, tile);
       // Q comes second, as its one stage is the last to be released.
-      ifThen(equal(step, 0), {}, [&] { produceQueries(shape, operands); });
+      ifThen(equal(step, 0), {}, [&] { produceQueries(); });
       ifThen(
           range.end < min(range.begin + shape.keyTile, length), ownParity,
           [&] { copyShortValues(values, range, tile); },
@@ -197,18 +189,15 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
   rings.values.full(tile).arriveIf(electOne(b));
 }
 
-int producerWarps(const TileShape &shape) {
-  return shape.problem.paged ? 4 : 1;
-}
-
 void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
                   TaskLoop forEachTask) {
-  Producer producer(b, rings, maps);
-  forEachTask(producer, [&](PartialOp op) {
+  Expr ownParity = i32Constant(b, 0);
+  forEachTask({rings, ownParity}, [&](PartialOp op) {
+    Producer producer{b, op, maps, rings, ownParity};
     if (op.getPageTable())
-      producer.emitPagedTask(op, warp);
+      producer.emitPaged(warp);
     else
-      producer.emitTask(op);
+      producer.emit();
   });
 }
 

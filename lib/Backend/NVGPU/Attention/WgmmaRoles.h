@@ -4,11 +4,18 @@
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
 
-#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "lib/Backend/NVGPU/Attention/Ring.h"
 #include "lib/Backend/NVGPU/Resources.h"
 
 namespace attn::nvgpu {
+
+/// The TMA descriptors of Q, and of K and V unless those are paged.
+struct TensorMaps {
+  mlir::Value query, key, value;
+  /// The rows that one copy of Q fills, as an i32. Where a tile has several
+  /// heads, that is a whole number of them.
+  Expr queryRows;
+};
 
 /// What the roles share, and one role's count of the tiles that went by.
 struct Rings {
@@ -33,9 +40,6 @@ int consumerRegisters(const TileShape &shape);
 /// attn.partial. The variables are carried from one task to the next.
 using TaskLoop = llvm::function_ref<void(
     const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
-
-/// The warps of the first warpgroup that have work.
-int producerWarps(const TileShape &shape);
 
 void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
                   TaskLoop forEachTask);

@@ -1,9 +1,8 @@
 // A block multiplies a tile of the input's rows by a tile of one weight's
 // columns, 128 bytes of depth at a time. It leaves the sums in shared memory.
 
-#include "lib/Backend/NVGPU/Product/Product.h"
-
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
@@ -125,7 +124,8 @@ void ProductBlock::emit(Expr task) {
   shareSums(sums);
   for (unsigned output : llvm::seq(op.getOutputs().size()))
     ifThen(equal(which, output), {}, [&] {
-      writeOutput(op, output, tiles, {thread, rows, firstColumn, columns});
+      OutputWriter{b, op, output, tiles, thread, rows, firstColumn, columns}
+          .write();
     });
 }
 
@@ -245,11 +245,9 @@ void ProductBlock::copyTiles(Expr step) {
 
 void ProductBlock::multiplyTiles(Fragment &sums, Expr step) {
   SharedTile lhs = inputTile(step), rhs = weightTile(step);
-  lhs.offset = lhs.offset + warpRow * SwizzledLayout::panelBytes;
-  rhs.offset =
-      rhs.offset + (tiles.rowsAreColumns
-                        ? warpColumn * SwizzledLayout::panelBytes
-                        : warpColumn / tiles.depth() * rhs.layout.panelSize());
+  lhs = lhs.fromRow(warpRow);
+  rhs = tiles.rowsAreColumns ? rhs.fromRow(warpColumn)
+                             : rhs.fromPanel(warpColumn / tiles.depth());
   WarpProducts products(lane, /*tf32=*/false);
   auto addStep = [&](Expr k) {
     products.addSharedStep(sums, lhs, rhs, tiles.rowsAreColumns, k);
@@ -269,13 +267,10 @@ void ProductBlock::startTiles(MutableArrayRef<Fragment> sums, Expr step) {
     for (auto [i, part] : llvm::enumerate(sums)) {
       Descriptor left(lhs.offset + i * 64 * SwizzledLayout::panelBytes,
                       lhs.layout);
-      SmallVector<Value> sum = unwrap(part.registers);
-      part.carried().rebind(
-          WgmmaOp::create(b, ValueRange(sum).getTypes(), left.atColumns(k),
-                          tiles.rowsAreColumns ? right.atColumns(k)
-                                               : right.atRows(k),
-                          sum, type, /*rhs_rows_are_k=*/!tiles.rowsAreColumns)
-              .getResults());
+      Value inputs = left.atColumns(k);
+      addProduct(part, type, inputs,
+                 tiles.rowsAreColumns ? right.atColumns(k) : right.atRows(k),
+                 /*rhsRowsAreK=*/!tiles.rowsAreColumns);
     }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
 }
@@ -315,25 +310,33 @@ LogicalResult check(ProductOp op) {
 
 } // namespace
 
-FailureOr<SmallVector<BlockLoop>> expandProduct(ProductOp op,
-                                                const Chip &chip) {
+LogicalResult emitProductKernels(ProductOp op, const Chip &chip,
+                                 SymbolTable &kernels) {
   if (failed(check(op)))
     return failure();
   Builder b(op.getLoc(), op);
   ProductGrid grid(b, op);
-  SmallVector<BlockLoop> loops;
+  // With static sizes, only one of the two is emitted.
+  SmallVector<std::tuple<scf::ForallOp, int, StringRef>> loops;
   auto emitLoop = [&](bool isFew) {
     ProductTiles tiles(op, chip, isFew);
     ProductBlock block(b, op, grid, tiles);
-    loops.push_back(
-        {forEachTask(block.tasks(), [&](Expr task) { block.emit(task); }),
-         threads, tiles.sharedBytes(), isFew ? "product_few" : "product"});
+    loops.emplace_back(
+        forEachTask(block.tasks(), [&](Expr task) { block.emit(task); }),
+        tiles.sharedBytes(), isFew ? "product_few" : "product");
   };
   ifThen(
       grid.rows <= fewRows, {}, [&] { emitLoop(true); },
       [&] { emitLoop(false); });
   op.erase();
-  return loops;
+
+  for (auto [loop, sharedBytes, kind] : loops) {
+    KernelBuilder kernel(loop, kernels);
+    kernel.beginLaunch(kernel.tasks, threads, sharedBytes);
+    kernel.emitTask(kernel.block());
+    kernel.outline(kind, /*usesTensorCores=*/true);
+  }
+  return success();
 }
 
 } // namespace attn::nvgpu

@@ -1,7 +1,6 @@
 #include "lib/Backend/NVGPU/Product/Tiles.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "lib/Backend/NVGPU/SharedTile.h"
 
 #include <numeric>
 

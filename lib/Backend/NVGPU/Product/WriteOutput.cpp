@@ -6,23 +6,7 @@
 using namespace mlir;
 
 namespace attn::nvgpu {
-namespace {
 
-struct OutputWriter : OutputTile {
-  Expr applyEpilogue(Expr row, ArrayRef<Expr> at, Expr column);
-  Expr rotate(Expr row, ArrayRef<Expr> at, Expr column);
-  Expr finalElement(Expr row, Expr column);
-  void write();
-
-  Builder &b;
-  ProductOp op;
-  unsigned output;
-  const ProductTiles &tiles;
-};
-
-} // namespace
-
-/// The element before rotation. `at` holds the coordinates of `row`.
 Expr OutputWriter::applyEpilogue(Expr row, ArrayRef<Expr> at, Expr column) {
   Expr sum = load(tiles.sumAt(row.like(0), row, column), b.getF32Type());
   for (int other = 1; other < tiles.slices; ++other)
@@ -84,11 +68,6 @@ void OutputWriter::write() {
       }
     });
   });
-}
-
-void writeOutput(ProductOp op, unsigned output, const ProductTiles &tiles,
-                 const OutputTile &tile) {
-  OutputWriter{tile, tile.thread.builder(), op, output, tiles}.write();
 }
 
 } // namespace attn::nvgpu

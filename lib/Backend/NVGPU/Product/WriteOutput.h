@@ -9,13 +9,21 @@
 
 namespace attn::nvgpu {
 
-/// The part of an output that a block has, and the thread in it. All are i32.
-struct OutputTile {
+struct OutputWriter {
+  void write();
+
+  Expr finalElement(Expr row, Expr column);
+  /// The element before rotation. `at` holds the coordinates of `row`.
+  Expr applyEpilogue(Expr row, llvm::ArrayRef<Expr> at, Expr column);
+  Expr rotate(Expr row, llvm::ArrayRef<Expr> at, Expr column);
+
+  Builder &b;
+  ProductOp op;
+  unsigned output;
+  const ProductTiles &tiles;
+  /// The thread, and the part of the output that its block has. All are i32.
   Expr thread, rows, firstColumn, columns;
 };
-
-void writeOutput(ProductOp op, unsigned output, const ProductTiles &tiles,
-                 const OutputTile &tile);
 
 } // namespace attn::nvgpu
 

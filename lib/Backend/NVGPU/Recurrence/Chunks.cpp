@@ -4,14 +4,12 @@
 // and is ready for its norm. The state stays in shared memory in f32, whatever
 // the type of Q, K and V: a sum over a long sequence would overflow f16.
 
-#include "lib/Backend/NVGPU/Recurrence/Chunks.h"
-
+#include "lib/Backend/Shared/Chunks.h"
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/OutputRows.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
-#include "lib/Backend/Shared/Chunks.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
 
@@ -19,8 +17,6 @@ namespace attn::nvgpu {
 namespace {
 
 constexpr int recurrentThreads = 256;
-
-int padded(int width) { return (width + 15) / 16 * 16; }
 
 /// Shared memory holds K, V, the state, Q and the powers of γ, in that order.
 struct ChunkTiles {
@@ -45,21 +41,16 @@ struct ChunkTiles {
   int bytes, keyWidth, valueWidth, chunk;
 };
 
-Expr elementPointer(const Strided &matrix, Expr row, Expr column) {
-  return globalPointer(matrix, matrix.offsetOf({row, column}));
-}
-
 Expr loadElement(const Strided &matrix, Expr row, Expr column) {
-  return load(elementPointer(matrix, row, column), matrix.elementType).toF32();
+  return load(elementPointer(matrix, {row, column}), matrix.elementType)
+      .toF32();
 }
 
 void finishRow(const ChunkOperands &operands, const OutputRow &row,
                Expr position, Expr exists) {
   Exprs coordinates = operands.coordinatesAt(position);
   row.applyEpilogue(operands.epilogue, coordinates, operands.firstColumn);
-  const Strided &output = *operands.output;
-  row.store(globalPointer(output, output.offsetOf(coordinates.back())),
-            output.elementType, exists);
+  row.store(*operands.output, coordinates.back(), exists);
 }
 
 /// One token is bound by memory. Adjacent threads take adjacent columns of the
@@ -77,28 +68,29 @@ void emitRecurrentStep(Builder &b, ChunksOp op) {
   ifThen(column < tiles.valueWidth, sum, [&] {
     Expr gamma = operands.power(indexConstant(b, 1));
     Expr value = loadElement(operands.value, zero, column) * operands.scale;
-    forLoop(b, thread / teamSize, tiles.keyWidth, teams * batch, sum,
-            [&](Expr first) {
-              Exprs states;
-              for (int i = 0; i < batch; ++i) {
-                Expr row = min(first + i * teams, tiles.keyWidth - 1);
-                Expr state = loadElement(operands.key, zero, row) * value;
-                ifThen(operands.hasInitial, state, [&] {
-                  state = fma(loadElement(operands.initial, row, column), gamma,
-                              state);
-                });
-                states.push_back(state);
-                Expr added =
-                    fma(loadElement(operands.query, zero, row), state, sum);
-                sum = select(first < tiles.keyWidth - i * teams, added, sum);
-              }
-              for (int i = 0; i < batch; ++i) {
-                Expr row = first + i * teams;
-                ifThen(operands.hasFinal & (row < tiles.keyWidth), {}, [&] {
-                  store(elementPointer(operands.final, row, column), states[i]);
-                });
-              }
+    forLoop(
+        b, thread / teamSize, tiles.keyWidth, teams * batch, sum,
+        [&](Expr first) {
+          Exprs states;
+          for (int i = 0; i < batch; ++i) {
+            Expr row = min(first + i * teams, tiles.keyWidth - 1);
+            Expr state = loadElement(operands.key, zero, row) * value;
+            ifThen(operands.hasInitial, state, [&] {
+              state =
+                  fma(loadElement(operands.initial, row, column), gamma, state);
             });
+            states.push_back(state);
+            Expr added =
+                fma(loadElement(operands.query, zero, row), state, sum);
+            sum = select(first < tiles.keyWidth - i * teams, added, sum);
+          }
+          for (int i = 0; i < batch; ++i) {
+            Expr row = first + i * teams;
+            ifThen(operands.hasFinal & (row < tiles.keyWidth), {}, [&] {
+              store(elementPointer(operands.final, {row, column}), states[i]);
+            });
+          }
+        });
   });
   store(sharedPointer(thread * 4), sum);
   syncBlock(b);
@@ -183,7 +175,7 @@ void ChunkLoop::emit() {
     forEachOfState(
         tiles.keyWidth, tiles.valueWidth, [&](Expr row, Expr column) {
           Expr element = load(state.pointerTo(row, column), b.getF32Type());
-          store(elementPointer(operands.final, row, column), element);
+          store(elementPointer(operands.final, {row, column}), element);
         });
   });
 }
@@ -221,8 +213,7 @@ void ChunkLoop::copyChunk(Expr first) const {
     };
     auto pointer = [&](Expr slot) {
       Expr row = firstRow + slot.toIndex();
-      return globalPointer(matrix,
-                           matrix.offsetOf(select(exists(slot), row, 0)));
+      return elementPointer(matrix, select(exists(slot), row, 0));
     };
     tile.copyAsync(threads, pointer, exists);
   };
@@ -261,13 +252,6 @@ Fragment ChunkLoop::loadBlock(const SharedTile &tile, Expr row, Expr column,
   return block;
 }
 
-/// The rows of a tile from `row` on, which is a multiple of the swizzle's
-/// period.
-static SharedTile rowsFrom(SharedTile tile, Expr row) {
-  tile.offset = tile.offset + row * SwizzledLayout::panelBytes;
-  return tile;
-}
-
 /// The slow way, for a result that tensor cores spoilt: by multiplying a later
 /// NaN in V by zero, or by reading a weight that f16 cannot hold.
 void ChunkLoop::addKeyByKey(Fragment &output) const {
@@ -304,7 +288,7 @@ void ChunkLoop::computeOutputs(Expr first) const {
     forLoop(b, zero, tiles.keyWidth, 16, sums, [&](Expr column) {
       Fragment block =
           loadBlock(queries, firstRow, column, /*transposed=*/false);
-      products.addProduct(sums, block, rowsFrom(state, column));
+      products.addProduct(sums, block, state.fromRow(column));
     });
     sums.scaleRows({power(slotOf(0) + 1), power(slotOf(1) + 1)});
     return sums;
@@ -316,7 +300,7 @@ void ChunkLoop::computeOutputs(Expr first) const {
       [&](int block, Expr panel, int step) {
         return products.loadOperand(queries, firstRow, block, panel, step);
       },
-      keys);
+      keys, {0, keys.layout.rowBytes});
   scores.map([&](Expr dot, int row, int column) {
     Expr age =
         slotOf(row) - origin.column - FragmentLayout::columnOffset(column);
@@ -349,10 +333,8 @@ void ChunkLoop::updateState(Expr count) const {
 }
 
 void ChunkLoop::updateBlock(Expr row, int column, int width, Expr count) const {
-  SharedTile columns = values;
-  columns.offset = values.offset + column * tiles.bytes /
-                                       SwizzledLayout::panelBytes *
-                                       values.layout.panelSize();
+  SharedTile columns =
+      values.fromPanel(column * tiles.bytes / SwizzledLayout::panelBytes);
   Fragment sums(b, 16, width);
   forLoop(b, count.like(0), count, 16, sums, [&](Expr slot) {
     Fragment block = loadBlock(keys, slot, row, /*transposed=*/true);
@@ -360,7 +342,7 @@ void ChunkLoop::updateBlock(Expr row, int column, int width, Expr count) const {
     block.map([&](Expr key, int, int j) {
       return key * power(max(oldest - FragmentLayout::columnOffset(j), 0));
     });
-    products.addProduct(sums, block, rowsFrom(columns, slot));
+    products.addProduct(sums, block, columns.fromRow(slot));
   });
 
   Expr kept = power(count);
@@ -374,7 +356,8 @@ void ChunkLoop::updateBlock(Expr row, int column, int width, Expr count) const {
   });
 }
 
-FailureOr<BlockNeeds> getBlockNeeds(ChunksOp op, const Chip &chip) {
+LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
+                               const Chip &chip) {
   for (Value matrix :
        {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()}) {
     auto type = matrix ? cast<MemRefType>(matrix.getType()) : MemRefType();
@@ -383,20 +366,26 @@ FailureOr<BlockNeeds> getBlockNeeds(ChunksOp op, const Chip &chip) {
       return op.emitOpError() << "needs dense rows of 1 to " << maxWidth
                               << " elements, not " << type;
   }
-  if (op.isRecurrent())
-    return BlockNeeds{recurrentThreads, 4 * recurrentThreads};
   ChunkTiles tiles(op);
-  if (tiles.chunk > 128 ||
-      std::cmp_greater(tiles.sharedBytes(), chip.sharedBytes))
-    return op.emitOpError() << "has chunks too large for " << chip.name;
-  return BlockNeeds{tiles.warps() * warpSize, tiles.sharedBytes()};
-}
-
-void emitChunks(Builder &b, ChunksOp op) {
-  if (op.isRecurrent())
-    emitRecurrentStep(b, op);
+  bool isRecurrent = op.isRecurrent();
+  if (isRecurrent)
+    kernel.beginLaunch(kernel.tasks, recurrentThreads, 4 * recurrentThreads);
+  else if (tiles.chunk <= 128 &&
+           std::cmp_less_equal(tiles.sharedBytes(), chip.sharedBytes))
+    kernel.beginLaunch(kernel.tasks, tiles.warps() * warpSize,
+                       tiles.sharedBytes());
   else
-    ChunkLoop(b, op).emit();
+    return op.emitOpError() << "has chunks too large for " << chip.name;
+
+  kernel.emitTask(kernel.block());
+  ChunksOp copy = *kernel.b.getBlock()->getOps<ChunksOp>().begin();
+  if (isRecurrent)
+    emitRecurrentStep(kernel.b, copy);
+  else
+    ChunkLoop(kernel.b, copy).emit();
+  copy.erase();
+  kernel.outline(isRecurrent ? "recurrent" : "chunks");
+  return success();
 }
 
 /// Whole rows come first, since a norm can then join the kernel.

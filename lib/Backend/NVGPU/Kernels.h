@@ -1,0 +1,29 @@
+// The kernels whose tasks take a block each. Every function that emits one
+// reports it if the chip cannot run the op.
+
+#ifndef ATTN_BACKEND_NVGPU_KERNELS_H
+#define ATTN_BACKEND_NVGPU_KERNELS_H
+
+#include "lib/Backend/NVGPU/KernelBuilder.h"
+#include "lib/Target/Backend.h"
+
+namespace attn::nvgpu {
+
+// For these two, `op` is in the kernel's loop.
+mlir::LogicalResult emitAttentionKernel(KernelBuilder &kernel, PartialOp op,
+                                        const Chip &chip);
+mlir::LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
+                                     const Chip &chip);
+
+/// Nothing if no shape of chunks fits the chip.
+std::optional<ChunkShape> chooseChunks(const Problem &problem,
+                                       const Chip &chip);
+
+/// Replaces `op` by a kernel for few rows and a kernel for many, of which each
+/// call runs one.
+mlir::LogicalResult emitProductKernels(ProductOp op, const Chip &chip,
+                                       mlir::SymbolTable &kernels);
+
+} // namespace attn::nvgpu
+
+#endif // ATTN_BACKEND_NVGPU_KERNELS_H
