@@ -38,8 +38,12 @@ struct Graph::State {
   Expected<std::string> compileKernels(Format format);
   Expected<Objects> compileForJit();
   Error requireOneLevel() const;
-  template <typename T>
-  Expected<T> withError(FailureOr<T> result) {
+  /// What one of lib/Inspect's reports says about the graph.
+  template <typename T, typename... Arguments>
+  Expected<T> inspect(auto report, const Arguments &...arguments) {
+    if (Error error = requireOneLevel())
+      return error;
+    FailureOr<T> result = report(*module, options, arguments...);
     return failed(result) ? Expected<T>(file.takeError()) : *result;
   }
 
@@ -113,6 +117,11 @@ static Signature describe(func::FuncOp function,
   return signature;
 }
 
+static std::array<std::string, 3> symbolsOf(const Signature &entry) {
+  return {entry.symbol, entry.symbol + kShapesSuffix.str(),
+          entry.symbol + kStatusSuffix.str()};
+}
+
 /// Records each function's signature, and renames it to its C symbol.
 Error Graph::State::describeEntries() {
   if (!request.name.empty() &&
@@ -122,9 +131,7 @@ Error Graph::State::describeEntries() {
   llvm::StringMap<std::string> owners;
   for (auto function : module->getOps<func::FuncOp>()) {
     const Signature &entry = entries.emplace_back(describe(function, request));
-    for (const std::string &symbol :
-         {entry.symbol, entry.symbol + kShapesSuffix.str(),
-          entry.symbol + kStatusSuffix.str()}) {
+    for (const std::string &symbol : symbolsOf(entry)) {
       auto [owner, isNew] = owners.try_emplace(symbol, entry.name);
       if (isNew)
         continue;
@@ -160,9 +167,7 @@ Expected<std::string> Graph::State::print(Stage stage) {
 llvm::StringSet<> Graph::State::getExports() const {
   llvm::StringSet<> exports;
   for (const Signature &entry : entries)
-    exports.insert_range(std::array{entry.symbol,
-                                    entry.symbol + kShapesSuffix.str(),
-                                    entry.symbol + kStatusSuffix.str()});
+    exports.insert_range(symbolsOf(entry));
   return exports;
 }
 
@@ -314,9 +319,7 @@ Expected<std::string> Graph::emit(Format format) && {
   case Format::Cubin:
     return state->compileKernels(format);
   case Format::Dot:
-    if (Error error = state->requireOneLevel())
-      return error;
-    return state->withError(drawGraph(*state->module, state->options));
+    return state->inspect<std::string>(drawGraph);
   case Format::Wrapper:
     return createWrapper(state->entries, state->options.target,
                          state->request.prefix);
@@ -334,17 +337,11 @@ Expected<Objects> Graph::emitObjects() && {
 }
 
 Expected<std::string> Graph::explain(const Question &question) {
-  if (Error error = state->requireOneLevel())
-    return error;
-  return state->withError(
-      explainGraph(*state->module, state->options, question));
+  return state->inspect<std::string>(explainGraph, question);
 }
 
 Expected<Survey> Graph::survey(const Question &question) {
-  if (Error error = state->requireOneLevel())
-    return error;
-  return state->withError(
-      surveyGraph(*state->module, state->options, question));
+  return state->inspect<Survey>(surveyGraph, question);
 }
 
 Expected<Kernel> Graph::jit() && {

@@ -2,9 +2,9 @@
 //
 //   Graph graph = check(Graph::load("sdpa.mlir", options));
 //   Kernel kernel = check(std::move(graph).jit());
-//   std::vector<attn_tensor> outputs = check(kernel.inferOutputs(inputs));
+//   attn_status status = kernel.callShapes(inputs, outputs);
 //   ... allocate each output's data ...
-//   check(kernel.run(/*context=*/nullptr, inputs, outputs));
+//   status = kernel.call(/*context=*/nullptr, inputs, outputs);
 #ifndef ATTN_DRIVER_COMPILER_H
 #define ATTN_DRIVER_COMPILER_H
 
@@ -78,21 +78,12 @@ enum class Format {
 /// A graph function compiled into this process. Calls may be concurrent.
 class Kernel {
 public:
-  Kernel(Signature signature, std::shared_ptr<llvm::orc::LLJIT> jit, void *run,
-         void *shapes, void *status);
+  /// `jit` has linked the entry points.
+  Kernel(Signature signature, std::shared_ptr<llvm::orc::LLJIT> jit);
 
   const Signature &signature() const { return entry; }
 
-  /// Checks `inputs` and returns dense descriptors, without data, of the
-  /// outputs.
-  llvm::Expected<std::vector<attn_tensor>>
-  inferOutputs(llvm::ArrayRef<attn_tensor> inputs) const;
-
-  llvm::Error run(const attn_context *context,
-                  llvm::ArrayRef<attn_tensor> inputs,
-                  llvm::ArrayRef<attn_tensor> outputs) const;
-
-  /// `inferOutputs` and `run`, with the kernel's own status.
+  /// Checks `inputs` and describes dense `outputs`, all but their data.
   attn_status callShapes(llvm::ArrayRef<attn_tensor> inputs,
                          llvm::MutableArrayRef<attn_tensor> outputs) const;
   attn_status call(const attn_context *context,
@@ -104,9 +95,7 @@ public:
 private:
   Signature entry;
   std::shared_ptr<llvm::orc::LLJIT> jit;
-  void *packedRun;
-  void *packedShapes;
-  void *packedStatus;
+  void *packedRun, *packedShapes, *packedStatus;
 };
 
 /// A parsed and verified graph. Compiling consumes it.

@@ -1,7 +1,6 @@
 #include "lib/Driver/Jit.h"
 
 #include "lib/Target/Target.h"
-#include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
 
@@ -69,23 +68,17 @@ Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
     if (Error error =
             (*jit)->addObjectFile(MemoryBuffer::getMemBufferCopy(object)))
       return error;
-  Expected<orc::ExecutorAddr> run = (*jit)->lookup(kPackedRun);
-  if (!run)
-    return run.takeError();
-  Expected<orc::ExecutorAddr> shapes = (*jit)->lookup(kPackedShapes);
-  if (!shapes)
-    return shapes.takeError();
-  Expected<orc::ExecutorAddr> status = (*jit)->lookup(kPackedStatus);
-  if (!status)
-    return status.takeError();
-  return Kernel(std::move(signature), std::move(*jit), run->toPtr<void *>(),
-                shapes->toPtr<void *>(), status->toPtr<void *>());
+  // This links the object that has all three entry points.
+  if (Error error = (*jit)->lookup(kPackedRun).takeError())
+    return error;
+  return Kernel(std::move(signature), std::move(*jit));
 }
 
-Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> jit, void *run,
-               void *shapes, void *status)
-    : entry(std::move(signature)), jit(std::move(jit)), packedRun(run),
-      packedShapes(shapes), packedStatus(status) {}
+Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> linked)
+    : entry(std::move(signature)), jit(std::move(linked)),
+      packedRun(cantFail(jit->lookup(kPackedRun)).toPtr<void *>()),
+      packedShapes(cantFail(jit->lookup(kPackedShapes)).toPtr<void *>()),
+      packedStatus(cantFail(jit->lookup(kPackedStatus)).toPtr<void *>()) {}
 
 static attn_status callPacked(void *function, const Signature &signature,
                               const attn_context *context,
@@ -119,23 +112,4 @@ attn_status Kernel::call(const attn_context *context,
 
 attn_status Kernel::callStatus(const attn_context *context) const {
   return callPacked(packedStatus, {}, context, {}, {});
-}
-
-static Error toError(const attn_status &status) {
-  if (status.code != ATTN_OK)
-    return createStringError(Twine(status.message));
-  return Error::success();
-}
-
-Expected<std::vector<attn_tensor>>
-Kernel::inferOutputs(ArrayRef<attn_tensor> inputs) const {
-  std::vector<attn_tensor> outputs(entry.outputs.size());
-  if (Error error = toError(callShapes(inputs, outputs)))
-    return error;
-  return outputs;
-}
-
-Error Kernel::run(const attn_context *context, ArrayRef<attn_tensor> inputs,
-                  ArrayRef<attn_tensor> outputs) const {
-  return toError(call(context, inputs, outputs));
 }

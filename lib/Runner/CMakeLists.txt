@@ -1,7 +1,6 @@
 # This library includes no MLIR, so the precompiled header would only slow it.
 add_library(AttnRunner STATIC
   Accuracy.cpp
-  Conversion.cpp
   Device.cpp
   HostTensor.cpp
   Inputs.cpp

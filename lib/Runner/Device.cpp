@@ -7,25 +7,6 @@ using namespace llvm;
 namespace attn {
 namespace {
 
-class HostDevice final : public Device {
-public:
-  Expected<attn_tensor> place(const HostTensor &tensor) override {
-    return tensor.descriptor();
-  }
-
-  Error fetch(const attn_tensor & /*placed*/,
-              HostTensor & /*tensor*/) override {
-    return Error::success();
-  }
-
-  Expected<Milliseconds> time(function_ref<Error()> work) override {
-    auto begin = std::chrono::steady_clock::now();
-    if (Error error = work())
-      return error;
-    return Milliseconds(std::chrono::steady_clock::now() - begin);
-  }
-};
-
 /// The driver's handles and device addresses all pass as pointers.
 class CudaDevice final : public Device {
 public:
@@ -118,11 +99,16 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> Device::host() {
-  return std::make_unique<HostDevice>();
+Expected<Milliseconds> Device::time(function_ref<Error()> work) {
+  auto begin = std::chrono::steady_clock::now();
+  if (Error error = work())
+    return error;
+  return Milliseconds(std::chrono::steady_clock::now() - begin);
 }
 
-Expected<std::unique_ptr<Device>> Device::cuda() {
+Expected<std::unique_ptr<Device>> Device::open(StringRef target) {
+  if (target == "cpu")
+    return std::make_unique<Device>();
   std::string reason;
   auto driver = sys::DynamicLibrary::getLibrary("libcuda.so.1", &reason);
   if (!driver.isValid())

@@ -12,23 +12,27 @@ namespace attn {
 
 using Milliseconds = std::chrono::duration<double, std::milli>;
 
+/// By itself it is this process, in which tensors stay where they are.
 class Device {
 public:
-  /// This process, in which tensors stay where they are.
-  static std::unique_ptr<Device> host();
-  /// The first device of the CUDA driver, which is loaded now.
-  static llvm::Expected<std::unique_ptr<Device>> cuda();
+  /// For a GPU, the first device of the CUDA driver, which is loaded now.
+  static llvm::Expected<std::unique_ptr<Device>> open(llvm::StringRef target);
 
   virtual ~Device() = default;
 
   /// Describes `tensor` in memory that kernels can use for as long as both the
   /// tensor and the device live.
-  virtual llvm::Expected<attn_tensor> place(const HostTensor &tensor) = 0;
+  virtual llvm::Expected<attn_tensor> place(const HostTensor &tensor) {
+    return tensor.descriptor();
+  }
   /// Brings back what a kernel wrote to the result of `place`.
-  virtual llvm::Error fetch(const attn_tensor &placed, HostTensor &tensor) = 0;
+  virtual llvm::Error fetch(const attn_tensor & /*placed*/,
+                            HostTensor & /*tensor*/) {
+    return llvm::Error::success();
+  }
   /// Runs `work` to its end, on the device too.
   virtual llvm::Expected<Milliseconds>
-  time(llvm::function_ref<llvm::Error()> work) = 0;
+  time(llvm::function_ref<llvm::Error()> work);
 };
 
 } // namespace attn

@@ -37,6 +37,23 @@ const fltSemantics &ElementType::semantics() const {
                               : APFloat::IEEEdouble();
 }
 
+/// A double holds every integer of a type that an i64 would be narrowed to.
+std::optional<uint64_t> ElementType::encode(double number) const {
+  if (epsilon == 0) {
+    double values = std::ldexp(1, static_cast<int>(8 * bytes));
+    double lowest = numpy.starts_with("uint") ? 0 : -values / 2;
+    if (number < lowest || number >= lowest + values)
+      return std::nullopt;
+    return static_cast<int64_t>(number);
+  }
+  APFloat rounded(number);
+  bool isInexact = false;
+  if (rounded.convert(semantics(), APFloat::rmNearestTiesToEven, &isInexact) &
+      APFloat::opOverflow)
+    return std::nullopt;
+  return rounded.bitcastToAPInt().getZExtValue();
+}
+
 Expected<size_t> HostTensor::bytesFor(const ElementType &type,
                                       ArrayRef<int64_t> sizes) {
   if (sizes.size() > ATTN_MAX_RANK)

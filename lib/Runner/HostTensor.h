@@ -29,6 +29,8 @@ struct ElementType {
 
   /// Of a floating-point type.
   const llvm::fltSemantics &semantics() const;
+  /// The bits of `number`, rounded, if this type has the range for it.
+  std::optional<uint64_t> encode(double number) const;
 
   static llvm::ArrayRef<ElementType> all();
   static const ElementType &of(int32_t dtype);

@@ -1,9 +1,8 @@
 #include "lib/Runner/Inputs.h"
 
-#include "lib/Runner/Conversion.h"
 #include "lib/Runner/TensorFiles.h"
 
-#include "llvm/ADT/APFloat.h"
+#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <fmt/ranges.h>
@@ -47,6 +46,33 @@ static std::optional<uint64_t> parseLiteral(StringRef text,
   if (!status || (*status & APFloat::opOverflow))
     return std::nullopt;
   return value.bitcastToAPInt().getZExtValue();
+}
+
+/// Rounds floats to the nearest of `input`'s type, and copies integers. Fails
+/// for a number beyond that type's range, and for one of another kind.
+static Expected<HostTensor> convertFor(const TensorSpec &input,
+                                       HostTensor tensor) {
+  const ElementType &from = tensor.type(), &to = ElementType::of(input.dtype);
+  if (from.dtype == to.dtype)
+    return tensor;
+  if ((from.epsilon == 0) != (to.epsilon == 0) || from.dtype == ATTN_BOOL ||
+      to.dtype == ATTN_BOOL)
+    return runError("holds {}, but input '{}' is {}; save array.astype(np.{})",
+                    from.numpy, input.name, input.type,
+                    to.dtype == ATTN_BF16 ? "float32" : to.numpy);
+
+  Expected<HostTensor> result =
+      HostTensor::allocate(to, tensor.sizes(), tensor.order());
+  if (!result)
+    return result;
+  for (size_t position : seq(tensor.numElements())) {
+    std::optional<uint64_t> bits = to.encode(tensor[position]);
+    if (!bits)
+      return runError("holds {}, which is out of range for input '{}', of {}",
+                      tensor[position], input.name, input.type);
+    std::memcpy(&result->bytes()[position * to.bytes], &*bits, to.bytes);
+  }
+  return result;
 }
 
 namespace {

@@ -3,6 +3,7 @@
 #define ATTN_RUNNER_INPUTS_H
 
 #include "lib/Driver/Signature.h"
+#include "lib/Inspect/Question.h"
 #include "lib/Runner/HostTensor.h"
 
 namespace attn {
@@ -20,6 +21,12 @@ bindSomeInputs(const Signature &signature, llvm::ArrayRef<std::string> sources);
 
 /// Every name by which `sources` may bind an input.
 std::vector<std::string> findInputNames(llvm::ArrayRef<std::string> sources);
+
+/// An input for timing. Floats are random and booleans true. Integers decide
+/// how much work a call is, so none is made up: a scalar needs its number, and
+/// a tensor is refused.
+llvm::Expected<HostTensor> makeSample(const TensorSpec &spec,
+                                      const Survey::Input &input);
 
 } // namespace attn
 

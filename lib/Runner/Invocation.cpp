@@ -6,6 +6,11 @@ using namespace llvm;
 
 namespace attn {
 
+static Error toError(const attn_status &status) {
+  return status.code == ATTN_OK ? Error::success()
+                                : createStringError(Twine(status.message));
+}
+
 Expected<Invocation> Invocation::prepare(const Kernel &kernel, Device &device,
                                          ArrayRef<HostTensor> inputs,
                                          int threads) {
@@ -19,10 +24,10 @@ Expected<Invocation> Invocation::prepare(const Kernel &kernel, Device &device,
     invocation.inputs.push_back(*placed);
   }
 
-  auto shapes = kernel.inferOutputs(invocation.inputs);
-  if (!shapes)
-    return shapes.takeError();
-  for (const attn_tensor &shape : *shapes) {
+  std::vector<attn_tensor> shapes(kernel.signature().outputs.size());
+  if (Error error = toError(kernel.callShapes(invocation.inputs, shapes)))
+    return error;
+  for (const attn_tensor &shape : shapes) {
     Expected<HostTensor> result = HostTensor::allocate(
         ElementType::of(shape.dtype), ArrayRef(shape.sizes, shape.rank));
     if (!result)
@@ -37,12 +42,12 @@ Expected<Invocation> Invocation::prepare(const Kernel &kernel, Device &device,
 }
 
 Expected<Milliseconds> Invocation::run(const Kernel &variant) {
-  Expected<Milliseconds> time =
-      device->time([&] { return variant.run(&context, inputs, outputs); });
+  Expected<Milliseconds> time = device->time(
+      [&] { return toError(variant.call(&context, inputs, outputs)); });
   if (!time)
     return time;
-  if (attn_status status = variant.callStatus(&context); status.code != ATTN_OK)
-    return createStringError(Twine(status.message));
+  if (Error error = toError(variant.callStatus(&context)))
+    return error;
   return time;
 }
 

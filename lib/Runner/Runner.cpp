@@ -35,8 +35,8 @@ static Expected<Tensors> runBaseline(Baseline baseline,
   Expected<Kernel> kernel = std::move(*graph).jit();
   if (!kernel)
     return kernel.takeError();
-  std::unique_ptr<Device> host = Device::host();
-  auto call = Invocation::prepare(*kernel, *host, inputs, options.threads);
+  Device host;
+  auto call = Invocation::prepare(*kernel, host, inputs, options.threads);
   if (!call)
     return call.takeError();
   if (Error error = call->run().takeError())
@@ -162,7 +162,7 @@ Error runGraph(const RunOptions &options, raw_ostream &os) {
   Expected<Tensors> inputs = bindInputs(signature, options.inputs);
   if (!inputs)
     return inputs.takeError();
-  auto device = compile.target == "cpu" ? Device::host() : Device::cuda();
+  auto device = Device::open(compile.target);
   if (!device)
     return device.takeError();
 

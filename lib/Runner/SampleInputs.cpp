@@ -1,6 +1,5 @@
-#include "lib/Runner/SampleInputs.h"
-
-#include "llvm/ADT/APFloat.h"
+// Inputs for a call whose time matters and whose results do not.
+#include "lib/Runner/Inputs.h"
 
 #include <random>
 
@@ -13,13 +12,8 @@ static void fillRandomly(HostTensor &tensor) {
   std::mt19937 random(tensor.numElements());
   std::normal_distribution<double> normal;
   std::array<uint64_t, 1024> table{};
-  for (uint64_t &bits : table) {
-    APFloat number(normal(random));
-    bool isRounded = false;
-    number.convert(tensor.type().semantics(), APFloat::rmNearestTiesToEven,
-                   &isRounded);
-    bits = number.bitcastToAPInt().getZExtValue();
-  }
+  for (uint64_t &bits : table)
+    bits = tensor.type().encode(normal(random)).value_or(0);
   size_t bytes = tensor.type().bytes;
   for (size_t at = 0; at < tensor.bytes().size(); at += bytes)
     std::memcpy(&tensor.bytes()[at], &table[random() % table.size()], bytes);

@@ -7,7 +7,6 @@
 #include "lib/Driver/ScheduleFile.h"
 #include "lib/Runner/Inputs.h"
 #include "lib/Runner/Invocation.h"
-#include "lib/Runner/SampleInputs.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -206,8 +205,7 @@ std::string Tuner::describeCall() const {
 }
 
 Expected<Tuned> Tuner::search() {
-  auto device =
-      options.compile.target == "cpu" ? Device::host() : Device::cuda();
+  auto device = Device::open(options.compile.target);
   if (!device)
     return device.takeError();
   // One list of fields serves all of a graph's attentions, so it can spell out
