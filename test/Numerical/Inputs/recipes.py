@@ -280,8 +280,6 @@ class Recipe:
             gap = x.to("f32") - y.to("f32")
             return abs(gap) if self.has("l1_distance") else gap * gap
 
-        # Fusion writes the sum out term by term, and not for wide heads or short static lengths.
-        self.fuses &= self.dk <= 64 and not self.has("static_length")
         batch = loops_of(q)[:-2]
         zeros = fill(0, [*sizes_of(q)[:-1], sizes_of(k)[-2]])
         sums = generic(f"{batch}id,{batch}jd->{batch}ij", term, q, k, into=zeros, combine="addf")
@@ -299,8 +297,6 @@ class Recipe:
     def scores(self, q, k, dtype):
         scores = (self.distances if self.some_of(DISTANCES) else self.dots)(q, k, dtype)
         if self.has("two_products"):
-            # A product of a short static length may be taken for a table, and stored.
-            self.fuses &= not self.has("static_length")
             other = self.dots(*self.other_pair(q, k), dtype)
             is_near = generate(sizes_of(scores), lambda *at: abs(at[-2] - at[-1]) < 9)
             scores = self.pick(scores + other, scores * other, where(is_near, scores, other))
