@@ -49,6 +49,7 @@ char *dlerror();
 // GCC's entry point, which LLVM's and Intel's OpenMP runtimes also export.
 void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,
                    unsigned flags);
+void GOMP_barrier();
 int omp_get_max_threads();
 int omp_get_num_procs();
 int omp_get_thread_num();

@@ -8,15 +8,6 @@
 
 using namespace attn::runtime;
 
-extern "C" {
-// NOLINTNEXTLINE(readability-identifier-naming)
-void GOMP_barrier();
-void *attn_rt_allocate(Call &call, uint64_t bytes);
-void attn_rt_release(Call &call, void *memory);
-void attn_rt_parallel_for(Call &call, int64_t tasks, Task task,
-                          const void *captures, uint64_t scratchBytes);
-}
-
 namespace {
 
 struct Job {

@@ -35,6 +35,14 @@ struct LoopQueue {
   void *buffers[kCapacity];
 };
 
+// A queue falls back on these, which Cpu.cpp defines.
+extern "C" {
+void *attn_rt_allocate(Call &call, uint64_t bytes);
+void attn_rt_release(Call &call, void *memory);
+void attn_rt_parallel_for(Call &call, int64_t tasks, Task task,
+                          const void *captures, uint64_t scratchBytes);
+}
+
 } // namespace attn::runtime
 
 #endif // ATTN_RUNTIME_THREADS_H
