@@ -14,6 +14,6 @@ add_attn_library(AttnFrontend
   Raise/Unfold.cpp
   Raise/Views.cpp
   SelectEntries.cpp
-  LINKS AttnSizes AttnTarget
+  LINKS AttnAnalysis AttnSizes AttnTarget
 )
 add_subdirectory(Onnx)

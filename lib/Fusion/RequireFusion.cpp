@@ -38,13 +38,19 @@ static Operation *findStoringUser(Value scores) {
   return nullptr;
 }
 
-/// Whether `op` multiplies two batches of sequences, of any lengths, token by
-/// token. Whatever is done with the result, it grows as scores do.
+/// Whether `op` multiplies two batches of sequences token by token, and a later
+/// product sums over tokens. That is an attention, whatever lies between.
 static bool pairsTokens(Operation *op) {
+  auto sumsOverTokens = [](Operation *candidate) {
+    auto product = dyn_cast<MatmulOp>(candidate);
+    return product &&
+           ShapedType::isDynamic(atColumns(shapeOf(product.getLhs())));
+  };
   auto product = dyn_cast<MatmulOp>(op);
   return product && shapeOf(product.getRhs()).size() > 2 &&
-         ShapedType::isStatic(atColumns(shapeOf(product.getLhs()))) &&
-         llvm::all_of(shapeOf(product).take_back(2), ShapedType::isDynamic);
+         !sumsOverTokens(product) &&
+         llvm::all_of(shapeOf(product).take_back(2), ShapedType::isDynamic) &&
+         llvm::any_of(findDependents(product), sumsOverTokens);
 }
 
 /// A single query's distances take less memory than its keys do.
