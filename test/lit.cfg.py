@@ -55,7 +55,9 @@ config.substitutions += [
 ]
 
 config.available_features.add(platform.machine())
-config.available_features.update({"avx2", "amx_tile"} & set(Path("/proc/cpuinfo").read_text().split()))
+config.available_features.update(
+    {"avx2", "amx_tile"} & set(Path("/proc/cpuinfo").read_text().split())
+)
 tools = ["ptxas", "cuobjdump", "nvdisasm", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]
 tools += ["dpkg-shlibdeps", "clang-22"]
 config.available_features.update(filter(shutil.which, tools))

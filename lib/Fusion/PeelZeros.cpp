@@ -137,10 +137,23 @@ static Span evaluate(Operation *op, ArrayRef<Span> x) {
       .Default(unknown);
 }
 
+/// The comparisons that hold just where `condition` does not.
+static SmallVector<Value> findOpposites(Value condition) {
+  SmallVector<Value> opposites;
+  if (auto own = condition.getDefiningOp<arith::CmpIOp>())
+    for (auto other : own->getBlock()->getOps<arith::CmpIOp>())
+      if (other.getPredicate() == arith::invertPredicate(own.getPredicate()) &&
+          llvm::equal(other->getOperands(), own->getOperands()))
+        opposites.push_back(other);
+  return opposites;
+}
+
 /// Whether a key adds nothing if `condition` is as given.
 static bool addsNothing(AttentionOp op, Value condition, bool holds) {
   DenseMap<Value, Span> spans;
   spans[condition] = hull({double(holds)});
+  for (Value opposite : findOpposites(condition))
+    spans[opposite] = hull({double(!holds)});
   auto spanOf = [&](Value value) {
     return spans.lookup_or(value,
                            value.getType().isInteger(1) ? Span{0, 1} : Span());
@@ -174,6 +187,8 @@ static bool peelOne(AttentionOp op) {
       addToMask(op, (visible ? condition : !condition).value());
       // Where the score still matters, the condition is known.
       b.setInsertionPointToStart(&score);
+      for (Value opposite : findOpposites(value))
+        opposite.replaceAllUsesWith(condition.like(!visible));
       value.replaceAllUsesWith(condition.like(visible));
       simplifyRegions(op);
       return true;

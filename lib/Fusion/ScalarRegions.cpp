@@ -4,6 +4,7 @@
 #include "lib/Analysis/Scale.h"
 #include "lib/Emit/Expr.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
@@ -89,6 +90,22 @@ static LogicalResult selectAsLogic(arith::SelectOp op,
   return success();
 }
 
+/// A small whole power costs a few products, and not a logarithm and an exp.
+static LogicalResult multiplyOut(math::PowFOp op, PatternRewriter &rewriter) {
+  constexpr double kHighest = 16;
+  double exponent = asNumber(op.getRhs()).value_or(0);
+  if (!(exponent >= 2 && exponent <= kHighest) ||
+      exponent != std::floor(exponent))
+    return rewriter.notifyMatchFailure(op, "no small whole exponent");
+  Builder b(op.getLoc(), rewriter);
+  auto bits = static_cast<unsigned>(exponent);
+  Expr base(b, op.getLhs()), power = base;
+  for (unsigned bit = llvm::bit_floor(bits) / 2; bit > 0; bit /= 2)
+    power = (bits & bit) != 0 ? power * power * base : power * power;
+  rewriter.replaceOp(op, power.value());
+  return success();
+}
+
 void simplifyRegions(AttentionOp op) {
   MLIRContext *context = op.getContext();
   PatternRewriter rewriter(context);
@@ -101,6 +118,7 @@ void simplifyRegions(AttentionOp op) {
   arith::IndexCastOp::getCanonicalizationPatterns(patterns, context);
   patterns.add<FoldThroughChoice>(context);
   patterns.add(selectAsLogic);
+  patterns.add(multiplyOut);
   (void)applyPatternsGreedily(op, std::move(patterns));
   eliminateCommonSubExpressions(rewriter, dominance, op);
   while (succeeded(AttentionOp::canonicalize(op, rewriter))) {

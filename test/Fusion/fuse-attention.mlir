@@ -32,6 +32,20 @@ func.func @hidden_keys_count(%q: !x, %k: !x, %v: !x) -> !x {
   return %out : !x
 }
 
+// CHECK-LABEL: @fifth_power
+// CHECK-COUNT-3: arith.mulf
+// CHECK-NEXT: attn.yield
+func.func @fifth_power(%q: !x, %k: !x, %v: !x) -> !x {
+  %five = arith.constant 5.0 : f32
+  %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
+  %weights = linalg.map ins(%dots : !s) outs(%dots : !s) (%score: f32, %old: f32) {
+    %power = math.powf %score, %five : f32
+    linalg.yield %power : f32
+  }
+  %out = attn.matmul %weights, %v : (!s, !x) -> !x
+  return %out : !x
+}
+
 // CHECK-LABEL: @row_factor
 // CHECK: %[[SUM:.*]] = attn.attention ins(%arg0, %arg1, %arg2 : {{[^)]*}}) outs
 // CHECK: linalg.generic {{.*}} outs(%[[SUM]]

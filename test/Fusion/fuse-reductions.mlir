@@ -57,6 +57,30 @@ func.func @shared_pass(%q: !x, %k: !x, %v: !x, %empty: !x, %start: !rows) -> (!x
   return %out, %0 : !x, !rows
 }
 
+// The two write one mask in opposite ways, and the shared pass still has it.
+// CHECK-LABEL: @shared_mask
+// CHECK: attn.attention ins(%arg0, %arg1, %arg2 {{.*}} reduction sum
+// CHECK-NOT: arith.select
+// CHECK: } mask {
+func.func @shared_mask(%q: !x, %k: !x, %v: !x, %empty: !x, %start: !rows) -> (!x, !rows) {
+  %out = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%empty : !x) {unnormalized} mask {
+  ^bb0(%query: index, %key: index):
+    %past = arith.cmpi sle, %key, %query : index
+    attn.yield %past : i1
+  } -> !x
+  %zero = arith.constant 0.0 : f32
+  %dots = attn.matmul %q, %k transpose_rhs {attn.scores} : (!x, !x) -> !s
+  %weights = linalg.map ins(%dots : !s) outs(%dots : !s) (%score: f32, %old: f32) {
+    %query = linalg.index 0 : index
+    %key = linalg.index 1 : index
+    %future = arith.cmpi sgt, %key, %query : index
+    %weight = arith.select %future, %zero, %score : f32
+    linalg.yield %weight : f32
+  }
+  %0 = linalg.reduce {arith.addf} ins(%weights : !s) outs(%start : !rows) dimensions = [1]
+  return %out, %0 : !x, !rows
+}
+
 // CHECK-LABEL: @log_sum_exp
 // CHECK: %[[FUSED:.*]]:2 = attn.attention
 // CHECK: return %[[FUSED]]#1
