@@ -18,9 +18,10 @@ namespace {
 /// How many tiles ahead memory is first touched.
 constexpr int64_t touchDistance = 2;
 /// The most vectors of one key that a turn of the first product takes.
-constexpr int64_t longestRun = 4;
+/// Longer turns prefetch in bursts, which lose a tenth of memory's bandwidth.
+constexpr int64_t longestRun = 2;
 /// The vectors of V, and the most keys, in a turn of the second product.
-constexpr int64_t valuesPerTurn = 16, mostKeysPerTurn = 8;
+constexpr int64_t valuesPerTurn = 8, mostKeysPerTurn = 8;
 /// The keys, and the vectors of V, across the register tile of a single row.
 constexpr int64_t keysOfOneRow = 4, valuesOfOneRow = 8;
 
