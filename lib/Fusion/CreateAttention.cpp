@@ -257,7 +257,7 @@ AttentionFactory::createForKeyLoop(Builder &b, const Head &head) {
     matrix->setAttr(kScoresAttr, b.getUnitAttr());
   if (!op)
     return op;
-  for (auto [view, name] :
+  for (const auto &[view, name] :
        {std::pair(queryOf(*op), "Q"), {keyOf(*op), "K"}, {valueOf(*op), "V"}})
     if (llvm::Error error =
             backend.checkWidth(name, view[kColumns].staticSize())) {

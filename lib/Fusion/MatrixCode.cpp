@@ -107,7 +107,7 @@ MatrixCode::MatrixCode(Builder &outer, Value matrix, unsigned rank,
 
 bool MatrixCode::uses(Point indices, int64_t axis) {
   Point coordinates = code.getCoordinates();
-  RegionValues values(region, /*hasScore=*/true, coordinates.size(),
+  RegionValues values(region, /*scoreCount=*/1, coordinates.size(),
                       code.getCaptures());
   return llvm::any_of(indices, [&](Value index) {
     return values.uses(index, *(coordinates.end() + axis));

@@ -35,7 +35,7 @@ static constexpr Wording kWordings[] = {
 };
 
 void Reason::log(raw_ostream &out) const {
-  out << fmt::format(fmt::runtime(kWordings[size_t(obstacle)].text.data()),
+  out << fmt::format(fmt::runtime(kWordings[size_t(obstacle)].text.str()),
                      subject);
 }
 
