@@ -64,6 +64,8 @@ config.available_features.update(filter(shutil.which, tools))
 find_torch = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
 if subprocess.run([config.python, "-c", find_torch]).returncode == 0:
     config.available_features.add("torch")
+if config.has_python_package:
+    config.available_features.add("python-package")
 # These take minutes, or download a model.
 if lit_config.params.get("large"):
     config.available_features.add("large")
