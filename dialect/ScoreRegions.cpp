@@ -24,19 +24,20 @@ static bool isFromConstants(Value value) {
          llvm::all_of(op->getOperands(), isFromConstants);
 }
 
+Type attn::typeInRegion(Value capture) {
+  auto shaped = dyn_cast<ShapedType>(capture.getType());
+  if (!shaped || !shaped.hasRank())
+    return capture.getType();
+  return TableType::get(capture.getContext(), shaped.getRank(),
+                        shaped.getElementType());
+}
+
 static SmallVector<Type> listArguments(const ScalarRegion &scalar) {
   mlir::Builder b(scalar.region->getContext());
   SmallVector<Type> arguments(scalar.floats, b.getF32Type());
   arguments.append(scalar.rank,
                    scalar.coordinate ? scalar.coordinate : b.getIndexType());
-  for (Type type : scalar.captures.getTypes()) {
-    auto shaped = dyn_cast<ShapedType>(type);
-    arguments.push_back(shaped && shaped.hasRank()
-                            ? TableType::get(type.getContext(),
-                                             shaped.getRank(),
-                                             shaped.getElementType())
-                            : type);
-  }
+  llvm::append_range(arguments, llvm::map_range(scalar.captures, typeInRegion));
   return arguments;
 }
 

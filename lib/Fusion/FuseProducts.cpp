@@ -1,6 +1,7 @@
 // Makes an attn.product of each attn.matmul that no attention has taken.
 
 #include "dialect/Axes.h"
+#include "dialect/ScoreRegions.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/Epilogue.h"
@@ -211,13 +212,8 @@ static bool tryMerge(ProductOp &merged, ProductOp second,
     bool isFirst = i < first.getNumResults();
     unsigned at = 1 + op.getRank() + (isFirst ? first.getCaptures().size() : 0);
     if (!epilogue->empty())
-      for (Value capture : (isFirst ? second : first).getCaptures()) {
-        Type type = capture.getType();
-        if (auto tensor = dyn_cast<ShapedType>(type))
-          type =
-              b.getType<TableType>(tensor.getRank(), tensor.getElementType());
-        epilogue->insertArgument(at++, type, capture.getLoc());
-      }
+      for (Value capture : (isFirst ? second : first).getCaptures())
+        epilogue->insertArgument(at++, typeInRegion(capture), capture.getLoc());
     op.getEpilogues()[i].takeBody(*epilogue);
   }
   for (Operation *dependent : dependents)

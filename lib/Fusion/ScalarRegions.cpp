@@ -1,5 +1,6 @@
 #include "lib/Fusion/ScalarRegions.h"
 
+#include "dialect/ScoreRegions.h"
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Analysis/Scale.h"
 #include "lib/Emit/Expr.h"
@@ -123,13 +124,6 @@ void simplifyRegions(AttentionOp op) {
   eliminateCommonSubExpressions(rewriter, dominance, op);
   while (succeeded(AttentionOp::canonicalize(op, rewriter))) {
   }
-}
-
-static Type typeInRegion(Value capture) {
-  auto shaped = dyn_cast<ShapedType>(capture.getType());
-  return shaped ? TableType::get(capture.getContext(), shaped.getRank(),
-                                 shaped.getElementType())
-                : capture.getType();
 }
 
 Builder startRegion(AttentionOp op, Region &region, unsigned leading) {

@@ -1,6 +1,7 @@
 #include "lib/Fusion/Scalarizer.h"
 
 #include "dialect/Marks.h"
+#include "dialect/ScoreRegions.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/IR/Matchers.h"
@@ -312,10 +313,7 @@ Value Scalarizer::capture(Value outside) {
     return block->getArgument(
         1 + coordinates.size() +
         (llvm::find(captures, outside) - captures.begin()));
-  Type type = outside.getType();
-  if (auto tensor = dyn_cast<ShapedType>(type))
-    type = b.getType<TableType>(tensor.getRank(), tensor.getElementType());
-  return block->addArgument(type, outside.getLoc());
+  return block->addArgument(typeInRegion(outside), outside.getLoc());
 }
 
 } // namespace attn
