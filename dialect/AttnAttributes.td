@@ -71,10 +71,10 @@ def Attn_CpuScheduleAttr : Attn_Schedule<"Cpu", "stringifyKeyLoop(getKeyLoop())"
   let summary = "the schedule of an attention on a CPU";
   let description = [{
     `key_loop` is `lanes` or `dots`, and `register_rows` the rows of a register
-    tile.
+    tile. With `bf16_parts`, AMX multiplies f32 operands as three bf16 parts.
   }];
   let parameters = !con((ins EnumParameter<Attn_KeyLoop>:$key_loop), tiles,
-                        (ins Attn_Count:$register_rows));
+                        (ins Attn_Count:$register_rows, Attn_Switch:$bf16_parts));
 }
 
 def Attn_MmaScheduleAttr : Attn_Schedule<"Mma", [{"mma"}]> {

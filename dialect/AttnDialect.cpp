@@ -1,5 +1,8 @@
 #include "dialect/AttnDialect.h"
 
+#include "dialect/GradientOps.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "mlir/Bytecode/BytecodeImplementation.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"

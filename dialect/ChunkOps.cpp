@@ -1,5 +1,6 @@
 // Verifiers of retention in linear time. The labels are Spec.md's.
 
+#include "dialect/RecurrenceOps.h"
 #include "dialect/Shapes.h"
 #include "dialect/Verify.h"
 

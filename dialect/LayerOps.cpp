@@ -2,6 +2,7 @@
 
 #include "dialect/MapTensors.h"
 #include "dialect/Marks.h"
+#include "dialect/ProductOps.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
 #include "dialect/Verify.h"

@@ -1,5 +1,6 @@
 // The products outside an attention. The labels are Spec.md's.
 
+#include "dialect/ProductOps.h"
 #include "dialect/MapTensors.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"

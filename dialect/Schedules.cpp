@@ -23,7 +23,7 @@ static LogicalResult verifyTiles(ErrorEmitter emitError, unsigned queries,
 
 LogicalResult CpuScheduleAttr::verify(ErrorEmitter emitError, KeyLoop,
                                       unsigned queries, unsigned keys, unsigned,
-                                      unsigned) {
+                                      unsigned, bool) {
   return verifyTiles(emitError, queries, keys);
 }
 
@@ -58,6 +58,7 @@ struct Fields {
   StringRef keyLoop;
   unsigned queryTile = 0, keyTile = 0, cacheMib = 0;
   unsigned registerRows = 0, warps = 0, stages = 0;
+  bool bf16Parts = false;
   bool tf32 = false, pingPong = false, overlap = false, persistent = false;
 };
 
@@ -70,6 +71,7 @@ constexpr std::pair<StringRef, Member> kMembers[] = {
     {"key_tile", &Fields::keyTile},
     {"cache_mib", &Fields::cacheMib},
     {"register_rows", &Fields::registerRows},
+    {"bf16_parts", &Fields::bf16Parts},
     {"warps", &Fields::warps},
     {"stages", &Fields::stages},
     {"tf32", &Fields::tf32},
@@ -84,6 +86,7 @@ Fields::Fields(ScheduleAttr schedule)
       keyTile(schedule.getKeyTile()), cacheMib(schedule.getCacheMib()) {
   if (auto cpu = dyn_cast<CpuScheduleAttr>(schedule)) {
     registerRows = cpu.getRegisterRows();
+    bf16Parts = cpu.getBf16Parts();
   } else if (auto mma = dyn_cast<MmaScheduleAttr>(schedule)) {
     warps = mma.getWarps();
     stages = mma.getStages();
@@ -102,7 +105,8 @@ ScheduleAttr Fields::toAttr(ErrorEmitter emitError,
                             MLIRContext *context) const {
   if (std::optional<KeyLoop> loop = symbolizeKeyLoop(keyLoop))
     return CpuScheduleAttr::getChecked(emitError, context, *loop, queryTile,
-                                       keyTile, cacheMib, registerRows);
+                                       keyTile, cacheMib, registerRows,
+                                       bf16Parts);
   if (keyLoop == "mma")
     return MmaScheduleAttr::getChecked(emitError, context, queryTile, keyTile,
                                        cacheMib, warps, stages, tf32);

@@ -4,5 +4,8 @@
 #define ATTN_DIALECT_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/GradientOps.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 
 #endif // ATTN_DIALECT_H

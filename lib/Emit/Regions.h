@@ -5,6 +5,7 @@
 #define ATTN_EMIT_REGIONS_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/ProductOps.h"
 #include "lib/Emit/Expr.h"
 #include "mlir/IR/IRMapping.h"
 

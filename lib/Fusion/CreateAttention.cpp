@@ -1,5 +1,6 @@
 #include "lib/Fusion/CreateAttention.h"
 
+#include "dialect/RecurrenceOps.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Emit/WidenFloats.h"

@@ -1,6 +1,7 @@
 // Makes an attn.product of each attn.matmul that no attention has taken.
 
 #include "dialect/Axes.h"
+#include "dialect/ProductOps.h"
 #include "dialect/ScoreRegions.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/WidenFloats.h"

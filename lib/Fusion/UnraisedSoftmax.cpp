@@ -4,6 +4,7 @@
 #include "lib/Fusion/UnraisedSoftmax.h"
 
 #include "dialect/AttnDialect.h"
+#include "dialect/RecurrenceOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

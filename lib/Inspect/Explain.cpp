@@ -1,6 +1,7 @@
 // Says what fused and what did not, and what one call costs.
 #include "dialect/Axes.h"
 #include "dialect/Marks.h"
+#include "dialect/ProductOps.h"
 #include "dialect/Schedules.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"

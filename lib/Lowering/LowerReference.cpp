@@ -2,6 +2,8 @@
 // computes in f64. attn-lower-graph takes it from there.
 
 #include "dialect/MapTensors.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/RowEpilogue.h"
 #include "lib/Emit/WidenFloats.h"

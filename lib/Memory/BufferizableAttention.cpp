@@ -1,6 +1,8 @@
 #include "lib/Memory/BufferizableAttention.h"
 
 #include "dialect/AttnDialect.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
 

@@ -1,5 +1,6 @@
 // Puts each attention and retention on buffers, and hands it to its tiler.
 
+#include "dialect/RecurrenceOps.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "lib/Emit/Scope.h"

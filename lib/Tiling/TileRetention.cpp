@@ -6,6 +6,7 @@
 //   3. each segment runs again from the state before it, now with its queries.
 
 #include "dialect/MapTensors.h"
+#include "dialect/RecurrenceOps.h"
 #include "dialect/Tensors.h"
 #include "lib/Emit/Strided.h"
 #include "lib/Fusion/MatchAttention.h"

@@ -3,6 +3,7 @@
 #ifndef ATTN_TILING_TILER_H
 #define ATTN_TILING_TILER_H
 
+#include "dialect/RecurrenceOps.h"
 #include "lib/Tiling/ChooseSchedule.h"
 #include "lib/Tiling/Grid.h"
 

@@ -1,4 +1,6 @@
 #include "attn/Passes.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/CPU/Attention/Task.h"
 #include "lib/Backend/CPU/Functions.h"
 #include "lib/Backend/CPU/MicroKernel/Amx.h"

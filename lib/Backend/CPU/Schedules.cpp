@@ -76,7 +76,7 @@ CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {
   return CpuScheduleAttr::get(problem.elementType.getContext(),
                               problem.decode ? KeyLoop::Dots : KeyLoop::Lanes,
                               tiles.queries, tiles.keys, /*cache_mib=*/0,
-                              tiles.registerRows);
+                              tiles.registerRows, /*bf16_parts=*/false);
 }
 
 Choices listChoices(CpuScheduleAttr schedule) {

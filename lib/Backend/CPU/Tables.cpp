@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/Tables.h"
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Matrices.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

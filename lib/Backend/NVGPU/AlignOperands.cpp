@@ -3,6 +3,8 @@
 
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

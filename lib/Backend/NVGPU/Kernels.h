@@ -4,6 +4,8 @@
 #ifndef ATTN_BACKEND_NVGPU_KERNELS_H
 #define ATTN_BACKEND_NVGPU_KERNELS_H
 
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/KernelBuilder.h"
 #include "lib/Target/Backend.h"
 

@@ -2,6 +2,8 @@
 // attn.partial or an attn.chunks takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
+#include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Host/Failures.h"

@@ -11,6 +11,7 @@
 #ifndef ATTN_BACKEND_SHARED_CHUNKS_H
 #define ATTN_BACKEND_SHARED_CHUNKS_H
 
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/Shared/Operands.h"
 #include "lib/Emit/RowEpilogue.h"
 

@@ -1,6 +1,7 @@
 // Replaces each (Q Kᵀ ⊙ D) V by an attn.retention, if D is a causal exponential
 // decay.
 
+#include "dialect/RecurrenceOps.h"
 #include "dialect/ScoreRegions.h"
 #include "dialect/Shapes.h"
 #include "lib/Analysis/Reach.h"

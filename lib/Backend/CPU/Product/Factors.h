@@ -3,6 +3,7 @@
 #ifndef ATTN_BACKEND_CPU_PRODUCT_FACTORS_H
 #define ATTN_BACKEND_CPU_PRODUCT_FACTORS_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Matrices.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 

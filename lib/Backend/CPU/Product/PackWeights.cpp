@@ -1,6 +1,7 @@
 // Lays constant weights out in panels, so that no call has to.
 
 #include "attn/Passes.h"
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 #include "lib/Backend/CPU/Product/Product.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"

@@ -8,6 +8,7 @@
 #ifndef ATTN_BACKEND_CPU_PRODUCT_PLAN_H
 #define ATTN_BACKEND_CPU_PRODUCT_PLAN_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
 
 namespace attn::cpu {

@@ -3,6 +3,7 @@
 #ifndef ATTN_BACKEND_CPU_PRODUCT_PRODUCT_H
 #define ATTN_BACKEND_CPU_PRODUCT_PRODUCT_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Simd.h"
 #include "lib/Emit/Expr.h"
 

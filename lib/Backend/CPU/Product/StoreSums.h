@@ -3,6 +3,7 @@
 #ifndef ATTN_BACKEND_CPU_PRODUCT_STORESUMS_H
 #define ATTN_BACKEND_CPU_PRODUCT_STORESUMS_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Simd.h"
 #include "lib/Backend/CPU/Vectors.h"
 

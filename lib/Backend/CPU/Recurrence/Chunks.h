@@ -1,6 +1,7 @@
 #ifndef ATTN_BACKEND_CPU_RECURRENCE_CHUNKS_H
 #define ATTN_BACKEND_CPU_RECURRENCE_CHUNKS_H
 
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/CPU/Simd.h"
 #include "lib/Emit/Expr.h"
 

@@ -1,6 +1,7 @@
 // A block multiplies a tile of the input's rows by a tile of one weight's
 // columns, 128 bytes of depth at a time. It leaves the sums in shared memory.
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"

@@ -3,6 +3,7 @@
 #ifndef ATTN_BACKEND_NVGPU_PRODUCT_TILES_H
 #define ATTN_BACKEND_NVGPU_PRODUCT_TILES_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Emit/Expr.h"
 #include "lib/Target/Target.h"

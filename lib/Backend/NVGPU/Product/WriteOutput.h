@@ -5,6 +5,7 @@
 #ifndef ATTN_BACKEND_NVGPU_PRODUCT_WRITEOUTPUT_H
 #define ATTN_BACKEND_NVGPU_PRODUCT_WRITEOUTPUT_H
 
+#include "dialect/ProductOps.h"
 #include "lib/Backend/NVGPU/Product/Tiles.h"
 
 namespace attn::nvgpu {

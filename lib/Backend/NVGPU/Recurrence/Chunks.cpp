@@ -5,6 +5,7 @@
 // the type of Q, K and V: a sum over a long sequence would overflow f16.
 
 #include "lib/Backend/Shared/Chunks.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/OutputRows.h"
