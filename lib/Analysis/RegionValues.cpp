@@ -21,10 +21,13 @@ RegionValues::RegionValues(Region &region, unsigned rank)
                    rank, capturesOf(region)) {}
 
 RegionValues::RegionValues(Region &region, unsigned scoreCount, unsigned rank,
-                           ValueRange captures)
+                           ValueRange captures, Streamed streamed)
     : region(region), captures(captures),
       scores(region.getArguments().take_front(scoreCount)),
-      coordinates(region.getArguments().slice(scoreCount, rank)) {}
+      coordinates(region.getArguments().slice(scoreCount, rank)) {
+  if (streamed == Streamed::Queries)
+    std::swap(atRows(coordinates), atColumns(coordinates));
+}
 
 Value RegionValues::getCapture(Value value) const {
   auto argument = dyn_cast<BlockArgument>(value);
@@ -57,9 +60,20 @@ bool RegionValues::isDenseBias(Value value) const {
     value = widened.getIn();
   auto read = value.getDefiningOp<ReadOp>();
   return read && isa<FloatType>(read.getType()) && coordinates.size() >= 4 &&
-         llvm::all_of(coordinates.take_back(3), [&](Value coordinate) {
+         llvm::all_of(getCoordinates().take_back(3), [&](Value coordinate) {
            return llvm::is_contained(read.getIndices(), coordinate);
          });
+}
+
+bool RegionValues::readsMatrix() {
+  return llvm::any_of(region.getOps<ReadOp>(), [&](ReadOp read) {
+    auto isAlong = [&](Value own, Value other) {
+      return llvm::any_of(read.getIndices(), [&](Value index) {
+        return uses(index, own) && !uses(index, other);
+      });
+    };
+    return isAlong(getKey(), getQuery()) && isAlong(getQuery(), getKey());
+  });
 }
 
 static Range toConstants(Builder &b, const ConstantIntRanges &bounds) {

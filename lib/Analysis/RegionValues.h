@@ -9,13 +9,19 @@
 
 namespace attn {
 
+/// The axis of the score matrix that a task walks along. It owns a tile of the
+/// other.
+enum class Streamed : uint8_t { Keys, Queries };
+
 class RegionValues {
 public:
   /// `region` belongs to an attn.attention with `rank` coordinates.
   RegionValues(mlir::Region &region, unsigned rank);
   /// `region` takes `scoreCount` scores, `rank` coordinates, and `captures`.
+  /// Where queries are streamed, the matrix is seen transposed: the query and
+  /// the key trade places in all that follows.
   RegionValues(mlir::Region &region, unsigned scoreCount, unsigned rank,
-               mlir::ValueRange captures);
+               mlir::ValueRange captures, Streamed streamed = Streamed::Keys);
 
   llvm::ArrayRef<mlir::BlockArgument> getCoordinates() const {
     return coordinates;
@@ -32,6 +38,9 @@ public:
   /// Whether `value` is read from a table with a float for each head, query and
   /// key. Scanning that for hidden tiles would cost as much as using it.
   bool isDenseBias(mlir::Value value) const;
+
+  /// Whether the region reads a table along both queries and keys.
+  bool readsMatrix();
 
   /// Bounds on an integer of the region, or on one that it captures.
   mlir::ConstantIntRanges getBounds(mlir::Value value) {
@@ -53,7 +62,8 @@ private:
 
   mlir::Region &region;
   llvm::SmallVector<mlir::Value> captures;
-  llvm::ArrayRef<mlir::BlockArgument> scores, coordinates;
+  llvm::ArrayRef<mlir::BlockArgument> scores;
+  llvm::SmallVector<mlir::BlockArgument> coordinates;
   llvm::DenseMap<std::pair<mlir::Value, mlir::Value>, bool> dependences;
   llvm::DenseMap<mlir::Value, Bounds> bounds;
 };

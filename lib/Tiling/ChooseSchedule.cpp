@@ -8,19 +8,8 @@ using namespace mlir;
 
 namespace attn {
 
-bool readsMatrix(AttentionOp op, Region &region) {
-  if (region.empty())
-    return false;
-  RegionValues values(region, op.getRank());
-  return llvm::any_of(region.getOps<ReadOp>(), [&](ReadOp read) {
-    auto isAlong = [&](Value own, Value other) {
-      return llvm::any_of(read.getIndices(), [&](Value index) {
-        return values.uses(index, own) && !values.uses(index, other);
-      });
-    };
-    return isAlong(values.getKey(), values.getQuery()) &&
-           isAlong(values.getQuery(), values.getKey());
-  });
+static bool readsMatrix(AttentionOp op, Region &region) {
+  return !region.empty() && RegionValues(region, op.getRank()).readsMatrix();
 }
 
 /// Back ends may copy a region for each score that a thread holds.

@@ -20,9 +20,6 @@ mlir::FailureOr<Schedules> chooseSchedules(AttentionOp op,
                                            const Backend &backend,
                                            llvm::StringRef overrides);
 
-/// Whether a region of `op` reads a table along both queries and keys.
-bool readsMatrix(AttentionOp op, mlir::Region &region);
-
 } // namespace attn
 
 #endif // ATTN_TILING_CHOOSESCHEDULE_H

@@ -53,12 +53,16 @@ static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
   return max((mebibytes << 20) / max(bytes, 1), 1);
 }
 
-Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
-    : queries(buffers.rows.back()), groupSize(buffers.groupSize),
-      queryTile(schedule.getQueryTile()), counts(buffers.rows),
-      tilesPerGroup(groupSize),
-      interleaved(countCached(buffers, schedule.getCacheMib())) {
+Grid::Grid(ArrayRef<Expr> rows, unsigned tile, Term interleaved)
+    : queries(rows.back()), queryTile(tile), counts(rows),
+      interleaved(interleaved.materialize(queries.builder(), queries.type())) {
   counts.back() = ceilDiv(queries, queryTile);
+}
+
+Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
+    : Grid(buffers.rows, schedule.getQueryTile(),
+           countCached(buffers, schedule.getCacheMib())) {
+  tilesPerGroup = groupSize = buffers.groupSize;
   if (packsHeads && counts.size() >= 2) {
     headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
     tilesPerGroup = ceilDiv(groupSize, *headsPerTile);

@@ -30,6 +30,9 @@ public:
   /// With `packsHeads`, heads that share their K and V fill a tile that has
   /// room for the queries of several.
   Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads);
+  /// Tiles of `tile` rows of one matrix. `rows` has the batch's sizes and then
+  /// the number of rows. That many `interleaved` matrices take turns.
+  Grid(llvm::ArrayRef<Expr> rows, unsigned tile, Term interleaved = 1);
 
   /// The number of tiles along each index.
   llvm::ArrayRef<Expr> getCounts() const { return counts; }

@@ -1,7 +1,6 @@
 #include "lib/Tiling/KeyPlan.h"
 
 #include "dialect/MapTensors.h"
-#include "lib/Tiling/ChooseSchedule.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -212,11 +211,10 @@ Value KeyPlan::allocateSteps(int64_t width, Type element) {
                                  unwrap({listCount, mostSteps}));
 }
 
-KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
-                 TileTests tests)
-    : b(keys.builder()), grid(grid), keys(keys), keyTile(keyTile) {
-  if (!op.getMask().empty())
-    mask.emplace(op);
+KeyPlan::KeyPlan(std::optional<MaskAnalysis> analysis, const Grid &grid,
+                 Expr keys, unsigned keyTile, TileTests tests)
+    : b(keys.builder()), grid(grid), keys(keys), keyTile(keyTile),
+      mask(std::move(analysis)) {
   if (!mask || !mask->needsTileTests() || tests == TileTests::None)
     return;
 
@@ -234,7 +232,7 @@ KeyPlan::KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
     return;
   }
   Value tested = allocateSteps(2, b.getI32Type());
-  if (readsMatrix(op, op.getMask()))
+  if (mask->readsMatrix())
     testKeys(tested);
   else
     testTiles(tested);

@@ -1,4 +1,5 @@
-// Which tiles of keys each tile of queries visits.
+// Which tiles of keys each tile of queries visits; or the other way round, if
+// the mask analysis streams queries.
 
 #ifndef ATTN_TILING_KEYPLAN_H
 #define ATTN_TILING_KEYPLAN_H
@@ -32,8 +33,8 @@ enum class TileTests : uint8_t {
 class KeyPlan {
 public:
   /// Emits the loops that fill the table, if there is to be one.
-  KeyPlan(AttentionOp op, const Grid &grid, Expr keys, unsigned keyTile,
-          TileTests tests);
+  KeyPlan(std::optional<MaskAnalysis> analysis, const Grid &grid, Expr keys,
+          unsigned keyTile, TileTests tests);
 
   /// Within a task, its key tiles.
   KeyTiles tilesOf(llvm::ArrayRef<Expr> tile);

@@ -301,23 +301,32 @@ VisibleKeys Solver::visit(Value truth, bool negated) {
   return known[{truth, negated}];
 }
 
-MaskAnalysis::MaskAnalysis(AttentionOp op)
-    : values(op.getMask(), op.getRank()),
-      visible(op.getMask().front().getTerminator()->getOperand(0)) {
+MaskAnalysis::MaskAnalysis(Region &mask, unsigned rank, ValueRange captures,
+                           Streamed streamed)
+    : values(mask, /*scoreCount=*/0, rank, captures, streamed),
+      visible(mask.front().getTerminator()->getOperand(0)) {
   // A dry run, in a block that is thrown away, finds what can be solved.
   Block scratch;
-  Builder b(op.getLoc(), op.getContext());
+  Builder b(mask.getLoc(), mask.getContext());
   b.setInsertionPointToStart(&scratch);
   auto any = [&] {
     return Expr(b, scratch.addArgument(b.getIndexType(), b.getLoc()));
   };
   Box rows;
-  for (unsigned i = 0; i + 1 < op.getRank(); ++i)
+  for (unsigned i = 0; i + 1 < rank; ++i)
     rows.push_back({any(), any()});
   Solver solver(values, rows, any());
   solver.visit(visible, /*negated=*/false);
   solvedTerms = solver.solvedTerms;
   testableTerms = solver.testableTerms;
+}
+
+std::optional<MaskAnalysis> MaskAnalysis::of(Region &mask, unsigned rank,
+                                             ValueRange captures,
+                                             Streamed streamed) {
+  if (mask.empty())
+    return std::nullopt;
+  return MaskAnalysis(mask, rank, captures, streamed);
 }
 
 bool MaskAnalysis::uses(unsigned coordinate) {

@@ -5,6 +5,10 @@
 // `query − key < 512` gives `key > query − 512`. The lowest query of the tile
 // then gives the keys that some row may see, and the highest those that every
 // row sees. Any other term may be true anywhere and is sure to be nowhere.
+//
+// Which queries see a tile of keys is the same question about the transposed
+// matrix. With `Streamed::Queries`, read "query" for "key" here and in KeyPlan,
+// and take a row to be a key.
 
 #ifndef ATTN_TILING_MASKANALYSIS_H
 #define ATTN_TILING_MASKANALYSIS_H
@@ -33,7 +37,15 @@ struct VisibleKeys {
 class MaskAnalysis {
 public:
   /// `op` is on memrefs and has a mask.
-  explicit MaskAnalysis(AttentionOp op);
+  explicit MaskAnalysis(AttentionOp op)
+      : MaskAnalysis(op.getMask(), op.getRank(), op.getCaptures()) {}
+  /// `mask` takes `rank` coordinates and `captures`, which are no tensors.
+  MaskAnalysis(mlir::Region &mask, unsigned rank, mlir::ValueRange captures,
+               Streamed streamed = Streamed::Keys);
+  /// Nothing if `mask` is empty.
+  static std::optional<MaskAnalysis> of(mlir::Region &mask, unsigned rank,
+                                        mlir::ValueRange captures,
+                                        Streamed streamed = Streamed::Keys);
 
   /// Whether some term narrows the keys down to intervals.
   bool hasIntervals() const { return solvedTerms > 0; }
@@ -41,6 +53,7 @@ public:
   bool needsTileTests() const { return testableTerms > 0; }
   /// Whether the mask depends on a coordinate of the score matrix.
   bool uses(unsigned coordinate);
+  bool readsMatrix() { return values.readsMatrix(); }
 
   /// The intervals for the rows in `rows`, among `keys` keys.
   VisibleKeys emitIntervals(llvm::ArrayRef<Range> rows, Expr keys);

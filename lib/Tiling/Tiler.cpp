@@ -112,8 +112,10 @@ void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
   // Testing the tiles of all tasks would cost more than the few that are
   // needed.
   TileTests tests = tasks.areLight ? TileTests::ByTiles : TileTests::ByLists;
-  KeyPlan plan(variant, grid, buffers.keys, schedule.getKeyTile(),
-               isNeeded ? TileTests::None : tests);
+  KeyPlan plan(
+      MaskAnalysis::of(variant.getMask(), op.getRank(), variant.getCaptures()),
+      grid, buffers.keys, schedule.getKeyTile(),
+      isNeeded ? TileTests::None : tests);
   Expr splits = to.splits.value_or(indexConstant(b, 1));
   forEachTask(grid.countTiles() * splits, [&](Expr task) {
     if (tasks.countIn32Bits)
