@@ -1,5 +1,6 @@
 include "dialect/GraphOps.td"
 include "dialect/PointwiseOps.td"
+include "dialect/DropoutOp.td"
 include "dialect/RetentionOps.td"
 include "dialect/FusedOps.td"
 include "dialect/TiledOps.td"

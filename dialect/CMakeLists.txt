@@ -7,7 +7,7 @@ mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 # one of them does not rebuild the precompiled header.
 set(Product product rotate)
 set(Recurrence chunks retention)
-set(Gradient attention_backward)
+set(Gradient dropout attention_backward)
 set(apart)
 foreach(family Product Recurrence Gradient)
   list(JOIN ${family} "|" names)
@@ -33,6 +33,7 @@ add_attn_library(AttnDialect
   AttnDialect.cpp
   Canonicalize.cpp
   ChunkOps.cpp
+  DropoutOp.cpp
   Expr.cpp
   FusedOps.cpp
   GraphOps.cpp

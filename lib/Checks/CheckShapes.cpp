@@ -1,6 +1,7 @@
 // Writes an attn.require for each constraint on sizes that types leave open,
 // and then the checks of data.
 
+#include "dialect/GradientOps.h"
 #include "dialect/Shapes.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
@@ -210,6 +211,10 @@ void Checker::run() {
       decaying && !isa<TensorType>(decaying.getGamma().getType())) {
     Hazard hazard =
         checkGamma(op, decaying.getGamma(), {b, decaying.getGamma()});
+    hazard.require(b, !hazard.isBad, hazard.values);
+  }
+  if (auto dropout = dyn_cast<DropoutOp>(op); dropout && dropout.getRate()) {
+    Hazard hazard = checkRate(op, {b, dropout.getRate()});
     hazard.require(b, !hazard.isBad, hazard.values);
   }
   TypeSwitch<Operation *>(op)

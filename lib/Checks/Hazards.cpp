@@ -129,14 +129,25 @@ Hazard checkDivisor(Operation *op, Expr divisor) {
                                  describeOrigin(op->getOperand(1)))};
 }
 
+/// How a message is given a float.
+static Expr bitsOf(Expr real) {
+  Builder &b = real.builder();
+  return {b, arith::BitcastOp::create(b, b.getI64Type(),
+                                      real.to(b.getF64Type()).value())};
+}
+
+Hazard checkRate(Operation *op, Expr rate) {
+  return {.isBad = !((rate >= 0) & (rate <= 1)),
+          .message = labelOf(op) + ": the rate {} is not in [0, 1]",
+          .values = {bitsOf(rate)},
+          .isReal = true};
+}
+
 Hazard checkGamma(Operation *op, Value gamma, Expr element) {
-  Builder &b = element.builder();
-  Expr bits(b, arith::BitcastOp::create(b, b.getI64Type(),
-                                        element.to(b.getF64Type()).value()));
   return {.isBad = !isValidGamma(element),
           .message = fmt::format("{}: gamma {{}}{} is not in (0, 1]",
                                  labelOf(op), describeOrigin(gamma)),
-          .values = {bits},
+          .values = {bitsOf(element)},
           .isReal = true};
 }
 

@@ -43,6 +43,9 @@ Hazard checkDivisor(mlir::Operation *op, Expr divisor);
 /// `element` is `gamma`, or one of its elements.
 Hazard checkGamma(mlir::Operation *op, mlir::Value gamma, Expr element);
 
+/// Of dropout.
+Hazard checkRate(mlir::Operation *op, Expr rate);
+
 /// Gives a number to a division or a shift that would trap or be undefined.
 void makeTotal(mlir::Operation *op);
 

@@ -174,3 +174,19 @@ func.func @paged_c3(%c: tensor<9x2x16x8xf32>, %t: tensor<3x4xi32>) {
   attn.paged %c, %t : (tensor<9x2x16x8xf32>, tensor<3x4xi32>) -> tensor<3x2x16x8xf32>
   return
 }
+
+// -----
+
+func.func @dropout_c1(%x: tensor<4xf32>, %seed: i64) {
+  // expected-error @+1 {{needs either a constant or a rate}}
+  "attn.dropout"(%x, %seed) : (tensor<4xf32>, i64) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @dropout_c2(%x: tensor<4xf32>, %seed: i64) {
+  // expected-error @+1 {{needs a rate from 0 to 1, not 1.5}}
+  attn.dropout %x rate 1.5 seed %seed : tensor<4xf32>
+  return
+}

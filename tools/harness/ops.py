@@ -77,6 +77,19 @@ def softmax(x: Value, *sink: Value) -> Value:
     return x.then(f"attn.softmax {x} {rest}", twin, *sink)
 
 
+def dropout(x: Value, rate: Value | float, seed: Value) -> Value:
+    def twin(a: Array, number: Array, share: Array | float) -> Array:
+        keeps = oracle.dropout_keeps(a.shape, float(share), int(number))
+        return np.where(keeps, a / (1 - share), 0)
+
+    if isinstance(rate, Value):
+        return x.then(
+            f"attn.dropout {x} rate {rate} seed {seed} : $, {rate.type}", twin, seed, rate
+        )
+    text = f"attn.dropout {x} rate {literal(rate)} seed {seed} : $"
+    return x.then(text, lambda a, number: twin(a, number, rate), seed)
+
+
 def logsumexp(x: Value) -> Value:
     text = f"attn.logsumexp {x} : {x.type} -> $"
     return Value(text, x.shape[:-1], "f32", lambda scores: oracle.softmax(scores)[1], x)

@@ -27,6 +27,25 @@ def softmax(scores: Array, sink: Array | float = -np.inf) -> tuple[Array, Array]
         return weights, (peak + np.log(total))[..., 0]
 
 
+def _split_mix(state: Array, position: Array) -> Array:
+    x = state + (position + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> np.uint64(31))
+
+
+def dropout_keeps(shape: tuple[int, ...], rate: float, seed: int) -> Array:
+    """Which elements attn.dropout keeps, by the recipe in Spec.md."""
+    *outer, columns = shape or (1,)
+    rows = np.arange(np.prod(outer, dtype=int), dtype=np.uint64)[:, None]
+    keys = _split_mix(_split_mix(np.array([seed]).astype(np.uint64), np.zeros(1, np.uint64)), rows)
+    low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    x = low + np.arange(columns, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x21F0AAAD) ^ high
+    x = (x ^ x >> 15) * np.uint32(0x735A2D97)
+    return np.asarray(x >> 8 >= int(np.float32(rate) * 2**24)).reshape(shape)
+
+
 def attend(
     q: Array,
     k: Array,

@@ -220,6 +220,21 @@ constexpr Expr<T> softmax(const Expr<T> &scores, const Expr<S> &sink,
   return detail::op<T>("attn.softmax $0 sink $1 : @0, @1", where, scores, sink);
 }
 
+/// `rate` is a number or a scalar, and so is `seed`.
+template <Type T, detail::Operand Rate, detail::Operand Seed>
+constexpr Expr<T> dropout(const Expr<T> &x, const Rate &rate, const Seed &seed,
+                          detail::Where where = detail::Where::current()) {
+  using namespace detail;
+  constexpr Type kRate = typeOf<Rate>(), kSeed = typeOf<Seed>();
+  ATTN_DSL_CHECK(T.isFloatTensor(), "dropout takes a tensor of floats");
+  ATTN_DSL_CHECK(kRate == Type{kRate.dtype}, "dropout: the rate is one number");
+  ATTN_DSL_CHECK(kSeed.isInteger() && kSeed == Type{kSeed.dtype},
+                 "dropout: the seed is one integer");
+  requireUnmasked(x);
+  return op<T>("attn.dropout $0 rate $1 seed $2 : @0, @1", where, x,
+               convert<f64>(rate, where), convert<i64>(seed, where));
+}
+
 template <Type T>
 constexpr auto logSumExp(const Expr<T> &scores,
                          detail::Where where = detail::Where::current()) {

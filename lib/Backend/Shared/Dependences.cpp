@@ -28,6 +28,10 @@ Dependences::Dependences(PartialOp op, Region &region) : region(region) {
 }
 
 static bool isFunction(Operation &op) {
+  // Vectors have no product of 64 bits, which a hash takes.
+  if (APInt factor; isa<arith::MulIOp>(op) &&
+                    matchPattern(op.getOperand(1), m_ConstantInt(&factor)))
+    return !factor.isSignedIntN(32);
   if (isa<arith::DivSIOp, arith::DivUIOp, arith::FloorDivSIOp,
           arith::CeilDivSIOp, arith::RemSIOp, arith::RemUIOp>(op))
     return !matchPattern(op.getOperand(1), m_Constant());

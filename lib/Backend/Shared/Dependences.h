@@ -14,7 +14,7 @@ struct Dependence {
   bool score = false, key = false, query = false, head = false;
   /// The reads of tables on the way to the value, counted up to two.
   int reads = 0;
-  /// There is an elementary function or a slow division on that way.
+  /// There is an elementary function, a slow division or a hash on that way.
   bool hasFunction = false;
   /// If set, the value is `key · k + query · q` plus a function of their
   /// difference. The sum may wrap around, so only additions carry it on.

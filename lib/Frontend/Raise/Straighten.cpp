@@ -3,6 +3,7 @@
 // with the dimensions of the weights, [batch…, query, key], so that the views
 // fall on the other operands and on Q and K.
 
+#include "dialect/GradientOps.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Raise/Factors.h"
 #include "lib/Frontend/Raise/Patterns.h"
@@ -227,6 +228,18 @@ std::optional<Element> Straightener::rebuildProduct(MatmulOp op,
   return std::nullopt;
 }
 
+/// Whether the elements lie in the order of the weights.
+static bool keepsOrder(const Place &place) {
+  Loops axes;
+  for (const Parts &joined : place)
+    for (const Part &part : joined) {
+      if (!part.isWhole())
+        return false;
+      axes.push_back(part.axis);
+    }
+  return llvm::is_sorted(axes);
+}
+
 /// For an op whose operands line up with its result.
 std::optional<Element>
 Straightener::rebuildAligned(Operation *op, const Place &place,
@@ -234,6 +247,9 @@ Straightener::rebuildAligned(Operation *op, const Place &place,
   Loops loops = layOut(place), read = loops;
   if (isa<LogSumExpOp>(op))
     read.push_back(key);
+  // Dropout numbers the rows through the whole batch.
+  if (isa<DropoutOp>(op) && (place.size() < 2 || !keepsOrder(place)))
+    return std::nullopt;
   if (auto pointwise = dyn_cast<Pointwise>(op);
       pointwise && pointwise.needsCoordinates() &&
       (atColumns(place) != Parts{{key}} ||

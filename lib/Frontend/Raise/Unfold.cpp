@@ -2,6 +2,7 @@
 // them again for a mask. Here an op beside such a reshape takes the unfolded
 // form, which moves the reshape one op on, until it meets its opposite.
 
+#include "dialect/GradientOps.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "lib/Frontend/Raise/Scores.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -150,7 +151,7 @@ static bool reducesOthers(OpOperand &use,
 /// they would only make small tiles.
 static bool canCut(Operation *op, ArrayRef<ReassociationIndices> groups,
                    Value fine, FunctionSizes &sizes) {
-  if (isa<MatmulOp, SoftmaxOp>(op) && groups.back().size() > 1)
+  if (isa<MatmulOp, SoftmaxOp, DropoutOp>(op) && groups.back().size() > 1)
     return false;
   auto product = dyn_cast<MatmulOp>(op);
   if (!product)
@@ -168,7 +169,7 @@ static bool canUnfold(Operation *op) {
     return !product.getGrouped();
   if (auto softmax = dyn_cast<SoftmaxOp>(op))
     return !softmax.getSink();
-  return isa<linalg::TransposeOp>(op) || isUniform(op) ||
+  return isa<linalg::TransposeOp, DropoutOp>(op) || isUniform(op) ||
          isElementwiseOnTensors(op);
 }
 
@@ -183,7 +184,7 @@ static Value unfold(Builder &b, Operation *op, const Cuts &cuts) {
     return unfoldProduct(b, product, cuts);
   SmallVector<Value> operands = llvm::map_to_vector(
       op->getOperands(), [&](Value operand) { return cut(b, operand, cuts); });
-  Value model = isUniform(op) ? operands.front() : operands.back();
+  Value model = isa<Pointwise>(op) ? operands.front() : operands.back();
   Type type = cast<ShapedType>(model.getType())
                   .clone(getElementTypeOrSelf(op->getResult(0)));
   return clone(b, op, type, operands)->getResult(0);

@@ -30,6 +30,7 @@ constexpr Graph ops(
      {"rotated",
       rope(heads, halfSplit, 3, constant<f32>(std::array{1.0, 1e-2}))},
      {"biased", softmax(mask(mask(scores, causal), -0.25 * abs(query - key)))},
+     {"dropped", dropout(x, 0.25, 7)},
      {"padded", softmax(mask(scores, keep &&key <= query))},
      {"sloped", scores + (cast<f32>(keep) - query) * 2},
      {"small", where(kind(key) < 128 && kind(key) != 255, x, 0)},

@@ -23,7 +23,7 @@ OPTIONS = [
     *["projected", "packed", "constant_weights", "transposed", "grouped", "own_dv"],
     *["own_keys", "static_length", "paged", "append", "append_each", "rope", "qk_norm"],
     *["two_products", *DISTANCES, *SCORES, *MASKS, *NORMALISERS, "by_hand", *AFTER_SOFTMAX],
-    *["sink", "logsumexp", "weights", "state", "row_epilogue"],
+    *["sink", "logsumexp", "weights", "dropout", "state", "row_epilogue"],
     *["concat", "norm", "gate", "output_projection"],
 ]
 FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS]
@@ -32,7 +32,7 @@ FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS]
 KINDS_OF = {
     **{kind: {kind} for kind in KINDS},
     **{name: {"softmax"} for name in ["sink", "logsumexp", "by_hand", *AFTER_SOFTMAX]},
-    **{name: {"softmax", "pointwise"} for name in ["additive", "finite"]},
+    **{name: {"softmax", "pointwise"} for name in ["additive", "finite", "dropout"]},
     **{name: {"decay", "pointwise"} for name in ["row_sum", "row_magnitude"]},
     **{"softpick": {"pointwise"}, "state": {"decay"}},
 }

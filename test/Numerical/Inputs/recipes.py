@@ -406,7 +406,16 @@ class Recipe:
             )
         return self.weigh(weights, v)
 
+    def dropped(self, weights):
+        seed = self.input(None, "i64", lambda rng, _: np.array(rng.integers(-(2**63), 2**63)))
+        if self.coin():
+            return ops.dropout(weights, self.pick(0.1, 0.5), seed)
+        rate = self.input(None, "f32", lambda rng, _: np.float32(rng.choice([0, 0.3, 0.3, 1])))
+        return ops.dropout(weights, rate, seed)
+
     def weigh(self, weights, v, dtype=None):
+        if self.has("dropout"):
+            weights = self.dropped(weights)
         if self.has("weights"):
             self.results.append(weights)
             self.fuses = False
