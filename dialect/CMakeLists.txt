@@ -7,7 +7,7 @@ mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 # one of them does not rebuild the precompiled header.
 set(Product product rotate)
 set(Recurrence chunks retention)
-set(Gradient dropout attention_backward)
+set(Gradient accumulate partial_backward dropout attention_backward)
 set(apart)
 foreach(family Product Recurrence Gradient)
   list(JOIN ${family} "|" names)
@@ -36,6 +36,7 @@ add_attn_library(AttnDialect
   DropoutOp.cpp
   Expr.cpp
   FusedOps.cpp
+  GradientOps.cpp
   GraphOps.cpp
   Interfaces.cpp
   LayerOps.cpp
@@ -56,5 +57,5 @@ add_attn_library(AttnDialect
 # The source of docs/reference/ops.md. Internal ops are in Spec.md only.
 set(LLVM_TARGET_DEFINITIONS AttnOps.td)
 mlir_tablegen(ops.md -gen-dialect-doc -dialect=attn
-  "-op-exclude-regex='^attn.(chunks|normalize|partial|product|require|retention|rotate|threads|wgmma)'")
+  "-op-exclude-regex='^attn.(accumulate|attention_backward|chunks|normalize|partial|product|require|retention|rotate|threads|wgmma)'")
 add_custom_target(AttnOpReference ALL DEPENDS ops.md)

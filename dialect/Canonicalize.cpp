@@ -112,7 +112,7 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
 /// not read V.
 static LogicalResult dropUnusedWeights(AttentionOp op,
                                        PatternRewriter &rewriter) {
-  if (op.getNumResults() != 2 || !op.getResult(0).use_empty() ||
+  if (op.getNumResults() < 2 || !op.getResult(0).use_empty() ||
       op.getWeightRegions().empty())
     return rewriter.notifyMatchFailure(op, "the weights are needed");
   Region &region = op.getUnnormalized() ? op.getScore() : op.getWeight();

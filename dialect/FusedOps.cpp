@@ -75,8 +75,9 @@ LogicalResult AttentionOp::readProperties(DialectBytecodeReader &reader,
 
 LogicalResult AttentionOp::stateShapes(ShapeFacts &facts) {
   // C5
-  if (getOutputs().empty() || getOutputs().size() > 2)
-    return emitOpError("needs one output, or two with a row statistic");
+  if (getOutputs().empty() || getOutputs().size() > (getUnnormalized() ? 2 : 3))
+    return emitOpError("needs one output, and at most a row statistic or a "
+                       "softmax's shift and sum");
 
   AttentionExtents extents = {.pageTable = getPageTable()};
   if (failed(viewOperands(*this, extents)) ||
@@ -88,7 +89,9 @@ LogicalResult AttentionOp::stateShapes(ShapeFacts &facts) {
   for (Value statistic : getOutputs().drop_front())
     if (!facts.allEqual(extentsOf(statistic), rows))
       return emitOpError() << "needs a "
-                           << (getReduction() ? "reduction" : "log-sum-exp")
+                           << (getReduction()             ? "reduction"
+                               : getOutputs().size() == 2 ? "log-sum-exp"
+                                                          : "shift and a sum")
                            << " of " << toString(rows) << ", not "
                            << toString(shapeOf(statistic));
 
@@ -128,6 +131,12 @@ LogicalResult AttentionOp::verify() {
                        "and has two outputs");
   if (getReduction() && !getElementTypeOrSelf(getOutputs()[1]).isF32())
     return emitOpError("needs an f32 output for its reduction");
+  // C5
+  if (getOutputs().size() == 3 &&
+      !llvm::all_of(getOutputs().drop_front(), [](Value statistic) {
+        return getElementTypeOrSelf(statistic).isF32();
+      }))
+    return emitOpError("needs f32 outputs for its shift and its sum");
   if (getWeightRegions().size() > 1)
     return emitOpError() << "has more than " << kAttentionRegions << " regions";
   return verifyAttentionRegions(*this);

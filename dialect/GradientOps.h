@@ -5,6 +5,13 @@
 
 #include "dialect/AttnDialect.h"
 
+namespace attn {
+
+/// After its products, a `derivative` region takes ds, p and dw.
+constexpr unsigned kDerivativeFloats = 3;
+
+} // namespace attn
+
 #define GET_OP_CLASSES
 #include "dialect/GradientOps.h.inc"
 

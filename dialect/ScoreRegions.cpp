@@ -3,6 +3,7 @@
 
 #include "dialect/ScoreRegions.h"
 
+#include "dialect/GradientOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -11,7 +12,7 @@ using namespace attn;
 
 static bool isScalarOp(Operation &op) {
   auto isScalar = [](Type type) { return type.isIntOrIndexOrFloat(); };
-  return isa<ReadOp>(op) ||
+  return isa<ReadOp, AccumulateOp>(op) ||
          (isa_and_present<arith::ArithDialect, math::MathDialect>(
               op.getDialect()) &&
           llvm::all_of(op.getOperandTypes(), isScalar) &&

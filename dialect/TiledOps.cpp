@@ -39,14 +39,7 @@ LogicalResult PartialOp::verify() {
 
 LogicalResult PartialOp::verifyRegions() {
   // C5
-  auto isPosition = [](Type type) {
-    return type.isIndex() || type.isInteger(32);
-  };
-  Block &keys = getKeys().front();
-  auto tile = llvm::to_vector(keys.getTerminator()->getOperandTypes());
-  if (keys.getNumArguments() != 1 ||
-      !isPosition(keys.getArgument(0).getType()) || tile.size() != 3 ||
-      !isPosition(tile[0]) || !isPosition(tile[1]) || !tile[2].isInteger(1))
+  if (!mapsStepsToTiles(getKeys()))
     return emitOpError(
         "needs a keys region from a step to a begin, an end and an i1");
   // C1

@@ -114,6 +114,17 @@ LogicalResult attn::verifySegments(Operation *op, std::optional<Shape> segments,
   return success();
 }
 
+bool attn::mapsStepsToTiles(Region &region) {
+  auto isPosition = [](Type type) {
+    return type.isIndex() || type.isInteger(32);
+  };
+  auto tile =
+      llvm::to_vector(region.front().getTerminator()->getOperandTypes());
+  return region.getNumArguments() == 1 &&
+         isPosition(region.getArgument(0).getType()) && tile.size() == 3 &&
+         isPosition(tile[0]) && isPosition(tile[1]) && tile[2].isInteger(1);
+}
+
 void attn::getBufferEffects(
     DestinationStyleOpInterface op,
     SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {

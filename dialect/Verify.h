@@ -42,7 +42,8 @@ bool permutes(std::optional<Shape> layout, mlir::Value operand);
 
 /// Constraint C6 of attn.attention, for an op whose operands have layouts.
 template <typename Op>
-mlir::LogicalResult viewOperands(Op op, AttentionExtents &extents) {
+mlir::LogicalResult viewOperands(Op op, mlir::Value output,
+                                 AttentionExtents &extents) {
   auto view = [](Extents &into, mlir::Value operand,
                  std::optional<Shape> layout) {
     if (!permutes(layout, operand))
@@ -53,10 +54,18 @@ mlir::LogicalResult viewOperands(Op op, AttentionExtents &extents) {
   if (!view(extents.query, op.getQuery(), op.getQueryLayout()) ||
       !view(extents.key, op.getKey(), op.getKeyLayout()) ||
       !view(extents.value, op.getValue(), op.getValueLayout()) ||
-      !view(extents.output, op.getOutputs()[0], op.getOutputLayout()))
+      !view(extents.output, output, op.getOutputLayout()))
     return op.emitOpError("has a layout that does not permute its operand");
   return mlir::success();
 }
+
+template <typename Op>
+mlir::LogicalResult viewOperands(Op op, AttentionExtents &extents) {
+  return viewOperands(op, op.getOutputs()[0], extents);
+}
+
+/// Whether a region maps a step to a begin, an end and an i1.
+bool mapsStepsToTiles(mlir::Region &region);
 
 /// Constraints C1 to C4 of attn.attention, which the other kernels' ops share.
 mlir::LogicalResult stateOperands(mlir::Operation *op,

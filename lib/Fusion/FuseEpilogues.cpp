@@ -37,8 +37,8 @@ static bool fuseEpilogue(AttentionOp op, const Scope &scope) {
   copy.getOutputsMutable()[0].assign(output);
   copy.getResult(0).setType(output.getType());
   copy.setOutputLayoutAttr(epilogue.getLayout());
-  if (op.getNumResults() == 2)
-    op.getResult(1).replaceAllUsesWith(copy.getResult(1));
+  op->getResults().drop_front().replaceAllUsesWith(
+      copy->getResults().drop_front());
   epilogue.finish(copy.getEpilogue(), copy.getEpilogueCapturesMutable());
   return true;
 }

@@ -6,5 +6,6 @@ add_attn_library(AttnLowering
   Loops/SparseReductions.cpp
   LowerGraph.cpp
   LowerReference.cpp
+  ReferenceBackward.cpp
   LINKS AttnChecks
 )

@@ -5,6 +5,7 @@
 #include "lib/Checks/Hazards.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Fusion/ExpandLayers.h"
+#include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
 
 namespace attn {
@@ -79,6 +80,7 @@ namespace {
 struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
   void runOnOperation() override {
     Scope scope(getOperation());
+    getOperation().walk(expandBackward);
     expandLayerOps(scope);
     // Users first, so that each op still sees what produces its operands.
     SmallVector<Operation *> ops = scope.getOps();

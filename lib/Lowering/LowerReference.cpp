@@ -9,6 +9,7 @@
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/ScalarRegions.h"
+#include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -129,8 +130,7 @@ static Value computeScores(Builder &b, AttentionOp op, ArrayRef<Value> products,
   });
 }
 
-/// An f32 tensor of `sizes`, full of `number`.
-static Value fill(Builder &b, ArrayRef<Expr> sizes, double number) {
+Value fillFloats(Builder &b, ArrayRef<Expr> sizes, double number) {
   Value empty =
       createEmpty(b, dynamicTensor(sizes.size(), b.getF32Type()), sizes);
   return linalg::FillOp::create(b, f32Constant(b, number).value(), empty)
@@ -143,7 +143,8 @@ static Value reduceRows(Builder &b, AttentionOp op, ArrayRef<Value> products) {
   Region &score = op.getScore();
   unsigned last = score.empty() ? 0 : score.front().back().getNumOperands() - 1;
   Value terms = computeScores(b, op, products, last, identity);
-  Value rows = fill(b, ArrayRef<Expr>(sizesOf(b, terms)).drop_back(), identity);
+  Value rows =
+      fillFloats(b, ArrayRef<Expr>(sizesOf(b, terms)).drop_back(), identity);
   return mapTensors(b, whole(terms), whole(rows),
                     [&](ArrayRef<Expr> x) { return reducer(x[1], x[0]); });
 }
@@ -157,7 +158,7 @@ static Value sumValues(Builder &b, Value weights, Value v) {
   auto key = static_cast<int64_t>(sizes.size());
   Indexed lhs = whole(weights), rhs = whole(v);
   lhs.loops[key - 1] = rhs.loops[key - 2] = key;
-  return mapTensors(b, {lhs, rhs}, whole(fill(b, sizes, 0)),
+  return mapTensors(b, {lhs, rhs}, whole(fillFloats(b, sizes, 0)),
                     [](ArrayRef<Expr> x) {
                       Expr term = x[0] * x[1].toF32();
                       return x[2] + select(equal(x[0], 0), 0, term);
@@ -170,8 +171,7 @@ static Exprs batchOf(Builder &b, const View &output) {
   return batch;
 }
 
-/// `results` may differ from the op's own in their floats and static sizes.
-static void replace(Builder &b, Operation *op, ValueRange results) {
+void replaceByGraph(Builder &b, Operation *op, ValueRange results) {
   for (auto [result, value] : llvm::zip_equal(op->getResults(), results))
     result.replaceAllUsesWith(tensor::CastOp::create(
         b, result.getType(),
@@ -185,11 +185,10 @@ static void finish(Builder &b, auto op, MutableArrayRef<Value> results) {
                              results[0]);
   if (auto layout = op.getOutputLayout())
     results[0] = transpose(b, results[0], invertPermutationVector(*layout));
-  replace(b, op, results);
+  replaceByGraph(b, op, results);
 }
 
-static void expand(AttentionOp op) {
-  Builder b(op.getLoc(), op);
+PlainScores::PlainScores(Builder &b, AttentionOp op) {
   Exprs batch = batchOf(b, View(op.getOutputs()[0], op.getOutputLayoutAttr()));
   auto prepare = [&](const View &view, Value table) {
     Value operand = transpose(b, view.tensor, view.layout);
@@ -198,13 +197,41 @@ static void expand(AttentionOp op) {
           b, dynamicTensor(4, getElementTypeOrSelf(operand)), operand, table);
     return repeat(b, operand, batch);
   };
-  Value q = prepare(queryOf(op), {});
-  Value k = prepare(keyOf(op), op.getPageTable());
-  Value v = prepare(valueOf(op), op.getPageTable());
-
-  SmallVector<Value> products = multiplySegments(b, op, q, k);
-  Value scores =
+  query = prepare(queryOf(op), {});
+  key = prepare(keyOf(op), op.getPageTable());
+  value = prepare(valueOf(op), op.getPageTable());
+  products = multiplySegments(b, op, query, key);
+  scores =
       computeScores(b, op, products, 0, op.getUnnormalized() ? 0 : -INFINITY);
+}
+
+/// Each row's shift, and its sum of exp(score − shift).
+static std::array<Value, 2> computeShiftAndSum(Builder &b, Value scores) {
+  Exprs rows = sizesOf(b, scores);
+  rows.pop_back();
+  Value shifts = mapTensors(
+      b, whole(scores), whole(fillFloats(b, rows, -INFINITY)), [&](Elements x) {
+        // It is stored as an f32, and the sum has to go with that. Bitcasts
+        // keep their types in the reference.
+        Value bits = arith::BitcastOp::create(b, b.getI32Type(), x[0]);
+        return max(x[1],
+                   Expr(b, arith::BitcastOp::create(b, b.getF32Type(), bits)));
+      });
+  Value sums =
+      mapTensors(b, {whole(scores), whole(shifts)},
+                 whole(fillFloats(b, rows, 0)), [](Elements x) {
+                   Expr term = exp(x[0] - x[1]);
+                   return x[2] + select(equal(x[0], -INFINITY), 0, term);
+                 });
+  return {shifts, sums};
+}
+
+static void expand(AttentionBackwardOp op) { expandBackward(op); }
+
+static void expand(AttentionOp op) {
+  Builder b(op.getLoc(), op);
+  PlainScores plain(b, op);
+  Value scores = plain.scores;
   Value weights = op.getUnnormalized()
                       ? scores
                       : Value(SoftmaxOp::create(b, scores, Value()));
@@ -213,9 +240,11 @@ static void expand(AttentionOp op) {
       Expr weight = inlineYielded(b, op, op.getWeight(), x, weights);
       return select(equal(x[0], 0), 0, weight);
     });
-  SmallVector<Value> results = {sumValues(b, weights, v)};
+  SmallVector<Value> results = {sumValues(b, weights, plain.value)};
   if (op.getReduction())
-    results.push_back(reduceRows(b, op, products));
+    results.push_back(reduceRows(b, op, plain.products));
+  else if (op.getNumResults() == 3)
+    llvm::append_range(results, computeShiftAndSum(b, scores));
   else if (op.getNumResults() == 2)
     results.push_back(LogSumExpOp::create(
         b, dynamicTensor(op.getRank() - 1, b.getF32Type()), scores));
@@ -293,7 +322,7 @@ static void expand(ProductOp op) {
   SmallVector<Value> results;
   for (unsigned output : llvm::seq(op.getNumResults()))
     results.push_back(expandOutput(b, op, output));
-  replace(b, op, results);
+  replaceByGraph(b, op, results);
 }
 
 namespace {
@@ -302,12 +331,13 @@ struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
   void runOnOperation() override {
     WalkResult result = getOperation().walk([](Operation *op) {
       return TypeSwitch<Operation *, WalkResult>(op)
-          .Case<AttentionOp, RetentionOp>([](auto fused) -> WalkResult {
-            if (!fused.hasPureTensorSemantics())
-              return fused.emitOpError("has a reference only on tensors");
-            expand(fused);
-            return success();
-          })
+          .Case<AttentionOp, AttentionBackwardOp, RetentionOp>(
+              [](auto fused) -> WalkResult {
+                if (!fused.hasPureTensorSemantics())
+                  return fused.emitOpError("has a reference only on tensors");
+                expand(fused);
+                return success();
+              })
           .Case([](ProductOp product) -> WalkResult {
             if (!product.hasPureTensorSemantics() || product.getPacked())
               return product.emitOpError(

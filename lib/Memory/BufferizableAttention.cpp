@@ -1,6 +1,6 @@
 #include "lib/Memory/BufferizableAttention.h"
 
-#include "dialect/AttnDialect.h"
+#include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "lib/Emit/MoveToBuffers.h"
@@ -47,6 +47,8 @@ struct FusedOpModel
 void attn::registerBufferizableAttention(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
     AttentionOp::attachInterface<FusedOpModel<AttentionOp>>(*context);
+    AttentionBackwardOp::attachInterface<FusedOpModel<AttentionBackwardOp>>(
+        *context);
     ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
     RetentionOp::attachInterface<FusedOpModel<RetentionOp>>(*context);
   });

@@ -27,6 +27,10 @@ Buffers::Buffers(Builder &b, AttentionOp op)
   rows.pop_back();
   if (op.getOutputs().size() == 2)
     (op.getReduction() ? reduction : logSumExp) = op.getOutputs()[1];
+  if (op.getOutputs().size() == 3) {
+    shift = op.getOutputs()[1];
+    sum = op.getOutputs()[2];
+  }
   if (pageTable)
     keys = keys * sizeOf(b, {pageTable, 1});
   if (rows.size() < 2)

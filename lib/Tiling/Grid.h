@@ -16,6 +16,8 @@ struct Buffers {
   mlir::Value query, key, value, output;
   /// Each may be null.
   mlir::Value pageTable, logSumExp, reduction;
+  /// A softmax's statistics, if the op gives them apart.
+  mlir::Value shift, sum;
   /// The sizes of the batch dimensions, then the number of queries.
   Exprs rows;
   Expr keys;

@@ -19,6 +19,7 @@ public:
   /// Combines the `term` of each split.
   Expr reduce(Reducer reducer, function_ref<Expr(Expr)> term);
   Expr findHighest();
+  Expr sumWeights(Expr highest);
   Expr computeLogSumExp();
   Expr computeOutput();
   Expr addIntoFirst();
@@ -31,7 +32,6 @@ private:
   Value rowSum() const { return from.statistics[1]; }
   Exprs elementIn(Expr split, Expr column);
   Expr weigh(Expr split, Expr highest);
-  Expr sumWeights(Expr highest);
 
   Builder &b;
   Expr splits;
@@ -146,6 +146,11 @@ void averageSplits(const Destination &from, const Buffers &to, Value rowMax,
   Merger merger(from);
   if (to.logSumExp)
     fillBuffer(b, to.logSumExp, [&] { return merger.computeLogSumExp(); });
+  if (to.shift) {
+    fillBuffer(b, to.shift, [&] { return merger.findHighest(); });
+    fillBuffer(b, to.sum,
+               [&] { return merger.sumWeights(merger.findHighest()); });
+  }
   if (rowMax)
     fillBuffer(b, rowMax, [&] {
       return byRows ? merger.addIntoFirst() : merger.findHighest();

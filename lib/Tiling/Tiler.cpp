@@ -143,6 +143,8 @@ void Tiler::emitTasks(AttentionOp variant, ScheduleAttr schedule,
 Destination Tiler::getOwnResults() const {
   if (buffers.reduction)
     return {buffers.output, {buffers.reduction}};
+  if (buffers.shift)
+    return {buffers.output, {buffers.shift, buffers.sum}};
   return {buffers.output};
 }
 
@@ -150,9 +152,13 @@ Destination Tiler::getOwnResults() const {
 void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
   Destination to = getOwnResults();
   if (rowMax || buffers.logSumExp)
-    to.statistics = {rowMax ? rowMax : allocateRows(), allocateRows()};
+    to.statistics = {rowMax ? rowMax : allocateRows(),
+                     buffers.sum ? buffers.sum : allocateRows()};
   emitTasks(variant, schedules.prefill,
             Grid(buffers, schedules.prefill, /*packsHeads=*/false), to);
+  if (rowMax && buffers.shift)
+    mapTensors(b, whole(rowMax), whole(buffers.shift),
+               [](ArrayRef<Expr> x) { return x[0]; });
   if (buffers.logSumExp)
     mapTensors(b, {whole(to.statistics[0]), whole(to.statistics[1])},
                whole(buffers.logSumExp), [](ArrayRef<Expr> x) {
@@ -218,7 +224,7 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
   auto isLow = [&](Expr highest) {
     return !(highest >= (1 - rounding) * hidden.constant + margin);
   };
-  Destination to = {buffers.output};
+  Destination to = getOwnResults();
   if (buffers.logSumExp)
     to.statistics = {allocateRows(), allocateRows()};
   auto hasLowRow = [&](ArrayRef<Range> rows) {
