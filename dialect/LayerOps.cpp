@@ -347,18 +347,21 @@ static Value selectRows(Builder &b, AppendOp op) {
 
 /// In a kernel, one with a position for each sequence stays an attn.append,
 /// since linalg has no scatter on tensors. attn-bufferize lowers that.
+/// An argument is read-only. This copy goes straight to the result's buffer,
+/// and is skipped when the caller makes that the argument's.
+Value makeCacheWritable(Builder &b, Value cache) {
+  if (!isa<BlockArgument>(cache) ||
+      !isa<FunctionOpInterface>(cache.getParentBlock()->getParentOp()))
+    return cache;
+  auto copy = linalg::CopyOp::create(b, cache, createEmptyLike(b, cache));
+  copy->setAttr(kCacheAttr, b.getUnitAttr());
+  return copy.getResult(0);
+}
+
 SmallVector<Value> AppendOp::decompose(Builder &b) {
-  Value cache = getCache();
   bool isKernel =
       (*this)->getParentOfType<ModuleOp>()->hasAttr(kStandaloneAttr);
-  // An argument is read-only. This copy goes straight to the result's buffer,
-  // and is skipped when the caller makes that the argument's.
-  if (isKernel && isa<BlockArgument>(cache) &&
-      isa<FunctionOpInterface>(cache.getParentBlock()->getParentOp())) {
-    auto copy = linalg::CopyOp::create(b, cache, createEmptyLike(b, cache));
-    copy->setAttr(kCacheAttr, b.getUnitAttr());
-    cache = copy.getResult(0);
-  }
+  Value cache = isKernel ? makeCacheWritable(b, getCache()) : getCache();
   if (!getPositions().getType().isIndex())
     return {isKernel ? AppendOp::create(b, getRows(), cache, getPositions())
                      : selectRows(b, *this)};

@@ -10,8 +10,10 @@ using namespace mlir;
 
 namespace attn {
 
-static LogicalResult stateRotation(Operation *op, Value rows, Value table,
-                                   int64_t headWidth, ShapeFacts &facts) {
+/// `columns` differs from `rows` where the result goes to a cache.
+static LogicalResult stateRotation(Operation *op, Value rows, Value columns,
+                                   Value table, int64_t headWidth,
+                                   ShapeFacts &facts) {
   auto refuse = [&] {
     return op->emitOpError()
            << "cannot rotate " << toString(shapeOf(rows)) << " in heads of "
@@ -25,15 +27,15 @@ static LogicalResult stateRotation(Operation *op, Value rows, Value table,
   int64_t width = shapeOf(table).back();
   if (width < 2 || width % 2 != 0 || (headWidth != 0 && headWidth < width))
     return refuse();
-  if (headWidth ? !facts.splits({rows, -1}, headWidth, "channels of a head")
-                : !facts.atLeast({rows, -1}, width, "channels are rotated"))
+  if (headWidth ? !facts.splits({columns, -1}, headWidth, "channels of a head")
+                : !facts.atLeast({columns, -1}, width, "channels are rotated"))
     return refuse();
   return success();
 }
 
 LogicalResult RotateOp::stateShapes(ShapeFacts &facts) {
   // C1
-  if (failed(stateRotation(*this, getInput(), getTable(),
+  if (failed(stateRotation(*this, getInput(), getInput(), getTable(),
                            getHeadWidthAttr().getInt(), facts)))
     return failure();
   return facts.give(formulasOf(getInput()));
@@ -70,15 +72,53 @@ SmallVector<Value> RotateOp::decompose(Builder &b) {
   })};
 }
 
+void ProductOp::build(OpBuilder &b, OperationState &state, Value input,
+                      ValueRange weights, ValueRange captures,
+                      ValueRange outputs) {
+  build(b, state, outputs.getTypes(), input, weights, /*rotation=*/Value(),
+        /*positions=*/Value(), captures, outputs, /*transpose_input=*/false,
+        /*transpose_weights=*/false, /*packed=*/false, PairingAttr(),
+        DenseI64ArrayAttr(), /*epiloguesCount=*/outputs.size());
+}
+
+unsigned ProductOp::getRank() { return rankOf(getRowExtent(0).tensor); }
+
+Extent ProductOp::getRowExtent(int64_t i) {
+  return {getPositions() ? getInput() : getOutputs()[0], i};
+}
+
+Extent ProductOp::getDepth() {
+  return {getInput(), getTransposeInput() ? kRows : kColumns};
+}
+
+bool ProductOp::isCache(unsigned output) {
+  return getPositions() && rankOf(getOutputs()[output]) == getRank() + 1;
+}
+
+static LogicalResult verifyCache(ProductOp op, Value cache) {
+  Shape shape = shapeOf(cache);
+  ShapeFacts facts;
+  if (atHeads(shape) > 0 && atColumns(shape) > 0 &&
+      facts.equalLeading(op.getInput(), cache, op.getRank() - 2) &&
+      facts.leads(op.getPositions(), rankOf(op.getPositions()), cache))
+    return success();
+  return op.emitOpError() << "cannot append the products of "
+                          << toString(shapeOf(op.getInput())) << " to "
+                          << toString(shape);
+}
+
 static LogicalResult verifyShapes(ProductOp op, Shape weight, Shape output) {
-  Shape input = shapeOf(op.getInput());
+  SmallVector<int64_t> input(shapeOf(op.getInput()));
+  if (op.getTransposeInput())
+    std::swap(atRows(input), atColumns(input));
   auto refuse = [&] {
     return op.emitOpError() << "cannot multiply " << toString(input) << " by "
                             << toString(weight) << " into " << toString(output);
   };
-  if (std::min({input.size(), weight.size(), output.size()}) < 2 ||
-      failed(verifyCompatibleShape(output.drop_back(),
-                                   shapeOf(op.getOutputs()[0]).drop_back())) ||
+  if (std::min(weight.size(), output.size()) < 2 ||
+      failed(verifyCompatibleShape(
+          output.drop_back(),
+          shapeOf(op.getRowExtent(0).tensor).drop_back())) ||
       !mayEqual(atRows(input), atRows(output)) || !mayServe(input, output))
     return refuse();
   if (op.getPacked())
@@ -105,18 +145,36 @@ LogicalResult ProductOp::verify() {
       })))
     return emitOpError("needs weights of one element type");
   // C3
-  for (auto [weight, output] : llvm::zip(getWeights(), getOutputs()))
-    if (failed(verifyShapes(*this, shapeOf(weight), shapeOf(output))))
+  if (rankOf(getInput()) < 2 || getRank() < 2)
+    return emitOpError("needs matrices for its input and its outputs");
+  // C6
+  if (getPositions() && getTransposeInput())
+    return emitOpError("cannot append the products of a transposed input");
+  for (auto [i, weight, output] : llvm::enumerate(getWeights(), getOutputs())) {
+    SmallVector<int64_t> rows(shapeOf(output));
+    // C6
+    if (isCache(i)) {
+      if (failed(verifyCache(*this, output)))
+        return failure();
+      int64_t width = atHeads(rows) * atColumns(rows);
+      rows = llvm::to_vector(shapeOf(getInput()));
+      atColumns(rows) = width;
+    }
+    // C3
+    if (failed(verifyShapes(*this, shapeOf(weight), rows)))
       return failure();
+  }
   // C4
   if (!getRotation())
     return success();
   if (!getPairing() || !getHeadWidths() || getHeadWidths()->size() != count)
     return emitOpError("needs a pairing, and a head width for each output");
   ShapeFacts facts;
-  for (auto [output, headWidth] : llvm::zip(getOutputs(), *getHeadWidths()))
+  for (auto [i, output, headWidth] :
+       llvm::enumerate(getOutputs(), *getHeadWidths()))
     if (headWidth &&
-        failed(stateRotation(*this, output, getRotation(), headWidth, facts)))
+        failed(stateRotation(*this, isCache(i) ? getInput() : output, output,
+                             getRotation(), headWidth, facts)))
       return failure();
   return success();
 }

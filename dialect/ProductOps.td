@@ -35,10 +35,11 @@ def Attn_ProductOp : Attn_Op<"product", [
   let description = [{
     `outputs[i] = rotate(epilogues[i](input · weights[i]))`, computed in f32.
 
-    The input is `[..., m, k]` and output i is `[..., m, nᵢ]`. Weight i is
-    `[..., k, nᵢ]`, or `[..., nᵢ, k]` with `transpose_weights`. The weights
-    have one element type, and only a single one may have a batch. Batches
-    broadcast and group as those of `attn.attention` do.
+    The input is `[..., m, k]`, or `[..., k, m]` with `transpose_input`, and
+    output i is `[..., m, nᵢ]`. Weight i is `[..., k, nᵢ]`, or `[..., nᵢ, k]`
+    with `transpose_weights`. The weights have one element type, and only a
+    single one may have a batch. Batches broadcast and group as those of
+    `attn.attention` do.
 
     An epilogue is like a score region: it takes the f32 sum, an `index` for
     each dimension of the output and then the captures, and yields an f32. A
@@ -47,6 +48,10 @@ def Attn_ProductOp : Attn_Op<"product", [
     With `rotation`, each output whose entry in `head_widths` is not 0 then
     goes through `attn.rotate` with that table.
 
+    With `at`, an output that has one dimension more than the input is a cache,
+    `[..., heads, capacity, nᵢ / heads]`. Its rows go through `attn.split_heads`
+    and `attn.append`, and those that lie outside the cache are not stored.
+
     With `packed`, `attn-pack-weights` has laid the weights out in the panels
     that the CPU kernel reads.
   }];
@@ -54,8 +59,11 @@ def Attn_ProductOp : Attn_Op<"product", [
     Attn_Matrices:$input,
     Variadic<Attn_Matrices>:$weights,
     Optional<AnyTypeOf<[RankedTensorOf<[F32]>, MemRefOf<[F32]>]>>:$rotation,
+    Optional<AnyTypeOf<[Index, RankedTensorOf<[I32, I64, Index]>,
+                        MemRefOf<[I32, I64, Index]>]>>:$positions,
     Variadic<AnyType>:$captures,
     Variadic<Attn_Matrices>:$outputs,
+    UnitAttr:$transpose_input,
     UnitAttr:$transpose_weights,
     UnitAttr:$packed,
     OptionalAttr<Attn_Pairing>:$pairing,
@@ -63,10 +71,16 @@ def Attn_ProductOp : Attn_Op<"product", [
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let regions = (region VariadicRegion<MaxSizedRegion<1>>:$epilogues);
+  let builders = [
+    OpBuilder<(ins "::mlir::Value":$input, "::mlir::ValueRange":$weights,
+                   "::mlir::ValueRange":$captures,
+                   "::mlir::ValueRange":$outputs)>
+  ];
   let assemblyFormat = [{
     `ins` `(` $input `:` type($input) `)`
     `weights` `(` $weights `:` type($weights) `)`
     (`rotation` `(` $pairing `by` $rotation^ `:` type($rotation) `)`)?
+    (`at` `(` $positions^ `:` type($positions) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
     `outs` `(` $outputs `:` type($outputs) `)` attr-dict
     `epilogues` $epilogues (`->` type($results)^)?
@@ -76,10 +90,12 @@ def Attn_ProductOp : Attn_Op<"product", [
       return getOutputsMutable();
     }
     /// The number of coordinates that the epilogues take.
-    unsigned getRank() {
-      return ::llvm::cast<::mlir::ShapedType>(getOutputs()[0].getType())
-          .getRank();
-    }
+    unsigned getRank();
+    /// Dimension i of the outputs, as they are before any goes to a cache.
+    Extent getRowExtent(int64_t i);
+    /// The input's dimension k.
+    Extent getDepth();
+    bool isCache(unsigned output);
     /// 0 if the output is not rotated.
     int64_t getHeadWidth(unsigned output) {
       return getRotation() ? (*getHeadWidths())[output] : 0;

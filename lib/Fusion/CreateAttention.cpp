@@ -185,6 +185,8 @@ llvm::Expected<AttentionOp> AttentionFactory::create(Builder &b,
   llvm::erase_if(matrices, [&](Operation *op) {
     return llvm::is_contained(factors.small, op);
   });
+  for (Operation *small : factors.small)
+    small->setAttr(kBlockAttr, b.getUnitAttr());
   if (llvm::Error error =
           checkCaptures(matrix.code.getCaptures(), factors.products))
     return error;

@@ -7,6 +7,7 @@
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/Epilogue.h"
 #include "lib/Sizes/Sizes.h"
+#include "lib/Sizes/Views.h"
 #include "lib/Target/Backend.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/IR/Dominance.h"
@@ -38,6 +39,16 @@ static bool hasKernel(MatmulOp op) {
 static Value skipWidening(Value factor) {
   auto widening = factor.getDefiningOp<arith::ExtFOp>();
   return widening ? widening.getIn() : factor;
+}
+
+/// The matrices of which `factor` holds the transposes, if there are any.
+static Value findTransposed(Value factor) {
+  auto transpose = factor.getDefiningOp<linalg::TransposeOp>();
+  if (!transpose)
+    return {};
+  auto order = llvm::to_vector(transpose.getPermutation());
+  std::swap(atRows(order), atColumns(order));
+  return llvm::is_sorted(order) ? skipWidening(transpose.getInput()) : Value();
 }
 
 static int64_t getHeadWidth(RotateOp op) {
@@ -116,12 +127,14 @@ static ProductOp fuse(MatmulOp matmul, const Backend &backend) {
         rhs = skipWidening(matmul.getRhs());
   if (!backend.mixesFactorTypes())
     widenToMatch(b, lhs, rhs);
-  auto op = ProductOp::create(
-      b, last.getType(), lhs, rhs, rotate ? rotate.getTable() : Value(),
-      scalarizer.getCaptures(), empty, matmul.getTransposeRhs(),
-      /*packed=*/false, PairingAttr(), DenseI64ArrayAttr(),
-      /*epiloguesCount=*/1);
+  Value transposed =
+      backend.canTransposeInput() ? findTransposed(lhs) : Value();
+  auto op = ProductOp::create(b, transposed ? transposed : lhs, ValueRange(rhs),
+                              scalarizer.getCaptures(), ValueRange(empty));
+  op.setTransposeInput(transposed != nullptr);
+  op.setTransposeWeights(matmul.getTransposeRhs());
   if (rotate) {
+    op.getRotationMutable().assign(rotate.getTable());
     op.setPairing(rotate.getPairing());
     op.setHeadWidths(ArrayRef<int64_t>(getHeadWidth(rotate)));
   }
@@ -142,6 +155,8 @@ static bool canMerge(ProductOp first, ProductOp second,
       first->getBlock() != second->getBlock() || first.getPacked() ||
       second.getPacked() || first.getNumResults() == 0 ||
       first.getNumResults() + second.getNumResults() > kMaxOutputs ||
+      first.getPositions() || second.getPositions() ||
+      first.getTransposeInput() != second.getTransposeInput() ||
       first.getTransposeWeights() != second.getTransposeWeights() ||
       shapeOf(lhs).size() != 2 || shapeOf(rhs).size() != 2 ||
       getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) ||
@@ -200,13 +215,15 @@ static bool tryMerge(ProductOp &merged, ProductOp second,
   Builder b(
       FusedLoc::get(first.getContext(), {first.getLoc(), second.getLoc()}),
       later);
-  ProductOp rotating = first.getRotation() ? first : second;
-  auto op = ProductOp::create(
-      b, ValueRange(outputs).getTypes(), first.getInput(), weights,
-      rotating.getRotation(), captures, outputs, first.getTransposeWeights(),
-      /*packed=*/false, rotating.getPairingAttr(),
-      rotating.getRotation() ? b.getDenseI64ArrayAttr(headWidths) : nullptr,
-      epilogues.size());
+  auto op = ProductOp::create(b, first.getInput(), weights, captures, outputs);
+  op.setTransposeInput(first.getTransposeInput());
+  op.setTransposeWeights(first.getTransposeWeights());
+  if (ProductOp rotating = first.getRotation() ? first : second;
+      rotating.getRotation()) {
+    op.getRotationMutable().assign(rotating.getRotation());
+    op.setPairing(rotating.getPairing());
+    op.setHeadWidths(headWidths);
+  }
 
   // Each epilogue also takes the other product's captures.
   for (auto [i, epilogue] : llvm::enumerate(epilogues)) {
@@ -225,6 +242,74 @@ static bool tryMerge(ProductOp &merged, ProductOp second,
   second.erase();
   merged = op;
   return true;
+}
+
+/// The result of a product whose heads `append` alone reads, if there is one.
+/// `views` gains the ops between the two, from the last to the first.
+static OpResult findProjection(AppendOp append,
+                               SmallVector<Operation *> &views) {
+  std::optional<ViewWalker> walker = ViewWalker(append.getRows());
+  for (; walker && walker->getTensor().hasOneUse(); walker = walker->up()) {
+    Operation *op = walker->getTensor().getDefiningOp();
+    if (!isa_and_present<ProductOp>(op)) {
+      views.push_back(op);
+      continue;
+    }
+    int64_t rank = append.getType().getRank();
+    SmallVector<ReassociationIndices> axes;
+    for (int64_t i = 0; i < rank + kHeads; ++i)
+      axes.push_back({i});
+    axes.append({{rank + kRows}, {rank + kHeads, rank + kColumns}});
+    if (walker->getAxes() == axes)
+      return cast<OpResult>(walker->getTensor());
+    break;
+  }
+  return {};
+}
+
+static bool canAppend(ProductOp op, unsigned output, AppendOp append,
+                      const Backend &backend) {
+  ArrayRef<int64_t> cache = shapeOf(append.getCache());
+  int64_t width = atColumns(cache), rotated = op.getHeadWidth(output);
+  return atHeads(cache) > 0 && width > 0 && backend.canAppend(width) &&
+         (rotated == 0 || width % rotated == 0) && !op.getTransposeInput() &&
+         shapeOf(op.getWeights()[0]).size() == 2 &&
+         op->getBlock() == append->getBlock() &&
+         (!op.getPositions() || op.getPositions() == append.getPositions());
+}
+
+/// Lets a product store its rows in the cache. It moves down to `append`, and
+/// so behind the checks of the positions.
+static void tryAppend(AppendOp append, const Backend &backend) {
+  SmallVector<Operation *> views;
+  OpResult result = findProjection(append, views);
+  if (!result)
+    return;
+  auto op = cast<ProductOp>(result.getOwner());
+  if (!canAppend(op, result.getResultNumber(), append, backend))
+    return;
+  SetVector<Operation *> dependents = findDependents(op, append);
+  auto dependsOnProduct = [&](Value value) {
+    Operation *producer = value.getDefiningOp();
+    return producer == op || dependents.contains(producer);
+  };
+  if (dependsOnProduct(append.getCache()) ||
+      dependsOnProduct(append.getPositions()) ||
+      !llvm::all_of(dependents, isMemoryEffectFree))
+    return;
+
+  Builder b(append.getLoc(), append);
+  op.getOutputsMutable()[result.getResultNumber()].set(
+      makeCacheWritable(b, append.getCache()));
+  op.getPositionsMutable().assign(append.getPositions());
+  result.setType(append.getType());
+  op->moveBefore(append);
+  for (Operation *dependent : dependents.getArrayRef().drop_back())
+    dependent->moveBefore(append);
+  append.getResult().replaceAllUsesWith(result);
+  append.erase();
+  for (Operation *view : views)
+    view->erase();
 }
 
 static void fuseProducts(Scope &scope, const Backend &backend) {
@@ -254,6 +339,15 @@ static void fuseProducts(Scope &scope, const Backend &backend) {
         }))
       siblings.push_back(op);
   }
+
+  // In someone else's module, the outputs of a product are new buffers.
+  if (!scope.isStandalone())
+    return;
+  SmallVector<AppendOp> appends;
+  scope.getModule().walk([&](AppendOp op) { appends.push_back(op); });
+  for (AppendOp append : appends)
+    tryAppend(append, backend);
+  scope.eraseUnused();
 }
 
 namespace {

@@ -10,7 +10,8 @@ namespace attn {
 /// Marks a matrix of queries by keys that a fused op computes for itself. If
 /// the marked op stays alive, something else stores that matrix.
 constexpr llvm::StringLiteral kScoresAttr = "attn.scores";
-/// Marks the softmax of a few queries, which takes no quadratic memory.
+/// Marks the softmax or the product of a few queries, which takes no quadratic
+/// memory.
 constexpr llvm::StringLiteral kBlockAttr = "attn.block";
 
 /// A tensor seen through a transposition: dimension i of the view is dimension

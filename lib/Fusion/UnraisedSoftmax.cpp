@@ -5,6 +5,7 @@
 
 #include "dialect/AttnDialect.h"
 #include "dialect/RecurrenceOps.h"
+#include "lib/Fusion/MatchAttention.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -65,7 +66,8 @@ void Tracer::visitProduct(Operation *op) {
   ValueRange factors = op->getOperands().take_front(2);
   for (Value factor : factors)
     noteSum(factor);
-  if (llvm::none_of(factors, [&](Value x) { return isWeight(x, op); }))
+  if (!op->hasAttr(kBlockAttr) &&
+      llvm::none_of(factors, [&](Value x) { return isWeight(x, op); }))
     lineages[op->getResult(0)] = {op};
 }
 

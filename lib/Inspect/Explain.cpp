@@ -134,9 +134,12 @@ double Explainer::countBytes(Operation *op) {
 double Explainer::countFlop(Operation *op) {
   if (auto product = dyn_cast<ProductOp>(op)) {
     double sums = 0;
-    for (Value output : product.getOutputs())
-      sums += elementsOf(output);
-    return 2 * sums * sizeOf({product.getInput(), kColumns});
+    for (auto [i, output] : llvm::enumerate(product.getOutputs()))
+      sums += product.isCache(i)
+                  ? elementsOf(output) * sizeOf({product.getInput(), kRows}) /
+                        std::max<double>(sizeOf({output, kRows}), 1)
+                  : elementsOf(output);
+    return 2 * sums * sizeOf(product.getDepth());
   }
   auto linalg = dyn_cast<linalg::LinalgOp>(op);
   if (!linalg)

@@ -4,6 +4,7 @@
 #include "dialect/MapTensors.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
+#include "dialect/Shapes.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/RowEpilogue.h"
 #include "lib/Emit/WidenFloats.h"
@@ -302,8 +303,14 @@ static void expand(RetentionOp op) {
 }
 
 static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
-  Exprs batch = batchOf(b, View(op.getOutputs()[output]));
-  Value input = repeat(b, op.getInput(), batch);
+  Exprs batch = batchOf(b, View(op.getRowExtent(0).tensor));
+  Value input = op.getInput();
+  if (op.getTransposeInput()) {
+    Loops order = loopsOf(input);
+    std::swap(atRows(order), atColumns(order));
+    input = transpose(b, input, order);
+  }
+  input = repeat(b, input, batch);
   Value sums = MatmulOp::create(
       b, dynamicTensor(op.getRank(), b.getF32Type()), input,
       repeat(b, op.getWeights()[output], batch), op.getTransposeWeights());
@@ -312,9 +319,14 @@ static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
       return inlineYielded(b, op, epilogue, x, sums);
     });
   if (int64_t headWidth = op.getHeadWidth(output))
-    return RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
+    sums = RotateOp::create(b, sums, op.getRotation(), *op.getPairing(),
                             headWidth);
-  return sums;
+  if (!op.isCache(output))
+    return sums;
+  Value cache = convertFloats(b, op.getOutputs()[output], b.getF32Type());
+  Value heads = createInferred<SplitHeadsOp>(b, b.getF32Type(), sums,
+                                             atHeads(shapeOf(cache)));
+  return AppendOp::create(b, heads, cache, op.getPositions());
 }
 
 static void expand(ProductOp op) {

@@ -17,10 +17,15 @@ namespace {
 template <typename Op>
 struct FusedOpModel
     : DstBufferizableOpInterfaceExternalModel<FusedOpModel<Op>, Op> {
-  /// Every element of a destination is overwritten.
+  /// Every element of a destination is overwritten, unless that is a cache.
   bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
                               const AnalysisState &) const {
-    return !cast<Op>(op).isDpsInit(&operand);
+    if (!cast<Op>(op).isDpsInit(&operand))
+      return true;
+    auto product = dyn_cast<ProductOp>(op);
+    return product &&
+           product.isCache(operand.getOperandNumber() -
+                           product.getOutputs().getBeginOperandIndex());
   }
 
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,

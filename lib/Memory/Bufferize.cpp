@@ -5,6 +5,7 @@
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
 #include "dialect/AttnDialect.h"
+#include "dialect/Pointwise.h"
 #include "lib/Emit/Strided.h"
 #include "lib/Memory/Caches.h"
 #include "lib/Memory/CarriedTensors.h"
@@ -299,11 +300,22 @@ static LogicalResult bufferizeBodies(ModuleOp module) {
   return bufferization::runOneShotBufferize(module, options, state);
 }
 
+/// Upstream has no buffers for arithmetic on tensors, and crashes as it folds
+/// some of it.
+static WalkResult checkIsLowered(Operation *op) {
+  if (isElementwiseOnTensors(op) &&
+      !isa<bufferization::BufferizableOpInterface>(op))
+    return op->emitOpError("must go through attn-lower-graph first");
+  return WalkResult::advance();
+}
+
 namespace {
 
 struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    if (module.walk(checkIsLowered).wasInterrupted())
+      return signalPassFailure();
     FrozenRewritePatternSet patterns = getPreparationPatterns(&getContext());
     for (auto function : llvm::to_vector(module.getOps<func::FuncOp>())) {
       if (!function.isPublic() || function->hasAttr(kShapesAttr))

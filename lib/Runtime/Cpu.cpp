@@ -5,12 +5,19 @@
 
 using namespace attn::runtime;
 
-/// A large block comes fresh from the system in every call, and its faults on
-/// small pages would cost a fifth of a layer's time.
+/// glibc's aligned_alloc cannot fit a block where one of its size was, so call
+/// after call would fault on fresh pages. This pads a block from malloc, and
+/// keeps its address in front of the part that is handed out.
 static void *allocateOwn(uint64_t bytes) {
+  auto *block = static_cast<char *>(malloc(bytes + kAlignment));
+  if (!block)
+    return nullptr;
+  char *memory = __builtin_align_up(block + sizeof(void *), kAlignment);
+  reinterpret_cast<void **>(memory)[-1] = block;
+  // A very large block always comes fresh from the system, and its faults on
+  // small pages would cost a fifth of a layer's time.
   constexpr uint64_t hugePage = 2 << 20;
-  auto *memory = static_cast<char *>(aligned_alloc(kAlignment, bytes));
-  if (memory && bytes >= 8 * hugePage) {
+  if (bytes >= 8 * hugePage) {
     char *first = __builtin_align_up(memory, hugePage);
     madvise(first, __builtin_align_down(memory + bytes, hugePage) - first,
             kUseHugePages);
@@ -49,7 +56,7 @@ extern "C" [[gnu::noinline]] void attn_rt_release(Call &call, void *memory) {
   if (call.context.release)
     call.context.release(call.context.user, memory);
   else
-    free(memory);
+    free(static_cast<void **>(memory)[-1]);
 }
 
 namespace {

@@ -24,6 +24,7 @@ constexpr int kUseHugePages = 14;
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 void *aligned_alloc(size_t alignment, size_t bytes);
+void *malloc(size_t bytes);
 void free(void *memory);
 int madvise(void *first, size_t bytes, int advice);
 unsigned long getauxval(unsigned long type);

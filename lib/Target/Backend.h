@@ -88,6 +88,10 @@ public:
   virtual bool canRotate(int64_t headWidth) const = 0;
   /// Whether a product takes factors of two types.
   virtual bool mixesFactorTypes() const = 0;
+  /// Whether a product reads a transposed input where it lies.
+  virtual bool canTransposeInput() const { return false; }
+  /// Whether a product can store heads of this width in a cache.
+  virtual bool canAppend(int64_t) const { return false; }
   /// Whether these weights are going to be laid out at compile time.
   virtual bool packsWeights(mlir::Value weights) const = 0;
 

@@ -213,6 +213,15 @@ func.func @product_c4(%x: tensor<4x4xf32>, %t: tensor<4x2x4xf32>) {
 
 // -----
 
+func.func @product_c6(%x: tensor<2x4x4xf32>, %w: tensor<4x4xf32>, %cache: tensor<3x2x9x2xf32>, %at: index) {
+  // expected-error @+1 {{cannot append the products of [2, 4, 4] to [3, 2, 9, 2]}}
+  attn.product ins(%x : tensor<2x4x4xf32>) weights(%w : tensor<4x4xf32>) at(%at : index)
+      outs(%cache : tensor<3x2x9x2xf32>) epilogues {} -> tensor<3x2x9x2xf32>
+  return
+}
+
+// -----
+
 func.func @product_c5(%x: tensor<4x4xf32>) {
   // expected-error @+1 {{region that takes 'f32', 'index', 'index'}}
   attn.product ins(%x : tensor<4x4xf32>) weights(%x : tensor<4x4xf32>)

@@ -26,3 +26,13 @@ func.func @constant_and_argument(%x: !x, %w: !w) -> (!x, !x) {
   %second = attn.matmul %x, %w : (!x, !w) -> !x
   return %first, %second : !x, !x
 }
+
+// CHECK-LABEL: @transposed_input
+// CPU: attn.product ins(%arg0 : {{.*}} {transpose_input}
+// GPU: attn.product ins(%transposed :
+func.func @transposed_input(%x: !x, %dy: !x) -> !w {
+  %empty = tensor.empty() : !x
+  %turned = linalg.transpose ins(%x : !x) outs(%empty : !x) permutation = [1, 0]
+  %dw = attn.matmul %turned, %dy : (!x, !x) -> !w
+  return %dw : !w
+}

@@ -1,5 +1,8 @@
 // Upstream would fold these to constants, which cannot have a dynamic size.
 // RUN: attn-compile %s --emit=tiled -o - | FileCheck %s
+// RUN: not attn-opt %s --attn-bufferize 2>&1 | FileCheck %s --check-prefix=ALONE
+
+// ALONE: error: 'arith.muli' op must go through attn-lower-graph first
 
 // CHECK-NOT: arith.constant dense
 // CHECK: arith.constant true

@@ -25,8 +25,12 @@ public:
     return ChunkShape{.chunk = 32};
   }
 
-  /// A kernel holds whole heads of a row in order to rotate them.
+  /// A kernel holds whole heads of a row in order to rotate or append them.
   bool canRotate(int64_t headWidth) const override { return headWidth <= 512; }
+  bool canAppend(int64_t headWidth) const override {
+    return canRotate(headWidth);
+  }
+  bool canTransposeInput() const override { return true; }
   bool mixesFactorTypes() const override { return true; }
   bool packsWeights(Value weights) const override {
     return isPackable(weights);

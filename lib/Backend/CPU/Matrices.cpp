@@ -113,11 +113,11 @@ Expr Matrix::load(Expr row, Expr column) const {
 
 void Matrix::store(Expr values, Expr row, Expr column) const {
   Builder &b = width.builder();
-  Expr elements = values.to(elementType);
-  auto storeWhole = [&] { flat.store(elements, {row + column}); };
+  // Each branch rounds for itself. LLVM would carry bf16 into it lane by lane.
+  auto storeWhole = [&] { flat.store(values.to(elementType), {row + column}); };
   ifThen(isWhole(column, simd.lanes), {}, storeWhole, [&] {
     Buffer lanes = Buffer::scratch(b, elementType, {simd.lanes});
-    lanes.store(elements, {0});
+    lanes.store(values.to(elementType), {0});
     forLoop(b, 0, min(width - column, simd.lanes), 1, {}, [&](Expr lane) {
       flat.store(lanes.load({lane}), {row + (column + lane) * stride});
     });

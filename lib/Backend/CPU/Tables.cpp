@@ -66,7 +66,9 @@ std::optional<size_t> findKeyDimension(ReadOp read) {
 class Table {
 public:
   explicit Table(Expr table)
-      : b(table.builder()), memory(b, table), flat({b, memory.flat()}) {}
+      : b(table.builder()), memory(b, table), flat({b, memory.flat()}),
+        carried(memory.elementType.isBF16() ? b.getI16Type()
+                                            : memory.elementType) {}
 
   /// The offsets of the clamped indices, with 0 in place of that of `skipped`.
   Expr offsetOf(ArrayRef<Expr> indices, size_t skipped) const {
@@ -78,7 +80,7 @@ public:
   /// Consecutive elements of `dimension`, from `first` on.
   Expr loadRun(Expr row, size_t dimension, Expr first, int64_t lanes) const {
     Expr size = memory.sizes[dimension], stride = memory.strides[dimension];
-    Expr run = constant(b, VectorType::get(lanes, memory.elementType), 0);
+    Expr run = constant(b, VectorType::get(lanes, carried), 0);
     // A token's channels lie between it and the next. A region may read each of
     // them, and without the branch all those reads share their offsets.
     bool hasChannels = dimension + 1 < memory.sizes.size() &&
@@ -88,15 +90,16 @@ public:
                     : equal(stride, 1) & (first >= 0) & (first + lanes <= size),
         {run},
         [&] {
-          run = loadContiguous(row + first, lanes);
+          run = bitcast(loadContiguous(row + first, lanes), carried);
           flat.prefetch({row + first + prefetchDistance});
         },
         [&] {
           run = gather(flat, lanes, [&](int64_t lane) {
             return row + clamp(first + lane, 0, size - 1) * stride;
           });
+          run = bitcast(run, carried);
         });
-    return run;
+    return bitcast(run, memory.elementType);
   }
 
   /// Any elements. Lanes often agree, as in a table of blocks or of buckets.
@@ -110,12 +113,14 @@ public:
         return isVector(index) ? laneOf(index, lane) : index;
       }));
     };
-    Expr result = constant(b, VectorType::get(lanes, memory.elementType), 0);
+    Expr result = constant(b, VectorType::get(lanes, carried), 0);
     ifThen(
         uniform, {result},
-        [&] { result = broadcast(flat.load({offsetIn(0)}), lanes); },
-        [&] { result = gather(flat, lanes, offsetIn); });
-    return result;
+        [&] {
+          result = bitcast(broadcast(flat.load({offsetIn(0)}), lanes), carried);
+        },
+        [&] { result = bitcast(gather(flat, lanes, offsetIn), carried); });
+    return bitcast(result, memory.elementType);
   }
 
 private:
@@ -145,6 +150,9 @@ private:
   Builder &b;
   Strided memory;
   Buffer flat;
+  /// The type in which elements leave a branch. LLVM would widen bf16 there,
+  /// and call a function to round each lane back.
+  Type carried;
 };
 
 /// Elements of up to 32 bits as i32, in which they are cheap to transpose.

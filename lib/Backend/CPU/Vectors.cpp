@@ -73,6 +73,8 @@ Expr roundUp(Expr number, int64_t multiple) {
 }
 
 Expr bitcast(Expr vector, Type element) {
+  if (getElementTypeOrSelf(vector.type()) == element)
+    return vector;
   Builder &b = vector.builder();
   int64_t bits = lanesOf(vector) * typeOf(vector).getElementTypeBitWidth();
   auto type = VectorType::get(bits / element.getIntOrFloatBitWidth(), element);

@@ -20,7 +20,7 @@ from numerical import build, open_target
 
 from harness import abi, ops
 from harness.arrays import store
-from harness.builder import Value, argument, call, constant, part
+from harness.builder import Value, argument, call, constant, part, transpose
 from harness.calls import Call, upload
 from harness.graphs import Graph
 from harness.layers import LAYERS
@@ -113,8 +113,21 @@ def constant_weights(dtype, c):
     hidden, z = (ops.linear(x, part(resource, 0, *rows)) for rows in [(5, 70), (0, 5)])
     graph = Graph.of(f"constant-{dtype}", [x], [ops.matmul(hidden, constant(down, dtype)), z])
     data = f'{{-# dialect_resources: {{builtin: {{both: "0x04000000{both.tobytes().hex()}"}}}} #-}}'
-    for rows in (1, 4, 11):
+    # Each height of a tile, and enough rows to widen 16-bit weights ahead.
+    for rows in (1, 2, 4, 11, *[259] * c.is_fast):
         c.compare(replace(graph, text=graph.text + data), [c.normal(dtype, rows, depth)])
+
+
+def transposed_input(dtype, c):
+    """A weight's gradient sums over the tokens, for each sequence or for all of them."""
+    x, dy, w = argument("x", f"?x?x?x{dtype}"), *(argument(n, f"?x?x{dtype}") for n in ("dy", "w"))
+    turned = transpose(x, [0, 2, 1])
+    results = [ops.matmul(turned, dy), ops.dots(turned, w)]
+    graph = Graph.of(f"transposed-{dtype}", [x, dy, w], results)
+    for batch, tokens, width in [(1, 803, 37), (3, 21, 19), (2, 5, 3), (1, 0, 17), (1, 1, 32)]:
+        inputs = [c.normal(dtype, *s) for s in [(batch, tokens, width), (tokens, 9), (7, tokens)]]
+        c.compare(graph, inputs)
+        c.compare(graph, [strided(inputs[0]), *inputs[1:]])
 
 
 def batches(c):
@@ -184,6 +197,26 @@ def append_per_sequence(c):
         c.compare(
             replace(graph, name="append-upstream", text=lowered), inputs, names=graph.arguments
         )
+
+
+def append_projections(head, c):
+    """K and V go straight to their caches, at a position for each sequence."""
+    types = ["?x?x8xf32", f"{3 * head}x8xf32", f"{3 * head}xf32", "?xi32"]
+    arguments = list(map(argument, "xwbpkv", types + [f"?x3x?x{head}xf32"] * 2))
+    x, w, b, p, k, v = arguments
+    keys = ops.rope(
+        ops.split_heads(ops.linear(x, w), 3), "half_split", constant(7, "index"), width=4
+    )
+    results = [ops.append(keys, k, p), ops.append(ops.split_heads(ops.linear(x, w, b), 3), v, p)]
+    graph = Graph.of(f"append-projections-{head}", arguments, results)
+
+    for tokens in (1, 19, 0):
+        inputs = [c.normal("f32", *shape) for shape in [(2, tokens, 8), (3 * head, 8), [3 * head]]]
+        inputs += [np.array([4, 0], np.int32), *(c.normal("f32", 2, 3, 23, head) for _ in "kv")]
+        c.compare(graph, inputs)
+        c.compare(graph, inputs, spread=True)
+    inputs[3][1] = 24
+    c.expect_error(graph, inputs, "is 23, which has no room for 0 rows at position 24")
 
 
 def decode_in_place(c):
@@ -267,6 +300,7 @@ CHECKS = {
     "product-bf16-transposed": partial(any_size, "bf16", "bf16", True),
     "product-f16": partial(any_size, "f16", "f16", False),
     **{f"constant-{dtype}": partial(constant_weights, dtype) for dtype in ("f32", "bf16", "f16")},
+    **{f"transposed-{dtype}": partial(transposed_input, dtype) for dtype in ("f32", "bf16")},
     "batches": batches,
     "feed-forward": feed_forward,
     "loop": in_a_loop,
@@ -275,6 +309,7 @@ CHECKS = {
     "rope-wide": partial(rope, "half_split", 200, 200),
     "rope-odd": partial(rope, "interleaved", 5, 4),
     "append": append_per_sequence,
+    **{f"append-heads-{head}": partial(append_projections, head) for head in (5, 32)},
     "append-read-twice": cache_read_twice,
     **{f"torch-{name}": partial(pytorch, name) for name in ("multi_head", "cross_attention")},
     "heads": heads_of_any_width,

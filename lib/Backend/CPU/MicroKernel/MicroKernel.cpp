@@ -58,6 +58,8 @@ RegisterTile MicroKernel::multiply(const BlockProduct &product) const {
       [&](int64_t vector, Expr word) {
         if (vector == 0 && product.prefetch)
           product.prefetch(word);
+        if (product.loadRight)
+          return product.loadRight(vector, word);
         Place place = product.right(vector, word);
         return format.load(place.buffer, place.indices, lanes);
       },

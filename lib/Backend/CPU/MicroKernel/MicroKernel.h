@@ -30,6 +30,8 @@ struct BlockProduct {
   std::function<Place(int64_t vector, Expr word)> right;
   /// Runs once for each word, if it is there.
   std::function<void(Expr word)> prefetch = nullptr;
+  /// Replaces the load from `right`, except on a matrix unit.
+  std::function<Expr(int64_t vector, Expr word)> loadRight = nullptr;
 };
 
 using LocateSums = llvm::function_ref<Place(int64_t row, int64_t vector)>;

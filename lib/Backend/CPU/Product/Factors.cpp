@@ -1,5 +1,7 @@
 #include "lib/Backend/CPU/Product/Factors.h"
 
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
@@ -14,19 +16,59 @@ Expr loadWords(const Matrix &matrix, const PanelShape &panel, Expr row,
                  row.builder().getF32Type());
 }
 
+/// One word of each column of a `[k, n]` matrix, from `column` on. Its rows lie
+/// `stride` apart from `origin` on.
+Expr loadColumns(const Matrix &matrix, const PanelShape &panel, Expr origin,
+                 Expr stride, Expr depth, Expr word, Expr column) {
+  Builder &b = word.builder();
+  if (panel.format.elements() == 1)
+    return matrix.load(origin + word * stride, column);
+  auto loadHalves = [&](Expr row) {
+    return zeroExtend(
+        matrix.loadBits(origin + row * stride, column, panel.lanes),
+        b.getI32Type());
+  };
+  Expr second = word * 2 + 1;
+  Expr low = loadHalves(word * 2);
+  Expr high = loadHalves(min(second, depth - 1)) << 16;
+  Expr kept = select(second < depth, i32Constant(b, -1), 0);
+  return bitcast(low | (high & kept), b.getF32Type());
+}
+
+Strided transposed(Strided matrices) {
+  std::swap(atRows(matrices.sizes), atColumns(matrices.sizes));
+  std::swap(atRows(matrices.strides), atColumns(matrices.strides));
+  return matrices;
+}
+
 } // namespace
 
 InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
                        const PanelShape &panel, const ProductPlan &plan)
-    : b(b), panel(panel), plan(plan), memory(b, op.getInput()),
-      matrix(memory, simd) {
-  // An odd number of cache lines, so that the rows of a tile use different
-  // sets.
-  constexpr int64_t line = cacheLineBits / 32;
+    : b(b), simd(simd), panel(panel), plan(plan),
+      isTransposed(op.getTransposeInput()),
+      memory(isTransposed ? transposed({b, op.getInput()})
+                          : Strided(b, op.getInput())),
+      matrix(memory, simd), isInPlace(constant(b, b.getI1Type(), 0)) {
+  // The rows of a tile must not all fall into one set of the first-level cache,
+  // so those of a copy have an odd number of lines.
+  constexpr int64_t line = cacheLineBits / 32, wordsOfWay = 1024;
   pitch = (ceilDiv(plan.words, line) | 1) * line;
-  words = Buffer::scratch(b, b.getF32Type(), {plan.blockRows, pitch});
+  if (memory.elementType.isF32() && !isTransposed) {
+    isInPlace = equal(memory.strides.back(), 1);
+    isInPlace = isInPlace & notEqual(memory.rowStride() & (wordsOfWay - 1), 0);
+    isInPlace = isInPlace & !plan.readsInPlace;
+  }
+  words = copy = Buffer::scratch(
+      b, b.getF32Type(), {select(isInPlace, 0, plan.blockRows * pitch)});
+  if (isInPlace.asConstant() != 0) {
+    Expr own(b, b.createOrFold<memref::CastOp>(matrix.flat.memref.type(),
+                                               copy.memref.value()));
+    words = Buffer(select(isInPlace, matrix.flat.memref, own));
+  }
   coordinates = Buffer::scratch(b, b.getIndexType(),
                                 {plan.blockRows, std::ssize(plan.sizes)});
+  starts = Buffer::scratch(b, b.getIndexType(), {plan.blockRows});
 }
 
 Exprs InputBlock::coordinatesOf(Expr row) const {
@@ -36,9 +78,55 @@ Exprs InputBlock::coordinatesOf(Expr row) const {
   return result;
 }
 
-void InputBlock::pack(Expr first, Expr count) const {
-  // Copies of the last row fill the last tile.
-  forLoop(b, 0, roundUp(count, panel.rows), 1, {}, [&](Expr row) {
+Expr InputBlock::sourceOf(ArrayRef<Expr> row) const {
+  Expr origin = memory.matrixOffset(plan.sizes, row);
+  return origin + row.back() * memory.rowStride();
+}
+
+void InputBlock::copyRows(Expr begin, Expr end) const {
+  forLoop(b, begin, end, 1, {}, [&](Expr row) {
+    Expr source = sourceOf(coordinatesOf(row));
+    matrix.branchOnStride({}, [&](const Matrix &rows) {
+      forLoop(b, 0, plan.words, panel.lanes, {}, [&](Expr word) {
+        copy.store(loadWords(rows, panel, source, word), {row * pitch + word});
+      });
+    });
+  });
+}
+
+/// Takes a vector of rows at a time, where they are neighbours in memory.
+void InputBlock::transposeRows(Expr count) const {
+  int64_t lanes = panel.lanes;
+  Matrix stored = Matrix(transposed(memory), simd).assumeRegular();
+  forLoop(b, 0, count, lanes, {}, [&](Expr next) {
+    // The last rows overlap those before.
+    Expr row = max(min(next, count - lanes), 0), end = min(row + lanes, count);
+    Exprs first = coordinatesOf(row);
+    auto transposeSquares = [&] {
+      Expr origin = memory.matrixOffset(plan.sizes, first);
+      forLoop(b, 0, plan.words, lanes, {}, [&](Expr word) {
+        auto load = [&](int64_t i) {
+          Expr x = loadColumns(stored, panel, origin, memory.strides.back(),
+                               matrix.width, min(word + i, plan.words - 1),
+                               first.back());
+          return select(word + i < plan.words, x, 0);
+        };
+        transposeSquare(lanes, load, [&](int64_t i, Expr x) {
+          copy.store(x, {(row + i) * pitch + word});
+        });
+      });
+    };
+    Expr adjoin = equal(memory.rowStride(), 1);
+    adjoin = adjoin & equal(end - row, lanes);
+    adjoin = adjoin & (first.back() + lanes <= memory.rows());
+    ifThen(adjoin, {}, transposeSquares, [&] { copyRows(row, end); });
+  });
+}
+
+void InputBlock::selectRows(Expr first, Expr count) const {
+  // The last row also fills the last tile.
+  Expr filled = roundUp(count, panel.rows);
+  forLoop(b, 0, filled, 1, {}, [&](Expr row) {
     Expr position = first + min(row, count - 1);
     Exprs at(plan.sizes.size());
     for (size_t i = at.size(); i-- > 0;) {
@@ -46,13 +134,14 @@ void InputBlock::pack(Expr first, Expr count) const {
       coordinates.store(at[i], {row, i});
       position = position / plan.sizes[i];
     }
-    Expr source = memory.matrixOffset(plan.sizes, at);
-    source = source + at.back() * memory.rowStride();
-    matrix.branchOnStride({}, [&](const Matrix &rows) {
-      forLoop(b, 0, plan.words, panel.lanes, {}, [&](Expr word) {
-        words.store(loadWords(rows, panel, source, word), {row, word});
-      });
-    });
+    Expr source = sourceOf(at);
+    starts.store(select(isInPlace, source, min(row, count - 1) * pitch), {row});
+  });
+  ifThen(!isInPlace, {}, [&] {
+    isTransposed ? transposeRows(count) : copyRows(count.like(0), count);
+    // AMX finds all the rows of a tile from the first.
+    if (panel.kernel.usesTiles())
+      copyRows(count, filled);
   });
 }
 
@@ -62,9 +151,13 @@ Weights::Weights(ProductOp op, const Simd &simd, const PanelShape &panel,
       isTransposed(op.getTransposeWeights()), panel(panel), plan(plan),
       memory(Strided::choose(op.getWeights(), which)),
       origin(memory.matrixOffset(plan.sizes, row)), matrix(memory, simd) {
-  if (!op.getPacked())
-    copy =
-        Buffer::scratch(b, b.getF32Type(), {plan.blockWords, panel.columns()});
+  if (plan.copiesPanels.asConstant() == 0 && isPacked)
+    return;
+  Expr panels = plan.runStrips * (plan.stripColumns / panel.columns());
+  copy =
+      Buffer::scratch(b, b.getF32Type(),
+                      {select(plan.copiesPanels, panels * plan.blockWords, 0),
+                       panel.columns()});
 }
 
 Expr Weights::rowAt(Expr row) const {
@@ -83,36 +176,59 @@ Expr Weights::loadWhole(Expr column, Expr word) const {
                            panel.lanes);
 }
 
-void Weights::prefetchAlong(Expr column, Expr word) const {
-  matrix.flat.prefetch({rowAt(column) + word * panel.format.elements()});
-}
-
 Expr Weights::countWholeWords() const {
   Expr vectors = matrix.width / (panel.lanes * panel.format.elements());
   return select(equal(memory.strides.back(), 1), vectors * panel.lanes, 0);
 }
 
 Expr Weights::loadAcross(const Matrix &rows, Expr word, Expr column) const {
-  if (panel.format.elements() == 1)
-    return rows.load(rowAt(word), column);
-  auto loadHalves = [&](Expr row) {
-    return zeroExtend(rows.loadBits(rowAt(row), column, panel.lanes),
-                      b.getI32Type());
-  };
-  Expr depth = memory.rows(), second = word * 2 + 1;
-  Expr low = loadHalves(word * 2);
-  Expr high = loadHalves(min(second, depth - 1)) << 16;
-  Expr kept = select(second < depth, i32Constant(b, -1), 0);
-  return bitcast(low | (high & kept), b.getF32Type());
+  return loadColumns(rows, panel, origin, memory.rowStride(), memory.rows(),
+                     word, column);
 }
 
-void Weights::copyPanel() const {
+Place Weights::locateCopy(Expr offset, Expr word, int64_t vector) const {
+  return {
+      copy,
+      {offset / panel.columns() * plan.blockWords + word, vector * panel.lanes},
+      panel.columns()};
+}
+
+void Weights::storeCopy(Expr words, Expr offset, Expr word, Term column) const {
+  copy.store(words, {locateCopy(offset, word, 0).indices.front(), column});
+}
+
+Place Weights::locatePacked(Expr offset, Expr word, int64_t vector) const {
+  int64_t elements = panel.format.elements();
+  Expr inPanel = (begin + word) * panel.columns() + vector * panel.lanes;
+  return {matrix.flat,
+          {rowAt((column + offset) / panel.columns()) + inPanel * elements},
+          panel.columns() * elements};
+}
+
+Expr Weights::loadPacked(Expr offset, Expr word, int64_t vector) const {
+  int64_t half = panel.pairsVectors ? vector % 2 : 0;
+  WordFormat format =
+      panel.pairsVectors ? WordFormat(memory.elementType) : panel.format;
+  Place place = locatePacked(offset, word, vector - half);
+  Expr words = format.load(place.buffer, place.indices, panel.lanes);
+  return panel.pairsVectors ? format.unpack(words, half) : words;
+}
+
+void Weights::widenPanel(Expr offset) const {
+  forLoop(b, 0, end - begin, 1, {}, [&](Expr word) {
+    for (int64_t vector : llvm::seq(panel.vectors))
+      storeCopy(loadPacked(offset, word, vector), offset, word,
+                vector * panel.lanes);
+  });
+}
+
+void Weights::copyPanel(Expr offset) const {
   Expr last = (matrix.width - 1) / panel.lanes * panel.lanes;
   matrix.branchOnStride({}, [&](const Matrix &rows) {
     forLoop(b, begin, end, 1, {}, [&](Expr word) {
-      forLoop(b, 0, panel.columns(), panel.lanes, {}, [&](Expr offset) {
-        copy.store(loadAcross(rows, word, min(column + offset, last)),
-                   {word - begin, offset});
+      forLoop(b, 0, panel.columns(), panel.lanes, {}, [&](Expr part) {
+        storeCopy(loadAcross(rows, word, min(column + offset + part, last)),
+                  offset, word - begin, part);
       });
     });
   });
@@ -121,18 +237,17 @@ void Weights::copyPanel() const {
   Expr filled = end - begin;
   forLoop(b, filled, roundUp(filled, panel.kernel.stepWords()), 1, {},
           [&](Expr word) {
-            for (int64_t offset = 0; offset < panel.columns();
-                 offset += panel.lanes)
-              copy.store(floatVector(b, panel.lanes, 0), {word, offset});
+            for (int64_t part = 0; part < panel.columns(); part += panel.lanes)
+              storeCopy(floatVector(b, panel.lanes, 0), offset, word, part);
           });
 }
 
-void Weights::transposePanel() const {
+void Weights::transposePanel(Expr offset) const {
   int64_t lanes = panel.lanes, elements = panel.format.elements();
   Buffer staging = Buffer::scratch(b, b.getF32Type(), {lanes, lanes});
   Expr stride = memory.rowStride();
-  forLoop(b, 0, panel.columns(), lanes, {}, [&](Expr offset) {
-    Expr first = column + offset;
+  forLoop(b, 0, panel.columns(), lanes, {}, [&](Expr part) {
+    Expr first = column + offset + part;
     Expr isRegular = equal(memory.strides.back(), 1);
     isRegular = isRegular & (first + lanes <= memory.rows());
     forLoop(b, begin, end, lanes, {}, [&](Expr word) {
@@ -154,61 +269,54 @@ void Weights::transposePanel() const {
       transposeSquare(
           lanes, [&](int64_t i) { return square[i]; },
           [&](int64_t i, Expr x) {
-            copy.store(x, {word - begin + i, offset});
+            storeCopy(x, offset, word - begin + i, part);
           });
     });
   });
 }
 
-void Weights::selectPanel(Expr firstColumn, Expr firstWord, Expr endWord) {
+void Weights::selectRun(Expr firstColumn, Expr count, Expr firstWord,
+                        Expr endWord) {
   column = firstColumn;
+  columns = roundUp(count, panel.columns());
   begin = firstWord;
   end = endWord;
-}
-
-void Weights::copyPanelUnlessPacked() const {
-  if (isPacked)
-    return;
-  if (isTransposed)
-    transposePanel();
-  else
-    copyPanel();
-}
-
-Place Weights::locate(Expr word, int64_t vector) const {
-  if (!isPacked)
-    return {copy, {word, vector * panel.lanes}, panel.columns()};
-  int64_t elements = panel.format.elements();
-  Expr offset = (begin + word) * panel.columns() + vector * panel.lanes;
-  return {matrix.flat,
-          {rowAt(column / panel.columns()) + offset * elements},
-          panel.columns() * elements};
+  ifThen(plan.copiesPanels, {}, [&] {
+    forLoop(b, 0, columns, panel.columns(), {}, [&](Expr offset) {
+      if (isPacked)
+        widenPanel(offset);
+      else if (isTransposed)
+        transposePanel(offset);
+      else
+        copyPanel(offset);
+    });
+  });
 }
 
 PrefetchCursor Weights::lookAhead(Expr tile, Expr tiles) const {
   int64_t elements = panel.format.elements();
   int64_t line = cacheLineBits / memory.elementType.getIntOrFloatBitWidth();
+  Expr isLastBlock = end >= plan.words, stride = memory.rowStride();
+  Expr word = select(isLastBlock, 0, end);
+  Expr next = select(isLastBlock, column + columns, column);
   if (isPacked) {
     int64_t wordStep = panel.columns() * elements;
     Expr step = min(ceilDiv(wordStep, tiles), line);
-    Expr next = rowAt(column / panel.columns()) + end * wordStep;
-    return {next + min(tile * step, wordStep - step) * (end - begin), step};
+    Expr share = min(tile * step, wordStep - step) * (end - begin);
+    return {rowAt(next / panel.columns()) + word * wordStep + share, step,
+            stride / panel.columns()};
   }
-
-  Expr isLastBlock = end >= plan.words;
-  Expr word = select(isLastBlock, 0, end);
-  Expr next = select(isLastBlock, column + panel.columns(), column);
   if (!isTransposed) {
     // Each of the first tiles fetches one line of every row.
     Expr share = min(tile * line, panel.columns() - 1);
-    return {rowAt(word * elements) + next + share,
-            memory.rowStride() * elements};
+    return {rowAt(word * elements) + next + share, stride * elements,
+            stride.like(1)};
   }
   // Each tile fetches some columns, which adjoin unless the sum has blocks.
   Expr share = min(ceilDiv(panel.columns(), tiles), line / elements);
   share = select(plan.depthBlocks > 1, 1, share);
   Expr own = min(tile * share, panel.columns() - share);
-  return {rowAt(next + own) + word * elements, share * elements};
+  return {rowAt(next + own) + word * elements, share * elements, stride};
 }
 
 } // namespace attn::cpu

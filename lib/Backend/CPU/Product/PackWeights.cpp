@@ -63,6 +63,16 @@ std::optional<ConstantMatrix> findConstant(Value weights) {
   return ConstantMatrix{bytes.data(), sizes, {sizes[1], 1}};
 }
 
+/// Where each column lies among those of its panel, in elements.
+SmallVector<int64_t> placeColumns(const cpu::PanelShape &panel) {
+  return llvm::map_to_vector(llvm::seq(panel.columns()), [&](int64_t column) {
+    int64_t vector = column / panel.lanes, lane = column % panel.lanes;
+    return panel.pairsVectors
+               ? (vector / 2 * panel.lanes + lane) * 2 + vector % 2
+               : column * panel.format.elements();
+  });
+}
+
 /// Fills [panel][word][column][element of the word] from `[k, n]`. What lies
 /// past the matrix stays 0.
 template <typename Bits>
@@ -73,6 +83,7 @@ void layOut(const ConstantMatrix &matrix, const cpu::PanelShape &panel,
   int64_t padded = llvm::alignTo(depth, panel.kernel.stepElements());
   constexpr int64_t size = sizeof(Bits);
   int64_t rowStep = matrix.strides[0] * size, step = matrix.strides[1] * size;
+  SmallVector<int64_t> places = placeColumns(panel);
   for (int64_t first = 0; first < width; first += columns) {
     int64_t count = std::min(columns, width - first);
     for (int64_t k = 0; k < depth; ++k) {
@@ -81,7 +92,7 @@ void layOut(const ConstantMatrix &matrix, const cpu::PanelShape &panel,
           packed.data() +
           (first * padded + (k - k % elements) * columns + k % elements) * size;
       for (int64_t i = 0; i < count; ++i)
-        std::memcpy(to + i * elements * size, from + i * step, size);
+        std::memcpy(to + places[i] * size, from + i * step, size);
     }
   }
 }

@@ -1,6 +1,8 @@
 #include "lib/Backend/CPU/Product/Plan.h"
 
+#include "dialect/Axes.h"
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
+#include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 #include <numeric>
@@ -10,8 +12,16 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// A panel of this many words stays in the second-level cache.
-constexpr int64_t mostPanelWords = 64 * 1024;
+/// The weights of a run stay in the second-level cache, beside as many that are
+/// being prefetched. A single strip may have more.
+constexpr int64_t mostRunWords = 24 * 1024, mostStripWords = 2 * mostRunWords;
+/// A sum is cut into blocks, so that a tile's rows stay in the first-level
+/// cache. Shorter ones would not pay for loading and storing the sums.
+constexpr int64_t mostDepth = 768, leastDepth = 256;
+/// A wider run saves nothing more in the epilogue.
+constexpr int64_t mostRunColumns = 256;
+/// From this many rows on, widening packed weights once costs about 1%.
+constexpr int64_t leastRowsToWiden = 256;
 /// Bounds on a worker's copy of the input.
 constexpr int64_t mostBlockRows = 512, mostBlockWords = 1 << 20;
 /// Fewer rows would not pay for packing or loading a panel.
@@ -26,13 +36,6 @@ constexpr int64_t workOfThread = 1 << 19, workOfSpareTask = 1 << 26;
 
 Expr sizeOf(Builder &b, Extent extent) {
   return {b, b.createOrFold<memref::DimOp>(extent.tensor, extent.dimension)};
-}
-
-Expr productOf(Builder &b, ArrayRef<Expr> sizes) {
-  Expr product = indexConstant(b, 1);
-  for (Expr size : sizes)
-    product = product * size;
-  return product;
 }
 
 MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
@@ -50,39 +53,51 @@ MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
 PanelShape::PanelShape(ProductOp op, const Simd &simd)
     : kernel(chooseKernel(op, simd)), format(kernel.format),
       rows(simd.hasFma && !kernel.isMatrixUnit() ? 6 : 4),
-      vectors(simd.registers / 8), lanes(simd.lanes),
-      tailRows(std::max<int64_t>(kernel.stepRows(), 2)) {
+      vectors(simd.registers / 8), lanes(simd.lanes) {
   if (simd.hasTilesFor(format.elementType())) {
     rows = kernel.usesTiles() ? tilesAcrossBlock * tileSide : 8;
     vectors = tilesAcrossBlock;
   }
+  heights = {rows};
+  // Weights that are not packed take other paths for a single row.
+  int64_t lowest = std::max<int64_t>(kernel.stepRows(), op.getPacked() ? 1 : 2);
+  for (int64_t height = llvm::PowerOf2Ceil(rows) / 2; height >= lowest;
+       height /= 2)
+    heights.push_back(height);
+  Type stored = getElementTypeOrSelf(op.getWeights()[0]);
+  widensWeights = stored != format.elementType();
+  pairsVectors = widensWeights && stored.isBF16();
 }
 
 ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
                          Expr threads) {
   for (int64_t i : llvm::seq<int64_t>(op.getRank() - 1))
-    sizes.push_back(sizeOf(b, {op.getOutputs()[0], i}));
+    sizes.push_back(sizeOf(b, op.getRowExtent(i)));
   bool hasGroups =
       !op.getPacked() && Extent(op.getWeights()[0], 0).type().getRank() > 2;
   Expr groups =
-      productOf(b, ArrayRef(sizes).drop_back(hasGroups ? 1 : sizes.size()));
-  rowsOfGroup = hasGroups ? sizes.back() : productOf(b, sizes);
+      hasGroups ? product(ArrayRef(sizes).drop_back()) : indexConstant(b, 1);
+  rowsOfGroup = hasGroups ? sizes.back() : product(sizes);
 
-  words = ceilDiv(sizeOf(b, {op.getInput(), -1}), panel.format.elements());
-  // Even an empty sum has one block, in which its zeros are stored.
-  depthBlocks = max(
-      ceilDiv(words, std::min<int64_t>(mostPanelWords / panel.columns(), 1024)),
-      1);
-  blockWords = roundUp(ceilDiv(words, depthBlocks), panel.lanes);
-
-  Exprs widths;
   Expr columns = indexConstant(b, 0);
-  int64_t strip = panel.columns();
+  stripColumns = panel.columns();
   for (auto [i, output] : llvm::enumerate(op.getOutputs())) {
-    widths.push_back(sizeOf(b, {output, -1}));
+    int64_t head = std::max<int64_t>(op.getHeadWidth(i), 1);
+    widths.push_back(sizeOf(b, {output, kColumns}));
+    if (op.isCache(i)) {
+      head = atColumns(shapeOf(output));
+      widths.back() = widths.back() * atHeads(shapeOf(output));
+    }
     columns = columns + widths.back();
-    strip = std::lcm(strip, std::max<int64_t>(op.getHeadWidth(i), 1));
+    stripColumns = std::lcm(stripColumns, head);
   }
+
+  words = ceilDiv(sizeOf(b, op.getDepth()), panel.format.elements());
+  // Even an empty sum has one block, in which its zeros are stored.
+  int64_t depth =
+      std::clamp(mostStripWords / stripColumns, leastDepth, mostDepth);
+  depthBlocks = max(ceilDiv(words, depth), 1);
+  blockWords = roundUp(ceilDiv(words, depthBlocks), panel.lanes);
 
   // Few rows cost as much as a whole tile, since the weights come from memory.
   int64_t leastRows = std::min<int64_t>(2 * panel.rows, 12);
@@ -96,11 +111,13 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   readsInPlace = op.getPacked() ? constant(b, b.getI1Type(), 0)
                                 : rowsOfGroup <= (packsSooner ? mostRowsAlong
                                                               : mostRowsAcross);
-  stripColumns = indexConstant(b, strip);
-  if (!op.getPacked() && !op.getTransposeWeights()) {
-    Expr run = min(columns / (wanted * std::ssize(widths)), longRun);
-    stripColumns = select(readsInPlace, max(run / strip, 1) * strip, strip);
-  }
+  Expr runColumns = min(mostRunWords / max(blockWords, 1), mostRunColumns);
+  // The lowest tiles read each weight once, so the cache does not bound them.
+  runColumns = select(rowsOfGroup <= 2, panel.countPanels(1) * panel.columns(),
+                      runColumns);
+  if (!op.getTransposeWeights())
+    runColumns = select(readsInPlace, longRun, runColumns);
+  runStrips = max(runColumns / stripColumns, 1);
   firstStrips = {indexConstant(b, 0)};
   for (Expr width : widths)
     firstStrips.push_back(firstStrips.back() + ceilDiv(width, stripColumns));
@@ -108,12 +125,16 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
 
   // Blocks are as large as fit, unless that leaves too few units to share out.
   Expr fitting =
-      clamp(mostBlockWords / (words + strip), panel.rows, mostBlockRows);
+      clamp(mostBlockWords / (words + stripColumns), panel.rows, mostBlockRows);
   Expr forBalance = ceilDiv((threads - 1) * 4, max(unitsOfBlock, 1));
   rowBlocks = min(forBalance, rowsOfGroup / leastBlockRows);
   rowBlocks = max(max(rowBlocks, ceilDiv(rowsOfGroup, fitting)), 1);
   blockRows = roundUp(max(ceilDiv(rowsOfGroup, rowBlocks), 1), panel.rows);
   rowBlocks = ceilDiv(rowsOfGroup, blockRows);
+  copiesPanels = !readsInPlace;
+  if (op.getPacked())
+    copiesPanels = panel.widensWeights ? blockRows >= leastRowsToWiden
+                                       : copiesPanels.like(0);
   units = unitsOfBlock * rowBlocks;
   tasks = min(wanted, units);
 }

@@ -3,7 +3,6 @@
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Factors.h"
 #include "lib/Backend/CPU/Product/StoreSums.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
@@ -11,23 +10,26 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// Emits one unit: a block of rows times a strip. Plan.h has the terms.
-class Unit {
+/// Emits a block of rows times a run of strips. Plan.h has the terms.
+class Run {
 public:
-  Unit(ProductOp op, const Simd &simd, const PanelShape &panel,
-       const ProductPlan &plan, const InputBlock &input, Expr rows, Expr strip);
+  /// Takes at most `mostStrips` strips, from `strip` on.
+  Run(ProductOp op, const Simd &simd, const PanelShape &panel,
+      const ProductPlan &plan, const InputBlock &input, Expr rows, Expr strip,
+      Expr mostStrips);
   void emit();
+  Expr countStrips() const { return ceilDiv(columns, plan.stripColumns); }
 
 private:
-  Expr findOutput(Expr strip);
+  Expr findOutput(Expr strip, Expr mostStrips);
   Expr slotOf(Expr row) const {
     return select(keepsSums, row, row % panel.rows);
   }
   Expr multiplyAdd(Expr left, Expr right, Expr sum) const {
     return panel.kernel.multiplyAdd(left, right, sum);
   }
-  void multiplyTile(Expr row, int64_t height, Expr offset, Expr begin,
-                    Expr end);
+  void multiplyTiles(Expr row, int64_t height, bool readsCopy);
+  void multiplyRows(Expr row, ArrayRef<int64_t> heights);
   void multiplyAlongColumns();
   void multiplyAcrossColumns();
   void finish(Expr firstRow, Expr endRow);
@@ -40,66 +42,111 @@ private:
   const InputBlock &input;
   Expr rows, firstColumn, columns, output;
   Weights weights;
+  /// The block of the sum's words that is being added.
+  Expr begin, end;
   /// Whether a tile's sums have to wait for another pass over the block.
   Expr keepsSums;
-  /// [slot][column of the strip]
+  /// [slot][column of the run], with a line to spare after each slot.
+  Expr pitch;
   Buffer sums;
 };
 
-Unit::Unit(ProductOp op, const Simd &simd, const PanelShape &panel,
-           const ProductPlan &plan, const InputBlock &input, Expr rows,
-           Expr strip)
+Run::Run(ProductOp op, const Simd &simd, const PanelShape &panel,
+         const ProductPlan &plan, const InputBlock &input, Expr rows,
+         Expr strip, Expr mostStrips)
     : op(op), b(rows.builder()), simd(simd), panel(panel), plan(plan),
-      input(input), rows(rows), output(findOutput(strip)),
+      input(input), rows(rows), output(findOutput(strip, mostStrips)),
       weights(op, simd, panel, plan, output, input.coordinatesOf(rows.like(0))),
-      keepsSums(plan.readsInPlace | (plan.depthBlocks > 1) |
-                (plan.stripColumns > panel.columns())) {
+      keepsSums(plan.readsInPlace | (plan.depthBlocks > 1)),
+      pitch(plan.runStrips * plan.stripColumns + cacheLineBits / 32) {
   Expr slots = select(keepsSums, plan.blockRows, panel.rows);
-  sums = Buffer::scratch(b, b.getF32Type(), {slots, plan.stripColumns});
+  sums = Buffer::scratch(b, b.getF32Type(), {slots, pitch});
 }
 
-/// Also finds the strip's columns in that output.
-Expr Unit::findOutput(Expr strip) {
-  Expr found = strip.like(0), first = found, width = found;
-  for (auto [i, buffer] : llvm::enumerate(op.getOutputs())) {
-    Expr own(b, b.createOrFold<memref::DimOp>(buffer, op.getRank() - 1));
+/// Also finds the run's columns in that output.
+Expr Run::findOutput(Expr strip, Expr mostStrips) {
+  Expr found = strip.like(0), first = found, width = plan.widths.front();
+  for (size_t i = 1; i < plan.widths.size(); ++i) {
     Expr isReached = strip >= plan.firstStrips[i];
     found = select(isReached, i, found);
     first = select(isReached, plan.firstStrips[i], first);
-    width = i == 0 ? own : select(isReached, own, width);
+    width = select(isReached, plan.widths[i], width);
   }
   firstColumn = (strip - first) * plan.stripColumns;
-  columns = min(width - firstColumn, plan.stripColumns);
+  columns = min(width - firstColumn, mostStrips * plan.stripColumns);
   return found;
 }
 
-/// Adds words [begin, end) to the sums of `height` rows by the selected panel,
-/// which lies at `offset` in the strip.
-void Unit::multiplyTile(Expr row, int64_t height, Expr offset, Expr begin,
-                        Expr end) {
+/// Adds words [begin, end) to the sums of `height` rows, across the run.
+void Run::multiplyTiles(Expr row, int64_t height, bool readsCopy) {
+  int64_t panels = panel.countPanels(height), width = panel.columns();
   PrefetchCursor ahead =
       weights.lookAhead(row / panel.rows, ceilDiv(rows, panel.rows));
-  auto left = [&](int64_t i, Expr word) {
-    return Place{input.words, {row + i, begin + word}, input.pitch};
-  };
-  auto right = [&](int64_t vector, Expr word) {
-    return weights.locate(word, vector);
-  };
-  auto prefetch = [&](Expr word) {
-    weights.matrix.flat.prefetch({ahead.first + word * ahead.step});
-  };
-  Expr slot = slotOf(row);
-  panel.kernel.multiplyInto(
-      {height, panel.vectors, end.like(0), end - begin, left, right, prefetch},
-      [&](int64_t i, int64_t vector) {
-        return Place{
-            sums, {slot + i, offset + vector * panel.lanes}, plan.stripColumns};
-      },
-      /*adds=*/(plan.depthBlocks > 1) & (begin > 0));
+  Expr slot = slotOf(row), lastPanel = (columns - 1) / width * width;
+  Exprs starts;
+  for (int64_t i : llvm::seq(height))
+    starts.push_back(input.startOf(row + i) + begin);
+
+  forLoop(b, 0, columns, panels * width, {}, [&](Expr first) {
+    // The last panel also fills the last tile.
+    Exprs offsets = {first};
+    for (int64_t i = 1; i < panels; ++i)
+      offsets.push_back(min(first + i * width, lastPanel));
+    auto inPanel = [&](auto access) {
+      return [&, access](int64_t vector, Expr word) {
+        return (weights.*access)(offsets[vector / panel.vectors], word,
+                                 vector % panel.vectors);
+      };
+    };
+    BlockProduct tile = {
+        .rows = height,
+        .vectors = panels * panel.vectors,
+        .begin = end.like(0),
+        .end = end - begin,
+        .left =
+            [&](int64_t i, Expr word) {
+              return Place{input.words, {starts[i] + word}, input.pitch};
+            },
+        .right =
+            inPanel(readsCopy ? &Weights::locateCopy : &Weights::locatePacked)};
+    if (!readsCopy)
+      tile.loadRight = inPanel(&Weights::loadPacked);
+    // The CPU follows several streams faster by itself.
+    if (panels == 1)
+      tile.prefetch = [&](Expr word) {
+        Expr start = ahead.first + first * ahead.columnStep;
+        weights.matrix.flat.prefetch({start + word * ahead.step});
+      };
+    auto locateSums = [&](int64_t i, int64_t vector) {
+      Expr column = offsets[vector / panel.vectors] +
+                    vector % panel.vectors * panel.lanes;
+      return Place{sums, {slot + i, column}, pitch};
+    };
+    panel.kernel.multiplyInto(tile, locateSums,
+                              /*adds=*/(plan.depthBlocks > 1) & (begin > 0));
+  });
 }
 
-/// Few rows by `[n, k]`: dot products, with the sum along the lanes.
-void Unit::multiplyAlongColumns() {
+/// Takes the lowest of `heights` that reaches the block's end, or the first.
+void Run::multiplyRows(Expr row, ArrayRef<int64_t> heights) {
+  int64_t height = heights.consume_front();
+  auto multiply = [&] {
+    if (height < panel.rows)
+      return multiplyTiles(row, height, /*readsCopy=*/!op.getPacked());
+    ifThen(
+        op.getPacked() ? plan.copiesPanels : plan.copiesPanels.like(1), {},
+        [&] { multiplyTiles(row, height, /*readsCopy=*/true); },
+        [&] { multiplyTiles(row, height, /*readsCopy=*/false); });
+  };
+  if (heights.empty())
+    return multiply();
+  ifThen(rows - row > heights.front(), {}, multiply,
+         [&] { multiplyRows(row, heights); });
+}
+
+/// Few rows by `[n, k]`: dot products, with the sum along the lanes. The
+/// columns are streams enough for the CPU to prefetch.
+void Run::multiplyAlongColumns() {
   int64_t together = std::min<int64_t>(panel.lanes, 8);
   Buffer staging = Buffer::scratch(b, b.getF32Type(), {together, panel.lanes});
   auto multiply = [&](Expr offset, Expr row) {
@@ -107,17 +154,13 @@ void Unit::multiplyAlongColumns() {
     auto accumulate = [&](Term begin, Term end,
                           function_ref<Expr(int64_t, Expr)> load) {
       forLoop(b, begin, end, panel.lanes, {dots}, [&](Expr word) {
-        Expr x = input.words.load({row, word}, panel.lanes);
+        Expr x = input.words.load({input.startOf(row) + word}, panel.lanes);
         for (auto [i, dot] : llvm::enumerate(dots))
           dot = multiplyAdd(x, load(i, word), dot);
       });
     };
     Expr first = firstColumn + offset, whole = weights.countWholeWords();
-    Expr share = row * whole / rows, step = ceilDiv(panel.lanes, rows);
     accumulate(0, whole, [&](int64_t i, Expr word) {
-      // Each row fetches its share of the columns that come next.
-      weights.prefetchAlong(first + i + together,
-                            share + word / panel.lanes * step);
       return weights.loadWhole(first + i, word);
     });
     accumulate(whole, plan.words, [&](int64_t i, Expr word) {
@@ -135,7 +178,7 @@ void Unit::multiplyAlongColumns() {
 }
 
 /// Few rows by `[k, n]`: adds a few rows of the weights at a time to the sums.
-void Unit::multiplyAcrossColumns() {
+void Run::multiplyAcrossColumns() {
   auto forEachVector = [&](function_ref<void(Expr)> body) {
     forLoop(b, 0, columns, panel.lanes, {}, body);
   };
@@ -158,7 +201,8 @@ void Unit::multiplyAcrossColumns() {
           Expr sum = sums.load({row, offset}, panel.lanes);
           for (auto [i, factor] : llvm::enumerate(factors))
             sum = multiplyAdd(
-                broadcast(input.words.load({row, word + i}), panel.lanes),
+                broadcast(input.words.load({input.startOf(row) + word + i}),
+                          panel.lanes),
                 factor, sum);
           sums.store(sum, {row, offset});
         });
@@ -173,7 +217,7 @@ void Unit::multiplyAcrossColumns() {
   add(weights.matrix, fast, plan.words, 1);
 }
 
-void Unit::finish(Expr firstRow, Expr endRow) {
+void Run::finish(Expr firstRow, Expr endRow) {
   for (unsigned i = 0; i < op.getOutputs().size(); ++i)
     ifThen(equal(output, i), {}, [&] {
       forLoop(b, firstRow, endRow, 1, {}, [&](Expr row) {
@@ -184,36 +228,24 @@ void Unit::finish(Expr firstRow, Expr endRow) {
     });
 }
 
-void Unit::emit() {
+void Run::emit() {
   ifThen(plan.readsInPlace, {}, [&] {
     op.getTransposeWeights() ? multiplyAlongColumns() : multiplyAcrossColumns();
   });
 
-  // A pass takes one block of one panel down all the rows. Sums that are there
+  // A pass takes one block of the sum down all the rows. Sums that are there
   // already need just one, to be stored.
   Expr multiplies = !plan.readsInPlace;
-  Expr passes = ceilDiv(columns, panel.columns()) * plan.depthBlocks;
-  passes = select(multiplies, passes, 1);
+  Expr passes = select(multiplies, plan.depthBlocks, 1);
   forLoop(b, 0, passes, 1, {}, [&](Expr pass) {
-    Expr offset = pass / plan.depthBlocks * panel.columns();
-    Expr begin = pass % plan.depthBlocks * plan.blockWords;
-    Expr end = max(min(begin + plan.blockWords, plan.words), begin);
-    weights.selectPanel(firstColumn + offset, begin, end);
-    ifThen(multiplies, {}, [&] { weights.copyPanelUnlessPacked(); });
-
+    begin = pass * plan.blockWords;
+    end = max(min(begin + plan.blockWords, plan.words), begin);
+    weights.selectRun(firstColumn, columns, begin, end);
     forLoop(b, 0, rows, panel.rows, {}, [&](Expr row) {
-      Expr endRow = min(row + panel.rows, rows);
-      auto whole = [&] { multiplyTile(row, panel.rows, offset, begin, end); };
-      auto tail = [&] {
-        forLoop(b, row, endRow, panel.tailRows, {}, [&](Expr part) {
-          multiplyTile(part, panel.tailRows, offset, begin, end);
-        });
-      };
-      ifThen(multiplies, {}, [&] {
-        ifThen(endRow - row > panel.rows - panel.tailRows, {}, whole, tail);
-      });
-      // The stores drain while the next tile multiplies.
-      ifThen(equal(pass, passes - 1), {}, [&] { finish(row, endRow); });
+      ifThen(multiplies, {}, [&] { multiplyRows(row, panel.heights); });
+      // The stores drain while the next rows multiply.
+      ifThen(equal(pass, passes - 1), {},
+             [&] { finish(row, min(row + panel.rows, rows)); });
     });
   });
 }
@@ -234,16 +266,22 @@ void emitTasks(ProductOp op, const Simd &simd, Expr threads) {
   Expr task(b, tasks.getInductionVar(0)), strips = plan.firstStrips.back();
   Expr firstUnit = task * plan.units / plan.tasks;
   Expr endUnit = (task + 1) * plan.units / plan.tasks;
-  forLoop(b, firstUnit, endUnit, 1, {}, [&](Expr unit) {
+  Expr unit = firstUnit;
+  auto takeRun = [&] {
     Expr block = unit / strips, strip = unit % strips;
     Expr firstRow = block % plan.rowBlocks * plan.blockRows;
     Expr rows = min(plan.rowsOfGroup - firstRow, plan.blockRows);
     Expr isNewBlock = equal(strip, 0);
     ifThen(isNewBlock | equal(unit, firstUnit), {}, [&] {
-      input.pack(block / plan.rowBlocks * plan.rowsOfGroup + firstRow, rows);
+      input.selectRows(block / plan.rowBlocks * plan.rowsOfGroup + firstRow,
+                       rows);
     });
-    Unit(op, simd, panel, plan, input, rows, strip).emit();
-  });
+    Run run(op, simd, panel, plan, input, rows, strip,
+            min(endUnit - unit, plan.runStrips));
+    run.emit();
+    unit = unit + run.countStrips();
+  };
+  whileLoop(b, {unit}, [&] { return unit < endUnit; }, takeRun);
 }
 
 } // namespace

@@ -41,35 +41,60 @@ static void rotate(ProductOp op, int64_t headWidth, const Simd &simd,
   });
 }
 
+/// The position at which the sequence and the head of `point` go on.
+static Expr findPosition(Builder &b, Value positions, ArrayRef<Expr> point) {
+  if (positions.getType().isIndex())
+    return {b, positions};
+  SmallVector<Term> indices;
+  for (auto [size, coordinate] : llvm::zip_first(shapeOf(positions), point))
+    indices.push_back(size == 1 ? coordinate.like(0) : coordinate);
+  return Buffer({b, positions}).load(indices).toIndex();
+}
+
 void storeRow(ProductOp op, unsigned output, const Simd &simd,
               const FinishedRow &row) {
   Builder &b = row.slot.builder();
-  auto forEachVector = [&](function_ref<void(Expr, Expr)> body) {
-    forLoop(b, 0, row.columns, simd.lanes, {}, [&](Expr offset) {
-      body(offset, row.sums.load({row.slot, offset}, simd.lanes));
-    });
-  };
-  auto applyEpilogue = [&](Expr offset, Expr sums) {
+  auto applyEpilogue = [&](Expr offset) {
+    Expr sums = row.sums.load({row.slot, offset}, simd.lanes);
     Expr first = row.firstColumn + offset;
     Expr columns = first + laneNumbers(b, simd.lanes).toIndex();
     return inlineEpilogue(op, output, sums, row.coordinates, columns,
                           KeyLanesReader{first, simd.lanes})
         .shapedAs(sums.type());
   };
-
   int64_t headWidth = op.getHeadWidth(output);
   if (headWidth) {
-    forEachVector([&](Expr offset, Expr sums) {
-      row.sums.store(applyEpilogue(offset, sums), {row.slot, offset});
+    forLoop(b, 0, row.columns, simd.lanes, {}, [&](Expr offset) {
+      row.sums.store(applyEpilogue(offset), {row.slot, offset});
     });
     rotate(op, headWidth, simd, row);
   }
+
   Strided memory(b, op.getOutputs()[output]);
   Matrix matrix(memory, simd);
-  Expr start = memory.offsetOf(row.coordinates);
-  forEachVector([&](Expr offset, Expr sums) {
-    matrix.store(headWidth ? sums : applyEpilogue(offset, sums), start,
-                 row.firstColumn + offset);
+  // `count` sums from `offset` on go to the row at `point`, from `column` on.
+  auto store = [&](Expr offset, Expr count, ArrayRef<Expr> point, Expr column) {
+    Expr start = memory.offsetOf(point);
+    forLoop(b, 0, count, simd.lanes, {}, [&](Expr i) {
+      Expr values = headWidth
+                        ? row.sums.load({row.slot, offset + i}, simd.lanes)
+                        : applyEpilogue(offset + i);
+      matrix.store(values, start, column + i);
+    });
+  };
+  Expr zero = indexConstant(b, 0);
+  if (!op.isCache(output))
+    return store(zero, row.columns, row.coordinates, row.firstColumn);
+
+  forLoop(b, 0, row.columns, matrix.width, {}, [&](Expr offset) {
+    Exprs point = row.coordinates;
+    point.back() = (row.firstColumn + offset) / matrix.width;
+    Expr position =
+        findPosition(b, op.getPositions(), point) + row.coordinates.back();
+    point.push_back(position);
+    Expr isInside = position >= 0;
+    ifThen(isInside & (position < memory.rows()), {},
+           [&] { store(offset, matrix.width, point, zero); });
   });
 }
 

@@ -9,12 +9,13 @@
 
 namespace attn::cpu {
 
-/// The part of one row of an output that lies in a strip.
+/// The part of one row of an output that lies in a run.
 struct FinishedRow {
   /// The batch coordinates and the row.
   Exprs coordinates;
   Expr firstColumn, columns;
-  /// The sums are `sums[slot][0 … columns)`, and may be overwritten.
+  /// The sums are `sums[slot][0 … columns)`, and may be overwritten. A vector
+  /// may be loaded from any of them.
   Buffer sums;
   Expr slot;
 };

@@ -303,6 +303,8 @@ LogicalResult check(ProductOp op) {
       }))
     return op.emitOpError(
         "needs factors of one type, as attn-align-operands gives them");
+  if (op.getTransposeInput() || op.getPositions())
+    return op.emitOpError("cannot transpose its input or append on a GPU");
   for (unsigned output : llvm::seq(op.getOutputs().size()))
     if (!canRotate(op.getHeadWidth(output)))
       return op.emitOpError("has heads that are too wide to rotate on a GPU");
