@@ -42,12 +42,15 @@ static SmallVector<Type> listArguments(const ScalarRegion &scalar) {
   return arguments;
 }
 
-void attn::addIdentityBody(OpBuilder &b, Region &region) {
+ScalarRegion attn::describeRegion(Region &region) {
   auto regions = cast<ScoreRegions>(region.getParentOp()).getScalarRegions();
-  SmallVector<Type> types =
-      listArguments(*llvm::find_if(regions, [&](const ScalarRegion &scalar) {
-        return scalar.region == &region;
-      }));
+  return *llvm::find_if(regions, [&](const ScalarRegion &scalar) {
+    return scalar.region == &region;
+  });
+}
+
+void attn::addIdentityBody(OpBuilder &b, Region &region) {
+  SmallVector<Type> types = listArguments(describeRegion(region));
   Location location = region.getLoc();
   b.createBlock(&region, {}, types, SmallVector(types.size(), location));
   b.setInsertionPoint(YieldOp::create(b, location, region.getArgument(0)));

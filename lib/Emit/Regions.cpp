@@ -43,9 +43,10 @@ void inlineOp(Builder &b, Operation &op, IRMapping &mapping,
   }
 }
 
-/// Maps the arguments of `region`. Without `leading`, those stay unmapped.
-void bind(IRMapping &values, Region &region, ArrayRef<Expr> leading,
-          ArrayRef<Expr> row, Expr key, ValueRange captures) {
+} // namespace
+
+void bindRegion(IRMapping &values, Region &region, ArrayRef<Expr> leading,
+                ArrayRef<Expr> row, Expr key, ValueRange captures) {
   SmallVector<Value> arguments = unwrap(leading);
   llvm::append_range(arguments, row);
   arguments.push_back(key);
@@ -60,8 +61,6 @@ Exprs inlineResults(Builder &b, Region &region, IRMapping &values,
         return inlineValue(b, region, result, values, reader);
       });
 }
-
-} // namespace
 
 Expr inlineValue(Builder &b, Region &region, Value value, IRMapping &values,
                  TableReader reader) {
@@ -80,13 +79,13 @@ Expr inlineValue(Builder &b, Region &region, Value value, IRMapping &values,
   return {b, values.lookupOrDefault(value)};
 }
 
-KeyTile inlineKeys(PartialOp op, Expr step) {
-  Value argument = op.getKeys().getArgument(0);
+KeyTile inlineTile(Region &tiles, Expr step) {
+  Value argument = tiles.getArgument(0);
   IRMapping values;
   values.map(argument, step.to(argument.getType()).value());
-  for (Operation &inner : op.getKeys().front().without_terminator())
+  for (Operation &inner : tiles.front().without_terminator())
     inlineOp(step.builder(), inner, values, readTable);
-  Exprs tile = operandsOf(step.builder(), op.getKeys().front().back(), values);
+  Exprs tile = operandsOf(step.builder(), tiles.front().back(), values);
   return {tile[0].toI32(), tile[1].toI32(), tile[2]};
 }
 
@@ -120,7 +119,7 @@ Score inlineScore(PartialOp op, ArrayRef<Expr> products, ArrayRef<Expr> row,
                   Expr key, TableReader reader, IRMapping known) {
   Exprs results(products);
   if (!op.getScore().empty()) {
-    bind(known, op.getScore(), products, row, key, op.getCaptures());
+    bindRegion(known, op.getScore(), products, row, key, op.getCaptures());
     results = inlineResults(key.builder(), op.getScore(), known, reader);
   }
   Type type = products.front().type();
@@ -135,7 +134,7 @@ Expr inlineMask(PartialOp op, ArrayRef<Expr> row, Expr key, TableReader reader,
   Builder &b = key.builder();
   if (op.getMask().empty())
     return constant(b, b.getI1Type(), 1);
-  bind(known, op.getMask(), {}, row, key, op.getCaptures());
+  bindRegion(known, op.getMask(), {}, row, key, op.getCaptures());
   return inlineResults(b, op.getMask(), known, reader).front();
 }
 
@@ -143,7 +142,7 @@ Expr inlineWeight(PartialOp op, Expr weight, ArrayRef<Expr> row, Expr key,
                   TableReader reader, IRMapping known) {
   if (op.getWeight().empty())
     return weight;
-  bind(known, op.getWeight(), weight, row, key, op.getCaptures());
+  bindRegion(known, op.getWeight(), weight, row, key, op.getCaptures());
   Exprs results = inlineResults(key.builder(), op.getWeight(), known, reader);
   // What the region reads for a hidden key may be NaN.
   return select(equal(weight, 0), 0, results.front());
@@ -154,7 +153,7 @@ Expr inlineTerm(PartialOp op, Value term, ArrayRef<Expr> row, Expr key,
   Region &region = *term.getParentRegion();
   if (region.getParentOp() != op)
     return {key.builder(), term};
-  bind(known, region, {}, row, key, op.getCaptures());
+  bindRegion(known, region, {}, row, key, op.getCaptures());
   return inlineValue(key.builder(), region, term, known, readTable);
 }
 
@@ -176,14 +175,14 @@ Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum, ArrayRef<Expr> row,
   if (region.empty())
     return sum;
   IRMapping values;
-  bind(values, region, sum, row, column, op.getCaptures());
+  bindRegion(values, region, sum, row, column, op.getCaptures());
   return inlineResults(sum.builder(), region, values, reader).front();
 }
 
 Expr inlineDecay(Region &decay, ValueRange captures, ArrayRef<Expr> batch,
                  Expr age, TableReader reader) {
   IRMapping values;
-  bind(values, decay, {}, batch, age.toIndex(), captures);
+  bindRegion(values, decay, {}, batch, age.toIndex(), captures);
   return inlineResults(age.builder(), decay, values, reader).front();
 }
 

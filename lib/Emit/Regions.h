@@ -21,7 +21,11 @@ struct KeyTile {
   Carried carried() { return {begin, end, unmasked}; }
 };
 
-KeyTile inlineKeys(PartialOp op, Expr step);
+/// `tiles` is the region that maps a step to its keys, or to its queries.
+KeyTile inlineTile(mlir::Region &tiles, Expr step);
+inline KeyTile inlineKeys(PartialOp op, Expr step) {
+  return inlineTile(op.getKeys(), step);
+}
 
 /// Emits an attn.read of the memref `table`. The indices are not clamped yet.
 using TableReader = llvm::function_ref<Expr(ReadOp read, Expr table,
@@ -34,6 +38,15 @@ Expr readTable(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices);
 /// Clones the ops of `region` that `value` needs, back to those in `values`.
 Expr inlineValue(Builder &b, mlir::Region &region, mlir::Value value,
                  mlir::IRMapping &values, TableReader reader);
+
+/// The same for all that `region` yields.
+Exprs inlineResults(Builder &b, mlir::Region &region, mlir::IRMapping &values,
+                    TableReader reader);
+
+/// Maps the arguments of `region`. Without `leading`, those stay unmapped.
+void bindRegion(mlir::IRMapping &values, mlir::Region &region,
+                llvm::ArrayRef<Expr> leading, llvm::ArrayRef<Expr> row,
+                Expr key, mlir::ValueRange captures);
 
 // `row` holds the batch coordinates and the query. Any of the arguments may be
 // a vector: an op is widened where one of its operands is, and the rest stay

@@ -29,6 +29,8 @@ struct Problem {
   /// One for each segment of Q and K.
   unsigned products = 1;
   bool hasLongRegion = false;
+  /// The schedule is for the backward pass.
+  bool backward = false;
 };
 
 /// How a recurrence is cut.

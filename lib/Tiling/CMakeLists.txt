@@ -8,6 +8,8 @@ add_attn_library(AttnTiling
   ProductBounds.cpp
   StoreRows.cpp
   Tile.cpp
+  TileBackward.cpp
+  TileBackwardInShares.cpp
   Tiler.cpp
   TileRetention.cpp
   LINKS AttnFusion

@@ -40,18 +40,36 @@ static Problem describe(AttentionOp op, bool decode) {
   return problem;
 }
 
-static ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
-                                   StringRef overrides, bool decode) {
+/// The fields that have this prefix, without it.
+static SmallVector<StringRef> selectFields(StringRef overrides,
+                                           StringRef prefix) {
   SmallVector<StringRef> fields;
   for (StringRef field : llvm::split(overrides, ',')) {
     field = field.trim();
-    if (field.consume_front("decode.") == decode && !field.empty())
+    bool isPrefixed =
+        field.starts_with("decode.") || field.starts_with("backward.");
+    if (isPrefixed != prefix.empty() && field.consume_front(prefix) &&
+        !field.empty())
       fields.push_back(field);
   }
+  return fields;
+}
+
+static ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
+                                   StringRef overrides, bool decode) {
   return overrideSchedule(!decode && op.getSchedule()
                               ? op.getScheduleAttr()
                               : backend.chooseSchedule(describe(op, decode)),
-                          fields, op.getLoc());
+                          selectFields(overrides, decode ? "decode." : ""),
+                          op.getLoc());
+}
+
+ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
+                                    StringRef overrides) {
+  Problem problem = describe(op, /*decode=*/false);
+  problem.backward = true;
+  return overrideSchedule(backend.chooseSchedule(problem),
+                          selectFields(overrides, "backward."), op.getLoc());
 }
 
 FailureOr<Schedules> chooseSchedules(AttentionOp op, const Backend &backend,

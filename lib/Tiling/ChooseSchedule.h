@@ -20,6 +20,11 @@ mlir::FailureOr<Schedules> chooseSchedules(AttentionOp op,
                                            const Backend &backend,
                                            llvm::StringRef overrides);
 
+/// The same for the backward pass of `op`, with fields such as
+/// `backward.key_tile=64`. Null after an error.
+ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
+                                    llvm::StringRef overrides);
+
 } // namespace attn
 
 #endif // ATTN_TILING_CHOOSESCHEDULE_H

@@ -10,6 +10,13 @@ namespace attn {
 /// In a list, this bit of `end` says that the tile is unmasked.
 static constexpr int64_t kUnmaskedBit = kMaxSize * 2;
 
+void writeTiles(Builder &b, const KeyTiles &tiles, Region &region) {
+  OpBuilder::InsertionGuard guard(b);
+  Block *body = b.createBlock(&region, {}, b.getI32Type(), b.getLoc());
+  KeyTile tile = tiles.at({b, body->getArgument(0)});
+  YieldOp::create(b, tile.carried().values());
+}
+
 /// Orders the intervals and takes from each what earlier ones cover. Afterwards
 /// none ends before it begins.
 static void makeDisjoint(MutableArrayRef<Interval> intervals) {

@@ -17,6 +17,9 @@ struct KeyTiles {
   std::function<KeyTile(Expr step)> at;
 };
 
+/// Fills the empty region that maps a step to its tile.
+void writeTiles(Builder &b, const KeyTiles &tiles, mlir::Region &region);
+
 /// Who tests the tiles that intervals do not describe.
 enum class TileTests : uint8_t {
   /// The mask runs on all of them.

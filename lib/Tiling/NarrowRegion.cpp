@@ -1,6 +1,8 @@
 #include "lib/Tiling/NarrowRegion.h"
 
 #include "dialect/Expr.h"
+#include "dialect/GradientOps.h"
+#include "dialect/ScoreRegions.h"
 #include "lib/Analysis/RegionValues.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -15,7 +17,7 @@ namespace {
 
 class Narrower {
 public:
-  Narrower(Region &from, Region &to);
+  Narrower(const ScalarRegion &from, Region &to);
   void copy(Operation &op);
 
 private:
@@ -32,11 +34,11 @@ private:
 
 } // namespace
 
-Narrower::Narrower(Region &from, Region &to)
-    : values(from, cast<AttentionOp>(from.getParentOp()).getRank()),
-      b(from.getLoc(), from.getContext()) {
+Narrower::Narrower(const ScalarRegion &from, Region &to)
+    : values(*from.region, from.floats, from.rank, from.captures),
+      b(to.getLoc(), to.getContext()) {
   Block *block = b.createBlock(&to);
-  for (BlockArgument argument : from.getArguments()) {
+  for (BlockArgument argument : from.region->getArguments()) {
     bool isCoordinate = llvm::is_contained(values.getCoordinates(), argument);
     copies[argument] = block->addArgument(
         isCoordinate ? b.getI32Type() : argument.getType(), argument.getLoc());
@@ -70,7 +72,7 @@ bool Narrower::canNarrow(Operation &op) {
     return false;
   // Saturating changes neither a clamped index nor the order against, or the
   // quotient of, a smaller number.
-  if (isa<ReadOp>(op))
+  if (isa<ReadOp, AccumulateOp>(op))
     return true;
   if (isa<arith::CmpIOp>(op))
     return allFit(wide) || llvm::any_of(wide, isSmall);
@@ -113,7 +115,7 @@ void Narrower::copy(Operation &op) {
 void narrowRegion(Region &from, Region &to) {
   if (from.empty())
     return;
-  Narrower narrower(from, to);
+  Narrower narrower(describeRegion(from), to);
   for (Operation &op : from.front())
     narrower.copy(op);
 }

@@ -5,7 +5,7 @@
 
 namespace attn {
 
-/// Copies a score or mask region of attn.attention into `to`, with i32
+/// Copies a scalar region of a fused op into `to`, with i32
 /// coordinates. Integer arithmetic moves to i32 wherever its bounds prove that
 /// the result is the same: a vector holds twice as many, and a GPU needs two
 /// instructions for each one in 64 bits.

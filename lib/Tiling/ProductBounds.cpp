@@ -10,6 +10,9 @@ namespace attn {
 
 /// The longest key is found in two steps, so that no GPU thread loops for long.
 static constexpr int64_t kKeysInRun = 256;
+/// A score 104 below another has no weight in f32, a shift may be 45 too high,
+/// and the scores were rounded.
+static constexpr double kMargin = 160, kRounding = 0.02;
 
 static Expr sumSquares(Value matrix, Exprs row) {
   Builder &b = row.front().builder();
@@ -35,7 +38,16 @@ static Expr findGreatest(Value buffer, Exprs row, Term begin, Expr end) {
   return greatest;
 }
 
-void subtractProductBounds(const Buffers &buffers, double factor, Value rows) {
+Expr isLow(Expr highest, Ceiling hidden) {
+  return !(highest >= (1 - kRounding) * hidden.constant + kMargin);
+}
+
+/// Subtracts a multiple of ‖q‖ · max ‖k‖.
+void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
+                      Value rows) {
+  if (hidden.slope <= 0)
+    return;
+  double factor = (1 + kRounding) * hidden.slope * scale;
   Builder &b = buffers.keys.builder();
   Exprs sizes = sizesOf(b, buffers.key);
   sizes.pop_back();

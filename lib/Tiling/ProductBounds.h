@@ -1,16 +1,22 @@
-// How large the product of a query and any key can be, without forming it.
+// Whether a row's highest score outweighs the keys behind a finite mask. That
+// takes a bound on the product of a query and any key.
 
 #ifndef ATTN_TILING_PRODUCTBOUNDS_H
 #define ATTN_TILING_PRODUCTBOUNDS_H
 
+#include "lib/Fusion/PeelMasks.h"
 #include "lib/Tiling/Grid.h"
 
 namespace attn {
 
-/// Subtracts `factor · ‖q‖ · max ‖k‖` from each row's element of `rows`. It
-/// leaves out keys that hold NaN, as those count as hidden. K is not paged.
-void subtractProductBounds(const Buffers &buffers, double factor,
-                           mlir::Value rows);
+/// Takes from each highest score in `rows` what its products could add to the
+/// ceiling of the `hidden` ones. It leaves out keys that hold NaN, as those
+/// count as hidden. K is not paged.
+void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
+                      mlir::Value rows);
+
+/// After that, whether a hidden key could have weight in the row.
+Expr isLow(Expr highest, Ceiling hidden);
 
 } // namespace attn
 

@@ -4,6 +4,7 @@
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "lib/Emit/Scope.h"
+#include "lib/Tiling/TileBackward.h"
 #include "lib/Tiling/Tiler.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -40,6 +41,9 @@ struct TilePass : impl::TilePassBase<TilePass> {
     Scope scope(getOperation());
     WalkResult result =
         getOperation().walk([&](DestinationStyleOpInterface op) -> WalkResult {
+          if (isa<AttentionBackwardOp>(op))
+            return tileBackward(cast<AttentionBackwardOp>(moveToBuffers(op)),
+                                *backend, schedule);
           if (isa<AttentionOp>(op))
             return tileAttention(cast<AttentionOp>(moveToBuffers(op)), *backend,
                                  schedule);

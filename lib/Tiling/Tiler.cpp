@@ -90,12 +90,7 @@ void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
   copy(variant.getWeight(), partial.getWeight(), 1);
   if (IRMapping copies; !to.splits)
     variant.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
-
-  OpBuilder::InsertionGuard guard(b);
-  Block *keys =
-      b.createBlock(&partial.getKeys(), {}, b.getI32Type(), b.getLoc());
-  KeyTile tile = tiles.at({b, keys->getArgument(0)});
-  YieldOp::create(b, tile.carried().values());
+  writeTiles(b, tiles, partial.getKeys());
 }
 
 /// One of `splits` equal shares of the steps.
@@ -213,17 +208,7 @@ void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
 /// Recomputes, with the finite mask as plain arithmetic, each tile that has a
 /// row whose scores did not dominate it. A left-padded batch has such rows.
 void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
-  // A score 104 below another has no weight in f32, `rowMax` may be 45 too
-  // high, and the scores were rounded.
-  constexpr double margin = 160, rounding = 0.02;
-  if (hidden.slope > 0)
-    subtractProductBounds(buffers,
-                          (1 + rounding) * hidden.slope *
-                              op.getScale().convertToDouble(),
-                          rowMax);
-  auto isLow = [&](Expr highest) {
-    return !(highest >= (1 - rounding) * hidden.constant + margin);
-  };
+  allowForProducts(buffers, hidden, op.getScale().convertToDouble(), rowMax);
   Destination to = getOwnResults();
   if (buffers.logSumExp)
     to.statistics = {allocateRows(), allocateRows()};
@@ -233,7 +218,7 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
     forLoop(b, rows.back().low, rows.back().high + 1, 1, found,
             [&](Expr query) {
               at.back() = query;
-              found = found | isLow(load(rowMax, at));
+              found = found | isLow(load(rowMax, at), hidden);
             });
     return found;
   };
@@ -245,7 +230,7 @@ void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
         b, {whole(rowMax), whole(to.statistics[0]), whole(to.statistics[1])},
         whole(buffers.logSumExp), [&](ArrayRef<Expr> x) {
           Expr redone = (x[1] + log(x[2])).to(x[3].type());
-          return select(isLow(x[0]), redone, x[3]);
+          return select(isLow(x[0], hidden), redone, x[3]);
         });
 }
 

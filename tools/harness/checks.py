@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import chains, finite_masks, forms, layers, pitfalls, retention
+from harness import backward, chains, finite_masks, forms, layers, pitfalls, retention
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
 from harness.problems import Check, Problem
@@ -173,6 +173,7 @@ def all_checks() -> list[Check]:
         *_mask_checks(),
         *_graph_checks(),
         *examples,
+        *backward.checks(),
         *layers.checks(),
         *retention.checks(),
     ]

@@ -9,6 +9,12 @@ add_attn_library(AttnCPU
   Attention/TermTable.cpp
   Attention/Visibility.cpp
   Attention/WeightedValues.cpp
+  Backward/Backward.cpp
+  Backward/Product.cpp
+  Backward/Spans.cpp
+  Backward/Sums.cpp
+  Backward/Terms.cpp
+  Backward/Tile.cpp
   CpuBackend.cpp
   FinishRow.cpp
   Functions.cpp

@@ -2,6 +2,7 @@
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Backward/Backward.h"
 #include "lib/Backend/CPU/Functions.h"
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Product.h"
@@ -26,7 +27,13 @@ namespace attn {
 
 namespace {
 
-void emitKeyLoop(PartialOp op, const cpu::Simd &simd) {
+void emitTile(PartialBackwardOp op, const cpu::Simd &simd) {
+  Builder b(op.getLoc(), op);
+  cpu::emitBackward(b, op, simd);
+  op.erase();
+}
+
+void emitTile(PartialOp op, const cpu::Simd &simd) {
   Builder b(op.getLoc(), op);
   cpu::Task task(b, op, simd);
   if (task.schedule.getKeyLoop() == KeyLoop::Lanes)
@@ -36,14 +43,15 @@ void emitKeyLoop(PartialOp op, const cpu::Simd &simd) {
   op.erase();
 }
 
-LogicalResult lower(PartialOp op, cpu::Simd simd) {
+template <typename Op>
+LogicalResult lowerTile(Op op, cpu::Simd simd) {
   if (failed(cpu::checkSchedule(op.getSchedule(), simd, op.getLoc())))
     return failure();
-  auto tasks = op->getParentOfType<scf::ForallOp>();
+  auto tasks = op->template getParentOfType<scf::ForallOp>();
   simd.mayUseTiles &= tasks != nullptr;
   cpu::MicroKernel kernel = cpu::chooseKernel(op, simd);
   if (!kernel.usesTiles()) {
-    emitKeyLoop(op, simd);
+    emitTile(op, simd);
     return success();
   }
   Builder b(op.getLoc(), tasks);
@@ -51,10 +59,18 @@ LogicalResult lower(PartialOp op, cpu::Simd simd) {
       b, simd, kernel.format.elementType(), [&](const cpu::Simd &given) {
         IRMapping copies;
         b.clone(*tasks, copies);
-        emitKeyLoop(cast<PartialOp>(copies.lookup(op.getOperation())), given);
+        emitTile(cast<Op>(copies.lookup(op.getOperation())), given);
       });
   tasks.erase();
   return success();
+}
+
+template <typename Op>
+LogicalResult lowerTiles(ModuleOp module, const cpu::Simd &simd) {
+  SmallVector<Op> ops;
+  module.walk([&](Op op) { ops.push_back(op); });
+  return success(
+      llvm::all_of(ops, [&](Op op) { return succeeded(lowerTile(op, simd)); }));
 }
 
 void lower(ProductOp op, const cpu::Simd &simd, const Scope &scope) {
@@ -92,11 +108,9 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
       cpu::emitChunks(b, op, simd);
       op.erase();
     });
-    SmallVector<PartialOp> partials;
-    getOperation().walk([&](PartialOp op) { partials.push_back(op); });
-    for (PartialOp op : partials)
-      if (failed(lower(op, simd)))
-        return signalPassFailure();
+    if (failed(lowerTiles<PartialOp>(getOperation(), simd)) ||
+        failed(lowerTiles<PartialBackwardOp>(getOperation(), simd)))
+      return signalPassFailure();
     if (failed(cpu::expandFunctions(scope, simd)))
       signalPassFailure();
   }

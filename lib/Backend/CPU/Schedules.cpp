@@ -70,9 +70,22 @@ static Tiles chooseLanes(const Problem &problem, const Simd &simd) {
   return {.queries = 256, .keys = 128, .registerRows = 8};
 }
 
+/// Five copies of a key tile and three of a query tile share the second cache.
+static Tiles chooseBackward(const Problem &problem, const Simd &simd) {
+  bool isWide = greatestWidth(problem) > 64;
+  if (simd.hasTilesFor(problem.elementType))
+    return {.queries = 128, .keys = isWide ? 128U : 256U, .registerRows = 6};
+  if (simd.lanes == 16)
+    return {.queries = 96, .keys = 128, .registerRows = 6};
+  return {.queries = 96,
+          .keys = isWide ? 64U : 128U,
+          .registerRows = simd.registers == 16 ? 6U : 4U};
+}
+
 CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {
-  Tiles tiles =
-      problem.decode ? chooseDots(problem, simd) : chooseLanes(problem, simd);
+  Tiles tiles = problem.backward ? chooseBackward(problem, simd)
+                : problem.decode ? chooseDots(problem, simd)
+                                 : chooseLanes(problem, simd);
   return CpuScheduleAttr::get(problem.elementType.getContext(),
                               problem.decode ? KeyLoop::Dots : KeyLoop::Lanes,
                               tiles.queries, tiles.keys, /*cache_mib=*/0,

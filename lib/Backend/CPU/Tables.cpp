@@ -214,7 +214,7 @@ Expr ColumnLanesReader::operator()(ReadOp read, Expr table,
     return memory.loadAny(indices, lanes);
   size_t dimension = column - indices.begin();
   return memory.loadRun(memory.offsetOf(indices, dimension), dimension,
-                        laneOf(*column, 0), lanes);
+                        laneOf(*column, 0).toIndex(), lanes);
 }
 
 Expr RowLanesReader::operator()(ReadOp read, Expr table,

@@ -72,6 +72,11 @@ Expr roundUp(Expr number, int64_t multiple) {
   return ceilDiv(number, multiple) * multiple;
 }
 
+Expr pitchFor(Expr words) {
+  constexpr int64_t line = 16;
+  return (ceilDiv(words, line) | 1) * line;
+}
+
 Expr bitcast(Expr vector, Type element) {
   if (getElementTypeOrSelf(vector.type()) == element)
     return vector;

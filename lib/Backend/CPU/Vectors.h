@@ -24,6 +24,9 @@ Expr swapPairs(Expr vector);
 Expr reduce(mlir::vector::CombiningKind kind, Expr vector);
 Expr roundUp(Expr number, int64_t multiple);
 
+/// An odd number of cache lines, so that a walk down a column uses every set.
+Expr pitchFor(Expr words);
+
 /// The same bits as other elements, which may be wider or narrower.
 Expr bitcast(Expr vector, mlir::Type element);
 /// Integers made wider with zeros.

@@ -3,5 +3,6 @@ add_attn_library(AttnBackendShared
   Dependences.cpp
   Normalizer.cpp
   Operands.cpp
+  PairCode.cpp
   LINKS AttnEmit
 )

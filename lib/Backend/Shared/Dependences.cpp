@@ -1,6 +1,7 @@
 #include "lib/Backend/Shared/Dependences.h"
 
 #include "dialect/Axes.h"
+#include "dialect/GradientOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Matchers.h"
@@ -9,16 +10,18 @@ using namespace mlir;
 
 namespace attn {
 
-Dependences::Dependences(PartialOp op, Region &region) : region(region) {
+Dependences::Dependences(Region &region, unsigned rank, size_t captures,
+                         bool hasHeads)
+    : region(region) {
   if (region.empty())
     return;
-  auto own = region.getArguments().drop_back(op.getCaptures().size());
-  for (Value score : own.drop_back(op.getRank()))
+  auto own = region.getArguments().drop_back(captures);
+  for (Value score : own.drop_back(rank))
     known[score] = {.score = true};
   key = own.back();
   known[key] = {.key = true, .slopes = std::pair(1, 0)};
   known[atRows(own)] = {.query = true, .slopes = std::pair(0, 1)};
-  if (op.getHeads())
+  if (hasHeads)
     known[atHeads(own)] = {.head = true};
   for (Operation &inner : region.front())
     for (Value result : inner.getResults()) {
@@ -39,10 +42,10 @@ static bool isFunction(Operation &op) {
                                     !isa<math::AbsFOp, math::AbsIOp>(op));
 }
 
-Dependence Dependences::combine(Operation &op) const {
-  Dependence all{.reads = isa<ReadOp>(op), .hasFunction = isFunction(op)};
-  for (Dependence part : llvm::map_range(
-           op.getOperands(), [&](Value operand) { return of(operand); })) {
+Dependence Dependences::of(ValueRange values) const {
+  Dependence all;
+  for (Dependence part :
+       llvm::map_range(values, [&](Value value) { return of(value); })) {
     all.score |= part.score;
     all.key |= part.key;
     all.query |= part.query;
@@ -52,6 +55,13 @@ Dependence Dependences::combine(Operation &op) const {
     if (!part.isOnDiagonals())
       all.slopes.reset();
   }
+  return all;
+}
+
+Dependence Dependences::combine(Operation &op) const {
+  Dependence all = of(op.getOperands());
+  all.reads = std::min(all.reads + isa<ReadOp>(op), 2);
+  all.hasFunction |= isFunction(op);
   if (all.slopes)
     return all;
   // A coordinate is the same number in any wider type.
@@ -74,6 +84,8 @@ SmallVector<Value> Dependences::findLargest(function_ref<bool(Value)> wanted,
   SetVector<Value> reached;
   if (!region.empty())
     reached.insert_range(region.front().back().getOperands());
+  for (AccumulateOp add : region.getOps<AccumulateOp>())
+    reached.insert_range(add.getOperands());
   SmallVector<Value> found;
   for (size_t i = 0; i < reached.size(); ++i) {
     Operation *op = reached[i].getDefiningOp();

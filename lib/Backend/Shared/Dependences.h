@@ -28,13 +28,21 @@ struct Dependence {
 class Dependences {
 public:
   /// `region` is the score, the mask or the weight of `op`, and may be empty.
-  Dependences(PartialOp op, mlir::Region &region);
+  Dependences(PartialOp op, mlir::Region &region)
+      : Dependences(region, op.getRank(), op.getCaptures().size(),
+                    op.getHeads() != nullptr) {}
+  /// `region` ends in `rank` coordinates and that many `captures`.
+  Dependences(mlir::Region &region, unsigned rank, size_t captures,
+              bool hasHeads = false);
 
   Dependence of(mlir::Value value) const { return known.lookup(value); }
+  /// Of anything that is computed from all these.
+  Dependence of(mlir::ValueRange values) const;
   bool isKey(mlir::Value value) const { return value == key; }
 
   /// The results of ops that are `wanted` and nearest to what the region
-  /// yields. The search does not pass those, nor the `skipped` values.
+  /// yields or accumulates. The search does not pass those, nor the `skipped`
+  /// values.
   llvm::SmallVector<mlir::Value>
   findLargest(llvm::function_ref<bool(mlir::Value)> wanted,
               llvm::ArrayRef<mlir::Value> skipped = {}) const;

@@ -10,17 +10,18 @@ namespace attn::cpu {
 constexpr int64_t leastSums = 8;
 constexpr int64_t mostPanelGroups = 4;
 
-static Blocking fitRegisters(const Task &task) {
-  int64_t step = task.kernel.stepRows();
-  if (task.kernel.usesTiles())
+Blocking Blocking::fit(const MicroKernel &kernel, const Simd &simd,
+                       CpuScheduleAttr schedule) {
+  int64_t step = kernel.stepRows();
+  if (kernel.usesTiles())
     return {tilesAcrossBlock * step, tilesAcrossBlock, step};
-  int64_t rows = llvm::alignTo(task.schedule.getRegisterRows(), step);
-  int64_t groups = (task.simd.registers - 1) / (rows + task.kernel.stepWords());
+  int64_t rows = llvm::alignTo(schedule.getRegisterRows(), step);
+  int64_t groups = (simd.registers - 1) / (rows + kernel.stepWords());
   return {rows, std::clamp<int64_t>(groups, 1, mostPanelGroups), step};
 }
 
 Blocking Blocking::wide(const Task &task) {
-  Blocking blocking = fitRegisters(task);
+  Blocking blocking = fit(task.kernel, task.simd, task.schedule);
   while (llvm::divideCeil(task.schedule.getQueryTile(), task.simd.lanes) %
          blocking.groups)
     --blocking.groups;
@@ -28,7 +29,7 @@ Blocking Blocking::wide(const Task &task) {
 }
 
 Blocking Blocking::narrow(const Task &task) {
-  Blocking widest = fitRegisters(task);
+  Blocking widest = fit(task.kernel, task.simd, task.schedule);
   return {std::max(leastSums, widest.rows), 1, widest.stepRows};
 }
 

@@ -15,6 +15,9 @@ struct ColumnRun {
 
 /// The shape of a register tile: keys or columns of V, by groups.
 struct Blocking {
+  /// The widest that fits the registers.
+  static Blocking fit(const MicroKernel &kernel, const Simd &simd,
+                      CpuScheduleAttr schedule);
   /// The widest panel that fits the registers and divides a whole query tile.
   static Blocking wide(const Task &task);
   /// For the groups left over in a ragged query tile.

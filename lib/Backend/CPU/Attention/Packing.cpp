@@ -6,15 +6,6 @@
 using namespace mlir;
 
 namespace attn::cpu {
-namespace {
-
-/// An odd number of cache lines, so that a walk down a column uses every set.
-Expr pitchFor(Expr words) {
-  constexpr int64_t line = 16;
-  return (ceilDiv(words, line) | 1) * line;
-}
-
-} // namespace
 
 PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
     : format(task.kernel.format),
