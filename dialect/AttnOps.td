@@ -1,6 +1,7 @@
 include "dialect/GraphOps.td"
 include "dialect/PointwiseOps.td"
 include "dialect/DropoutOp.td"
+include "dialect/StopGradientOp.td"
 include "dialect/RetentionOps.td"
 include "dialect/FusedOps.td"
 include "dialect/TiledOps.td"

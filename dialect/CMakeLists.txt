@@ -7,7 +7,7 @@ mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 # one of them does not rebuild the precompiled header.
 set(Product product rotate)
 set(Recurrence chunks retention)
-set(Gradient accumulate partial_backward dropout attention_backward)
+set(Gradient stop_gradient accumulate partial_backward dropout attention_backward)
 set(apart)
 foreach(family Product Recurrence Gradient)
   list(JOIN ${family} "|" names)
@@ -27,6 +27,9 @@ mlir_tablegen(AttnAttributes.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
 set(LLVM_TARGET_DEFINITIONS Interfaces.td)
 mlir_tablegen(Interfaces.h.inc -gen-op-interface-decls)
 mlir_tablegen(Interfaces.cpp.inc -gen-op-interface-defs)
+set(LLVM_TARGET_DEFINITIONS Differentiable.td)
+mlir_tablegen(Differentiable.h.inc -gen-op-interface-decls)
+mlir_tablegen(Differentiable.cpp.inc -gen-op-interface-defs)
 add_public_tablegen_target(AttnDialectIncGen)
 
 add_attn_library(AttnDialect
@@ -49,6 +52,7 @@ add_attn_library(AttnDialect
   ScoreRegions.cpp
   Shapes.cpp
   SizeChecks.cpp
+  StopGradientOp.cpp
   Tensors.cpp
   TiledOps.cpp
   Verify.cpp

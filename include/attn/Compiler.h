@@ -21,6 +21,7 @@ typedef struct attn_parameter {
   int32_t rank;
   int64_t sizes[ATTN_MAX_RANK];
   int32_t is_scalar; /* an input of rank 0 that is always in host memory */
+  int32_t is_saved;  /* a forward pass's output that its backward pass takes */
 } attn_parameter;
 
 typedef struct attn_signature {
@@ -39,8 +40,9 @@ typedef struct attn_kernel attn_kernel;
  *
  * `options` is null, or a list that ends with null. Each is one of
  * "entry=NAME", "target=NAME", "mcpu=NAME", "schedule=FIELDS", "feed=NAME",
- * "require-fusion" and "remarks", which mean what attn-compile's flags do, or
- * "cache=FOLDER". The folder holds at most $ATTNC_CACHE_SIZE bytes. */
+ * "gradient=PART", "wrt=NAME", "of=NAME", "require-fusion" and "remarks", which
+ * mean what attn-compile's flags do, or "cache=FOLDER". The folder holds at
+ * most $ATTNC_CACHE_SIZE bytes. */
 attn_kernel *attn_kernel_compile(const char *graph, size_t size,
                                  const char *const *options);
 attn_kernel *attn_kernel_compile_file(const char *path,

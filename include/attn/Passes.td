@@ -93,7 +93,11 @@ def FusePass : Pass<"attn-fuse", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"requireFusion", "require-fusion", "bool", "false",
-           "Fail if a score matrix is left that is not a result">
+           "Fail if a score matrix is left that is not a result">,
+    Option<"attentions", "attentions", "bool", "true",
+           "Run the passes before attn-fuse-epilogues">,
+    Option<"products", "products", "bool", "true",
+           "Run the passes from attn-fuse-epilogues on">
   ];
 }
 
@@ -209,6 +213,44 @@ def FuseProductsPass : GraphPass<"attn-fuse-products"> {
     The pointwise ops and the rotation that follow a matmul go with it, and
     products of one input become one. Run it once attentions have taken theirs.
   }];
+}
+
+def PlaceStopsPass : GraphPass<"attn-place-stops"> {
+  let summary = "internal: moves each attn.stop_gradient out of the way of fusion";
+  let options = [
+    Option<"erase", "erase", "bool", "false",
+           "Erase them, since nothing will be differentiated">
+  ];
+}
+
+def DifferentiatePass : GraphPass<"attn-differentiate"> {
+  let summary = "Replaces each public function by a forward and a backward one";
+  let description = [{
+    `@f_forward` gives the results of `@f`, and then the other tensors that are
+    saved. `@f_backward` takes the arguments of `@f`, the outputs that are marked
+    `attn.saved` and the results' cotangents, and gives the gradients. With
+    `part=joint`, `@f` takes the cotangents and gives the gradients itself.
+
+    ```mlir
+    // attn-opt --attn-differentiate=wrt=w
+    // CHECK: func @project_forward
+    // CHECK: func @project_backward({{.*}} {attn.name = "d_w"})
+    // CHECK: attn.matmul
+    !x = tensor<8x8xf32>
+    func.func @project(%x: !x, %w: !x {attn.name = "w"}) -> !x {
+      %y = attn.matmul %x, %w : (!x, !x) -> !x
+      return %y : !x
+    }
+    ```
+  }];
+  let options = [
+    Option<"part", "part", "std::string", [{"both"}],
+           "What to make: both, forward, backward, joint, or marked for both passes of the functions with attn.gradient">,
+    ListOption<"wrt", "wrt", "std::string",
+               "The arguments that get gradients, if not all floats">,
+    ListOption<"of", "of", "std::string",
+               "The results that have cotangents, if not all floats">
+  ];
 }
 
 def LowerGraphPass : GraphPass<"attn-lower-graph"> {

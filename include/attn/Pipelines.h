@@ -18,11 +18,15 @@ struct PipelineOptions {
   bool requireFusion = false;
   bool reference = false;
   bool fuse = true;
+  /// Empty, or attn-differentiate's `part`.
+  std::string gradient;
+  std::vector<std::string> wrt, of;
 };
 
 /// What a module holds after each stage.
 enum class Stage {
-  /// The functions to compile, as they were written.
+  /// The functions to compile, as they were written. Gradients are derived
+  /// from fused attentions, so their functions have those already.
   Graph,
   /// `attn.attention` on tensors, and linalg for the rest.
   Fused,

@@ -45,7 +45,8 @@ nb::list toList(std::span<const attn_parameter> parameters) {
   nb::list list;
   for (const attn_parameter &p : parameters)
     list.append(nb::make_tuple(decode(p.name), getDtype(p.dtype).name,
-                               toTuple(p.sizes, p.rank), p.is_scalar != 0));
+                               toTuple(p.sizes, p.rank), p.is_scalar != 0,
+                               p.is_saved != 0));
   return list;
 }
 

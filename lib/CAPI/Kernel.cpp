@@ -39,11 +39,16 @@ static Error setOption(CompileOptions &options, StringRef flag) {
                           .Case("mcpu", &options.mcpu)
                           .Case("schedule", &options.schedule)
                           .Case("cache", &options.cache)
+                          .Case("gradient", &options.gradient)
                           .Default(nullptr);
   if (text && flag.contains('='))
     *text = value;
   else if (flag.starts_with("feed="))
     options.feeds.push_back(value.str());
+  else if (flag.starts_with("wrt="))
+    options.wrt.push_back(value.str());
+  else if (flag.starts_with("of="))
+    options.of.push_back(value.str());
   else if (flag == "require-fusion")
     options.requireFusion = true;
   else if (flag == "remarks")
@@ -52,7 +57,7 @@ static Error setOption(CompileOptions &options, StringRef flag) {
     return createStringError(
         "unknown option '" + flag +
         "'; the options are entry=, target=, mcpu=, schedule=, cache=, "
-        "feed=, require-fusion and remarks");
+        "feed=, gradient=, wrt=, of=, require-fusion and remarks");
   return Error::success();
 }
 
@@ -64,7 +69,8 @@ static std::vector<attn_parameter> describe(ArrayRef<TensorSpec> specs) {
                           .type = spec.type.c_str(),
                           .dtype = spec.dtype,
                           .rank = static_cast<int32_t>(spec.shape.size()),
-                          .is_scalar = spec.isScalar});
+                          .is_scalar = spec.isScalar,
+                          .is_saved = spec.isSaved});
     copy(spec.shape, parameters.back().sizes);
   }
   return parameters;
@@ -86,6 +92,9 @@ Error attn_kernel::compile(Expected<Source> graph, const char *const *flags) {
   for (; flags && *flags; ++flags)
     if (Error problem = setOption(options, *flags))
       return problem;
+  if (options.gradient == "both" || options.gradient == "marked")
+    return createStringError("a kernel is one function; compile "
+                             "gradient=forward and gradient=backward in turn");
 
   raw_string_ostream notes(diagnostics);
   Expected<Graph> parsed = parse(notes);

@@ -27,6 +27,10 @@ using Objects = std::vector<std::string>;
 struct Graph::State {
   State(const DialectRegistry &registry, const CompileOptions &options);
 
+  void compileFor(const Target &level) {
+    if (levels.size() > 1)
+      options.mcpu = level.features.empty() ? level.cpu : "native";
+  }
   Error runStages(Stage first, Stage last);
   Error describeEntries();
   Expected<std::string> print(Stage stage);
@@ -67,7 +71,10 @@ Graph::State::State(const DialectRegistry &registry,
               .schedule = options.schedule,
               .requireFusion = options.requireFusion,
               .reference = options.reference,
-              .fuse = options.fuse},
+              .fuse = options.fuse,
+              .gradient = options.gradient,
+              .wrt = options.wrt,
+              .of = options.of},
       request(options), context(registry, MLIRContext::Threading::DISABLED),
       file(context, options.remarks, *options.notes) {}
 
@@ -89,7 +96,8 @@ static TensorSpec describe(std::string name, Type type,
   TensorSpec spec{.name = std::move(name),
                   .dtype = getDtype(type, attributes),
                   .isScalar = isInput && !isa<TensorType>(type),
-                  .type = llvm::to_string(type)};
+                  .type = llvm::to_string(type),
+                  .isSaved = attributes && attributes.contains(kSavedAttr)};
   if (spec.dtype == ATTN_U8)
     spec.type.insert(spec.type.rfind("i8"), "u");
   if (auto tensor = dyn_cast<TensorType>(type))
@@ -99,13 +107,21 @@ static TensorSpec describe(std::string name, Type type,
   return spec;
 }
 
+static StringRef getPass(func::FuncOp function) {
+  auto pass = function->getAttrOfType<StringAttr>(kPassAttr);
+  return pass ? pass.getValue() : "";
+}
+
 static Signature describe(func::FuncOp function,
                           const CompileOptions &request) {
-  std::string name =
-      request.name.empty() ? function.getName().str() : request.name;
+  std::string name = function.getName().str();
+  std::string pass = getPass(function).str();
+  if (!request.name.empty())
+    name = request.name + (pass.empty() ? "" : "_" + pass);
   Signature signature{.name = name,
                       .identifier = getCSymbol(name),
-                      .symbol = getCSymbol(request.prefix + name)};
+                      .symbol = getCSymbol(request.prefix + name),
+                      .pass = pass};
   for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
     signature.inputs.push_back(describe(getInputName(function, index), type,
                                         function.getArgAttrDict(index),
@@ -124,12 +140,15 @@ static std::array<std::string, 3> symbolsOf(const Signature &entry) {
 
 /// Records each function's signature, and renames it to its C symbol.
 Error Graph::State::describeEntries() {
-  if (!request.name.empty() &&
-      !llvm::hasSingleElement(module->getOps<func::FuncOp>()))
+  auto functions = llvm::to_vector(module->getOps<func::FuncOp>());
+  bool isOnePair = functions.size() == 2 &&
+                   getPass(functions[0]) == "forward" &&
+                   getPass(functions[1]) == "backward";
+  if (!request.name.empty() && functions.size() > 1 && !isOnePair)
     return llvm::createStringError(
         "--name is for one function; choose it with --entry");
   llvm::StringMap<std::string> owners;
-  for (auto function : module->getOps<func::FuncOp>()) {
+  for (func::FuncOp function : functions) {
     const Signature &entry = entries.emplace_back(describe(function, request));
     for (const std::string &symbol : symbolsOf(entry)) {
       auto [owner, isNew] = owners.try_emplace(symbol, entry.name);
@@ -191,8 +210,7 @@ Expected<std::string> Graph::State::compile(Format format) {
   OwningOpRef<ModuleOp> graph = std::move(module);
   for (const Target &level : levels) {
     module = &level == &levels.back() ? graph.release() : graph->clone();
-    if (levels.size() > 1)
-      options.mcpu = level.features.empty() ? level.cpu : "native";
+    compileFor(level);
     if (Error error =
             translate(level, llvmContext).moveInto(modules.emplace_back()))
       return error;
@@ -282,6 +300,7 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
                              CompileOptions options) {
   if (Error error = readSchedule(options.schedule).moveInto(options.schedule))
     return error;
+
   DialectRegistry registry;
   registerDialects(registry);
   auto state = std::make_unique<State>(registry, options);
@@ -289,9 +308,18 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
                         .moveInto(state->levels))
     return error;
   state->target = state->levels.back();
+  state->compileFor(state->target);
   if (Error error = state->file.read(std::move(source), options.feeds)
                         .moveInto(state->module))
     return error;
+  if (options.gradient == "marked" &&
+      llvm::none_of(*state->module->getBody(),
+                    [](Operation &op) { return op.hasAttr(kGradientAttr); }))
+    state->options.gradient.clear();
+  if (state->options.gradient.empty() &&
+      !(options.wrt.empty() && options.of.empty()))
+    return llvm::createStringError(
+        "wrt and of need a gradient to be asked for");
   if (Error error = state->runStages(Stage::Graph, Stage::Graph))
     return error;
   if (Error error = state->describeEntries())

@@ -48,6 +48,13 @@ struct CompileOptions {
   bool reference = false;
   /// When false, every op of the graph runs by itself, in its own types.
   bool fuse = true;
+  /// Empty, or the functions to make of each: `forward`, `backward`, `both`, or
+  /// `joint` for one that gives results and gradients. `marked` makes both of
+  /// those functions that have the attribute `attn.gradient`.
+  std::string gradient;
+  /// The arguments that get gradients, and the results that have cotangents,
+  /// by name or position. Empty means all floats.
+  std::vector<std::string> wrt, of;
   /// Prints optimisation remarks.
   bool remarks = false;
   /// Takes warnings and remarks. It must outlive the graph.

@@ -94,8 +94,9 @@ static std::string declareParameters(const Signature &kernel,
   size_t remaining = names.size();
   auto declare = [&](const TensorSpec &tensor, StringRef qualifier) {
     const std::string &name = names[names.size() - remaining];
-    text += fmt::format("\n    {}attn_tensor *{} /* {} */{}", qualifier.str(),
-                        name, tensor.type, --remaining ? "," : "");
+    text += fmt::format("\n    {}attn_tensor *{} /* {}{} */{}", qualifier.str(),
+                        name, tensor.type, tensor.isSaved ? ", saved" : "",
+                        --remaining ? "," : "");
   };
   for (const TensorSpec &input : kernel.inputs)
     declare(input, "const ");
@@ -104,12 +105,23 @@ static std::string declareParameters(const Signature &kernel,
   return text;
 }
 
+static const char *describePurpose(const Signature &kernel) {
+  if (kernel.pass == "forward")
+    return "Runs the graph. The backward pass needs the outputs marked saved.";
+  if (kernel.pass == "backward")
+    return "Gives the gradients, from the forward pass's inputs, what it "
+           "saved, "
+           "and the\n * cotangents of its results.";
+  return "Runs the graph.";
+}
+
 static std::string declareKernel(const Signature &kernel) {
   std::string status = getEntryName(kernel.symbol, "_status");
   return fmt::format(
       R"(
-/* Runs the graph. An output that overlaps any other tensor is an error, except
- * that the result of attn.append may be its cache. */
+/* {5}
+ * An output that overlaps any other tensor is an error, except that the result
+ * of attn.append may be its cache. */
 attn_status {0}(
     const attn_context *context /* may be null */,{1});
 
@@ -124,7 +136,8 @@ attn_status {3}(const attn_context *context /* may be null */){4};
       declareParameters(kernel, ""), status,
       status == kernel.symbol + "_status"
           ? ""
-          : fmt::format(" __asm__(\"{}_status\")", kernel.symbol));
+          : fmt::format(" __asm__(\"{}_status\")", kernel.symbol),
+      describePurpose(kernel));
 }
 
 std::string attn::declareKernels(llvm::ArrayRef<Signature> kernels) {

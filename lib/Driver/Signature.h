@@ -21,6 +21,8 @@ struct TensorSpec {
   bool isScalar = false;
   /// The type as the graph spells it, such as `tensor<?x64xf32>`.
   std::string type;
+  /// An output of a forward function that its backward function takes.
+  bool isSaved = false;
 };
 
 struct Signature {
@@ -30,6 +32,8 @@ struct Signature {
   std::string identifier;
   /// Its name for the linker: the same, unless a prefix was asked for.
   std::string symbol;
+  /// `forward` or `backward`, if it is one of the two functions of a gradient.
+  std::string pass;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
 };

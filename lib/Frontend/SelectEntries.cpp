@@ -164,7 +164,10 @@ static void keepOnlyNames(func::FuncOp function) {
   function.getAllResultAttrs(results);
   function.setAllArgAttrs(llvm::map_to_vector(arguments, nameIn));
   function.setAllResultAttrs(llvm::map_to_vector(results, nameIn));
+  Attribute gradient = function->getAttr(kGradientAttr);
   function->setDiscardableAttrs(ArrayRef<NamedAttribute>());
+  if (gradient)
+    function->setAttr(kGradientAttr, gradient);
 }
 
 namespace {

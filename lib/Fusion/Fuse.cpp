@@ -16,11 +16,15 @@ struct FusePass : impl::FusePassBase<FusePass> {
 
   OpPassManager buildPipeline() const {
     OpPassManager pm(ModuleOp::getOperationName());
-    pm.addPass(createExpandLayersPass());
-    pm.addPass(createFuseRetentionPass());
-    pm.addPass(createFuseAttentionPass());
-    pm.addPass(createReduceInBlocksPass());
-    pm.addPass(createFuseReductionsPass());
+    if (attentions) {
+      pm.addPass(createExpandLayersPass());
+      pm.addPass(createFuseRetentionPass());
+      pm.addPass(createFuseAttentionPass());
+      pm.addPass(createReduceInBlocksPass());
+      pm.addPass(createFuseReductionsPass());
+    }
+    if (!products)
+      return pm;
     pm.addPass(createFuseEpiloguesPass());
     if (requireFusion)
       pm.addPass(createRequireFusionPass());

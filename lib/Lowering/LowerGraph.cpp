@@ -5,6 +5,7 @@
 #include "lib/Checks/Hazards.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Fusion/ExpandLayers.h"
+#include "lib/Lowering/Plain.h"
 #include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Target/Backend.h"
@@ -53,15 +54,18 @@ static Value lowerElementwise(Builder &b, Operation *op) {
       });
 }
 
+Value lowerToMap(Builder &b, Operation *op) {
+  auto pointwise = dyn_cast<Pointwise>(op);
+  return pointwise ? lowerPointwise(b, pointwise) : lowerElementwise(b, op);
+}
+
 static void lowerOp(Operation *op) {
   Builder b(op->getLoc(), op->getNextNode());
   SmallVector<Value> results;
   if (auto decomposable = dyn_cast<Decomposable>(op))
     results = decomposable.decompose(b);
-  else if (auto pointwise = dyn_cast<Pointwise>(op))
-    results = {lowerPointwise(b, pointwise)};
   else
-    results = {lowerElementwise(b, op)};
+    results = {lowerToMap(b, op)};
   // Destinations ask the op for its sizes, so it stays until they are resolved.
   op->replaceUsesWithIf(results, [](OpOperand &use) {
     return !isa<tensor::DimOp>(use.getOwner());

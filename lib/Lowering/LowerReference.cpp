@@ -10,6 +10,7 @@
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/ScalarRegions.h"
+#include "lib/Lowering/Plain.h"
 #include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Sizes/Views.h"
@@ -55,8 +56,7 @@ mapElements(Builder &b, Value tensor,
   });
 }
 
-static Value applyEpilogue(Builder &b, const RowEpilogue &epilogue,
-                           Value rows) {
+Value applyEpilogue(Builder &b, const RowEpilogue &epilogue, Value rows) {
   auto apply = [&](auto part) {
     rows = mapElements(b, rows, [&](Expr x, ArrayRef<Expr> row, Expr column) {
       return (epilogue.*part)(x, row, column, readTensor);

@@ -1,5 +1,5 @@
 add_attn_library(AttnPipelines
   Pipelines.cpp
   Registration.cpp
-  LINKS AttnCPU AttnFrontend AttnNVGPU AttnTiling
+  LINKS AttnCPU AttnFrontend AttnGradient AttnNVGPU AttnTiling
 )

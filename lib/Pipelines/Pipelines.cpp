@@ -16,20 +16,44 @@ static void addCleanup(OpPassManager &pm) {
   pm.addPass(createCSEPass());
 }
 
-static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
-  pm.addPass(createConvertForeignPass());
-  pm.addPass(createSelectEntriesPass({.entry = options.entry}));
-}
-
-static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
+static void addTarget(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createSetTargetPass({.target = options.target,
                                   .mcpu = options.mcpu,
                                   .mtriple = options.mtriple}));
+}
+
+/// What comes before attn-differentiate.
+static void addAttentions(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createPlaceStopsPass({.erase = options.gradient.empty()}));
   pm.addPass(createCheckShapesPass());
   pm.addPass(options.reference ? createLowerReferencePass()
                                : createRaisePass());
   if (!options.reference && options.fuse)
-    pm.addPass(createFusePass({.requireFusion = options.requireFusion}));
+    pm.addPass(createFusePass({.products = false}));
+}
+
+static void addGraphStage(OpPassManager &pm, const PipelineOptions &options) {
+  pm.addPass(createConvertForeignPass());
+  pm.addPass(createSelectEntriesPass({.entry = options.entry}));
+  if (options.gradient.empty())
+    return;
+  // This changes the signatures, which are fixed after this stage.
+  addTarget(pm, options);
+  addAttentions(pm, options);
+  pm.addPass(createDifferentiatePass({.part = options.gradient,
+                                      .wrt = llvm::to_vector(options.wrt),
+                                      .of = llvm::to_vector(options.of)}));
+  pm.addPass(createPlaceStopsPass({.erase = true}));
+  pm.addPass(createCSEPass());
+}
+
+static void addFusedStage(OpPassManager &pm, const PipelineOptions &options) {
+  addTarget(pm, options);
+  if (options.gradient.empty())
+    addAttentions(pm, options);
+  if (!options.reference && options.fuse)
+    pm.addPass(createFusePass(
+        {.requireFusion = options.requireFusion, .attentions = false}));
   pm.addPass(createLowerGraphPass());
   if (!options.reference)
     pm.addPass(createFuseElementwisePass());

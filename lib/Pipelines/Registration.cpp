@@ -3,6 +3,7 @@
 #include "attn/Pipelines.h"
 
 #include "dialect/AttnDialect.h"
+#include "lib/Gradient/Rules/Rules.h"
 #include "lib/Memory/BufferizableAttention.h"
 #include "lib/Memory/Caches.h"
 #include "lib/Pipelines/Backends.h"
@@ -40,6 +41,8 @@ struct Flags : CpuFlags {
       flag<std::string>("entry", "The one function to compile");
   Option<bool> reference = flag<bool>("reference", "Compile the f64 reference");
   Option<bool> fuse = flag<bool>("fuse", "Fuse attention", true);
+  Option<std::string> gradient = flag<std::string>(
+      "gradient", "The part of attn-differentiate to compile");
 };
 
 struct Backends : BackendFactory {
@@ -63,7 +66,8 @@ static void registerPipeline(StringRef name, StringRef summary, Stage last) {
                        .schedule = flags.schedule,
                        .requireFusion = flags.requireFusion,
                        .reference = flags.reference,
-                       .fuse = flags.fuse},
+                       .fuse = flags.fuse,
+                       .gradient = flags.gradient},
                       Stage::Graph, last);
       });
 }
@@ -96,4 +100,5 @@ void attn::registerDialects(DialectRegistry &registry) {
   });
   registerBufferizableAttention(registry);
   registerBufferizableAppend(registry);
+  registerGradientRules(registry);
 }

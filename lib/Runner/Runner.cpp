@@ -20,6 +20,9 @@ enum class Baseline : uint8_t { Reference, Unfused };
 static CompileOptions optionsFor(Baseline baseline, const RunOptions &options) {
   CompileOptions compile;
   compile.entry = options.compile.entry;
+  compile.gradient = options.compile.gradient;
+  compile.wrt = options.compile.wrt;
+  compile.of = options.compile.of;
   compile.feeds = findInputNames(options.inputs);
   compile.reference = baseline == Baseline::Reference;
   compile.fuse = baseline != Baseline::Unfused;

@@ -17,6 +17,14 @@ constexpr llvm::StringLiteral kNameAttr = "attn.name";
 /// Marks an argument or a result of i8 that callers see as unsigned bytes.
 constexpr llvm::StringLiteral kUnsignedAttr = "attn.unsigned";
 
+/// On a function that asks for its gradient: a dictionary, which may list the
+/// names of `wrt` and `of`.
+constexpr llvm::StringLiteral kGradientAttr = "attn.gradient";
+/// On a function that attn-differentiate has made: `forward` or `backward`.
+constexpr llvm::StringLiteral kPassAttr = "attn.pass";
+/// Marks a result of a forward function that its backward function takes.
+constexpr llvm::StringLiteral kSavedAttr = "attn.saved";
+
 /// After bufferization, marks an argument that was a result.
 constexpr llvm::StringLiteral kOutputAttr = "bufferize.result";
 

@@ -97,6 +97,9 @@ static Error checkFlags(const Request &request) {
     return createStringError("-i and --threads go with --tune");
   if (request.threads < 0)
     return createStringError("--threads is negative");
+  if (request.tune && !request.options.gradient.empty())
+    return createStringError("tune without --gradient, and give the schedule "
+                             "that is saved to --schedule");
   if (request.tune && request.options.reference)
     return createStringError("the reference has no schedule to tune");
   bool onlyExplains = request.explain && !request.tune && request.emit.empty();
@@ -240,6 +243,15 @@ static Request parseFlags(int argc, char **argv) {
   cl::list<std::string> feeds(
       "feed", ours, cl::value_desc("name"),
       cl::desc("An ONNX input whose default value calls replace; may repeat"));
+  Text gradient("gradient", ours, cl::ValueOptional, cl::value_desc("part"),
+                cl::desc("Compile a forward and a backward function, or with "
+                         "=forward, =backward or =joint one function"));
+  cl::list<std::string> wrt(
+      "wrt", ours, cl::CommaSeparated, cl::value_desc("names"),
+      cl::desc("The arguments that get gradients (default: all floats)"));
+  cl::list<std::string> of(
+      "of", ours, cl::CommaSeparated, cl::value_desc("names"),
+      cl::desc("The results that have cotangents (default: all floats)"));
   Switch tune("tune", ours,
               cl::desc("Time schedules for one call, and save the fastest"));
   cl::list<std::string> tensors(
@@ -264,6 +276,9 @@ static Request parseFlags(int argc, char **argv) {
       cl::desc("For --explain and --tune: inputs' shapes and integer scalars"));
   cl::ParseCommandLineOptions(argc, argv, "Compiles an attention graph.\n");
 
+  if (gradient.empty() && (gradient.getNumOccurrences() > 0 || !tune))
+    gradient = gradient.getNumOccurrences() > 0 ? "both" : "marked";
+
   scope_exit forget(cl::ResetCommandLineParser);
   return {.input = input,
           .output = output,
@@ -278,6 +293,9 @@ static Request parseFlags(int argc, char **argv) {
                       .feeds = feeds,
                       .requireFusion = requireFusion,
                       .reference = reference,
+                      .gradient = gradient,
+                      .wrt = wrt,
+                      .of = of,
                       .remarks = remarks},
           .explain = explain,
           .tune = tune,

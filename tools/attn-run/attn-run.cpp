@@ -38,6 +38,15 @@ int main(int argc, char **argv) {
                         cl::desc("Say what was fused and what is skipped"));
   cl::opt<bool> reference("reference", mine,
                           cl::desc("Run the naive f64 reference, on the CPU"));
+  cl::opt<bool> gradient(
+      "gradient", mine,
+      cl::desc("Also take the results' cotangents, and give the gradients"));
+  cl::list<std::string> wrt(
+      "wrt", cl::CommaSeparated, cl::value_desc("names"), mine,
+      cl::desc("The arguments that get gradients (default: all floats)"));
+  cl::list<std::string> of(
+      "of", cl::CommaSeparated, cl::value_desc("names"), mine,
+      cl::desc("The results that have cotangents (default: all floats)"));
   cl::opt<bool> check("check", mine,
                       cl::desc("Compare the results with the reference's"));
   cl::opt<bool> benchmark("benchmark", mine,
@@ -58,6 +67,9 @@ int main(int argc, char **argv) {
   options.compile.entry = entry;
   options.compile.schedule = schedule;
   options.compile.reference = reference;
+  options.compile.gradient = gradient ? "joint" : "";
+  options.compile.wrt = wrt;
+  options.compile.of = of;
   options.compile.remarks = remarks;
   append_range(options.inputs, make_second_range(sources));
   options.outputDirectory = output;

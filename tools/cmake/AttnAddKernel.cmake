@@ -1,5 +1,6 @@
 # attn_add_kernel(name source [STATIC | SHARED] [REQUIRE_FUSION]
 #                 [TARGET chip] [CPUS cpu...] [ENTRY function] [NAME name]
+#                 [GRADIENT] [WRT argument...] [OF result...]
 #                 [SCHEDULE file] [OPTIONS flag...] [DEPENDS file...])
 #
 # Makes the library `name` of a DSL program or a graph file, with the headers
@@ -8,8 +9,8 @@
 cmake_policy(VERSION 3.20)
 
 function(attn_add_kernel name source)
-  cmake_parse_arguments(PARSE_ARGV 2 ARG "STATIC;SHARED;REQUIRE_FUSION"
-                        "TARGET;ENTRY;NAME;SCHEDULE" "CPUS;OPTIONS;DEPENDS")
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "STATIC;SHARED;REQUIRE_FUSION;GRADIENT"
+                        "TARGET;ENTRY;NAME;SCHEDULE" "CPUS;WRT;OF;OPTIONS;DEPENDS")
   if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "attn_add_kernel(${name}) does not understand: "
             ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES})
@@ -59,6 +60,12 @@ function(attn_add_kernel name source)
   if(ARG_REQUIRE_FUSION)
     list(APPEND flags --require-fusion)
   endif()
+  if(ARG_GRADIENT)
+    list(APPEND flags --gradient)
+  endif()
+  list(TRANSFORM ARG_WRT PREPEND --wrt=)
+  list(TRANSFORM ARG_OF PREPEND --of=)
+  list(APPEND flags ${ARG_WRT} ${ARG_OF})
   if(CMAKE_CROSSCOMPILING)
     list(APPEND flags --mtriple=${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
   endif()

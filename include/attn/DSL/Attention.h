@@ -235,6 +235,14 @@ constexpr Expr<T> dropout(const Expr<T> &x, const Rate &rate, const Seed &seed,
                convert<f64>(rate, where), convert<i64>(seed, where));
 }
 
+/// `x`, which gradients take for a constant.
+template <Type T>
+constexpr Expr<T> stopGradient(const Expr<T> &x,
+                               detail::Where where = detail::Where::current()) {
+  ATTN_DSL_CHECK(T.isFloatTensor(), "stopGradient takes a tensor of floats");
+  return detail::op<T>("attn.stop_gradient $0 : @0", where, x);
+}
+
 template <Type T>
 constexpr auto logSumExp(const Expr<T> &scores,
                          detail::Where where = detail::Where::current()) {

@@ -104,6 +104,7 @@ public:
 
 private:
   friend class detail::Printer;
+  friend class Gradient;
   static constexpr std::size_t kMaxResults = 1024;
 
   struct Result {
@@ -126,6 +127,42 @@ private:
   detail::Dag nodes;
   detail::Position inputCount = 0, resultCount = 0;
   Result results[kMaxResults] = {};
+};
+
+/// A graph that is compiled as `name_forward` and `name_backward`.
+class Gradient {
+public:
+  /// The inputs `wrt` get gradients, and the results `of` have cotangents. An
+  /// empty list stands for all floats.
+  constexpr explicit Gradient(const Graph &graph, detail::Ports wrt = {},
+                              detail::Ports of = {})
+      : graph(graph) {
+    using namespace detail;
+    for (const Port &input : wrt) {
+      Position at = this->graph.nodes.include(input.value);
+      ATTN_DSL_REQUIRE(
+          at <= graph.inputCount && input.value.root().type().isFloat(),
+          "a gradient is with respect to float inputs of the graph");
+      isChosen[at] = true;
+    }
+    for (const Port &result : of) {
+      Position at = this->graph.nodes.include(result.value);
+      bool isListed = false;
+      for (int i = 0; i < graph.resultCount; ++i)
+        if (graph.results[i].position == at)
+          isListed = hasCotangent[i] = true;
+      ATTN_DSL_REQUIRE(isListed && result.value.root().type().isFloat(),
+                       "a gradient is of float results of the graph");
+    }
+  }
+
+private:
+  friend class detail::Printer;
+
+  Graph graph;
+  /// By position, and by the number of the result.
+  bool isChosen[detail::Dag::kCapacity] = {};
+  bool hasCotangent[Graph::kMaxResults] = {};
 };
 
 } // namespace attn::dsl

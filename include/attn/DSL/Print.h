@@ -25,6 +25,22 @@ public:
     }
   }
 
+  /// Asks for the gradient by an attribute, which lists positions.
+  explicit Printer(const Gradient &gradient) : Printer(gradient.graph) {
+    std::string lists;
+    auto addList = [&](std::string name, const bool *isChosen, int count) {
+      std::string items;
+      for (int i = 0; i < count; ++i)
+        if (isChosen[i])
+          addToList(items, std::to_string(i));
+      if (!items.empty())
+        addToList(lists, name + " = [" + items + "]");
+    };
+    addList("wrt", gradient.isChosen + 1, graph.inputCount);
+    addList("of", gradient.hasCotangent, graph.resultCount);
+    attributes = " attributes {attn.gradient = {" + lists + "}}";
+  }
+
   std::string print() {
     std::string arguments, results, values, resultTypes;
     for (Position at = 1; at <= graph.inputCount; ++at) {
@@ -47,9 +63,9 @@ public:
       addToList(results, spellPort(at, name));
     }
     return "func.func @" + quoted(graph.name) + "(" + arguments +
-           ")\n    -> (" + results + ") {\n" + function.text + "  return " +
-           values + " : " + resultTypes + spell(graph.where) + "\n}" +
-           spell(graph.where) + "\n";
+           ")\n    -> (" + results + ")" + attributes + " {\n" + function.text +
+           "  return " + values + " : " + resultTypes + spell(graph.where) +
+           "\n}" + spell(graph.where) + "\n";
   }
 
 private:
@@ -359,6 +375,7 @@ private:
   }
 
   const Graph &graph;
+  std::string attributes;
   /// These three are indexed by position.
   std::vector<Node> nodes = {{}};
   std::vector<Type> types = {{}};
@@ -378,8 +395,14 @@ inline std::string toMlir(const Graph &graph) {
   return detail::Printer(graph).print();
 }
 
+inline std::string toMlir(const Gradient &gradient) {
+  return detail::Printer(gradient).print();
+}
+
 /// Writes graphs to standard output, and gives the status for `main` to return.
-template <std::same_as<Graph>... Graphs>
+template <typename... Graphs>
+  requires((std::same_as<Graphs, Graph> || std::same_as<Graphs, Gradient>) &&
+           ...)
 int emit(const Graphs &...graphs) {
   std::string text = (toMlir(graphs) + ...);
   return std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0;

@@ -2,8 +2,8 @@ from pathlib import Path
 
 version: str
 
-# Name, dtype, sizes with -1 for a dynamic one, and whether it is a scalar.
-_Parameter = tuple[str, str, tuple[int, ...], bool]
+# Name, dtype, sizes with -1 for a dynamic one, whether it is a scalar, and whether it is saved.
+_Parameter = tuple[str, str, tuple[int, ...], bool, bool]
 
 class Kernel:
     def __init__(self, graph: bytes | Path, options: list[str], on_gpu: bool, /) -> None: ...

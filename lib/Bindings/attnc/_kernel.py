@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from attnc import _core
 from attnc._arrays import LIBRARIES, to_array
@@ -29,10 +29,12 @@ class Parameter:
     shape: tuple[int | None, ...]
     #: Whether it is an input that takes a Python number, on every target.
     is_scalar: bool
+    #: Whether it is an output of a forward pass that the backward pass takes.
+    is_saved: bool = False
 
 
-def _describe(name: str, dtype: str, sizes: tuple[int, ...], is_scalar: bool) -> Parameter:
-    return Parameter(name, dtype, tuple(None if size < 0 else size for size in sizes), is_scalar)
+def _describe(name: str, dtype: str, sizes: tuple[int, ...], *flags: bool) -> Parameter:
+    return Parameter(name, dtype, tuple(None if size < 0 else size for size in sizes), *flags)
 
 
 class Kernel:
@@ -153,6 +155,28 @@ class Kernel:
         return results[0] if len(results) == 1 else tuple(results)
 
 
+class Gradient:
+    """The two passes of a graph function, made by `attnc.compile(..., gradient=True)`.
+
+    `forward(*arguments)` gives the function's results, and then the other tensors that are saved.
+    `backward(*arguments, *saved, *cotangents)` gives the gradients.
+    """
+
+    def __init__(self, source: bytes | Path, options: list[str], target: str) -> None:
+        self.forward = _build(source, [*options, "gradient=forward"], target, ())
+        self._backward = (source, [*options, "gradient=backward"], target, ())
+        # A file may change or go before the backward pass is needed.
+        if isinstance(source, Path):
+            _ = self.backward
+        #: The positions of the outputs of `forward` that `backward` takes.
+        self.saved = tuple(i for i, output in enumerate(self.forward.outputs) if output.is_saved)
+
+    @functools.cached_property
+    def backward(self) -> Kernel:
+        """Compiled when it is first used, unless the graph is a file."""
+        return _build(*self._backward)
+
+
 def cache_folder() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return os.environ.get("ATTNC_CACHE_DIR", f"{home}/attnc")
@@ -176,23 +200,57 @@ def _build(source: bytes | Path, options: list[str], target: str, feeds: Sequenc
     return Kernel(code, target, functools.partial(_build, source, options, target))
 
 
+@overload
+def compile(
+    graph: str | bytes | os.PathLike[str],
+    entry: str | None = ...,
+    target: str = ...,
+    *,
+    gradient: Literal[False] = ...,
+    mcpu: str | None = ...,
+    schedule: str | None = ...,
+    require_fusion: bool = ...,
+    remarks: bool = ...,
+    cache: bool = ...,
+) -> Kernel: ...
+@overload
+def compile(
+    graph: str | bytes | os.PathLike[str],
+    entry: str | None = ...,
+    target: str = ...,
+    *,
+    gradient: Literal[True],
+    wrt: Sequence[str | int] | None = ...,
+    of: Sequence[str | int] | None = ...,
+    mcpu: str | None = ...,
+    schedule: str | None = ...,
+    require_fusion: bool = ...,
+    remarks: bool = ...,
+    cache: bool = ...,
+) -> Gradient: ...
 def compile(
     graph: str | bytes | os.PathLike[str],
     entry: str | None = None,
     target: str = "cpu",
     *,
+    gradient: bool = False,
+    wrt: Sequence[str | int] | None = None,
+    of: Sequence[str | int] | None = None,
     mcpu: str | None = None,
     schedule: str | None = None,
     require_fusion: bool = False,
     remarks: bool = False,
     cache: bool = True,
-) -> Kernel:
+) -> Kernel | Gradient:
     """Compiles one function of a graph into this process.
 
     Args:
         graph: The path of a graph file, MLIR text, or the bytes of text or bytecode.
         entry: The function's name, if the graph has several.
         target: "cpu", or an NVIDIA chip such as "sm_80".
+        gradient: Whether to give a `Gradient`, with a forward and a backward kernel.
+        wrt: The names or positions of the arguments that get gradients, if not all floats.
+        of: The names or positions of the results that have cotangents, if not all floats.
         mcpu: The CPU to compile for, if not this one.
         schedule: Overrides of the schedule, such as "query_tile=64".
         require_fusion: Whether to fail rather than store a matrix of scores.
@@ -206,7 +264,17 @@ def compile(
     values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
     options += ["require-fusion"] * require_fusion + ["remarks"] * remarks
-    kernel = _build(_source(graph), options, target, ())
+    for option, names in {"wrt": wrt, "of": of}.items():
+        if names is not None and (isinstance(names, str) or not names):
+            raise TypeError(f"{option} is a list of one or more names or positions, not {names!r}")
+        options += [f"{option}={name}" for name in names or ()]
+    source = _source(graph)
+    compiled: Kernel | Gradient
+    if gradient:
+        compiled = Gradient(source, options, target)
+        kernel = compiled.forward
+    else:
+        compiled = kernel = _build(source, options, target, ())
     if kernel.diagnostics and not remarks:
         warnings.warn(kernel.diagnostics.rstrip(), RuntimeWarning, stacklevel=2)
-    return kernel
+    return compiled

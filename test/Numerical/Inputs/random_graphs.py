@@ -11,11 +11,13 @@ import argparse
 import faulthandler
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import features
 import numpy as np
 from numerical import TARGETS, build, open_target
+from passes import Passes
 from recipes import Recipe
 
 from harness.abi import KernelError
@@ -49,12 +51,35 @@ def compare(recipe, result, exact, unfused):
     np.testing.assert_allclose(load(result), exact, rtol=0, atol=allowed, equal_nan=False)
 
 
-def solve(recipe, device, library, rng, problem, threads):
+def draw_problem(recipe, rng, problem):
     sizes = recipe.draw_sizes(rng, problem)
     arrays = {
         x.key: np.asarray(draw(rng, [sizes.get(n, n) for n in x.shape]))
         for x, draw in recipe.inputs.items()
     }
+    return sizes, arrays
+
+
+def solve_backward(recipe, passes, rng, problem, threads):
+    from autograd import run_passes
+
+    sizes, arrays = draw_problem(recipe, rng, problem)
+    expected = [recipe.graph.evaluate(arrays, exact) for exact in (True, False)]
+    name = "the results"
+    try:
+        results, gradients = run_passes(
+            passes, recipe.inputs, recipe.results, arrays, rng, threads, restride
+        )
+        for case in zip(results, *expected, strict=True):
+            compare(recipe, *case)
+        for name in gradients:
+            compare(recipe, *gradients[name])
+    except (AssertionError, KernelError) as error:
+        raise AssertionError(f"{sizes}: {name}: {error}") from error
+
+
+def solve(recipe, device, library, rng, problem, threads):
+    sizes, arrays = draw_problem(recipe, rng, problem)
     expected = [recipe.graph.evaluate(arrays, exact) for exact in (True, False)]
     inputs = [restride(rng, array) for array in arrays.values()]
     try:
@@ -80,6 +105,7 @@ def main(folder):
     parser.add_argument("--part", type=int, help="how many of the graphs to run")
     parser.add_argument("--features", nargs="+", choices=features.FEATURES, help="for every graph")
     parser.add_argument("--problems", type=int, default=5, help="for each graph")
+    parser.add_argument("--gradient", action="store_true", help="check gradients, with PyTorch")
     parser.add_argument("--show", action="store_true")
     options = parser.parse_args()
 
@@ -97,10 +123,14 @@ def main(folder):
             continue
         print(f"seed {seed} ({' '.join(sorted(recipe.features))})", end=": ", flush=True)
         try:
-            build(options.target, recipe.graph, library, flags)
+            if options.gradient:
+                passes = Passes(options.target, device, recipe.graph, library, flags)
+                check = partial(solve_backward, recipe, passes)
+            else:
+                build(options.target, recipe.graph, library, flags)
+                check = partial(solve, recipe, device, str(library))
             for problem in range(options.problems):
-                rng = np.random.default_rng([seed, problem])
-                solve(recipe, device, str(library), rng, problem, threads)
+                check(np.random.default_rng([seed, problem]), problem, threads)
             print("passed")
         except (AssertionError, CompileError) as error:
             failures += 1
