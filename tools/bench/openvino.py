@@ -31,27 +31,36 @@ def constant(tensor: Any) -> Any:
     return ops.constant(_share(tensor.contiguous()))
 
 
-def bind(graph: Callable[..., Any], inputs: list[Any], output: Any, threads: int) -> Contender:
-    """A call that runs `graph` on the inputs in their own precision, and returns `output`."""
-    shared = [_share(tensor) for tensor in inputs]
-    parameters = [ops.parameter(tensor.shape, tensor.element_type) for tensor in shared]
+def _bind_model(model: Any, inputs: list[Any], outputs: list[Any], threads: int) -> Contender:
     options = {
-        "INFERENCE_PRECISION_HINT": TYPES[output.dtype],
+        "INFERENCE_PRECISION_HINT": TYPES[outputs[0].dtype],
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
     }
-    model = ov.Model(graph(*parameters), parameters)
     request = ov.Core().compile_model(model, "CPU", options).create_infer_request()
-    request.set_input_tensors(dict(enumerate(shared)))
-    request.set_output_tensor(_share(output))
-    borrowed = (inputs, output)
+    request.set_input_tensors(dict(enumerate(map(_share, inputs))))
+    request.set_output_tensors(dict(enumerate(map(_share, outputs))))
+    borrowed = (inputs, outputs)
 
     def call() -> Any:
         request.infer(share_outputs=True)
-        return borrowed[1]
+        return borrowed[1][0]
 
     return call
+
+
+def bind(graph: Callable[..., Any], inputs: list[Any], output: Any, threads: int) -> Contender:
+    """A call that runs `graph` on the inputs in their own precision, and returns `output`."""
+    parameters = [ops.parameter(x.shape, x.element_type) for x in map(_share, inputs)]
+    return _bind_model(ov.Model(graph(*parameters), parameters), inputs, [output], threads)
+
+
+def bind_onnx(
+    model: bytes, inputs: dict[str, Any], outputs: dict[str, Any], threads: int
+) -> Contender:
+    """The same for an ONNX model. The call returns its first output."""
+    return _bind_model(ov.Core().read_model(model), [*inputs.values()], [*outputs.values()], threads)
 
 
 def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:

@@ -103,6 +103,19 @@ def _declare(tensors: dict[str, Any]) -> list[Any]:
     ]
 
 
+def serialize(
+    nodes: Sequence[Any],
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    weights: dict[str, Any] | None = None,
+) -> bytes:
+    """A model of the nodes, for tensors like these."""
+    constants = [numpy_helper.from_array(x.numpy(), name) for name, x in (weights or {}).items()]
+    graph = helper.make_graph(nodes, "attention", _declare(inputs), _declare(outputs), constants)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid(MICROSOFT, 1)]
+    return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+
+
 def bind(
     nodes: Sequence[Any],
     inputs: dict[str, Any],
@@ -112,14 +125,10 @@ def bind(
     weights: dict[str, Any] | None = None,
 ) -> Contender:
     """A call that runs the nodes on these tensors, and returns `result`."""
-    constants = [numpy_helper.from_array(x.numpy(), name) for name, x in (weights or {}).items()]
-    graph = helper.make_graph(nodes, "attention", _declare(inputs), _declare(outputs), constants)
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid(MICROSOFT, 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(serialize(nodes, inputs, outputs, weights), options)
 
     binding = session.io_binding()
     for attach, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
