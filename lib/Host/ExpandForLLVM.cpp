@@ -26,6 +26,26 @@ static LogicalResult lowerClassTest(OpT op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Upstream's expansion chooses a constant for NaN. LLVM makes that a choice
+/// between vectors of bf16, and x86 then calls a function for each lane.
+static LogicalResult roundToBf16(arith::TruncFOp op,
+                                 PatternRewriter &rewriter) {
+  auto type = dyn_cast<VectorType>(op.getIn().getType());
+  if (!type || !type.getElementType().isF32() ||
+      !getElementTypeOrSelf(op).isBF16() || op.getRoundingmode())
+    return failure();
+  attn::Builder b(op.getLoc(), rewriter);
+  attn::Expr x(b, op.getIn());
+  attn::Expr bits(
+      b, arith::BitcastOp::create(b, type.clone(b.getI32Type()), x.value()));
+  constexpr int64_t quietBit = 1 << 22;
+  attn::Expr toEven = bits + 0x7fff + (bits >> 16 & 1);
+  attn::Expr rounded = select(notEqual(x, x), bits | quietBit, toEven) >> 16;
+  rewriter.replaceOpWithNewOp<arith::BitcastOp>(
+      op, op.getType(), rounded.to(b.getI16Type()).value());
+  return success();
+}
+
 /// Upstream's expansion assumes that a dimension is cut into at most one
 /// dynamic size, and a batch times a length is two.
 static void expandReshape(memref::ExpandShapeOp op) {
@@ -65,8 +85,11 @@ struct ExpandForLLVMPass
         patterns, [](StringRef name) { return name == "expm1"; });
     patterns.add(lowerClassTest<math::IsInfOp, llvm::fcInf>);
     patterns.add(lowerClassTest<math::IsNormalOp, llvm::fcNormal>);
-    if (!target->has("avx512bf16") && !target->has("bf16"))
+    if (!target->has("avx512bf16") && !target->has("bf16")) {
       arith::populateExpandBFloat16Patterns(patterns);
+      if (!target->gpu)
+        patterns.add(roundToBf16, /*benefit=*/2);
+    }
     (void)applyPatternsGreedily(getOperation(), std::move(patterns));
   }
 };

@@ -18,6 +18,20 @@ static bool isLong(Region *region) {
   return llvm::hasNItemsOrMore(region->getOps(), mostOps);
 }
 
+/// What depends on the head is cheaper where a whole tile has the same.
+static bool tellsHeadsApart(AttentionOp op) {
+  std::array regions = {&op.getScore(), &op.getMask(), &op.getWeight()};
+  return op.getRank() < 3 ||
+         llvm::any_of(
+             regions,
+             [&](Region *region) {
+               return !region->empty() &&
+                      !atHeads(
+                           RegionValues(*region, op.getRank()).getCoordinates())
+                           .use_empty();
+             });
+}
+
 static Problem describe(AttentionOp op, bool decode) {
   Problem problem;
   problem.elementType = getElementTypeOrSelf(op.getQuery());
@@ -86,6 +100,8 @@ FailureOr<Schedules> chooseSchedules(AttentionOp op, const Backend &backend,
     problem.needsRegisters = true;
     chosen.shares =
         isDefault ? backend.chooseSchedule(problem) : chosen.prefill;
+  } else {
+    chosen.packsPrefill = !tellsHeadsApart(op);
   }
   return chosen;
 }

@@ -11,6 +11,8 @@ struct Schedules {
   /// For tiles of several heads and a share of the keys, where more queries
   /// than `decode` takes still do not fill the machine. Null if they always do.
   ScheduleAttr shares;
+  /// A tile of `prefill` takes several heads, if each has few queries.
+  bool packsPrefill = false;
 };
 
 /// The back end's defaults with `overrides` applied. Fields such as

@@ -63,12 +63,14 @@ Grid::Grid(ArrayRef<Expr> rows, unsigned tile, Term interleaved)
   counts.back() = ceilDiv(queries, queryTile);
 }
 
-Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads)
+Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
+           unsigned mostRows)
     : Grid(buffers.rows, schedule.getQueryTile(),
            countCached(buffers, schedule.getCacheMib())) {
   tilesPerGroup = groupSize = buffers.groupSize;
   if (packsHeads && counts.size() >= 2) {
-    headsPerTile = clamp(queryTile / max(queries, 1), 1, groupSize);
+    headsPerTile =
+        clamp(std::min(queryTile, mostRows) / max(queries, 1), 1, groupSize);
     tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
     headsIn(counts) = headsIn(counts) / groupSize * tilesPerGroup;
   }

@@ -30,8 +30,9 @@ struct Buffers {
 class Grid {
 public:
   /// With `packsHeads`, heads that share their K and V fill a tile that has
-  /// room for the queries of several.
-  Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads);
+  /// room for the queries of several, but not past `mostRows`.
+  Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
+       unsigned mostRows = -1);
   /// Tiles of `tile` rows of one matrix. `rows` has the batch's sizes and then
   /// the number of rows. That many `interleaved` matrices take turns.
   Grid(llvm::ArrayRef<Expr> rows, unsigned tile, Term interleaved = 1);

@@ -17,6 +17,10 @@ namespace {
 /// With fewer keys, the merge costs more than tiles of several heads save.
 constexpr int64_t kFewestKeysToPack = 256;
 
+/// So many rows repay a pass over K and V. More would only leave fewer tasks,
+/// where the keys are not split.
+constexpr unsigned kMostPackedRows = 32;
+
 class Tiler {
 public:
   Tiler(AttentionOp op, const Backend &backend, const Schedules &schedules)
@@ -149,8 +153,10 @@ void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
   if (rowMax || buffers.logSumExp)
     to.statistics = {rowMax ? rowMax : allocateRows(),
                      buffers.sum ? buffers.sum : allocateRows()};
+  bool packsHeads =
+      schedules.packsPrefill && buffers.groupSize.asConstant() != 1;
   emitTasks(variant, schedules.prefill,
-            Grid(buffers, schedules.prefill, /*packsHeads=*/false), to);
+            Grid(buffers, schedules.prefill, packsHeads, kMostPackedRows), to);
   if (rowMax && buffers.shift)
     mapTensors(b, whole(rowMax), whole(buffers.shift),
                [](ArrayRef<Expr> x) { return x[0]; });
@@ -251,12 +257,18 @@ Expr hasFewQueries(const Buffers &buffers, const Backend &backend,
   Expr queries = buffers.rows.back();
   int64_t most = backend.mostDecodedQueries(schedules.decode);
   Expr areFew = queries <= most;
-  if (!schedules.shares)
-    return areFew;
+  Expr areFewRows = queries * buffers.groupSize <= most;
   // Each of a group's tiles reads K and V again, so long ones want larger
   // tiles.
-  return areFew & ((queries * buffers.groupSize <= most) |
-                   (buffers.keys < kFewestKeysToPack));
+  if (schedules.shares)
+    return areFew & (areFewRows | (buffers.keys < kFewestKeysToPack));
+  if (!schedules.packsPrefill)
+    return areFew;
+  // Prefill is faster for a group's rows, but only decoding splits the keys.
+  Expr tiles =
+      Grid(buffers, schedules.decode, /*packsHeads=*/true).countTiles();
+  return areFew & (areFewRows | (backend.countSplits(tiles, buffers.keys,
+                                                     schedules.decode) > 1));
 }
 
 void Tiler::run() {

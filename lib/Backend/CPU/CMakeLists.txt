@@ -1,6 +1,7 @@
 add_attn_library(AttnCPU
   Attention/Blocking.cpp
   Attention/Dots.cpp
+  Attention/KeyStreams.cpp
   Attention/Lanes.cpp
   Attention/Lookahead.cpp
   Attention/Packing.cpp

@@ -44,7 +44,7 @@ struct Tiles {
 
 static Tiles chooseDots(const Problem &problem, const Simd &simd) {
   // A tile is also the distance at which K and V are prefetched.
-  constexpr int64_t tileBits = 256 * cacheLineBits;
+  constexpr int64_t tileBits = 512 * cacheLineBits;
   int64_t rowBits =
       greatestWidth(problem) * problem.elementType.getIntOrFloatBitWidth();
   auto keys = static_cast<unsigned>(tileBits / rowBits);

@@ -58,9 +58,12 @@ Expr slice(Expr vector, int64_t first, int64_t lanes) {
   return shuffle(vector, vector, lanes, [&](int64_t i) { return first + i; });
 }
 
+Expr permute(Expr vector, function_ref<int64_t(int64_t)> source) {
+  return shuffle(vector, vector, lanesOf(vector), source);
+}
+
 Expr swapPairs(Expr vector) {
-  return shuffle(vector, vector, lanesOf(vector),
-                 [](int64_t i) { return i ^ 1; });
+  return permute(vector, [](int64_t i) { return i ^ 1; });
 }
 
 Expr reduce(vector::CombiningKind kind, Expr vector) {
@@ -127,17 +130,25 @@ void transposeSquare(int64_t size, function_ref<Expr(int64_t)> takeRow,
     putColumn(i, result[i]);
 }
 
-Expr sumEach(ArrayRef<Expr> vectors) {
-  // A transposition that adds each pair in place of keeping both.
+Expr foldLanes(ArrayRef<Expr> vectors, int64_t run) {
   Exprs sums(vectors);
-  for (int64_t run = 1; sums.size() > 1; run *= 2) {
-    for (size_t i = 0; i < sums.size() / 2; ++i) {
-      auto [evens, odds] = butterfly(sums[2 * i], sums[2 * i + 1], run);
-      sums[i] = evens + odds;
+  int64_t lanes = lanesOf(sums.front());
+  for (int64_t half = std::ssize(sums) / 2; half > 0; half /= 2)
+    for (int64_t i = 0; i < half; ++i) {
+      // One of the two shuffles is a blend, which any port can do.
+      auto take = [&](int64_t flip) {
+        return shuffle(sums[i], sums[i + half], lanes, [&](int64_t lane) {
+          return (lane & half * run ? lanes + lane : lane) ^ flip;
+        });
+      };
+      Expr kept = take(0);
+      sums[i] = kept + take(half * run);
     }
-    sums.truncate(sums.size() / 2);
-  }
-  Expr sum = sums.front();
+  return sums.front();
+}
+
+Expr sumEach(ArrayRef<Expr> vectors) {
+  Expr sum = foldLanes(vectors, 1);
   for (int64_t half = lanesOf(sum) / 2; half >= std::ssize(vectors);
        half /= 2) {
     Expr low = slice(sum, 0, half);

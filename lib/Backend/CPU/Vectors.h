@@ -19,6 +19,8 @@ Expr laneNumbers(Builder &b, int64_t lanes);
 Expr broadcast(Expr scalar, int64_t lanes);
 Expr laneOf(Expr vector, int64_t lane);
 Expr slice(Expr vector, int64_t first, int64_t lanes);
+/// Lane i of the result is lane `source(i)`.
+Expr permute(Expr vector, llvm::function_ref<int64_t(int64_t)> source);
 /// Each even lane changes places with the next.
 Expr swapPairs(Expr vector);
 Expr reduce(mlir::vector::CombiningKind kind, Expr vector);
@@ -45,6 +47,10 @@ Expr highestEverywhere(Expr vector);
 /// before the first column is put.
 void transposeSquare(int64_t size, llvm::function_ref<Expr(int64_t)> takeRow,
                      llvm::function_ref<void(int64_t, Expr)> putColumn);
+
+/// Part of a transposition that adds each pair of lanes in place of keeping
+/// both. Runs of `run` lanes of the result come from each vector in turn.
+Expr foldLanes(llvm::ArrayRef<Expr> vectors, int64_t run);
 
 /// One vector whose lane i is the sum of `vectors[i]`. Their number is a power
 /// of two, and at most that of their lanes.

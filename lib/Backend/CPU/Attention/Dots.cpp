@@ -4,6 +4,7 @@
 // a copy: K and V are read in place, once, with their width along the lanes.
 // The loop is bound by memory, so it keeps asking for the next tile.
 
+#include "lib/Backend/CPU/Attention/KeyStreams.h"
 #include "lib/Backend/CPU/Attention/TermTable.h"
 #include "lib/Backend/CPU/FinishRow.h"
 #include "lib/Backend/CPU/Tables.h"
@@ -17,11 +18,9 @@ namespace {
 
 /// How many tiles ahead memory is first touched.
 constexpr int64_t touchDistance = 2;
-/// The most vectors of one key that a turn of the first product takes.
-/// Longer turns prefetch in bursts, which lose a tenth of memory's bandwidth.
-constexpr int64_t longestRun = 2;
-/// The vectors of V, and the most keys, in a turn of the second product.
-constexpr int64_t valuesPerTurn = 8, mostKeysPerTurn = 8;
+/// A turn of a product loads what one round of prefetches asks for, if that is
+/// no more than so many vectors of one key, or so many keys.
+constexpr int64_t turnBits = 4 * cacheLineBits, longestTurn = 8;
 /// The keys, and the vectors of V, across the register tile of a single row.
 constexpr int64_t keysOfOneRow = 4, valuesOfOneRow = 8;
 
@@ -31,15 +30,15 @@ struct Block {
   int64_t rows;
 };
 
-/// The vectors in a run that divides every segment.
-int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes) {
-  int64_t elements = longestRun * lanes;
+/// The most vectors, up to `most`, that divide every segment.
+int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes, int64_t most) {
+  int64_t elements = most * lanes;
   for (const Segment &segment : segments)
     elements = std::gcd(elements, segment.end.asConstant().value_or(1));
   return std::max<int64_t>(elements / lanes, 1);
 }
 
-/// The current and the next tile of K or of V, as rows of whole, contiguous
+/// The current tile of K or of V, as rows of whole, contiguous
 /// vectors. Only rows that are not like that in memory are copied.
 ///
 /// bf16 is loaded in pairs of vectors where the width allows. A shift gives the
@@ -47,32 +46,28 @@ int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes) {
 /// the output are kept in that order too.
 class TileRows {
 public:
-  TileRows(const Task &task, const Matrix &matrix, ArrayRef<Segment> segments)
-      : run(chooseRun(segments, task.simd.lanes)),
-        vectorsPerLoad(matrix.elementType.isBF16() && run > 1 ? 2 : 1),
-        slots(llvm::alignTo(task.schedule.getKeyTile(), task.simd.lanes)),
-        b(task.b), matrix(matrix), lanes(task.simd.lanes),
-        pitch(roundUp(matrix.width, lanes)), inPlace(matrix.isRegular()),
-        shareOfRow((int64_t{1} << 32) / task.rows),
-        offsets(Buffer::scratch(b, b.getIndexType(), {2, slots})),
+  TileRows(const Task &task, const Matrix &matrix, int64_t slots,
+           ArrayRef<Segment> segments)
+      : vectorsPerLoad(matrix.elementType.isBF16()
+                           ? chooseRun(segments, task.simd.lanes, 2)
+                           : 1),
+        pitch(roundUp(matrix.width, task.simd.lanes)), b(task.b),
+        matrix(matrix), lanes(task.simd.lanes), slots(slots),
+        inPlace(matrix.isRegular()),
+        offsets(Buffer::scratch(b, b.getIndexType(), {slots})),
         copy(Buffer::scratch(b, matrix.elementType, {pitch * slots})) {
     Expr flatCopy(b, Strided(b, copy.memref).flat());
     memory = Buffer(select(inPlace, matrix.flat.memref, flatCopy));
   }
 
-  void setRow(Expr step, Expr slot, Expr offset) const {
-    offsets.store(offset, {step % 2, slot});
-  }
+  void setRow(Expr slot, Expr offset) const { offsets.store(offset, {slot}); }
+  Expr rowOf(Expr slot) const { return offsets.load({slot}); }
 
-  Expr rowOf(Expr step, Expr slot) const {
-    return offsets.load({step % 2, slot});
-  }
-
-  void makeRegular(Expr step) const {
+  void makeRegular() const {
     ifThen(!inPlace, {}, [&] {
       forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
-        Expr from = rowOf(step, slot), to = slot * pitch;
-        setRow(step, slot, to);
+        Expr from = rowOf(slot), to = slot * pitch;
+        setRow(slot, to);
         forLoop(b, 0, matrix.width, lanes, {}, [&](Expr column) {
           Expr bits = matrix.loadBits(from, column, lanes);
           copy.store(bitcast(bits, matrix.elementType), {to + column});
@@ -100,50 +95,32 @@ public:
     reorder(buffer, row, [&](int64_t i) { return i % 2 * lanes + i / 2; });
   }
 
-  /// Asks for `count` vectors of the tile after `step`, in the order of memory,
-  /// for a block that has `loaded` so many of this tile. Each block covers its
-  /// share of the next tile, which keeps memory evenly busy.
-  void prefetch(Expr step, const Block &block, Expr loaded,
-                int64_t count) const {
-    Expr perRow = vectorsPerRow();
-    int64_t perLine =
-        cacheLineBits / (lanes * matrix.elementType.getIntOrFloatBitWidth());
-    // So many vectors lie in one row, and need one look at the table.
-    int64_t together = std::gcd(count, perRow.asConstant().value_or(1));
-    Expr before = block.first * (perRow * slots - count);
-    Expr place = (before + loaded * block.rows) * shareOfRow >> 32;
-    Expr first = place.toI32() / together * together;
-    for (int64_t i = 0; i < count; i += std::max(together, perLine)) {
-      Expr row = rowOf(step + 1, (first + i) / perRow.toI32());
-      Expr start = row + ((first + i) % perRow.toI32()).toIndex() * lanes;
-      for (int64_t vector = 0; vector < together; vector += perLine)
-        matrix.flat.prefetch({start + vector * lanes});
-    }
+  /// How many times a turn of a product loads `vectors` vectors.
+  int64_t fitTurn(int64_t vectors) const {
+    int64_t bits = vectors * lanes * matrix.elementType.getIntOrFloatBitWidth();
+    return llvm::bit_floor<uint64_t>(
+        std::clamp<int64_t>(turnBits / bits, 1, longestTurn));
   }
 
-  Expr vectorsPerRow() const { return pitch / lanes; }
-
-  const int64_t run, vectorsPerLoad, slots;
+  const int64_t vectorsPerLoad;
+  /// The elements of a row, with zeros up to a whole vector.
+  const Expr pitch;
 
 private:
   void reorder(const Buffer &buffer, Expr row,
                function_ref<int64_t(int64_t)> source) const {
     if (vectorsPerLoad == 1)
       return;
-    auto mask = llvm::map_to_vector(llvm::seq(2 * lanes), source);
     forLoop(b, 0, pitch, 2 * lanes, {}, [&](Expr column) {
-      Value pair = buffer.load({row, column}, 2 * lanes);
-      buffer.store({b, vector::ShuffleOp::create(b, pair, pair, mask)},
+      buffer.store(permute(buffer.load({row, column}, 2 * lanes), source),
                    {row, column});
     });
   }
 
   Builder &b;
   const Matrix &matrix;
-  int64_t lanes;
-  Expr pitch, inPlace;
-  /// 1 / rows, with 32 bits after the point.
-  Expr shareOfRow;
+  int64_t lanes, slots;
+  Expr inPlace;
   Buffer offsets, copy, memory;
 };
 
@@ -236,9 +213,13 @@ class DotsLoop {
 public:
   explicit DotsLoop(const Task &task)
       : task(task), b(task.b), lanes(task.simd.lanes),
-        span(task.simd.registers / 8), keyRows(task, task.key, task.segments),
-        valueRows(task, task.value,
+        span(task.simd.registers / 8), streams(task), slots(streams.slots),
+        keyRows(task, task.key, slots, task.segments),
+        valueRows(task, task.value, slots,
                   Segment{task.value.width.like(0), task.value.width}),
+        pitches(task.readsValues ? keyRows.pitch + valueRows.pitch
+                                 : keyRows.pitch),
+        perProduct(streams.end() / slots / max(task.rows * pitches, 1)),
         rowTerms(TermTable::ofRows(task)) {
     auto perRow = [&](Term size) {
       return Buffer::scratch(b, b.getF32Type(),
@@ -247,7 +228,10 @@ public:
     queries = perRow(roundUp(task.key.width, lanes));
     outputs = perRow(roundUp(task.value.width, lanes));
     while (products.size() < task.segments.size())
-      products.push_back(perRow(keyRows.slots));
+      products.push_back(perRow(slots));
+    folded = Buffer::scratch(b, b.getF32Type(),
+                             {products.size(), task.schedule.getRegisterRows(),
+                              slots / span, lanes});
     level = perRow(lanes);
     total = perRow(lanes);
     rescale = perRow(lanes);
@@ -257,12 +241,17 @@ public:
     forEachRow([&](Expr row) { start(row); });
 
     task.forEachStep([&](const Step &step) {
-      ifThen(step.isFirst, {}, [&] { locate(step.keys, step.number); });
-      locate(step.next, step.number + 1);
-      touch(task.keysAt(step.number + touchDistance));
-      keyRows.makeRegular(step.number);
+      forEachKeyRow(task, step.keys, slots,
+                    [&](Expr slot, Expr key, Expr value) {
+                      keyRows.setRow(slot, key);
+                      valueRows.setRow(slot, value);
+                    });
+      streams.aimAt(step.next);
+      if (task.op.getPageTable())
+        touch(task.keysAt(step.number + touchDistance));
+      keyRows.makeRegular();
       if (task.readsValues)
-        valueRows.makeRegular(step.number);
+        valueRows.makeRegular();
       rowTerms.fillRows(step);
 
       forEachBlock([&](const Block &block) { multiplyKeys(block, step); });
@@ -308,23 +297,26 @@ private:
     storeState(task.normalizer->init(b, zeros.type(), 1), row);
   }
 
-  /// Finds the rows of a step, reading a page table once for each page.
-  void locate(const Keys &keys, Expr step) const {
-    const Operands &operands = task.operands;
-    Expr slot = indexConstant(b, 0);
-    auto locateRun = [&] {
-      Expr key = keys.at(slot), left = keys.count - slot;
-      Expr count = max(min(operands.evenlySpacedKeys(key).toIndex(), left), 1);
-      Expr keyRow = operands.keyOffset(key);
-      Expr valueRow = operands.valueOffset(key);
-      forLoop(b, 0, count, 1, {}, [&](Expr i) {
-        keyRows.setRow(step, slot + i, keyRow + i * operands.key.rowStride());
-        valueRows.setRow(step, slot + i,
-                         valueRow + i * operands.value.rowStride());
-      });
-      slot = slot + count;
-    };
-    whileLoop(b, slot, [&] { return slot < keyRows.slots; }, locateRun);
+  /// Runs the `parts` of a turn that starts at `position` and loads `vectors`
+  /// vectors for a block, with the streams' requests between them.
+  void takeTurn(const Block &block, Expr position, int64_t vectors,
+                int64_t parts, function_ref<void(int64_t part)> body) const {
+    int64_t elements = vectors * lanes;
+    int64_t rounds = llvm::divideCeil(
+        elements * task.key.elementType.getIntOrFloatBitWidth(), turnBits);
+    if (std::optional<int64_t> width = pitches.asConstant(); width > 0)
+      rounds = llvm::divideCeil(streams.end() / slots * elements / *width,
+                                streams.lineStep().asConstant().value_or(1));
+    int64_t requests = rounds * KeyStreams::count;
+    for (int64_t part = 0, sent = 0; part < parts; ++part) {
+      for (; sent * parts < (part + 1) * requests; ++sent) {
+        int64_t round = sent / KeyStreams::count;
+        streams.prefetch(position + block.rows * elements * round / rounds *
+                                        perProduct,
+                         sent % KeyStreams::count);
+      }
+      body(part);
+    }
   }
 
   /// Asks for a few lines of a tile further on, about one in each 4 KiB. This
@@ -339,27 +331,56 @@ private:
     }
   }
 
+  /// The lanes of the sums are added up in two passes, so that little waits for
+  /// each register tile's last products.
   void multiplyKeys(const Block &block, const Step &step) const {
-    int64_t keys = block.rows == 1 ? keysOfOneRow : span;
-    forLoop(b, 0, roundUp(step.keys.count, lanes), keys, {}, [&](Expr slot) {
+    int64_t keys = block.rows == 1 ? keysOfOneRow : span, apart = lanes / keys;
+    Expr count = roundUp(step.keys.count, lanes);
+    forLoop(b, 0, count / keys, 1, {}, [&](Expr tile) {
       Exprs starts;
       for (int64_t i = 0; i < keys; ++i)
-        starts.push_back(keyRows.rowOf(step.number, slot + i));
-      Expr loaded = slot * keyRows.vectorsPerRow();
-      for (auto [segment, dots] : llvm::zip_equal(task.segments, products)) {
-        Exprs sums(block.rows * keys, floatVector(b, lanes, 0));
-        forLoop(b, segment.begin / lanes * lanes, segment.end,
-                keyRows.run * lanes, {sums}, [&](Expr column) {
-                  keyRows.prefetch(step.number, block,
-                                   loaded + column / lanes * keys,
-                                   keys * keyRows.run);
-                  for (int64_t i = 0; i < keyRows.run;
-                       i += keyRows.vectorsPerLoad)
-                    addDots(sums, block, starts, column + i * lanes, segment);
-                });
-        storeDots(sums, keys, dots, block.first, slot);
+        starts.push_back(keyRows.rowOf(tile * keys + i));
+      Expr position = (block.first * slots + block.rows * keys * tile) *
+                      (keyRows.pitch * perProduct);
+      for (auto [i, segment] : llvm::enumerate(task.segments)) {
+        Exprs sums = multiplySegment(block, starts, segment, position);
+        for (int64_t row = 0; row < block.rows; ++row)
+          folded.store(foldLanes(ArrayRef(sums).slice(row * keys, keys), apart),
+                       {i, row, tile, 0});
       }
     });
+    forLoop(b, 0, count, lanes, {}, [&](Expr slot) {
+      for (auto [i, dots] : llvm::enumerate(products))
+        for (int64_t row = 0; row < block.rows; ++row) {
+          Exprs tiles;
+          for (int64_t tile = 0; tile < apart; ++tile)
+            tiles.push_back(
+                folded.load({i, row, slot / keys + tile, 0}, lanes));
+          Expr scores = permute(foldLanes(tiles, 1), [&](int64_t key) {
+            return key % keys * apart + key / keys;
+          });
+          dots.store(scores, {block.first + row, slot});
+        }
+    });
+  }
+
+  /// The products of a block and some keys, spread over the lanes.
+  Exprs multiplySegment(const Block &block, ArrayRef<Expr> starts,
+                        const Segment &segment, Expr position) const {
+    int64_t keys = std::ssize(starts), perLoad = keyRows.vectorsPerLoad;
+    int64_t run = chooseRun(task.segments, lanes,
+                            std::max(keyRows.fitTurn(keys), perLoad));
+    Expr perColumn = block.rows * keys * perProduct;
+    Exprs sums(block.rows * keys, floatVector(b, lanes, 0));
+    forLoop(b, segment.begin / lanes * lanes, segment.end, run * lanes, {sums},
+            [&](Expr column) {
+              takeTurn(block, position + column * perColumn, keys * run,
+                       run / perLoad, [&](int64_t i) {
+                         addDots(sums, block, starts,
+                                 column + i * perLoad * lanes, segment);
+                       });
+            });
+    return sums;
   }
 
   /// Multiplies one load of each key by each row's query.
@@ -390,18 +411,6 @@ private:
     Expr channels = laneNumbers(b, lanes) + column.toI32();
     Expr isInside = channels >= segment.begin.toI32();
     return select(isInside & (channels < segment.end.toI32()), vector, 0);
-  }
-
-  /// Adds up the lanes of each of `sums`, as many rows at once as fit a vector.
-  void storeDots(ArrayRef<Expr> sums, int64_t keys, const Buffer &to, Expr row,
-                 Expr slot) const {
-    while (!sums.empty()) {
-      int64_t count = llvm::bit_floor(std::min<size_t>(sums.size(), lanes));
-      Expr dots = sumEach(sums.take_front(count));
-      for (int64_t i = 0; i < count; i += keys, row = row + 1)
-        to.store(slice(dots, i, keys), {row, slot});
-      sums = sums.drop_front(count);
-    }
   }
 
   void weigh(Expr row, const Keys &keys) const {
@@ -452,7 +461,7 @@ private:
                  const Step &step, Expr plainKeys) const {
     Exprs sums(block.rows * vectors, floatVector(b, lanes, 0));
     auto addKey = [&](Expr slot, bool skipsZeros) {
-      Expr start = valueRows.rowOf(step.number, slot);
+      Expr start = valueRows.rowOf(slot);
       Exprs values;
       while (std::ssize(values) < vectors)
         values.append(
@@ -468,17 +477,18 @@ private:
         }
       }
     };
-    Expr loaded = column / lanes * valueRows.slots;
+    Expr before = (task.rows * keyRows.pitch + block.first * valueRows.pitch +
+                   block.rows * column) *
+                  slots;
+    Expr first = before * perProduct;
+    Expr perSlot = block.rows * vectors * lanes * perProduct;
     auto addKeys = [&](Expr begin, Expr end, int64_t keys, bool skipsZeros) {
       forLoop(b, begin, end, keys, {sums}, [&](Expr slot) {
-        valueRows.prefetch(step.number, block, loaded + slot * vectors,
-                           keys * vectors);
-        for (int64_t i = 0; i < keys; ++i)
-          addKey(slot + i, skipsZeros);
+        takeTurn(block, first + slot * perSlot, keys * vectors, keys,
+                 [&](int64_t i) { addKey(slot + i, skipsZeros); });
       });
     };
-    int64_t keys = llvm::bit_floor<uint64_t>(
-        std::min({valuesPerTurn / vectors, mostKeysPerTurn, lanes}));
+    int64_t keys = valueRows.fitTurn(vectors);
     Expr whole = plainKeys / keys * keys;
     addKeys(whole.like(0), whole, keys, /*skipsZeros=*/false);
     addKeys(whole, step.keys.count, 1, /*skipsZeros=*/true);
@@ -524,12 +534,19 @@ private:
   int64_t lanes;
   /// The keys, or vectors of V, across a register tile.
   int64_t span;
+  KeyStreams streams;
+  int64_t slots;
   TileRows keyRows, valueRows;
+  /// The elements that are read of each key, and how far the streams advance
+  /// for each that a row multiplies.
+  Expr pitches, perProduct;
   TermTable rowTerms;
   /// Each is [row][…].
   Buffer queries, outputs, level, total, rescale;
   /// Likewise for each segment. The first become the weights.
   SmallVector<Buffer> products;
+  /// [segment][row of a block][register tile][lane]
+  Buffer folded;
 };
 
 } // namespace

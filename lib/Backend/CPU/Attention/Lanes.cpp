@@ -22,7 +22,7 @@ namespace {
 struct Workspace {
   explicit Workspace(const Task &task)
       : task(task), wide(Blocking::wide(task)), narrow(Blocking::narrow(task)),
-        packed(task, wide, narrow), visibility(task),
+        packed(task, wide, narrow), streams(task), visibility(task),
         rowTerms(TermTable::ofRows(task)), keyTerms(TermTable::ofKeys(task)),
         groups(ceilDiv(task.rows, task.simd.lanes)) {
     int64_t lanes = task.simd.lanes;
@@ -59,6 +59,7 @@ struct Workspace {
   const Task &task;
   Blocking wide, narrow;
   PackedOperands packed;
+  KeyStreams streams;
   Visibility visibility;
   TermTable rowTerms, keyTerms;
   /// The groups that this task has.
@@ -80,9 +81,11 @@ public:
         const Step &step)
       : space(space), task(space.task), packed(space.packed), b(task.b),
         lanes(task.simd.lanes), blocking(blocking), firstGroup(firstGroup),
-        step(step), keys(step.keys),
+        keys(step.keys),
         range(space.visibility.rangeOf(keys, firstGroup, blocking.groups)),
-        seesKeys(range.begin < range.end) {
+        seesKeys(range.begin < range.end),
+        lookahead(task, space.streams, step, firstGroup * lanes,
+                  blocking.groups * lanes) {
     int64_t perStep = task.kernel.stepElements();
     range.begin = range.begin / perStep * perStep;
   }
@@ -94,18 +97,21 @@ public:
     resetTop();
     scoreBits = bitcast(floatVector(b, lanes, 0), b.getI32Type());
     Expr blocks = ceilDiv(range.end - range.begin, blocking.rows);
-    Lookahead lookahead(task, step, firstGroup * lanes, blocking.groups * lanes,
-                        blocks);
+    Lookahead::Pace pace = lookahead.paceScores(blocks * packed.depth);
     forLoop(b, 0, blocks, 1, {top, scoreBits}, [&](Expr block) {
-      lookahead.prefetch(block);
+      lookahead.prefetchRows(block, blocks);
+      auto productAt = [&](size_t segment, Expr slot) {
+        BlockProduct product = keyProduct(segment, words, slot);
+        pace.spreadOver(product, block * packed.depth, 1);
+        return product;
+      };
       if (task.kernel.usesTiles())
-        return storeProducts(words, range.begin + block * blocking.rows);
+        return storeProducts(productAt, range.begin + block * blocking.rows);
       // The last block overlaps the one before, and so stays within the keys.
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
-      Expr first = words.first + slot * packed.depth;
       for (size_t segment = 0; segment < task.segments.size(); ++segment)
-        task.kernel.multiply(keyProduct(segment, words.memory, first))
+        task.kernel.multiply(productAt(segment, slot))
             .forEach([&](int64_t i, int64_t group, Expr sum) {
               Expr product = sum * packed.remainingScale;
               if (segment > 0)
@@ -178,8 +184,9 @@ public:
   /// outputs = outputs · rescale + weights V
   void multiplyValues(const Rows &rescale, Expr isFinite) const {
     Expr hidesKeys = task.hasScore ? isFinite.like(1) : range.hidesKeys;
-    addWeightedValues({task, packed, blocking, firstGroup, space.scores,
-                       scorePitch(), range.begin, range.end, hidesKeys},
+    addWeightedValues({task, packed, lookahead, blocking, firstGroup,
+                       space.scores, scorePitch(), range.begin, range.end,
+                       hidesKeys},
                       rescale, isFinite);
   }
 
@@ -188,12 +195,14 @@ private:
 
   int64_t scorePitch() const { return space.wide.groups * lanes; }
 
-  /// One block of keys, whose words start at `keyWords[first]`.
-  BlockProduct keyProduct(size_t segment, const Buffer &keyWords,
-                          Expr first) const {
+  /// The block of keys that starts at `slot`.
+  BlockProduct keyProduct(size_t segment, const KeyWords &words,
+                          Expr slot) const {
     int64_t perWord = packed.format.elements();
+    Expr first = words.first + slot * packed.depth;
     auto key = [=, this](int64_t i, Expr word) {
-      return Place{keyWords, {first + word + i * packed.depth}, packed.depth};
+      return Place{
+          words.memory, {first + word + i * packed.depth}, packed.depth};
     };
     auto queries = [this](int64_t group, Expr word) {
       return Place{packed.queries, {firstGroup + group, word, 0}, lanes};
@@ -204,11 +213,11 @@ private:
         key,           queries};
   }
 
-  void storeProducts(const KeyWords &words, Expr slot) const {
-    Expr first = words.first + slot * packed.depth;
+  void storeProducts(function_ref<BlockProduct(size_t, Expr)> productAt,
+                     Expr slot) const {
     for (size_t segment = 0; segment < task.segments.size(); ++segment)
       task.kernel.multiplyInto(
-          keyProduct(segment, words.memory, first),
+          productAt(segment, slot),
           [&](int64_t i, int64_t group) {
             return Place{
                 space.products[segment], {slot + i, group, 0}, scorePitch()};
@@ -396,10 +405,10 @@ private:
   int64_t lanes;
   Blocking blocking;
   Expr firstGroup;
-  const Step &step;
   const Keys &keys;
   SlotRange range;
   Expr seesKeys;
+  Lookahead lookahead;
   /// Each row's highest score, kept up while scores are in registers.
   Rows top;
   /// The OR of all products' bits.
@@ -454,6 +463,7 @@ void emitLanesLoop(const Task &task) {
     KeyWords keys = space.packed.packKeys(step.keys);
     ValueBounds values =
         task.readsValues ? space.packed.packValues(step.keys) : ValueBounds();
+    ifThen(!step.isLast, {}, [&] { space.streams.aimAt(step.next); });
     space.visibility.evaluate(step.keys);
     space.rowTerms.fillRows(step);
     space.keyTerms.fillKeys(step.keys);

@@ -1,35 +1,50 @@
 // What the `lanes` key loop asks the caches for. Requests are spread evenly
-// over the products of Q and K, since a burst of them would stall.
+// over the products, since a burst of them would stall.
 
 #ifndef ATTN_BACKEND_CPU_ATTENTION_LOOKAHEAD_H
 #define ATTN_BACKEND_CPU_ATTENTION_LOOKAHEAD_H
 
-#include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Attention/KeyStreams.h"
 
 namespace attn::cpu {
 
 /// One panel's share: its part of the next keys, the next panel's queries on
-/// the first step, and its own output on the last.
+/// the first step, and its own output near the last.
 class Lookahead {
 public:
-  /// The panel has `height` rows, and makes its products in `blocks` turns.
-  Lookahead(const Task &task, const Step &step, Expr firstRow, int64_t height,
-            Expr blocks);
+  /// How one product goes through its part of the panel's keys.
+  class Pace {
+  public:
+    /// Makes a block ask for its part, given the work before it and the work in
+    /// each of its words.
+    void spreadOver(BlockProduct &block, Expr before, Term perWord) const;
 
-  void prefetch(Expr block) const;
-
-private:
-  /// Rows or slots, of which each block takes a few.
-  struct Span {
-    Span(Expr begin, Expr end, Expr blocks);
-    void forShare(Expr block, llvm::function_ref<void(Expr)> visit) const;
-
-    Expr begin, end, perBlock;
+    const KeyStreams &streams;
+    /// Positions in the streams.
+    Expr first, perWork;
   };
 
+  /// The panel has `height` rows.
+  Lookahead(const Task &task, const KeyStreams &streams, const Step &step,
+            Expr firstRow, int64_t height);
+
+  /// `work` is that of the whole product, in any unit.
+  Pace paceScores(Expr work) const;
+  Pace paceValues(Expr work) const;
+
+  /// For one of the `blocks` in which the panel makes its scores.
+  void prefetchRows(Expr block, Expr blocks) const;
+
+private:
+  Pace pace(int64_t firstPart, int64_t count, Expr work) const;
+
   const Task &task;
+  const KeyStreams &streams;
   const Step &step;
-  Span queries, outputs, keys;
+  Expr firstRow;
+  int64_t height;
+  /// How far the streams advance for each row.
+  Expr perRow;
 };
 
 } // namespace attn::cpu

@@ -77,19 +77,39 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       schedule(cast<CpuScheduleAttr>(op.getSchedule())), operands(b, op),
       query(operands.query, simd), key(operands.key, simd),
       value(operands.value, simd), output(operands.output, simd),
-      rows(operands.rows.toIndex()),
-      firstQueryRow(operands.queryOffset(operands.origin)),
-      segments(listSegments(op, key.width)), hasScore(!op.getScore().empty()),
-      hasMask(!op.getMask().empty()), hasWeight(!op.getWeight().empty()),
-      readsValues(!weighsNothing(op)), kernel(chooseKernel(op, simd)),
-      usesPairs(kernel.format.elements() == 2),
+      rows(operands.rows.toIndex()), segments(listSegments(op, key.width)),
+      hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
+      hasWeight(!op.getWeight().empty()), readsValues(!weighsNothing(op)),
+      kernel(chooseKernel(op, simd)), usesPairs(kernel.format.elements() == 2),
       hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
                      !hasScore && !hasWeight && !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *
             (hasScore || op.getUnnormalized() ? 1 : log2e) /
             (hasWholeShifts ? scoreUnit : 1)),
       normalizer(chooseNormalizer(*this)),
-      epilogue(op.getEpilogue(), op.getEpilogueCaptures()) {}
+      epilogue(op.getEpilogue(), op.getEpilogueCaptures()),
+      queryRows(
+          Buffer::scratch(b, b.getIndexType(), {schedule.getQueryTile()})),
+      outputRows(
+          Buffer::scratch(b, b.getIndexType(), {schedule.getQueryTile()})) {
+  locateRows();
+}
+
+/// It takes several divisions to find a head, so each is found once.
+void Task::locateRows() const {
+  Expr queries(b, op.getQueries());
+  forLoop(b, 0, rows, queries, {}, [&](Expr first) {
+    Exprs coordinates = coordinatesOf(first);
+    Expr from = operands.queryOffset(coordinates);
+    Expr to = operands.output.offsetOf(coordinates);
+    forLoop(b, first, first + queries, 1, {from, to}, [&](Expr row) {
+      queryRows.store(from, {row});
+      outputRows.store(to, {row});
+      from = from + operands.query.rowStride();
+      to = to + operands.output.rowStride();
+    });
+  });
+}
 
 Keys Task::keysAt(Expr step) const {
   KeyTile tile = inlineKeys(op, min(step, Expr(b, op.getSteps()) - 1));
@@ -110,14 +130,11 @@ Exprs Task::coordinatesOf(Expr row) const {
 }
 
 Expr Task::queryRow(Expr row) const {
-  // Within one head, the divisions that find the head need not be repeated.
-  if (!op.getHeads())
-    return firstQueryRow + min(row, rows - 1) * operands.query.rowStride();
-  return operands.queryOffset(coordinatesOf(row));
+  return queryRows.load({min(row, rows - 1)});
 }
 
 Expr Task::outputRow(Expr row) const {
-  return operands.output.offsetOf(coordinatesOf(row));
+  return outputRows.load({min(row, rows - 1)});
 }
 
 void Task::storeStatistics(Expr row, Expr level, Expr total) const {

@@ -63,7 +63,7 @@ struct Task {
   Operands operands;
   Matrix query, key, value, output;
   /// index
-  Expr rows, firstQueryRow;
+  Expr rows;
   llvm::SmallVector<Segment> segments;
   bool hasScore, hasMask, hasWeight, readsValues;
   MicroKernel kernel;
@@ -79,6 +79,12 @@ struct Task {
   double scale;
   std::unique_ptr<const Normalizer> normalizer;
   RowEpilogue epilogue;
+
+private:
+  void locateRows() const;
+
+  /// [row]
+  Buffer queryRows, outputRows;
 };
 
 /// What multiplies in the op's key loop.

@@ -22,14 +22,15 @@ void Visibility::evaluate(const Keys &keys) const {
     keyTerms.fillKeys(keys);
     forLoop(b, 0, roundUp(task.rows, lanes), 1, {}, [&](Expr row) {
       Exprs coordinates = task.coordinatesOf(row);
-      forLoop(b, 0, keys.count, lanes, {}, [&](Expr slot) {
+      Expr key = keys.begin + laneNumbers(b, lanes);
+      forLoop(b, 0, keys.count, lanes, key, [&](Expr slot) {
         Expr first = keys.begin + slot.toI32();
         IRMapping known;
         keyTerms.recall(known, task.op.getMask(), slot, /*wholeGroup=*/true);
-        Expr visible =
-            inlineMask(task.op, coordinates, first + laneNumbers(b, lanes),
-                       KeyLanesReader{first, lanes}, known);
+        Expr visible = inlineMask(task.op, coordinates, key,
+                                  KeyLanesReader{first, lanes}, known);
         words.store(toBits(broadcast(visible, lanes)), {slot / lanes, row});
+        key = key + lanes;
       });
     });
   });

@@ -58,8 +58,10 @@ private:
 
   void forEachBlock(
       function_ref<void(const BlockProduct &, Expr column)> body) const {
-    for (const ColumnRun &run : blocking.cover(task.value.width)) {
-      Expr first = firstWord(), last = endWord();
+    SmallVector<ColumnRun, 2> runs = blocking.cover(task.value.width);
+    Expr first = firstWord(), last = endWord(), depth = last - first;
+    Lookahead::Pace pace = lookahead.paceValues(runs.back().end * depth);
+    for (const ColumnRun &run : runs) {
       forLoop(b, run.begin, run.end, run.columns, {}, [&](Expr column) {
         auto value = [&](int64_t i, Expr word) -> Place {
           if (!kernel.isMatrixUnit())
@@ -71,8 +73,14 @@ private:
         auto weights = [&](int64_t group, Expr word) {
           return Place{words, {word, group, 0}, pitch};
         };
-        body({run.columns, blocking.groups, first, last, value, weights},
-             column);
+        BlockProduct block{run.columns, blocking.groups, first,
+                           last,        value,           weights};
+        // With a word for each of the task's rows, a turn has a few rounds.
+
+        block.turnWords = roundUp(task.rows, lanes);
+        pace.spreadOver(block, column * depth - first * run.columns,
+                        run.columns);
+        body(block, column);
       });
     }
   }

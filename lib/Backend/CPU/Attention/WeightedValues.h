@@ -3,6 +3,7 @@
 #ifndef ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
 #define ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
 
+#include "lib/Backend/CPU/Attention/Lookahead.h"
 #include "lib/Backend/CPU/Attention/Packing.h"
 
 namespace attn::cpu {
@@ -11,6 +12,7 @@ namespace attn::cpu {
 struct PanelWeights {
   const Task &task;
   const PackedOperands &packed;
+  const Lookahead &lookahead;
   Blocking blocking;
   Expr firstGroup;
   /// [word of slots][group of the panel][lane], and the size of a row.
