@@ -62,15 +62,19 @@ func.func @padding(%q: !q, %k: !k, %v: !k, %keep: tensor<?xi1>) -> !q {
 }
 
 // With queries for up to three quarters of a decode tile, heads share a tile and
-// the keys are split and merged.
+// the keys are split and merged. More rows than that do so only if there are
+// splits, as heads share the tiles of prefill too.
 !x = tensor<?x?x8xf32>
 // CHECK-LABEL: @decode
 // CHECK: %[[FEW:.*]] = arith.cmpi sle, %{{.*}}, %c3
-// CHECK: scf.if %[[FEW]] {
+// CHECK: %[[FEW_ROWS:.*]] = arith.cmpi sle, %{{.*}}, %c3
+// CHECK: %[[EITHER:.*]] = arith.ori %[[FEW_ROWS]],
+// CHECK: %[[DECODES:.*]] = arith.andi %[[FEW]], %[[EITHER]]
+// CHECK: scf.if %[[DECODES]] {
 // CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x?x8xf32>) statistics({{.*}} heads {{.*}} query_tile = 4
 // CHECK: linalg.generic
 // CHECK: } else {
-// CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x8xf32>) at{{.*}} query_tile = 32
+// CHECK: attn.partial {{.*}} outs(%{{.*}} : memref<?x?x8xf32>) at{{.*}} heads {{.*}} query_tile = 32
 func.func @decode(%q: !x, %k: !x, %v: !x) -> !x {
   %out = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%q : !x) -> !x
   return %out : !x

@@ -13,8 +13,8 @@
 // RUN: sed s/TYPE/bf16/ %s | %{x86} --mcpu=cooperlake | %{match}=WIDENED
 
 // Decoding comes first: four rows share each vector of K, read in place.
-// AVX512:      :16 = scf.for {{.*}} step %c32
-// AVX512:      memref.prefetch
+// AVX512:      :16 = scf.for {{.*}} step %c16
+// AVX512:      llvm.intr.prefetch
 // AVX512:      vector.shuffle
 
 // Then prefill: two groups of queries by eight keys...
