@@ -6,7 +6,7 @@ mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 # Ops that few files use are declared apart, in FamilyOps.h, so that a change to
 # one of them does not rebuild the precompiled header.
 set(Product product rotate)
-set(Recurrence chunks retention)
+set(Recurrence causal_conv chunks convolve linear_attention recurrence)
 set(Gradient stop_gradient accumulate partial_backward dropout attention_backward)
 set(apart)
 foreach(family Product Recurrence Gradient)
@@ -47,6 +47,7 @@ add_attn_library(AttnDialect
   Pointwise.cpp
   PointwiseOps.cpp
   ProductOps.cpp
+  RecurrenceOps.cpp
   RetentionOps.cpp
   Schedules.cpp
   ScoreRegions.cpp
@@ -55,11 +56,12 @@ add_attn_library(AttnDialect
   StopGradientOp.cpp
   Tensors.cpp
   TiledOps.cpp
+  TokenLoop.cpp
   Verify.cpp
 )
 
 # The source of docs/reference/ops.md. Internal ops are in Spec.md only.
 set(LLVM_TARGET_DEFINITIONS AttnOps.td)
 mlir_tablegen(ops.md -gen-dialect-doc -dialect=attn
-  "-op-exclude-regex='^attn.(accumulate|attention_backward|chunks|normalize|partial|product|require|retention|rotate|threads|wgmma)'")
+  "-op-exclude-regex='^attn.(accumulate|attention_backward|chunks|convolve|linear_attention|normalize|partial|product|require|rotate|threads|wgmma)'")
 add_custom_target(AttnOpReference ALL DEPENDS ops.md)

@@ -24,8 +24,16 @@ SizeFormula SizeFormula::quotient(Extent extent, int64_t divisor) {
   return size;
 }
 
+SizeFormula SizeFormula::difference(Extent extent, int64_t subtrahend) {
+  SizeFormula size(extent);
+  size.subtrahend = subtrahend;
+  if (ShapedType::isStatic(size.known))
+    size.known -= subtrahend;
+  return size;
+}
+
 std::optional<Extent> SizeFormula::asExtent() const {
-  if (factors.size() != 1 || divisor != 1)
+  if (factors.size() != 1 || divisor != 1 || subtrahend != 0)
     return std::nullopt;
   return factors.front();
 }
@@ -36,7 +44,8 @@ Expr SizeFormula::emit(Builder &b) const {
   Expr size = sizeOf(b, factors.front());
   for (Extent factor : llvm::drop_begin(factors))
     size = size * sizeOf(b, factor);
-  return divisor == 1 ? size : size / divisor;
+  size = divisor == 1 ? size : size / divisor;
+  return subtrahend == 0 ? size : size - subtrahend;
 }
 
 SizeFormulas formulasOf(Value tensor, int64_t dropped) {
@@ -68,7 +77,15 @@ bool ShapeFacts::allEqual(ArrayRef<Extent> lhs, ArrayRef<Extent> rhs) {
 bool ShapeFacts::unify(SizeFormula &size, Extent other) {
   if (ShapedType::isDynamic(size.known))
     size.known = other.staticSize();
-  return equal(*size.asExtent(), other);
+  if (std::optional<Extent> own = size.asExtent())
+    return equal(*own, other);
+  if (checks) {
+    Exprs sizes = {sizeOf(checks->b, other), size.emit(checks->b)};
+    checks->require(attn::equal(sizes[0], sizes[1]),
+                    checks->describe(other) + " is {}, but should be {}",
+                    sizes);
+  }
+  return mayEqual(size.known, other.staticSize());
 }
 
 bool ShapeFacts::equalLeading(Value lhs, Value rhs, int64_t count) {

@@ -14,13 +14,15 @@ inline int64_t rankOf(mlir::Value value) {
   return shaped ? shaped.getRank() : 0;
 }
 
-/// A size of a result: a number, or a product of extents over a number.
+/// A size of a result: a number, or a product of extents over a number, less
+/// another.
 class SizeFormula {
 public:
   explicit SizeFormula(int64_t number) : known(number) {}
   SizeFormula(Extent extent) : factors({extent}), known(extent.staticSize()) {}
   static SizeFormula product(Extent lhs, Extent rhs);
   static SizeFormula quotient(Extent extent, int64_t divisor);
+  static SizeFormula difference(Extent extent, int64_t subtrahend);
 
   /// Dynamic unless the types decide it.
   int64_t staticSize() const { return known; }
@@ -32,7 +34,7 @@ private:
   friend class ShapeFacts;
 
   llvm::SmallVector<Extent, 2> factors;
-  int64_t divisor = 1;
+  int64_t divisor = 1, subtrahend = 0;
   int64_t known;
 };
 
@@ -50,7 +52,7 @@ public:
 
   bool equal(Extent lhs, Extent rhs);
   bool allEqual(llvm::ArrayRef<Extent> lhs, llvm::ArrayRef<Extent> rhs);
-  /// The same for a `size` that is an extent. It becomes static if `other` is.
+  /// The same for a formula. It becomes static if `other` is.
   bool unify(SizeFormula &size, Extent other);
   /// The first `count` sizes of the two are equal.
   bool equalLeading(mlir::Value lhs, mlir::Value rhs, int64_t count);

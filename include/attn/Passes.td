@@ -121,12 +121,31 @@ def FuseRetentionPass : GraphPass<"attn-fuse-retention"> {
   let description = [{
     ```mlir
     // attn-opt --attn-fuse-retention
-    // CHECK: attn.retention
+    // CHECK: attn.linear_attention
     !x = tensor<64x64xf32>
     func.func @decayed(%q: !x, %k: !x, %v: !x, %gamma: f32) -> !x {
       %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !x
       %decayed = attn.decay %dots by %gamma causal top_left : !x, f32
       %out = attn.matmul %decayed, %v : (!x, !x) -> !x
+      return %out : !x
+    }
+    ```
+  }];
+}
+
+def FuseRecurrencesPass : GraphPass<"attn-fuse-recurrences"> {
+  let summary = "Makes kernels of attn.recurrence and attn.causal_conv";
+  let description = [{
+    Transposes, scales and norms of a recurrence's operands become attributes of
+    its kernel, and the ops that follow either op become its epilogue.
+
+    ```mlir
+    // attn-opt --attn-fuse-recurrences
+    // CHECK: attn.linear_attention
+    !x = tensor<64x64xf32>
+    func.func @gated(%q: !x, %k: !x, %v: !x, %gate: !x) -> !x {
+      %out, %state = attn.recurrence %q, %k, %v gate %gate
+          : (!x, !x, !x, !x) -> (!x, !x)
       return %out : !x
     }
     ```

@@ -1,6 +1,7 @@
 add_attn_library(AttnChecks
   CheckAppends.cpp
   CheckData.cpp
+  CheckSequences.cpp
   CheckShapes.cpp
   Hazards.cpp
   Search.cpp

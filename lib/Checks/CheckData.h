@@ -18,6 +18,10 @@ void checkData(Scope &scope, int64_t tile);
 /// all their rows fit.
 void checkAppends(Scope &scope);
 
+/// Makes the ops on packed sequences fail unless the boundaries rise from 0 to
+/// the number of tokens.
+void checkSequences(Scope &scope);
+
 } // namespace attn
 
 #endif // ATTN_CHECKS_CHECKDATA_H

@@ -260,6 +260,7 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
     resolveSizes(scope);
     checkData(scope, backend->getTasks().searchTile);
     checkAppends(scope);
+    checkSequences(scope);
     resolveSizes(scope);
   }
 };

@@ -7,6 +7,7 @@ add_attn_library(AttnFusion
   FuseAttention.cpp
   FuseEpilogues.cpp
   FuseProducts.cpp
+  FuseRecurrences.cpp
   FuseReductions.cpp
   FuseSoftmax.cpp
   JoinProducts.cpp

@@ -89,7 +89,7 @@ static SmallVector<Value> createOutputs(Builder &b, const Head &head) {
 static bool keepsMatrix(Operation *op) {
   auto linalg = dyn_cast<linalg::LinalgOp>(op);
   if (!linalg)
-    return !isa<MatmulOp, LogSumExpOp, AttentionOp, RetentionOp>(op);
+    return !isa<MatmulOp, LogSumExpOp, AttentionOp, LinearAttentionOp>(op);
   AffineMap result = linalg.getIndexingMapsArray().back();
   auto isReduced = [&](AffineExpr index) {
     return isa<AffineDimExpr>(index) && !result.getResultPosition(index);

@@ -25,6 +25,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
     }
     if (!products)
       return pm;
+    pm.addPass(createFuseRecurrencesPass());
     pm.addPass(createFuseEpiloguesPass());
     if (requireFusion)
       pm.addPass(createRequireFusionPass());

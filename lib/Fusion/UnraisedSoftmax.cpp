@@ -117,8 +117,9 @@ void Tracer::visit(Operation *op) {
   if (isa<func::ReturnOp>(op))
     for (Value result : op->getOperands())
       returned.insert(lineages.lookup(result).product);
-  if (isa<AttentionOp, RetentionOp, GroupNormOp, LogSumExpOp, tensor::DimOp,
-          tensor::EmptyOp, tosa::ReduceMaxOp, tosa::ReduceMinOp>(op))
+  if (isa<AttentionOp, LinearAttentionOp, GroupNormOp, LogSumExpOp,
+          tensor::DimOp, tensor::EmptyOp, tosa::ReduceMaxOp, tosa::ReduceMinOp>(
+          op))
     return;
   for (Region &region : op->getRegions())
     for (Operation &inner : region.getOps())

@@ -3,8 +3,8 @@
 
 #include "dialect/MapTensors.h"
 #include "dialect/ProductOps.h"
-#include "dialect/RecurrenceOps.h"
 #include "dialect/Shapes.h"
+#include "dialect/TokenLoop.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/RowEpilogue.h"
 #include "lib/Emit/WidenFloats.h"
@@ -252,20 +252,38 @@ static void expand(AttentionOp op) {
   finish(b, op, results);
 }
 
+static Value applyLayout(Builder &b, Value operand, DenseI64ArrayAttr layout) {
+  return operand ? transpose(b, operand, View(operand, layout).layout)
+                 : Value();
+}
+
+/// Q or K, after its norm and its scale.
+static Value prepareRows(Builder &b, Value rows, FloatAttr epsilon,
+                         const APFloat &scale) {
+  rows = convertFloats(b, rows, b.getF32Type());
+  if (epsilon) {
+    Value squares = mapTensors(
+        b, whole(rows),
+        fillAlong(b, rows, ArrayRef<int64_t>(loopsOf(rows)).drop_back(),
+                  b.getF32Type(), epsilon.getValueAsDouble()),
+        [](Elements x) { return x[1] + x[0] * x[0]; });
+    rows = mapTensors(b, whole(squares), whole(rows),
+                      [](Elements x) { return x[1] / sqrt(x[0]); });
+  }
+  return ScaleOp::create(b, rows, Value(),
+                         b.getFloatAttr(b.getF64Type(), scale));
+}
+
 /// The quadratic form, which needs no loop over positions.
-static void expand(RetentionOp op) {
-  Builder b(op.getLoc(), op);
-  Exprs batch = batchOf(b, View(op.getOutputs()[0], op.getOutputLayoutAttr()));
-  auto prepare = [&](Value operand, DenseI64ArrayAttr layout) {
-    operand = transpose(b, operand, View(operand, layout).layout);
+static SmallVector<Value> expandRetention(Builder &b, LinearAttentionOp op,
+                                          const RecurrenceOperands &operands,
+                                          ArrayRef<Expr> batch) {
+  auto prepare = [&](Value operand) {
     return convertFloats(b, repeat(b, operand, batch), b.getF32Type());
   };
-  Value q = prepare(op.getQuery(), op.getQueryLayoutAttr());
-  Value k = prepare(op.getKey(), op.getKeyLayoutAttr());
-  Value v = prepare(op.getValue(), op.getValueLayoutAttr());
-  Value state = op.getState() ? prepare(op.getState(), {}) : Value();
-  k = ScaleOp::create(b, k, Value(),
-                      b.getFloatAttr(b.getF64Type(), op.getScale()));
+  Value q = prepare(operands.query), k = prepare(operands.key);
+  Value v = prepare(operands.value);
+  Value state = operands.state ? prepare(operands.state) : Value();
   Expr keys = sizeOf(b, {k, kRows}), offset(b, op.getOffset());
 
   auto multiply = [&](Value lhs, Value rhs, bool transposed = false) -> Value {
@@ -299,7 +317,71 @@ static void expand(RetentionOp op) {
       results[1] = arith::AddFOp::create(
           b, results[1], decay(state, [&](Expr, Expr) { return keys; }));
   }
+  return results;
+}
+
+static void expand(LinearAttentionOp op) {
+  Builder b(op.getLoc(), op);
+  RecurrenceOperands operands = {
+      .query = applyLayout(b, op.getQuery(), op.getQueryLayoutAttr()),
+      .key = applyLayout(b, op.getKey(), op.getKeyLayoutAttr()),
+      .value = applyLayout(b, op.getValue(), op.getValueLayoutAttr()),
+      .gate = applyLayout(b, op.getGate(), op.getGateLayoutAttr()),
+      .beta = applyLayout(b, op.getBeta(), op.getBetaLayoutAttr()),
+      .state = op.getState(),
+      .sequences = op.getSequences()};
+  operands.query = prepareRows(b, operands.query, op.getQueryEpsilonAttr(),
+                               op.getQueryScale());
+  operands.key =
+      prepareRows(b, operands.key, op.getKeyEpsilonAttr(), op.getKeyScale());
+  Exprs batch = llvm::map_to_vector<4>(
+      op.getBatch(), [&](Extent extent) { return sizeOf(b, extent); });
+  if (op.isRetention()) {
+    SmallVector<Value> results = expandRetention(b, op, operands, batch);
+    return finish(b, op, results);
+  }
+
+  if (op.getGrouped())
+    batch.back() = sizeOf(b, {operands.value, kHeads});
+  if (operands.beta) {
+    SmallVector<ReassociationIndices> groups;
+    for (int64_t i : llvm::drop_end(loopsOf(operands.beta)))
+      groups.push_back({i});
+    groups.back().push_back(std::ssize(groups));
+    operands.beta = collapse(b, operands.beta, groups);
+  }
+  RecurrenceOperands computed = runTokenLoop(
+      b, operands,
+      {.type = b.getF32Type(),
+       .batch = batch,
+       .delta = op.getDelta(),
+       .grouped = op.getGrouped(),
+       .gatesValues = op.getGatesValues(),
+       .wantsResiduals = op.getResiduals() != nullptr,
+       .every = op.getCheckpoints() ? op.getEveryAttr().getInt() : 0});
+  SmallVector<Value> results;
+  for (auto [destination, result] :
+       {std::pair<Value, Value>(op.getOutput(), computed.output),
+        {op.getResiduals(), computed.residuals},
+        {op.getCheckpoints(), computed.checkpoints},
+        {op.getFinalState(), computed.finalState}})
+    if (destination)
+      results.push_back(result);
   finish(b, op, results);
+}
+
+static void expand(ConvolveOp op) {
+  Builder b(op.getLoc(), op);
+  auto plain = CausalConvOp::create(
+      b, cast<ShapedType>(op.getOutput().getType()).clone(b.getF32Type()),
+      dynamicTensor(shapeOf(op.getOutput()).size(), b.getF32Type()),
+      op.getInput(), op.getWeight(), op.getBias(), op.getState(),
+      op.getSequences(), op.getDilation(), op.getChannelsLast());
+  SmallVector<Value> results(
+      plain->getResults().take_front(op.getNumResults()));
+  results[0] =
+      applyEpilogue(b, {op.getEpilogue(), op.getCaptures()}, results[0]);
+  replaceByGraph(b, op, results);
 }
 
 static Value expandOutput(Builder &b, ProductOp op, unsigned output) {
@@ -343,13 +425,13 @@ struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
   void runOnOperation() override {
     WalkResult result = getOperation().walk([](Operation *op) {
       return TypeSwitch<Operation *, WalkResult>(op)
-          .Case<AttentionOp, AttentionBackwardOp, RetentionOp>(
-              [](auto fused) -> WalkResult {
-                if (!fused.hasPureTensorSemantics())
-                  return fused.emitOpError("has a reference only on tensors");
-                expand(fused);
-                return success();
-              })
+          .Case<AttentionOp, AttentionBackwardOp, LinearAttentionOp,
+                ConvolveOp>([](auto fused) -> WalkResult {
+            if (!fused.hasPureTensorSemantics())
+              return fused.emitOpError("has a reference only on tensors");
+            expand(fused);
+            return success();
+          })
           .Case([](ProductOp product) -> WalkResult {
             if (!product.hasPureTensorSemantics() || product.getPacked())
               return product.emitOpError(

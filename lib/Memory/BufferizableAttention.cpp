@@ -55,6 +55,8 @@ void attn::registerBufferizableAttention(DialectRegistry &registry) {
     AttentionBackwardOp::attachInterface<FusedOpModel<AttentionBackwardOp>>(
         *context);
     ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
-    RetentionOp::attachInterface<FusedOpModel<RetentionOp>>(*context);
+    LinearAttentionOp::attachInterface<FusedOpModel<LinearAttentionOp>>(
+        *context);
+    ConvolveOp::attachInterface<FusedOpModel<ConvolveOp>>(*context);
   });
 }

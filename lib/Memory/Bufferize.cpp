@@ -4,8 +4,8 @@
 // while the body is still on tensors. Upstream's empty-tensor elimination then
 // makes the op that produces a result write straight into the caller's buffer.
 #include "attn/Passes.h"
-#include "dialect/AttnDialect.h"
 #include "dialect/Pointwise.h"
+#include "dialect/RecurrenceOps.h"
 #include "lib/Emit/Strided.h"
 #include "lib/Memory/Caches.h"
 #include "lib/Memory/CarriedTensors.h"
@@ -281,6 +281,23 @@ static void markUpdates(linalg::CopyOp copy) {
         mark(onward.getOutputs()[0]);
 }
 
+/// A kernel may overwrite the state that it starts from, if nothing else reads
+/// that.
+template <typename Op>
+static void markNextState(Op op) {
+  auto function = dyn_cast<func::FuncOp>(op->getParentOp());
+  auto before = dyn_cast_if_present<BlockArgument>(op.getState());
+  auto after = dyn_cast_if_present<BlockArgument>(op.getFinalState());
+  auto reads = [](Operation *user) {
+    return !isa<memref::DimOp>(user) && !isOpTriviallyDead(user);
+  };
+  if (function && before && after && before.getType() == after.getType() &&
+      llvm::count_if(before.getUsers(), reads) == 1)
+    function.setArgAttr(
+        after.getArgNumber(), kUpdatesAttr,
+        mlir::Builder(function).getIndexAttr(before.getArgNumber()));
+}
+
 static LogicalResult bufferizeBodies(ModuleOp module) {
   IRRewriter rewriter(module.getContext());
   bufferization::OneShotBufferizationOptions options;
@@ -331,6 +348,8 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
       return signalPassFailure();
     module.walk(disambiguate);
     module.walk(markUpdates);
+    module.walk(markNextState<LinearAttentionOp>);
+    module.walk(markNextState<ConvolveOp>);
     skipCopiesOfCachesInPlace(module);
   }
 };

@@ -33,9 +33,11 @@ struct Problem {
   bool backward = false;
 };
 
+struct RecurrenceKind;
+
 /// How a recurrence is cut.
 struct ChunkShape {
-  /// Positions in a chunk; a multiple of 16.
+  /// Positions in a chunk.
   unsigned chunk = 0;
   /// How many tasks share the columns of one state.
   int64_t slices = 1;
@@ -83,9 +85,13 @@ public:
   /// operand of this name.
   virtual llvm::Error checkWidth(llvm::StringRef operand,
                                  int64_t width) const = 0;
-  /// Nothing, if the state of such a recurrence does not fit.
+  /// Nothing, if there is no kernel for such a recurrence.
   virtual std::optional<ChunkShape>
-  chooseChunks(const Problem &problem) const = 0;
+  chooseChunks(const RecurrenceKind &kind) const = 0;
+  /// Whether a recurrence can normalise the rows of Q and K as it reads them.
+  virtual bool normalizesRows() const { return false; }
+  /// Whether it lowers attn.convolve.
+  virtual bool convolves() const { return false; }
   /// Whether a product can rotate heads of this width as it stores them.
   virtual bool canRotate(int64_t headWidth) const = 0;
   /// Whether a product takes factors of two types.

@@ -11,6 +11,6 @@ add_attn_library(AttnTiling
   TileBackward.cpp
   TileBackwardInShares.cpp
   Tiler.cpp
-  TileRetention.cpp
+  TileRecurrence.cpp
   LINKS AttnFusion
 )

@@ -1,4 +1,4 @@
-// Puts each attention and retention on buffers, and hands it to its tiler.
+// Puts each attention and recurrence on buffers, and hands it to its tiler.
 
 #include "dialect/RecurrenceOps.h"
 #include "lib/Emit/GraphPass.h"
@@ -47,9 +47,9 @@ struct TilePass : impl::TilePassBase<TilePass> {
           if (isa<AttentionOp>(op))
             return tileAttention(cast<AttentionOp>(moveToBuffers(op)), *backend,
                                  schedule);
-          if (isa<RetentionOp>(op))
-            return tileRetention(cast<RetentionOp>(moveToBuffers(op)),
-                                 *backend);
+          if (isa<LinearAttentionOp>(op))
+            return tileRecurrence(cast<LinearAttentionOp>(moveToBuffers(op)),
+                                  *backend);
           return success();
         });
     if (result.wasInterrupted())

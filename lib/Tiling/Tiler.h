@@ -1,4 +1,4 @@
-// Writes the loops of tasks that stand for one attention or retention.
+// Writes the loops of tasks that stand for one attention or recurrence.
 
 #ifndef ATTN_TILING_TILER_H
 #define ATTN_TILING_TILER_H
@@ -18,7 +18,8 @@ mlir::LogicalResult tileAttention(AttentionOp op, const Backend &backend,
                                   llvm::StringRef overrides);
 
 /// Replaces `op`, which is on memrefs.
-mlir::LogicalResult tileRetention(RetentionOp op, const Backend &backend);
+mlir::LogicalResult tileRecurrence(LinearAttentionOp op,
+                                   const Backend &backend);
 
 } // namespace attn
 

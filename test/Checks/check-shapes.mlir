@@ -71,9 +71,9 @@ func.func @fused_pages(%q: !q, %cache: !cache, %table: tensor<1x?xi32>) -> !q {
 
 // The verifier's rule for a state is the one that a call checks.
 // CHECK-LABEL: @retention
-// CHECK: attn.require {{.*}} "attn.retention: dimension 0 of argument 1 is {}, but dimension 1 of argument 0 is {}"
+// CHECK: attn.require {{.*}} "attn.linear_attention: dimension 1 of argument 0 is {}, but dimension 0 of argument 1 is {}"
 func.func @retention(%x: !rows, %state: tensor<?x8xf32>, %offset: index) -> !rows {
-  %out = attn.retention ins(%x, %x, %x : !rows, !rows, !rows)
+  %out = attn.linear_attention ins(%x, %x, %x : !rows, !rows, !rows)
       state(%state : tensor<?x8xf32>) offset %offset outs(%x : !rows) decay {
   ^bb0(%age: index):
     %one = arith.constant 1.0 : f32

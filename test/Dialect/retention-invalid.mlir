@@ -139,9 +139,9 @@ func.func @attention_c12(%x: !m) {
 // -----
 
 !m = tensor<5x4xf32>
-func.func @retention_c2(%x: !m, %n: index) {
-  // expected-error @+1 {{needs f32 states of [4, 4], not 'tensor<5x4xf32>'}}
-  attn.retention ins(%x, %x, %x : !m, !m, !m) state(%x : !m) offset %n outs(%x : !m) decay {
+func.func @linear_attention_c6(%x: !m, %n: index) {
+  // expected-error @+1 {{needs a state of [4, 4], not [5, 4]}}
+  attn.linear_attention ins(%x, %x, %x : !m, !m, !m) state(%x : !m) offset %n outs(%x : !m) decay {
   ^bb0(%age: index):
     %one = arith.constant 1.0 : f32
     attn.yield %one : f32
@@ -152,9 +152,9 @@ func.func @retention_c2(%x: !m, %n: index) {
 // -----
 
 !m = tensor<5x4xf32>
-func.func @retention_c3(%x: !m, %n: index) {
+func.func @linear_attention_c3(%x: !m, %n: index) {
   // expected-error @+1 {{needs a decay region that takes 'index'}}
-  attn.retention ins(%x, %x, %x : !m, !m, !m) offset %n outs(%x : !m) decay {
+  attn.linear_attention ins(%x, %x, %x : !m, !m, !m) offset %n outs(%x : !m) decay {
   ^bb0(%age: f32):
     attn.yield %age : f32
   } -> !m
@@ -165,9 +165,9 @@ func.func @retention_c3(%x: !m, %n: index) {
 
 !m = memref<4x4xf32>
 func.func @chunks_c3(%x: !m, %n: index, %flag: i1) {
-  // expected-error @+1 {{needs a chunk that is a multiple of 16, or 1 and an output}}
+  // expected-error @+1 {{needs just an output for a chunk of 1}}
   attn.chunks ins(%x, %x, %x : !m, !m, !m) from(%x if %flag : !m) to(%x if %flag : !m)
-      positions [%n, %n] offset %n at [%n] {scale = 1.0, chunk = 24 : i32} decay {
+      positions [%n, %n] offset %n at [%n] {chunk = 1 : i32} decay {
   ^bb0(%age: index):
     %one = arith.constant 1.0 : f32
     attn.yield %one : f32

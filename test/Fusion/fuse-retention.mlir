@@ -5,7 +5,7 @@
 
 // CHECK-LABEL: @decayed
 // CHECK-NOT: attn.matmul
-// CHECK: attn.retention ins(%arg0, %arg1, %arg2
+// CHECK: attn.linear_attention ins(%arg0, %arg1, %arg2
 func.func @decayed(%q: !x, %k: !x, %v: !x, %gamma: f32) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
   %decayed = attn.decay %dots by %gamma causal top_left : !s, f32
@@ -15,7 +15,7 @@ func.func @decayed(%q: !x, %k: !x, %v: !x, %gamma: f32) -> !x {
 
 // Any other D is left for attn-fuse-attention, with the reason.
 // CHECK-LABEL: @dense
-// CHECK-NOT: attn.retention
+// CHECK-NOT: attn.linear_attention
 // CHECK: attn.matmul {{.*}}attn.not_fused = ["no_recurrence", "{{.+}}"]
 func.func @dense(%q: !x, %k: !x, %v: !x, %d: !s) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s

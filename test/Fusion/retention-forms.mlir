@@ -11,7 +11,7 @@ module attributes {attn.standalone} {
 
 // CHECK-LABEL: func @layer
 // CHECK-NOT: attn.{{matmul|group_norm|read_state|update_state}}
-// CHECK: %[[BOTH:.*]]:2 = attn.retention {{.*}} state(%arg3
+// CHECK: %[[BOTH:.*]]:2 = attn.linear_attention {{.*}} state(%arg3
 // CHECK-SAME: output_layout = array<i64: 0, 2, 1, 3>, scale = 5.0{{.*}}e-01
 // CHECK: } epilogue {
 // CHECK: %[[NORMED:.*]] = attn.normalize rms {{.*}} groups = 2
@@ -39,7 +39,7 @@ func.func @layer(%q: !heads, %raw: !heads, %v: !heads, %state: !state,
 
 // A state with another γ is not the kernel's, and a group spans two heads.
 // CHECK-LABEL: func @strangers
-// CHECK: attn.retention
+// CHECK: attn.linear_attention
 // CHECK-NOT: attn.normalize
 // CHECK-DAG: attn.update_state
 // CHECK-DAG: attn.group_norm
@@ -73,7 +73,7 @@ func.func @one_token(%x: tensor<1x8xf32>, %state: tensor<8x8xf32>, %gamma: f32)
 
 // exp(i·r − j·r), with the future hidden inside the exponent.
 // CHECK-LABEL: func @difference
-// CHECK: attn.retention
+// CHECK: attn.linear_attention
 func.func @difference(%q: !heads, %k: !heads, %v: !heads, %rate: f32) -> !heads {
   // expected-remark @+1 {{in linear time}}
   %dots = attn.matmul %q, %k transpose_rhs : (!heads, !heads) -> !scores

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import backward, chains, finite_masks, forms, layers, pitfalls, retention
+from harness import backward, chains, finite_masks, forms, layers, pitfalls, recurrence, retention
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
 from harness.problems import Check, Problem
@@ -176,4 +176,5 @@ def all_checks() -> list[Check]:
         *backward.checks(),
         *layers.checks(),
         *retention.checks(),
+        *recurrence.checks(),
     ]

@@ -1,10 +1,13 @@
 """The `attn` dialect's graph ops for builder.py, each with its NumPy twin."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
 import numpy as np
 
 from harness import oracle
 from harness.arrays import Array, load, store
-from harness.builder import Value, literal, names, types
+from harness.builder import Dims, Value, literal, names, types
 
 
 def _swap(x: Array) -> Array:
@@ -226,3 +229,83 @@ def update_state(k: Value, v: Value, gamma: Value, state: Value) -> Value:
 
     text = f"attn.update_state {k}, {v} by {gamma} from {state} : ({types([k, v, gamma])}, $) -> $"
     return state.then(text, twin, k, v, gamma)
+
+
+# Gated linear attention. The optional operands are given by name.
+
+#: What stands before each in an op's text, in their order.
+KEYWORDS = {"bias": ",", "gate": "gate", "beta": "beta", "state": "from", "sequences": "sequences"}
+
+
+def _with_state(
+    head: str,
+    tail: str,
+    operands: Sequence[Value],
+    optional: Mapping[str, Value],
+    results: Sequence[tuple[Dims, str]],
+    twin: Callable[..., tuple[Array, Array]],
+) -> tuple[Value, Value]:
+    """An op that gives a result and a state."""
+    given = {name: optional[name] for name in KEYWORDS if name in optional}
+    everything = [*operands, *given.values()]
+
+    def run(*arrays: Array) -> tuple[Array, Array]:
+        extras = dict(zip(given, arrays[len(operands) :], strict=True))
+        return twin(*arrays[: len(operands)], **extras)
+
+    out = Value("", *results[0], lambda *arrays: run(*arrays)[0], *everything)
+    state = Value("", *results[1], lambda _, *arrays: run(*arrays)[1], out, *everything)
+    extras = " ".join(f"{KEYWORDS[name]} {x}" for name, x in given.items())
+    signature = f"({types(everything)}) -> ({types([out, state])})"
+    out.text = f"{out}, {state} = {head} {extras} {tail} : {signature}"
+    return out, state
+
+
+def recurrence(
+    q: Value,
+    k: Value,
+    v: Value,
+    optional: Mapping[str, Value],
+    *,
+    factor: float = 1,
+    delta: bool = False,
+    grouped: bool = False,
+) -> tuple[Value, Value]:
+    batch = list(v.shape[:-2])
+    if "sequences" in optional:
+        batch[0] = "sequences"
+    out = [*(q if grouped else v).shape[:-1], v.shape[-1]]
+    return _with_state(
+        f"attn.recurrence {'delta' * delta} {names([q, k, v])} {'grouped' * grouped}",
+        f"{{scale = {literal(factor)}}}",
+        [q, k, v],
+        optional,
+        [(out, v.dtype), ([*batch, k.shape[-1], v.shape[-1]], "f32")],
+        partial(oracle.recur, scale=factor, delta=delta),
+    )
+
+
+def causal_conv(
+    x: Value,
+    weight: Value,
+    optional: Mapping[str, Value],
+    *,
+    dilation: int = 1,
+    channels_last: bool = False,
+) -> tuple[Value, Value]:
+    def twin(a: Array, w: Array, **extras: Array) -> tuple[Array, Array]:
+        y, state = oracle.convolve(_swap(a) if channels_last else a, w, dilation, **extras)
+        return _swap(y) if channels_last else y, state
+
+    batch = list(x.shape[:-2])
+    if "sequences" in optional:
+        batch[0] = "sequences"
+    history = (int(weight.shape[1]) - 1) * dilation
+    return _with_state(
+        f"attn.causal_conv {'channels_last' * channels_last} {x}, {weight}",
+        f"{{dilation = {dilation}}}",
+        [x, weight],
+        optional,
+        [(x.shape, x.dtype), ([*batch, weight.shape[0], history], x.dtype)],
+        twin,
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -67,6 +68,72 @@ def attend(
     weights, logsumexp = softmax(scores, -np.inf if sink is None else sink)
     output = load(store(weights, dtype)).astype(real) @ v
     return Attention(load(store(output, dtype)), weights, logsumexp)
+
+
+def _spans(sequences: Array | None, tokens: int) -> list[tuple[slice, range]]:
+    """For each sequence, its part of the states and its tokens."""
+    if sequences is None:
+        return [(slice(None), range(tokens))]
+    return [(slice(i, i + 1), range(*ends)) for i, ends in enumerate(pairwise(sequences))]
+
+
+def _repeat(x: Array, batch: tuple[int, ...]) -> Array:
+    """Neighbours along the first dimensions share what `x` has fewer of."""
+    for axis, size in enumerate(batch):
+        x = x.repeat(size // max(x.shape[axis], 1), axis)
+    return x
+
+
+def recur(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float,
+    delta: bool,
+    gate: Array | float = 0,
+    beta: Array | float = 1,
+    state: Array | None = None,
+    sequences: Array | None = None,
+) -> tuple[Array, Array]:
+    """attn.recurrence, in the precision of `v`."""
+    batch = v.shape[:-2]
+    heads = tuple(map(max, batch, q.shape[:-2]))
+    q, k = _repeat(q, heads), _repeat(k, batch)
+    decay = np.broadcast_to(np.exp(gate), k.shape).astype(v.dtype)
+    rate = np.broadcast_to(beta, v.shape[:-1]).astype(v.dtype)
+    outer = batch if sequences is None else (len(sequences) - 1, *batch[1:])
+    states = np.zeros((*outer, k.shape[-1], v.shape[-1]), v.dtype)
+    states += 0 if state is None else state
+    out = np.empty((*heads, *v.shape[-2:]), v.dtype)
+    for own, tokens in _spans(sequences, v.shape[-2]):
+        for t in tokens:
+            s = states[own] * decay[..., t, :, None]
+            update = v[..., t, None, :] - (k[..., t, None, :] @ s if delta else 0)
+            states[own] = s + k[..., t, :, None] * (rate[..., t, None, None] * update)
+            out[..., t, None, :] = scale * (q[..., t, None, :] @ _repeat(states[own], heads))
+    return out, states
+
+
+def convolve(
+    x: Array,
+    weight: Array,
+    dilation: int,
+    bias: Array | float = 0,
+    state: Array | None = None,
+    sequences: Array | None = None,
+) -> tuple[Array, Array]:
+    """attn.causal_conv, with the channels before the tokens."""
+    history = (weight.shape[1] - 1) * dilation
+    outer = x.shape[:-1] if sequences is None else (len(sequences) - 1, *x.shape[1:-1])
+    states = np.zeros((*outer, history), x.dtype) + (0 if state is None else state)
+    out = np.empty_like(x)
+    for own, tokens in _spans(sequences, x.shape[-1]):
+        line = np.concatenate([states[own], x[..., tokens.start : tokens.stop]], -1)
+        for i, t in enumerate(tokens):
+            out[..., t] = (line[..., i : i + history + 1 : dilation] * weight).sum(-1) + bias
+        states[own] = line[..., len(tokens) :]
+    return out, states
 
 
 class MismatchError(AssertionError):

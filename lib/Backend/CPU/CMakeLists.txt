@@ -34,6 +34,9 @@ add_attn_library(AttnCPU
   Product/Product.cpp
   Product/StoreSums.cpp
   Recurrence/Chunks.cpp
+  Recurrence/Convolution.cpp
+  Recurrence/Step.cpp
+  Recurrence/Tokens.cpp
   RegisterTile.cpp
   Schedules.cpp
   Tables.cpp

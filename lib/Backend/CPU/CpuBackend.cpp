@@ -4,6 +4,7 @@
 #include "lib/Backend/CPU/Functions.h"
 #include "lib/Backend/CPU/Loops/RunTasks.h"
 #include "lib/Backend/CPU/Product/Product.h"
+#include "lib/Backend/CPU/Recurrence/Chunks.h"
 #include "lib/Backend/CPU/Schedules.h"
 
 using namespace mlir;
@@ -19,11 +20,12 @@ public:
     return llvm::Error::success();
   }
 
-  /// A longer chunk has more scores for each position, and a shorter one loads
-  /// and stores the state more often.
-  std::optional<ChunkShape> chooseChunks(const Problem &) const override {
-    return ChunkShape{.chunk = 32};
+  std::optional<ChunkShape>
+  chooseChunks(const RecurrenceKind &) const override {
+    return ChunkShape{.chunk = chooseChunk(Simd::of(getTarget()))};
   }
+  bool normalizesRows() const override { return true; }
+  bool convolves() const override { return true; }
 
   /// A kernel holds whole heads of a row in order to rotate or append them.
   bool canRotate(int64_t headWidth) const override { return headWidth <= 512; }

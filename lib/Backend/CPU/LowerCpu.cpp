@@ -7,6 +7,7 @@
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Product.h"
 #include "lib/Backend/CPU/Recurrence/Chunks.h"
+#include "lib/Backend/CPU/Recurrence/Convolution.h"
 #include "lib/Backend/CPU/Schedules.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "mlir/Dialect/AMX/AMXDialect.h"
@@ -103,6 +104,8 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
     // It takes our runtime to ask the system for them.
     simd.mayUseTiles = scope.isStandalone();
     getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
+    getOperation().walk(
+        [&](ConvolveOp op) { cpu::lowerConvolution(op, simd); });
     getOperation().walk([&](ChunksOp op) {
       Builder b(op.getLoc(), op);
       cpu::emitChunks(b, op, simd);

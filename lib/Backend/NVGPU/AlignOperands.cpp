@@ -123,7 +123,7 @@ void align(Op op) {
   if (!op.hasPureBufferSemantics())
     return;
   Builder b(op.getLoc(), op);
-  OpOperand &output = op.getOutputsMutable()[0];
+  OpOperand &output = op.getDpsInitsMutable()[0];
   auto &layouts = op.getProperties();
   dropLayout(b, op.getQueryMutable(), layouts.query_layout);
   dropLayout(b, op.getKeyMutable(), layouts.key_layout);
@@ -143,7 +143,7 @@ struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
   void runOnOperation() override {
     getOperation().walk(alignFactors);
     getOperation().walk(align<AttentionOp>);
-    getOperation().walk(align<RetentionOp>);
+    getOperation().walk(align<LinearAttentionOp>);
   }
 };
 

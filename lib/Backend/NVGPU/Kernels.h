@@ -18,7 +18,7 @@ mlir::LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
                                      const Chip &chip);
 
 /// Nothing if no shape of chunks fits the chip.
-std::optional<ChunkShape> chooseChunks(const Problem &problem,
+std::optional<ChunkShape> chooseChunks(const RecurrenceKind &kind,
                                        const Chip &chip);
 
 /// Replaces `op` by a kernel for few rows and a kernel for many, of which each

@@ -33,8 +33,8 @@ public:
   }
 
   std::optional<ChunkShape>
-  chooseChunks(const Problem &problem) const override {
-    return nvgpu::chooseChunks(problem, *getTarget().gpu);
+  chooseChunks(const RecurrenceKind &kind) const override {
+    return nvgpu::chooseChunks(kind, *getTarget().gpu);
   }
 
   bool canRotate(int64_t headWidth) const override {

@@ -1,24 +1,61 @@
 #include "lib/Backend/Shared/Chunks.h"
 
+#include "dialect/Tensors.h"
+
 using namespace mlir;
 
 namespace attn {
 
+static std::optional<Strided> ifAny(Builder &b, Value memref) {
+  return memref ? std::optional(Strided(b, memref)) : std::nullopt;
+}
+
+/// Returns the stride of the dimension that it drops.
+static Expr dropHeads(Strided &matrices) {
+  Expr stride = matrices.strides.front();
+  matrices.sizes.erase(matrices.sizes.begin());
+  matrices.strides.erase(matrices.strides.begin());
+  return stride;
+}
+
 ChunkOperands::ChunkOperands(Builder &b, ChunksOp op)
-    : op(op), query(b, op.getQuery()), key(b, op.getKey()),
+    : op(op), kind(op.getKind()), query(b, op.getQuery()), key(b, op.getKey()),
       value(b, op.getValue()), initial(b, op.getInitial()),
-      final(b, op.getFinal()), hasInitial(b, op.getHasInitial()),
-      hasFinal(b, op.getHasFinal()), begin(b, op.getBegin()),
-      end(b, op.getEnd()), offset(b, op.getOffset()),
+      final(b, op.getFinal()), gate(ifAny(b, op.getGate())),
+      beta(ifAny(b, op.getBeta())), output(ifAny(b, op.getOutput())),
+      residuals(ifAny(b, op.getResiduals())),
+      checkpoints(ifAny(b, op.getCheckpoints())),
+      hasInitial(b, op.getHasInitial()), hasFinal(b, op.getHasFinal()),
+      begin(b, op.getBegin()), end(b, op.getEnd()), offset(b, op.getOffset()),
+      heads(kind.grouped ? sizeOf(b, {op.getQuery(), 0}) : indexConstant(b, 1)),
       batch(wrap(b, op.getOrigin().drop_back())),
       epilogue(op.getEpilogue(), op.getEpilogueCaptures()),
       firstColumn(b, op.getOrigin().back()),
-      scale(op.getScale().convertToDouble()) {
-  if (op.getOutput())
-    output.emplace(b, op.getOutput());
+      queryScale(op.getQueryScale().convertToDouble()),
+      keyScale(op.getKeyScale().convertToDouble()) {
+  for (std::optional<Strided> *each : {&gate, &beta})
+    if (*each && (*each)->rows().asConstant() == 1)
+      (*each)->strides.front() = indexConstant(b, 0);
+  if (kind.grouped) {
+    nextQuery = dropHeads(query);
+    nextOutput = output ? dropHeads(*output) : Expr();
+  }
+}
+
+ChunkOperands ChunkOperands::forHead(Expr head) const {
+  ChunkOperands own = *this;
+  if (!kind.grouped)
+    return own;
+  own.batch.back() = batch.back() + head;
+  own.query.offset = query.offset + head * nextQuery;
+  if (output)
+    own.output->offset = output->offset + head * nextOutput;
+  return own;
 }
 
 Expr ChunkOperands::power(Expr age) const {
+  if (op.getDecay().empty())
+    return f32Constant(age.builder(), 1);
   return inlineDecay(op.getDecay(), op.getCaptures(), batch, age);
 }
 

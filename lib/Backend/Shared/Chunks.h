@@ -1,12 +1,4 @@
 // What the back ends share to lower attn.chunks.
-//
-// For a chunk of n positions, with S the state before it and D[i, j] = γ^(i−j)
-// for j ≤ i:
-//
-//   O = (Q Kᵀ ⊙ D) V + γ^(i+1) · Q S
-//   S ← γⁿ S + (γ^(n−1−j) · K)ᵀ V
-//
-// No power of γ is negative, so nothing overflows however long the sequence.
 
 #ifndef ATTN_BACKEND_SHARED_CHUNKS_H
 #define ATTN_BACKEND_SHARED_CHUNKS_H
@@ -21,21 +13,31 @@ namespace attn {
 struct ChunkOperands {
   ChunkOperands(Builder &b, ChunksOp op);
 
+  /// γ^age of a constant decay, and 1 without one.
   Expr power(Expr age) const;
   /// Whether K and V, or Q and the output, have a row at a position.
   Expr hasKey(Expr position) const;
   Expr hasQuery(Expr position) const;
   /// The batch coordinates and the query at a position.
   Exprs coordinatesAt(Expr position) const;
+  /// The same operands for one of the `heads` that share the state.
+  ChunkOperands forHead(Expr head) const;
 
   mutable ChunksOp op;
+  RecurrenceKind kind;
+  /// `query` and `output` are matrices, those of the first head.
   Strided query, key, value, initial, final;
-  std::optional<Strided> output;
-  Expr hasInitial, hasFinal, begin, end, offset;
+  /// A gate or a beta that ignores the position has a row stride of 0.
+  std::optional<Strided> gate, beta, output, residuals, checkpoints;
+  Expr hasInitial, hasFinal, begin, end, offset, heads;
   Exprs batch;
   RowEpilogue epilogue;
   Expr firstColumn;
-  double scale;
+  double queryScale, keyScale;
+
+private:
+  /// The strides of the heads.
+  Expr nextQuery, nextOutput;
 };
 
 } // namespace attn

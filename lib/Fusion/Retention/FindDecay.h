@@ -34,7 +34,7 @@ public:
   /// Whether the decay is one power, and not a product of several.
   bool isOnePower() const { return powers == 1; }
 
-  /// Turns the score region into the `decay` region of attn.retention.
+  /// Turns the score region into the `decay` region of attn.linear_attention.
   void moveInto(mlir::Region &decay);
 
 private:

@@ -1,5 +1,5 @@
-// Replaces each (Q Kᵀ ⊙ D) V by an attn.retention, if D is a causal exponential
-// decay.
+// Replaces each (Q Kᵀ ⊙ D) V by an attn.linear_attention, if D is a causal
+// exponential decay.
 
 #include "dialect/RecurrenceOps.h"
 #include "dialect/ScoreRegions.h"
@@ -108,7 +108,8 @@ bool RetentionFuser::match() {
   shape = backend.chooseChunks(
       {.elementType = getElementTypeOrSelf(quadratic.getKey()),
        .keyWidth = keyOf(quadratic)[kColumns].staticSize(),
-       .valueWidth = valueOf(quadratic)[kColumns].staticSize()});
+       .valueWidth = valueOf(quadratic)[kColumns].staticSize(),
+       .gating = Gating::Constant});
   llvm::Expected<CausalDecay> found = CausalDecay::find(quadratic);
   if (found && shape) {
     decay = *found;
@@ -205,20 +206,25 @@ void RetentionFuser::fuse() {
   if (update && reaches(update, epilogue.getLast()))
     update = nullptr;
 
-  SmallVector<Value> outputs = {epilogue.createOutput()};
+  RecurrenceOperands operands = {.query = quadratic.getQuery(),
+                                 .key = quadratic.getKey(),
+                                 .value = quadratic.getValue(),
+                                 .offset = offset,
+                                 .output = epilogue.createOutput()};
+  if (read)
+    operands.state = convertFloats(b, read.getState(), b.getF32Type());
   if (update) {
     atRows(sizes) = sizeOf(b, keyOf(quadratic)[kColumns]);
-    outputs.push_back(tensor::EmptyOp::create(
-        b, getAsOpFoldResult(unwrap(sizes)), b.getF32Type()));
+    operands.finalState = tensor::EmptyOp::create(
+        b, getAsOpFoldResult(unwrap(sizes)), b.getF32Type());
   }
-  auto op = RetentionOp::create(
-      b, quadratic.getLoc(), ValueRange(outputs).getTypes(),
-      quadratic.getQuery(), quadratic.getKey(), quadratic.getValue(),
-      read ? convertFloats(b, read.getState(), b.getF32Type()) : Value(),
-      offset, quadratic.getCaptures(), ValueRange(), outputs,
-      b.getF64FloatAttr(keyScale), quadratic.getQueryLayoutAttr(),
-      quadratic.getKeyLayoutAttr(), quadratic.getValueLayoutAttr(),
-      epilogue.getLayout());
+  auto op = LinearAttentionOp::create(b, quadratic.getLoc(), operands);
+  op.getCapturesMutable().assign(quadratic.getCaptures());
+  op.setKeyScale(APFloat(keyScale));
+  op.setQueryLayoutAttr(quadratic.getQueryLayoutAttr());
+  op.setKeyLayoutAttr(quadratic.getKeyLayoutAttr());
+  op.setValueLayoutAttr(quadratic.getValueLayoutAttr());
+  op.setOutputLayoutAttr(epilogue.getLayout());
   decay->moveInto(op.getDecay());
   eraseUnusedCaptures(op.getCapturesMutable(), {&op.getDecay()});
   recordSources(op, start, product.getResult());

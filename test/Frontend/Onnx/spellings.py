@@ -173,7 +173,7 @@ def test_fuses_and_matches(name, tmp_path):
 def test_stores_nothing_quadratic(name, tmp_path):
     path = save((SPELLINGS | RETENTIONS)[name], tmp_path)
     fused = tool("attn-compile", path, "--emit=fused", "-o", "-")
-    assert ("attn.retention" if name in RETENTIONS else "attn.attention") in fused
+    assert ("attn.linear_attention" if name in RETENTIONS else "attn.attention") in fused
     assert not re.search(r"tensor\.empty.*x\?x\?x[fi]\d+>", fused)
 
 

@@ -1,344 +1,398 @@
-// Retention's chunkwise and recurrent forms. Common/Chunks.h has the equations.
+// The chunkwise form. With S the state before a chunk, and aᵢ the decay of its
+// token i, a row x of Q or K reads the state after token i as
 //
-// The columns of V lie along the lanes. The state, V and the output then all
-// keep their order in memory, and a finished row is ready for its norm. Only K
-// is transposed, for the small product Q Kᵀ.
+//   y = x S,  and then  y ← aⱼ y + (x · kⱼ) uⱼ  for each j ≤ i.
+//
+// Q's y is the output. The delta rule stops K's before its own token, and takes
+// uᵢ = βᵢ (vᵢ − aᵢ y). A decay of the key channels goes into x and kⱼ in place
+// of y. Decays are only ever multiplied, so no gate overflows or cancels, and
+// no token reads a later one.
+//
+// The columns of V lie along the lanes. They are independent, so one panel of
+// them goes through all the products of a chunk while it is in the first cache.
 
 #include "lib/Backend/CPU/Recurrence/Chunks.h"
 
-#include "lib/Backend/CPU/FinishRow.h"
-#include "lib/Backend/CPU/Matrices.h"
-#include "lib/Backend/CPU/RegisterTile.h"
-#include "lib/Backend/Shared/Chunks.h"
+#include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
+#include "lib/Backend/CPU/Recurrence/Tokens.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
 
 namespace attn::cpu {
 namespace {
 
-/// Every chunk is padded with zeros to a multiple of this many slots.
-constexpr int64_t slotBlock = 16;
-
-Expr multiplyAdd(Expr left, Expr right, Expr sum) {
-  return fma(left, right, sum);
+int64_t tuned(const char *name, int64_t value) {
+  return getenv(name) ? atoi(getenv(name)) : value;
 }
 
+/// The rows of a register tile.
+int64_t chooseRows(const Simd &) { return tuned("R_ROWS", 6); }
+
 /// The vectors across a register tile: the most that leave no padding.
-int64_t chooseSpan(Expr width, const Simd &simd) {
-  int64_t span = simd.registers == 32 ? 4 : 3;
-  if (std::optional<int64_t> known = width.asConstant())
-    while (llvm::divideCeil(*known, simd.lanes) % span != 0)
-      --span;
+int64_t chooseSpan(int64_t width, const Simd &simd) {
+  int64_t span = tuned("R_SPAN", simd.registers == 32 ? 4 : 2);
+  while (width > 0 && llvm::divideCeil(width, simd.lanes) % span != 0)
+    --span;
   return span;
 }
 
-/// What both forms do with their operands.
-class RetentionTask {
-protected:
-  RetentionTask(Builder &b, ChunksOp op, const Simd &simd)
-      : b(b), simd(simd), lanes(simd.lanes), operands(b, op),
-        keyWidth(operands.key.sizes[1]), valueWidth(operands.value.sizes[1]),
-        span(chooseSpan(valueWidth, simd)),
-        columns(roundUp(valueWidth, span * lanes)),
-        zeros(floatVector(b, lanes, 0)) {}
-
-  Buffer scratch(Term rows, Term width) const {
-    return Buffer::scratch(b, b.getF32Type(), {rows, width});
-  }
-
-  /// Fills `count` rows of `to`, `width` long, from those of `from` that start
-  /// at `first`. What `exists` denies becomes zeros.
-  void pack(const Strided &from, Expr first, Term count, const Buffer &to,
-            Expr width, function_ref<Expr(Expr slot)> exists,
-            double scale = 1) const {
-    Matrix(from, simd).branchOnStride({}, [&](const Matrix &matrix) {
-      forLoop(b, 0, count, 1, {}, [&](Expr slot) {
-        Expr filled = indexConstant(b, 0);
-        ifThen(exists(slot), filled, [&] {
-          Expr row = from.offsetOf(first + slot);
-          matrix.forEachColumn(lanes, {}, [&](Expr column) {
-            to.store(matrix.load(row, column) * scale, {slot, column});
-          });
-          filled = roundUp(matrix.width, lanes);
-        });
-        forLoop(b, filled, width, lanes, {},
-                [&](Expr column) { to.store(zeros, {slot, column}); });
-      });
-    });
-  }
-
-  void unpack(const Buffer &from, Expr slot, const Strided &to,
-              Expr row) const {
-    Matrix(to, simd).branchOnStride({}, [&](const Matrix &matrix) {
-      Expr start = to.offsetOf(row);
-      matrix.forEachColumn(lanes, {}, [&](Expr column) {
-        matrix.store(from.load({slot, column}, lanes), start, column);
-      });
-    });
-  }
-
-  void finishRow(const Buffer &outputs, Expr slot, Expr position) const {
-    Exprs coordinates = operands.coordinatesAt(position);
-    applyEpilogue(operands.epilogue, {outputs, slot, valueWidth, lanes},
-                  coordinates);
-    unpack(outputs, slot, *operands.output, coordinates.back());
-  }
-
-  Builder &b;
-  Simd simd;
-  int64_t lanes;
-  ChunkOperands operands;
-  Expr keyWidth, valueWidth;
-  int64_t span;
-  /// V's width, padded to whole register tiles.
-  Expr columns;
-  Expr zeros;
-};
-
-/// One token is bound by memory, so the state streams from the caller's input
-/// to the caller's output with no copy between.
-class RecurrentStep : RetentionTask {
+class ChunkLoop : Tokens {
 public:
-  RecurrentStep(Builder &b, ChunksOp op, const Simd &simd)
-      : RetentionTask(b, op, simd) {}
+  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, int64_t rows,
+            int64_t span)
+      : Tokens(b, op, simd,
+               llvm::alignTo(llvm::alignTo(op.getChunk(), rows), mostDots),
+               rows, span * simd.lanes),
+        kernel(MicroKernel::widening(simd, b.getF32Type())),
+        chunk(op.getChunk()), rows(rows), span(span), panelWidth(span * lanes),
+        state(scratch({columns / panelWidth, depth, panelWidth})),
+        scores(scratch({operands.heads + 1, total, total})),
+        readers(gatesRows() && operands.kind.delta ? scratch({total, depth})
+                                                   : keys),
+        prefix(scratch({depth})), residuals(scratch({total, columns})) {}
 
   void emit() const {
-    Expr depth = roundUp(keyWidth, lanes), zero = indexConstant(b, 0);
-    Buffer query = scratch(1, depth), key = scratch(1, depth);
-    Buffer value = scratch(1, columns), output = scratch(1, columns);
-    auto always = [&](Expr) { return constant(b, b.getI1Type(), 1); };
-    pack(operands.query, zero, 1, query, depth, always);
-    pack(operands.key, zero, 1, key, depth, always, operands.scale);
-    pack(operands.value, zero, 1, value, columns, always);
-    forLoop(b, 0, columns, lanes, {},
-            [&](Expr column) { output.store(zeros, {0, column}); });
-
-    Expr gamma = operands.power(indexConstant(b, 1));
-    Matrix before(operands.initial, simd), after(operands.final, simd);
-    forLoop(b, 0, keyWidth, 1, {}, [&](Expr row) {
-      Expr q = query.load({0, row}), k = key.load({0, row});
-      Expr from = operands.initial.offsetOf(row);
-      Expr to = operands.final.offsetOf(row);
-      forLoop(b, 0, valueWidth, lanes, {}, [&](Expr column) {
-        Expr state = value.load({0, column}, lanes) * k;
-        ifThen(operands.hasInitial, state,
-               [&] { state = fma(before.load(from, column), gamma, state); });
-        ifThen(operands.hasFinal, {}, [&] { after.store(state, to, column); });
-        output.store(fma(state, q, output.load({0, column}, lanes)),
-                     {0, column});
-      });
-    });
-    finishRow(output, zero, zero);
-  }
-};
-
-class ChunkLoop : RetentionTask {
-public:
-  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd)
-      : RetentionTask(b, op, simd), chunk(op.getChunk()),
-        tileRows(simd.registers >= 8 * span + 4 && lanes >= 8 ? 8 : 4),
-        depth(roundUp(keyWidth, lanes)), state(scratch(depth, columns)),
-        keys(scratch(chunk, depth)), values(scratch(chunk, columns)),
-        powers(scratch(1, 2 * chunk + 1)) {
-    if (!operands.output)
-      return;
-    queries = scratch(chunk, depth);
-    transposedKeys = scratch(depth, chunk);
-    scores = scratch(chunk, chunk);
-    outputs = scratch(tileRows, columns);
-  }
-
-  void emit() const {
-    tabulatePowers();
-    pack(operands.initial, indexConstant(b, 0), depth, state, columns,
-         [&](Expr row) { return operands.hasInitial & (row < keyWidth); });
-
-    forLoop(b, operands.begin, operands.end, chunk, {}, [&](Expr first) {
-      Expr count = min(operands.end - first, chunk);
-      packKeysAndValues(first, count);
-      if (operands.output)
-        ifThen(first + count > operands.offset, {}, [&] {
-          packQueries(first, count);
-          computeScores(count);
-          computeOutputs(first, count);
+    loadState();
+    Expr first = operands.begin;
+    whileLoop(
+        b, first, [&] { return first < operands.end; },
+        [&] {
+          Expr count = min(operands.end - first, chunk);
+          if (operands.checkpoints)
+            count = min(count, every() - first % every());
+          passChunk(first, count);
+          first = first + count;
+          if (operands.checkpoints)
+            ifThen(equal(first % every(), 0), {}, [&] {
+              storeState(*operands.checkpoints, first / every() - 1);
+            });
         });
-      ifThen(operands.hasFinal | (first + count < operands.end), {},
-             [&] { updateState(first, count); });
-    });
-
-    ifThen(operands.hasFinal, {}, [&] {
-      forLoop(b, 0, keyWidth, 1, {},
-              [&](Expr row) { unpack(state, row, operands.final, row); });
-    });
+    ifThen(operands.hasFinal, {}, [&] { storeState(operands.final, {}); });
   }
 
 private:
-  /// γ^age lies at `chunk` − age, so that a row of D is consecutive.
-  void tabulatePowers() const {
-    forLoop(b, 0, 2 * chunk + 1, 1, {},
-            [&](Expr at) { powers.store(f32Constant(b, 0), {0, at}); });
-    Expr oldest = min(operands.end - operands.begin, chunk);
-    forLoop(b, 0, oldest + 1, 1, {}, [&](Expr age) {
-      Expr power = operands.power(age);
-      // Denormals would make the products many times slower.
-      Expr isTiny = power < 0x1p-100;
-      isTiny = isTiny & (power > -0x1p-100);
-      powers.store(select(isTiny, 0, power), {0, chunk - age});
-    });
-  }
+  /// The products of rows that are summed up together.
+  static constexpr int64_t mostDots = 8;
 
-  Expr power(Expr age) const { return powers.load({0, chunk - age}); }
-
-  void packKeysAndValues(Expr first, Expr count) const {
-    Expr slots = roundUp(count, slotBlock);
-    auto exists = [&](Expr slot) { return operands.hasKey(first + slot); };
-    pack(operands.key, first, slots, keys, depth, exists, operands.scale);
-    pack(operands.value, first, slots, values, columns, exists);
-  }
-
-  void packQueries(Expr first, Expr count) const {
-    Expr row = first - operands.offset;
-    pack(operands.query, row, roundUp(count, slotBlock), queries, depth,
-         [&](Expr slot) { return operands.hasQuery(first + slot); });
-  }
-
-  /// scores = Q Kᵀ ⊙ D, in the blocks that reach the diagonal.
-  void computeScores(Expr count) const {
-    int64_t rows = lanes == 16 ? 16 : 8;
-    forLoop(b, 0, count, lanes, {}, [&](Expr key) {
-      forLoop(b, 0, depth, lanes, {}, [&](Expr column) {
-        transposeSquare(
-            lanes,
-            [&](int64_t i) { return keys.load({key + i, column}, lanes); },
-            [&](int64_t i, Expr x) {
-              transposedKeys.store(x, {column + i, key});
-            });
+  void passChunk(Expr first, Expr count) const {
+    resetTotal();
+    if (gatesRows())
+      forEachVector(keyWidth, {}, [&](Expr channel) {
+        prefix.store(floatVector(b, lanes, 1), {channel});
       });
-      forLoop(b, key / rows * rows, count, rows, {}, [&](Expr query) {
-        RegisterTile tile(b, rows, 1, lanes);
-        tile.accumulate(
-            0, keyWidth, 1,
-            [&](int64_t i, Expr at) { return queries.load({query + i, at}); },
-            [&](int64_t, Expr at) {
-              return transposedKeys.load({at, key}, lanes);
-            },
-            multiplyAdd);
-        Expr ahead = laneNumbers(b, lanes) + (key - query).toI32();
-        tile.forEach([&](int64_t i, int64_t, Expr dots) {
-          Expr decay = powers.load({0, key - query + (chunk - i)}, lanes);
-          Expr score = dots * decay;
-          scores.store(select(ahead <= i, score, 0), {query + i, key});
-        });
-      });
-    });
-  }
-
-  void computeOutputs(Expr first, Expr count) const {
-    forLoop(b, 0, count, tileRows, {}, [&](Expr query) {
-      forLoop(b, 0, columns, span * lanes, {}, [&](Expr column) {
-        RegisterTile tile(b, tileRows, span, lanes);
-        addProduct(tile, keyWidth, state, column, [&](int64_t i, Expr at) {
-          return queries.load({query + i, at});
-        });
-        for (auto [i, sum] : llvm::enumerate(tile.sums))
-          sum = sum * power(query + (i / span + 1));
-        addProduct(tile, query, values, column, [&](int64_t i, Expr key) {
-          return scores.load({query + i, key});
-        });
-        addTriangle(tile, query, column);
-        tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
-          outputs.store(sum, {i, column + vector * lanes});
-        });
-      });
-      forLoop(b, 0, tileRows, 1, {}, [&](Expr slot) {
-        Expr position = first + query + slot;
-        prefetch(operands.key, position + chunk);
-        prefetch(operands.value, position + chunk);
-        ifThen(operands.hasQuery(position), {},
-               [&] { finishRow(outputs, slot, position); });
-      });
-    });
-  }
-
-  /// Adds the keys of the tile's own rows. A later one is left out, since a
-  /// weight of zero would spread a NaN in its V.
-  void addTriangle(RegisterTile &tile, Expr query, Expr column) const {
-    for (int64_t key = 0; key < tileRows; ++key)
-      for (int64_t vector = 0; vector < span; ++vector) {
-        Expr value = values.load({query + key, column + vector * lanes}, lanes);
-        for (int64_t row = key; row < tileRows; ++row) {
-          Expr &sum = tile.sums[row * span + vector];
-          sum = fma(scores.load({query + row, query + key}), value, sum);
-        }
-      }
-  }
-
-  void updateState(Expr first, Expr count) const {
     forLoop(b, 0, count, 1, {}, [&](Expr slot) {
-      Expr weight = power(count - 1 - slot);
-      forLoop(b, 0, depth, lanes, {}, [&](Expr column) {
-        keys.store(keys.load({slot, column}, lanes) * weight, {slot, column});
+      read(first + slot, slot);
+      computeScores(slot);
+    });
+    finishTotal(count);
+
+    forLoop(b, 0, columns / panelWidth, 1, {}, [&](Expr panel) {
+      if (operands.kind.delta)
+        forLoop(b, 0, count, rows, {},
+                [&](Expr slot) { applyDeltaRule(panel, slot); });
+      if (operands.output)
+        forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
+          forLoop(b, 0, count, rows, {},
+                  [&](Expr slot) { computeOutputs(panel, head, slot); });
+        });
+      updateState(panel, first, count);
+    });
+
+    forLoop(b, 0, count, 1, {}, [&](Expr slot) {
+      Expr position = first + slot;
+      if (operands.output)
+        ifThen(operands.hasQuery(position), {}, [&] { write(position, slot); });
+      if (operands.residuals)
+        storeRow(
+            *operands.residuals, operands.residuals->offsetOf(position),
+            [&](Expr column) { return residuals.load({slot, column}, lanes); });
+    });
+  }
+
+  /// Multiplies a token's rows of Q, and of K for the delta rule, by the keys
+  /// so far. K's scores come after those of the heads.
+  void computeScores(Expr slot) const {
+    if (gatesRows())
+      decayKeys(slot);
+    if (operands.kind.delta)
+      multiplyByKeys(keys, {slot}, operands.heads, slot, slot);
+    if (operands.output)
+      forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
+        multiplyByKeys(queries, {head, slot}, head, slot, slot + 1);
+      });
+    if (gatesRows())
+      decayReaders(slot);
+  }
+
+  void multiplyByKeys(const Buffer &matrix, ArrayRef<Term> row, Expr head,
+                      Expr slot, Expr count) const {
+    int64_t block = std::min(lanes, mostDots);
+    forLoop(b, 0, count, block, {}, [&](Expr key) {
+      Exprs sums(block, floatVector(b, lanes, 0));
+      forEachVector(keyWidth, sums, [&](Expr channel) {
+        SmallVector<Term> at(row);
+        at.emplace_back(channel);
+        Expr own = matrix.load(at, lanes);
+        for (auto [i, sum] : llvm::enumerate(sums))
+          sum = fma(own, keys.load({key + i, channel}, lanes), sum);
+      });
+      scores.store(sumEach(sums), {head, slot, key});
+    });
+  }
+
+  /// The keys before a token take its decay.
+  void decayKeys(Expr slot) const {
+    forLoop(b, 0, slot, 1, {}, [&](Expr key) {
+      forEachVector(keyWidth, {}, [&](Expr channel) {
+        Expr decay = decays.load({slot, channel}, lanes);
+        keys.store(keys.load({key, channel}, lanes) * decay, {key, channel});
       });
     });
-    Expr kept = power(count);
-    forLoop(b, 0, keyWidth, tileRows, {}, [&](Expr row) {
-      prefetchShare(first + chunk, row);
-      forLoop(b, 0, columns, span * lanes, {}, [&](Expr column) {
-        RegisterTile tile(b, tileRows, span, lanes);
-        addProduct(tile, count, values, column, [&](int64_t i, Expr slot) {
-          return keys.load({slot, row + i});
-        });
-        tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
-          SmallVector<Term> at = {row + i, column + vector * lanes};
-          state.store(fma(state.load(at, lanes), kept, sum), at);
-        });
+  }
+
+  /// What reads the state takes the decay since the start of the chunk.
+  void decayReaders(Expr slot) const {
+    forEachVector(keyWidth, {}, [&](Expr channel) {
+      Expr decay = decays.load({slot, channel}, lanes);
+      decay = decay * prefix.load({channel}, lanes);
+      prefix.store(decay, {channel});
+      if (operands.kind.delta)
+        readers.store(keys.load({slot, channel}, lanes) * decay,
+                      {slot, channel});
+      forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
+        queries.store(queries.load({head, slot, channel}, lanes) * decay,
+                      {head, slot, channel});
       });
     });
   }
 
-  /// tile += left · right, over the first `steps` rows of `right`.
-  void addProduct(RegisterTile &tile, Expr steps, const Buffer &right,
-                  Expr column, RegisterTile::Factor left) const {
-    tile.accumulate(
-        0, steps, 1, left,
-        [&](int64_t vector, Expr step) {
-          return right.load({step, column + vector * lanes}, lanes);
-        },
-        multiplyAdd);
+  /// The y of the rows from `slot` on, up to the token before them.
+  RegisterTile
+  readState(Expr panel, Expr head, Expr slot,
+            function_ref<Place(Expr row, Expr channel)> left) const {
+    RegisterTile tile = kernel.multiply(
+        {.rows = rows,
+         .vectors = span,
+         .begin = slot.like(0),
+         .end = keyWidth,
+         .left = [&](int64_t i,
+                     Expr channel) { return left(slot + i, channel); },
+         .right =
+             [&](int64_t vector, Expr channel) {
+               return Place{state, {panel, channel, vector * lanes}};
+             }});
+    forLoop(b, 0, slot, 1, tile.sums,
+            [&](Expr key) { addKey(tile, panel, head, slot, key, 0); });
+    return tile;
   }
 
-  void prefetch(const Strided &matrix, Expr row) const {
-    Matrix(matrix, simd).prefetch(matrix.offsetOf(row));
+  /// One step of y, for the rows of the tile from `firstRow` on.
+  void addKey(RegisterTile &tile, Expr panel, Expr head, Expr slot, Expr key,
+              int64_t firstRow) const {
+    for (int64_t row : llvm::seq(firstRow, rows)) {
+      Expr score = scores.load({head, slot + row, key});
+      for (int64_t vector : llvm::seq(span)) {
+        Expr column = columnOf(panel, vector);
+        Expr &sum = tile.sums[row * span + vector];
+        sum = decayColumns(sum, key, column);
+        sum = fma(score, values.load({key, column}, lanes), sum);
+      }
+    }
   }
 
-  /// The blocks of the state's rows divide the next chunk's rows among them.
-  void prefetchShare(Expr next, Expr row) const {
-    auto slotAt = [&](Expr at) { return min(at * chunk / keyWidth, chunk); };
-    Expr begin = slotAt(row);
-    forLoop(b, begin, slotAt(row + tileRows), 1, {}, [&](Expr slot) {
-      Expr position = next + slot, query = position - operands.offset;
-      prefetch(operands.output ? operands.query : operands.key,
-               operands.output ? query : position);
-      prefetch(operands.output ? *operands.output : operands.value,
-               operands.output ? query : position);
+  /// Replaces a tile of V by its updates.
+  void applyDeltaRule(Expr panel, Expr slot) const {
+    RegisterTile tile =
+        readState(panel, operands.heads, slot, [&](Expr row, Expr channel) {
+          return Place{readers, {row, channel}};
+        });
+    for (int64_t row : llvm::seq(rows)) {
+      Expr key = slot + row;
+      for (int64_t vector : llvm::seq(span)) {
+        Expr column = columnOf(panel, vector);
+        Expr known = decayColumns(tile.sums[row * span + vector], key, column);
+        Expr residual = values.load({key, column}, lanes) - known;
+        if (operands.residuals)
+          residuals.store(residual, {key, column});
+        values.store(applyBeta(residual, key), {key, column});
+      }
+      addKey(tile, panel, operands.heads, slot, key, row + 1);
+    }
+  }
+
+  void computeOutputs(Expr panel, Expr head, Expr slot) const {
+    RegisterTile tile =
+        readState(panel, head, slot, [&](Expr row, Expr channel) {
+          return Place{queries, {head, row, channel}};
+        });
+    for (int64_t row : llvm::seq(rows)) {
+      addKey(tile, panel, head, slot, slot + row, row);
+      for (int64_t vector : llvm::seq(span))
+        outputs.store(tile.sums[row * span + vector],
+                      {head, slot + row, columnOf(panel, vector)});
+    }
+  }
+
+  /// Each update takes the decay of the tokens after it.
+  void decayUpdates(Expr panel, Expr count) const {
+    if (operands.kind.gating == Gating::None || gatesRows())
+      return;
+    Exprs later(span, floatVector(b, lanes, 1));
+    forLoop(b, 0, count, 1, later, [&](Expr age) {
+      Expr slot = count - 1 - age;
+      for (int64_t vector : llvm::seq(span)) {
+        Expr column = columnOf(panel, vector);
+        values.store(values.load({slot, column}, lanes) * later[vector],
+                     {slot, column});
+        later[vector] = decayColumns(later[vector], slot, column);
+      }
     });
   }
 
-  int64_t chunk, tileRows;
-  /// K's width, padded to whole vectors.
-  Expr depth;
-  /// All are f32. `outputs` holds the rows of one register tile.
-  Buffer state, keys, values, powers;
-  Buffer queries, transposedKeys, scores, outputs;
+  void updateState(Expr panel, Expr first, Expr count) const {
+    decayUpdates(panel, count);
+    Expr tiles = ceilDiv(keyWidth, rows);
+    forLoop(b, 0, tiles, 1, {}, [&](Expr number) {
+      prefetch(first + count, panel * tiles + number,
+               columns / panelWidth * tiles);
+      Expr row = number * rows;
+      RegisterTile tile = kernel.multiply(
+          {.rows = rows,
+           .vectors = span,
+           .begin = count.like(0),
+           .end = count,
+           .left = [&](int64_t i,
+                       Expr slot) { return Place{keys, {slot, row + i}}; },
+           .right =
+               [&](int64_t vector, Expr slot) {
+                 return Place{values, {slot, columnOf(panel, vector)}};
+               }});
+      tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
+        SmallVector<Term> at = {panel, row + i, vector * lanes};
+        state.store(decayAndAdd(state.load(at, lanes), total, row + i,
+                                columnOf(panel, vector), sum),
+                    at);
+      });
+    });
+  }
+
+  /// Asks for one of `shares` of the lines of the chunk that begins at `next`.
+  void prefetch(Expr next, Expr share, Expr shares) const {
+    auto ask = [&](const Strided &matrix, Expr firstRow) {
+      int64_t line = cacheLineBits / matrix.elementType.getIntOrFloatBitWidth();
+      Expr across = max(ceilDiv(matrix.sizes.back(), line), 1);
+      Expr each = ceilDiv(across * chunk, shares);
+      Buffer memory({b, matrix.flat()});
+      forLoop(b, share * each, min((share + 1) * each, across * chunk), 1, {},
+              [&](Expr number) {
+                Expr start = matrix.offsetOf(firstRow + number / across);
+                memory.prefetch({start + number % across * line});
+              });
+    };
+    ask(operands.key, next);
+    ask(operands.value, next);
+    if (operands.gate)
+      ask(*operands.gate, next);
+    if (operands.output)
+      forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
+        ChunkOperands own = operands.forHead(head);
+        ask(own.query, next - operands.offset);
+        ask(*own.output, next - operands.offset);
+      });
+  }
+
+  Expr columnOf(Expr panel, int64_t vector) const {
+    return panel * panelWidth + vector * lanes;
+  }
+  SmallVector<Term> placeInState(Expr row, Expr column) const {
+    return {column / panelWidth, row, column % panelWidth};
+  }
+  int64_t every() const { return operands.op.getEveryAttr().getInt(); }
+
+  void loadState() const {
+    forLoop(b, 0, keyWidth, 1, {}, [&](Expr row) {
+      auto put = [&](Expr column, Expr x) {
+        state.store(x, placeInState(row, column));
+      };
+      ifThen(
+          operands.hasInitial, {},
+          [&] {
+            loadRow(operands.initial, operands.initial.offsetOf(row), {}, put);
+          },
+          [&] {
+            forEachVector(valueWidth, {}, [&](Expr column) {
+              put(column, floatVector(b, lanes, 0));
+            });
+          });
+    });
+  }
+
+  /// `which` holds the coordinates of a matrix of `to`.
+  void storeState(const Strided &to, ArrayRef<Expr> which) const {
+    forLoop(b, 0, keyWidth, 1, {}, [&](Expr row) {
+      Exprs at(which);
+      at.push_back(row);
+      storeRow(to, to.offsetOf(at), [&](Expr column) {
+        return state.load(placeInState(row, column), lanes);
+      });
+    });
+  }
+
+  MicroKernel kernel;
+  /// A register tile has `rows` by `span` vectors, and is as wide as a panel.
+  int64_t chunk, rows, span, panelWidth;
+  /// [panel, depth, panelWidth]
+  Buffer state;
+  /// [head, slot, key]
+  Buffer scores;
+  /// The keys as the delta rule reads the state with them.
+  Buffer readers;
+  Buffer prefix, residuals;
 };
+
+/// Products of strong decays pass through the subnormal numbers, on which an
+/// x86 may be a hundred times slower. Within `body` those count as 0.
+void withoutSubnormals(Builder &b, const Target &target,
+                       function_ref<void()> body) {
+  if (!target.has("sse2"))
+    return body();
+  constexpr int64_t flushResults = 1 << 15, flushOperands = 1 << 6;
+  Buffer word = Buffer::scratch(b, b.getI32Type(), {1});
+  Expr address(b,
+               memref::ExtractAlignedPointerAsIndexOp::create(b, word.memref));
+  Value pointer = LLVM::IntToPtrOp::create(
+      b, b.getType<LLVM::LLVMPointerType>(), address.toI64().value());
+  auto call = [&](StringRef name) {
+    LLVM::CallIntrinsicOp::create(b, b.getStringAttr(name), pointer);
+  };
+  auto setMode = [&](Expr mode) {
+    word.store(mode, {0});
+    call("llvm.x86.sse.ldmxcsr");
+  };
+  call("llvm.x86.sse.stmxcsr");
+  Expr mode = word.load({0});
+  setMode(mode | (flushResults | flushOperands));
+  body();
+  setMode(mode);
+}
 
 } // namespace
 
+/// A longer chunk has more scores for each token, and a shorter one loads and
+/// stores the state more often.
+unsigned chooseChunk(const Simd &simd) {
+  return tuned("R_CHUNK", 2 * chooseRows(simd));
+}
+
 void emitChunks(Builder &b, ChunksOp op, const Simd &simd) {
-  if (op.isRecurrent())
-    RecurrentStep(b, op, simd).emit();
-  else
-    ChunkLoop(b, op, simd).emit();
+  withoutSubnormals(b, *Target::of(op), [&] {
+    if (op.isRecurrent())
+      return emitStep(b, op, simd);
+    ChunkLoop(b, op, simd, chooseRows(simd),
+              chooseSpan(op.getKind().valueWidth, simd))
+        .emit();
+  });
 }
 
 } // namespace attn::cpu

@@ -1,3 +1,5 @@
+// The CPU's kernels for a recurrence.
+
 #ifndef ATTN_BACKEND_CPU_RECURRENCE_CHUNKS_H
 #define ATTN_BACKEND_CPU_RECURRENCE_CHUNKS_H
 
@@ -7,8 +9,12 @@
 
 namespace attn::cpu {
 
-/// Emits, at the builder, the code that one thread runs for `op`.
+/// The positions in a chunk.
+unsigned chooseChunk(const Simd &simd);
+
 void emitChunks(Builder &b, ChunksOp op, const Simd &simd);
+/// The form for one token, which `emitChunks` chooses.
+void emitStep(Builder &b, ChunksOp op, const Simd &simd);
 
 } // namespace attn::cpu
 

@@ -1,4 +1,8 @@
-// Retention's chunkwise and recurrent forms. Shared/Chunks.h has the equations.
+// Retention's chunkwise and recurrent forms. For a chunk of n positions, with S
+// the state before it and D[i, j] = γ^(i−j) for j ≤ i:
+//
+//   O = (Q Kᵀ ⊙ D) V + γ^(i+1) · Q S
+//   S ← γⁿ S + (γ^(n−1−j) · K)ᵀ V
 //
 // Each warp owns 16 positions of a chunk, so a finished row lies in four lanes
 // and is ready for its norm. The state stays in shared memory in f32, whatever
@@ -68,7 +72,7 @@ void emitRecurrentStep(Builder &b, ChunksOp op) {
 
   ifThen(column < tiles.valueWidth, sum, [&] {
     Expr gamma = operands.power(indexConstant(b, 1));
-    Expr value = loadElement(operands.value, zero, column) * operands.scale;
+    Expr value = loadElement(operands.value, zero, column) * operands.keyScale;
     forLoop(
         b, thread / teamSize, tiles.keyWidth, teams * batch, sum,
         [&](Expr first) {
@@ -268,7 +272,7 @@ void ChunkLoop::addKeyByKey(Fragment &output) const {
         dot = fma(element(queries, slot, column), element(keys, key, column),
                   dot);
       });
-      Expr weight = dot * operands.scale * power(max(slot - key, 0));
+      Expr weight = dot * operands.keyScale * power(max(slot - key, 0));
       for (int column = 0; column < output.layout.columns; ++column) {
         Expr at = own.column + FragmentLayout::columnOffset(column);
         Expr &sum = output.at(row, column);
@@ -305,7 +309,7 @@ void ChunkLoop::computeOutputs(Expr first) const {
   scores.map([&](Expr dot, int row, int column) {
     Expr age =
         slotOf(row) - origin.column - FragmentLayout::columnOffset(column);
-    Expr score = dot * operands.scale;
+    Expr score = dot * operands.keyScale;
     score = score * power(max(age, 0));
     return select(age >= 0, score, 0);
   });
@@ -352,13 +356,17 @@ void ChunkLoop::updateBlock(Expr row, int column, int width, Expr count) const {
     Expr pointer = state.pointerTo(
         ownRow, origin.column + (column + FragmentLayout::columnOffset(j)));
     Expr before = load(pointer, b.getF32Type());
-    store(pointer, fma(before, kept, sum * operands.scale));
+    store(pointer, fma(before, kept, sum * operands.keyScale));
     return sum;
   });
 }
 
 LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
                                const Chip &chip) {
+  if (op.getDecay().empty() || op.getDelta() || op.getGrouped() ||
+      op.getBeta() || op.getCheckpoints() || op.getQueryEpsilon() ||
+      op.getKeyEpsilon() || !op.getQueryScale().isExactlyValue(1))
+    return op.emitOpError("has a kernel only for retention");
   for (Value matrix :
        {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()}) {
     auto type = matrix ? cast<MemRefType>(matrix.getType()) : MemRefType();
@@ -371,7 +379,7 @@ LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
   bool isRecurrent = op.isRecurrent();
   if (isRecurrent)
     kernel.beginLaunch(kernel.tasks, recurrentThreads, 4 * recurrentThreads);
-  else if (tiles.chunk <= 128 &&
+  else if (tiles.chunk % 16 == 0 && tiles.chunk <= 128 &&
            std::cmp_less_equal(tiles.sharedBytes(), chip.sharedBytes))
     kernel.beginLaunch(kernel.tasks, tiles.warps() * warpSize,
                        tiles.sharedBytes());
@@ -390,17 +398,18 @@ LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
 }
 
 /// Whole rows come first, since a norm can then join the kernel.
-std::optional<ChunkShape> chooseChunks(const Problem &problem,
+std::optional<ChunkShape> chooseChunks(const RecurrenceKind &kind,
                                        const Chip &chip) {
-  int64_t width = problem.valueWidth;
-  if (!isSupportedWidth(problem.keyWidth) || width < 1)
+  int64_t width = kind.valueWidth;
+  if (kind.gating != Gating::Constant || !isSupportedWidth(kind.keyWidth) ||
+      width < 1)
     return std::nullopt;
   for (unsigned shortest : {32, 16})
     for (int64_t slice = std::min<int64_t>(width, maxWidth); slice > 0; --slice)
       for (unsigned chunk = 64; chunk >= shortest; chunk /= 2) {
         // A slice must start where cp.async can.
         bool isAligned = slice == width || slice % 8 == 0;
-        ChunkTiles tiles(problem.elementType, problem.keyWidth, slice, chunk);
+        ChunkTiles tiles(kind.elementType, kind.keyWidth, slice, chunk);
         if (width % slice == 0 && isAligned &&
             std::cmp_less_equal(tiles.sharedBytes(), chip.sharedBytes))
           return ChunkShape{chunk, width / slice};
