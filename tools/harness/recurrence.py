@@ -174,7 +174,7 @@ def _bad_boundaries(graph: Graph, inputs: Inputs) -> Iterator[Problem]:
         ([0, 10, 9], "boundary 1 .* is 10, "),
         ([0, -1, 9], "boundary 1 .* is -1, "),
         ([0, 4, 8], "boundary 2 .* is 8, .* 9 tokens"),
-        ([0, 9], "is 2, but should be 1"),
+        ([0], "is 2, but should be 0|no sequence for 9 tokens"),
     ]:
         bad = inputs | {"sequences": np.array(boundaries, inputs["sequences"].dtype)}
         yield Problem(f"boundaries {boundaries}", bad, re.compile(message))

@@ -1,10 +1,21 @@
 #include "lib/Backend/Shared/Chunks.h"
 
-#include "dialect/Tensors.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
 namespace attn {
+
+/// The sizes are those that the view was made with. Unlike the view, they do
+/// not depend on the task, so scratch memory may have them.
+static Strided withOwnSizes(Builder &b, Value memref) {
+  Strided memory(b, memref);
+  if (auto view = memref.getDefiningOp<memref::ReinterpretCastOp>())
+    memory.sizes = wrap(b, getValueOrCreateConstantIndexOp(
+                               b, b.getLoc(), view.getMixedSizes()));
+  return memory;
+}
 
 static std::optional<Strided> ifAny(Builder &b, Value memref) {
   return memref ? std::optional(Strided(b, memref)) : std::nullopt;
@@ -19,15 +30,15 @@ static Expr dropHeads(Strided &matrices) {
 }
 
 ChunkOperands::ChunkOperands(Builder &b, ChunksOp op)
-    : op(op), kind(op.getKind()), query(b, op.getQuery()), key(b, op.getKey()),
-      value(b, op.getValue()), initial(b, op.getInitial()),
-      final(b, op.getFinal()), gate(ifAny(b, op.getGate())),
-      beta(ifAny(b, op.getBeta())), output(ifAny(b, op.getOutput())),
-      residuals(ifAny(b, op.getResiduals())),
+    : op(op), kind(op.getKind()), query(withOwnSizes(b, op.getQuery())),
+      key(withOwnSizes(b, op.getKey())), value(withOwnSizes(b, op.getValue())),
+      initial(b, op.getInitial()), final(b, op.getFinal()),
+      gate(ifAny(b, op.getGate())), beta(ifAny(b, op.getBeta())),
+      output(ifAny(b, op.getOutput())), residuals(ifAny(b, op.getResiduals())),
       checkpoints(ifAny(b, op.getCheckpoints())),
       hasInitial(b, op.getHasInitial()), hasFinal(b, op.getHasFinal()),
       begin(b, op.getBegin()), end(b, op.getEnd()), offset(b, op.getOffset()),
-      heads(kind.grouped ? sizeOf(b, {op.getQuery(), 0}) : indexConstant(b, 1)),
+      heads(kind.grouped ? query.sizes.front() : indexConstant(b, 1)),
       batch(wrap(b, op.getOrigin().drop_back())),
       epilogue(op.getEpilogue(), op.getEpilogueCaptures()),
       firstColumn(b, op.getOrigin().back()),

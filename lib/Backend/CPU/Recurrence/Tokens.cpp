@@ -1,7 +1,6 @@
 #include "lib/Backend/CPU/Recurrence/Tokens.h"
 
 #include "dialect/MapTensors.h"
-#include "dialect/Tensors.h"
 #include "lib/Backend/CPU/FinishRow.h"
 #include "lib/Backend/CPU/Functions.h"
 
@@ -14,8 +13,8 @@ namespace attn::cpu {
 Tokens::Tokens(Builder &b, ChunksOp op, const Simd &simd, int64_t slots,
                int64_t keyBlock, int64_t valueBlock)
     : b(b), simd(simd), lanes(simd.lanes), operands(b, op),
-      keyWidth(sizeOf(b, {op.getKey(), kColumns})),
-      valueWidth(sizeOf(b, {op.getValue(), kColumns})),
+      keyWidth(atColumns(operands.key.sizes)),
+      valueWidth(atColumns(operands.value.sizes)),
       depth(roundUp(roundUp(keyWidth, keyBlock), lanes)),
       columns(roundUp(valueWidth, valueBlock)), total(slots),
       keys(scratch({slots, depth})), values(scratch({slots, columns})),
