@@ -100,7 +100,7 @@ static LogicalResult verifyCache(ProductOp op, Value cache) {
   ShapeFacts facts;
   if (atHeads(shape) > 0 && atColumns(shape) > 0 &&
       facts.equalLeading(op.getInput(), cache, op.getRank() - 2) &&
-      facts.leads(op.getPositions(), rankOf(op.getPositions()), cache))
+      facts.leads(op.getPositions(), rankOf(op.getPositions()), op.getInput()))
     return success();
   return op.emitOpError() << "cannot append the products of "
                           << toString(shapeOf(op.getInput())) << " to "

@@ -3,6 +3,7 @@
 #include "dialect/Axes.h"
 #include "dialect/ProductOps.h"
 #include "dialect/ScoreRegions.h"
+#include "dialect/Shapes.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/Epilogue.h"
@@ -274,6 +275,7 @@ static bool canAppend(ProductOp op, unsigned output, AppendOp append,
   return atHeads(cache) > 0 && width > 0 && backend.canAppend(width) &&
          (rotated == 0 || width % rotated == 0) && !op.getTransposeInput() &&
          shapeOf(op.getWeights()[0]).size() == 2 &&
+         rankOf(append.getPositions()) <= op.getRank() - 2 &&
          op->getBlock() == append->getBlock() &&
          (!op.getPositions() || op.getPositions() == append.getPositions());
 }

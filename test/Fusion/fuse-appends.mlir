@@ -1,8 +1,5 @@
-// A product on a CPU stores its heads in the cache that they are appended to.
-// RUN: attn-opt %s --attn-select-entries --attn-expand-layers --attn-fuse-products \
-// RUN:   | FileCheck %s --check-prefixes=CHECK,CPU
-// RUN: attn-opt %s --attn-select-entries --attn-set-target=target=sm_80 --attn-expand-layers \
-// RUN:   --attn-fuse-products | FileCheck %s --check-prefixes=CHECK,GPU
+// A product stores its heads in the cache that they are appended to.
+// RUN: attn-opt %s --attn-select-entries --attn-expand-layers --attn-fuse-products | FileCheck %s
 // RUN: attn-compile %s --entry=two_positions --emit=fused -o %t.mlir
 // RUN: attn-opt %t.mlir --attn-lower-reference | FileCheck %s --check-prefix=REFERENCE
 
@@ -13,9 +10,8 @@
 
 // A product has one operand for positions.
 // CHECK-LABEL: @two_positions
-// CPU: %[[CACHE:.*]] = linalg.copy {attn.cache} ins(%arg3 :
-// CPU: attn.product {{.*}} at(%arg5 : index) outs(%[[CACHE]], %{{.*}} : tensor<2x?x4xf32>, tensor<3x8xf32>)
-// GPU: attn.append {{.*}} at(%arg5
+// CHECK: %[[CACHE:.*]] = linalg.copy {attn.cache} ins(%arg3 :
+// CHECK: attn.product {{.*}} at(%arg5 : index) outs(%[[CACHE]], %{{.*}} : tensor<2x?x4xf32>, tensor<3x8xf32>)
 // CHECK: attn.append {{.*}} at(%arg6
 // REFERENCE: attn.split_heads
 // REFERENCE: attn.append
@@ -32,8 +28,8 @@ func.func @two_positions(%x: !x, %wk: !w, %wv: !w, %keys: !cache, %values: !cach
 
 // The second append needs the first, which needs the product.
 // CHECK-LABEL: @one_cache_twice
-// CPU: %[[FIRST:.*]]:2 = attn.product {{.*}} at(
-// CPU: attn.append %{{.*}} to %[[FIRST]]#0
+// CHECK: %[[FIRST:.*]]:2 = attn.product {{.*}} at(
+// CHECK: attn.append %{{.*}} to %[[FIRST]]#0
 func.func @one_cache_twice(%x: !x, %wk: !w, %wv: !w, %cache: !cache, %at: index) -> !cache {
   %xk = attn.linear %x, %wk : (!x, !w) -> !x
   %xv = attn.linear %x, %wv : (!x, !w) -> !x

@@ -41,6 +41,7 @@ public:
     return nvgpu::canRotate(headWidth);
   }
   /// Tensor cores take two factors of one type.
+  bool canAppend(int64_t) const override { return true; }
   bool mixesFactorTypes() const override { return false; }
   bool packsWeights(Value) const override { return false; }
 

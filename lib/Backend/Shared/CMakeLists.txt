@@ -4,5 +4,6 @@ add_attn_library(AttnBackendShared
   Normalizer.cpp
   Operands.cpp
   PairCode.cpp
+  Products.cpp
   LINKS AttnEmit
 )

@@ -1,9 +1,9 @@
 #include "lib/Backend/CPU/Product/Plan.h"
 
-#include "dialect/Axes.h"
+#include "dialect/Tensors.h"
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
+#include "lib/Backend/Shared/Products.h"
 #include "lib/Emit/Tasks.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 #include <numeric>
 
@@ -33,10 +33,6 @@ constexpr int64_t mostRowsAlong = 4, mostRowsAcross = 16;
 constexpr int64_t longRun = 1024;
 /// Multiply-adds that are worth a thread, and worth a spare task for balance.
 constexpr int64_t workOfThread = 1 << 19, workOfSpareTask = 1 << 26;
-
-Expr sizeOf(Builder &b, Extent extent) {
-  return {b, b.createOrFold<memref::DimOp>(extent.tensor, extent.dimension)};
-}
 
 MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
   Type element = getElementTypeOrSelf(op.getInput());
@@ -71,8 +67,7 @@ PanelShape::PanelShape(ProductOp op, const Simd &simd)
 
 ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
                          Expr threads) {
-  for (int64_t i : llvm::seq<int64_t>(op.getRank() - 1))
-    sizes.push_back(sizeOf(b, op.getRowExtent(i)));
+  sizes = countRows(b, op);
   bool hasGroups =
       !op.getPacked() && Extent(op.getWeights()[0], 0).type().getRank() > 2;
   Expr groups =
@@ -82,12 +77,9 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   Expr columns = indexConstant(b, 0);
   stripColumns = panel.columns();
   for (auto [i, output] : llvm::enumerate(op.getOutputs())) {
-    int64_t head = std::max<int64_t>(op.getHeadWidth(i), 1);
-    widths.push_back(sizeOf(b, {output, kColumns}));
-    if (op.isCache(i)) {
-      head = atColumns(shapeOf(output));
-      widths.back() = widths.back() * atHeads(shapeOf(output));
-    }
+    int64_t head = op.isCache(i) ? atColumns(shapeOf(output))
+                                 : std::max<int64_t>(op.getHeadWidth(i), 1);
+    widths.push_back(countColumns(b, op, i));
     columns = columns + widths.back();
     stripColumns = std::lcm(stripColumns, head);
   }

@@ -2,6 +2,7 @@
 
 #include "lib/Backend/CPU/Matrices.h"
 #include "lib/Backend/CPU/Tables.h"
+#include "lib/Backend/Shared/Products.h"
 
 #include <numeric>
 
@@ -41,16 +42,6 @@ static void rotate(ProductOp op, int64_t headWidth, const Simd &simd,
   });
 }
 
-/// The position at which the sequence and the head of `point` go on.
-static Expr findPosition(Builder &b, Value positions, ArrayRef<Expr> point) {
-  if (positions.getType().isIndex())
-    return {b, positions};
-  SmallVector<Term> indices;
-  for (auto [size, coordinate] : llvm::zip_first(shapeOf(positions), point))
-    indices.push_back(size == 1 ? coordinate.like(0) : coordinate);
-  return Buffer({b, positions}).load(indices).toIndex();
-}
-
 void storeRow(ProductOp op, unsigned output, const Simd &simd,
               const FinishedRow &row) {
   Builder &b = row.slot.builder();
@@ -72,9 +63,8 @@ void storeRow(ProductOp op, unsigned output, const Simd &simd,
 
   Strided memory(b, op.getOutputs()[output]);
   Matrix matrix(memory, simd);
-  // `count` sums from `offset` on go to the row at `point`, from `column` on.
-  auto store = [&](Expr offset, Expr count, ArrayRef<Expr> point, Expr column) {
-    Expr start = memory.offsetOf(point);
+  // `count` sums from `offset` on go to the row at `start`, from `column` on.
+  auto store = [&](Expr offset, Expr count, Expr start, Expr column) {
     forLoop(b, 0, count, simd.lanes, {}, [&](Expr i) {
       Expr values = headWidth
                         ? row.sums.load({row.slot, offset + i}, simd.lanes)
@@ -84,17 +74,16 @@ void storeRow(ProductOp op, unsigned output, const Simd &simd,
   };
   Expr zero = indexConstant(b, 0);
   if (!op.isCache(output))
-    return store(zero, row.columns, row.coordinates, row.firstColumn);
+    return store(zero, row.columns, memory.offsetOf(row.coordinates),
+                 row.firstColumn);
 
-  forLoop(b, 0, row.columns, matrix.width, {}, [&](Expr offset) {
-    Exprs point = row.coordinates;
-    point.back() = (row.firstColumn + offset) / matrix.width;
-    Expr position =
-        findPosition(b, op.getPositions(), point) + row.coordinates.back();
-    point.push_back(position);
-    Expr isInside = position >= 0;
-    ifThen(isInside & (position < memory.rows()), {},
-           [&] { store(offset, matrix.width, point, zero); });
+  CacheRow place(op, memory, row.coordinates);
+  ifThen(place.isInside, {}, [&] {
+    forLoop(b, 0, row.columns, matrix.width, {}, [&](Expr offset) {
+      Expr head = (row.firstColumn + offset) / matrix.width;
+      store(offset, matrix.width, place.offset + head * atHeads(memory.strides),
+            zero);
+    });
   });
 }
 

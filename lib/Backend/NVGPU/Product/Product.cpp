@@ -7,6 +7,7 @@
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
+#include "lib/Backend/Shared/Products.h"
 #include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -30,9 +31,7 @@ struct ProductGrid {
 };
 
 ProductGrid::ProductGrid(Builder &b, ProductOp op)
-    : rowCounts(Strided(b, op.getOutputs()[0]).sizes),
-      matrices(indexConstant(b, 1)) {
-  rowCounts.pop_back();
+    : rowCounts(countRows(b, op)), matrices(indexConstant(b, 1)) {
   rows = product(rowCounts);
   if (cast<ShapedType>(op.getWeights()[0].getType()).getRank() > 2) {
     matrices = product(ArrayRef(rowCounts).drop_back());
@@ -56,6 +55,7 @@ private:
     return tiles.columnsFor(op.getHeadWidth(output));
   }
   void locate(Expr task);
+  Expr locateRow(unsigned output, ArrayRef<Expr> row);
   void fillRowTable();
   SharedTile inputTile(Expr step) const;
   SharedTile weightTile(Expr step) const;
@@ -86,8 +86,8 @@ ProductBlock::ProductBlock(Builder &b, ProductOp op, const ProductGrid &grid,
       type(getElementTypeOrSelf(op.getInput())),
       rowTiles(ceilDiv(grid.rows, tiles.rows)) {
   Expr end = indexConstant(b, 0);
-  for (auto [i, output] : llvm::enumerate(op.getOutputs())) {
-    end = end + ceilDiv(Strided(b, output).sizes.back(), columnsOf(i));
+  for (unsigned i : llvm::seq(op.getOutputs().size())) {
+    end = end + ceilDiv(countColumns(b, op, i), columnsOf(i));
     columnTileEnds.push_back(end);
   }
 }
@@ -180,6 +180,14 @@ void ProductBlock::locate(Expr task) {
   }
 }
 
+Expr ProductBlock::locateRow(unsigned output, ArrayRef<Expr> row) {
+  Strided memory(b, op.getOutputs()[output]);
+  if (!op.isCache(output))
+    return memory.offsetOf(row);
+  CacheRow place(op, memory, row);
+  return select(place.isInside, place.offset, ProductTiles::nowhere);
+}
+
 /// Finding a row takes divisions, so one thread does it for all. Rows past the
 /// end repeat the last one.
 void ProductBlock::fillRowTable() {
@@ -190,8 +198,8 @@ void ProductBlock::fillRowTable() {
     Expr offset =
         input.matrixOffset(grid.rowCounts, at) + at.back() * input.rowStride();
     store(tiles.tableField(thread, ProductTiles::inputField), offset.toI64());
-    for (auto [i, output] : llvm::enumerate(op.getOutputs()))
-      offset = select(equal(which, i), Strided(b, output).offsetOf(at), offset);
+    for (unsigned i : llvm::seq(op.getOutputs().size()))
+      offset = select(equal(which, i), locateRow(i, at), offset);
     store(tiles.tableField(thread, ProductTiles::outputField), offset.toI64());
     // The padding is written too, as LLVM widens three loads to one of four.
     at.resize(llvm::alignTo(at.size(), 2), at.back());
@@ -303,8 +311,8 @@ LogicalResult check(ProductOp op) {
       }))
     return op.emitOpError(
         "needs factors of one type, as attn-align-operands gives them");
-  if (op.getTransposeInput() || op.getPositions())
-    return op.emitOpError("cannot transpose its input or append on a GPU");
+  if (op.getTransposeInput())
+    return op.emitOpError("cannot transpose its input on a GPU");
   for (unsigned output : llvm::seq(op.getOutputs().size()))
     if (!canRotate(op.getHeadWidth(output)))
       return op.emitOpError("has heads that are too wide to rotate on a GPU");

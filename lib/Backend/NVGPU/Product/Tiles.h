@@ -21,6 +21,8 @@ struct ProductTiles {
   /// The table has each row's offsets in the input and in the output, as i64,
   /// and then its coordinates, as i32.
   static constexpr int inputField = 0, outputField = 8, coordinatesField = 16;
+  /// The offset in the output of a row that lies outside its cache.
+  static constexpr int64_t nowhere = INT64_MIN;
 
   ProductTiles(ProductOp op, const Chip &chip, bool isFew);
 

@@ -45,6 +45,14 @@ Expr OutputWriter::finalElement(Expr row, Expr column) {
                                  : applyEpilogue(row, at, column);
 }
 
+Expr OutputWriter::locateColumn(const Strided &memory, Expr column) {
+  if (!op.isCache(output))
+    return column.toIndex() * atColumns(memory.strides);
+  int64_t width = atColumns(shapeOf(op.getOutputs()[output]));
+  Expr head = (column / width).toIndex() * atHeads(memory.strides);
+  return head + (column % width).toIndex() * atColumns(memory.strides);
+}
+
 void OutputWriter::write() {
   // No load moves above a store, so several rows load before any of them
   // stores.
@@ -53,7 +61,7 @@ void OutputWriter::write() {
   int across = std::min(ProductTiles::threads, tiles.columns),
       down = ProductTiles::threads / across * rowsAtOnce;
   forLoop(b, thread % across, columns, across, {}, [&](Expr column) {
-    Expr inRow = (firstColumn + column).toIndex() * memory.strides.back();
+    Expr inRow = locateColumn(memory, firstColumn + column);
     forLoop(b, thread / across * rowsAtOnce, rows, down, {}, [&](Expr top) {
       Exprs elements;
       for (int i = 0; i < rowsAtOnce; ++i)
@@ -61,7 +69,10 @@ void OutputWriter::write() {
       for (auto [i, element] : llvm::enumerate(elements)) {
         Expr offset = load(tiles.tableField(top + i, ProductTiles::outputField),
                            b.getI64Type());
-        ifThen(top + i < rows, {}, [&] {
+        Expr isStored = top + i < rows;
+        if (op.isCache(output))
+          isStored = isStored & notEqual(offset, ProductTiles::nowhere);
+        ifThen(isStored, {}, [&] {
           store(globalPointer(memory, offset.toIndex() + inRow),
                 element.to(memory.elementType));
         });

@@ -7,12 +7,15 @@
 
 #include "dialect/ProductOps.h"
 #include "lib/Backend/NVGPU/Product/Tiles.h"
+#include "lib/Emit/Strided.h"
 
 namespace attn::nvgpu {
 
 struct OutputWriter {
   void write();
 
+  /// The offset of a column from the start of its row.
+  Expr locateColumn(const Strided &memory, Expr column);
   Expr finalElement(Expr row, Expr column);
   /// The element before rotation. `at` holds the coordinates of `row`.
   Expr applyEpilogue(Expr row, llvm::ArrayRef<Expr> at, Expr column);
