@@ -45,7 +45,7 @@ struct ProductPlan {
   ProductPlan(Builder &b, ProductOp op, const PanelShape &panel, Expr threads);
 
   /// The sizes of the outputs, without the last. The rows of all the batch are
-  /// one run, unless the weights have a batch: then each matrix is a group.
+  /// one group, unless the weights have a batch: then each matrix is one.
   Exprs sizes;
   Expr rowsOfGroup;
   /// The columns of each output.
