@@ -372,6 +372,27 @@ def AlignOperandsPass : Pass<"attn-align-operands", "::mlir::ModuleOp"> {
   ];
 }
 
+def PrivatizeSumsPass : Pass<"attn-privatize-sums", "::mlir::ModuleOp"> {
+  let summary = "internal: gives each warp of a backward pass its own elements to add to";
+  let description = [{
+    Each `attn.accumulate` gets an f32 buffer with an element for each query,
+    key or pair, or a table for each 16 queries. Loops after the op add those up
+    in a fixed order, so the gradient of a capture needs no atomics.
+  }];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::linalg::LinalgDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
+def SpreadRowSumsPass : Pass<"attn-spread-row-sums", "::mlir::ModuleOp"> {
+  let summary = "internal: shares each row of an f32 sum among neighbouring threads";
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::memref::MemRefDialect",
+    "::mlir::NVVM::NVVMDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
 def LowerNVGPUPass : Pass<"attn-lower-nvgpu", "::mlir::ModuleOp"> {
   let summary = "internal: turns parallel loops into kernels, and attn.partial into nvvm";
   let dependentDialects = [

@@ -2,6 +2,7 @@
 
 #include "dialect/Schedules.h"
 #include "lib/Driver/GraphFile.h"
+#include "lib/Tiling/ChooseSchedule.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <fmt/format.h>
@@ -9,7 +10,7 @@
 using namespace llvm;
 
 static Error checkField(StringRef field) {
-  field.consume_front("decode.");
+  attn::takeKernelPrefix(field);
   return attn::checkScheduleField(field);
 }
 

@@ -6,9 +6,7 @@
 #include "lib/Emit/GraphPass.h"
 #include "lib/Fusion/ExpandLayers.h"
 #include "lib/Lowering/Plain.h"
-#include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
-#include "lib/Target/Backend.h"
 
 namespace attn {
 #define GEN_PASS_DEF_LOWERGRAPHPASS
@@ -85,11 +83,6 @@ namespace {
 struct LowerGraphPass : impl::LowerGraphPassBase<LowerGraphPass> {
   void runOnOperation() override {
     Scope scope(getOperation());
-    getOperation().walk([](AttentionBackwardOp op) {
-      std::unique_ptr<Backend> backend = Backend::of(op);
-      if (backend && backend->getTasks().areLight)
-        expandBackward(op);
-    });
     expandLayerOps(scope);
     // Users first, so that each op still sees what produces its operands.
     SmallVector<Operation *> ops = scope.getOps();

@@ -31,6 +31,9 @@ struct Problem {
   bool hasLongRegion = false;
   /// The schedule is for the backward pass.
   bool backward = false;
+  /// There, a task owns queries rather than keys, and adds to this many `sums`.
+  bool streamsKeys = false;
+  unsigned sums = 0;
 };
 
 struct RecurrenceKind;
@@ -59,6 +62,8 @@ struct Tasks {
   /// A recurrence is cut into segments until it has this many tasks, but into
   /// none that is shorter than this.
   int64_t recurrenceTasks, shortestSegment;
+  /// A light task sums both dK and dV if a row of K and one of V fit in this.
+  int64_t gradientBytes = 0;
 };
 
 /// The functions of lib/Runtime that host code calls.

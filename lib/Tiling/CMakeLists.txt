@@ -9,6 +9,7 @@ add_attn_library(AttnTiling
   StoreRows.cpp
   Tile.cpp
   TileBackward.cpp
+  TileBackwardApart.cpp
   TileBackwardInShares.cpp
   Tiler.cpp
   TileRecurrence.cpp

@@ -1,7 +1,6 @@
 #include "lib/Tiling/ChooseSchedule.h"
 
 #include "dialect/Schedules.h"
-#include "lib/Analysis/RegionValues.h"
 #include "lib/Fusion/MatchAttention.h"
 
 using namespace mlir;
@@ -54,16 +53,20 @@ static Problem describe(AttentionOp op, bool decode) {
   return problem;
 }
 
+StringRef takeKernelPrefix(StringRef &field) {
+  for (StringRef prefix : {"decode.", "backward.", "dq."})
+    if (field.consume_front(prefix))
+      return prefix;
+  return {};
+}
+
 /// The fields that have this prefix, without it.
 static SmallVector<StringRef> selectFields(StringRef overrides,
                                            StringRef prefix) {
   SmallVector<StringRef> fields;
   for (StringRef field : llvm::split(overrides, ',')) {
     field = field.trim();
-    bool isPrefixed =
-        field.starts_with("decode.") || field.starts_with("backward.");
-    if (isPrefixed != prefix.empty() && field.consume_front(prefix) &&
-        !field.empty())
+    if (takeKernelPrefix(field) == prefix && !field.empty())
       fields.push_back(field);
   }
   return fields;
@@ -79,11 +82,16 @@ static ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
 }
 
 ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
-                                    StringRef overrides) {
+                                    StringRef overrides, Streamed streamed,
+                                    unsigned sums) {
   Problem problem = describe(op, /*decode=*/false);
   problem.backward = true;
-  return overrideSchedule(backend.chooseSchedule(problem),
-                          selectFields(overrides, "backward."), op.getLoc());
+  problem.streamsKeys = streamed == Streamed::Keys;
+  problem.sums = sums;
+  return overrideSchedule(
+      backend.chooseSchedule(problem),
+      selectFields(overrides, problem.streamsKeys ? "dq." : "backward."),
+      op.getLoc());
 }
 
 FailureOr<Schedules> chooseSchedules(AttentionOp op, const Backend &backend,

@@ -1,6 +1,7 @@
 #ifndef ATTN_TILING_CHOOSESCHEDULE_H
 #define ATTN_TILING_CHOOSESCHEDULE_H
 
+#include "lib/Analysis/RegionValues.h"
 #include "lib/Target/Backend.h"
 
 namespace attn {
@@ -23,9 +24,15 @@ mlir::FailureOr<Schedules> chooseSchedules(AttentionOp op,
                                            llvm::StringRef overrides);
 
 /// The same for the backward pass of `op`, with fields such as
-/// `backward.key_tile=64`. Null after an error.
+/// `backward.key_tile=64`, or `dq.key_tile=64` where keys are streamed. Null
+/// after an error.
 ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
-                                    llvm::StringRef overrides);
+                                    llvm::StringRef overrides,
+                                    Streamed streamed = Streamed::Queries,
+                                    unsigned sums = 0);
+
+/// Removes and returns the prefix that says which kernel a field is for.
+llvm::StringRef takeKernelPrefix(llvm::StringRef &field);
 
 } // namespace attn
 

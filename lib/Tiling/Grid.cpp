@@ -45,14 +45,14 @@ Buffers::Buffers(Builder &b, AttentionOp op)
       select(hasOwnQueries & equal(max(ofKey, ofValue) % fewer, 0), fewer, 1);
 }
 
-/// How many groups of heads have their K and V in `mebibytes`.
-static Expr countCached(const Buffers &buffers, int64_t mebibytes) {
+/// How many times `mebibytes` hold that many `rows` of both K and V.
+static Expr countCached(const Buffers &buffers, Expr rows, int64_t mebibytes) {
   Builder &b = buffers.keys.builder();
   if (mebibytes == 0)
     return indexConstant(b, 1);
   Expr width = sizeOf(b, {buffers.key, kColumns});
   width = width + sizeOf(b, {buffers.value, kColumns});
-  Expr bytes = buffers.keys * width *
+  Expr bytes = rows * width *
                (getElementTypeOrSelf(buffers.key).getIntOrFloatBitWidth() / 8);
   return max((mebibytes << 20) / max(bytes, 1), 1);
 }
@@ -66,7 +66,7 @@ Grid::Grid(ArrayRef<Expr> rows, unsigned tile, Term interleaved)
 Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
            unsigned mostRows)
     : Grid(buffers.rows, schedule.getQueryTile(),
-           countCached(buffers, schedule.getCacheMib())) {
+           countCached(buffers, buffers.keys, schedule.getCacheMib())) {
   tilesPerGroup = groupSize = buffers.groupSize;
   if (packsHeads && counts.size() >= 2) {
     headsPerTile =
@@ -78,16 +78,30 @@ Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
     interleaved = interleaved * tilesPerGroup;
 }
 
-// Under a causal mask the last queries have the most keys. Running them first
-// leaves short tasks to fill the gaps at the end. So that there are many of
-// those, a group with fewer matrices than the others comes first.
+Grid Grid::ofKeys(const Buffers &buffers, ScheduleAttr schedule) {
+  Exprs rows = buffers.rows;
+  Expr streamed = std::exchange(rows.back(), buffers.keys) * buffers.groupSize;
+  Grid grid(rows, schedule.getKeyTile(),
+            countCached(buffers, streamed, schedule.getCacheMib()));
+  grid.rowsAreKeys = true;
+  if (buffers.groupSize.asConstant() != 1) {
+    grid.headsPerTile = grid.groupSize = buffers.groupSize;
+    grid.tilesPerGroup = streamed.like(1);
+    headsIn(grid.counts) = headsIn(grid.counts) / grid.groupSize;
+  }
+  return grid;
+}
+
+// Under a causal mask the last queries and the first keys take longest. Running
+// them first leaves short tasks to fill the gaps at the end. So that there are
+// many of those, a group with fewer matrices than the others comes first.
 Exprs Grid::tileAt(Expr position) const {
   Exprs batch;
   for (Expr count : counts)
     batch.push_back(count.to(position.type()));
   Expr tiles = batch.pop_back_val();
   if (batch.empty())
-    return {(tiles - 1 - position).toIndex()};
+    return {(rowsAreKeys ? position : tiles - 1 - position).toIndex()};
 
   Expr matrices = product(batch), group = position.like(1), members = group;
   if (interleaved.asConstant() != 1)
@@ -98,7 +112,7 @@ Exprs Grid::tileAt(Expr position) const {
   if (interleaved.asConstant() != 1)
     members = min(group, matrices - after);
   Exprs tile = delinearize(matrices - 1 - after - local % members, batch);
-  tile.push_back(local / members);
+  tile.push_back(rowsAreKeys ? tiles - 1 - local / members : local / members);
   return llvm::map_to_vector<4>(tile, std::mem_fn(&Expr::toIndex));
 }
 

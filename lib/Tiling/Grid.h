@@ -37,6 +37,10 @@ public:
   /// the number of rows. That many `interleaved` matrices take turns.
   Grid(llvm::ArrayRef<Expr> rows, unsigned tile, Term interleaved = 1);
 
+  /// For a backward pass: the rows are keys, and a tile has all the heads that
+  /// share them.
+  static Grid ofKeys(const Buffers &buffers, ScheduleAttr schedule);
+
   /// The number of tiles along each index.
   llvm::ArrayRef<Expr> getCounts() const { return counts; }
   Expr countTiles() const { return product(counts); }
@@ -58,6 +62,7 @@ private:
   Expr tilesPerGroup;
   /// How many matrices of the batch take turns, while their K and V are cached.
   Expr interleaved;
+  bool rowsAreKeys = false;
 };
 
 } // namespace attn

@@ -106,8 +106,10 @@ PartialBackwardOp Backward::emitPartial(ScheduleAttr schedule,
 
 LogicalResult tileBackward(AttentionBackwardOp op, const Backend &backend,
                            StringRef overrides) {
-  {
-    Backward backward(op);
+  if (Backward backward(op); backend.getTasks().areLight) {
+    if (failed(tileBackwardApart(backward, backend, overrides)))
+      return failure();
+  } else {
     ScheduleAttr schedule =
         chooseBackwardSchedule(*backward.forward, backend, overrides);
     if (!schedule)

@@ -43,6 +43,12 @@ struct Backward {
 /// five products.
 void tileBackwardInShares(Backward &backward, ScheduleAttr schedule);
 
+/// Two loops, for light tasks: one sums dQ, and the other dK and dV. Each sum
+/// must be as attn-privatize-sums leaves it.
+mlir::LogicalResult tileBackwardApart(Backward &backward,
+                                      const Backend &backend,
+                                      llvm::StringRef overrides);
+
 /// Replaces `op`, which is on memrefs.
 mlir::LogicalResult tileBackward(AttentionBackwardOp op, const Backend &backend,
                                  llvm::StringRef overrides);

@@ -16,6 +16,7 @@ from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape, lay_out
 
 LOWEST = float(np.finfo(np.float32).min)
+ZERO = builder.constant(0, "index")
 
 
 class Pair:
@@ -285,17 +286,17 @@ def _learned_score(at: Pair) -> Value:
     """A learned scale under a softcap, slopes, and gates of queries and of keys."""
     gates = at.read("gates", at.b, at.h, at.i) - at.read("key_gates", at.b, at.j)
     distance = (at.j - at.i).to("i32").to("f32") / 256
-    return call("tanh", at.x * at.read("factor")) * 5 + at.read("slopes", at.h) * distance + gates
+    return call("tanh", at.x * at.read("factor", ZERO)) * 5 + at.read("slopes", at.h) * distance + gates
 
 
 def _learned_derivative(at: Pair) -> list[Value]:
-    capped = call("tanh", at.x * at.read("factor"))
+    capped = call("tanh", at.x * at.read("factor", ZERO))
     inner = at.ds * 5 * (1 - capped * capped)
-    at.add("factor", inner * at.x)
+    at.add("factor", inner * at.x, ZERO)
     at.add("slopes", at.ds * (at.j - at.i).to("i32").to("f32") / 256, at.h)
     at.add("gates", at.ds, at.b, at.h, at.i)
     at.add("key_gates", -at.ds, at.b, at.j)
-    return [inner * at.read("factor")]
+    return [inner * at.read("factor", ZERO)]
 
 
 def _gate_derivative(at: Pair) -> list[Value]:
@@ -337,7 +338,7 @@ CASES = {
         score=_learned_score,
         derivative=_learned_derivative,
         tables={
-            "factor": ("f32", lambda sampler, _: np.array(0.3, np.float32)),
+            "factor": ("1xf32", lambda sampler, _: np.array([0.3], np.float32)),
             "slopes": _normal("heads"),
             "gates": _normal("batch", "heads", "queries"),
             "key_gates": _normal("batch", "keys"),

@@ -2,7 +2,7 @@
 // a second, slow way to load, the host copies the rare operand that has none.
 
 #include "attn/Passes.h"
-#include "dialect/AttnDialect.h"
+#include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
@@ -118,12 +118,16 @@ void dropLayout(Builder &b, OpOperand &operand, DenseI64ArrayAttr &layout) {
         applyLayout(b, operand.get(), std::exchange(layout, {}).asArrayRef()));
 }
 
-template <typename Op>
-void align(Op op) {
-  if (!op.hasPureBufferSemantics())
-    return;
-  Builder b(op.getLoc(), op);
-  OpOperand &output = op.getDpsInitsMutable()[0];
+void alignOutput(Builder &b, OpOperand &output) {
+  Aligner aligner(b, output.get());
+  output.set(aligner.choose(/*isOutput=*/true));
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointAfter(output.getOwner());
+  aligner.copyOut();
+}
+
+/// `output` is the attention's result, or its gradient.
+void alignInputs(Builder &b, auto op, OpOperand &output) {
   auto &layouts = op.getProperties();
   dropLayout(b, op.getQueryMutable(), layouts.query_layout);
   dropLayout(b, op.getKeyMutable(), layouts.key_layout);
@@ -133,16 +137,38 @@ void align(Op op) {
   for (OpOperand *input :
        {&op.getQueryMutable(), &op.getKeyMutable(), &op.getValueMutable()})
     alignInput(b, *input);
-  Aligner aligner(b, output.get());
-  output.set(aligner.choose(/*isOutput=*/true));
-  b.setInsertionPointAfter(op);
-  aligner.copyOut();
+}
+
+template <typename Op>
+void align(Op op) {
+  if (!op.hasPureBufferSemantics())
+    return;
+  Builder b(op.getLoc(), op);
+  alignInputs(b, op, op.getDpsInitsMutable()[0]);
+  alignOutput(b, op.getDpsInitsMutable()[0]);
+}
+
+void alignBackward(AttentionBackwardOp op) {
+  if (!op.hasPureBufferSemantics())
+    return;
+  Builder b(op.getLoc(), op);
+  for (auto [present, layout] :
+       {std::pair(op.getQueryGradientMutable(), op.getQueryLayoutAttr()),
+        {op.getKeyGradientMutable(), op.getKeyLayoutAttr()},
+        {op.getValueGradientMutable(), op.getValueLayoutAttr()}})
+    for (OpOperand &gradient : present) {
+      dropLayout(b, gradient, layout);
+      alignOutput(b, gradient);
+    }
+  alignInputs(b, op, op.getOutputGradientMutable());
+  alignInput(b, op.getOutputGradientMutable());
 }
 
 struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
   void runOnOperation() override {
     getOperation().walk(alignFactors);
     getOperation().walk(align<AttentionOp>);
+    getOperation().walk(alignBackward);
     getOperation().walk(align<LinearAttentionOp>);
   }
 };

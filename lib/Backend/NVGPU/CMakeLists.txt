@@ -9,11 +9,19 @@ add_attn_library(AttnNVGPU
   Attention/StagedTerms.cpp
   Attention/StagingPlan.cpp
   Attention/TaskQueue.cpp
+  Attention/TileMask.cpp
   Attention/TileRegions.cpp
   Attention/WarpRows.cpp
   Attention/WgmmaConsumer.cpp
   Attention/WgmmaKernel.cpp
   Attention/WgmmaProducer.cpp
+  Backward/BackwardKernel.cpp
+  Backward/BackwardShape.cpp
+  Backward/CaptureSums.cpp
+  Backward/PrepareDerivative.cpp
+  Backward/PrivatizeSums.cpp
+  Backward/Statistics.cpp
+  Backward/Sweep.cpp
   EmbedPtx.cpp
   ExpandNVGPU.cpp
   Fragment.cpp
@@ -30,6 +38,7 @@ add_attn_library(AttnNVGPU
   Resources.cpp
   Schedules.cpp
   SharedTile.cpp
+  SpreadRowSums.cpp
   Wgmma.cpp
   LINKS AttnBackendShared AttnHost AttnLowering
 )

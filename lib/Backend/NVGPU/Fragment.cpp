@@ -1,6 +1,7 @@
 #include "lib/Backend/NVGPU/Fragment.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
@@ -18,6 +19,15 @@ void Fragment::map(function_ref<Expr(Expr, int, int)> function) {
 
 void Fragment::scaleRows(const Rows &factors) {
   map([&](Expr element, int row, int) { return element * factors[row]; });
+}
+
+void Fragment::rescaleRows(const Rows &factors) {
+  if (matchPattern(factors.front().value(), m_OneFloat()))
+    return;
+  Expr changed = notEqual(factors.front(), 1);
+  for (Expr factor : ArrayRef(factors).drop_front())
+    changed = changed | notEqual(factor, 1);
+  ifThen(anyLane(changed), *this, [&] { scaleRows(factors); });
 }
 
 Exprs Fragment::pack(Type type) const {
@@ -67,6 +77,38 @@ Expr Fragment::reduceLanes(Expr part, function_ref<Expr(Expr, Expr)> combine) {
   for (int distance : {1, 2})
     part = combine(part, shuffleXor(part, distance));
   return part;
+}
+
+Exprs rowsOfThread(Expr first, int count, Expr lane) {
+  Exprs rows;
+  Expr origin = first + FragmentLayout::originOf(lane).row;
+  for (int i = 0; i < FragmentLayout::forMatrix(count, 0).rows; ++i)
+    rows.push_back(origin + FragmentLayout::rowOffset(i));
+  return rows;
+}
+
+Rows fitHalfPrecision(MutableArrayRef<Fragment> matrices, Rows &levels) {
+  constexpr double top = 0x1p14;
+  constexpr int32_t exponentBits = 0xff << 23, twiceBias = 254 << 23;
+  Builder &b = levels.front().builder();
+  Rows largest =
+      llvm::map_to_vector<4>(levels, [&](Expr level) { return level * top; });
+  for (Fragment sizes : matrices) {
+    sizes.map([](Expr element, int, int) { return magnitude(element); });
+    largest = sizes.maxOfRows(largest);
+  }
+
+  Rows inverses, factors;
+  for (auto [level, size] : llvm::zip_equal(levels, largest)) {
+    Expr finite = min(size, std::numeric_limits<float>::max());
+    Expr bits = bitcast(finite * (1 / top), b.getI32Type()) & exponentBits;
+    inverses.push_back(bitcast(twiceBias - bits, b.getF32Type()));
+    factors.push_back(level * inverses.back());
+    level = bitcast(bits, b.getF32Type());
+  }
+  for (Fragment &matrix : matrices)
+    matrix.scaleRows(inverses);
+  return factors;
 }
 
 } // namespace attn::nvgpu

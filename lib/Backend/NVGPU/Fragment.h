@@ -25,6 +25,9 @@ public:
   /// Replaces each element by `function(element, row, column)`.
   void map(llvm::function_ref<Expr(Expr, int row, int column)> function);
   void scaleRows(const Rows &factors);
+  /// The same, unless all of the warp's factors are 1. The branch also keeps
+  /// ptxas from mixing this with the next product, which makes it spill.
+  void rescaleRows(const Rows &factors);
   /// Whether the sum of the thread's part of a row is.
   Expr isFinite(int row);
 
@@ -49,6 +52,15 @@ public:
 private:
   Expr reduceRow(int row, Expr start, Expr (*combine)(Term, Term));
 };
+
+/// The thread's rows, of the `count` that its warp has from `first` on.
+Exprs rowsOfThread(Expr first, int count, Expr lane);
+
+/// f16 has little range. This divides each row of `matrices` by its level: a
+/// power of two that brings the row's largest element so far near the top of
+/// that range. Returns the factors for what was summed under the old levels.
+Rows fitHalfPrecision(llvm::MutableArrayRef<Fragment> matrices, Rows &levels);
+constexpr double lowestLevel = 0x1p-120;
 
 } // namespace attn::nvgpu
 

@@ -3,6 +3,7 @@
 #include "lib/Backend/NVGPU/Layout.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -58,6 +59,8 @@ Expr shuffleXor(Expr value, int laneMask) {
 }
 
 Expr readLane(Expr value, Expr lane) {
+  if (!value.type().isInteger(64))
+    return shuffle(NVVM::ShflKind::idx, value, lane);
   auto half = [&](int shift) {
     Expr bits = shuffle(NVVM::ShflKind::idx, (value >> shift).toI32(), lane);
     return (bits.toI64() & UINT32_MAX) << shift;
@@ -197,6 +200,21 @@ Expr halfOf(Expr pair, int which, Type type) {
   if (type.isBF16())
     return bitcast(which ? pair & ~0xffff : pair << 16, b.getF32Type());
   return bitcast((pair >> 16 * which).to(b.getI16Type()), type);
+}
+
+Expr keepFinite(Expr numbers, Type type) {
+  if (type.isF32())
+    return select(magnitude(numbers) < INFINITY, numbers, 0);
+  // Only an exponent of all ones carries into the sign.
+  constexpr int both = 0x10001;
+  int unit = type.isF16() ? 1 << 10 : 1 << 7;
+  Expr carries = (numbers & (0x8000 - unit) * both) + unit * both;
+  return numbers & (((carries >> 15) & both) * 0xffff ^ -1);
+}
+
+Expr magnitude(Expr value) {
+  return {value.builder(),
+          math::AbsFOp::create(value.builder(), value.value())};
 }
 
 Expr roundToTf32(Expr value) {

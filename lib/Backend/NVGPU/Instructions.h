@@ -16,7 +16,7 @@ constexpr llvm::StringLiteral sharedMemoryName = "attn_shared";
 Expr blockIndex(Builder &b);
 Expr threadIndex(Builder &b);
 Expr shuffleXor(Expr value, int laneMask);
-/// The i64 that another lane has.
+/// The value, of 32 bits or an i64, that another lane has.
 Expr readLane(Expr value, Expr lane);
 /// Lane 0's value. It tells ptxas that the whole warp has the same one.
 Expr uniform(Expr value);
@@ -69,6 +69,9 @@ Exprs loadMatrices(Expr shared, bool transposed = false);
 Expr packPair(Expr low, Expr high, mlir::Type type);
 /// The low (0) or the high (1) 16 bits of a register; bf16 comes as f32.
 Expr halfOf(Expr pair, int which, mlir::Type type);
+/// A register of `type`'s numbers, with 0 for each that is not finite.
+Expr keepFinite(Expr numbers, mlir::Type type);
+Expr magnitude(Expr value);
 Expr roundToTf32(Expr value);
 Expr bitcast(Expr value, mlir::Type type);
 /// sum + lhs · rhs for one block of 16 × 8, over 32 bytes of each row. A `type`

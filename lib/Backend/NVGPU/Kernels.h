@@ -4,6 +4,7 @@
 #ifndef ATTN_BACKEND_NVGPU_KERNELS_H
 #define ATTN_BACKEND_NVGPU_KERNELS_H
 
+#include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/KernelBuilder.h"
@@ -11,9 +12,11 @@
 
 namespace attn::nvgpu {
 
-// For these two, `op` is in the kernel's loop.
+// For these, `op` is in the kernel's loop.
 mlir::LogicalResult emitAttentionKernel(KernelBuilder &kernel, PartialOp op,
                                         const Chip &chip);
+mlir::LogicalResult emitBackwardKernel(KernelBuilder &kernel,
+                                       PartialBackwardOp op, const Chip &chip);
 mlir::LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
                                      const Chip &chip);
 

@@ -1,5 +1,5 @@
-// Chooses the kind of kernel for each parallel loop. A task that holds an
-// attn.partial or an attn.chunks takes a block; any other takes a thread.
+// Chooses the kind of kernel for each parallel loop. A task that holds a
+// tiled op, such as attn.partial, takes a block; any other takes a thread.
 
 #include "attn/Passes.h"
 #include "dialect/ProductOps.h"
@@ -41,6 +41,8 @@ LogicalResult lowerLoop(scf::ForallOp loop, const Chip &chip,
   KernelBuilder kernel(loop, kernels);
   if (!partials.empty())
     return emitAttentionKernel(kernel, partials.front(), chip);
+  if (auto backward = loop.getOps<PartialBackwardOp>(); !backward.empty())
+    return emitBackwardKernel(kernel, *backward.begin(), chip);
   if (auto chunks = loop.getOps<ChunksOp>(); !chunks.empty())
     return emitChunksKernel(kernel, *chunks.begin(), chip);
   emitElementKernel(kernel);

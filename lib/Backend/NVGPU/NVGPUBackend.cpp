@@ -1,6 +1,7 @@
 #include "lib/Backend/NVGPU/NVGPUBackend.h"
 
 #include "attn/Passes.h"
+#include "lib/Backend/NVGPU/Backward/BackwardShape.h"
 #include "lib/Backend/NVGPU/Kernels.h"
 #include "lib/Backend/NVGPU/Product/Tiles.h"
 #include "lib/Backend/NVGPU/Resources.h"
@@ -52,10 +53,13 @@ public:
             .outnumberQueryTiles = true,
             .searchTile = 16,
             .recurrenceTasks = 528,
-            .shortestSegment = 256};
+            .shortestSegment = 256,
+            .gradientBytes = maxGradientBytes};
   }
 
   ScheduleAttr chooseSchedule(const Problem &problem) const override {
+    if (problem.backward)
+      return chooseBackwardSchedule(problem, *getTarget().gpu);
     return nvgpu::chooseSchedule(problem, *getTarget().gpu);
   }
 
@@ -83,6 +87,10 @@ public:
 
   void addBufferPasses(OpPassManager &pm) const override {
     pm.addPass(createAlignOperandsPass());
+    pm.addPass(createPrivatizeSumsPass());
+  }
+  void addTilePasses(OpPassManager &pm) const override {
+    pm.addPass(createSpreadRowSumsPass());
   }
   void addLoopPasses(OpPassManager &pm) const override {
     pm.addPass(createLowerNVGPUPass());

@@ -49,11 +49,11 @@ int TileShape::sharedBytes() const {
   return barriersOffset() + (wgmma ? roomForBarriers : 0);
 }
 
-SmallVector<std::pair<int, int>> listSegments(PartialOp op) {
-  ArrayRef<int64_t> whole = op.getKey().getType().getShape().take_back();
+SmallVector<std::pair<int, int>>
+listSegments(std::optional<ArrayRef<int64_t>> widths, int64_t whole) {
   SmallVector<std::pair<int, int>> segments;
   int end = 0;
-  for (int64_t width : op.getSegments().value_or(whole)) {
+  for (int64_t width : widths ? *widths : ArrayRef(whole)) {
     segments.emplace_back(end, end + width);
     end = segments.back().second;
   }

@@ -60,7 +60,12 @@ struct TileShape {
 };
 
 /// The first column of Q and K, and the one past the last, for each product.
-llvm::SmallVector<std::pair<int, int>> listSegments(PartialOp op);
+llvm::SmallVector<std::pair<int, int>>
+listSegments(std::optional<llvm::ArrayRef<int64_t>> widths, int64_t whole);
+inline llvm::SmallVector<std::pair<int, int>> listSegments(PartialOp op) {
+  return listSegments(op.getSegments(),
+                      op.getKey().getType().getShape().back());
+}
 
 /// Why the wgmma key loop cannot serve a problem; null if it can.
 const char *whyNotWgmma(const Problem &problem);

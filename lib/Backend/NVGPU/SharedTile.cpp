@@ -191,10 +191,26 @@ Fragment WarpProducts::multiplyTransposed(int rows, LoadOperand lhs,
   return sums;
 }
 
+static bool overlaps(WarpProducts::Part part, int firstBlock, int blocks) {
+  return 8 * firstBlock < part.endColumn &&
+         part.firstColumn < 8 * (firstBlock + blocks);
+}
+
+/// For a register of the right operand of a block of columns.
+Expr WarpProducts::keepPart(Expr numbers, Type type, int block,
+                            Part part) const {
+  int first = part.firstColumn - 8 * block, end = part.endColumn - 8 * block;
+  if (first > 0)
+    numbers = select(lane / 4 >= first, numbers, 0);
+  if (end < 8)
+    numbers = select(lane / 4 < end, numbers, 0);
+  return part.isFiniteAlone ? keepFinite(numbers, type) : numbers;
+}
+
 void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
-                              const SharedTile &rhs) const {
+                              const SharedTile &rhs, Part part) const {
   if (rhs.type.isF32()) {
-    addF32Product(sums, lhs, rhs);
+    addF32Product(sums, lhs, rhs, part);
     return;
   }
   Exprs packed = lhs.pack(rhs.type);
@@ -206,9 +222,14 @@ void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
       size_t block = m * steps + k;
       left.push_back(split(rhs.type, ArrayRef(packed).slice(4 * block, 4)));
     }
-    for (int n = 0; n < columnBlocksOf(sums); n += 2)
-      addToPair(sums, n, left, rhs.type,
-                rhs.loadMatrices(chunk, {16 * k, n}, /*transposed=*/true));
+    for (int n = 0; n < columnBlocksOf(sums); n += 2) {
+      if (!overlaps(part, n, 2))
+        continue;
+      Exprs pair = rhs.loadMatrices(chunk, {16 * k, n}, /*transposed=*/true);
+      for (int i = 0; i < 4; ++i)
+        pair[i] = keepPart(pair[i], rhs.type, n + i / 2, part);
+      addToPair(sums, n, left, rhs.type, pair);
+    }
   }
 }
 
@@ -252,7 +273,7 @@ void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
 /// but it has 2t and 2t + 1. A sum may take its terms in any order, so the lane
 /// reads those two rows of the right side instead.
 void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
-                                 const SharedTile &rhs) const {
+                                 const SharedTile &rhs, Part part) const {
   Expr column = lane / 4;
   Expr tile = rhs.offset + column % 4 * 4;
   // Left alone, ptxas starts so many of these independent products that it
@@ -267,6 +288,8 @@ void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
       left.push_back(split(rhs.type, {w[0], w[2], w[1], w[3]}));
     }
     for (int n = 0; n < blocks; ++n) {
+      if (!overlaps(part, n, 1))
+        continue;
       if (n % ahead == 0 && blocks > 2 * ahead)
         for (Expr sum : sums.block(0, (n + blocks - ahead - 1) % blocks))
           tile = tile | (bitcast(sum, zero.type()) & zero);
@@ -274,7 +297,8 @@ void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
       for (int row : {0, 1}) {
         Expr offset = rhs.layout.offsetOf<Expr>(
             {lane % 4 * 2 + row, column / 4}, {8 * k, 2 * n});
-        elements.push_back(load(sharedPointer(tile + offset), rhs.type));
+        Expr element = load(sharedPointer(tile + offset), rhs.type);
+        elements.push_back(keepPart(element, rhs.type, n, part));
       }
       Operand right = split(rhs.type, elements);
       for (int m = 0; m < rowBlocksOf(sums); ++m)

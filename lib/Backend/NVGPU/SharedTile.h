@@ -75,8 +75,15 @@ public:
   Fragment multiplyTransposed(int rows, LoadOperand lhs, const SharedTile &rhs,
                               Span span) const;
 
+  /// What a product takes of its right side. The rest counts as 0.
+  struct Part {
+    int firstColumn, endColumn;
+    bool isFiniteAlone;
+  };
+
   /// sums += lhs · rhs. The left side is rounded to the right side's type.
-  void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs) const;
+  void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs,
+                  Part part = {0, INT_MAX, false}) const;
 
   /// sums += lhs · rhs or lhs · rhsᵀ, over the 32 bytes of the left side's rows
   /// that `step` numbers. They lie in its first panel.
@@ -98,8 +105,9 @@ private:
   void addStep(Fragment &sums, LoadOperand lhs, const SharedTile &rhs,
                Expr panel, int step, Span inStep) const;
   Expr keepSpan(Expr bits, int chunk, Span inStep) const;
-  void addF32Product(Fragment &sums, Fragment &lhs,
-                     const SharedTile &rhs) const;
+  Expr keepPart(Expr numbers, mlir::Type type, int block, Part part) const;
+  void addF32Product(Fragment &sums, Fragment &lhs, const SharedTile &rhs,
+                     Part part) const;
 
   Expr lane;
   bool tf32;

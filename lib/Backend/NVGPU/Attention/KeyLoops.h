@@ -13,6 +13,11 @@ namespace attn::nvgpu {
 /// into its exponent. Without a softmax it is 1.
 void prepareScore(PartialOp op);
 
+/// Lets what depends on `scores` be as inexact as `operands` of Q's type allow.
+/// The rest, such as a bucket's index, stays exact.
+void allowFastInstructions(mlir::ValueRange scores, mlir::Type operands,
+                           bool unnormalized);
+
 /// Emits, at the builder, the code that one block runs for `op`.
 void emitMmaKeyLoop(Builder &b, PartialOp op, const Chip &chip);
 

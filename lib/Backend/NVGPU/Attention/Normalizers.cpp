@@ -2,7 +2,6 @@
 
 #include "lib/Backend/NVGPU/Fragment.h"
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "mlir/Dialect/Math/IR/Math.h"
 
 #include <numbers>
 
@@ -10,10 +9,6 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 namespace {
-
-Expr magnitude(Expr x) {
-  return {x.builder(), math::AbsFOp::create(x.builder(), x.value())};
-}
 
 /// Scales a score and subtracts the shift in one instruction.
 class FusedScaleSoftmax final : public Softmax {
@@ -60,34 +55,13 @@ protected:
   }
 };
 
-/// No softmax bounds these weights, and f16 has little range. So they are
-/// divided by the level: a power of two that brings the row's largest weight so
-/// far near the top of that range.
+/// No softmax keeps these weights within the range of f16.
 class HalfPrecisionWeights final : public PlainWeights {
 public:
-  explicit HalfPrecisionWeights(PartialOp op)
-      : PlainWeights(op, /*firstLevel=*/0x1p-120) {}
+  explicit HalfPrecisionWeights(PartialOp op) : PlainWeights(op, lowestLevel) {}
 
   Rows step(ScoreTile &tile, RowState &state) const override {
-    constexpr double top = 0x1p14;
-    constexpr int32_t exponentBits = 0xff << 23, twiceBias = 254 << 23;
-    auto &weights = static_cast<Fragment &>(tile);
-    Builder &b = state.level.front().builder();
-    Fragment sizes = weights;
-    sizes.map([](Expr weight, int, int) { return magnitude(weight); });
-    Rows largest = sizes.maxOfRows(llvm::map_to_vector<4>(
-        state.level, [&](Expr level) { return level * top; }));
-
-    Rows inverses, factors;
-    for (auto [level, size] : llvm::zip_equal(state.level, largest)) {
-      Expr finite = min(size, std::numeric_limits<float>::max());
-      Expr bits = bitcast(finite * (1 / top), b.getI32Type()) & exponentBits;
-      inverses.push_back(bitcast(twiceBias - bits, b.getF32Type()));
-      factors.push_back(level * inverses.back());
-      level = bitcast(bits, b.getF32Type());
-    }
-    weights.scaleRows(inverses);
-    return factors;
+    return fitHalfPrecision(static_cast<Fragment &>(tile), state.level);
   }
 
   Rows finish(const RowState &state) const override { return state.level; }

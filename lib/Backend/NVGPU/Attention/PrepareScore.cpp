@@ -44,15 +44,15 @@ static void allow(Operation *op, Flags flags) {
                 arith::FastMathFlagsAttr::get(op->getContext(), flags));
 }
 
-/// What does not depend on the score, such as a bucket's index, stays exact.
-static void allowFastInstructions(PartialOp op, ValueRange scores) {
-  bool isF32 = getElementTypeOrSelf(op.getQuery()).isF32();
+void allowFastInstructions(ValueRange scores, Type operands,
+                           bool unnormalized) {
+  bool isF32 = operands.isF32();
   SetVector<Operation *> users;
   for (Value score : scores)
     getForwardSlice(score, &users);
   for (Operation *user : users) {
     // A row's highest score, less the maximum that another op took, must be 0.
-    if (op.getUnnormalized() && isa<arith::SubFOp>(user))
+    if (unnormalized && isa<arith::SubFOp>(user))
       continue;
     allow(user,
           Flags::contract | Flags::arcp | (isF32 ? Flags::none : Flags::afn));
@@ -64,8 +64,10 @@ static void allowFastInstructions(PartialOp op, ValueRange scores) {
 
 void prepareScore(PartialOp op) {
   Builder b(op.getLoc(), op.getContext());
+  Type type = getElementTypeOrSelf(op.getQuery());
   if (!op.getWeight().empty())
-    allowFastInstructions(op, op.getWeight().getArgument(0));
+    allowFastInstructions(op.getWeight().getArgument(0), type,
+                          op.getUnnormalized());
   if (op.getScore().empty()) {
     if (!op.getUnnormalized() && op.getScale().convertToDouble() > 0)
       return;
@@ -74,7 +76,7 @@ void prepareScore(PartialOp op) {
   moveScaleIntoRegion(b, op);
   if (!op.getUnnormalized())
     moveLastFactorOut(b, op);
-  allowFastInstructions(op, getProducts(op));
+  allowFastInstructions(getProducts(op), type, op.getUnnormalized());
 }
 
 } // namespace attn::nvgpu

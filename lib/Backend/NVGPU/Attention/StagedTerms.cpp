@@ -21,11 +21,11 @@ static Expr byteIn(SwizzledLayout layout, Expr row, Expr byte) {
          byte % chunkBytes;
 }
 
-StagedTerms::StagedTerms(PartialOp op, const Chip &chip,
-                         const Operands &operands, Expr first, int count,
-                         Expr lane, ArrayRef<Exprs> rows)
-    : plan(op, chip), op(op), operands(operands), first(first), lane(lane),
-      count(count) {
+StagedTerms::StagedTerms(StagingPlan staging, Exprs origin, Locate locate,
+                         Expr first, Expr lane, ArrayRef<Exprs> rows)
+    : plan(std::move(staging)), tileOrigin(std::move(origin)),
+      locate(std::move(locate)), first(first), lane(lane),
+      count(plan.code.rowsPerWarp) {
   if (plan.rowTerms.empty())
     return;
   Builder &b = lane.builder();
@@ -34,17 +34,12 @@ StagedTerms::StagedTerms(PartialOp op, const Chip &chip,
     for (Value term : plan.rowTerms)
       own.push_back(constant(b, term.getType(), 0));
   // Without any key, a table may be empty.
-  ifThen(Expr(b, op.getSteps()) > 0, values, [&] {
+  ifThen(Expr(b, plan.code.steps) > 0, values, [&] {
     for (auto [row, own] : llvm::zip(rows, values))
       for (auto [term, value] : llvm::zip(plan.rowTerms, own))
-        value = evaluate(term, row, lane.like(0));
+        value = plan.code.evaluate(term, row, lane.like(0));
   });
   rowValues = values;
-}
-
-Expr StagedTerms::evaluate(Value term, ArrayRef<Expr> row, Expr key) const {
-  IRMapping known;
-  return inlineTerm(op, term, row, key, known);
 }
 
 Expr StagedTerms::offsetOf(const Stage &stage) const {
@@ -66,15 +61,16 @@ void StagedTerms::fillLines(const KeyTile &keys) const {
       Exprs values;
       for (int start = 0; start < stage.length; start += warpSize) {
         Expr key = lane + start;
-        Exprs row = operands.origin;
+        Exprs row = tileOrigin;
         if (stage.kind == Stage::Diagonals) {
           // Each diagonal is met on the top or the left edge of the warp's
           // rows.
           row.back() = row.back() + first + max(count - 1 - key, 0);
           key = max(key - (count - 1), 0);
         }
-        values.push_back(evaluate(stage.terms.front(), row, keys.begin + key)
-                             .to(stage.stored));
+        values.push_back(
+            plan.code.evaluate(stage.terms.front(), row, keys.begin + key)
+                .to(stage.stored));
       }
       syncWarp(b);
       Expr own = offsetOf(stage) + lane * stage.elementBytes();
@@ -90,8 +86,8 @@ void StagedTerms::requestRows(Expr step) const {
     return;
   Builder &b = lane.builder();
   syncWarp(b);
-  ifThen(step < Expr(b, op.getSteps()).toI32(), {}, [&] {
-    KeyTile keys = inlineKeys(op, step);
+  ifThen(step < Expr(b, plan.code.steps).toI32(), {}, [&] {
+    KeyTile keys = inlineTile(*plan.code.tiles, step);
     for (const Stage &stage : plan.stages)
       if (stage.kind == Stage::Rows)
         ifNeeded(stage, keys, [&] { copyRows(stage, keys); });
@@ -101,14 +97,14 @@ void StagedTerms::requestRows(Expr step) const {
 void StagedTerms::copyRows(const Stage &stage, const KeyTile &keys) const {
   Builder &b = lane.builder();
   auto read = stage.terms.front().getDefiningOp<ReadOp>();
-  Strided table(b, evaluate(read.getTable(), operands.origin, keys.begin));
+  Strided table(b, plan.code.evaluate(read.getTable(), tileOrigin, keys.begin));
   SwizzledLayout layout = layoutOf(stage);
   int bytes = stage.elementBytes();
   auto startOf = [&](Expr row) {
-    Exprs at = operands.coordinatesOf(first + row), indices;
+    Exprs at = locate(first + row), indices;
     for (auto [index, size] :
          llvm::zip(read.getIndices().drop_back(), table.sizes)) {
-      Expr value = evaluate(index, at, keys.begin);
+      Expr value = plan.code.evaluate(index, at, keys.begin);
       if (!value.type().isInteger(32))
         value = value.toIndex();
       indices.push_back(clamp(value, 0, size.to(value.type()) - 1));

@@ -5,17 +5,18 @@
 #define ATTN_BACKEND_NVGPU_ATTENTION_STAGEDTERMS_H
 
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
-#include "lib/Backend/Shared/Operands.h"
-#include "lib/Emit/Regions.h"
 
 namespace attn::nvgpu {
 
 class StagedTerms {
 public:
-  /// The warp owns `count` rows of the tile from `first` on, and the thread
-  /// those with the coordinates `rows`.
-  StagedTerms(PartialOp op, const Chip &chip, const Operands &operands,
-              Expr first, int count, Expr lane, llvm::ArrayRef<Exprs> rows);
+  /// Gives the coordinates of a row of the tile.
+  using Locate = std::function<Exprs(Expr row)>;
+
+  /// The tile starts at `origin`. The warp owns its rows from `first` on, and
+  /// the thread those with the coordinates `rows`.
+  StagedTerms(StagingPlan staging, Exprs origin, Locate locate, Expr first,
+              Expr lane, llvm::ArrayRef<Exprs> rows);
 
   /// Starts to copy the rows of tables for a step, if there is such a step.
   /// The caller commits the copies, and waits for them.
@@ -34,7 +35,6 @@ public:
   const StagingPlan plan;
 
 private:
-  Expr evaluate(mlir::Value term, llvm::ArrayRef<Expr> row, Expr key) const;
   Expr fetch(const Stage &stage, int row, int column, Loaded &loaded) const;
   void copyRows(const Stage &stage, const KeyTile &keys) const;
   Expr offsetOf(const Stage &stage) const;
@@ -42,8 +42,8 @@ private:
     return {count, stage.length * stage.elementBytes()};
   }
 
-  mutable PartialOp op;
-  const Operands &operands;
+  Exprs tileOrigin;
+  Locate locate;
   Expr first, lane;
   int count;
   /// The plan's row terms, for each of the thread's rows.

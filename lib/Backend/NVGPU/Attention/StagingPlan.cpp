@@ -2,7 +2,6 @@
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
-#include "lib/Backend/Shared/Dependences.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"
 
@@ -19,7 +18,7 @@ Value Stage::termIn(Region &region) const {
 
 /// The kind of stage that could hold a value.
 static std::optional<Stage::Kind>
-classify(PartialOp op, const Dependences &dependences, Value value) {
+classify(const TileCode &code, const Dependences &dependences, Value value) {
   Dependence own = dependences.of(value);
   Type type = value.getType();
   if (own.score || !own.key ||
@@ -29,10 +28,10 @@ classify(PartialOp op, const Dependences &dependences, Value value) {
   // Arithmetic on coordinates is as cheap as a load, unless it ends in floats.
   bool isCostly =
       own.reads > 0 || own.hasFunction ||
-      (value.getParentRegion() != &op.getMask() && isa<FloatType>(type));
+      (value.getParentRegion() != code.mask && isa<FloatType>(type));
   if (isCostly && !own.query && !own.head)
     return Stage::Keys;
-  if (isCostly && own.isOnDiagonals() && !op.getHeads())
+  if (isCostly && own.isOnDiagonals() && !code.packsHeads)
     return Stage::Diagonals;
   auto read = value.getDefiningOp<ReadOp>();
   if (read && dependences.isKey(read.getIndices().back()) &&
@@ -97,53 +96,70 @@ static SmallVector<Value> findImplied(PartialOp op) {
       });
 }
 
-static Stage makeStage(Stage::Kind kind, Type type, const TileShape &shape) {
-  Stage stage{.kind = kind, .stored = storageOf(type), .length = shape.keyTile};
+static Stage makeStage(Stage::Kind kind, Type type, const TileCode &code) {
+  Stage stage{.kind = kind, .stored = storageOf(type), .length = code.keyTile};
   if (kind == Stage::Diagonals)
-    stage.length += shape.rowsPerWarp() - 1;
+    stage.length += code.rowsPerWarp - 1;
   if (kind != Stage::Rows)
     stage.length = static_cast<int>(llvm::alignTo(stage.length, warpSize));
-  int rows = kind == Stage::Rows ? shape.rowsPerWarp() : 1;
+  int rows = kind == Stage::Rows ? code.rowsPerWarp : 1;
   stage.warpBytes =
       SwizzledLayout{rows, stage.length * stage.elementBytes()}.size();
   return stage;
 }
 
-StagingPlan::StagingPlan(PartialOp op, const Chip &chip)
-    : implied(findImplied(op)) {
+static TileCode codeOf(PartialOp op) {
   TileShape shape(op);
-  sharedBytes = shape.sharedBytes();
+  return {.tiles = &op.getKeys(),
+          .steps = op.getSteps(),
+          .mask = &op.getMask(),
+          .scoring = {&op.getScore(), &op.getWeight()},
+          .captures = op.getCaptures(),
+          .rank = op.getRank(),
+          .packsHeads = op.getHeads() != nullptr,
+          .warps = shape.warps,
+          .rowsPerWarp = shape.rowsPerWarp(),
+          .keyTile = shape.keyTile};
+}
+
+StagingPlan::StagingPlan(PartialOp op, const Chip &chip)
+    : StagingPlan(codeOf(op), TileShape(op).sharedBytes(), chip,
+                  findImplied(op)) {}
+
+StagingPlan::StagingPlan(const TileCode &code, int tileBytes, const Chip &chip,
+                         ArrayRef<Value> implied)
+    : code(code), implied(implied), sharedBytes(tileBytes) {
   auto add = [&](Value term, Stage::Kind kind) {
     Region &region = *term.getParentRegion();
     for (Stage &twin : stages)
       if (!twin.termIn(region) && isSameTerm(twin.terms.front(), term))
         return twin.terms.push_back(term);
-    Stage stage = makeStage(kind, term.getType(), shape);
+    Stage stage = makeStage(kind, term.getType(), code);
     stage.terms = {term};
-    stage.isForMaskAlone = &region == &op.getMask();
+    stage.isForMaskAlone = &region == code.mask;
     stage.offset = sharedBytes;
-    int end = sharedBytes + shape.warps * stage.warpBytes;
+    int end = sharedBytes + code.warps * stage.warpBytes;
     if (std::cmp_greater(end, chip.sharedBytes))
       return;
     sharedBytes = end;
     stages.push_back(stage);
   };
   auto stageTerms = [&](const Dependences &region) {
-    auto kindOf = [&](Value value) { return classify(op, region, value); };
+    auto kindOf = [&](Value value) { return classify(code, region, value); };
     for (Value term : region.findLargest(
              [&](Value value) { return kindOf(value).has_value(); }, implied))
       if (std::optional<Stage::Kind> kind = kindOf(term))
         add(term, *kind);
   };
 
-  for (Region *region : {&op.getScore(), &op.getWeight()}) {
-    Dependences dependences(op, *region);
+  for (Region *region : code.scoring) {
+    Dependences dependences = code.analyze(*region);
     stageTerms(dependences);
     rowTerms.append(findReads(dependences, /*byKey=*/false));
   }
-  Dependences mask(op, op.getMask());
+  Dependences mask = code.analyze(*code.mask);
   stageTerms(mask);
-  SmallVector<Value> provided = implied;
+  SmallVector<Value> provided(implied);
   for (const Stage &stage : stages)
     provided.append(stage.terms);
   maskGathers = !findReads(mask, /*byKey=*/true, provided).empty();

@@ -4,6 +4,7 @@
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_STAGINGPLAN_H
 
+#include "lib/Backend/NVGPU/Attention/TileCode.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Target/Target.h"
 
@@ -41,11 +42,14 @@ struct Stage {
 struct StagingPlan {
   /// Stages what fits the chip's shared memory beside the op's tiles.
   StagingPlan(PartialOp op, const Chip &chip);
+  StagingPlan(const TileCode &code, int tileBytes, const Chip &chip,
+              llvm::ArrayRef<mlir::Value> implied = {});
 
   bool has(Stage::Kind kind) const {
     return llvm::any_of(stages, [&](const Stage &s) { return s.kind == kind; });
   }
 
+  TileCode code;
   llvm::SmallVector<Stage> stages;
   /// Reads of the score and weight regions that no key affects, such as a
   /// head's slope.

@@ -3,7 +3,7 @@
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_TILEREGIONS_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_TILEREGIONS_H
 
-#include "lib/Backend/NVGPU/Attention/StagedTerms.h"
+#include "lib/Backend/NVGPU/Attention/TileMask.h"
 #include "lib/Backend/NVGPU/Fragment.h"
 
 namespace attn::nvgpu {
@@ -23,18 +23,7 @@ public:
   void applyWeight();
 
 private:
-  /// Takes whether a key is visible, for an element of the thread's matrix.
-  using Hide = llvm::function_ref<void(int row, int column, Expr visible)>;
-
-  Expr keyOf(int column) const {
-    return firstKey + FragmentLayout::columnOffset(column);
-  }
-  Expr isRagged();
   Score computeScore(int row, int column);
-  /// Asks the mask and then the tile's end, each only if it can hide a key.
-  /// `hide` assigns to `carried`.
-  void forEachCondition(const Carried &carried, Hide hide);
-  void maskThroughBits(Hide hide);
 
   PartialOp op;
   const StagedTerms &terms;
@@ -42,7 +31,7 @@ private:
   llvm::MutableArrayRef<Fragment> products;
   Fragment &scores;
   const KeyTile &keys;
-  Expr firstKey;
+  TileMask mask;
   StagedTerms::Loaded loaded;
 };
 

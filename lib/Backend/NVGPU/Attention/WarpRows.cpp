@@ -6,19 +6,10 @@
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/OutputRows.h"
 #include "lib/Backend/NVGPU/Resources.h"
-#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
-
-static Exprs rowsOfThread(Expr first, int count, Expr lane) {
-  Exprs rows;
-  Expr origin = first + FragmentLayout::originOf(lane).row;
-  for (int i = 0; i < FragmentLayout::forMatrix(count, 0).rows; ++i)
-    rows.push_back(origin + FragmentLayout::rowOffset(i));
-  return rows;
-}
 
 WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
                    Expr first, int count, Expr lane)
@@ -26,8 +17,10 @@ WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
       coordinates(llvm::map_to_vector(
           rowsOfThread(first, count, lane),
           [&](Expr row) { return operands.coordinatesOf(row); })),
-      terms(op, chip, operands, first, count, lane, coordinates), op(op),
-      operands(operands), first(first), lane(lane),
+      terms({op, chip}, operands.origin,
+            std::bind_front(&Operands::coordinatesOf, &operands), first, lane,
+            coordinates),
+      op(op), operands(operands), first(first), lane(lane),
       normalizer(chooseFragmentNormalizer(op)) {
   Builder &b = lane.builder();
   state = normalizer->init(b, b.getF32Type(), output.layout.rows);
@@ -48,15 +41,6 @@ Rows WarpRows::weigh(MutableArrayRef<Fragment> products, const KeyTile &keys,
   regions.applyWeight();
   afterTerms();
   return factors;
-}
-
-void WarpRows::rescale(const Rows &factors) {
-  if (matchPattern(factors.front().value(), m_OneFloat()))
-    return;
-  Expr changed = notEqual(factors.front(), 1);
-  for (Expr factor : ArrayRef(factors).drop_front())
-    changed = changed | notEqual(factor, 1);
-  ifThen(anyLane(changed), output, [&] { output.scaleRows(factors); });
 }
 
 void WarpRows::storeRow(int row, Expr exists) {

@@ -6,6 +6,7 @@
 
 #include "lib/Backend/NVGPU/Attention/StagedTerms.h"
 #include "lib/Backend/NVGPU/Fragment.h"
+#include "lib/Backend/Shared/Operands.h"
 
 namespace attn::nvgpu {
 
@@ -27,9 +28,7 @@ public:
   Rows weigh(llvm::MutableArrayRef<Fragment> products, const KeyTile &keys,
              llvm::function_ref<void()> afterTerms);
 
-  /// Applies such factors, unless all of the warp's are 1. The branch also
-  /// keeps ptxas from mixing this with the next product, which makes it spill.
-  void rescale(const Rows &factors);
+  void rescale(const Rows &factors) { output.rescaleRows(factors); }
 
   /// Normalises `output` and writes the op's results.
   void finish();

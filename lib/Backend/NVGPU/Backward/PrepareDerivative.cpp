@@ -1,0 +1,92 @@
+#include "lib/Backend/NVGPU/Backward/PrepareDerivative.h"
+
+#include "dialect/Axes.h"
+#include "lib/Backend/NVGPU/Attention/KeyLoops.h"
+#include "lib/Backend/Shared/PairCode.h"
+#include "mlir/Analysis/TopologicalSortUtils.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+
+static void yieldWhatIsUsed(Builder &b, const PairCode &code) {
+  PartialBackwardOp op = code.op;
+  Exprs results =
+      wrap(b, ownGradientOf(op) ? ValueRange(code.dx) : ValueRange());
+  if (op.getValueGradient())
+    results.emplace_back(b, code.weight);
+  for (AccumulateOp sum : code.accumulations)
+    results.emplace_back(b, sum.getTerm());
+  // A score may hide a key too, and what that key holds may be NaN.
+  if (!op.isUnnormalized() && !op.getScore().empty())
+    for (Expr &result : results)
+      if (result.value() != code.p)
+        result = select(equal(Expr(b, code.p), 0), 0, result);
+  code.region.front().back().setOperands(unwrap(results));
+}
+
+/// Replaces the arguments p and ds by their equations.
+static void computeSoftmax(Builder &b, const PairCode &code,
+                           ArrayRef<Expr> statistics) {
+  Value p = code.score, ds = code.dw;
+  if (!code.op.isUnnormalized()) {
+    Expr lowered = Expr(b, code.score) - statistics[0];
+    p = exp2(fma(lowered, std::numbers::log2e, statistics[1]));
+    ds = Expr(b, p) * (Expr(b, code.dp) - statistics[2]);
+  }
+  Value(code.p).replaceAllUsesWith(p);
+  Value(code.ds).replaceAllUsesWith(ds);
+}
+
+static void transpose(PartialBackwardOp op, Region &region) {
+  if (region.empty())
+    return;
+  auto own = region.getArguments().drop_back(op.getCaptures().size());
+  Value query = atRows(own), key = atColumns(own);
+  for (Operation &inner : region.front())
+    for (OpOperand &operand : inner.getOpOperands())
+      if (operand.get() == query || operand.get() == key)
+        operand.set(operand.get() == query ? key : query);
+}
+
+void prepareDerivative(PartialBackwardOp op) {
+  PairCode code(op);
+  Block &block = code.region.front();
+  Builder b(op.getLoc(), block.getTerminator());
+  unsigned count = op.getProductCount();
+  Exprs statistics;
+  for (unsigned i = 0; i < statisticCount; ++i)
+    statistics.emplace_back(b,
+                            block.insertArgument(count + kDerivativeFloats + i,
+                                                 b.getF32Type(), b.getLoc()));
+  yieldWhatIsUsed(b, code);
+  computeSoftmax(b, code, statistics);
+  block.eraseArguments(count, 2);
+  for (Value product : code.products)
+    if (Value x = Expr(b, product) * op.getScale().convertToDouble();
+        x != product)
+      product.replaceAllUsesExcept(x, x.getDefiningOp());
+  sortTopologically(&block);
+  for (Operation &inner : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&inner))
+      inner.erase();
+
+  allowFastInstructions(block.getArguments().take_front(count + 1),
+                        getElementTypeOrSelf(op.getQuery()),
+                        op.isUnnormalized());
+  // The shift is a rounded score. If that is huge, an unrounded one leaves a
+  // rest that exp makes much of. A power of two rounds nothing.
+  if (op.getScale().getExactLog2() == INT_MIN)
+    for (Operation *user : statistics[0].value().getUsers())
+      cast<arith::SubFOp>(user).setFastmath(arith::FastMathFlags::none);
+
+  if (!op.getStreamsKeys()) {
+    transpose(op, code.region);
+    transpose(op, op.getMask());
+  }
+}
+
+} // namespace attn::nvgpu
