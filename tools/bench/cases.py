@@ -32,10 +32,16 @@ class Case:
     has_peers: bool = True
     #: Makes the extras that are too large to keep.
     tables: Callable[[Shape], Inputs] = lambda shape: {}
+    #: If there are any, the case times the gradients of these inputs, Q, K and V first.
+    wrt: tuple[str, ...] = ()
 
     @property
     def graph(self) -> Graph:
-        return self.variant.graph(self.dtype, self.width)
+        graph = self.variant.graph(self.dtype, self.width)
+        if not self.wrt:
+            return graph
+        flags = ("--gradient=joint", f"--wrt={','.join(self.wrt)}")
+        return replace(graph, name=f"train-{graph.name}", flags=flags)
 
     @property
     def memory_bound(self) -> bool:
@@ -180,6 +186,12 @@ def _gpu_prefill(name: str, width: int, thousands: int, dtype: str = "bf16") -> 
     return replace(case, tables=tables.get(name, case.tables))
 
 
+def _gpu_training(name: str, width: int, thousands: int, *learned: str) -> Case:
+    case = _gpu_prefill(name, width, thousands)
+    group = 4 if case.variant.grouped else 1
+    return replace(case, name=f"train-{case.name}", group=group, wrt=("q", "k", "v", *learned))
+
+
 GPU_CASES: list[Case | LayerCase] = [
     *(
         _gpu_prefill(name, width, thousands)
@@ -207,6 +219,15 @@ GPU_CASES: list[Case | LayerCase] = [
     _decode("decode-bf16-d128-16x8k", 16, 8192, "bf16"),
     _decode("decode-bf16-d128-128x1k", 128, 1024, "bf16"),
     replace(_decode("paged-bf16-d128-16x8k", 16, 8192, "bf16", page_size=16), has_peers=False),
+    *(
+        _gpu_training(name, width, thousands)
+        for width, thousands in [(64, 1), (64, 8), (128, 1), (128, 8), (256, 4)]
+        for name in ("plain", "causal")
+    ),
+    *(_gpu_training(name, 128, 4) for name in ("grouped", "window", "softcap", "documents")),
+    _gpu_training("alibi", 64, 2, "slopes"),
+    _gpu_training("relative_bias", 64, 2, "table"),
+    _gpu_training("bias", 64, 1, "mask"),
     LayerCase("layer-bf16-16x512", "bf16", 16, 512, 1024),
     LayerCase("layer-bf16-1x512", "bf16", 1, 512, 1024),
 ]

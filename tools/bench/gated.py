@@ -259,7 +259,9 @@ def show(results: dict[str, dict[str, float]], peers: list[str]) -> None:
     rules = [results.get(case.name, {}) for case in FOUR_RULES]
     for peer in peers if all(rules) else []:
         mean = statistics.geometric_mean(x[peer] / x["attnc"] for x in rules if peer in x)
-        print(f"\nGeometric mean of {peer} / attnc over those of the four rules it has: {mean:.2f}.")
+        print(
+            f"\nGeometric mean of {peer} / attnc over those of the four rules it has: {mean:.2f}."
+        )
     for name, seconds in results.items():
         if longer := results.get(f"{name}-10x"):
             print(f"\n{name}-10x / {name}: {longer['attnc'] / seconds['attnc']:.1f}.")

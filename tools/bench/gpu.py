@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.cases import Case, LayerCase
+from bench.gradients import GradientWorkload
 from bench.layers import LayerWorkload
 from bench.workload import Contender, Workload
 from harness import abi
@@ -57,7 +58,7 @@ class Race:
         self._workload: Any = (
             LayerWorkload(self.case, device="cuda")
             if isinstance(self.case, LayerCase)
-            else Workload(self.case, "cuda")
+            else (GradientWorkload if self.case.wrt else Workload)(self.case, "cuda")
         )
         self._flops = self._workload.flops
         torch.cuda.empty_cache()

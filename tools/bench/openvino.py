@@ -60,7 +60,9 @@ def bind_onnx(
     model: bytes, inputs: dict[str, Any], outputs: dict[str, Any], threads: int
 ) -> Contender:
     """The same for an ONNX model. The call returns its first output."""
-    return _bind_model(ov.Core().read_model(model), [*inputs.values()], [*outputs.values()], threads)
+    return _bind_model(
+        ov.Core().read_model(model), [*inputs.values()], [*outputs.values()], threads
+    )
 
 
 def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:

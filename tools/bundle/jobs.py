@@ -20,7 +20,7 @@ def bundled_checks() -> dict[str, Check]:
     checks += [
         variant_check("timed", case.variant, case.dtype, case.width)
         for case in GPU_CASES
-        if isinstance(case, Case) and case.graph.name not in covered
+        if isinstance(case, Case) and not case.wrt and case.graph.name not in covered
     ]
     return {check.name: check for check in checks}
 

@@ -286,7 +286,11 @@ def _learned_score(at: Pair) -> Value:
     """A learned scale under a softcap, slopes, and gates of queries and of keys."""
     gates = at.read("gates", at.b, at.h, at.i) - at.read("key_gates", at.b, at.j)
     distance = (at.j - at.i).to("i32").to("f32") / 256
-    return call("tanh", at.x * at.read("factor", ZERO)) * 5 + at.read("slopes", at.h) * distance + gates
+    return (
+        call("tanh", at.x * at.read("factor", ZERO)) * 5
+        + at.read("slopes", at.h) * distance
+        + gates
+    )
 
 
 def _learned_derivative(at: Pair) -> list[Value]:

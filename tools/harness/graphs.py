@@ -29,6 +29,8 @@ class Graph:
     twin: Callable[[Mapping[str, Array], bool], list[Array]] | None = field(
         default=None, compare=False
     )
+    #: What attn-compile needs for it on every target.
+    flags: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -65,7 +67,7 @@ class Graph:
         return self._signature()[3].count("%")
 
     def compile(self, library: Path, flags: Sequence[str]) -> None:
-        command = ["attn-compile", "-", "-o", str(library), *flags]
+        command = ["attn-compile", "-", "-o", str(library), *self.flags, *flags]
         if self.fuses:
             command.append("--require-fusion")
         done = subprocess.run(command, input=self.text, capture_output=True, text=True)
