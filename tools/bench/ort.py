@@ -134,7 +134,7 @@ def bind(
     for attach, tensors in [(binding.bind_input, inputs), (binding.bind_output, outputs)]:
         for name, tensor in tensors.items():
             attach(name, "cpu", 0, tensor.numpy().dtype.type, tensor.shape, tensor.data_ptr())
-    borrowed = (inputs, result)  # the binding holds only addresses
+    borrowed = (inputs, result, outputs)  # the binding holds only addresses
 
     def call() -> Any:
         session.run_with_iobinding(binding)
