@@ -1,5 +1,6 @@
 // What tuning has to know about a graph.
 
+#include "dialect/GradientOps.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Scenario.h"
@@ -27,6 +28,13 @@ static std::string withPrefix(StringRef prefix, StringRef fields) {
       ",");
 }
 
+static Choices withPrefix(StringRef prefix, Choices choices) {
+  for (std::vector<std::string> &choice : choices)
+    for (std::string &fields : choice)
+      fields = withPrefix(prefix, fields);
+  return choices;
+}
+
 /// The choices for the key loop that this call takes.
 static FailureOr<Choices> listChoices(AttentionOp op, const Backend &backend,
                                       StringRef overrides, Evaluator &numbers) {
@@ -40,11 +48,18 @@ static FailureOr<Choices> listChoices(AttentionOp op, const Backend &backend,
   bool decodes = numbers.valueOf(areFew.value()).value_or(0) != 0;
   Choices choices = backend.listChoices(
       decodes ? schedules->decode : schedules->prefill, decodes);
-  if (decodes)
-    for (std::vector<std::string> &choice : choices)
-      for (std::string &fields : choice)
-        fields = withPrefix("decode.", fields);
-  return choices;
+  return decodes ? withPrefix("decode.", choices) : choices;
+}
+
+static FailureOr<Choices> listChoices(AttentionBackwardOp op,
+                                      const Backend &backend,
+                                      StringRef overrides) {
+  ScheduleAttr schedule =
+      chooseBackwardSchedule(*op.createForward(), backend, overrides);
+  if (!schedule)
+    return failure();
+  return withPrefix("backward.",
+                    backend.listChoices(schedule, /*decode=*/false));
 }
 
 FailureOr<Survey> surveyGraph(ModuleOp graph, const PipelineOptions &options,
@@ -62,9 +77,15 @@ FailureOr<Survey> surveyGraph(ModuleOp graph, const PipelineOptions &options,
   Survey survey = {.machine = backend->getTarget().name().str()};
   for (BlockArgument input : function.getArguments())
     survey.inputs.push_back(describe(input, *numbers));
-  for (auto op : llvm::to_vector(function.getOps<AttentionOp>())) {
+  for (Operation *op :
+       llvm::to_vector(llvm::make_pointer_range(function.getOps()))) {
+    if (!isa<AttentionOp, AttentionBackwardOp>(op))
+      continue;
     FailureOr<Choices> choices =
-        listChoices(op, *backend, options.schedule, *numbers);
+        isa<AttentionOp>(op) ? listChoices(cast<AttentionOp>(op), *backend,
+                                           options.schedule, *numbers)
+                             : listChoices(cast<AttentionBackwardOp>(op),
+                                           *backend, options.schedule);
     if (failed(choices))
       return failure();
     if (!llvm::is_contained(survey.attentions, *choices))

@@ -2,10 +2,16 @@
 // of every axis.
 //
 // A gradient lacks some axes: dK has no queries, and a table may have only
-// heads. Tasks that differ along those would add to the same elements, so each
-// gets a private copy, and the copies are added up in order. Copies cost time,
-// so axes are cut only until there are enough tasks, the cheapest first. The
-// cut depends on sizes alone, and so do the bits of the result.
+// heads. Tasks that differ along those would add to the same elements. There
+// are two ways around that:
+//
+// - They take turns. A share of the queries and keys is cut into n by n blocks,
+//   and in turn t task i has the queries i and the keys i + t, as in a Latin
+//   square. That is free, but gives only n tasks for n² blocks.
+// - Each gets a private copy, and the copies are added up in order.
+//
+// Axes are cut only until there are enough tasks, in the cheapest way first.
+// The cut depends on sizes alone, and so do the bits of the result.
 
 #include "dialect/MapTensors.h"
 #include "dialect/Tensors.h"
@@ -22,6 +28,8 @@ namespace {
 constexpr int64_t kWantedTasks = 64;
 /// A task with fewer scores than this would not repay its copies.
 constexpr int64_t kFewestScores = 1 << 18;
+/// Nor would a turn with fewer queries repay packing its keys again.
+constexpr int64_t kFewestQueries = 256;
 
 /// One axis of the score matrix.
 struct Axis {
@@ -40,8 +48,8 @@ public:
   Copies(Value gradient, Exprs sharers, bool isDense = false)
       : gradient(gradient), sharers(std::move(sharers)), isDense(isDense) {}
 
-  void allocate(ArrayRef<Axis> axes);
-  /// The copy that the task with these shares adds to.
+  void allocate(ArrayRef<Axis> axes, Expr turns);
+  /// The copy that a task adds to, given its shares and then its place in them.
   Value selectCopy(ArrayRef<Expr> shares) const;
   void addUp() const;
 
@@ -53,7 +61,8 @@ public:
 private:
   Builder &builder() const { return sharers.front().builder(); }
 
-  /// The number of copies along each axis.
+  /// The number of copies along each axis, and then among those that take
+  /// turns.
   Exprs counts;
   /// The gradient itself if that is f32, and the others along one more
   /// dimension.
@@ -69,21 +78,24 @@ public:
 private:
   Copies describeMatrices(Value gradient, int64_t rows) const;
   Copies describeSum(unsigned number) const;
+  Expr countTasks() const;
   void cutAxes();
-  void cutScores(Expr pieces);
-  void emitTask(KeyPlan &plan, const Grid &grid, ArrayRef<Expr> shares);
+  void cutScores(Expr tasks);
+  void emitTask(KeyPlan &plan, const Grid &grid, Exprs shares, Expr turn);
   Gradients selectCopies(ArrayRef<Expr> shares) const;
 
   Backward &backward;
   Builder &b;
   ScheduleAttr schedule;
   SmallVector<Axis> axes;
+  /// How many tasks work in one share of the queries and keys.
+  Expr turns;
   SmallVector<Copies> gradients;
 };
 
 } // namespace
 
-void Copies::allocate(ArrayRef<Axis> axes) {
+void Copies::allocate(ArrayRef<Axis> axes, Expr turns) {
   Builder &b = builder();
   for (auto [axis, run] : llvm::zip_equal(axes, sharers)) {
     // A run may begin in the middle of one share and end in another's.
@@ -92,6 +104,8 @@ void Copies::allocate(ArrayRef<Axis> axes) {
     Expr count = clamp(touched, 1, axis.countShares());
     counts.push_back(select(equal(axis.span % run, 0), 1, count));
   }
+  Expr hasRows = equal(min(atRows(sharers), atColumns(sharers)), 1);
+  counts.push_back(select(hasRows, 1, turns));
   Exprs sizes = sizesOf(b, gradient);
   first = getElementTypeOrSelf(gradient).isF32()
               ? gradient
@@ -189,7 +203,8 @@ Copies ShareTiler::describeSum(unsigned number) const {
 }
 
 ShareTiler::ShareTiler(Backward &backward, ScheduleAttr schedule)
-    : backward(backward), b(backward.b), schedule(schedule) {
+    : backward(backward), b(backward.b), schedule(schedule),
+      turns(indexConstant(b, 1)) {
   for (Expr size : backward.buffers.rows)
     axes.push_back({size, max(size, 1)});
   axes.push_back({backward.buffers.keys, max(backward.buffers.keys, 1)});
@@ -204,27 +219,42 @@ ShareTiler::ShareTiler(Backward &backward, ScheduleAttr schedule)
     gradients.push_back(describeSum(number));
 }
 
-/// Cuts queries and keys into about `pieces` blocks. A share of the keys costs
-/// a copy of dQ, and one of the queries a copy of both dK and dV.
-void ShareTiler::cutScores(Expr pieces) {
+/// Cuts queries and keys for about that many `tasks`.
+void ShareTiler::cutScores(Expr tasks) {
   Axis &queries = atRows(axes), &keys = atColumns(axes);
-  auto cut = [](Axis &axis, Expr shares, int64_t tile) {
-    axis.span = ceilDiv(ceilDiv(axis.span, tile), shares) * tile;
+  int64_t queryTile = schedule.getQueryTile(), keyTile = schedule.getKeyTile();
+  Expr blocks = product(llvm::map_to_vector(
+                    axes, [](const Axis &axis) { return axis.span; })) /
+                kFewestScores;
+  Expr mostTurns =
+      clamp(min(queries.span / kFewestQueries, ceilDiv(keys.span, keyTile)), 1,
+            tasks);
+  Expr areEnough = countTasks() * mostTurns >= kWantedTasks * 3 / 4;
+  turns = select(areEnough, mostTurns, clamp(blocks / tasks, 1, mostTurns));
+  Expr shares = select(areEnough, 1, clamp(blocks, 1, ceilDiv(tasks, turns)));
+
+  // A share of the keys costs a copy of dQ, and one of the queries a copy of
+  // both dK and dV.
+  auto cut = [&](Axis &axis, Expr count, int64_t tile) {
+    axis.span = ceilDiv(axis.span, count * turns * tile) * turns * tile;
   };
   Expr ratio = keys.span.toF32() / queries.span.toF32();
-  Expr cheapest = (sqrt(2 * pieces.toF32() * ratio) + 0.5).toIndex();
-  cut(keys, clamp(cheapest, 1, pieces), schedule.getKeyTile());
-  cut(queries, ceilDiv(pieces, max(keys.countShares(), 1)),
-      schedule.getQueryTile());
+  Expr cheapest = (sqrt(2 * shares.toF32() * ratio) + 0.5).toIndex();
+  cut(keys, clamp(cheapest, 1, shares), keyTile);
+  cut(queries, ceilDiv(shares, max(keys.countShares(), 1)), queryTile);
+}
+
+Expr ShareTiler::countTasks() const {
+  Expr tasks = turns;
+  for (const Axis &axis : axes)
+    tasks = tasks * axis.countShares();
+  return tasks;
 }
 
 void ShareTiler::cutAxes() {
   MutableArrayRef<Axis> batch = MutableArrayRef(axes).drop_back(2);
   auto countMissing = [&] {
-    Expr tasks = indexConstant(b, 1);
-    for (const Axis &axis : axes)
-      tasks = tasks * axis.countShares();
-    return ceilDiv(kWantedTasks, max(tasks, 1));
+    return ceilDiv(kWantedTasks, max(countTasks(), 1));
   };
   // The cut that needs no copy, and how far it goes without a dense one.
   Exprs leastSpans;
@@ -238,12 +268,9 @@ void ShareTiler::cutAxes() {
   }
   for (auto [axis, least] : llvm::zip_equal(batch, leastSpans))
     axis.span = max(axis.span / countMissing(), least);
-
-  Expr scores = product(
-      llvm::map_to_vector(axes, [](const Axis &axis) { return axis.span; }));
-  cutScores(clamp(scores / kFewestScores, 1, countMissing()));
+  cutScores(countMissing());
   for (Axis &axis : batch)
-    axis.span = ceilDiv(axis.span, countMissing());
+    axis.span = ceilDiv(axis.span, max(kWantedTasks / max(countTasks(), 1), 1));
 }
 
 Gradients ShareTiler::selectCopies(ArrayRef<Expr> shares) const {
@@ -272,16 +299,18 @@ static KeyTiles clip(const KeyTiles &tiles, Expr begin, Expr end) {
           }};
 }
 
-void ShareTiler::emitTask(KeyPlan &plan, const Grid &grid,
-                          ArrayRef<Expr> shares) {
+void ShareTiler::emitTask(KeyPlan &plan, const Grid &grid, Exprs shares,
+                          Expr turn) {
   Gradients own = selectCopies(shares);
+  Expr place = shares.pop_back_val();
+  Expr queryBlock = atRows(axes).span / turns;
+  Expr firstQuery = (atRows(shares) * turns + place) * queryBlock;
+  Expr endQuery = firstQuery + queryBlock;
   Exprs begins, counts;
-  for (auto [axis, share] : llvm::zip(ArrayRef(axes).drop_back(), shares)) {
+  for (auto [axis, share] : llvm::zip(batchOf(axes), shares)) {
     begins.push_back(share * axis.span);
     counts.push_back(min(axis.span, axis.size - begins.back()));
   }
-  Expr firstQuery = begins.pop_back_val();
-  Expr endQuery = firstQuery + counts.pop_back_val();
 
   auto emitTile = [&](ArrayRef<Expr> tile) {
     Box rows = grid.rowsOf(tile);
@@ -300,10 +329,11 @@ void ShareTiler::emitTask(KeyPlan &plan, const Grid &grid,
     Exprs tile = delinearize(matrix, counts);
     for (auto [coordinate, begin] : llvm::zip_equal(tile, begins))
       coordinate = coordinate + begin;
-    // Shares take turns at the key tiles, which evens out a causal mask.
+    // Key tiles are dealt out one by one, which evens out a causal mask.
     tile.emplace_back();
-    forLoop(b, shares.back(), grid.getCounts().back(),
-            axes.back().countShares(), {}, [&](Expr keyTile) {
+    forLoop(b, shares.back() * turns + (place + turn) % turns,
+            grid.getCounts().back(), axes.back().countShares() * turns, {},
+            [&](Expr keyTile) {
               tile.back() = keyTile;
               emitTile(tile);
             });
@@ -313,7 +343,7 @@ void ShareTiler::emitTask(KeyPlan &plan, const Grid &grid,
 void ShareTiler::run() {
   cutAxes();
   for (Copies &copies : gradients)
-    copies.allocate(axes);
+    copies.allocate(axes, turns);
 
   Exprs rows = backward.buffers.rows;
   Expr queries = std::exchange(rows.back(), backward.buffers.keys);
@@ -321,11 +351,13 @@ void ShareTiler::run() {
   KeyPlan plan(backward.analyzeMask(Streamed::Queries), grid, queries,
                schedule.getQueryTile(), TileTests::ByLists);
   Exprs counts = llvm::map_to_vector<4>(axes, std::mem_fn(&Axis::countShares));
-  forEachTask(product(counts), [&](Expr task) {
-    Exprs shares = delinearize(task, counts);
-    // Under a causal mask the last queries take longest, so they start first.
-    atRows(shares) = atRows(counts) - 1 - atRows(shares);
-    emitTask(plan, grid, shares);
+  counts.push_back(turns);
+  forLoop(b, 0, turns, 1, {}, [&](Expr turn) {
+    forEachTask(product(counts), [&](Expr task) {
+      // Under a causal mask the last queries take longest, so they start first.
+      emitTask(plan, grid, delinearize(product(counts) - 1 - task, counts),
+               turn);
+    });
   });
   for (const Copies &copies : gradients)
     copies.addUp();

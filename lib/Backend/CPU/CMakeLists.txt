@@ -12,6 +12,7 @@ add_attn_library(AttnCPU
   Attention/WeightedValues.cpp
   Backward/Backward.cpp
   Backward/Product.cpp
+  Backward/Runs.cpp
   Backward/Spans.cpp
   Backward/Sums.cpp
   Backward/Terms.cpp

@@ -72,14 +72,12 @@ static Tiles chooseLanes(const Problem &problem, const Simd &simd) {
 
 /// Five copies of a key tile and three of a query tile share the second cache.
 static Tiles chooseBackward(const Problem &problem, const Simd &simd) {
-  bool isWide = greatestWidth(problem) > 64;
+  unsigned keys = greatestWidth(problem) > 128 ? 128 : 256;
+  // Sums leave AMX's registers once for each tile of queries, which is slow.
   if (simd.hasTilesFor(problem.elementType))
-    return {.queries = 128, .keys = isWide ? 128U : 256U, .registerRows = 6};
-  if (simd.lanes == 16)
-    return {.queries = 96, .keys = 128, .registerRows = 6};
-  return {.queries = 96,
-          .keys = isWide ? 64U : 128U,
-          .registerRows = simd.registers == 16 ? 6U : 4U};
+    return {.queries = 128, .keys = keys, .registerRows = 6};
+  bool isNeon = simd.lanes < 16 && simd.registers > 16;
+  return {.queries = 48, .keys = keys, .registerRows = isNeon ? 4U : 6U};
 }
 
 CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {

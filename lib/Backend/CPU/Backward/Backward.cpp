@@ -8,6 +8,7 @@
 #include "lib/Backend/CPU/Backward/Backward.h"
 
 #include "lib/Backend/CPU/Backward/Product.h"
+#include "lib/Backend/CPU/Backward/Runs.h"
 #include "lib/Backend/CPU/Backward/Sums.h"
 #include "lib/Backend/CPU/Functions.h"
 #include "lib/Backend/CPU/Tables.h"
@@ -20,6 +21,9 @@ namespace attn::cpu {
 namespace {
 
 using std::numbers::log2e;
+
+/// How far ahead a table's rows are prefetched.
+constexpr int64_t rowsAhead = 4;
 
 /// A softmax's numbers for one row.
 struct Statistics {
@@ -36,7 +40,7 @@ private:
   void emitStep(const Queries &next);
   void differentiateRow(Expr row);
   void differentiateGroup(IRMapping known, const Statistics &statistics,
-                          Expr row, Expr slot, std::optional<Expr> counts);
+                          Expr row, Expr slot, bool isMasked);
   void clearSlots(Expr row, Expr begin, Expr end) const;
   Expr loadStatistic(unsigned which, Expr row) const;
   Statistics loadStatistics(Expr row) const;
@@ -51,6 +55,7 @@ private:
   PairCode code;
   Dependences dependences;
   Terms terms;
+  Runs runs;
   /// Those of Q's and K's segments, and last that of dO and V.
   SmallVector<TileProduct, 0> products;
   SmallVector<Accumulation, 0> accumulations;
@@ -67,7 +72,7 @@ BackwardKernel::BackwardKernel(Builder &b, PartialBackwardOp op,
                  !op.getDerivative().empty()),
       tile(b, op, simd), spans(tile), code(op),
       dependences(code.region, op.getRank(), op.getCaptures().size()),
-      terms(tile, code, dependences) {
+      terms(tile, code, dependences), runs(tile, code, dependences) {
   int64_t first = 0, whole = 0;
   for (int64_t width : op.getSegments().value_or(whole))
     products.emplace_back(
@@ -105,12 +110,16 @@ Expr BackwardKernel::isIdle(Expr row) const {
                              : seesNothing | equal(loadStatistic(1, row), 0);
 }
 
-/// Turns x into dx, and dw into what multiplied V. Lanes that do not `count`
-/// get zeros.
+/// Turns x into dx, and dw into what multiplied V.
 void BackwardKernel::differentiateGroup(IRMapping known,
                                         const Statistics &statistics, Expr row,
-                                        Expr slot, std::optional<Expr> counts) {
+                                        Expr slot, bool isMasked) {
   terms.recall(known, queries, row, slot);
+  Expr counts = constant(b, b.getI1Type(), 1);
+  if (isMasked)
+    counts = spans.isVisible(row, slot);
+  else
+    runs.load(known, slot);
   auto evaluate = [&](Value value) {
     return broadcast(inlineValue(b, code.region, value, known,
                                  ColumnLanesReader{tile.lanes}),
@@ -138,7 +147,7 @@ void BackwardKernel::differentiateGroup(IRMapping known,
         inverseSum;
     ds = p * (evaluate(code.dp) - delta);
     if (hasRegions)
-      counts = counts ? *counts & notEqual(p, 0) : notEqual(p, 0);
+      counts = counts & notEqual(p, 0);
   }
   known.map(code.p, p.value());
   known.map(code.ds, ds.value());
@@ -151,11 +160,10 @@ void BackwardKernel::differentiateGroup(IRMapping known,
       dx = fma(product, 0, dx);
   results.push_back(evaluate(code.weight));
   for (auto [product, result] : llvm::zip_equal(products, results))
-    product.scores.store(counts ? select(*counts, result, 0) : result,
-                         {row, slot});
-  for (Accumulation &accumulation : accumulations)
-    accumulation.add(known, counts.value_or(constant(b, b.getI1Type(), 1)),
-                     queries, row, slot);
+    product.scores.store(select(counts, result, 0), {row, slot});
+  for (auto [add, sum] : llvm::zip_equal(code.accumulations, accumulations))
+    sum.add(known, select(counts, evaluate(add.getTerm()), 0), queries, row,
+            slot, isMasked ? std::nullopt : runs.locate(add, known, slot));
 }
 
 void BackwardKernel::clearSlots(Expr row, Expr begin, Expr end) const {
@@ -174,9 +182,7 @@ void BackwardKernel::differentiateRow(Expr row) {
   auto forEachGroup = [&](bool isMasked) {
     forLoop(b, slots.begin, slots.end, tile.lanes, {accumulations},
             [&](Expr slot) {
-              differentiateGroup(known, statistics, row, slot,
-                                 isMasked ? spans.isVisible(row, slot)
-                                          : std::optional<Expr>());
+              differentiateGroup(known, statistics, row, slot, isMasked);
             });
   };
   ifThen(
@@ -198,6 +204,7 @@ void BackwardKernel::emitStep(const Queries &next) {
   forLoop(b, 0, tile.padRows(queries.count), 1, {}, [&](Expr row) {
     for (const TileProduct &product : products)
       product.prefetch(queries, next, row);
+    runs.prefetch(queries, row + rowsAhead);
     ifThen((row < queries.count) & !isIdle(min(row, queries.count - 1)), {},
            [&] { differentiateRow(row); },
            [&] { clearSlots(row, row.like(0), tile.paddedKeys); });
@@ -220,6 +227,7 @@ void BackwardKernel::emit() {
     product.packKeys();
   forLoop(b, 0, Expr(b, op.getSteps()), 1, {}, [&](Expr step) {
     queries = tile.queriesAt(step);
+    queries.masked = queries.masked | !runs.areRegular();
     emitStep(tile.queriesAt(step + 1));
   });
   for (const TileProduct &product : products)

@@ -1,6 +1,7 @@
 #include "lib/Backend/CPU/Backward/Spans.h"
 
 #include "lib/Backend/CPU/Tables.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -29,31 +30,47 @@ Spans::Spans(const Tile &tile) : tile(tile), b(tile.b) {
   auto allocate = [&](int64_t count) {
     return Buffer::scratch(b, b.getIndexType(), {count, 2});
   };
-  words = Buffer::scratch(b, b.getI32Type(),
-                          {tile.mostRows, tile.mostSlots / tile.lanes});
+  words = Buffer::scratch(
+      b, b.getI32Type(),
+      {tile.mostRows, llvm::alignTo(tile.mostSlots / tile.lanes, tile.lanes)});
   rows = allocate(tile.mostRows);
   blocks = allocate(tile.mostRows / tile.blocking.rows);
   panels = allocate(tile.mostSlots / tile.panelSlots);
 }
 
-Span Spans::evaluateRow(Expr row) const {
+void Spans::runMask(Expr row) const {
   Exprs coordinates = tile.coordinatesOf(queries, row);
   Region &mask = tile.op.getMask();
-  Span span = emptySpan(b);
-  forLoop(b, 0, tile.keys, tile.lanes, {span}, [&](Expr slot) {
-    Expr word = (1 << min(tile.keys - slot, tile.lanes).toI32()) - 1;
+  Expr groups = ceilDiv(tile.keys, tile.lanes);
+  forLoop(b, 0, groups, 1, {}, [&](Expr group) {
+    Expr visible = constant(b, b.getI1Type(), 1);
     if (!mask.empty()) {
       IRMapping known;
-      bindRegion(known, mask, {}, coordinates, tile.keysAt(slot),
+      bindRegion(known, mask, {}, coordinates, tile.keysAt(group * tile.lanes),
                  tile.op.getCaptures());
-      Expr visible =
+      visible =
           inlineResults(b, mask, known, ColumnLanesReader{tile.lanes}).front();
-      word = word & toBits(broadcast(visible, tile.lanes));
     }
-    words.store(word, {row, slot / tile.lanes});
-    Expr seesAny = notEqual(word, 0);
-    span = {select(seesAny, min(span.begin, slot), span.begin),
-            select(seesAny, slot + tile.lanes, span.end)};
+    words.store(toBits(broadcast(visible, tile.lanes)), {row, group});
+  });
+  Expr last = groups - 1;
+  Expr existing = (1 << (tile.keys - last * tile.lanes).toI32()) - 1;
+  words.store(words.load({row, last}) & existing, {row, last});
+}
+
+Span Spans::findSlots(Expr row) const {
+  int64_t lanes = tile.lanes;
+  Expr groups = ceilDiv(tile.keys, lanes);
+  Span span = emptySpan(b);
+  forLoop(b, 0, groups, lanes, {span}, [&](Expr first) {
+    Expr seen = toBits(notEqual(words.load({row, first}, lanes), 0) &
+                       (laneNumbers(b, lanes) < (groups - first).toI32()));
+    Expr below(b, math::CountTrailingZerosOp::create(b, seen.value()));
+    Expr above(b, math::CountLeadingZerosOp::create(b, seen.value()));
+    Expr begin = min(span.begin, (first + below.toIndex()) * lanes);
+    Expr end = (first + (32 - above).toIndex()) * lanes;
+    span = {select(equal(seen, 0), span.begin, begin),
+            select(equal(seen, 0), span.end, end)};
   });
   return span;
 }
@@ -66,8 +83,10 @@ void Spans::evaluate(const Queries &step) {
             [&](Expr block) { storeSpan(emptySpan(b), blocks, block); });
     forLoop(b, 0, tile.paddedKeys / width, 1, {},
             [&](Expr panel) { storeSpan(emptySpan(b), panels, panel); });
+    // A pass of its own, since a vector waits long for its lanes' stores.
+    forLoop(b, 0, queries.count, 1, {}, [&](Expr row) { runMask(row); });
     forLoop(b, 0, queries.count, 1, {}, [&](Expr row) {
-      Span seen = evaluateRow(row);
+      Span seen = findSlots(row);
       storeSpan(seen, rows, row);
       widen(blocks, row / height, seen);
       forLoop(b, seen.begin / width, ceilDiv(seen.end, width), 1, {},

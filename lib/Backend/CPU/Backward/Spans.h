@@ -32,7 +32,8 @@ public:
   Expr isVisible(Expr row, Expr slot) const;
 
 private:
-  Span evaluateRow(Expr row) const;
+  void runMask(Expr row) const;
+  Span findSlots(Expr row) const;
   Span lookUp(const Buffer &spans, Expr position, Expr whole) const;
 
   const Tile &tile;

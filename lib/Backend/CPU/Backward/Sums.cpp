@@ -12,6 +12,11 @@ static bool isLine(Variation along) {
 
 static Expr addLanes(Expr vector) { return laneOf(sumEach(vector), 0); }
 
+static void addVector(Expr terms, const Place &to) {
+  int64_t lanes = cast<VectorType>(terms.type()).getNumElements();
+  to.buffer.store(to.buffer.load(to.indices, lanes) + terms, to.indices);
+}
+
 static void clear(const Tile &tile, const Buffer &line) {
   int64_t size = shapeOf(line.memref).front() / tile.lanes * tile.lanes;
   forLoop(tile.b, 0, size, tile.lanes, {}, [&](Expr position) {
@@ -97,29 +102,22 @@ void Accumulation::addGroup(IRMapping &known, Expr terms, Expr slot) const {
   Expr end = min(tile.firstKey + tile.keys, sum.sizes[*keyDimension]);
   ifThen(
       equal(sum.strides[*keyDimension], 1) & (key + tile.lanes <= end), {},
-      [&] {
-        Expr offset = sum.offsetOf(indices);
-        flat.store(flat.load({offset}, tile.lanes) + terms, {offset});
-      },
-      addEach);
+      [&] { addVector(terms, {flat, {sum.offsetOf(indices)}}); }, addEach);
 }
 
 void Accumulation::startRow() { rowSum = floatVector(b, tile.lanes, 0); }
 
-void Accumulation::add(IRMapping &known, Expr counts, const Queries &queries,
-                       Expr row, Expr slot) {
-  Expr terms = select(counts,
-                      inlineValue(b, code.region, op.getTerm(), known,
-                                  ColumnLanesReader{tile.lanes}),
-                      0);
-  if (along == Variation::Pair)
-    return addGroup(known, terms, slot);
-  if (!isLine(along)) {
+void Accumulation::add(IRMapping &known, Expr terms, const Queries &queries,
+                       Expr row, Expr slot, const std::optional<Place> &run) {
+  if (isLine(along))
+    addVector(terms,
+              {partial, {Line(tile, queries, along).positionOf(row, slot)}});
+  else if (along != Variation::Pair)
     rowSum = rowSum + terms;
-    return;
-  }
-  Expr position = Line(tile, queries, along).positionOf(row, slot);
-  partial.store(partial.load({position}, tile.lanes) + terms, {position});
+  else if (run)
+    addVector(terms, *run);
+  else
+    addGroup(known, terms, slot);
 }
 
 void Accumulation::finishRow(IRMapping known) const {

@@ -20,9 +20,9 @@ public:
                const Dependences &dependences, AccumulateOp op);
 
   void startRow();
-  /// Adds a group's terms, of which those that do not `count` are dropped.
-  void add(mlir::IRMapping &known, Expr counts, const Queries &queries,
-           Expr row, Expr slot);
+  /// Adds a group's terms. `run` is where their elements lie, if that is known.
+  void add(mlir::IRMapping &known, Expr terms, const Queries &queries, Expr row,
+           Expr slot, const std::optional<Place> &run);
   void finishRow(mlir::IRMapping known) const;
   void finishStep(const Queries &queries) const;
   void finishTile() const;

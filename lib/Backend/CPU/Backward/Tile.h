@@ -17,7 +17,8 @@ namespace attn::cpu {
 struct Queries {
   /// index
   Expr begin, count;
-  /// i1: some pair is hidden, or the last group has spare lanes.
+  /// i1: the step takes the careful path, as some pair is hidden, the last
+  /// group has spare lanes, or a table is strided.
   Expr masked;
 };
 
