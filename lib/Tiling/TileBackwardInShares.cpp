@@ -18,6 +18,7 @@
 #include "lib/Emit/Strided.h"
 #include "lib/Tiling/StoreRows.h"
 #include "lib/Tiling/TileBackward.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -25,7 +26,8 @@ using namespace mlir;
 namespace attn {
 namespace {
 
-constexpr int64_t kWantedTasks = 64;
+/// The number of tasks to aim for, and the number to settle for.
+constexpr int64_t kWantedTasks = 64, kEnoughTasks = 48;
 /// A task with fewer scores than this would not repay its copies.
 constexpr int64_t kFewestScores = 1 << 18;
 /// Nor would a turn with fewer queries repay packing its keys again.
@@ -65,7 +67,7 @@ private:
   /// turns.
   Exprs counts;
   /// The gradient itself if that is f32, and the others along one more
-  /// dimension.
+  /// dimension, unless there are known to be none.
   Value first, others;
 };
 
@@ -111,15 +113,16 @@ void Copies::allocate(ArrayRef<Axis> axes, Expr turns) {
               ? gradient
               : memref::AllocOp::create(b, getAsOpFoldResult(unwrap(sizes)),
                                         b.getF32Type());
+  auto zero = [&] { return f32Constant(b, 0); };
+  fillBuffer(b, first, zero);
   sizes.insert(sizes.begin(), product(counts) - 1);
-  others = allocateFloats(sizes);
-  for (Value buffer : {first, others})
-    fillBuffer(b, buffer, [&] { return f32Constant(b, 0); });
+  if (sizes.front().asConstant() != 0)
+    others = tabulate(sizes, zero);
 }
 
 Value Copies::selectCopy(ArrayRef<Expr> shares) const {
   Builder &b = builder();
-  if (product(counts).asConstant() == 1)
+  if (!others)
     return first;
   Expr number = indexConstant(b, 0);
   for (auto [share, count] : llvm::zip_equal(shares, counts))
@@ -229,7 +232,7 @@ void ShareTiler::cutScores(Expr tasks) {
   Expr mostTurns =
       clamp(min(queries.span / kFewestQueries, ceilDiv(keys.span, keyTile)), 1,
             tasks);
-  Expr areEnough = countTasks() * mostTurns >= kWantedTasks * 3 / 4;
+  Expr areEnough = countTasks() * mostTurns >= kEnoughTasks;
   turns = select(areEnough, mostTurns, clamp(blocks / tasks, 1, mostTurns));
   Expr shares = select(areEnough, 1, clamp(blocks, 1, ceilDiv(tasks, turns)));
 
@@ -239,7 +242,8 @@ void ShareTiler::cutScores(Expr tasks) {
     axis.span = ceilDiv(axis.span, count * turns * tile) * turns * tile;
   };
   Expr ratio = keys.span.toF32() / queries.span.toF32();
-  Expr cheapest = (sqrt(2 * shares.toF32() * ratio) + 0.5).toIndex();
+  Expr root(b, b.createOrFold<math::SqrtOp>(2 * shares.toF32() * ratio));
+  Expr cheapest = (root + 0.5).toIndex();
   cut(keys, clamp(cheapest, 1, shares), keyTile);
   cut(queries, ceilDiv(shares, max(keys.countShares(), 1)), queryTile);
 }
@@ -254,7 +258,8 @@ Expr ShareTiler::countTasks() const {
 void ShareTiler::cutAxes() {
   MutableArrayRef<Axis> batch = MutableArrayRef(axes).drop_back(2);
   auto countMissing = [&] {
-    return ceilDiv(kWantedTasks, max(countTasks(), 1));
+    Expr tasks = max(countTasks(), 1);
+    return select(tasks >= kEnoughTasks, 1, ceilDiv(kWantedTasks, tasks));
   };
   // The cut that needs no copy, and how far it goes without a dense one.
   Exprs leastSpans;
@@ -270,7 +275,7 @@ void ShareTiler::cutAxes() {
     axis.span = max(axis.span / countMissing(), least);
   cutScores(countMissing());
   for (Axis &axis : batch)
-    axis.span = ceilDiv(axis.span, max(kWantedTasks / max(countTasks(), 1), 1));
+    axis.span = ceilDiv(axis.span, countMissing());
 }
 
 Gradients ShareTiler::selectCopies(ArrayRef<Expr> shares) const {

@@ -9,6 +9,7 @@
 # RUN: %{oracle} "" %{checks} graphs/.*rank2
 # RUN: %{oracle} "--attn-lower-reference" %{checks}
 # RUN: %{oracle} "--attn-lower-reference" 'forms/((gated|softpick)-f32|extremes|mixed.*d40)'
+# RUN: %{oracle} "--attn-lower-reference" 'backward/(padding|gated|segments)-f32'
 # RUN: %{oracle} "--attn-fuse --attn-lower-reference" %{checks}
 
 import re

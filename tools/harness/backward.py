@@ -392,7 +392,9 @@ def checks() -> Iterator[Check]:
         ("window", "f16", 64, 40),
     ]:
         yield check(name, dtype, dk, dv)
-    # Enough scores for shares of queries and of keys, enough matrices to need none, and nothing.
-    shapes = [Shape(1, 1, 1100, 1000), Shape(70, 2, 5, 9), Shape(2, 1, 0, 3), Shape(2, 1, 3, 0)]
-    for name in ("window", "dense", "learned"):
-        yield check(name, "f32", 40, 24, "shares/", shapes)
+    # On a CPU with small tiles of keys: tasks with copies, and tasks that take turns. Then enough
+    # matrices for neither, and nothing.
+    shapes = [Shape(1, 1, 1030, 1030), Shape(1, 8, 1550, 90), Shape(70, 2, 5, 9)]
+    shapes += [Shape(2, 1, 0, 3), Shape(2, 1, 3, 0)]
+    for name in ("window", "dense", "buckets"):
+        yield check(name, "f32", 8, 8, "shares/", shapes)
