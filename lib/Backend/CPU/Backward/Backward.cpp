@@ -22,9 +22,6 @@ namespace {
 
 using std::numbers::log2e;
 
-/// How far ahead a table's rows are prefetched.
-constexpr int64_t rowsAhead = 4;
-
 /// A softmax's numbers for one row.
 struct Statistics {
   Expr shift, inverseSum, delta;
@@ -199,12 +196,15 @@ void BackwardKernel::emitStep(const Queries &next) {
   terms.fill(queries);
   for (const TileProduct &product : products) {
     product.packQueries(queries, [&](Expr row) { return isIdle(row); });
-    product.multiply();
+    product.multiply([&](Expr row, Expr slot) {
+      if (&product == &products.front() || &product == &products.back())
+        runs.prefetch(queries, row, slot,
+                      /*ofSums=*/&product == &products.back());
+    });
   }
   forLoop(b, 0, tile.padRows(queries.count), 1, {}, [&](Expr row) {
     for (const TileProduct &product : products)
       product.prefetch(queries, next, row);
-    runs.prefetch(queries, row + rowsAhead);
     ifThen((row < queries.count) & !isIdle(min(row, queries.count - 1)), {},
            [&] { differentiateRow(row); },
            [&] { clearSlots(row, row.like(0), tile.paddedKeys); });

@@ -199,12 +199,13 @@ void TileProduct::packQueries(const Queries &queries, RowTest isIdle) const {
   });
 }
 
-void TileProduct::multiply() const {
+void TileProduct::multiply(function_ref<void(Expr, Expr)> before) const {
   auto [height, groups, step] = tile.blocking;
   forLoop(b, 0, tile.keys, tile.panelSlots, {}, [&](Expr slot) {
     Span rows = spans.rowsOfPanel(slot);
     forLoop(
         b, rows.begin / height * height, rows.end, height, {}, [&](Expr row) {
+          before(row, slot);
           auto left = [&](int64_t i, Expr word) {
             return Place{queryRows, {row + i, word}, depthPitch};
           };

@@ -40,7 +40,8 @@ public:
   /// Rows that are `idle` become zeros, so that a NaN in them reaches nothing.
   void packQueries(const Queries &queries,
                    llvm::function_ref<Expr(Expr row)> isIdle) const;
-  void multiply() const;
+  /// `before` runs before each register tile.
+  void multiply(llvm::function_ref<void(Expr row, Expr slot)> before) const;
   /// Rounds the cotangents of the rows that end a word with this one.
   void packCotangents(Expr lastRow) const;
   void addToKeyGradient() const;

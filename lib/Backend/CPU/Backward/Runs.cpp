@@ -59,18 +59,21 @@ void Runs::load(IRMapping &known, Expr slot) const {
     }
 }
 
-void Runs::prefetch(const Queries &queries, Expr row) const {
-  IRMapping known;
-  code.bind(known, tile.coordinatesOf(queries, row), tile.firstKey.toI32());
+void Runs::prefetch(const Queries &queries, Expr row, Expr slot,
+                    bool ofSums) const {
   for (const auto &[op, run] : runs) {
-    if (!run.variesWithQuery)
+    if (!run.variesWithQuery || isa<AccumulateOp>(op) != ofSums)
       continue;
-    Place first = locate(run, known, row.like(0));
     int64_t line =
         cacheLineBits / run.memory.elementType.getIntOrFloatBitWidth();
-    forLoop(tile.b, 0, tile.keys, line, {}, [&](Expr slot) {
-      first.buffer.prefetch({first.indices.front() + slot});
-    });
+    for (int64_t i = 0; i < tile.blocking.rows; ++i) {
+      IRMapping known;
+      code.bind(known, tile.coordinatesOf(queries, row + i), tile.keyAt(slot));
+      for (int64_t first = 0; first < tile.panelSlots; first += line) {
+        Place place = locate(run, known, slot + first);
+        place.buffer.prefetch(place.indices);
+      }
+    }
   }
 }
 

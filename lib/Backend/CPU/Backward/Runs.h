@@ -23,8 +23,9 @@ public:
   /// Likewise, adds the group's elements of all tables to `known`.
   void load(mlir::IRMapping &known, Expr slot) const;
 
-  /// A run is too short for the hardware to see the next one coming.
-  void prefetch(const Queries &queries, Expr row) const;
+  /// Asks for the sums' or else the tables' elements for a register tile. A run
+  /// is too short for the hardware to see the next one coming.
+  void prefetch(const Queries &queries, Expr row, Expr slot, bool ofSums) const;
 
 private:
   struct Run {
