@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch._dynamo import lookup_backend
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from attnc.torch import compile_backend
 
@@ -105,17 +106,64 @@ def test_what_is_cut_out(function):
     assert (counter.kernels, counter.softmaxes) == ([int(function is not no_attention)], 0)
 
 
-def test_training_is_left_alone():
-    model, counter, x = Block(), Counter(), torch.randn(2, 9, 32)
-    runs = counter.compile(model), model
-    assert_close(*[torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in runs])
-    assert counter.kernels == [0]
+def gradients(model, run, *arguments):
+    return torch.autograd.grad(run(*arguments).square().mean(), list(model.parameters()))
+
+
+def test_training_with_inductor():
+    model, x = Block(), torch.randn(2, 9, 32)
+    compiled = torch.compile(model, backend="attnc", fullgraph=True)
+    with torch.profiler.profile() as profile:
+        assert_close(gradients(model, compiled, x), gradients(model, model, x))
+    assert {"attnc::forward", "attnc::backward"} <= {event.name for event in profile.events()}
+
+
+def test_training_with_dynamic_shapes():
+    """At first the batch is as large as the length, so either could be what the kernel saves."""
+    model, counter = Block(), Counter()
+    compiled = counter.compile(model, dynamic=True)
+    for shape in (9, 9, 32), (4, 50, 32):
+        x = torch.randn(shape)
+        assert_close(gradients(model, compiled, x), gradients(model, model, x))
+    assert (counter.kernels[-1], counter.softmaxes) == (1, 0)
+
+
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient / 2)
 
 
 @torch.no_grad()
-def test_dropout():
-    model, x = Block(dropout=0.5), torch.randn(2, 9, 32)
-    assert_close(*[(torch.manual_seed(0), run(x))[1] for run in (Counter().compile(model), model)])
+def frozen(x):
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("around", "kernels"),
+    [
+        (lambda block, x: F.softplus(100 * block(x)) * frozen(block.out(x)) + block(x).detach(), 2),
+        (lambda block, x: Halved.apply(block(x)), 0),
+    ],
+)
+def test_what_changes_gradients_is_kept(around, kernels):
+    model, counter, x = Block(), Counter(), torch.randn(2, 9, 32)
+    assert_close(*[gradients(model, run, model, x) for run in (counter.compile(around), around)])
+    assert counter.kernels == [kernels]
+
+
+def test_a_checkpoint_replays_dropout():
+    def checkpointed(x):
+        return checkpoint(model, x, use_reentrant=False)
+
+    model, x, found = Block(dropout=0.5), torch.randn(2, 9, 32), []
+    for function, calls in (model, 1), (checkpointed, 2):
+        compiled = Counter().compile(function, fullgraph=True)
+        compiled(x)
+        torch.manual_seed(0)
+        with torch.profiler.profile() as profile:
+            found.append(gradients(model, compiled, x))
+        assert [event.name for event in profile.events()].count("attnc::forward") == calls
+    assert_close(*found)
 
 
 @pytest.mark.parametrize(

@@ -176,13 +176,11 @@ def test_module(traces):
     assert_close(copy.deepcopy(compiled)(x), layer(x))
 
     compiled.train()
+    assert "runs in PyTorch" not in compiled.explain(x)
     with torch.no_grad():
-        assert "'dropout' runs in PyTorch" in compiled.explain(x)
-    for has_gradients in False, True:
-        with torch.set_grad_enabled(has_gradients):
-            results = [(torch.manual_seed(1), run(x))[1] for run in (compiled, layer)]
-        assert_close(*results)
-        assert results[0].requires_grad == has_gradients
+        first, again, other = [(torch.manual_seed(n), compiled(x))[1] for n in (1, 1, 2)]
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert_close((torch.manual_seed(1), compiled(x))[1], first)
 
 
 def test_method():
@@ -227,7 +225,7 @@ def test_gradients():
             first = torch.autograd.grad(out.mul_(2).square().sum(), [q, values], create_graph=True)
             found.append([*first, *torch.autograd.grad(first[0].sum(), [q, values])])
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
-    assert "gradients" in attnc.jit(plain, require_fusion=True).explain(q, q * 2)
+    assert "plain_backward" in attnc.jit(plain, require_fusion=True).explain(q, q * 2)
 
 
 def test_autocast():

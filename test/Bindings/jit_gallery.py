@@ -3,6 +3,7 @@
 """Each variant of the gallery fuses, is right, and needs memory that is linear in its length."""
 
 import functools
+import math
 import re
 import runpy
 from pathlib import Path
@@ -24,16 +25,18 @@ def exactly(variant, arguments):
         torch.set_default_dtype(torch.float32)
 
 
-def check(compiled, variant, arguments):
-    """FlashAttention's rule: at most twice the error of the unfused formula, and a rounding."""
-    expected, ours = exactly(variant, arguments), compiled(*arguments)
-    allowed = 2 * (variant(*arguments) - expected).abs().max()
-    allowed += 4 * torch.finfo(ours.dtype).eps * expected.abs().max()
+def require_accurate(ours, unfused, expected, roundings):
+    """FlashAttention's rule: at most twice the error of the unfused formula, and some rounding."""
+    allowed = 2 * (unfused - expected).abs().max()
+    allowed += roundings * torch.finfo(ours.dtype).eps * expected.abs().max()
     assert (ours - expected).abs().max() <= allowed
 
 
-def temporary_bytes(program, batch, heads, tokens):
-    (kernel,) = [launch.kernel for launch in program.launches]
+def check(compiled, variant, arguments):
+    require_accurate(compiled(*arguments), variant(*arguments), exactly(variant, arguments), 4)
+
+
+def temporary_bytes(kernel, batch, heads, tokens):
     tensors = [x for x in kernel.inputs if x.shape]
     text = kernel.explain(**{x.name: (batch, heads, tokens, 32)[: len(x.shape)] for x in tensors})
     amount, unit = re.search(r"temporary +([\d.]+) (\w+)", text).groups()
@@ -48,7 +51,40 @@ def test_variant(variant, traces):
         check(compiled, variant, gallery["arguments"](variant, *shape))
     assert len(traces) == 1
     # Ten times Q, where the scores would take 4096 times as much.
-    assert temporary_bytes(traces[0], 1, 2, 2**17) <= 10 * 2 * 2**17 * 32 * 4
+    (kernel,) = traces[0].kernels()
+    assert temporary_bytes(kernel, 1, 2, 2**17) <= 10 * 2 * 2**17 * 32 * 4
+
+
+def gradients(run, arguments, cotangent):
+    arguments = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in arguments]
+    return torch.autograd.grad(run(*arguments), [*filter(torch.is_tensor, arguments)], cotangent)
+
+
+def with_dropout(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True)
+
+
+@pytest.mark.parametrize("variant", gallery["GALLERY"], ids=lambda x: x.__name__)
+def test_gradients(variant, traces):
+    torch.manual_seed(0)
+    arguments = gallery["arguments"](variant, 1, 2, 768, 32)
+    cotangent = torch.randn_like(arguments[2])
+    exact = exactly(lambda *x: gradients(variant, x[1:], x[0]), [cotangent, *arguments])
+    runs = attnc.jit(variant, require_fusion=True), variant
+    found = [gradients(run, arguments, cotangent) for run in runs]
+    for ours, unfused, expected in zip(*found, exact, strict=True):
+        require_accurate(ours, unfused, expected, roundings=16)
+    for kernel in traces[0].kernels():
+        assert temporary_bytes(kernel, 1, 2, 2**17) <= 20 * 2 * 2**17 * 32 * 4
+
+
+def test_training_with_dropout_needs_linear_memory(traces):
+    q = torch.empty(1, 2, 2**15, 32, requires_grad=True)
+    attnc.jit(with_dropout, require_fusion=True).explain(q, q * 1, q * 1)
+    forward, backward = traces[0].kernels()
+    saved = forward.output_shapes(*[q.detach()] * 3, torch.tensor(0))
+    assert max(map(math.prod, saved)) == q.numel()
+    assert max(temporary_bytes(x, 1, 2, 2**15) for x in (forward, backward)) <= 4 * q.nbytes
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("softcap", torch.bfloat16), ("sigmoid", torch.half)])
@@ -61,10 +97,10 @@ def test_16_bits(name, dtype):
 def test_on_a_gpu(monkeypatch):
     from through_gpu import compile_for
 
-    from attnc.torch._jit import plan
+    from attnc.torch._jit import launch
 
     compile_for_chip = compile_for("sm_80", functools.partial(attnc.compile, require_fusion=True))
-    monkeypatch.setattr(plan, "_compile", lambda text, target, _: compile_for_chip(text, target))
+    monkeypatch.setattr(launch, "_compile", lambda text, target, _: compile_for_chip(text, target))
     torch.manual_seed(0)
     arguments = gallery["arguments"](gallery["forgetting"], 1, 2, 70, 32, dtype=torch.half)
     check(attnc.jit(gallery["forgetting"]), gallery["forgetting"], arguments)

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 import attnc
-from attnc.torch._jit import plan
+from attnc.torch._jit import launch
 
 SPELLINGS = []
 spelling = SPELLINGS.append
@@ -103,7 +103,7 @@ def mapped(q, k, v):
 def test_fuses(function, monkeypatch):
     graphs = []
     monkeypatch.setattr(
-        plan, "_compile", lambda text, *_: graphs.append(text) or (lambda *_, out: 0)
+        launch, "_compile", lambda text, *_: graphs.append(text) or (lambda *_, out: 0)
     )
     attnc.jit(function, require_fusion=True)(*torch.empty(3, 2, 3, 40, 16))
     (graph,) = graphs

@@ -23,7 +23,7 @@ def test_tensors_in_and_out():
 def test_what_would_be_silently_wrong():
     scale = attnc.compile(SCALE)
     weight = torch.nn.Parameter(torch.ones(1, 1))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
+    with pytest.raises(NotImplementedError, match="records nothing for autograd"):
         scale(weight, 2)
     with torch.no_grad():
         assert scale(weight, torch.tensor(2.0)).item() == 2

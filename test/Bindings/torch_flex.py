@@ -350,9 +350,7 @@ def test_a_function_that_ignores_its_arguments():
 
 
 def test_refusals():
-    learned = SLOPES.clone().requires_grad_()
     for error, message, score_mod in [
-        (NotImplementedError, "no backward pass", lambda s, b, h, i, j: s * learned[h]),
         (NotImplementedError, "cannot compile 'igamma'", lambda s, b, h, i, j: s.igamma(s)),
         (TypeError, "cannot branch", lambda s, b, h, i, j: s if i > j else -s),
         (TypeError, "returns a tensor of rank 3", lambda s, b, h, i, j: s + BIAS[b, :]),

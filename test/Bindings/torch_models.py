@@ -81,9 +81,29 @@ def test_arguments_are_honoured_or_named():
     ]:
         with pytest.raises(NotImplementedError, match=f"cannot take '{name}' into account"):
             attention(None, q, k, v, None, **{name: value})
-    model, _ = both("llama")
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="no backward pass"):
-        model(TOKENS)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "gpt_oss"])
+@torch.enable_grad()
+def test_training(family):
+    """T5 learns a bias, and GPT-OSS its sinks."""
+    found = []
+    for model in both(family):
+        extra = {"decoder_input_ids": TOKENS} if family == "t5" else {}
+        out = model(TOKENS, **extra)[0]
+        loss = (out * torch.arange(out.shape[-1]).cos()).mean()
+        found.append(torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True))
+    check(*found)
+
+
+@torch.enable_grad()
+def test_returned_weights_have_the_kernels_dropout():
+    attention = attnc.transformers.attention
+    q, k, v = torch.randn(3, 2, 2, 20, 16, requires_grad=True)
+    out, weights = attention(None, q, k, v, None, dropout=0.3, output_attentions=True)
+    assert 0.25 < (weights == 0).float().mean() < 0.35
+    results = out, (weights @ v).transpose(1, 2)
+    check(*[(x, *torch.autograd.grad(x.square().sum(), [q, k, v])) for x in results])
 
 
 @pytest.mark.parametrize("family", ["bloom", "deberta-v2", "gpt_neo", "git", "sam"])

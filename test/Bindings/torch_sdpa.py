@@ -116,12 +116,8 @@ def test_autocast():
 
 def test_refusals():
     q, k, v = random(3, 1, 2, 5, 16)
-    learned = torch.ones((), requires_grad=True)
     for error, message, arguments in [
-        (NotImplementedError, "no dropout", (q, k, v, None, 0.1)),
-        (NotImplementedError, "no backward pass", (q, k, v.clone().requires_grad_())),
-        (NotImplementedError, "no backward pass", (q, k, v, random(5, 5).requires_grad_())),
-        (NotImplementedError, "no backward pass", (q, k, v, None, 0, False, learned)),
+        (ValueError, "from 0 to 1, not 1.5", (q, k, v, None, 1.5)),
         (TypeError, "one floating-point dtype", (q, k.half(), v)),
         (TypeError, "boolean or floating-point", (q, k, v, random(5, 5).int())),
         (ValueError, r"mask of \[1, 1, 5, 4\] does not broadcast", (q, k, v, random(5, 4))),
@@ -131,8 +127,6 @@ def test_refusals():
             ours(*arguments)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):
         ours(forward_ad.make_dual(q, q), k, v)
-    with pytest.raises(Exception, match="no backward pass"):
-        torch.compile(ours, backend="aot_eager")(q.clone().requires_grad_(), k, v)
 
 
 def test_torch_compile():

@@ -96,8 +96,6 @@ def test_vmap_of_matrices_and_what_it_refuses():
     check(torch.vmap(ours)(q, k, v, is_causal=True), theirs(q, k, v, is_causal=True))
     with pytest.raises(NotImplementedError, match="cannot map attnc's scale"):
         torch.vmap(lambda scale: ours(q, k, v, scale=scale))(torch.ones(2))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        torch.vmap(ours)(q.requires_grad_(), k, v)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

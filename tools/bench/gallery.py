@@ -9,10 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import attnc
 from bench.tables import markdown
@@ -42,26 +45,41 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 256")
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--train", action="store_true", help="time the backward pass too")
     return parser.parse_args()
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
+def infer(run: Callable[..., Tensor], arguments: Sequence[Any]) -> Sequence[Tensor]:
+    with torch.no_grad():
+        return [run(*arguments)]
+
+
+def train(run: Callable[..., Tensor], arguments: Sequence[Any]) -> Sequence[Tensor]:
+    """The result, and the gradient of each tensor. V serves as the cotangent."""
+    tensors = [x.requires_grad_() for x in arguments if isinstance(x, Tensor)]
+    out = run(*arguments)
+    return out, *torch.autograd.grad(out, tensors, tensors[2].detach())
+
+
 def main() -> None:
     options, gallery = parse(), runpy.run_path(str(GALLERY))
     variants = {variant.__name__: variant for variant in gallery["GALLERY"]}
     if unknown := set(options.names) - variants.keys():
         raise SystemExit(f"there is no variant '{min(unknown)}'; choose from {', '.join(variants)}")
 
+    step = train if options.train else infer
     rows, ratios = [], []
     for name in options.names or variants:
         variant = variants[name]
         arguments = gallery["arguments"](variant, 1, options.heads, options.tokens, 64)
         begin = time.perf_counter()
         ours = attnc.jit(variant, require_fusion=True)
-        result = ours(*arguments)
+        results = step(ours, arguments)
         first = time.perf_counter() - begin
-        torch.testing.assert_close(result, variant(*arguments), rtol=1e-3, atol=1e-3)
-        contenders = [partial(run, *arguments) for run in (ours, variant, torch.compile(variant))]
+        for result, expected in zip(results, step(variant, arguments), strict=True):
+            error = (result - expected).norm() / expected.norm()
+            assert error < 1e-3, f"{name} is off by {error:.2g}"
+        contenders = [partial(step, x, arguments) for x in (ours, variant, torch.compile(variant))]
         contenders[-1]()
         least = [math.inf] * len(contenders)
         for _ in range(options.rounds):
@@ -70,9 +88,12 @@ def main() -> None:
         rows.append([name, *(f"{x * 1e3:.1f}" for x in least), f"{ratios[-1]:.1f}", f"{first:.1f}"])
 
     rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.1f}"])
-    print(f"\n### The gallery, f32 [1, {options.heads}, {options.tokens}, 64]\n")
+    passes = "forward and backward" if options.train else "forward"
+    print(f"\n### The gallery, {passes}, f32 [1, {options.heads}, {options.tokens}, 64]\n")
     header = ["variant", "attnc, ms", "eager", "Inductor", "ratio", "first call, s"]
     print(markdown(header, rows))
+    if options.train:
+        return
     cold = time_in_new_process(rows[0][0], (1, options.heads, options.tokens, 64))
     print(
         f"\nIn a new process, which imports PyTorch's tracer, the first of them took {cold:.1f} s."

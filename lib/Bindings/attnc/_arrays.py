@@ -16,9 +16,9 @@ _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 _DLPACK_VERSION = (1, 0)
 
-NO_GRADIENTS = (
-    "attnc has no backward pass, but an input needs gradients; "
-    "call it under torch.no_grad() or torch.inference_mode()"
+_NO_GRADIENTS = (
+    "a Kernel records nothing for autograd, but an input needs gradients; call it under "
+    "torch.no_grad(), or train with attnc.jit or with attnc.compile(gradient=True)"
 )
 
 
@@ -74,7 +74,7 @@ class PyTorch(Library):
 
     def export(self, array: Any, stream: int | None) -> object:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise NotImplementedError(NO_GRADIENTS)
+            raise NotImplementedError(_NO_GRADIENTS)
         if array.is_neg():
             raise ValueError("a lazily negated tensor cannot be shared; call resolve_neg() on it")
         return self._to_dlpack(array)

@@ -79,6 +79,13 @@ class Kernel:
                 facts.append(f"{name}={int(value)}")
         return self._code.explain(",".join(facts))
 
+    def output_shapes(self, /, *arguments: Any) -> list[tuple[int, ...]]:
+        """The shapes that a call with these arguments would give. It reads no array."""
+        pairs = zip(self._bind(arguments, {}), self.inputs, strict=True)
+        arrays = [to_array(x, parameter.dtype, parameter.name) for x, parameter in pairs]
+        exported = [LIBRARIES[type(array)].export(array, None) for array in arrays]
+        return _core.Call(self._code, exported).output_shapes()
+
     def check(self, stream: int = 0) -> None:
         """Waits for a `CUstream`, and raises if a replay of a CUDA graph on it met bad data."""
         self._code.check(stream)

@@ -10,6 +10,6 @@ def must_fuse(monkeypatch):
     def compile(graph, compile=attnc.compile, **options):
         # An attention in f64 never fuses.
         is_wide = 'xf64> {attn.name = "query"}' in graph
-        return compile(graph, require_fusion=not is_wide, **options)
+        return compile(graph, **options | {"require_fusion": not is_wide})
 
     monkeypatch.setattr(attnc, "compile", compile)

@@ -1,6 +1,6 @@
 """Drop-ins for PyTorch's attention functions, and the back end of torch.compile.
 
-The drop-ins are for inference, and survive torch.compile.
+The drop-ins have gradients, and survive torch.compile.
 """
 
 import torch

@@ -47,11 +47,15 @@ class Record:
         self.integers: list[int] = []
         self.floats: list[float] = []
         self._places: dict[int, int] = {}
+        self._has_gradients = torch.is_grad_enabled()
 
     def add(self, name: str, target: Any, args: Sequence[Any], kwargs: Any = None) -> "Traced":
         operands = tuple([x.place if type(x) is Traced else self._spell(x, name) for x in args])
         named = tuple((key, self._spell(x, name)) for key, x in kwargs.items()) if kwargs else ()
-        return Traced(self, self._append((target, operands, named)))
+        place = self._append((target, operands, named))
+        if self._has_gradients and not torch.is_grad_enabled():
+            place = self._append((Tensor.detach, (place,), ()))
+        return Traced(self, place)
 
     def program(self, score: Any, keep: Any) -> str:
         results = self._spell((score, keep), "")

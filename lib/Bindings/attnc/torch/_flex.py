@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput
 
 import attnc
+from attnc.torch._autograd import differentiate
 from attnc.torch._block_mask import MaskMod, to_mask_mod
 from attnc.torch._capture import Traced, call, stand_ins
+from attnc.torch._custom_ops import define_drop_in, needs_gradients
 from attnc.torch._formulas import (
+    DROPOUT_FORMS,
     LOADED_KERNELS,
+    Formula,
     Operands,
     compile_formula,
+    drop,
     score_dtype,
     scores_of,
     weigh,
@@ -22,11 +27,13 @@ from attnc.torch._formulas import (
 from attnc.torch._jagged import jagged_dimension, nest_like, pack_mods
 from attnc.torch._operands import (
     as_tensor,
+    dropout_inputs,
     empty_output,
     mapped_first,
     prepare,
-    refuse_gradients,
     refuse_mapped_numbers,
+    refuse_tangents,
+    run_for_each,
 )
 from attnc.torch._program import Program
 from attnc.torch._shortcuts import Plan, shortcuts
@@ -49,11 +56,12 @@ def flex_attention(
     *,
     mask_mod: MaskMod | None = None,
     return_aux: Any = None,
+    dropout_p: float = 0.0,
 ) -> Any:
-    """torch.nn.attention.flex_attention.flex_attention, without gradients.
+    """torch.nn.attention.flex_attention.flex_attention, with its arguments.
 
     `mask_mod` takes the place of `block_mask`, since the compiler finds the tiles to skip.
-    `kernel_options` are for Triton, and are ignored.
+    `dropout_p` acts on the weights. `kernel_options` are for Triton, and are ignored.
     """
     if not query.dim() == key.dim() == value.dim() == 4:
         raise ValueError("query, key and value must be [batch, heads, tokens, width]")
@@ -68,7 +76,7 @@ def flex_attention(
 
     attend = _attend_jagged if query.is_nested or key.is_nested or value.is_nested else _attend
     out, *rows = attend(
-        query, key, value, score_mod, mask_mod, scale, enable_gqa, with_lse, with_max
+        query, key, value, score_mod, mask_mod, scale, enable_gqa, dropout_p, with_lse, with_max
     )
     if return_aux is not None:
         return out, AuxOutput(rows[0] if with_lse else None, rows[-1] if with_max else None)
@@ -93,6 +101,7 @@ def _attend(
     mask_mod: Any,
     scale: Any,
     grouped: bool,
+    rate: float,
     *statistics: bool,
 ) -> Sequence[Tensor]:
     # As in PyTorch, keys and values may be stored in fewer bits.
@@ -102,8 +111,9 @@ def _attend(
     # Each function has its own stand-ins, since it may change them in place.
     scalars = stand_ins(score_dtype(query.dtype), query.device)
     score, keep = call(score_mod, scalars[:5]), call(mask_mod, scalars[5:])
+    dropout = dropout_inputs(rate, query)
     outputs: Sequence[Tensor] = _attend_recorded(
-        query, key, value, scalars[0], score, keep, scale, *statistics
+        query, key, value, scalars[0], score, keep, scale, *dropout, *statistics
     )
     return outputs
 
@@ -117,45 +127,70 @@ def _attend_recorded(
     score: Any,
     keep: Any,
     scale: Any,
+    rate: Tensor | None,
+    seed: Tensor | None,
     *statistics: bool,
 ) -> Sequence[Tensor]:
     """Takes what the two functions made of their stand-ins."""
     if not isinstance(stand_in, Traced):
-        refuse_gradients([query, key, value, scale, score, keep])
-        return _empty_outputs(query, value, *statistics)
+        # Dynamo must see which of its fake results need gradients.
+        given = [query, key, value, scale, score]
+        refuse_tangents(given)
+        learned = sum(x.sum().to(query) for x in given if needs_gradients([x]))
+        return [x + learned for x in _empty_outputs(query, value, *statistics)]
     record = stand_in.record
     program = record.program(score, keep)
     tensors, integers, floats = record.tensors, record.integers, record.floats
-    outputs = _shortcut(query, key, value, scale, program, statistics, *tensors, *integers, *floats)
-    if outputs is not None:
-        return list(outputs) if any(statistics) else [outputs]
-    refuse_gradients([query, key, value, scale, *tensors])
+    if seed is None:
+        captured = *tensors, *integers, *floats
+        outputs = _shortcut(query, key, value, scale, program, statistics, *captured)
+        if outputs is not None:
+            return list(outputs) if any(statistics) else [outputs]
+    refuse_tangents([query, key, value, scale, *tensors])
     inputs = tensors, integers, [as_tensor(x) for x in floats]
-    return list(_OP(query, key, value, as_tensor(scale), program, *inputs, *statistics))
+    return list(
+        _call(query, key, value, as_tensor(scale), program, *inputs, *statistics, rate, seed)
+    )
+
+
+class _Variant(NamedTuple):
+    """All that decides the kernel."""
+
+    operands: Operands
+    has_scale: bool
+    program: str
+    with_lse: bool
+    with_max: bool
+    has_dropout: bool = False
+
+    def formula(self) -> Formula:
+        operands, has_scale, program = self.operands, self.has_scale, Program(self.program)
+        own = program.forms(operands.batch[:-1])
+
+        def flex_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[Tensor]:
+            plain = scores_of(query, key, rest[0] if has_scale else operands.usual_scale)
+            scores, keep = program.apply(plain, rest[has_scale : has_scale + len(own)])
+            scores = scores if keep is None else mask_scores(scores, keep)
+            outputs = [weigh(drop(scores.softmax(-1), rest[has_scale + len(own) :]), value)]
+            if self.with_lse:
+                outputs.append(scores.logsumexp(-1))
+            if self.with_max:
+                outputs.append(scores.amax(-1))
+            return outputs
+
+        forms = operands.forms() | ({"scale": float} if has_scale else {}) | own
+        forms |= DROPOUT_FORMS if self.has_dropout else {}
+        return Formula(flex_attention, self[2:], forms)
 
 
 @lru_cache(LOADED_KERNELS)
-def _compile(
-    operands: Operands, has_scale: bool, text: str, with_lse: bool, with_max: bool
-) -> attnc.Kernel:
-    program = Program(text)
+def _compile(variant: _Variant) -> attnc.Kernel:
+    return compile_formula(*variant.formula(), variant.operands.device)
 
-    def flex_attention(query: Tensor, key: Tensor, value: Tensor, *inputs: Any) -> list[Tensor]:
-        plain = scores_of(query, key, inputs[0] if has_scale else operands.usual_scale)
-        scores, keep = program.apply(plain, inputs[has_scale:])
-        scores = plain if scores is None else scores.to(plain.dtype).expand_as(plain)
-        if keep is not None:
-            scores = mask_scores(scores, keep)
-        outputs = [weigh(scores.softmax(-1), value)]
-        if with_lse:
-            outputs.append(scores.logsumexp(-1))
-        if with_max:
-            outputs.append(scores.amax(-1))
-        return outputs
 
-    forms = operands.forms() | ({"scale": float} if has_scale else {})
-    forms |= program.forms(operands.batch[:-1])
-    return compile_formula(flex_attention, (text, with_lse, with_max), forms, operands.device)
+@lru_cache(LOADED_KERNELS)
+def _translate_for_gradient(variant: _Variant) -> str:
+    return variant.formula().translate(for_gradient=True)
 
 
 def _empty_outputs(query: Tensor, value: Tensor, *statistics: bool) -> list[Tensor]:
@@ -168,7 +203,7 @@ def _plan(*arguments: Any) -> Plan | None:
     query, _, value, scale, program, statistics, *captured = arguments
     if isinstance(scale, Tensor) or any(getattr(x, "dtype", None) in SIGNED for x in captured):
         return None
-    kernel = _compile(Operands.of(query, value), scale is not None, program, *statistics)
+    kernel = _compile(_Variant(Operands.of(query, value), scale is not None, program, *statistics))
     inputs = [(i, x) for i, x in enumerate(arguments) if i not in (4, 5) and x is not None]
     return Plan(kernel, inputs, _empty_outputs(query, value, *statistics))
 
@@ -176,7 +211,13 @@ def _plan(*arguments: Any) -> Plan | None:
 _shortcut = shortcuts(_plan)
 
 
-def _run(
+def place_captured(tensors: Sequence[Tensor], query: Tensor) -> list[Tensor]:
+    # As in PyTorch, a tensor of rank 0 may be on the host whatever the device.
+    tensors = [x if x.dim() > query.dim() - 4 else x.to(query.device) for x in tensors]
+    return [x.view(SIGNED[x.dtype]) if x.dtype in SIGNED else x for x in tensors]
+
+
+def _choose_variant(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -185,39 +226,62 @@ def _run(
     tensors: list[Tensor],
     integers: list[int],
     floats: list[Tensor],
-    *statistics: bool,
-) -> list[Tensor]:
-    kernel = _compile(Operands.of(query, value), scale is not None, program, *statistics)
-    # As in PyTorch, a tensor of rank 0 may be on the host whatever the device.
-    tensors = [x if x.dim() > query.dim() - 4 else x.to(query.device) for x in tensors]
-    tensors = [x.view(SIGNED[x.dtype]) if x.dtype in SIGNED else x for x in tensors]
-    outputs = _empty_outputs(query, value, *statistics)
-    scales = [] if scale is None else [scale]
-    kernel(query, key, value, *scales, *tensors, *integers, *floats, out=outputs)
+    with_lse: bool,
+    with_max: bool,
+    rate: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> tuple[_Variant, list[Any], list[Tensor]]:
+    """The variant for the op's arguments, its inputs, and room for its outputs."""
+    operands, has_scale = Operands.of(query, value), scale is not None
+    variant = _Variant(operands, has_scale, program, with_lse, with_max, seed is not None)
+    inputs = (
+        query,
+        key,
+        value,
+        scale,
+        *place_captured(tensors, query),
+        *integers,
+        *floats,
+        rate,
+        seed,
+    )
+    outputs = _empty_outputs(query, value, with_lse, with_max)
+    return variant, [x for x in inputs if x is not None], outputs
+
+
+def _run(*arguments: Any) -> list[Tensor]:
+    variant, inputs, outputs = _choose_variant(*arguments)
+    _compile(variant)(*inputs, out=outputs)
     return outputs
+
+
+def _train(*arguments: Any) -> list[Tensor]:
+    """As in PyTorch, the highest scores have no gradient."""
+    variant, inputs, outputs = _choose_variant(*arguments)
+    of = [0, 1] if variant.with_lse else [0]
+    return differentiate(_translate_for_gradient(variant), inputs, outputs, of)
 
 
 def _run_mapped(
     info: Any, axes: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
-) -> tuple[list[Tensor], list[int]]:
+) -> tuple[Any, Any]:
     """The mapped dimension goes before the batch, where the program does not see it."""
-    scale, program, tensors, *options = rest
+    op, (scale, program, tensors, *options) = torch.ops.attnc.flex_attention.default, rest
     refuse_mapped_numbers(axes[3])
+    if options[5:] and options[5] is not None:  # Items may share a seed, or have their own.
+        return run_for_each(op, info, axes, query, key, value, *rest)
     operands = mapped_first(info.batch_size, [query, key, value], axes[:3])
     tensors = mapped_first(info.batch_size, tensors, axes[5])
-    outputs = _OP(*operands, scale, program, tensors, *options)
+    outputs = op(*operands, scale, program, tensors, *options)
     return outputs, [0] * len(outputs)
 
 
-_LIBRARY = torch.library.Library("attnc", "FRAGMENT")
-_LIBRARY.define(
+_call = define_drop_in(
     "flex_attention(Tensor query, Tensor key, Tensor value, Tensor? scale, str program, "
-    "Tensor[] tensors, SymInt[] integers, Tensor[] floats, bool with_lse, bool with_max)"
-    " -> Tensor[]"
+    "Tensor[] tensors, SymInt[] integers, Tensor[] floats, bool with_lse, bool with_max, "
+    "Tensor? dropout_p=None, Tensor? seed=None) -> Tensor[]",
+    _run,
+    _train,
+    lambda query, key, value, *rest: _empty_outputs(query, value, *rest[5:7]),
+    _run_mapped,
 )
-_OP = torch.ops.attnc.flex_attention.default
-_LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    _OP, lambda query, key, value, *rest: _empty_outputs(query, value, *rest[-2:])
-)
-torch.library.register_vmap(_OP, _run_mapped)

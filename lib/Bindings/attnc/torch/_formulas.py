@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 import attnc
 from attnc.torch._graph_cache import cached_graph
 from attnc.torch._translator.formula import translate_formula
-from attnc.torch._translator.ops import product
+from attnc.torch._translator.ops import dropout, product
 
 #: How many kernels each drop-in keeps loaded.
 LOADED_KERNELS = 256
@@ -28,6 +28,9 @@ class Form(NamedTuple):
     sizes: tuple[int | str, ...]
 
 
+DROPOUT_FORMS: dict[str, Form | type] = {"dropout_p": float, "seed": Form(torch.int64, ())}
+
+
 class Operands(NamedTuple):
     """What a kernel knows of Q, K and V."""
 
@@ -39,7 +42,8 @@ class Operands(NamedTuple):
 
     @staticmethod
     def of(query: Tensor, value: Tensor) -> "Operands":
-        return Operands(query.device, query.dtype, query.dim(), query.shape[-1], value.shape[-1])
+        widths = int(query.shape[-1]), int(value.shape[-1])
+        return Operands(query.device, query.dtype, query.dim(), *widths)
 
     @property
     def batch(self) -> list[str]:
@@ -71,21 +75,37 @@ def weigh(weights: Tensor, value: Tensor) -> Tensor:
     return product(weights, value, True, value.dtype)
 
 
+def drop(weights: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """`inputs` are those of DROPOUT_FORMS, or there are none."""
+    return dropout(weights, *inputs) if inputs else weights
+
+
+class Formula(NamedTuple):
+    """A function that becomes a kernel for every size."""
+
+    function: Callable[..., list[Tensor]]
+    #: All else that it depends on.
+    options: object
+    #: Its arguments. `int` and `float` stand for numbers.
+    forms: dict[str, Form | type]
+
+    def translate(self, for_gradient: bool = False) -> str:
+        key = self.function.__name__, self.options, self.forms, for_gradient
+        return cached_graph(key, lambda: _translate(self.function, self.forms, for_gradient))
+
+
 def compile_formula(
     formula: Callable[..., list[Tensor]],
     options: object,
     forms: dict[str, Form | type],
     device: torch.device,
 ) -> attnc.Kernel:
-    """A kernel that takes the formula's arguments. `int` and `float` stand for numbers.
-
-    `options` has all else that the formula depends on.
-    """
-    graph = cached_graph((formula.__name__, options, forms), lambda: _translate(formula, forms))
-    return attnc.compile(graph, target=target_of(device))
+    return attnc.compile(Formula(formula, options, forms).translate(), target=target_of(device))
 
 
-def _translate(formula: Callable[..., list[Tensor]], forms: dict[str, Form | type]) -> str:
+def _translate(
+    formula: Callable[..., list[Tensor]], forms: dict[str, Form | type], for_gradient: bool
+) -> str:
     # Sizes of different names differ, so that the trace takes none for another.
     samples = defaultdict(itertools.count(7).__next__, heads=6, key_heads=2, value_heads=3)
     examples: list[Any] = []
@@ -98,7 +118,8 @@ def _translate(formula: Callable[..., list[Tensor]], forms: dict[str, Form | typ
         else:
             examples.append(form(3))
             dynamic.append([])
-    return translate_formula(formula, dict(zip(forms, examples, strict=True)), dynamic)
+    named = dict(zip(forms, examples, strict=True))
+    return translate_formula(formula, named, dynamic, for_gradient)
 
 
 def target_of(device: torch.device) -> str:

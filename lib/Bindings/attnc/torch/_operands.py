@@ -1,23 +1,19 @@
 """What both drop-ins do to Q, K and V. Dynamo traces all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnc._arrays import NO_GRADIENTS
+from attnc.torch._translator.ops import draw_seed
 
 
-def refuse_gradients(values: Sequence[Any]) -> None:
+def refuse_tangents(values: Sequence[Any]) -> None:
     for tensor in values:
-        if not isinstance(tensor, Tensor):
-            continue
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(NO_GRADIENTS)
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError("attnc has no derivative, but an input has a tangent")
+        if isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("attnc has no forward mode, but an input has a tangent")
 
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
@@ -74,11 +70,32 @@ def as_tensor(number: Any) -> Tensor | None:
     return None if number is None else torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
+def dropout_inputs(rate: float, query: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The rate and a new seed, unless nothing is dropped."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"the probability of dropout must be from 0 to 1, not {rate}")
+    return (as_tensor(rate), draw_seed(query.device)) if rate > 0 else (None, None)
+
+
 def mapped_first(size: int, tensors: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
     """For a rule of torch.vmap: gives each tensor the mapped dimension as its first, uncopied."""
-    refuse_gradients(tensors)
+    refuse_tangents(tensors)
     pairs = zip(tensors, axes, strict=True)
     return [x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+
+
+def run_for_each(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
+    """A rule of torch.vmap that calls the op once for each item."""
+
+    def pick(x: Any, axis: Any, item: int) -> Any:
+        if isinstance(axis, (list, tuple)):
+            return [pick(*pair, item) for pair in zip(x, axis, strict=True)]
+        return x if axis is None else x.select(axis, item)
+
+    results = [op(*pick(arguments, axes, item)) for item in range(info.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])
 
 
 def refuse_mapped_numbers(*axes: int | None) -> None:

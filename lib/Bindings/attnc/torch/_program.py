@@ -66,12 +66,17 @@ class Program:
             forms |= {f"{group}{index}": kind for index in range(groups[group])}
         return forms
 
-    def apply(self, scores: Tensor, inputs: Sequence[Any]) -> tuple[Tensor | None, Tensor | None]:
-        """The new scores and the mask, if any, each of which broadcasts to the scores."""
+    def apply(
+        self, scores: Tensor, inputs: Sequence[Any], origin: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor | None]:
+        """The new scores, and the mask if any. `origin` is the first query's and key's position."""
         first_float = len(inputs) - sum(name == "float" for name, *_ in self._steps)
         tensors, integers = inputs[: len(self._tables)], inputs[len(self._tables) : first_float]
         each = _EachScore(scores)
-        given = {"argument": [scores, *each.coordinates[-4:] * 2], "float": inputs[first_float:]}
+        point = each.coordinates[-4:]
+        for axis, first in enumerate(origin, start=2):
+            point[axis] = point[axis] + _bounded("natural", first)
+        given = {"argument": [scores, *point, *point], "float": inputs[first_float:]}
         given |= {"tensor": [_Table(x) for x in tensors], "integer": integers}
         values: list[Any] = []
 
@@ -84,7 +89,7 @@ class Program:
             else:
                 values.append(each.compute(name, dtype, resolve(args), resolve(kwargs)))
         score, keep = map(each.read, resolve(self._results))
-        return score, keep
+        return scores if score is None else score.to(scores.dtype).expand_as(scores), keep
 
 
 class _Use:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import attnc
+from attnc.torch._autograd import differentiate
+from attnc.torch._custom_ops import define_drop_in, needs_gradients
 from attnc.torch._flex import flex_attention
 from attnc.torch._formulas import (
+    DROPOUT_FORMS,
     LOADED_KERNELS,
     Form,
+    Formula,
     Operands,
     compile_formula,
+    drop,
     score_dtype,
     scores_of,
     weigh,
@@ -23,11 +28,13 @@ from attnc.torch._formulas import (
 from attnc.torch._jagged import jagged_dimension, nest_like
 from attnc.torch._operands import (
     as_tensor,
+    dropout_inputs,
     empty_output,
     mapped_first,
     prepare,
-    refuse_gradients,
     refuse_mapped_numbers,
+    refuse_tangents,
+    run_for_each,
     with_rank,
 )
 from attnc.torch._shortcuts import Plan, shortcuts
@@ -44,7 +51,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.scaled_dot_product_attention, without dropout or gradients."""
+    """torch.nn.functional.scaled_dot_product_attention, with its arguments."""
     causal = "top_left" if is_causal else None
     if not (dropout_p or is_dynamo_compiling()):
         out = _shortcut(query, key, value, causal, enable_gqa, scale, attn_mask)
@@ -53,36 +60,37 @@ def scaled_dot_product_attention(
     if query.is_nested or key.is_nested or value.is_nested:
         if attn_mask is not None:
             raise ValueError("as in PyTorch, nested tensors take no attn_mask; use flex_attention")
-        _refuse_dropout(dropout_p)
-        return _attend_jagged(query, key, value, is_causal, scale, enable_gqa)
+        return _attend_jagged(query, key, value, dropout_p, is_causal, scale, enable_gqa)
     if isinstance(attn_mask, CausalBias):
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias")
         attn_mask, causal = _read_bias(attn_mask, query, key)
-    return attend(query, key, value, dropout_p, causal, enable_gqa, scale, attn_mask)
+    dropout = dropout_inputs(dropout_p, query)
+    return attend(query, key, value, dropout, causal, enable_gqa, scale, attn_mask)
 
 
 def _attend_jagged(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, grouped: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rate: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
 ) -> Tensor:
     axis = jagged_dimension(query, key, value)
     if axis < query.dim() - 2:  # Each item is a batch of attentions.
         q, k, v = [x.values() for x in (query, key, value)]
-        out = attend(q, k, v, 0, "top_left" if is_causal else None, grouped, scale, None)
+        out = scaled_dot_product_attention(q, k, v, None, rate, is_causal, scale, grouped)
         return nest_like(query, out, axis)
     if query.dim() == 3:
         q, k, v = [x.unsqueeze(2).transpose(1, 2) for x in (query, key, value)]
-        return nest_like(query, _attend_jagged(q, k, v, is_causal, scale, False).values()[0], 1)
+        out = _attend_jagged(q, k, v, rate, is_causal, scale, False)
+        return nest_like(query, out.values()[0], 1)
     mask_mod = (lambda b, h, i, j: j <= i) if is_causal else None
-    return flex_attention(query, key, value, scale=scale, enable_gqa=grouped, mask_mod=mask_mod)
-
-
-def _refuse_dropout(probability: float) -> None:
-    if probability:
-        raise NotImplementedError(
-            f"attnc has no dropout, but the probability is {probability}; "
-            "put the model in eval mode"
-        )
+    return flex_attention(
+        query, key, value, scale=scale, enable_gqa=grouped, mask_mod=mask_mod, dropout_p=rate
+    )
 
 
 def _read_bias(bias: CausalBias, query: Tensor, key: Tensor) -> tuple[Tensor | None, str | None]:
@@ -104,7 +112,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    dropout: float,
+    dropout: tuple[Tensor | None, Tensor | None],
     causal: str | None,
     grouped: bool,
     scale: float | None,
@@ -113,16 +121,18 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """A boolean mask or bias selects and a float one adds, both after the softcap."""
-    _refuse_dropout(dropout)
-    if not is_dynamo_compiling():
+    """A boolean mask or bias selects and a float one adds, both after the softcap.
+
+    `dropout` comes from `dropout_inputs`.
+    """
+    if dropout[0] is None and not is_dynamo_compiling():
         out = _shortcut(query, key, value, causal, grouped, scale, mask, bias, softcap, sinks)
         if out is not None:
             return out
     masks = [x for x in (bias, mask) if x is not None]
-    refuse_gradients([query, key, value, scale, softcap, sinks, *masks])
+    refuse_tangents([query, key, value, scale, softcap, sinks, *masks])
     *operands, rank = _prepare(query, key, value, masks, grouped)
-    out = _OP(*operands, masks, sinks, causal, as_tensor(scale), as_tensor(softcap))
+    out = _call(*operands, masks, sinks, causal, as_tensor(scale), as_tensor(softcap), *dropout)
     return _without_padding(out, rank)
 
 
@@ -141,52 +151,74 @@ def _without_padding(out: Tensor, rank: int) -> Tensor:
     return out if rank >= 4 else out[(0,) * (4 - rank)]
 
 
-def _fit(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """Stretches the batch and the keys, and has size 1 where heads or queries share the mask.
+def _fit(mask: Tensor, scores: tuple[int, ...]) -> tuple[Tensor, tuple[bool, ...]]:
+    """The mask as a kernel takes it, and along which dimensions it is shared.
 
-    The kernel then tests a tile once for all that share it, and few shapes need their own kernel.
+    It is stretched along the batch and the keys, so that few shapes need their own kernel, and has
+    size 1 where heads or queries share it, so that a tile is tested once for all of them.
+    A mask that is learned stays as it is, and so its gradient is no larger than itself.
     """
     mask = with_rank(mask, len(scores))
     sizes = mask.shape
     for size, wanted in zip(sizes, scores, strict=True):
         if size != wanted and size != 1:
             raise ValueError(f"a mask of {list(sizes)} does not broadcast to {list(scores)}")
+    if needs_gradients([mask]):
+        return mask, tuple([bool(size == 1) for size in sizes])
     for axis in (-3, -2):
         if sizes[axis] > 1 and mask.stride(axis) == 0:
             mask = mask.narrow(axis, 0, 1)
     if sizes[-1] != scores[-1] or sizes[:-3] != scores[:-3]:
         mask = mask.expand(*scores[:-3], -1, -1, scores[-1])
-    return mask
+    heads, queries = [bool(size == 1) for size in mask.shape[-3:-1]]
+    return mask, (*[False] * (len(scores) - 3), heads, queries, False)
+
+
+class _Variant(NamedTuple):
+    """All that decides the kernel."""
+
+    operands: Operands
+    #: The dtype of each, and the dimensions along which it is shared.
+    masks: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]
+    causal: str | None
+    has_scale: bool
+    has_softcap: bool
+    has_sinks: bool
+    has_dropout: bool
+
+    def formula(self) -> Formula:
+        operands = self.operands
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[Tensor]:
+            inputs = iter(rest)
+            scores = scores_of(query, key, next(inputs) if self.has_scale else operands.usual_scale)
+            if self.has_softcap:
+                softcap = next(inputs)
+                scores = torch.tanh(scores / softcap) * softcap
+            scores = apply_masks(scores, [next(inputs) for _ in self.masks], self.causal)
+            weights = normalize(scores, next(inputs) if self.has_sinks else None)
+            return [weigh(drop(weights, [*inputs]), value)]
+
+        forms = operands.forms()
+        forms |= dict.fromkeys(["scale"] * self.has_scale + ["softcap"] * self.has_softcap, float)
+        for index, (dtype, shared) in enumerate(self.masks):
+            if dtype != torch.bool and not dtype.is_floating_point:
+                raise TypeError(f"a mask must be boolean or floating-point, not {dtype}")
+            axes = zip(shared, [*operands.batch, "heads", "queries", "keys"], strict=True)
+            forms[f"mask{index}"] = Form(dtype, tuple(1 if x else name for x, name in axes))
+        if self.has_sinks:
+            forms["sinks"] = Form(score_dtype(operands.dtype), (*operands.batch, "heads"))
+        return Formula(attention, self.causal, forms | (DROPOUT_FORMS if self.has_dropout else {}))
 
 
 @lru_cache(LOADED_KERNELS)
-def _compile(
-    operands: Operands,
-    masks: tuple[tuple[torch.dtype, bool, bool], ...],
-    causal: str | None,
-    has_scale: bool,
-    has_softcap: bool,
-    has_sinks: bool,
-) -> attnc.Kernel:
-    def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> list[Tensor]:
-        inputs = iter(rest)
-        scores = scores_of(query, key, next(inputs) if has_scale else operands.usual_scale)
-        if has_softcap:
-            softcap = next(inputs)
-            scores = torch.tanh(scores / softcap) * softcap
-        scores = apply_masks(scores, [next(inputs) for _ in masks], causal)
-        return [weigh(normalize(scores, next(inputs) if has_sinks else None), value)]
+def _compile(variant: _Variant) -> attnc.Kernel:
+    return compile_formula(*variant.formula(), variant.operands.device)
 
-    forms = operands.forms()
-    forms |= dict.fromkeys(["scale"] * has_scale + ["softcap"] * has_softcap, float)
-    for index, (dtype, *shared) in enumerate(masks):
-        if dtype != torch.bool and not dtype.is_floating_point:
-            raise TypeError(f"a mask must be boolean or floating-point, not {dtype}")
-        sizes = [1 if x else name for x, name in zip(shared, ("heads", "queries"), strict=True)]
-        forms[f"mask{index}"] = Form(dtype, (*operands.batch, *sizes, "keys"))
-    if has_sinks:
-        forms["sinks"] = Form(score_dtype(operands.dtype), (*operands.batch, "heads"))
-    return compile_formula(attention, causal, forms, operands.device)
+
+@lru_cache(LOADED_KERNELS)
+def _translate_for_gradient(variant: _Variant) -> str:
+    return variant.formula().translate(for_gradient=True)
 
 
 def apply_masks(scores: Tensor, masks: Sequence[Tensor], causal: str | None) -> Tensor:
@@ -208,7 +240,7 @@ def normalize(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
-def _choose_kernel(
+def _choose_variant(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -217,16 +249,18 @@ def _choose_kernel(
     causal: str | None,
     scale: Any,
     softcap: Any,
-) -> tuple[attnc.Kernel, list[Any]]:
-    """The kernel for the op's arguments, and its inputs."""
+    rate: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> tuple[_Variant, list[Any]]:
+    """The variant for the op's arguments, and its inputs, with None for those that it lacks."""
     shape = query.shape
-    masks = [_fit(mask, (*shape[:-1], key.shape[-2])) for mask in masks]
-    forms = tuple((mask.dtype, mask.shape[-3] == 1, mask.shape[-2] == 1) for mask in masks)
+    fitted = [_fit(mask, (*shape[:-1], key.shape[-2])) for mask in masks]
+    forms = tuple([(mask.dtype, shared) for mask, shared in fitted])
     if sinks is not None:
         sinks = sinks.to(score_dtype(query.dtype)).expand(shape[:-2])
-    given = (x is not None for x in (scale, softcap, sinks))
-    kernel = _compile(Operands.of(query, value), forms, causal, *given)
-    return kernel, [query, key, value, scale, softcap, *masks, sinks]
+    given = (x is not None for x in (scale, softcap, sinks, seed))
+    inputs = [query, key, value, scale, softcap, *(mask for mask, _ in fitted), sinks, rate, seed]
+    return _Variant(Operands.of(query, value), forms, causal, *given), inputs
 
 
 def _plan(
@@ -244,28 +278,36 @@ def _plan(
     scale, softcap = (as_tensor(x) if isinstance(x, Tensor) else x for x in (scale, softcap))
     masks = {place: x for place, x in ((7, bias), (6, mask)) if x is not None}
     query, key, value, rank = _prepare(query, key, value, [*masks.values()], grouped)
-    kernel, inputs = _choose_kernel(
+    variant, inputs = _choose_variant(
         query, key, value, [*masks.values()], sinks, causal, scale, softcap
     )
     places = [0, 1, 2, 5, 8, *masks, 9]
-    given = [(place, x) for place, x in zip(places, inputs, strict=True) if x is not None]
-    return Plan(kernel, given, [_without_padding(empty_output(query, value), rank)])
+    given = [(place, x) for place, x in zip(places, inputs, strict=False) if x is not None]
+    return Plan(_compile(variant), given, [_without_padding(empty_output(query, value), rank)])
 
 
 _shortcut = shortcuts(_plan)
 
 
 def _run(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    kernel, inputs = _choose_kernel(query, key, value, *rest)
-    return kernel(*[x for x in inputs if x is not None], out=empty_output(query, value))
+    variant, inputs = _choose_variant(query, key, value, *rest)
+    return _compile(variant)(*[x for x in inputs if x is not None], out=empty_output(query, value))
+
+
+def _train(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    variant, inputs = _choose_variant(query, key, value, *rest)
+    given = [x for x in inputs if x is not None]
+    return differentiate(_translate_for_gradient(variant), given, [empty_output(query, value)])[0]
 
 
 def _run_mapped(
     info: Any, axes: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
 ) -> tuple[Tensor, int]:
     """The mapped dimension goes before the batch."""
-    masks, sinks, *options = rest
-    refuse_mapped_numbers(*axes[6:])
+    op, (masks, sinks, *options) = torch.ops.attnc.scaled_dot_product_attention.default, rest
+    refuse_mapped_numbers(*axes[6:8])
+    if options[4:] and options[4] is not None:  # Items may share a seed, or have their own.
+        return run_for_each(op, info, axes, query, key, value, *rest)
     query, key, value = mapped_first(info.batch_size, [query, key, value], axes[:3])
 
     def spread(tensor: Tensor, rank: int) -> Tensor:
@@ -274,16 +316,15 @@ def _run_mapped(
     masks = [spread(x, query.dim()) for x in mapped_first(info.batch_size, masks, axes[3])]
     if sinks is not None:
         sinks = spread(mapped_first(info.batch_size, [sinks], axes[4:5])[0], query.dim() - 2)
-    return _OP(query, key, value, masks, sinks, *options), 0
+    return op(query, key, value, masks, sinks, *options), 0
 
 
-# torch.library.custom_op would add several times as much to each call.
-_LIBRARY = torch.library.Library("attnc", "FRAGMENT")
-_LIBRARY.define(
+_call = define_drop_in(
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor[] masks, "
-    "Tensor? sinks, str? causal, Tensor? scale, Tensor? softcap) -> Tensor"
+    "Tensor? sinks, str? causal, Tensor? scale, Tensor? softcap, Tensor? dropout_p=None, "
+    "Tensor? seed=None) -> Tensor",
+    _run,
+    _train,
+    lambda query, key, value, *_: empty_output(query, value),
+    _run_mapped,
 )
-_OP = torch.ops.attnc.scaled_dot_product_attention.default
-_LIBRARY.impl(_OP, _run, "CompositeExplicitAutograd")
-torch.library.register_fake(_OP, lambda query, key, value, *_: empty_output(query, value))
-torch.library.register_vmap(_OP, _run_mapped)

@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from attnc.torch._operands import dropout_inputs
 from attnc.torch._sdpa import attend
+from attnc.torch._translator import ops
 from attnc.transformers._masks import read_mask
 from attnc.transformers._weights import are_weights_requested, compute_weights
 
@@ -50,13 +52,15 @@ def attention(
         causal = "top_left"
     # A kernel has the usual scale built in.
     scale = None if isinstance(scaling, float) and scaling == query.shape[-1] ** -0.5 else scaling
+    dropping = _, seed = dropout_inputs(dropout, query)
     out = attend(
-        query, key, value, dropout, causal, True, scale, mask, position_bias, softcap, s_aux
+        query, key, value, dropping, causal, True, scale, mask, position_bias, softcap, s_aux
     )
     weights = None
     if output_attentions or are_weights_requested():
         masks = [x for x in (position_bias, mask) if x is not None]
         weights = compute_weights(query, key, masks, causal, scale, softcap, s_aux)
+        weights = weights if seed is None else ops.dropout(weights, dropout, seed)
     return out.transpose(1, 2).contiguous(), weights
 
 

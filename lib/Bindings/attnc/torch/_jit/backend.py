@@ -14,10 +14,12 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 import attnc
 from attnc.torch._jit.call import Modes, find_oddity, numbers_of, with_autocast
 from attnc.torch._jit.capture import check_functional
+from attnc.torch._jit.launch import Launch
 from attnc.torch._jit.partition import pin_widths
-from attnc.torch._jit.plan import Launch, Planner
+from attnc.torch._jit.plan import Planner
 from attnc.torch._jit.regions import find_regions
-from attnc.torch._translator.graph import expression_of, find_obstacle
+from attnc.torch._translator.decompositions import structural_decompositions
+from attnc.torch._translator.graph import expression_of, find_active, find_obstacle
 from attnc.torch._translator.tracing import Replay, Tracer, is_write
 
 _LOG = logging.getLogger("attnc")
@@ -45,15 +47,45 @@ def compile_backend(
 
         settings = (list_mode_options(mode) if mode else {}) | (options or {})
         inner = functools.partial(inductor, options=settings)
-    try:
-        rewritten = _rewrite(module, example_inputs)
-    except Exception as error:  # Dynamo accepts much that make_fx does not.
-        _LOG.info("attnc leaves a graph to Inductor: %s", error, exc_info=True)
+    if _rewrite_checkpoints(module) or not (rewritten := _try_to_rewrite(module, example_inputs)):
         return inner(module, example_inputs)
     # The new graph has the conversions.
     casts = Modes.now().autocast
-    compiled = with_autocast(casts, False, lambda: inner(rewritten, example_inputs))
-    return lambda *inputs: with_autocast(casts, False, lambda: compiled(*inputs))
+    return _without(casts, with_autocast(casts, False, lambda: inner(rewritten, example_inputs)))
+
+
+def _without(casts: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    def without_autocast(*inputs: Any) -> Any:
+        return with_autocast(casts, False, lambda: run(*inputs))
+
+    return without_autocast
+
+
+def _try_to_rewrite(module: fx.GraphModule, inputs: Sequence[Any] | None) -> fx.GraphModule | None:
+    try:
+        return _rewrite(module, inputs)
+    except Exception as error:  # Dynamo accepts much that make_fx does not.
+        _LOG.info("attnc leaves a graph to Inductor: %s", error, exc_info=True)
+        return None
+
+
+def _rewrite_checkpoints(module: fx.GraphModule) -> bool:
+    """A new trace would lose them, so each is rewritten by itself. Says whether there are any."""
+    found, autocasts, has_gradients = False, 0, torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "").strip("_")
+        autocasts += (name == "enter_autocast") - (name == "exit_autocast")
+        has_gradients = node.args[0] if name == "set_grad_enabled" else has_gradients
+        if name != "tag_activation_checkpoint" or not torch.is_grad_enabled():
+            continue
+        found, body = True, getattr(module, node.args[0].target)
+        if has_gradients and not autocasts and (rewritten := _try_to_rewrite(body, None)):
+            graph = fx.Graph()
+            inputs = [graph.node_copy(x) for x in body.graph.find_nodes(op="placeholder")]
+            run = _without(Modes.now().autocast, rewritten.forward)
+            graph.output(graph.call_function(run, tuple(inputs)))
+            body.graph = graph
+    return found
 
 
 def unwrap_floats(graph: fx.Graph) -> dict[int, torch.SymFloat]:
@@ -70,12 +102,14 @@ def unwrap_floats(graph: fx.Graph) -> dict[int, torch.SymFloat]:
     return floats
 
 
-def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any]) -> fx.GraphModule:
-    """Raises if the graph is best left as it is."""
+def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any] | None) -> fx.GraphModule:
+    """Raises if the graph is best left as it is. The body of a checkpoint has no real inputs."""
     values = [node.meta.get("example_value") for node in module.graph.nodes]
-    if any(isinstance(x, Tensor) and x.grad_fn for x in values):
-        raise NotImplementedError("it needs gradients")
-    tensors = [x for x in example_inputs if isinstance(x, Tensor)]
+    trains = any(isinstance(x, Tensor) and x.grad_fn for x in values)
+    has_bodies = any(isinstance(x, fx.GraphModule) for x in module.children())
+    if trains and (has_bodies or not torch.is_grad_enabled()):
+        raise NotImplementedError("it turns gradients on, or has an autograd.Function or a branch")
+    tensors = [x for x in example_inputs or () if isinstance(x, Tensor)]
     if oddity := next(filter(None, map(find_oddity, tensors)), None):
         raise NotImplementedError(oddity)
 
@@ -83,7 +117,9 @@ def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any]) -> fx.GraphM
     graph.output(graph.graph_copy(module.graph, {}))
     floats = unwrap_floats(graph)
     examples = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
-    tracer = Tracer(next(x for x in examples if isinstance(x, Tensor)).fake_mode.shape_env)
+    tracer = Tracer(next(x for x in examples if isinstance(x, Tensor)).fake_mode.shape_env, trains)
+    if trains:
+        tracer.table = structural_decompositions()
     stand_ins = [
         floats.get(place, tracer.alike(x) if isinstance(x, Tensor) else x)
         for place, x in enumerate(examples)
@@ -98,7 +134,8 @@ def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any]) -> fx.GraphM
 
     traced = tracer.trace(run, stand_ins)
     check_functional(traced.graph)
-    inputs = dict(zip(traced.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    places = traced.graph.find_nodes(op="placeholder")
+    inputs = dict(zip(places, example_inputs or examples, strict=True))
     storages = [x.untyped_storage().data_ptr() for x in tensors]
     for write in filter(is_write, traced.graph.nodes):
         if storages.count(inputs[write.args[0]].untyped_storage().data_ptr()) > 1:
@@ -106,11 +143,14 @@ def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any]) -> fx.GraphM
 
     parameters = [node for node, x in inputs.items() if isinstance(x, torch.nn.Parameter)]
     is_ours = functools.cache(lambda node: not find_obstacle(node, tracer.sizes))
-    launches = []
+    learned = [node for node, x in inputs.items() if trains and getattr(x, "requires_grad", False)]
+    active, launches = find_active(traced.graph.nodes, learned), []
     for part in list(find_regions(traced.graph, parameters, is_ours)):
         pin_widths(part)
         try:
-            launches.append(Launch("attention", part, tracer.sizes, require_fusion=True))
+            launch = Launch("attention", part, tracer.sizes, require_fusion=True, active=active)
+            launch.kernels()  # The backward one must fuse too.
+            launches.append(launch)
         except attnc.CompileError as error:
             _LOG.info("attnc leaves a part of a graph to Inductor: %s", error)
     if not launches:
@@ -124,11 +164,13 @@ def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any]) -> fx.GraphM
 
 
 def _as_op(launch: Launch) -> Callable[..., Any]:
+    if launch.derivative:  # It is made of ops already.
+        return launch
     key = hashlib.sha256(f"{launch.signature}{launch.text}".encode()).hexdigest()
     _LAUNCHES.setdefault(key, launch)
 
     def call(*arguments: Any, shapes: Sequence[Sequence[int]]) -> Any:
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        tensors = [x.detach() for x in arguments if isinstance(x, Tensor)]
         numbers = list(zip(arguments[len(tensors) :], launch.scalars, strict=True))
         integers = [x for x, size in numbers if size.is_integer]
         # In a tensor, a float is not specialised.

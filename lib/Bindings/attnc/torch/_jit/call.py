@@ -91,17 +91,16 @@ class Call(NamedTuple):
             x: name for name, x in forms.items() if type(x) is int and not taken.fullmatch(name)
         }
 
-    def needs_gradients(self) -> bool:
-        tensors = [x for x in self.leaves if isinstance(x, Tensor)] if self.modes.gradients else ()
-        return any(x.requires_grad for x in tensors)
+    def learned(self) -> tuple[int, ...]:
+        """The places of the leaves that need gradients."""
+        leaves = enumerate(self.leaves if self.modes.gradients else ())
+        return tuple([i for i, x in leaves if isinstance(x, Tensor) and x.requires_grad])
 
-    def repeat(
-        self, leaves: Sequence[Any], is_checked: bool = True, symbolic_math: bool = False
-    ) -> tuple[Form, list[Any]]:
+    def repeat(self, leaves: Sequence[Any], symbolic_math: bool) -> tuple[Form, list[Any]]:
         """The result for other leaves, taken apart.
 
         Raises:
-            HiddenState: It `is_checked`, and the function has changed something besides tensors.
+            HiddenState: The function has changed something besides tensors.
         """
         args, kwargs = arguments = rebuild(self.arguments, leaves)
         inputs = [rebuild(form, leaves) for form in self.inputs]
@@ -110,8 +109,6 @@ class Call(NamedTuple):
         with TRACING, self.surroundings.restored(inputs, symbolic_math):
             form = results.add(self.function(*args, **kwargs))
             now = self.surroundings.read()
-        if not is_checked:
-            return form, results
         if now is None or not _are_same(now, inputs) or Modes.now() != self.modes:
             raise HiddenState("it changes an object, a closure or a setting")
         if after.add(arguments) != given or not _are_same(after, before):

@@ -21,6 +21,7 @@ from attnc.torch._jit.obstacles import Failure, NeedsData, Obstacle
 from attnc.torch._jit.partition import specialize
 from attnc.torch._jit.plan import evaluator, is_formula
 from attnc.torch._jit.trees import Form
+from attnc.torch._translator.detaching import HiddenWrite
 from attnc.torch._translator.function import Size, Source
 from attnc.torch._translator.graph import expression_of, find_obstacle, name_of
 from attnc.torch._translator.scalars import MAX_SIZE
@@ -83,7 +84,7 @@ class Run:
     """
 
     def __init__(self, call: Call, level: Symbols, ones: Collection[Axis] = ()) -> None:
-        self.tracer, self.log = Tracer(), _Log()
+        self.tracer, self.log = Tracer(trains=bool(call.learned())), _Log()
         self.tracer.watch = self.log.note
         self.level = level
         self._call: Any = call
@@ -108,7 +109,7 @@ class Run:
     def _repeat(self, *leaves: Any) -> list[Any]:
         self.log.add(leaves)
         self.results: Form
-        self.results, outputs = self._call.repeat(leaves, True, self.level >= Symbols.MATH)
+        self.results, outputs = self._call.repeat(leaves, self.level >= Symbols.MATH)
         self.log.add([self.results, outputs])
         return list(outputs)
 
@@ -201,6 +202,8 @@ def _as_obstacle(error: Exception, kind: type[Obstacle] = Obstacle) -> Obstacle:
     frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_plumbing(x.filename)]
     source = Source(frames[-1].filename, frames[-1].lineno or 0, "") if frames else None
     what = str(error).strip().partition("\n")[0]
+    if isinstance(error, HiddenWrite):
+        return Obstacle(what, source)
     if "DataDependent" in type(error).__name__:
         kind, what = NeedsData, "what it does depends on the values in a tensor"
     return kind(f"it cannot be traced: {what}", source)

@@ -10,8 +10,9 @@ from typing import Any
 
 import attnc
 from attnc.torch._jit.call import Call, numbers_of
+from attnc.torch._jit.launch import Launch
 from attnc.torch._jit.obstacles import Obstacle
-from attnc.torch._jit.plan import Launch, evaluator
+from attnc.torch._jit.plan import evaluator
 from attnc.torch._jit.program import Program
 from attnc.torch._translator.graph import shape_of
 
@@ -58,7 +59,7 @@ def _explain(launch: Launch, program: Program, call: Call) -> str:
         return evaluator(symbols, [x])(*numbers)[0] if is_known else 0
 
     shapes = [tuple(map(value, shape_of(node))) for node in launch.part.inputs]
-    return launch.kernel.explain(*shapes, *map(value, launch.scalars))
+    return "\n".join(x.explain(*shapes, *map(value, launch.scalars)) for x in launch.kernels())
 
 
 class Report:
@@ -95,8 +96,6 @@ class Report:
 
     def add_program(self, program: Program, call: Call) -> bool:
         self._entries.append((program, call))
-        if call.needs_gradients():
-            self.add_note("For its gradients, PyTorch runs it again and stores the scores.")
         return self._run
 
     def explanation(self) -> Explanation:
@@ -109,7 +108,7 @@ class Report:
             program, call = entry
             sections += [_explain(launch, program, call) for launch in program.launches]
             sections += map(str, program.obstacles)
-            kernels += [launch.kernel for launch in program.launches]
+            kernels += program.kernels()
         result = Explanation("\n\n".join(map(_with_source, dict.fromkeys(sections))))
         result.kernels = list(dict.fromkeys(kernels))
         return result

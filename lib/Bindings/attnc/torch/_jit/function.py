@@ -77,10 +77,10 @@ class Jit:
 
     def ir(self, stage: Stage = "fused") -> str:
         """The kernels of the latest call, at one stage of the compiler."""
-        launches = [launch for program in self._latest for launch in program.launches]
-        if not launches:
+        kernels = [x for program in self._latest for x in program.kernels()]
+        if not kernels:
             raise RuntimeError("there is no kernel yet: call the function, or its explain()")
-        return "\n".join(launch.kernel.ir(stage) for launch in launches)
+        return "\n".join(kernel.ir(stage) for kernel in kernels)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_exporting() or torch.jit.is_tracing() or is_being_traced():
@@ -135,7 +135,7 @@ class Jit:
         return self._states.setdefault(form, [])
 
     def _find_program(self, call: Call, state: _State) -> Program | Obstacle:
-        kinds: list[Any] = [call.modes, call.inputs, call.needs_gradients()]
+        kinds: list[Any] = [call.modes, call.inputs, call.learned()]
         for leaf in call.leaves:
             if not isinstance(leaf, Tensor):
                 kinds.append(type(leaf))
@@ -157,13 +157,15 @@ class Jit:
         try:
             run, guard = capture(call, list(programs))
         except Obstacle as obstacle:
-            if type(obstacle) is not Obstacle or not call.needs_gradients():
+            if type(obstacle) is not Obstacle or not call.learned():
                 raise
             # It has an autograd.Function, say, whose higher derivatives Dynamo would get wrong.
             return lambda _: True, obstacle
         name = getattr(self, "__name__", type(self._function).__name__)
         try:
-            return guard, programs.get(run) or Program(run, name, self._require_fusion)
+            return guard, programs.get(run) or Program(
+                run, name, call.learned(), self._require_fusion
+            )
         except attnc.CompileError as error:
             if self._require_fusion:
                 raise

@@ -7,7 +7,8 @@ from typing import Any
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
-from attnc.torch._jit.plan import Part, is_formula, is_kept
+from attnc.torch._jit.launch import Part
+from attnc.torch._jit.plan import is_formula, is_kept
 from attnc.torch._translator.function import Size
 from attnc.torch._translator.graph import descendants, is_tensor, name_of
 from attnc.torch._translator.reductions import PRODUCTS

@@ -1,27 +1,19 @@
 """Rewrites a traced graph as calls of kernels, with PyTorch's ops between them."""
 
-import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, SymExprPrinter
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, SymExprPrinter
 
-import attnc
-from attnc.torch._formulas import target_of
-from attnc.torch._translator.function import SIGNED, Size
-from attnc.torch._translator.graph import expression_of, is_tensor, name_of, shape_of, translate
-from attnc.torch._translator.ops import FORMULAS
+from attnc.torch._jit.launch import Launch, Part, function_of
+from attnc.torch._translator.function import Size
+from attnc.torch._translator.graph import expression_of, is_tensor, shape_of
+from attnc.torch._translator.ops import dropout
 from attnc.torch._translator.tracing import is_write
-
-aten = torch.ops.aten
-
-#: How many kernels stay loaded after their programs have gone.
-_LOADED_KERNELS = 256
 
 
 def evaluator(symbols: Sequence[Size], expressions: Sequence[Size]) -> Callable[..., list[Any]]:
@@ -32,64 +24,6 @@ def evaluator(symbols: Sequence[Size], expressions: Sequence[Size]) -> Callable[
     ]
     values = ", ".join(SymExprPrinter().doprint(x) for x in expressions)
     return eval(f"lambda {', '.join(names)}: [{values}]", dict(SYMPY_INTERP))  # type: ignore[no-any-return]
-
-
-@dataclass
-class Part:
-    """The nodes that one kernel computes. Others may compute some of them too."""
-
-    nodes: list[fx.Node]
-    outputs: list[fx.Node] = field(default_factory=list)
-
-    @property
-    def inputs(self) -> list[fx.Node]:
-        operands = {x for node in self.nodes for x in node.all_input_nodes if is_tensor(x)}
-        return sorted(operands.difference(self.nodes))
-
-
-@functools.lru_cache(_LOADED_KERNELS)
-def _compile(text: str, target: str, require_fusion: bool) -> attnc.Kernel:
-    return attnc.compile(text, target=target, require_fusion=require_fusion)
-
-
-class Launch:
-    """A part's kernel, as a function of PyTorch's tensors and then Python's numbers."""
-
-    def __init__(self, name: str, part: Part, sizes: ShapeEnv, require_fusion: bool) -> None:
-        inputs, outputs = part.inputs, part.outputs
-        self.part = part
-        self.text, self.scalars = translate(
-            name, sizes, inputs, part.nodes, outputs, is_guarded=True
-        )
-        self.device: torch.device = outputs[0].meta["val"].device
-        self.kernel = _compile(self.text, target_of(self.device), require_fusion)
-        self._count = len(inputs)
-        values = [x.meta["val"] for x in (*inputs, *outputs)]
-        #: The device and the dtype of each input and output.
-        self.signature = [(x.device, x.dtype) for x in values]
-        is_plain = [device == self.device and x not in SIGNED for device, x in self.signature]
-        self._is_plain = bool(inputs) and all(is_plain)
-
-    def allocate(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        pairs = zip(shapes, self.signature[self._count :], strict=True)
-        return [torch.empty(shape, dtype=dtype, device=device) for shape, (device, dtype) in pairs]
-
-    def __call__(self, *arguments: Any, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        outputs = self.allocate(shapes)
-        if self._is_plain:
-            self.kernel(*arguments, out=outputs)
-            return outputs
-        inputs = [*(_as_bits(x.to(self.device)) for x in arguments[: self._count])]
-        inputs += arguments[self._count :]
-        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        with torch.cuda.stream(stream):
-            bits = [_as_bits(x) for x in outputs]
-            self.kernel(*inputs, out=bits, stream=stream and stream.cuda_stream)
-        return outputs
-
-
-def _as_bits(tensor: Tensor) -> Tensor:
-    return tensor.view(SIGNED.get(tensor.dtype, tensor.dtype))
 
 
 def is_kept(node: fx.Node) -> bool:
@@ -190,22 +124,27 @@ class Planner:
         else:
             copy = self._values[node] = self._graph.node_copy(node, self._value)
             copy.meta = {}
-            # A tensor may have other strides than in the trace.
-            is_view = (
-                name_of(node) in ("view", "unsafe_view") and node.target is not aten.view.dtype
-            )
-            copy.target = (
-                aten.reshape.default if is_view else FORMULAS.get(node.target, node.target)
-            )
+            copy.target = function_of(node)
+            # Where no kernel has the same pattern, PyTorch's own is faster.
+            launches = self._launches.values()
+            if node.target is dropout and all(node not in x.part.nodes for x in launches):
+                copy.target = _drop
         return self._values[node]
 
     def _launch(self, launch: Launch) -> None:
         part = launch.part
         arguments = [*map(self._value, part.inputs), *map(self._number, launch.scalars)]
         shapes = [[self._number(size) for size in shape_of(x)] for x in part.outputs]
-        results = self._call(_named("kernel", self._invoke(launch)), *arguments, shapes=shapes)
+        more = {"numbers": [*map(self._value, part.numbers)]} if launch.derivative else {}
+        results = self._call(
+            _named("kernel", self._invoke(launch)), *arguments, shapes=shapes, **more
+        )
         for place, output in enumerate(part.outputs):
             self._values[output] = self._call(operator.getitem, results, place)
+
+
+def _drop(x: Tensor, rate: float, seed: Tensor) -> Tensor:
+    return torch.dropout(x, rate, train=True)
 
 
 def _is_symbolic(node: fx.Node) -> bool:

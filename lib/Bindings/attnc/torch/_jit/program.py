@@ -1,4 +1,4 @@
-"""A trace, compiled: its kernels, what is left to PyTorch, and its gradients."""
+"""A trace, compiled: its kernels, and what is left to PyTorch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,21 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import attnc
 from attnc.torch._jit.call import Call, numbers_of, with_autocast
 from attnc.torch._jit.capture import Run
+from attnc.torch._jit.launch import Launch
 from attnc.torch._jit.obstacles import Obstacle
 from attnc.torch._jit.partition import partition
-from attnc.torch._jit.plan import Launch, Planner, find_needed, is_kept
+from attnc.torch._jit.plan import Planner, find_needed
 from attnc.torch._jit.trees import rebuild
-from attnc.torch._translator.graph import is_tensor, name_of, shape_of
-from attnc.torch._translator.ops import FORMULAS
+from attnc.torch._translator.graph import find_active, is_tensor, name_of, shape_of
+from attnc.torch._translator.ops import FORMULAS, dropout
 from attnc.torch._translator.tracing import is_write
 
 
 class Program:
-    """Raises CompileError if the compiler refuses a kernel, or `require_fusion` is not met."""
+    """`learned` has the places of the leaves that need gradients.
 
-    def __init__(self, run: Run, name: str, require_fusion: bool) -> None:
+    Raises:
+        CompileError: The compiler refuses a kernel, or `require_fusion` is not met.
+    """
+
+    def __init__(self, run: Run, name: str, learned: Sequence[int], require_fusion: bool) -> None:
         self.run, graph, sizes = run, run.module.graph, run.tracer.sizes
         reasons = run.reasons
         parts = partition(graph, {x for x, reason in reasons.items() if not reason}, run.symbols)
@@ -36,11 +42,11 @@ class Program:
         if require_fusion and self.obstacles:
             raise self.obstacles[0].as_error()
 
-        self.launches = [Launch(name, part, sizes, require_fusion) for part in parts]
-        self._plan = Planner(run.symbols, self.launches).rewrite(run.module, numbers_of).forward
         inputs = graph.find_nodes(op="placeholder")
+        active = find_active(graph.nodes, [inputs[place] for place in learned])
+        self.launches = [Launch(name, part, sizes, require_fusion, active) for part in parts]
+        self._plan = Planner(run.symbols, self.launches).rewrite(run.module, numbers_of).forward
         self._written = [inputs.index(x.args[0]) for x in graph.nodes if is_write(x)]
-        self._has_effects = any(map(is_kept, graph.nodes))
         constants = [getattr(run.module, x.target) for x in graph.find_nodes(op="get_attr")]
         self._constants = [x for x in constants if isinstance(x, Tensor)]
 
@@ -49,8 +55,8 @@ class Program:
         if call.modes.gradients:
             if any(x.requires_grad for x in self._constants):
                 return Obstacle("it needs gradients of a tensor that is hidden in a tuple")
-            if self._has_effects and call.needs_gradients():
-                return Obstacle("it needs gradients, and is random or changes its arguments")
+            if self._written and call.learned():
+                return Obstacle("it needs gradients, and changes its arguments")
         if self._written:
             tensors = [x for x in (*call.leaves, *self._constants) if isinstance(x, Tensor)]
             places = [x.untyped_storage().data_ptr() for x in tensors]
@@ -59,58 +65,21 @@ class Program:
                     return Obstacle("it changes a tensor that shares memory with another")
         return None
 
-    def __call__(self, call: Call) -> Any:
-        if call.needs_gradients():
-            results = _Recomputed.apply(self, call, *call.leaves)
-        else:
-            results = self.forward(call)
-        return rebuild(self.run.results, results)
+    def kernels(self) -> list[attnc.Kernel]:
+        return [kernel for launch in self.launches for kernel in launch.kernels()]
 
-    def forward(self, call: Call) -> Any:
-        if not call.modes.autocast:
-            return self._plan(*call.leaves)
+    def __call__(self, call: Call) -> Any:
         # The trace has the conversions.
-        return with_autocast(call.modes.autocast, False, lambda: self._plan(*call.leaves))
+        results = with_autocast(call.modes.autocast, False, lambda: self._plan(*call.leaves))
+        return rebuild(self.run.results, results)
 
 
 def _is_work(node: torch.fx.Node) -> bool:
-    """Python's numbers, tensors without elements and our own drop-ins are not worth a mention."""
+    """Python's numbers, empty tensors, seeds and our own drop-ins are not worth a mention."""
+    if name_of(node) == "randint" and all(user.target is dropout for user in node.users):
+        return False
     if getattr(node.target, "namespace", "") == "attnc" and node.target not in FORMULAS:
         return False
     if is_tensor(node):
         return name_of(node) != "getitem" and 0 not in shape_of(node)
     return isinstance(node.meta.get("val"), (tuple, list))
-
-
-class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
-    """Kernels run the forward pass. PyTorch runs it again for the backward pass."""
-
-    @staticmethod
-    def forward(context: Any, program: Program, call: Call, *leaves: Any) -> tuple[Any, ...]:
-        context.call = call._replace(leaves=[None if isinstance(x, Tensor) else x for x in leaves])
-        context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in leaves))
-        context.set_materialize_grads(False)
-        # Autograd forbids changing a view that a Function has returned.
-        return tuple(x.detach() if isinstance(x, Tensor) else x for x in program.forward(call))
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        call, needs = context.call, context.needs_input_grad[2:]
-        is_twice = torch.is_grad_enabled()
-        with torch.enable_grad():
-            pairs = zip(context.saved_tensors, call.leaves, strict=True)
-            leaves = [number if x is None else x.view_as(x) for x, number in pairs]
-            _, results = with_autocast(
-                call.modes.autocast, True, lambda: call.repeat(leaves, False)
-            )
-        pairs = zip(results, gradients, strict=True)
-        used = [(x, gradient) for x, gradient in pairs if gradient is not None and x.requires_grad]
-        found: Sequence[Any] = [None] * len(leaves)
-        if used:
-            wanted = [x for x, is_needed in zip(leaves, needs, strict=True) if is_needed]
-            outputs, weights = zip(*used, strict=True)
-            found = torch.autograd.grad(
-                outputs, wanted, weights, create_graph=is_twice, allow_unused=True
-            )
-        ahead = iter(found)
-        return None, None, *(next(ahead) if is_needed else None for is_needed in needs)

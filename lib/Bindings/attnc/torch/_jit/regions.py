@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from attnc.torch._jit.plan import Part
+from attnc.torch._jit.launch import Part
 from attnc.torch._translator.graph import descendants, is_tensor, name_of, shape_of
 from attnc.torch._translator.reductions import PRODUCTS
 from attnc.torch._translator.views import VIEWS

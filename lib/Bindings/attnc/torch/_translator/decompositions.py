@@ -170,7 +170,12 @@ def _variance_and_mean(x: Tensor, dim: Axes = None, keepdim: bool = False, **opt
 
 @_spells(aten.linalg_vector_norm.default)
 def _norm(
-    x: Tensor, ord: Any = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+    x: Tensor,
+    ord: Any = 2,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+    guard: Callable[[Tensor], Tensor] = lambda total: total,
 ) -> Any:
     if x.is_complex():
         return NotImplemented
@@ -180,7 +185,8 @@ def _norm(
     elif order in (0, 1):
         norm = (wide.abs() if order else wide != 0).sum(dim, keepdim)
     else:
-        norm = (wide if order == 2 else wide.abs()).pow(order).sum(dim, keepdim).pow(1 / order)
+        total = (wide if order == 2 else wide.abs()).pow(order).sum(dim, keepdim)
+        norm = guard(total).pow(1 / order)
     return norm.to(dtype or x.dtype)
 
 
@@ -241,3 +247,28 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     table = torch.export.default_decompositions()
     return {op: rule for op, rule in table.items() if not is_kept(op)} | SPECIAL | _OWN
+
+
+@functools.cache
+def differentiable_decompositions() -> dict[Any, Callable[..., Any]]:
+    """For a trace that the compiler differentiates. At 0, relu stops a root's infinite slope."""
+    return decompositions() | {
+        aten.linalg_vector_norm.default: functools.partial(_norm, guard=torch.relu),
+        aten.std.correction: lambda *args, **kwargs: aten.var.correction(*args, **kwargs).relu().sqrt(),
+    }
+
+
+#: These only fill, move, choose or add elements.
+_STRUCTURAL = """and or xor ones ones_like new_ones zeros zeros_like new_zeros full_like new_full
+    fill zero eye copy cat stack split split_with_sizes unsafe_split unbind repeat roll masked_fill
+    tril triu rsub clamp_min clamp_max isneginf isposinf addmm baddbmm mean alias_copy expand_copy
+    squeeze_copy unsqueeze_copy t_copy transpose_copy split_with_sizes_copy"""
+
+
+@functools.cache
+def structural_decompositions() -> dict[Any, Callable[..., Any]]:
+    """For a trace that PyTorch differentiates. Its own derivatives are finite where those of a
+    decomposition may not be, as that of softplus at 100.
+    """
+    names = _STRUCTURAL.split()
+    return {op: rule for op, rule in decompositions().items() if name_of(op) in names}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnc.torch._translator.graph import find_obstacle, maker_of, name_of, translate
+from attnc.torch._translator.graph import find_active, find_obstacle, maker_of, name_of, translate
 from attnc.torch._translator.scalars import Untranslatable
 from attnc.torch._translator.tracing import Tracer, live_tensors
 
@@ -15,12 +15,13 @@ def translate_formula(
     formula: Callable[..., Sequence[Tensor]],
     examples: Mapping[str, Tensor | float],
     dynamic: Sequence[Collection[int]],
+    for_gradient: bool = False,
 ) -> str:
     """The MLIR of a function of tensors and numbers, which takes them by the same names.
 
     `dynamic` has the axes of each argument whose sizes may change, and are 2 or more in the
     example. What the formula assumes of them is left to the kernel's own checks. Arithmetic on
-    16-bit floats rounds as in PyTorch.
+    16-bit floats rounds as in PyTorch. With `for_gradient`, its derivatives are PyTorch's too.
 
     Raises:
         Untranslatable: It names the op.
@@ -47,7 +48,8 @@ def translate_formula(
                     f"attnc cannot compile '{name_of(maker_of(node))}': {obstacle}"
                 )
         name = formula.__name__.strip("_")
-        text, scalars = translate(name, tracer.sizes, inputs, nodes, outputs, exact=True)
+        active = find_active(nodes, inputs) if for_gradient else ()
+        text, scalars = translate(name, tracer.sizes, inputs, nodes, outputs, True, active=active)
         if scalars:
             raise Untranslatable(f"a kernel cannot compute the number {scalars[0]}")
         return text

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from attnc.torch._translator import indexing, reductions, views
 from attnc.torch._translator.function import Body, Function, Size, Tensor, broadcast, element_of
-from attnc.torch._translator.pointwise import OPERATIONS, Operation
+from attnc.torch._translator.pointwise import FOR_GRADIENTS, OPERATIONS, Operation
 from attnc.torch._translator.scalars import Untranslatable, held_as
 
 RULES: dict[str, Callable[..., Tensor]] = views.RULES | indexing.RULES | reductions.RULES
@@ -84,6 +84,20 @@ def descendants(nodes: Sequence[fx.Node], names: Collection[str]) -> set[fx.Node
     return found
 
 
+def find_active(nodes: Sequence[fx.Node], sources: Collection[fx.Node]) -> set[fx.Node]:
+    """The sources, and the nodes through which a gradient can reach them."""
+    active = set(sources)
+    for node in nodes:
+        value = node.meta.get("val")
+        is_real = isinstance(value, torch.Tensor) and (
+            value.is_floating_point() or value.is_complex()
+        )
+        carries = (is_real or isinstance(value, (tuple, list))) and name_of(node) != "detach"
+        if carries and not active.isdisjoint(node.all_input_nodes):
+            active.add(node)
+    return active
+
+
 def _find_exact(nodes: Sequence[fx.Node], rounds_all: bool) -> set[fx.Node]:
     """The nodes whose last bit can show in the result, and is not already a matter of chance."""
     summed = set() if rounds_all else descendants(nodes, reductions.PRODUCTS)
@@ -124,7 +138,7 @@ def _common_dtype(node: fx.Node) -> torch.dtype:
     return torch.result_type(*fx.map_arg(node.args[:2], stand_in))
 
 
-def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact: bool) -> Tensor:
+def _pointwise(f: Function, out: Tensor, node: fx.Node, step: Any, arguments: Any) -> Tensor:
     args, kwargs = arguments
     kwargs = {key: x for key, x in kwargs.items() if key not in _IGNORED}
     tensors = list(dict.fromkeys(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
@@ -133,9 +147,9 @@ def _pointwise(f: Function, out: Tensor, node: fx.Node, arguments: Any, is_exact
         def element(x: Any) -> Any:
             return elements[tensors.index(x)] if isinstance(x, Tensor) else e.operand(x)
 
-        operation = Operation(e, _common_dtype(node), is_exact)
+        operation = Operation(e, _common_dtype(node), f.rounds)
         named = {key: element(x) for key, x in kwargs.items()}
-        return OPERATIONS[name_of(node)](operation, *map(element, args), **named)
+        return step(operation, *map(element, args), **named)
 
     return f.compute(out, [broadcast(x, out.shape) for x in tensors], body)
 
@@ -172,11 +186,13 @@ def translate(
     outputs: Sequence[fx.Node],
     exact: bool = False,
     is_guarded: bool = False,
+    active: Collection[fx.Node] = (),
 ) -> Translation:
     """A function from `inputs` to `outputs`, by way of `nodes`, which are tensors and in order.
 
     With `exact`, all pointwise arithmetic on 16-bit floats rounds as PyTorch's does. If it
-    `is_guarded`, the caller has checked that sizes with one symbol are equal.
+    `is_guarded`, the caller has checked that sizes with one symbol are equal. The `active`
+    nodes are written so that the compiler finds PyTorch's gradients for them.
 
     Raises:
         Untranslatable: One of the nodes has no translation.
@@ -210,10 +226,15 @@ def translate(
         if dtype.is_floating_point and name_of(node) != "to_copy" and _feeds_arithmetic(node, own):
             out = replace(out, element=element_of(held_as(dtype)))
         arguments = fx.map_arg((node.args, node.kwargs), lambda x: _value_of(x, tensors))
-        if rule := rules.get(name_of(node)):
+        if name_of(node) == "detach" and node.args[0] in active:
+            tensors[node] = f.define(
+                arguments[0][0], f"attn.stop_gradient {arguments[0][0].name} :"
+            )
+        elif rule := rules.get(name_of(node)):
             tensors[node] = rule(f, out, *arguments[0], **arguments[1])
         else:
-            tensors[node] = _pointwise(f, out, node, arguments, node in exact_nodes)
+            step = (FOR_GRADIENTS if node in active else OPERATIONS)[name_of(node)]
+            tensors[node] = _pointwise(f, out, node, step, arguments)
     return Translation(f.text(name, [tensors[x] for x in outputs]), list(f.scalars)[declared:])
 
 

@@ -5,11 +5,12 @@ A trace has them in place of PyTorch's functions, and they work in eager PyTorch
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from attnc.torch._custom_ops import Rule, define_op
 
 
 def _product(
@@ -44,6 +45,10 @@ def _fake_mask_scores(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.new_empty(mask.expand(scores.shape).shape)
 
 
+def _fake_like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 def normalize_plainly(
     x: Tensor,
     weight: Tensor | None,
@@ -59,6 +64,39 @@ def normalize_plainly(
     y = (y * (y.square().mean(within, keepdim=True) + epsilon).rsqrt()).reshape(x.shape)
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From PyTorch's generator, which `manual_seed` sets and a checkpoint winds back."""
+    return torch.randint(2**62, (), device=device)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    """Right, as if it were unsigned."""
+    return (x >> bits) & ((1 << (8 * x.itemsize - bits)) - 1)
+
+
+def _times(x: Tensor, factor: int) -> Tensor:
+    top = 1 << (8 * x.itemsize - 1)
+    return x * ((factor ^ top) - top)
+
+
+def _split_mix(state: Tensor, position: Tensor) -> Tensor:
+    x = state + _times(position + 1, 0x9E3779B97F4A7C15)
+    x = _times(x ^ _shifted(x, 30), 0xBF58476D1CE4E5B9)
+    x = _times(x ^ _shifted(x, 27), 0x94D049BB133111EB)
+    return x ^ _shifted(x, 31)
+
+
+def _dropout(x: Tensor, rate: float, seed: Tensor) -> Tensor:
+    *outer, count = x.shape or (1,)
+    rows = torch.arange(math.prod(outer), device=x.device)[:, None]
+    keys = _split_mix(_split_mix(seed, torch.zeros_like(seed)), rows)
+    bits = keys.int() + _times(torch.arange(count, dtype=torch.int32, device=x.device), 0x9E3779B9)
+    bits = _times(bits ^ _shifted(bits, 16), 0x21F0AAAD) ^ (keys >> 32).int()
+    drawn = _shifted(_times(bits ^ _shifted(bits, 15), 0x735A2D97), 8).view(x.shape)
+    least = (torch.as_tensor(rate, dtype=torch.float32) * 2**24).int()
+    return torch.where(drawn >= least, x / max(1 - rate, 2**-24), 0)
 
 
 def _batched(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
@@ -78,31 +116,34 @@ def _batched(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[
 #: What each op computes, in PyTorch's own terms.
 FORMULAS: dict[Any, Callable[..., Tensor]] = {}
 
-_LIBRARY = torch.library.Library("attnc", "FRAGMENT")
-_DEFINITIONS: list[tuple[str, Callable[..., Tensor], Callable[..., Tensor]]] = [
-    (
-        "product(Tensor lhs, Tensor rhs, bool grouped=False, ScalarType? dtype=None) -> Tensor",
-        _product,
-        _fake_product,
-    ),
-    ("mask_scores(Tensor scores, Tensor mask) -> Tensor", _mask_scores, _fake_mask_scores),
-    (
-        "normalize(Tensor x, Tensor? weight, Tensor? bias, int[] axes, int groups, float epsilon,"
-        " bool rms) -> Tensor",
-        normalize_plainly,
-        lambda x, *_: x.new_empty(x.shape),
-    ),
-]
-for _schema, _run, _fake in _DEFINITIONS:
-    _op = getattr(torch.ops.attnc, _LIBRARY.define(_schema)).default
-    _LIBRARY.impl(_op, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _fake, lib=_LIBRARY)
-    torch.library.register_vmap(_op, partial(_batched, _op), lib=_LIBRARY)
-    FORMULAS[_op] = _run
+
+def _define(schema: str, formula: Rule, fake: Rule, mapped: Rule | None = None) -> Any:
+    op = define_op(schema, formula, formula, fake, mapped or (lambda *xs: _batched(op, *xs)))
+    FORMULAS[op] = formula
+    return op
+
 
 #: attn.matmul, of operands that have two dimensions or more. `dtype` is the result's.
-product = torch.ops.attnc.product.default
+product = _define(
+    "product(Tensor lhs, Tensor rhs, bool grouped=False, ScalarType? dtype=None) -> Tensor",
+    _product,
+    _fake_product,
+)
 #: attn.mask, which selects by booleans and adds floats.
-mask_scores = torch.ops.attnc.mask_scores.default
+mask_scores = _define(
+    "mask_scores(Tensor scores, Tensor mask) -> Tensor", _mask_scores, _fake_mask_scores
+)
 #: attn.group_norm.
-normalize = torch.ops.attnc.normalize.default
+normalize = _define(
+    "normalize(Tensor x, Tensor? weight, Tensor? bias, int[] axes, int groups, float epsilon,"
+    " bool rms) -> Tensor",
+    normalize_plainly,
+    _fake_like,
+)
+#: attn.dropout, whose seed is a tensor of rank 0.
+dropout = _define(
+    "dropout(Tensor x, Scalar rate, Tensor seed) -> Tensor",
+    _dropout,
+    _fake_like,
+    lambda info, axes, *arguments: (torch.vmap(_dropout, axes)(*arguments), 0),
+)

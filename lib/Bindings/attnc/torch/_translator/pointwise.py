@@ -243,6 +243,17 @@ class Operation:
             step = self.e.apply("math.tanh", times(cubic, math.sqrt(2 / math.pi)))
         return times(times(x, 0.5), plus(step, 1))
 
+    def bound(self, x: Scalar, min: Any = None, max: Any = None) -> Scalar:
+        """A clamp that has no gradient on its limits, unless they are tensors."""
+        if any(isinstance(limit, Scalar) and not limit.is_number for limit in (min, max)):
+            return self.clamp(x, min, max)
+        x = self.operand(x)
+        for limit, relation in (min, "le"), (max, "ge"):
+            if limit is not None:
+                edge = self.operand(limit)
+                x = self.e.select(self.e.compare(relation, x, edge), edge, x)
+        return x
+
     def leaky_relu(self, x: Scalar, negative_slope: Any = 0.01) -> Scalar:
         return self.e.select(self.e.compare("gt", x, 0), x, self.mul(x, negative_slope))
 
@@ -283,4 +294,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": lambda o, x, min_val=-1, max_val=1: o.clamp(x, min_val, max_val),
     "isnan": lambda o, x: o.e.compare("ne", x, x),
     "isinf": lambda o, x: x.is_float and o.e.compare("eq", o.abs(x), math.inf),
+}
+
+#: At a tie, the compiler gives each side of a maximum half of the gradient. These do not.
+FOR_GRADIENTS: dict[str, Callable[..., Any]] = {
+    **OPERATIONS,
+    "clamp": _O.bound,
+    "relu": lambda o, x: o.bound(x, 0),
+    "hardtanh": lambda o, x, min_val=-1, max_val=1: o.bound(x, min_val, max_val),
 }

@@ -10,6 +10,7 @@ import torch
 from attnc.torch._translator.function import (
     Body,
     Function,
+    Size,
     Tensor,
     broadcast,
     element_of,
@@ -124,6 +125,16 @@ def _mask(f: Function, out: Tensor, scores: Tensor, mask: Tensor) -> Tensor:
     return replace(scores, name=f.op(op))
 
 
+def _dropout(f: Function, out: Tensor, x: Tensor, rate: Size, seed: Tensor) -> Tensor:
+    number = f.op(f"tensor.extract {seed.name}[] : {seed.type}")
+    if isinstance(rate, (int, float)):
+        share = f.op(f"arith.constant {Emitter.literal(rate, 'f64')}")
+    else:
+        share = f.scalar(rate)
+    op = f"attn.dropout {x.name} rate {share} seed {number} : {x.type}, f64"
+    return replace(x, name=f.op(op))
+
+
 def _normalize(
     f: Function,
     out: Tensor,
@@ -153,5 +164,6 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "safe_softmax": _softmax,
     "logsumexp": _log_sum_exp,
     "mask_scores": _mask,
+    "dropout": _dropout,
     "normalize": _normalize,
 }

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnc.torch._translator.ops import mask_scores, normalize, product
+from attnc.torch._translator.ops import draw_seed, dropout, mask_scores, normalize, product
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
@@ -110,6 +110,13 @@ def _einsum(equation: Any, *operands: Any) -> Any:
     return value.permute([labels.index(label) for label in result])
 
 
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not (training and input.is_floating_point() and 0 < p <= 1):
+        return NotImplemented
+    result = dropout(input, p + 0.0, draw_seed(input.device))
+    return input.copy_(result) if inplace else result
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -120,7 +127,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if dropout_p != 0:
+    if not 0 <= dropout_p <= 1:
         return NotImplemented
     query, key, value = _autocast(query), _autocast(key), _autocast(value)
     real = torch.promote_types(query.dtype, torch.float32)
@@ -131,6 +138,7 @@ def _attention(
     if is_causal:
         scores = mask_scores(scores, scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril())
     weights = torch.ops.aten._safe_softmax(scores, -1)
+    weights = _dropout(weights, dropout_p) if dropout_p > 0 else weights
     return product(weights.to(value.dtype), value, enable_gqa)
 
 
@@ -140,7 +148,7 @@ def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -
         return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), float(p), dim=-1)
     # As PyTorch does, unless both have few rows.
     squares = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2)
-    return (squares - 2 * product(x1, x2.mT)).clamp(min=0).sqrt()
+    return (squares - 2 * product(x1, x2.mT)).relu().sqrt()
 
 
 def _rms_norm(
@@ -193,10 +201,12 @@ SPELLINGS: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys([torch.rms_norm, functional.rms_norm], _rms_norm),
     **dict.fromkeys([torch.tensor, torch.as_tensor], _tensor),
     **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along),
+    **dict.fromkeys([torch.dropout, functional.dropout], _dropout),
     functional.linear: _linear,
     functional.scaled_dot_product_attention: _attention,
     torch.einsum: _einsum,
     torch.cdist: _distances,
+    Tensor.data.__get__: lambda x: x.detach(),
     Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.__getitem__: _get_item,
     # PyTorch cannot functionalise these under their own names.

@@ -17,7 +17,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from attnc.torch._translator.decompositions import decompositions
+from attnc.torch._translator.decompositions import decompositions, differentiable_decompositions
+from attnc.torch._translator.detaching import Detacher
 from attnc.torch._translator.function import Source
 from attnc.torch._translator.graph import is_tensor, name_of
 from attnc.torch._translator.spellings import SPELLINGS
@@ -75,8 +76,11 @@ class Replay(fx.Interpreter):  # type: ignore[misc]
 class Tracer(TorchFunctionMode):  # type: ignore[misc]
     """Makes the stand-ins for one trace, and then sees each call of one of PyTorch's functions."""
 
-    def __init__(self, sizes: ShapeEnv | None = None) -> None:
+    def __init__(self, sizes: ShapeEnv | None = None, trains: bool = False) -> None:
+        """If it `trains`, the trace has the function's gradients as well as its values."""
         super().__init__()
+        self.table = differentiable_decompositions() if trains else decompositions()
+        self._detacher = Detacher() if trains else None
         self.sizes = sizes or ShapeEnv(duck_shape=False)
         self._fakes = proxy_tensor.FakeTensorMode(shape_env=self.sizes, allow_non_fake_inputs=True)
         #: If set, it is shown each function, its arguments and its result.
@@ -150,13 +154,15 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
 
         pure = torch.func.functionalize(watched)
         with self._running():
-            record = proxy_tensor.make_fx(lambda values: pure(*values), decompositions())
+            record = proxy_tensor.make_fx(lambda values: pure(*values), self.table)
             return record(list(inputs))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
+        if self._detacher:
+            self._detacher.check(function, args, kwargs)
         spelling = SPELLINGS.get(function)
         if spelling and _accepts(spelling, args, kwargs):
             result = spelling(*args, **kwargs)
@@ -166,6 +172,8 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                 result = torch.overrides.redispatch_function(function, types, args, kwargs)
         if result is NotImplemented:
             result = function(*args, **kwargs)
+        if self._detacher:
+            result = self._detacher.finish(function, args, result)
         if self.watch:
             self.watch(function, (args, kwargs), result)
         if mode := proxy_tensor.get_proxy_mode():
