@@ -2,6 +2,7 @@
 #include "dialect/Axes.h"
 #include "dialect/Marks.h"
 #include "dialect/ProductOps.h"
+#include "dialect/RecurrenceOps.h"
 #include "dialect/Schedules.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
@@ -140,6 +141,19 @@ double Explainer::countFlop(Operation *op) {
                         std::max<double>(sizeOf({output, kRows}), 1)
                   : elementsOf(output);
     return 2 * sums * sizeOf(product.getDepth());
+  }
+  if (auto convolution = dyn_cast<ConvolveOp>(op))
+    return 2 * elementsOf(convolution.getOutput()) *
+           sizeOf({convolution.getWeight(), 1});
+  // Each row of the output reads a state, and each of V updates one.
+  if (auto recurrence = dyn_cast<LinearAttentionOp>(op)) {
+    auto layout = recurrence.getKeyLayout();
+    double reads =
+        recurrence.getOutput() ? elementsOf(recurrence.getOutput()) : 0;
+    double updates =
+        elementsOf(recurrence.getValue()) * (recurrence.getDelta() ? 2 : 1);
+    return 2 * (reads + updates) *
+           sizeOf({recurrence.getKey(), layout ? layout->back() : kColumns});
   }
   auto linalg = dyn_cast<linalg::LinalgOp>(op);
   if (!linalg)

@@ -12,7 +12,7 @@ module attributes {attn.standalone} {
 // CHECK-LABEL: func @layer
 // CHECK-NOT: attn.{{matmul|group_norm|read_state|update_state}}
 // CHECK: %[[BOTH:.*]]:2 = attn.linear_attention {{.*}} state(%arg3
-// CHECK-SAME: output_layout = array<i64: 0, 2, 1, 3>, scale = 5.0{{.*}}e-01
+// CHECK-SAME: key_scale = 5.0{{.*}}e-01{{.*}}, output_layout = array<i64: 0, 2, 1, 3>
 // CHECK: } epilogue {
 // CHECK: %[[NORMED:.*]] = attn.normalize rms {{.*}} groups = 2
 // CHECK: %[[GATE:.*]] = attn.read

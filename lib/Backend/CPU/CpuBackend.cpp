@@ -21,8 +21,8 @@ public:
   }
 
   std::optional<ChunkShape>
-  chooseChunks(const RecurrenceKind &) const override {
-    return ChunkShape{.chunk = chooseChunk(Simd::of(getTarget()))};
+  chooseChunks(const RecurrenceKind &kind) const override {
+    return ChunkShape{.chunk = chooseChunk(kind, Simd::of(getTarget()))};
   }
   bool normalizesRows() const override { return true; }
   bool convolves() const override { return true; }

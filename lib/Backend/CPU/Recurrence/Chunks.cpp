@@ -22,30 +22,33 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-int64_t tuned(const char *name, int64_t value) {
-  return getenv(name) ? atoi(getenv(name)) : value;
-}
+/// The vectors of a register tile.
+struct TileShape {
+  int64_t rows, span;
+};
 
-/// The rows of a register tile.
-int64_t chooseRows(const Simd &) { return tuned("R_ROWS", 6); }
-
-/// The vectors across a register tile: the most that leave no padding.
-int64_t chooseSpan(int64_t width, const Simd &simd) {
-  int64_t span = tuned("R_SPAN", simd.registers == 32 ? 4 : 2);
-  while (width > 0 && llvm::divideCeil(width, simd.lanes) % span != 0)
-    --span;
-  return span;
+/// The widest that leaves no padding. One vector across has too few sums to
+/// hide the latency of a multiply-add.
+TileShape chooseTile(int64_t valueWidth, const Simd &simd) {
+  int64_t vectors =
+      valueWidth > 0 ? llvm::divideCeilSigned(valueWidth, simd.lanes) : 0;
+  bool hasRoom = simd.registers == 32;
+  if (hasRoom && vectors % 4 == 0)
+    return {6, 4};
+  if (vectors % 3 == 0 && (hasRoom || vectors % 2 != 0))
+    return {hasRoom ? 6 : 4, 3};
+  return {6, vectors == 1 ? 1 : 2};
 }
 
 class ChunkLoop : Tokens {
 public:
-  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, int64_t rows,
-            int64_t span)
+  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, TileShape tile)
       : Tokens(b, op, simd,
-               llvm::alignTo(llvm::alignTo(op.getChunk(), rows), mostDots),
-               rows, span * simd.lanes),
+               llvm::alignTo(llvm::alignTo(op.getChunk(), tile.rows), mostDots),
+               tile.rows, tile.span * simd.lanes),
         kernel(MicroKernel::widening(simd, b.getF32Type())),
-        chunk(op.getChunk()), rows(rows), span(span), panelWidth(span * lanes),
+        chunk(op.getChunk()), rows(tile.rows), span(tile.span),
+        panelWidth(span * lanes),
         state(scratch({columns / panelWidth, depth, panelWidth})),
         scores(scratch({operands.heads + 1, total, total})),
         readers(gatesRows() && operands.kind.delta ? scratch({total, depth})
@@ -379,19 +382,26 @@ void withoutSubnormals(Builder &b, const Target &target,
 
 } // namespace
 
-/// A longer chunk has more scores for each token, and a shorter one loads and
-/// stores the state more often.
-unsigned chooseChunk(const Simd &simd) {
-  return tuned("R_CHUNK", 2 * chooseRows(simd));
+/// A longer chunk has more scores for each token, which only a wide state
+/// repays by being loaded and stored less often.
+unsigned chooseChunk(const RecurrenceKind &kind, const Simd &simd) {
+  unsigned least = kind.valueWidth < 128 ? 12 : 16;
+  return llvm::alignTo(least, chooseTile(kind.valueWidth, simd).rows);
 }
 
 void emitChunks(Builder &b, ChunksOp op, const Simd &simd) {
+  // Only a task knows the length of a packed sequence.
+  Expr count = Expr(b, op.getEnd()) - Expr(b, op.getBegin());
+  bool isPacked = op.getDecay().empty() && !Expr(b, op.getBegin()).asConstant();
+  Expr isStep =
+      isPacked && op.getOutput() && !op.getResiduals() && !op.getCheckpoints()
+          ? equal(count, 1)
+          : constant(b, b.getI1Type(), int{op.isRecurrent()});
+  TileShape tile = chooseTile(op.getKind().valueWidth, simd);
   withoutSubnormals(b, *Target::of(op), [&] {
-    if (op.isRecurrent())
-      return emitStep(b, op, simd);
-    ChunkLoop(b, op, simd, chooseRows(simd),
-              chooseSpan(op.getKind().valueWidth, simd))
-        .emit();
+    ifThen(
+        isStep, {}, [&] { emitStep(b, op, simd); },
+        [&] { ChunkLoop(b, op, simd, tile).emit(); });
   });
 }
 
