@@ -10,13 +10,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from harness import ops
+from harness import builder, ops
 from harness.arrays import Array, load, store
-from harness.builder import Value, argument, call, transpose
-from harness.graphs import Graph
+from harness.builder import Value, argument, call, part, transpose
+from harness.graphs import EXAMPLES, Graph
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, lay_out
 from harness.variants import Inputs
+
+EXAMPLE_NAMES = ("gated_delta",)
 
 #: The sizes of a gate after [batch, heads], or after [heads] for the first.
 GATES = {"head": "1x1", "token": "?x1", "channel": "?x{dk}"}
@@ -235,6 +237,35 @@ class Convolution:
             yield from _bad_boundaries(self.graph, self.draw(sampler, Shape(1, 1, (4, 5))))
 
 
+def _layer(inputs: Inputs, exact: bool) -> list[Array]:
+    """The twin of examples/gated_delta.mlir."""
+    x = builder.arguments_like(inputs)
+    sums, history = ops.causal_conv(x["x"], x["taps"], {"state": x["history"]}, channels_last=True)
+    mixed = sums / (1 + call("exp", -sums))
+    q, k, v = (
+        ops.split_heads(part(mixed, 2, at, 64 * n), n) for at, n in [(0, 2), (128, 2), (256, 4)]
+    )
+    q, k = (ops.scale(ops.norm(y, rms=True, epsilon=1e-8), 0.125) for y in (q, k))
+    optional = {name: x[name] for name in ("gate", "beta", "state")}
+    heads, state = ops.recurrence(q, k, v, optional, factor=0.125, delta=True)
+    out = ops.concat_heads(ops.norm(heads, rms=True, epsilon=1e-6)) * x["z"]
+    return builder.evaluate([out, history, state], inputs, exact)
+
+
+def _layer_problems(sampler: Sampler) -> Iterator[Problem]:
+    for batch, tokens in [(1, 41), (2, 1)]:
+        inputs = {
+            "x": sampler.normal((batch, tokens, 512)),
+            "taps": sampler.normal((512, 4)),
+            "gate": _draw_gate(sampler, (batch, 4, tokens, 1)),
+            "beta": store(sampler.rng.random((batch, 4, tokens)), "f32"),
+            "z": sampler.normal((batch, tokens, 256)),
+            "history": sampler.normal((batch, 512, 3)),
+            "state": sampler.normal((batch, 4, 64, 64)),
+        }
+        yield Problem(f"{tokens} tokens", inputs, partial(_layer, inputs))
+
+
 PACKED = Recurrence("delta", "token", "f32", 16, 24, "beta packed state shared")
 FORMS = [
     Recurrence("add", "", "f32", 16, 16, "state"),
@@ -266,3 +297,5 @@ def checks() -> Iterator[Check]:
         yield Check(f"recurrence/nan-{form.rule}", form.graph, partial(_later_nan, form))
     for convolution in CONVOLUTIONS:
         yield Check(f"recurrence/{convolution.graph.name}", convolution.graph, convolution.problems)
+    layer = Graph("gated_delta", (EXAMPLES / "gated_delta.mlir").read_text())
+    yield Check("recurrence/example-layer", layer, _layer_problems)
