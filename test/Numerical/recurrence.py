@@ -1,4 +1,4 @@
-"""Gated recurrences in pieces, in place, as the reference, and with the outputs that gradients need."""
+"""Gated recurrences in pieces, in place, as the reference, and with the outputs for gradients."""
 
 # RUN: %python %s cpu
 

@@ -103,16 +103,17 @@ def recur(
     decay = np.broadcast_to(np.exp(gate), k.shape).astype(v.dtype)
     rate = np.broadcast_to(beta, v.shape[:-1]).astype(v.dtype)
     outer = batch if sequences is None else (len(sequences) - 1, *batch[1:])
-    states = np.zeros((*outer, k.shape[-1], v.shape[-1]), v.dtype)
-    states += 0 if state is None else state
-    out = np.empty((*heads, *v.shape[-2:]), v.dtype)
+    states = np.zeros((*outer, k.shape[-1], v.shape[-1]), v.dtype) + (0 if state is None else state)
+    rows, finals = [np.zeros((*heads, 0, v.shape[-1]), v.dtype)], [states[:0]]
     for own, tokens in _spans(sequences, v.shape[-2]):
+        s = states[own]
         for t in tokens:
-            s = states[own] * decay[..., t, :, None]
+            s = s * decay[..., t, :, None]
             update = v[..., t, None, :] - (k[..., t, None, :] @ s if delta else 0)
-            states[own] = s + k[..., t, :, None] * (rate[..., t, None, None] * update)
-            out[..., t, None, :] = scale * (q[..., t, None, :] @ _repeat(states[own], heads))
-    return out, states
+            s = s + k[..., t, :, None] * (rate[..., t, None, None] * update)
+            rows.append(scale * (q[..., t, None, :] @ _repeat(s, heads)))
+        finals.append(s)
+    return np.concatenate(rows, -2), np.concatenate(finals, 0)
 
 
 def convolve(
@@ -127,13 +128,15 @@ def convolve(
     history = (weight.shape[1] - 1) * dilation
     outer = x.shape[:-1] if sequences is None else (len(sequences) - 1, *x.shape[1:-1])
     states = np.zeros((*outer, history), x.dtype) + (0 if state is None else state)
-    out = np.empty_like(x)
+    outputs, finals = [x[..., :0]], [states[:0]]
     for own, tokens in _spans(sequences, x.shape[-1]):
         line = np.concatenate([states[own], x[..., tokens.start : tokens.stop]], -1)
-        for i, t in enumerate(tokens):
-            out[..., t] = (line[..., i : i + history + 1 : dilation] * weight).sum(-1) + bias
-        states[own] = line[..., len(tokens) :]
-    return out, states
+        sums = np.broadcast_to(bias, weight.shape[:1]).astype(x.dtype)[:, None]
+        for tap in range(weight.shape[1]):
+            sums = sums + line[..., tap * dilation :][..., : len(tokens)] * weight[:, tap, None]
+        outputs.append(sums)
+        finals.append(line[..., len(tokens) :])
+    return np.concatenate(outputs, -1), np.concatenate(finals, 0)
 
 
 class MismatchError(AssertionError):

@@ -3,12 +3,14 @@
 import random
 from itertools import combinations, product
 
-KINDS = ["softmax", "decay", "pointwise"]
+QUADRATIC = ["softmax", "decay", "pointwise"]
+KINDS = [*QUADRATIC, "recurrence"]
+BATCHES = ["no_batch", "static_batch", "dynamic_batch", "two_batches"]
 #: A graph has exactly one of each.
 CHOICES = [
     ["f32", "f16", "bf16"],
     KINDS,
-    ["no_batch", "static_batch", "dynamic_batch", "two_batches"],
+    BATCHES,
     ["whole_width", "ragged_width", "wide"],
 ]
 SCORES = ["factor", "softcap", "bias", "slope", "table", "token_bias"]
@@ -26,26 +28,36 @@ OPTIONS = [
     *["sink", "logsumexp", "weights", "dropout", "state", "row_epilogue"],
     *["concat", "norm", "gate", "output_projection"],
 ]
-FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS]
+GATES = ["token_gate", "channel_gate"]
+OF_RECURRENCES = [*GATES, "delta", "beta", "shared_keys", "sequences", "convolution"]
+FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS, *OF_RECURRENCES]
+#: These need a matrix of scores, or keys of another length.
+NOT_RECURRENT = [
+    *["own_keys", "paged", "append", "append_each", "two_products", "weights"],
+    *[*DISTANCES, *SCORES, *MASKS],
+]
 
 #: The features that only some kinds can have.
 KINDS_OF = {
     **{kind: {kind} for kind in KINDS},
+    **{name: set(QUADRATIC) for name in NOT_RECURRENT},
+    **{name: {"recurrence"} for name in OF_RECURRENCES},
     **{name: {"softmax"} for name in ["sink", "logsumexp", "by_hand", *AFTER_SOFTMAX]},
     **{name: {"softmax", "pointwise"} for name in ["additive", "finite", "dropout"]},
     **{name: {"decay", "pointwise"} for name in ["row_sum", "row_magnitude"]},
-    **{"softpick": {"pointwise"}, "state": {"decay"}},
+    **{"softpick": {"pointwise"}, "state": {"decay", "recurrence"}},
 }
 
 #: The pairs that no graph can have. Every other pair must be drawn.
 IMPOSSIBLE = {
     frozenset(pair)
     for pairs in [
-        *(combinations(choice, 2) for choice in [*CHOICES, DISTANCES, NORMALISERS]),
+        *(combinations(choice, 2) for choice in [*CHOICES, DISTANCES, NORMALISERS, GATES]),
         [(x, y) for x, y in combinations(KINDS_OF, 2) if not KINDS_OF[x] & KINDS_OF[y]],
         # A page table has one row for each sequence, and gives K and V a length of their own.
         product(["paged"], ["no_batch", "two_batches", "packed"]),
-        product(["grouped"], DISTANCES),
+        product(["grouped"], [*DISTANCES, "shared_keys"]),
+        product(["sequences"], ["no_batch", "dynamic_batch", "two_batches"]),
         [("packed", "own_keys"), ("append", "append_each"), ("by_hand", "sink")],
     ]
     for pair in pairs
@@ -62,9 +74,15 @@ ALL_PAIRS = pairs_of(FEATURES) - IMPOSSIBLE
 def draw(seed):
     """Some graphs are bare, and some have most of what they can."""
     generator = random.Random(seed)
-    features = [generator.choice(choice) for choice in CHOICES]
+    # Recurrences have options of their own, and take every fourth seed. A third are packed.
+    kinds, options = (
+        (["recurrence"], OPTIONS + OF_RECURRENCES) if seed % 4 == 3 else (QUADRATIC, OPTIONS)
+    )
+    features = [generator.choice(kinds if choice is KINDS else choice) for choice in CHOICES]
+    if seed % 12 == 3:
+        features = [x if x not in BATCHES else "static_batch" for x in features] + ["sequences"]
     chance = generator.choice([0.1, 0.25, 0.25, 0.5])
-    for option in generator.sample(OPTIONS, len(OPTIONS)):
+    for option in generator.sample(options, len(options)):
         if generator.random() < chance and not pairs_of([*features, option]) & IMPOSSIBLE:
             features.append(option)
     return set(features)

@@ -1,10 +1,10 @@
-"""Random attention and retention, from bare heads to whole layers."""
+"""Random attention, retention and gated recurrences, from bare heads to whole layers."""
 
 import operator
 import random
 
 import numpy as np
-from features import DISTANCES, KINDS, MASKS, SCORES
+from features import DISTANCES, GATES, KINDS, MASKS, SCORES
 
 from harness import ops
 from harness.arrays import store
@@ -121,6 +121,7 @@ class Recipe:
         self.kv_heads = self.pick(1, 2, 3)
         self.heads = self.kv_heads * (self.pick(2, 2, 5) if self.has("grouped") else 1)
         self.batch = self.pick(*BATCHES[self.which(BATCHES)])
+        self.batch = (1,) if self.has("sequences") else self.batch
         # The twin of a distance holds the difference of each query, key and channel.
         self.lengths = [n for n in LENGTHS if n <= 65 or not features & set(DISTANCES)]
         self.queries = self.pick(*self.lengths[1:]) if self.has("static_length") else "queries"
@@ -128,6 +129,7 @@ class Recipe:
         self.source = None
 
         kinds = {"softmax": self.attention, "decay": self.retention, "pointwise": self.pointwise}
+        kinds["recurrence"] = self.recurrence
         heads = kinds[self.which(KINDS)](*self.rewritten(*self.operands()))
         self.results.insert(0, self.finish(heads))
         assert self.used == features, f"the graph lacks {features - self.used}"
@@ -157,11 +159,12 @@ class Recipe:
         sizes["batch"] = int(rng.choice([0, 1, 1, 1, 2, 2, 3][problem < 2 :]))
         if sizes.get(self.queries, self.queries) < 3 and rng.random() < 0.3:
             sizes["keys"] = 2100
-        sizes |= {"pages": 5, "page": int(rng.choice([1, 16, 23]))}
+        sizes |= {"sequences": 3, "pages": 5, "page": int(rng.choice([1, 16, 23]))}
         sizes["slots"] = int(rng.integers(problem < 2, 6))
         sizes["paged"] = sizes["page"] * sizes["slots"]
         sizes["capacity"] = max(sizes.get(self.keys, self.keys), sizes["paged"]) + 20
         sizes["tokens"] = max(sizes["capacity"], sizes.get(self.queries, self.queries))
+        self.tokens = sizes.get(self.queries, self.queries)
         return sizes
 
     # Leaves
@@ -236,6 +239,8 @@ class Recipe:
     def operands(self):
         count = 1 if self.has("paged") else 3
         counts = [self.heads, self.kv_heads, self.kv_heads][:count]
+        if self.has("shared_keys"):
+            counts[2] = self.heads = self.kv_heads * self.pick(2, 3)
         widths = [self.dk, self.dk, self.dv][:count]
         if self.some_of(["projected", "packed", "constant_weights"]):
             heads = self.projected_heads(counts, widths)
@@ -460,6 +465,65 @@ class Recipe:
             heads = heads + ops.read_state(q, state, gamma)
             if not self.has("grouped") and self.coin(0.8):
                 self.results.append(ops.update_state(k, v, gamma, state))
+        return heads
+
+    def convolved(self, x, packing):
+        taps, dilation, last = self.pick(1, 2, 4, 4), self.pick(1, 1, 3), self.coin()
+        *batch, rows, columns = range(len(x.dims))
+        channels, x = x.dims[-1], x if last else transpose(x, [*batch, columns, rows])
+        optional = dict(packing)
+        if self.coin():
+            optional["bias"] = self.normal([channels])
+        if self.has("state"):
+            history = (taps - 1) * dilation
+            optional["state"] = self.normal([*self.states_of(x), channels, history])
+        weight = self.normal([channels, taps], spread=taps**-0.5)
+        y, state = ops.causal_conv(x, weight, optional, dilation=dilation, channels_last=last)
+        self.keep(state, 0.5)
+        y = self.elementwise(y, lambda z: call("tanh", z)) if self.coin() else y
+        return y if last else transpose(y, [*batch, columns, rows])
+
+    def states_of(self, x):
+        """The batch of the states that go with the matrices of `x`."""
+        return ["sequences", *x.dims[1:-2]] if self.has("sequences") else x.dims[:-2]
+
+    def recurrence(self, q, k, v):
+        def boundaries(rng, _):
+            return np.sort([0, *rng.integers(0, self.tokens + 1, 2), self.tokens]).astype(np.int32)
+
+        def gates(rng, shape):
+            return store(rng.choice([0, -0.01, -0.1, -0.1, -1, -200], shape), "f32")
+
+        def rates(rng, shape):
+            return store(rng.random(shape), self.dtype)
+
+        optional = {}
+        if self.has("sequences"):
+            optional["sequences"] = self.input((4,), "i32", boundaries)
+        if self.has("convolution"):
+            q, k, v = (
+                self.convolved(x, optional) if x is v or self.coin() else x for x in (q, k, v)
+            )
+        if self.has("delta") or self.coin(0.3):
+            k = ops.scale(ops.norm(k, rms=True, epsilon=0.25), self.dk**-0.5)
+        for gate in self.some_of(GATES):
+            rows = v.dims[:-1] if self.coin(0.7) else self.broadcast(v.dims[:-1])
+            width = self.dk if gate == "channel_gate" else 1
+            optional["gate"] = self.input((*rows, width), "f32", gates)
+        if self.has("beta"):
+            optional["beta"] = self.input(self.broadcast(v.dims[:-1]), self.dtype, rates)
+        if self.has("state"):
+            optional["state"] = self.normal([*self.states_of(v), self.dk, self.dv], "f32")
+        heads, state = ops.recurrence(
+            q,
+            k,
+            v,
+            optional,
+            factor=self.dk**-0.5,
+            delta=self.has("delta"),
+            grouped=self.has("grouped"),
+        )
+        self.keep(state, 0.5)
         return heads
 
     def finish(self, x):
