@@ -170,21 +170,18 @@ LogicalResult ScalarAdjoints::applyRule(Operation *op,
     if (isa<FloatType>(operand.type()))
       operand = operand.to(g.type());
   auto scaled = [&](Expr term) { return Adjoint{term, cotangent.guards}; };
-  auto isNaN = [](Expr number) { return notEqual(number, number); };
 
   auto findTerm = [&](size_t i) {
     return TypeSwitch<Operation *, FailureOr<Adjoint>>(op)
         .Case([&](SelectOp) { return cotangent.where(i == 1 ? x[0] : !x[0]); })
         // Equal operands get half each.
-        .Case<MaximumFOp, MinimumFOp>([&](auto) {
-          Expr loses = isa<MaximumFOp>(op) ? x[i] < x[1 - i] : x[i] > x[1 - i];
+        .Case<MaximumFOp, MinimumFOp, MaxNumFOp, MinNumFOp>([&](auto) {
+          Expr loses = isa<MaximumFOp, MaxNumFOp>(op) ? x[i] < x[1 - i]
+                                                      : x[i] > x[1 - i];
+          if (isa<MaxNumFOp, MinNumFOp>(op))
+            loses = loses | notEqual(x[i], x[i]);
           Expr half = g * 0.5;
           return scaled(select(equal(x[0], x[1]), half, g)).where(!loses);
-        })
-        .Case<MaxNumFOp, MinNumFOp>([&](auto) {
-          Expr isFirst = isa<MaxNumFOp>(op) ? x[0] >= x[1] : x[0] <= x[1];
-          isFirst = isFirst | isNaN(x[1]);
-          return cotangent.where(i == 0 ? isFirst : !isFirst);
         })
         .Case([&](ClampFOp) {
           Exprs holds = {equal(y, x[0]), x[0]<x[1], x[0]> x[2]};

@@ -86,19 +86,36 @@ Number Evaluator::compute(Value value) {
     return chip ? chip->multiprocessors : 1;
   }
 
+  OpFoldResult folded = fold(cast<OpResult>(value));
+  return folded ? valueOf(folded) : Number();
+}
+
+/// For the few floats on the way to a size. Null if it is unknown.
+Attribute Evaluator::foldFloat(Value value) {
+  auto result = dyn_cast<OpResult>(value);
+  OpFoldResult folded =
+      result && result.getOwner()->getNumRegions() == 0 ? fold(result) : OpFoldResult();
+  auto same = dyn_cast_if_present<Value>(folded);
+  return same ? foldFloat(same) : dyn_cast_if_present<Attribute>(folded);
+}
+
+OpFoldResult Evaluator::fold(OpResult result) {
+  Operation *op = result.getOwner();
   SmallVector<Attribute> operands;
   for (Value operand : op->getOperands()) {
-    Number number =
-        operand.getType().isIntOrIndex() ? valueOf(operand) : Number();
-    operands.push_back(number ? IntegerAttr::get(operand.getType(), *number)
-                              : nullptr);
+    Attribute &attribute = operands.emplace_back();
+    Type type = operand.getType();
+    if (Number number = type.isIntOrIndex() ? valueOf(operand) : Number())
+      attribute = IntegerAttr::get(type, *number);
+    else if (isa<FloatType>(type))
+      attribute = foldFloat(operand);
   }
   // A folder may change its op, and that only for these numbers.
   OwningOpRef<Operation *> copy = op->clone();
   SmallVector<OpFoldResult> results;
   if (failed(copy.get()->fold(operands, results)) || results.empty())
-    return std::nullopt;
-  return valueOf(results[cast<OpResult>(value).getResultNumber()]);
+    return {};
+  return results[result.getResultNumber()];
 }
 
 Number Evaluator::sizeOf(Extent extent) {

@@ -37,6 +37,8 @@ public:
 
 private:
   Number compute(mlir::Value value);
+  mlir::OpFoldResult fold(mlir::OpResult result);
+  mlir::Attribute foldFloat(mlir::Value value);
   Number strideOf(Extent extent);
   Number look(Variable variable);
 

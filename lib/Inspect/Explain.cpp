@@ -1,5 +1,6 @@
 // Says what fused and what did not, and what one call costs.
 #include "dialect/Axes.h"
+#include "dialect/GradientOps.h"
 #include "dialect/Marks.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
@@ -79,7 +80,8 @@ private:
   }
   void addInputs();
   void addFusion(const Trace::Fusion &fusion);
-  void addAttention(AttentionOp op, ScheduleAttr schedule);
+  void addSaved();
+  void addAttention(AttentionOp op, ScheduleAttr schedule, Operation *kernel);
   void addTiles(const TileMap &tiles);
   void addUnfused();
   void addMemory(bool onGpu);
@@ -193,6 +195,18 @@ void Explainer::addInputs() {
   addLine("inputs", llvm::join(items, ", "));
 }
 
+void Explainer::addSaved() {
+  SmallVector<std::string> names;
+  double bytes = 0;
+  for (auto [i, result] : llvm::enumerate(fused.front().back().getOperands()))
+    if (fused.getResultAttr(i, kSavedAttr)) {
+      names.push_back(getOutputName(fused, i));
+      bytes += bytesOf(result);
+    }
+  if (!names.empty())
+    addLine("saved", llvm::join(names, ", ") + ": " + formatBytes(bytes));
+}
+
 /// A kernel holds schedules for calls of different sizes. This is the op whose
 /// schedule these sizes reach.
 Operation *Explainer::findScheduled(Operation *anchor) {
@@ -251,16 +265,26 @@ void Explainer::addTiles(const TileMap &tiles) {
     addLine("", row);
 }
 
-void Explainer::addAttention(AttentionOp op, ScheduleAttr schedule) {
+/// `kernel` is `op`, or its backward pass.
+void Explainer::addAttention(AttentionOp op, ScheduleAttr schedule,
+                             Operation *kernel) {
   Builder b(op.getLoc(), op);
   AttentionSizes sizes(b, op);
-  double perScore = 2 * valueOf(sizes.matrices) *
-                    (valueOf(sizes.keyWidth) + valueOf(sizes.valueWidth));
+  // The products that run along each of the two widths.
+  int ofKeys = 1, ofValues = 1;
+  if (auto backward = dyn_cast<AttentionBackwardOp>(kernel)) {
+    ofKeys += (backward.getQueryGradient() != nullptr) +
+              (backward.getKeyGradient() != nullptr);
+    ofValues += backward.getValueGradient() != nullptr;
+  }
+  double perScore =
+      2 * valueOf(sizes.matrices) *
+      (ofKeys * valueOf(sizes.keyWidth) + ofValues * valueOf(sizes.valueWidth));
   llvm::Expected<TileMap> tiles = TileMap::get(op, schedule, numbers);
   double scores =
       tiles ? tiles->scores : valueOf(sizes.queries) * valueOf(sizes.keys);
   addLine("work", (tiles && !tiles->isTested ? "" : "at most ") +
-                      formatWork(perScore * scores, countBytes(op)));
+                      formatWork(perScore * scores, countBytes(kernel)));
   if (tiles)
     addTiles(*tiles);
   else
@@ -286,8 +310,8 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
       scheduled ? scheduled->getAttrOfType<ScheduleAttr>("schedule") : nullptr;
   if (schedule)
     addLine("schedule", spellSchedule(schedule));
-  if (auto attention = dyn_cast<AttentionOp>(op); attention && schedule)
-    addAttention(attention, schedule);
+  if (AttentionOp attention = schedule ? findAttention(op) : nullptr)
+    addAttention(attention, schedule, op);
   else
     addLine("work", formatWork(countFlop(op), countBytes(op)));
   if (auto partial = dyn_cast_if_present<PartialOp>(scheduled))
@@ -353,6 +377,7 @@ void Explainer::addMemory(bool onGpu) {
 std::string Explainer::run(const Target &target) {
   text = fmt::format("@{} for {}\n", function.getName().str(), target.name());
   addInputs();
+  addSaved();
   for (const Trace::Fusion &fusion : trace.getFusions(function))
     addFusion(fusion);
   addUnfused();

@@ -1,6 +1,7 @@
 #include "lib/Inspect/Scenario.h"
 
 #include "dialect/Axes.h"
+#include "dialect/GradientOps.h"
 #include "dialect/Tensors.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Inspect/Trace.h"
@@ -24,6 +25,14 @@ AttentionSizes::AttentionSizes(Builder &b, AttentionOp op) {
   matrices = indexConstant(b, 1);
   for (int64_t i : llvm::seq<int64_t>(op.getRank() - 2))
     matrices = matrices * sizeOf(b, output[i]);
+}
+
+AttentionOp findAttention(Operation *op) {
+  auto backward = dyn_cast<AttentionBackwardOp>(op);
+  if (!backward)
+    return dyn_cast<AttentionOp>(op);
+  return cast<AttentionOp>(
+      OpBuilder(op).insert(backward.createForward().release()));
 }
 
 static bool parseSizes(StringRef text, char separator,
@@ -131,7 +140,7 @@ SmallVector<std::array<Value, 2>> Chooser::findScoreSizes() {
   for (Operation &op : llvm::make_early_inc_range(function.front())) {
     Builder b(op.getLoc(), op.getNextNode() ? op.getNextNode() : &op);
     Operation *source = Trace::anchorOf(op.getLoc());
-    if (auto attention = dyn_cast<AttentionOp>(op)) {
+    if (AttentionOp attention = findAttention(&op)) {
       AttentionSizes sizes(b, attention);
       found.push_back({sizes.queries, sizes.keys});
     } else if (isa_and_present<SoftmaxOp, DecayOp>(source) &&

@@ -25,6 +25,10 @@ struct AttentionSizes {
   Expr matrices, queries, keys, keyWidth, valueWidth;
 };
 
+/// `op` if it is an attention, or null. For a backward pass, puts the attention
+/// that it differentiates in front of it.
+AttentionOp findAttention(mlir::Operation *op);
+
 } // namespace attn
 
 #endif // ATTN_INSPECT_SCENARIO_H

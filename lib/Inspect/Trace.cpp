@@ -27,6 +27,11 @@ FailureOr<Trace> Trace::run(ModuleOp graph, const PipelineOptions &options,
         {anchorOf(note.getLocation()), note.str(), Reason::of(note)});
     return success();
   });
+  // The functions of a gradient have been through part of fusion already.
+  graph.walk([&](Operation *op) {
+    if (std::optional<Reason> reason = Reason::of(op))
+      trace.remarks.push_back({op, reason->message(), reason});
+  });
   OwningOpRef<ModuleOp> module = graph.clone();
   tagOps(graph, *module);
   for (Stage stage : {Stage::Fused, Stage::Tiled, Stage::Vector}) {
@@ -87,7 +92,8 @@ SmallVector<Trace::Fusion> Trace::getFusions(func::FuncOp function) {
   DenseSet<Operation *> ropes;
   // By this stage every other attn op on tensors has become linalg.
   at(Stage::Fused, function).walk([&](Operation *op) {
-    if (!isa<AttnDialect>(op->getDialect()) || !computesTensor(op))
+    if (!isa<AttnDialect>(op->getDialect()) || !computesTensor(op) ||
+        op->use_empty())
       return;
     SetVector<Operation *> sources = sourcesOf(op->getLoc());
     // Once a product has rotated, only a view of the rope is left to fuse.

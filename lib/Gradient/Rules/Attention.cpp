@@ -229,14 +229,18 @@ LogicalResult Derivative::build(bool hasWeights, Value ofReduction) {
 
 /// Puts in place of `op` an attention that gives each row's shift and sum. In
 /// their log-sum-exp alone, a large shift would leave nothing of the sum.
-static AttentionOp keepStatistics(Builder &b, AttentionOp op) {
+/// `element` is the type in which the output is kept.
+static AttentionOp keepStatistics(Builder &b, AttentionOp op, Type element) {
   if (op.getNumResults() == 3)
     return op;
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(op);
   auto rows = [&] { return createFloats(b, op, op.getRank() - 1); };
-  AttentionOp copy = copyWith(b, op, {op.getOutputs()[0], rows(), rows()});
-  op.getResult(0).replaceAllUsesWith(copy.getResult(0));
+  Value output = op.getOutputs()[0];
+  AttentionOp copy = copyWith(
+      b, op, {createEmptyCotangent(b, output, element), rows(), rows()});
+  op.getResult(0).replaceAllUsesWith(
+      convertFloats(b, copy.getResult(0), getElementTypeOrSelf(output)));
   if (op.getNumResults() == 2)
     op.getResult(1).replaceAllUsesWith(mapTensors(
         b, {whole(copy.getResult(1)), whole(copy.getResult(2))},
@@ -345,7 +349,12 @@ static LogicalResult attention(AttentionOp op, Adjoints &adjoints) {
     return failure();
   SmallVector<Value> statistics;
   if (isSoftmax) {
-    op = keepStatistics(b, op);
+    // In a gradient of more than 16 bits, the rounding of O would show.
+    bool isFine = llvm::any_of(derivative.summed, [](Value source) {
+      return getElementTypeOrSelf(source).getIntOrFloatBitWidth() > 16;
+    });
+    op = keepStatistics(
+        b, op, isFine ? b.getF32Type() : getElementTypeOrSelf(op.getResult(0)));
     statistics = {op.getResult(1), op.getResult(2),
                   computeRowTerms(b, op, dO, ofRows)};
   }

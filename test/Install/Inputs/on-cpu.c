@@ -1,6 +1,7 @@
 // The GPU's library, which has a `scale` too, is linked first.
 #include "cpu.h"
 #include "time.h"
+#include "train.h"
 
 #include <attn/Compiler.h>
 #include <time.h>
@@ -14,6 +15,8 @@ int main(void) {
   attn_kernel_free(kernel);
   int isNamed = twice(NULL, &x, &y).code == ATTN_OK && time(NULL) > 0;
   out = 0;
-  return !compiles || !isNamed || scale(NULL, &x, &y).code != ATTN_OK ||
+  int learns = learn_backward(NULL, &x, &x, &y).code == ATTN_OK && out == 42;
+  out = 0;
+  return !compiles || !isNamed || !learns || scale(NULL, &x, &y).code != ATTN_OK ||
          out != 42;
 }

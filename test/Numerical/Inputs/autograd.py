@@ -56,6 +56,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     imag = property(_method(torch.imag))
     T = property(_method(torch.t))
     copy, reshape = _method(torch.clone), _method(torch.Tensor.reshape)
+    detach = _method(torch.detach)
     swapaxes, repeat = _method(torch.swapaxes), _method(torch.repeat_interleave)
     transpose = _method(lambda x, order: x.permute([int(axis) for axis in order]))
     take = _method(lambda x, at, axis: x.index_select(axis, torch.tensor(at)))
