@@ -93,8 +93,9 @@ Number Evaluator::compute(Value value) {
 /// For the few floats on the way to a size. Null if it is unknown.
 Attribute Evaluator::foldFloat(Value value) {
   auto result = dyn_cast<OpResult>(value);
-  OpFoldResult folded =
-      result && result.getOwner()->getNumRegions() == 0 ? fold(result) : OpFoldResult();
+  OpFoldResult folded = result && result.getOwner()->getNumRegions() == 0
+                            ? fold(result)
+                            : OpFoldResult();
   auto same = dyn_cast_if_present<Value>(folded);
   return same ? foldFloat(same) : dyn_cast_if_present<Attribute>(folded);
 }

@@ -27,6 +27,25 @@ static Value mapLike(Builder &b, Value model, Type element,
   });
 }
 
+/// How `rank` dimensions become one more, if `axis` is cut in two.
+static SmallVector<ReassociationIndices> groupsCutAt(int64_t axis,
+                                                     int64_t rank) {
+  SmallVector<ReassociationIndices> groups;
+  for (int64_t i : llvm::seq(rank))
+    groups.push_back({i + (i > axis)});
+  groups[axis].push_back(axis + 1);
+  return groups;
+}
+
+static Value cutAxis(Builder &b, Value tensor, int64_t axis, Expr parts) {
+  Expr each = sizeOf(b, {tensor, axis}) / max(parts, 1);
+  SmallVector<OpFoldResult> sizes =
+      tensor::getMixedSizes(b, b.getLoc(), tensor);
+  sizes[axis] = getAsOpFoldResult(each.value());
+  sizes.insert(sizes.begin() + axis, getAsOpFoldResult(parts.value()));
+  return expand(b, tensor, groupsCutAt(axis, rankOf(tensor)), sizes);
+}
+
 /// `weight` times `term`, which may be anything where there is no weight.
 static Expr weigh(Expr weight, Expr term) {
   Expr product = weight * term;
@@ -83,16 +102,7 @@ static Value stackRows(Builder &b, Value matrices) {
 /// Sums each group of heads of `terms`, which leaves as many as `model` has.
 static Value sumGroups(Builder &b, Value terms, Value model) {
   int64_t axis = rankOf(terms) + kHeads;
-  Expr heads = sizeOf(b, {model, kHeads});
-  Expr group = sizeOf(b, {terms, kHeads}) / max(heads, 1);
-  SmallVector<OpFoldResult> sizes = tensor::getMixedSizes(b, b.getLoc(), terms);
-  sizes[axis] = getAsOpFoldResult(group.value());
-  sizes.insert(sizes.begin() + axis, getAsOpFoldResult(heads.value()));
-  SmallVector<ReassociationIndices> parts;
-  for (int64_t i : loopsOf(terms))
-    parts.push_back({i + (i > axis)});
-  parts[axis].push_back(axis + 1);
-  Value split = expand(b, terms, parts, sizes);
+  Value split = cutAxis(b, terms, axis, sizeOf(b, {model, kHeads}));
   Loops kept = loopsOf(split);
   kept.erase(kept.begin() + axis + 1);
   return mapTensors(b, whole(split),
@@ -213,8 +223,69 @@ static LogicalResult merge(MergeOp op, Adjoints &adjoints) {
 }
 
 //===----------------------------------------------------------------------===//
-// attn.rotate and attn.append
+// attn.group_norm, attn.rotate and attn.append
 //===----------------------------------------------------------------------===//
+
+/// Unlike the op's own spelling, this takes one root for each group, and reads
+/// it with no gather.
+static Value spellNorm(Builder &b, GroupNormOp op) {
+  Type type = getComputeType(op);
+  int64_t channel = op.getAxes().front();
+  Value split = cutAxis(b, op.getInput(), channel,
+                        indexConstant(b, op.getGroupsAttr().getInt()));
+  Loops kept = loopsOf(split);
+  Expr count = indexConstant(b, 1);
+  for (int64_t axis : op.getAxes()) {
+    axis += axis >= channel;
+    llvm::erase(kept, axis);
+    count = count * sizeOf(b, {split, axis});
+  }
+  Expr share = 1 / count.to(type);
+  auto average = [&](ArrayRef<Indexed> inputs,
+                     function_ref<Expr(Elements)> term,
+                     function_ref<Expr(Expr)> finish) {
+    Value sums = mapTensors(b, inputs, fillAlong(b, split, kept, type, 0),
+                            [&](Elements x) { return x.back() + term(x); });
+    return Indexed(mapLike(b, sums, type, whole(sums),
+                           [&](Elements x) { return finish(x[0] * share); }),
+                   kept);
+  };
+  SmallVector<Indexed> inputs = {whole(split)};
+  if (!op.getRms())
+    inputs.push_back(average(
+        inputs, [&](Elements x) { return x[0].to(type); },
+        [](Expr mean) { return mean; }));
+  auto centre = [&](Elements x) {
+    return op.getRms() ? x[0].to(type) : x[0].to(type) - x[1];
+  };
+  inputs.push_back(average(
+      inputs,
+      [&](Elements x) {
+        Expr gap = centre(x);
+        return gap * gap;
+      },
+      [&](Expr variance) {
+        return 1 / sqrt(variance + op.getEpsilon().convertToDouble());
+      }));
+  Value result =
+      collapse(b,
+               mapLike(b, split, type, inputs,
+                       [&](Elements x) { return centre(x) * x.back(); }),
+               groupsCutAt(channel, rankOf(op.getInput())));
+  auto apply = [&](Value operand, function_ref<Expr(Elements)> body) {
+    if (operand)
+      result = mapLike(b, result, type,
+                       {whole(result), {operand, loopsOf(result)}}, body);
+  };
+  apply(op.getWeight(), [](Elements x) { return x[0] * x[1]; });
+  apply(op.getBias(), [](Elements x) { return x[0] + x[1]; });
+  return result;
+}
+
+static LogicalResult groupNorm(GroupNormOp op, Adjoints &adjoints) {
+  return adjoints.through(
+      op, [&] { return SmallVector{spellNorm(adjoints.b, op)}; });
+}
 
 /// The transpose of a rotation is one too: each channel takes its partner's
 /// sine.
@@ -267,6 +338,7 @@ void attachGraphRules(MLIRContext *context) {
   attachRule<softmax, SoftmaxOp>(context);
   attachRule<logSumExp, LogSumExpOp>(context);
   attachRule<merge, MergeOp>(context);
+  attachRule<groupNorm, GroupNormOp>(context);
   attachRule<rotate, RotateOp>(context);
   attachRule<append, AppendOp>(context);
 }

@@ -17,6 +17,6 @@ int main(void) {
   out = 0;
   int learns = learn_backward(NULL, &x, &x, &y).code == ATTN_OK && out == 42;
   out = 0;
-  return !compiles || !isNamed || !learns || scale(NULL, &x, &y).code != ATTN_OK ||
-         out != 42;
+  return !compiles || !isNamed || !learns ||
+         scale(NULL, &x, &y).code != ATTN_OK || out != 42;
 }
