@@ -6,6 +6,7 @@ add_attn_library(AttnCPU
   Attention/Lookahead.cpp
   Attention/Packing.cpp
   Attention/Shifts.cpp
+  Attention/SplitOperands.cpp
   Attention/Task.cpp
   Attention/TermTable.cpp
   Attention/Visibility.cpp
@@ -28,6 +29,7 @@ add_attn_library(AttnCPU
   MicroKernel/Amx.cpp
   MicroKernel/Bfmmla.cpp
   MicroKernel/MicroKernel.cpp
+  MicroKernel/Parts.cpp
   MicroKernel/WordFormat.cpp
   Product/Factors.cpp
   Product/PackWeights.cpp

@@ -54,7 +54,7 @@ public:
 
   Choices listChoices(ScheduleAttr schedule, bool) const override {
     auto own = dyn_cast<CpuScheduleAttr>(schedule);
-    return own ? cpu::listChoices(own) : Choices();
+    return own ? cpu::listChoices(own, Simd::of(getTarget())) : Choices();
   }
 
   /// Past three quarters of the default tile of `dots`, `lanes` is faster, as

@@ -90,15 +90,21 @@ CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {
                               tiles.registerRows, /*bf16_parts=*/false);
 }
 
-Choices listChoices(CpuScheduleAttr schedule) {
+Choices listChoices(CpuScheduleAttr schedule, const Simd &simd) {
   unsigned keys = schedule.getKeyTile(), rows = schedule.getRegisterRows();
   if (schedule.getKeyLoop() == KeyLoop::Dots)
     return {choiceOf("key_tile", keys, {16, 32, 64, 128, 256}),
             choiceOf("register_rows", rows, {1, 2, 4, 8})};
-  return {choiceOf("query_tile", schedule.getQueryTile(),
-                   {64, 128, 192, 256, 384, 512, 768}),
-          choiceOf("key_tile", keys, {32, 48, 64, 96, 128, 192, 256}),
-          choiceOf("register_rows", rows, {4, 6, 8, 12})};
+  Choices choices = {
+      choiceOf("query_tile", schedule.getQueryTile(),
+               {64, 128, 192, 256, 384, 512, 768}),
+      choiceOf("key_tile", keys, {32, 48, 64, 96, 128, 192, 256}),
+      choiceOf("register_rows", rows, {4, 6, 8, 12})};
+  // First, since the best tiles depend on it.
+  if (simd.hasBf16Tiles)
+    choices.insert(choices.begin(),
+                   choiceOf("bf16_parts", schedule.getBf16Parts(), {0, 1}));
+  return choices;
 }
 
 LogicalResult checkSchedule(ScheduleAttr schedule, const Simd &simd,

@@ -10,7 +10,7 @@ namespace attn::cpu {
 
 CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd);
 
-Choices listChoices(CpuScheduleAttr schedule);
+Choices listChoices(CpuScheduleAttr schedule, const Simd &simd);
 
 /// Reports it at `loc` if the emitters cannot follow `schedule`.
 mlir::LogicalResult checkSchedule(ScheduleAttr schedule, const Simd &simd,

@@ -11,6 +11,13 @@
 // RUN: sed s/TYPE/bf16/ %s | attn-opt --attn-to-upstream='mtriple=x86_64-linux-gnu mcpu=sapphirerapids' \
 // RUN:   | FileCheck %s --check-prefix=NONE
 // RUN: sed s/TYPE/bf16/ %s | %{arm} --emit=vector --mcpu=neoverse-v2 | FileCheck %s --check-prefix=ARM
+// f32 takes tiles only where the schedule asks, and three products for each of bf16's.
+// RUN: sed s/TYPE/f32/ %s | %{x86} --emit=vector --mcpu=sapphirerapids | FileCheck %s --check-prefix=NONE
+// RUN: sed s/TYPE/f32/ %s | %{x86} --emit=vector --mcpu=sapphirerapids --schedule=bf16_parts=true \
+// RUN:   | FileCheck %s --check-prefix=PARTS
+
+// PARTS-COUNT-12: amx.tile_mulf {{.*}} !amx.tile<16x32xbf16>, !amx.tile<16x32xbf16>
+// PARTS-NEXT:     scf.yield
 
 // The host asks, and only a task of its own configures the tiles.
 // AMX-LABEL: head.body:

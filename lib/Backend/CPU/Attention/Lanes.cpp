@@ -18,6 +18,12 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
+/// With fewer slots at once, each maximum would wait for the one before.
+constexpr int64_t slotsScaledTogether = 4;
+/// AMX adds to the outputs in memory, where rescaling takes a pass of its own.
+/// So a row keeps its shift until a score is this much higher.
+constexpr double shiftSlack = 5;
+
 /// What the panels of a task share.
 struct Workspace {
   explicit Workspace(const Task &task)
@@ -36,6 +42,8 @@ struct Workspace {
       products.push_back(createTile());
     scores = products.front();
     terms = task.hasScore && task.op.getReduction() ? createTile() : scores;
+    if (task.kernel.usesParts())
+      split.emplace(task, packed, wide.groups);
     level = Buffer::scratch(task.b, f32, {mostGroups, lanes});
     total = Buffer::scratch(task.b, f32, {mostGroups, lanes});
   }
@@ -59,6 +67,7 @@ struct Workspace {
   const Task &task;
   Blocking wide, narrow;
   PackedOperands packed;
+  std::optional<SplitOperands> split;
   KeyStreams streams;
   Visibility visibility;
   TermTable rowTerms, keyTerms;
@@ -86,7 +95,8 @@ public:
         seesKeys(range.begin < range.end),
         lookahead(task, space.streams, step, firstGroup * lanes,
                   blocking.groups * lanes) {
-    int64_t perStep = task.kernel.stepElements();
+    int64_t perStep =
+        task.kernel.usesTiles() ? blocking.rows : task.kernel.stepElements();
     range.begin = range.begin / perStep * perStep;
   }
 
@@ -121,6 +131,12 @@ public:
               scoreBits = scoreBits | bitcast(sum, b.getI32Type());
             });
     });
+    if (space.split)
+      for (auto [segment, products] :
+           llvm::zip_equal(task.segments, space.products))
+        space.split->completeScores(words, segment, products, range.begin,
+                                    roundUp(range.end, slotsScaledTogether),
+                                    firstGroup, blocking.groups);
     if (task.kernel.usesTiles())
       scaleProducts();
   }
@@ -168,7 +184,9 @@ public:
     Rows result;
     for (auto [before, now] : llvm::zip_equal(floor, top))
       result.push_back(
-          higher(before, task.hasWholeShifts ? shiftAbove(now) : now));
+          task.kernel.usesTiles() && task.usesPairs
+              ? select(now > before + shiftSlack, now, before)
+              : higher(before, task.hasWholeShifts ? shiftAbove(now) : now));
     return result;
   }
 
@@ -184,9 +202,9 @@ public:
   /// outputs = outputs · rescale + weights V
   void multiplyValues(const Rows &rescale, Expr isFinite) const {
     Expr hidesKeys = task.hasScore ? isFinite.like(1) : range.hidesKeys;
-    addWeightedValues({task, packed, lookahead, blocking, firstGroup,
-                       space.scores, scorePitch(), range.begin, range.end,
-                       hidesKeys},
+    addWeightedValues({task, packed, space.split, lookahead, blocking,
+                       firstGroup, space.scores, scorePitch(), range.begin,
+                       range.end, hidesKeys},
                       rescale, isFinite);
   }
 
@@ -201,10 +219,14 @@ private:
     int64_t perWord = packed.format.elements();
     Expr first = words.first + slot * packed.depth;
     auto key = [=, this](int64_t i, Expr word) {
+      if (space.split)
+        return space.split->keyAt(slot + i, word);
       return Place{
           words.memory, {first + word + i * packed.depth}, packed.depth};
     };
     auto queries = [this](int64_t group, Expr word) {
+      if (space.split)
+        return space.split->queriesAt(firstGroup + group, word);
       return Place{packed.queries, {firstGroup + group, word, 0}, lanes};
     };
     auto [begin, end] = task.segments[segment];
@@ -227,25 +249,24 @@ private:
 
   /// A pass of its own, since a load waits long for a tile's store.
   void scaleProducts() {
-    // With fewer slots at once, each maximum would wait for the one before.
-    constexpr int64_t together = 4;
     auto scale = [&](const Buffer &products, Expr slot, int64_t group) {
       Expr scaled =
           products.load({slot, group, 0}, lanes) * packed.remainingScale;
       products.store(scaled, {slot, group, 0});
       return scaled;
     };
-    forLoop(b, range.begin, range.end, together, {top}, [&](Expr first) {
-      for (int64_t group = 0; group < blocking.groups; ++group) {
-        Expr highest = floatVector(b, lanes, hiddenScore);
-        for (int64_t i = 0; i < together; ++i) {
-          highest = higher(highest, scale(space.scores, first + i, group));
-          for (const Buffer &other : llvm::drop_begin(space.products))
-            scale(other, first + i, group);
-        }
-        top[group] = higher(top[group], highest);
-      }
-    });
+    forLoop(
+        b, range.begin, range.end, slotsScaledTogether, {top}, [&](Expr first) {
+          for (int64_t group = 0; group < blocking.groups; ++group) {
+            Expr highest = floatVector(b, lanes, hiddenScore);
+            for (int64_t i = 0; i < slotsScaledTogether; ++i) {
+              highest = higher(highest, scale(space.scores, first + i, group));
+              for (const Buffer &other : llvm::drop_begin(space.products))
+                scale(other, first + i, group);
+            }
+            top[group] = higher(top[group], highest);
+          }
+        });
   }
 
   /// For each group.
@@ -463,6 +484,10 @@ void emitLanesLoop(const Task &task) {
     KeyWords keys = space.packed.packKeys(step.keys);
     ValueBounds values =
         task.readsValues ? space.packed.packValues(step.keys) : ValueBounds();
+    if (space.split) {
+      space.split->splitKeys(keys, step.keys);
+      values.isFinite = values.isFinite & space.split->splitValues(step.keys);
+    }
     ifThen(!step.isLast, {}, [&] { space.streams.aimAt(step.next); });
     space.visibility.evaluate(step.keys);
     space.rowTerms.fillRows(step);
@@ -470,7 +495,11 @@ void emitLanesLoop(const Task &task) {
 
     // Q is packed late, so that fetching it overlaps the earlier panels.
     auto packQueries = [&](Expr group) {
-      ifThen(step.isFirst, {}, [&] { space.packed.packQueries(group); });
+      ifThen(step.isFirst, {}, [&] {
+        space.packed.packQueries(group);
+        if (space.split)
+          space.split->splitQueries(group);
+      });
     };
     forEachPanel(space, packQueries, [&](Blocking blocking, Expr firstGroup) {
       Panel panel(space, blocking, firstGroup, step);

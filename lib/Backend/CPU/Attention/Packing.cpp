@@ -14,12 +14,11 @@ PackedOperands::PackedOperands(const Task &task, Blocking wide, Blocking narrow)
                     task.kernel.stepWords())),
       slots(llvm::alignTo(
           std::max<int64_t>(task.schedule.getKeyTile(), narrow.rows),
-          task.kernel.isMatrixUnit() ? task.simd.lanes * format.elements()
-                                     : 1)),
-      task(task), b(task.b), lanes(task.simd.lanes), leastSlots(narrow.rows),
+          task.kernel.isMatrixUnit() ? task.simd.lanes * 2 : 1)),
       columns(roundUp(max(wide.cover(task.value.width).back().end,
                           narrow.cover(task.value.width).back().end),
-                      lanes)) {
+                      task.simd.lanes)),
+      task(task), b(task.b), lanes(task.simd.lanes), leastSlots(narrow.rows) {
   Type word = b.getF32Type();
   int64_t groups = llvm::divideCeil(task.schedule.getQueryTile(), lanes);
   Expr paddedDepth = roundUp(depth, lanes);
@@ -102,7 +101,8 @@ KeyWords PackedOperands::packKeys(const Keys &tile) const {
       });
     });
   };
-  if (!task.key.elementType.isF32() || task.op.getPageTable()) {
+  if (!task.key.elementType.isF32() || task.op.getPageTable() ||
+      task.kernel.usesTiles()) {
     task.key.branchOnStride({}, copy);
     return {keyCopy, depth.like(0)};
   }

@@ -46,6 +46,8 @@ public:
   Expr depth;
   /// The keys that the copies have room for.
   int64_t slots;
+  /// V's width, with room for whole register tiles and whole vectors.
+  Expr columns;
 
   Buffer queries; ///< [group][word][lane]
   Buffer values;  ///< [word of slots][column]
@@ -66,8 +68,6 @@ private:
   const Task &task;
   Builder &b;
   int64_t lanes, leastSlots;
-  /// V's width, with room for whole register tiles and whole vectors.
-  Expr columns;
   Buffer keyCopy;
   /// One group's rows on their way to or from a transposition.
   Buffer staging;

@@ -59,10 +59,14 @@ static SmallVector<Segment> listSegments(PartialOp op, Expr width) {
 MicroKernel chooseKernel(PartialOp op, const Simd &simd) {
   Type element = getElementTypeOrSelf(op.getKey());
   MicroKernel fastest = MicroKernel::choose(simd, element);
-  bool suits =
-      cast<CpuScheduleAttr>(op.getSchedule()).getKeyLoop() == KeyLoop::Lanes;
-  // Only a softmax's own weights are sure to be within the range of f16.
-  if (element.isF16())
+  auto schedule = cast<CpuScheduleAttr>(op.getSchedule());
+  if (element.isF32() && schedule.getBf16Parts() && simd.hasBf16Tiles &&
+      simd.mayUseTiles)
+    fastest = MicroKernel::inParts(simd, element);
+  bool suits = schedule.getKeyLoop() == KeyLoop::Lanes;
+  // Only a softmax's own weights are sure to be within the range of f16, and to
+  // have parts.
+  if (!element.isBF16())
     suits &= !op.getUnnormalized() && op.getWeight().empty();
   // No step may hold channels of two segments.
   if (op.getSegments())
@@ -82,7 +86,8 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       hasWeight(!op.getWeight().empty()), readsValues(!weighsNothing(op)),
       kernel(chooseKernel(op, simd)), usesPairs(kernel.format.elements() == 2),
       hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
-                     !hasScore && !hasWeight && !op.getUnnormalized()),
+                     !kernel.usesTiles() && !hasScore && !hasWeight &&
+                     !op.getUnnormalized()),
       scale(op.getScale().convertToDouble() *
             (hasScore || op.getUnnormalized() ? 1 : log2e) /
             (hasWholeShifts ? scoreUnit : 1)),

@@ -1,5 +1,7 @@
 #include "lib/Backend/CPU/Attention/WeightedValues.h"
 
+#include "lib/Backend/CPU/MicroKernel/Parts.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
@@ -31,13 +33,17 @@ public:
               for (int64_t group = 0; group < blocking.groups; ++group)
                 words.store(floatVector(b, lanes, 0), {word, group, 0});
             });
-    if (kernel.usesTiles())
+    if (split)
+      addParts(rescale);
+    else if (kernel.usesTiles())
       addTiles(rescale);
     else
       addBlocks(rescale);
 
     auto addNonFinite = [&](Expr value, Expr weight, Expr sum) {
-      value = format.drop(value, format.isFinite(format.magnitudes(value)));
+      value =
+          format.drop(value, split ? isSplittable(value)
+                                   : format.isFinite(format.magnitudes(value)));
       value = select(hidesKeys, format.dropUnweighted(value, weight), value);
       return kernel.multiplyAdd(value, format.dropUnweighted(weight, value),
                                 sum);
@@ -64,6 +70,8 @@ private:
     for (const ColumnRun &run : runs) {
       forLoop(b, run.begin, run.end, run.columns, {}, [&](Expr column) {
         auto value = [&](int64_t i, Expr word) -> Place {
+          if (split)
+            return split->valueAt(column + i, word);
           if (!kernel.isMatrixUnit())
             return {packed.values, {word, column + i}};
           return {packed.transposedValues,
@@ -71,7 +79,8 @@ private:
                   packed.transposedPitch};
         };
         auto weights = [&](int64_t group, Expr word) {
-          return Place{words, {word, group, 0}, pitch};
+          return split ? split->weightsAt(group, word)
+                       : Place{words, {word, group, 0}, pitch};
         };
         BlockProduct block{run.columns, blocking.groups, first,
                            last,        value,           weights};
@@ -85,12 +94,17 @@ private:
     }
   }
 
+  void addToOutput(Expr sum, Expr column, int64_t group,
+                   const Rows &rescale) const {
+    Place at = outputAt(column, group);
+    at.buffer.store(fma(at.buffer.load(at.indices, lanes), rescale[group], sum),
+                    at.indices);
+  }
+
   void addToOutputs(const RegisterTile &tile, Expr column,
                     const Rows &rescale) const {
     tile.forEach([&](int64_t i, int64_t group, Expr sum) {
-      SmallVector<Term> at = {firstGroup + group, column + i, 0};
-      packed.outputs.store(
-          fma(packed.outputs.load(at, lanes), rescale[group], sum), at);
+      addToOutput(sum, column + i, group, rescale);
     });
   }
 
@@ -115,6 +129,26 @@ private:
           product,
           [&](int64_t i, int64_t group) { return outputAt(column + i, group); },
           /*adds=*/constant(b, b.getI1Type(), 1));
+    });
+  }
+
+  void addParts(const Rows &rescale) const {
+    split->splitWeights(words, begin, roundUp(end, kernel.stepWords()),
+                        blocking.groups);
+    forEachBlock([&](const BlockProduct &product, Expr column) {
+      kernel.multiplyInto(
+          product,
+          [&](int64_t i, int64_t group) {
+            return split->sumsAt(column + i, group);
+          },
+          /*adds=*/constant(b, b.getI1Type(), 0));
+    });
+    forLoop(b, 0, task.value.width, 1, {}, [&](Expr column) {
+      for (int64_t group = 0; group < blocking.groups; ++group) {
+        Place sum = split->sumsAt(column, group);
+        addToOutput(sum.buffer.load(sum.indices, lanes), column, group,
+                    rescale);
+      }
     });
   }
 

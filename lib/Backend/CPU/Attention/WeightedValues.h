@@ -4,7 +4,7 @@
 #define ATTN_BACKEND_CPU_ATTENTION_WEIGHTEDVALUES_H
 
 #include "lib/Backend/CPU/Attention/Lookahead.h"
-#include "lib/Backend/CPU/Attention/Packing.h"
+#include "lib/Backend/CPU/Attention/SplitOperands.h"
 
 namespace attn::cpu {
 
@@ -12,6 +12,7 @@ namespace attn::cpu {
 struct PanelWeights {
   const Task &task;
   const PackedOperands &packed;
+  const std::optional<SplitOperands> &split;
   const Lookahead &lookahead;
   Blocking blocking;
   Expr firstGroup;
@@ -25,7 +26,8 @@ struct PanelWeights {
 };
 
 /// outputs = outputs · rescale + weights V. Unless `isFinite`, V may hold a NaN
-/// or an infinity, which must not reach the rows that cannot see it.
+/// or an infinity, which must not reach the rows that cannot see it, or a
+/// number that has no parts.
 void addWeightedValues(const PanelWeights &weights, const Rows &rescale,
                        Expr isFinite);
 

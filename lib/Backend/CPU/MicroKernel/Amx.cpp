@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 
+#include "lib/Backend/CPU/MicroKernel/Parts.h"
 #include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Dialect/LLVMIR/FunctionCallUtils.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -51,6 +52,20 @@ void addStep(const BlockProduct &product, Type element, Expr word,
     product.prefetch(word + i);
 }
 
+/// The same for f32 in parts.
+void addParts(const BlockProduct &product, Expr word, Exprs &tiles) {
+  BlockProduct plane = product;
+  for (int64_t i = 0; i < rightPlanes; ++i) {
+    plane.left = [&](int64_t row, Expr at) {
+      return product.left(row, at).after(leftPlaneFor[i] * tileSide);
+    };
+    plane.right = [&](int64_t vector, Expr at) {
+      return product.right(vector, at).after(i * tileSide);
+    };
+    addStep(plane, word.builder().getBF16Type(), word, tiles);
+  }
+}
+
 } // namespace
 
 void multiplyTiles(const BlockProduct &product, Type element, LocateSums sums,
@@ -66,8 +81,12 @@ void multiplyTiles(const BlockProduct &product, Type element, LocateSums sums,
       for (int64_t vector = 0; vector < product.vectors; ++vector)
         places.push_back(sums(row, vector));
     Exprs tiles = llvm::map_to_vector<4>(places, start);
-    forLoop(b, product.begin, product.end, tileSide, {tiles},
-            [&](Expr word) { addStep(product, element, word, tiles); });
+    forLoop(b, product.begin, product.end, tileSide, {tiles}, [&](Expr word) {
+      if (element.isF32())
+        addParts(product, word, tiles);
+      else
+        addStep(product, element, word, tiles);
+    });
     for (auto [tile, place] : llvm::zip_equal(tiles, places))
       storeTile(tile, place);
   };

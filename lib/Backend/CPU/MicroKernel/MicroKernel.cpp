@@ -8,6 +8,14 @@ using namespace mlir;
 
 namespace attn::cpu {
 
+Place Place::after(int64_t elements) const {
+  Builder &b = buffer.memref.builder();
+  Place moved = *this;
+  moved.indices.back() =
+      indices.back().materialize(b, b.getIndexType()) + elements;
+  return moved;
+}
+
 MicroKernel MicroKernel::choose(const Simd &simd, Type element) {
   if (simd.hasTilesFor(element) && simd.mayUseTiles)
     return {Instruction::Tdp, simd, element};
@@ -20,6 +28,10 @@ MicroKernel MicroKernel::choose(const Simd &simd, Type element) {
 
 MicroKernel MicroKernel::widening(const Simd &simd, Type element) {
   return {Instruction::Fma, simd, element};
+}
+
+MicroKernel MicroKernel::inParts(const Simd &simd, Type f32) {
+  return {Instruction::Tdp, simd, f32};
 }
 
 int64_t MicroKernel::stepWords() const {

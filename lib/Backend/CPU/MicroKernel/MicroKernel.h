@@ -15,6 +15,9 @@ namespace attn::cpu {
 
 /// Where a word or a vector of them lies.
 struct Place {
+  /// So many elements further along the last dimension.
+  Place after(int64_t elements) const;
+
   Buffer buffer;
   llvm::SmallVector<Term, 3> indices;
   /// The buffer's elements from here to the next row, or on the right of a
@@ -47,6 +50,9 @@ public:
   /// Plain multiply-adds on words of `element`, which are widened in registers.
   static MicroKernel widening(const Simd &simd, mlir::Type element);
 
+  /// f32 on AMX. The factors are laid out as Parts.h says.
+  static MicroKernel inParts(const Simd &simd, mlir::Type f32);
+
   /// A matrix instruction takes several rows and words at once. A block's rows
   /// are a multiple of `stepRows()`, the words of a row on the left adjoin, and
   /// both factors have zeros from the block's end up to a whole step.
@@ -56,6 +62,7 @@ public:
   int64_t stepElements() const { return stepWords() * format.elements(); }
   /// The sums are in AMX's tiles, which only memory can take them from.
   bool usesTiles() const { return instruction == Instruction::Tdp; }
+  bool usesParts() const { return usesTiles() && format.elements() == 1; }
 
   /// Not for tiles.
   RegisterTile multiply(const BlockProduct &product) const;
