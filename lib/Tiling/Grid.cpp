@@ -64,13 +64,15 @@ Grid::Grid(ArrayRef<Expr> rows, unsigned tile, Term interleaved)
 }
 
 Grid::Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
-           unsigned mostRows)
+           std::optional<int64_t> enoughRows)
     : Grid(buffers.rows, schedule.getQueryTile(),
            countCached(buffers, buffers.keys, schedule.getCacheMib())) {
   tilesPerGroup = groupSize = buffers.groupSize;
   if (packsHeads && counts.size() >= 2) {
-    headsPerTile =
-        clamp(std::min(queryTile, mostRows) / max(queries, 1), 1, groupSize);
+    Expr most = groupSize;
+    if (enoughRows)
+      most = ceilDiv(groupSize, max(groupSize * queries / *enoughRows, 1));
+    headsPerTile = clamp(queryTile / max(queries, 1), 1, most);
     tilesPerGroup = ceilDiv(groupSize, *headsPerTile);
     headsIn(counts) = headsIn(counts) / groupSize * tilesPerGroup;
   }

@@ -30,9 +30,10 @@ struct Buffers {
 class Grid {
 public:
   /// With `packsHeads`, heads that share their K and V fill a tile that has
-  /// room for the queries of several, but not past `mostRows`.
+  /// room for the queries of several. A group is cut into even tiles of
+  /// `enoughRows` or more, if given.
   Grid(const Buffers &buffers, ScheduleAttr schedule, bool packsHeads,
-       unsigned mostRows = -1);
+       std::optional<int64_t> enoughRows = std::nullopt);
   /// Tiles of `tile` rows of one matrix. `rows` has the batch's sizes and then
   /// the number of rows. That many `interleaved` matrices take turns.
   Grid(llvm::ArrayRef<Expr> rows, unsigned tile, Term interleaved = 1);

@@ -19,7 +19,7 @@ constexpr int64_t kFewestKeysToPack = 256;
 
 /// So many rows repay a pass over K and V. More would only leave fewer tasks,
 /// where the keys are not split.
-constexpr unsigned kMostPackedRows = 32;
+constexpr int64_t kEnoughRows = 32;
 
 class Tiler {
 public:
@@ -156,7 +156,7 @@ void Tiler::emitPrefill(AttentionOp variant, Value rowMax) {
   bool packsHeads =
       schedules.packsPrefill && buffers.groupSize.asConstant() != 1;
   emitTasks(variant, schedules.prefill,
-            Grid(buffers, schedules.prefill, packsHeads, kMostPackedRows), to);
+            Grid(buffers, schedules.prefill, packsHeads, kEnoughRows), to);
   if (rowMax && buffers.shift)
     mapTensors(b, whole(rowMax), whole(buffers.shift),
                [](ArrayRef<Expr> x) { return x[0]; });
