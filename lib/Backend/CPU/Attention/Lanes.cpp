@@ -107,21 +107,17 @@ public:
     resetTop();
     scoreBits = bitcast(floatVector(b, lanes, 0), b.getI32Type());
     Expr blocks = ceilDiv(range.end - range.begin, blocking.rows);
-    Lookahead::Pace pace = lookahead.paceScores(blocks * packed.depth);
+    Lookahead::Pace pace = lookahead.paceScores(blocks);
     forLoop(b, 0, blocks, 1, {top, scoreBits}, [&](Expr block) {
       lookahead.prefetchRows(block, blocks);
-      auto productAt = [&](size_t segment, Expr slot) {
-        BlockProduct product = keyProduct(segment, words, slot);
-        pace.spreadOver(product, block * packed.depth, 1);
-        return product;
-      };
+      pace.prefetch(block, 1);
       if (task.kernel.usesTiles())
-        return storeProducts(productAt, range.begin + block * blocking.rows);
+        return storeProducts(words, range.begin + block * blocking.rows);
       // The last block overlaps the one before, and so stays within the keys.
       Expr slot = min(range.begin + block * blocking.rows,
                       max(range.end - blocking.rows, 0));
       for (size_t segment = 0; segment < task.segments.size(); ++segment)
-        task.kernel.multiply(productAt(segment, slot))
+        task.kernel.multiply(keyProduct(segment, words, slot))
             .forEach([&](int64_t i, int64_t group, Expr sum) {
               Expr product = sum * packed.remainingScale;
               if (segment > 0)
@@ -235,11 +231,10 @@ private:
         key,           queries};
   }
 
-  void storeProducts(function_ref<BlockProduct(size_t, Expr)> productAt,
-                     Expr slot) const {
+  void storeProducts(const KeyWords &words, Expr slot) const {
     for (size_t segment = 0; segment < task.segments.size(); ++segment)
       task.kernel.multiplyInto(
-          productAt(segment, slot),
+          keyProduct(segment, words, slot),
           [&](int64_t i, int64_t group) {
             return Place{
                 space.products[segment], {slot + i, group, 0}, scorePitch()};

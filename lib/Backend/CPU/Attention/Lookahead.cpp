@@ -4,9 +4,9 @@ using namespace mlir;
 
 namespace attn::cpu {
 
-/// A block of scores asks for all its lines at once, as turns would slow it.
-/// So the scores get one of this many parts, and the values the others.
-constexpr int64_t parts = 4;
+/// With so few rows, a block of scores would ask for too many lines at once.
+/// The blocks of values then take half.
+constexpr int64_t fewRows = 64;
 
 Lookahead::Lookahead(const Task &task, const KeyStreams &streams,
                      const Step &step, Expr firstRow, int64_t height)
@@ -14,27 +14,29 @@ Lookahead::Lookahead(const Task &task, const KeyStreams &streams,
       height(height),
       perRow(streams.end() / roundUp(task.rows, task.simd.lanes)) {}
 
-Lookahead::Pace Lookahead::pace(int64_t firstPart, int64_t count,
-                                Expr work) const {
-  Expr perPart = perRow * height / parts;
-  return {streams, firstRow * perRow + firstPart * perPart,
-          select(step.isLast, 0, count * perPart / max(work, 1))};
+Expr Lookahead::shareOfValues() const {
+  if (!task.readsValues)
+    return perRow.like(0);
+  return select(task.rows <= fewRows, perRow * height / 2, 0);
+}
+
+Lookahead::Pace Lookahead::pace(Expr skipped, Expr share, Expr work) const {
+  return {streams, firstRow * perRow + skipped,
+          select(step.isLast, 0, share / max(work, 1))};
 }
 
 Lookahead::Pace Lookahead::paceScores(Expr work) const {
-  return pace(0, task.readsValues ? 1 : parts, work);
+  return pace(work.like(0), perRow * height - shareOfValues(), work);
 }
 
 Lookahead::Pace Lookahead::paceValues(Expr work) const {
-  return pace(1, parts - 1, work);
+  Expr share = shareOfValues();
+  return pace(perRow * height - share, share, work);
 }
 
-void Lookahead::Pace::spreadOver(BlockProduct &block, Expr before,
-                                 Term perWord) const {
-  Expr origin = first + before * perWork, rate = perWord * perWork;
-  block.beforeTurn = [&streams = streams, origin, rate](Expr begin, Expr end) {
-    streams.prefetchBetween(origin + begin * rate, origin + end * rate);
-  };
+void Lookahead::Pace::prefetch(Expr done, Term work) const {
+  Expr from = first + done * perWork;
+  streams.prefetchBetween(from, from + work * perWork);
 }
 
 void Lookahead::prefetchRows(Expr block, Expr blocks) const {

@@ -13,11 +13,9 @@ namespace attn::cpu {
 class Lookahead {
 public:
   /// How one product goes through its part of the panel's keys.
-  class Pace {
-  public:
-    /// Makes a block ask for its part, given the work before it and the work in
-    /// each of its words.
-    void spreadOver(BlockProduct &block, Expr before, Term perWord) const;
+  struct Pace {
+    /// Asks for the lines that go with `work`, after so much is `done`.
+    void prefetch(Expr done, Term work) const;
 
     const KeyStreams &streams;
     /// Positions in the streams.
@@ -36,7 +34,8 @@ public:
   void prefetchRows(Expr block, Expr blocks) const;
 
 private:
-  Pace pace(int64_t firstPart, int64_t count, Expr work) const;
+  Expr shareOfValues() const;
+  Pace pace(Expr skipped, Expr share, Expr work) const;
 
   const Task &task;
   const KeyStreams &streams;

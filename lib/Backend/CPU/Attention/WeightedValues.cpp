@@ -65,10 +65,11 @@ private:
   void forEachBlock(
       function_ref<void(const BlockProduct &, Expr column)> body) const {
     SmallVector<ColumnRun, 2> runs = blocking.cover(task.value.width);
-    Expr first = firstWord(), last = endWord(), depth = last - first;
-    Lookahead::Pace pace = lookahead.paceValues(runs.back().end * depth);
+    Expr first = firstWord(), last = endWord();
+    Lookahead::Pace pace = lookahead.paceValues(runs.back().end);
     for (const ColumnRun &run : runs) {
       forLoop(b, run.begin, run.end, run.columns, {}, [&](Expr column) {
+        pace.prefetch(column, run.columns);
         auto value = [&](int64_t i, Expr word) -> Place {
           if (split)
             return split->valueAt(column + i, word);
@@ -82,14 +83,8 @@ private:
           return split ? split->weightsAt(group, word)
                        : Place{words, {word, group, 0}, pitch};
         };
-        BlockProduct block{run.columns, blocking.groups, first,
-                           last,        value,           weights};
-        // With a word for each of the task's rows, a turn has a few rounds.
-
-        block.turnWords = roundUp(task.rows, lanes);
-        pace.spreadOver(block, column * depth - first * run.columns,
-                        run.columns);
-        body(block, column);
+        body({run.columns, blocking.groups, first, last, value, weights},
+             column);
       });
     }
   }

@@ -55,56 +55,34 @@ Expr MicroKernel::multiplyAdd(Expr left, Expr right, Expr sum) const {
   return sum;
 }
 
-static void takeOneTurn(const BlockProduct &product) {
-  if (product.beforeTurn)
-    product.beforeTurn(product.begin, product.end);
-}
-
 RegisterTile MicroKernel::multiply(const BlockProduct &product) const {
   assert(!usesTiles() && "tiles leave their sums in memory");
-  if (instruction == Instruction::Bfmmla) {
-    takeOneTurn(product);
+  if (instruction == Instruction::Bfmmla)
     return multiplyWithBfmmla(product, format);
-  }
-  Builder &b = product.end.builder();
-  RegisterTile tile(b, product.rows, product.vectors, lanes);
-  auto add = [&](Expr begin, Expr end) {
-    tile.accumulate(
-        begin, end, 1,
-        [&](int64_t row, Expr word) {
-          Place place = product.left(row, word);
-          return place.buffer.load(place.indices);
-        },
-        [&](int64_t vector, Expr word) {
-          if (vector == 0 && product.prefetch)
-            product.prefetch(word);
-          if (product.loadRight)
-            return product.loadRight(vector, word);
-          Place place = product.right(vector, word);
-          return format.load(place.buffer, place.indices, lanes);
-        },
-        [&](Expr x, Expr y, Expr sum) { return multiplyAdd(x, y, sum); });
-  };
-  if (!product.turnWords) {
-    takeOneTurn(product);
-    add(product.begin, product.end);
-    return tile;
-  }
-  forLoop(b, product.begin, product.end, *product.turnWords, {tile.sums},
-          [&](Expr begin) {
-            Expr end = min(begin + *product.turnWords, product.end);
-            product.beforeTurn(begin, end);
-            add(begin, end);
-          });
+  RegisterTile tile(product.end.builder(), product.rows, product.vectors,
+                    lanes);
+  tile.accumulate(
+      product.begin, product.end, 1,
+      [&](int64_t row, Expr word) {
+        Place place = product.left(row, word);
+        return place.buffer.load(place.indices);
+      },
+      [&](int64_t vector, Expr word) {
+        if (vector == 0 && product.prefetch)
+          product.prefetch(word);
+        if (product.loadRight)
+          return product.loadRight(vector, word);
+        Place place = product.right(vector, word);
+        return format.load(place.buffer, place.indices, lanes);
+      },
+      [&](Expr x, Expr y, Expr sum) { return multiplyAdd(x, y, sum); });
   return tile;
 }
 
 void MicroKernel::multiplyInto(const BlockProduct &product, LocateSums sums,
                                Expr adds) const {
-  if (usesTiles()) {
-    takeOneTurn(product);
+  if (usesTiles())
     return multiplyTiles(product, format.elementType(), sums, adds);
-  }
   RegisterTile tile = multiply(product);
   ifThen(adds, {tile.sums}, [&] {
     tile.forEach([&](int64_t row, int64_t vector, Expr sum) {

@@ -35,10 +35,6 @@ struct BlockProduct {
   std::function<void(Expr word)> prefetch = nullptr;
   /// Replaces the load from `right`, except on a matrix unit.
   std::function<Expr(int64_t vector, Expr word)> loadRight = nullptr;
-  /// Runs before each turn of `turnWords` words, if it is there. Without that
-  /// number, or on a matrix unit, the whole block is one turn.
-  std::function<void(Expr begin, Expr end)> beforeTurn = nullptr;
-  std::optional<Expr> turnWords = std::nullopt;
 };
 
 using LocateSums = llvm::function_ref<Place(int64_t row, int64_t vector)>;
