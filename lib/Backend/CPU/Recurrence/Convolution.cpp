@@ -41,13 +41,21 @@ public:
   };
 
   void load(const Run &run, function_ref<void(Expr at, Expr x)> take) const {
-    visit(run, [&](const Matrix &matrix, Expr start, Expr at) {
-      take(at, matrix.load(start, at));
+    Builder &b = run.count.builder();
+    forLoop(b, 0, run.count, simd.lanes, {}, [&](Expr at) {
+      Expr x = floatVector(b, simd.lanes, 0);
+      visit(run, at, x, [&](const Matrix &matrix, Expr start) {
+        x = matrix.load(start, at.like(0));
+      });
+      take(at, x);
     });
   }
   void store(const Run &run, function_ref<Expr(Expr at)> give) const {
-    visit(run, [&](const Matrix &matrix, Expr start, Expr at) {
-      matrix.store(give(at), start, at);
+    forLoop(run.count.builder(), 0, run.count, simd.lanes, {}, [&](Expr at) {
+      Expr x = give(at);
+      visit(run, at, {}, [&](const Matrix &matrix, Expr start) {
+        matrix.store(x, start, at.like(0));
+      });
     });
   }
   void prefetch(const Run &run) const {
@@ -67,13 +75,19 @@ private:
     return {row, simd};
   }
 
-  void
-  visit(const Run &run,
-        function_ref<void(const Matrix &, Expr start, Expr at)> body) const {
-    Matrix matrix = matrixOf(run);
-    Expr start = memory.offsetOf(run.corner);
-    forLoop(start.builder(), 0, run.count, simd.lanes, {},
-            [&](Expr at) { body(matrix, start, at); });
+  /// One vector of a run. Where it is known to be whole, a strided one needs no
+  /// loop over its lanes.
+  void visit(const Run &run, Expr at, const Carried &carried,
+             function_ref<void(const Matrix &, Expr start)> body) const {
+    Expr start =
+        memory.offsetOf(run.corner) + at * memory.strides[run.dimension];
+    auto take = [&](Expr count) {
+      body(matrixOf({{}, run.dimension, count}), start);
+    };
+    Expr rest = run.count - at;
+    ifThen(
+        rest >= simd.lanes, carried, [&] { take(rest.like(simd.lanes)); },
+        [&] { take(rest); });
   }
 
   Strided memory;
