@@ -17,7 +17,7 @@ namespace attn::cpu {
 namespace {
 
 /// The channels of a task, and the tokens of one channel that it takes at once.
-constexpr int64_t block = 256;
+constexpr int64_t block = 512;
 
 /// One matrix of an operand, as [channels, tokens] whatever its layout.
 class Plane {
@@ -166,7 +166,7 @@ Expr ConvolutionTask::finish(Expr sums, Expr channel, Expr token) const {
 
 /// The channels lie along the lanes, and the last tokens in a ring.
 void ConvolutionTask::passTokens() const {
-  constexpr int64_t prefetchedTokens = 4;
+  constexpr int64_t prefetchedTokens = 2;
   Buffer ring = scratch({history + 1, block}),
          weights = scratch({taps + 1, block});
   auto across = [&](Expr token) {
