@@ -217,7 +217,7 @@ class Convolution:
         return Graph.of(name, [x, weight, *others], [y, state])
 
     def draw(self, sampler: Sampler, shape: Shape) -> Inputs:
-        channels, packed = [5, 16, 300][shape.sharers - 1], "packed" in self.traits
+        channels, packed = [5, 16, 530][shape.sharers - 1], "packed" in self.traits
         x = sampler.normal((1 if packed else shape.batch, channels, sum(shape.lengths)), self.dtype)
         states = len(shape.lengths) if packed else shape.batch
         history = (self.taps - 1) * self.dilation
