@@ -1,5 +1,6 @@
 #include "dialect/AttnDialect.h"
 
+#include "dialect/CumulativeOps.h"
 #include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"

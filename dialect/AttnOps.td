@@ -1,4 +1,5 @@
 include "dialect/GraphOps.td"
+include "dialect/CumulativeOps.td"
 include "dialect/PointwiseOps.td"
 include "dialect/DropoutOp.td"
 include "dialect/StopGradientOp.td"

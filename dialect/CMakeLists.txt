@@ -5,11 +5,12 @@ mlir_tablegen(AttnTypes.h.inc -gen-typedef-decls -typedefs-dialect=attn)
 mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 # Ops that few files use are declared apart, in FamilyOps.h, so that a change to
 # one of them does not rebuild the precompiled header.
+set(Cumulative cumprod cumsum)
 set(Product product rotate)
 set(Recurrence causal_conv chunks convolve linear_attention recurrence)
 set(Gradient stop_gradient accumulate partial_backward dropout attention_backward)
 set(apart)
-foreach(family Product Recurrence Gradient)
+foreach(family Cumulative Product Recurrence Gradient)
   list(JOIN ${family} "|" names)
   list(APPEND apart ${names})
   mlir_tablegen(${family}Ops.h.inc -gen-op-decls "-op-include-regex='^attn.(${names})$$'")
@@ -37,6 +38,7 @@ add_attn_library(AttnDialect
   Canonicalize.cpp
   ChunkOps.cpp
   DropoutOp.cpp
+  CumulativeOps.cpp
   Expr.cpp
   FusedOps.cpp
   GradientOps.cpp

@@ -73,9 +73,10 @@ def RaisePass : GraphPass<"attn-raise"> {
 def FusePass : Pass<"attn-fuse", "::mlir::ModuleOp"> {
   let summary = "The pipeline that makes fused ops of attentions and products";
   let description = [{
-    It runs `attn-expand-layers`, `attn-fuse-retention`, `attn-fuse-attention`,
-    `attn-reduce-in-blocks`, `attn-fuse-reductions`, `attn-fuse-epilogues` and
-    `attn-fuse-products`. A remark says what was fused, or why nothing was.
+    It runs `attn-expand-layers`, `attn-find-recurrences`, `attn-fuse-retention`,
+    `attn-fuse-attention`, `attn-reduce-in-blocks`, `attn-fuse-reductions`,
+    `attn-fuse-recurrences`, `attn-fuse-epilogues` and `attn-fuse-products`. A
+    remark says what was fused, or why nothing was.
 
     ```mlir
     // attn-opt --attn-fuse
@@ -111,6 +112,33 @@ def ExpandLayersPass : GraphPass<"attn-expand-layers"> {
     func.func @project(%x: !x, %w: !x) -> !x {
       %0 = attn.linear %x, %w transposed : (!x, !x) -> !x
       return %0 : !x
+    }
+    ```
+  }];
+}
+
+def FindRecurrencesPass : GraphPass<"attn-find-recurrences"> {
+  let summary = "Turns (Q Kᵀ ⊙ D) V into attn.recurrence, if D is made of gates";
+  let description = [{
+    D must be causal, and the exponential of differences of an `attn.cumsum` or
+    a ratio of an `attn.cumprod`.
+
+    ```mlir
+    // attn-opt --attn-find-recurrences
+    // CHECK: attn.recurrence {{.*}} gate
+    !x = tensor<64x64xf32>
+    func.func @gated(%q: !x, %k: !x, %v: !x, %gate: !x) -> !x {
+      %sums = attn.cumsum %gate along 0 : !x
+      %kept = math.exp %sums : !x
+      %early = arith.mulf %q, %kept : !x
+      %late = arith.divf %k, %kept : !x
+      %dots = attn.matmul %early, %late transpose_rhs : (!x, !x) -> !x
+      %zeros = arith.constant dense<0.0> : !x
+      %causal = attn.mask %zeros causal top_left : !x
+      %visible = math.exp %causal : !x
+      %weights = arith.mulf %dots, %visible : !x
+      %out = attn.matmul %weights, %v : (!x, !x) -> !x
+      return %out : !x
     }
     ```
   }];

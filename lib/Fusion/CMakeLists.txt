@@ -10,6 +10,10 @@ add_attn_library(AttnFusion
   FuseRecurrences.cpp
   FuseReductions.cpp
   FuseSoftmax.cpp
+  Gates/FindGate.cpp
+  Gates/FindRecurrences.cpp
+  Gates/Triangle.cpp
+  Gates/WeightCode.cpp
   JoinProducts.cpp
   MatchAttention.cpp
   MatrixCode.cpp
@@ -22,6 +26,7 @@ add_attn_library(AttnFusion
   Retention/FuseRetention.cpp
   ScalarRegions.cpp
   Scalarizer.cpp
+  Spans.cpp
   SplitWeights.cpp
   UnraisedSoftmax.cpp
   LINKS AttnAnalysis AttnSizes AttnTarget

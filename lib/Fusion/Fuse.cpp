@@ -18,6 +18,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
     OpPassManager pm(ModuleOp::getOperationName());
     if (attentions) {
       pm.addPass(createExpandLayersPass());
+      pm.addPass(createFindRecurrencesPass());
       pm.addPass(createFuseRetentionPass());
       pm.addPass(createFuseAttentionPass());
       pm.addPass(createReduceInBlocksPass());

@@ -2,6 +2,7 @@
 // whose size is not known to be the result's is stretched. Most stretches turn
 // out idle once the whole model has said which sizes are equal.
 
+#include "dialect/CumulativeOps.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Frontend/Onnx/Emitter.h"
 #include "lib/Frontend/Onnx/Refuse.h"
@@ -99,6 +100,8 @@ static bool isProduct(Operation *op) {
 }
 
 static bool usesPositions(Operation *op) {
+  if (isCumulative(op))
+    return true;
   auto generic = dyn_cast<linalg::GenericOp>(op);
   return generic && llvm::any_of(generic.getOps<linalg::IndexOp>(),
                                  [](Operation *x) { return !x->use_empty(); });

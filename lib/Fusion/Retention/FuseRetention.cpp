@@ -115,9 +115,10 @@ bool RetentionFuser::match() {
     decay = *found;
     return true;
   }
-  Reason(Obstacle::NoRecurrence, found ? "its state does not fit the chip"
-                                       : toString(found.takeError()))
-      .leaveOn(product);
+  Reason own(Obstacle::NoRecurrence, found ? "its state does not fit the chip"
+                                           : toString(found.takeError()));
+  // attn-find-recurrences knows more about a decay that is made of gates.
+  Reason::of(product).value_or(own).leaveOn(product);
   return false;
 }
 

@@ -1,6 +1,7 @@
 // The rules of the graph ops whose plain spelling would be slow to reverse, or
 // would let a NaN out from behind a mask.
 
+#include "dialect/CumulativeOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/Shapes.h"
 #include "lib/Analysis/Reach.h"
@@ -333,7 +334,48 @@ static LogicalResult append(AppendOp op, Adjoints &adjoints) {
   return success();
 }
 
+//===----------------------------------------------------------------------===//
+// attn.cumprod
+//===----------------------------------------------------------------------===//
+
+/// A factor gets the sum of the later g · product, over itself. The first zero
+/// gets that of the products without it, and the factors after it get nothing.
+static LogicalResult cumProd(CumProdOp op, Adjoints &adjoints) {
+  Builder &b = adjoints.b;
+  Value x = op.getInput(), g = adjoints.of(op.getResult());
+  Type wide = getWideType(x.getType());
+  auto map = [&](ArrayRef<Value> inputs, function_ref<Expr(Elements)> body) {
+    return mapLike(b, x, wide, llvm::map_to_vector(inputs, whole), body);
+  };
+  auto sum = [&](Value terms, bool exclusive, bool reverse) -> Value {
+    return CumSumOp::create(b, terms.getType(), terms, op.getAxis(), exclusive,
+                            reverse);
+  };
+  auto sumLater = [&](Value factors) {
+    Value products =
+        CumProdOp::create(b, factors.getType(), factors, op.getAxis(),
+                          op.getExclusive(), op.getReverse());
+    return sum(map({g, products}, [](Elements y) { return weigh(y[0], y[1]); }),
+               op.getExclusive(), !op.getReverse());
+  };
+  Value zerosBefore =
+      sum(map(x, [&](Elements y) { return equal(y[0], 0).to(wide); }),
+          /*exclusive=*/true, op.getReverse());
+  Value plain = sumLater(map(x, [](Elements y) { return y[0]; }));
+  Value skipped = sumLater(map({x, zerosBefore}, [](Elements y) {
+    Expr isZero = equal(y[0], 0);
+    return select(isZero & equal(y[1], 0), 1, y[0]);
+  }));
+  adjoints.add(x, map({x, zerosBefore, plain, skipped}, [](Elements y) {
+                 Expr quotient = y[2] / y[0];
+                 Expr own = select(equal(y[0], 0), y[3], quotient);
+                 return select(equal(y[1], 0), own, 0);
+               }));
+  return success();
+}
+
 void attachGraphRules(MLIRContext *context) {
+  attachRule<cumProd, CumProdOp>(context);
   attachRule<matmul, MatmulOp>(context);
   attachRule<softmax, SoftmaxOp>(context);
   attachRule<logSumExp, LogSumExpOp>(context);

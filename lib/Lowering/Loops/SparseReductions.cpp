@@ -81,7 +81,7 @@ void findDependents(linalg::LinalgOp op, Match &match) {
         match.dependent.insert(result);
 }
 
-/// The term of a running sum, if `match` is one.
+/// The term of a running sum or product, if `match` is one.
 Value findTerm(linalg::LinalgOp op, Match &match) {
   using enum arith::CmpIPredicate;
   const Test &test = match.tests.front();
@@ -91,7 +91,8 @@ Value findTerm(linalg::LinalgOp op, Match &match) {
       op.getNumReductionLoops() != 1 || !loop ||
       op.getIteratorTypesArray()[*loop] != utils::IteratorType::reduction ||
       !llvm::is_contained({slt, sle, sgt, sge}, test.predicate) ||
-      !isa_and_present<arith::AddFOp, arith::AddIOp>(sum))
+      !isa_and_present<arith::AddFOp, arith::AddIOp, arith::MulFOp,
+                       arith::MulIOp>(sum))
     return {};
   for (unsigned i : {0, 1})
     if (sum->getOperand(i) == match.choice.getFalseValue() &&
@@ -187,11 +188,14 @@ void SparseEmitter::scanLine() {
   const Test &test = match.tests.front();
   unsigned source = *getLoop(test.key);
   Value term = findTerm(op, match);
-  Expr sum = constant(b, term.getType(), 0);
+  bool isProduct = isa<arith::MulFOp, arith::MulIOp>(
+      match.choice.getTrueValue().getDefiningOp());
+  auto combine = [&](Expr x, Expr y) { return isProduct ? x * y : x + y; };
+  Expr sum = constant(b, term.getType(), isProduct);
   auto add = [&] {
     ifThen(point[source] < sizes[source], {sum}, [&] {
       evaluatePart(/*dependent=*/false);
-      sum = sum + lookUp(term);
+      sum = combine(sum, lookUp(term));
     });
   };
   bool isInclusive = llvm::is_contained({sle, sge}, test.predicate);
@@ -202,7 +206,7 @@ void SparseEmitter::scanLine() {
     if (isInclusive)
       add();
     ifThen(point[test.loop] < sizes[test.loop], {},
-           [&] { storeOutputs({loadOutputs().front() + sum}); });
+           [&] { storeOutputs({combine(loadOutputs().front(), sum)}); });
     if (!isInclusive)
       add();
   });

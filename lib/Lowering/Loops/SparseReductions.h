@@ -2,7 +2,7 @@
 // element looks at every term, and skips most:
 //
 //   out[i] = key(k) == i ? f(out[i], k) : out[i]       for all i and k
-//   out[i] = k <= i ? out[i] + term(k) : out[i]
+//   out[i] = k <= i ? out[i] + term(k) : out[i]           or a product
 //
 // Here each term is visited once, in the same order.
 

@@ -1,6 +1,6 @@
 // Reductions, softmax and the normalisations.
 
-#include "dialect/AttnDialect.h"
+#include "dialect/CumulativeOps.h"
 #include "lib/Frontend/Onnx/Node.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -139,33 +139,17 @@ static Tensors findExtreme(const Node &node, Fold fold) {
   return {dropAxes(node, reduceAxes(emit, positions, axis, {among}), axis)};
 }
 
-/// Each element sums its own prefix. See SparseReductions.h for why this takes
-/// linear time.
-static Tensors cumSum(const Node &node) {
-  Emitter &emit = node.emit;
+template <typename Op>
+static Tensors accumulate(const Node &node) {
   const Tensor &input = node[0];
   Integers given = node.constants(1);
   if (given.size() != 1 || input.isBoolean())
     refuse("it takes numbers and one axis");
-  int64_t rank = input.rank(), axis = normalize(given[0], rank);
-  Loops kept = loopRange(0, rank), loops = kept;
-  loops[axis] = rank;
-  Shape sizes = input.shape;
-  sizes.push_back(input.shape[axis]);
-  Type type = widened(input.element());
-  Tensor sums =
-      emit.reduce(type, sizes, Operand{input, loops}, kept, 0, [&](Elements x) {
-        Expr end = loopIndex(emit.b, axis), at = loopIndex(emit.b, rank);
-        using enum arith::CmpIPredicate;
-        constexpr arith::CmpIPredicate tests[2][2] = {{sle, slt}, {sge, sgt}};
-        Expr counts(emit.b, arith::CmpIOp::create(
-                                emit.b,
-                                tests[node.integer("reverse", 0) != 0]
-                                     [node.integer("exclusive", 0) != 0],
-                                at, end));
-        return select(counts, x[1] + x[0].to(type), x[1]);
-      });
-  return {emit.convert(sums, input.element())};
+  Value totals = Op::create(node.emit.b, input.value.getType(), input.value,
+                            normalize(given[0], input.rank()),
+                            node.integer("exclusive", 0) != 0,
+                            node.integer("reverse", 0) != 0);
+  return {node.emit.withShape(totals, input.shape)};
 }
 
 Tensor softmax(Emitter &emit, const Tensor &scores) {
@@ -346,7 +330,9 @@ ArrayRef<Operator> getReductionOperators() {
        "axis keepdims select_last_index"},
       {"ArgMin", 1, [](const Node &node) { return findExtreme(node, Min); },
        "axis keepdims select_last_index"},
-      {"CumSum", 2, cumSum, "exclusive reverse", Source::MonotonicInputs},
+      {"CumProd", 2, accumulate<CumProdOp>, "exclusive reverse"},
+      {"CumSum", 2, accumulate<CumSumOp>, "exclusive reverse",
+       Source::MonotonicInputs},
 
       {"Softmax", 1, alongAxis<plainSoftmax>, "axis"},
       {"LogSoftmax", 1, alongAxis<logSoftmax>, "axis"},

@@ -62,25 +62,16 @@ def _fold(
     return reshape(f, _converted(f, total, out), out.shape)
 
 
-def _running_sum(f: Function, out: Tensor, x: Tensor, dim: int, **_: Any) -> Tensor:
-    """Each element sums its own prefix, which the compiler does in linear time."""
+def _accumulate(f: Function, out: Tensor, x: Tensor, dim: int, op: str, **_: Any) -> Tensor:
     if not x.rank or x.shape[dim] == 1:
         return _converted(f, x, out)
-    # So does PyTorch. The difference of two long sums would otherwise be noise.
-    dtype = torch.float64 if out.dtype == torch.float32 else held_as(out.dtype)
-    loops = list(range(x.rank))
-    loops[dim] = x.rank
-
-    def body(e: Body, term: Scalar, total: Scalar) -> Scalar:
-        end, place = [e.line(f"linalg.index {loop} : index") for loop in (dim % x.rank, x.rank)]
-        counts = e.emit(f"arith.cmpi sle, {place}, {end} : index", torch.bool)
-        return e.select(counts, Operation(e, dtype).add(total, e.convert(term, out.dtype)), total)
-
+    dtype = held_as(out.dtype)
     model = Tensor("", x.shape, dtype, element_of(dtype))
-    sums = f.reduce(model, [(x, loops)], range(x.rank), 0, body)
+    terms = _converted(f, _converted(f, x, out), model)
+    totals = f.define(model, f"attn.{op} {terms.name} along {dim % x.rank} :")
     if x.dtype == torch.bool and not dtype.is_floating_point:
-        sums = replace(sums, bounds=(0, MAX_SIZE))
-    return _converted(f, sums, out)
+        totals = replace(totals, bounds=(0, MAX_SIZE))
+    return _converted(f, totals, out)
 
 
 def _softmax(f: Function, out: Tensor, x: Tensor, dim: int, *_: Any) -> Tensor:
@@ -159,7 +150,7 @@ PRODUCTS = {"mm", "bmm", "product"}
 RULES: dict[str, Callable[..., Tensor]] = {
     **{name: partial(_fold, name=name) for name in _FOLDS},
     **dict.fromkeys(PRODUCTS, _multiply),
-    "cumsum": _running_sum,
+    **{op: partial(_accumulate, op=op) for op in ("cumsum", "cumprod")},
     "softmax": _softmax,
     "safe_softmax": _softmax,
     "logsumexp": _log_sum_exp,
