@@ -18,6 +18,7 @@ add_attn_library(AttnOnnx
   Operators/Elementwise.cpp
   Operators/Indexing.cpp
   Operators/Products.cpp
+  Operators/Recurrences.cpp
   Operators/Reductions.cpp
   Operators/Scatters.cpp
   Operators/Shapes.cpp

@@ -53,6 +53,8 @@ private:
   void importNodes(const Nodes &nodes, Scope &scope);
   Tensors importGraph(const onnx::GraphProto &graph, Scope &scope);
   Tensors inlineBranch(const Node &node, Scope &scope);
+  Tensors inlineAttribute(const Node &node, StringRef name,
+                          ArrayRef<Tensor> inputs, Scope &scope);
   Tensors inlineCall(const onnx::FunctionProto &callee, const Node &node);
 
   const Model &model;
@@ -198,6 +200,20 @@ Tensors Importer::inlineBranch(const Node &node, Scope &scope) {
   return importGraph(branch->g(), inner);
 }
 
+Tensors Importer::inlineAttribute(const Node &node, StringRef name,
+                                  ArrayRef<Tensor> inputs, Scope &scope) {
+  const onnx::GraphProto &graph = node.attributes.at(name)->g();
+  if (graph.input_size() != std::ssize(inputs))
+    refuse("'{}' must be a graph with {} input", name.str(), inputs.size());
+  Scope inner = {.outer = &scope, .attributes = scope.attributes};
+  for (auto [declared, input] : llvm::zip(graph.input(), inputs))
+    inner.tensors[declared.name()] = input;
+  Location caller = place;
+  Tensors results = importGraph(graph, inner);
+  emit.setLoc(place = caller);
+  return results;
+}
+
 Tensors Importer::inlineCall(const onnx::FunctionProto &callee,
                              const Node &node) {
   Scope scope = {.attributes = node.attributes};
@@ -232,6 +248,10 @@ void Importer::importNodes(const Nodes &nodes, Scope &scope) {
                   ? &attribute
                   : scope.attributes.lookup(attribute.ref_attr_name()))
         node.attributes[attribute.name()] = value;
+    auto call = [&](StringRef name, ArrayRef<Tensor> inputs) {
+      return inlineAttribute(node, name, inputs, scope);
+    };
+    node.call = call;
 
     Tensors results;
     if (const onnx::FunctionProto *callee = model.findFunction(*proto))

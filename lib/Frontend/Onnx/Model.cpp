@@ -47,18 +47,24 @@ static bool isStandard(StringRef domain) {
   return domain.empty() || domain == "ai.onnx";
 }
 
+static std::string getFullType(const NodeProto &node) {
+  return (isStandard(node.domain()) ? "" : node.domain() + ".") +
+         node.op_type();
+}
+
 const Operator *findOperator(const NodeProto &node) {
   static const StringMap<const Operator *> operators = [] {
     StringMap<const Operator *> byName;
     for (ArrayRef<Operator> table :
          {getAttentionOperators(), getElementwiseOperators(),
           getIndexingOperators(), getProductOperators(),
-          getReductionOperators(), getScatterOperators(), getShapeOperators()})
+          getRecurrenceOperators(), getReductionOperators(),
+          getScatterOperators(), getShapeOperators()})
       for (const Operator &entry : table)
         byName[entry.name] = &entry;
     return byName;
   }();
-  return isStandard(node.domain()) ? operators.lookup(node.op_type()) : nullptr;
+  return operators.lookup(getFullType(node));
 }
 
 bool isBranch(const NodeProto &node) {
@@ -98,10 +104,10 @@ int64_t Model::survey(const Nodes &nodes, int64_t depth, Survey &found) const {
       }
       count += found.functionSizes[function];
     } else if (!findOperator(node) && !isBranch(node)) {
-      std::string prefix = isStandard(node.domain()) ? "" : node.domain() + ".";
-      found.unsupported[prefix + node.op_type()].push_back(getName(node));
+      found.unsupported[getFullType(node)].push_back(getName(node));
     }
-    found.hasProducts |= is_contained({"Attention", "Einsum", "Gemm", "MatMul"},
+    found.hasProducts |= is_contained({"Attention", "Einsum", "FlexAttention",
+                                       "Gemm", "LinearAttention", "MatMul"},
                                       StringRef(node.op_type()));
     for (const onnx::AttributeProto &attribute : node.attribute())
       if (attribute.has_g())
@@ -152,10 +158,14 @@ static void collectInputs(const NodeProto &node,
                           SmallVectorImpl<StringRef> &names) {
   append_range(names, node.input());
   for (const onnx::AttributeProto &attribute : node.attribute()) {
+    SmallVector<StringRef> read;
     for (const NodeProto &inner : attribute.g().node())
-      collectInputs(inner, names);
+      collectInputs(inner, read);
     for (const onnx::ValueInfoProto &output : attribute.g().output())
-      names.push_back(output.name());
+      read.push_back(output.name());
+    for (const onnx::ValueInfoProto &input : attribute.g().input())
+      erase(read, input.name());
+    append_range(names, read);
   }
 }
 

@@ -57,6 +57,8 @@ struct Node {
   Tensors inputs;
   llvm::SmallVector<bool> outputs;
   Attributes attributes;
+  /// Inlines the graph that an attribute holds, on these inputs.
+  llvm::function_ref<Tensors(llvm::StringRef, llvm::ArrayRef<Tensor>)> call;
 };
 
 /// An axis from 0 up, for one that may count from the end.
@@ -75,6 +77,7 @@ enum class Source : uint8_t {
 };
 
 struct Operator {
+  /// After its domain and a dot, unless that is the standard one.
   llvm::StringLiteral name;
   size_t maxInputs;
   std::function<Tensors(const Node &)> convert;
@@ -89,6 +92,7 @@ llvm::ArrayRef<Operator> getAttentionOperators();
 llvm::ArrayRef<Operator> getElementwiseOperators();
 llvm::ArrayRef<Operator> getIndexingOperators();
 llvm::ArrayRef<Operator> getProductOperators();
+llvm::ArrayRef<Operator> getRecurrenceOperators();
 llvm::ArrayRef<Operator> getReductionOperators();
 llvm::ArrayRef<Operator> getScatterOperators();
 llvm::ArrayRef<Operator> getShapeOperators();

@@ -20,7 +20,8 @@ min mish mod mul neg not_ or_ pad pow rangeop reciprocal reducel1 reducel2 reduc
 reducemin reduceprod reducesum reducesumsquare relu reshape rmsnormalization rotaryembedding round
 shape sigmoid sign sin size slice softmax softplus split sqrt squeeze sub sum swiglu swish tanh
 tensorscatter tile transpose trilu unsqueeze where xor
-batch_normalization conv matmulinteger scatterelements scatternd
+batch_normalization causal_conv_with_state conv cumprod flexattention linear_attention matmulinteger
+scatterelements scatternd
 """
 CASES = node_cases.collect(*MODULES.split())
 LACKING = (

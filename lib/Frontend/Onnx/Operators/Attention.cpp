@@ -1,4 +1,4 @@
-// The standard's Attention and RotaryEmbedding, spelled with graph ops. They
+// Attention, FlexAttention and RotaryEmbedding, spelled with graph ops. They
 // reach `attn-fuse` as any other attention does.
 
 #include "dialect/AttnDialect.h"
@@ -220,6 +220,43 @@ static Tensors attention(const Node &node) {
   return {joinHeads(node, out), k, v, emit.convert(stages[mode], result)};
 }
 
+/// The result of one of FlexAttention's graphs, if it has that one.
+static Tensor modify(const Node &node, StringRef name, const Tensor &matrix) {
+  if (!node.has(name))
+    return matrix;
+  Tensors results = node.call(name, matrix);
+  if (results.size() != 1 || results[0].rank() != matrix.rank() ||
+      !results[0].isFloat())
+    refuse("'{}' must give one tensor like its input", name.str());
+  for (auto [size, wanted] : llvm::zip(results[0].shape, matrix.shape))
+    node.emit.symbols.requireEqual(size, wanted,
+                                   "the sizes before and after '" + name + "'");
+  return node.emit.refresh(results[0]);
+}
+
+static Tensors flexAttention(const Node &node) {
+  Emitter &emit = node.emit;
+  const Tensor &q = node.floats(Q), &k = node.floats(K), &v = node.floats(V);
+  if (q.rank() != 4 || k.rank() != 4 || v.rank() != 4)
+    refuse("Q, K and V must have 4 dimensions");
+  requireSameType({q, k, v});
+  emit.symbols.requireEqual(k.size(1), v.size(1), "the heads of K and V");
+  emit.symbols.requireEqual(k.size(2), v.size(2), "the lengths of K and V");
+  bool isGrouped =
+      emit.symbols.resolve(q.size(1)) != emit.symbols.resolve(k.size(1));
+  Type precision = node.has("softmax_precision")
+                       ? node.elementType("softmax_precision")
+                       : widened(q.element());
+  if (!isa<FloatType>(precision))
+    refuse("softmax_precision must be a type of floats");
+  Tensor dots = multiply(emit, q, k, widened(precision), /*transposeRhs=*/true,
+                         isGrouped);
+  Tensor scores = emit.convert(scale(node, dots, q.size(3)), precision);
+  Tensor weights = softmax(emit, modify(node, "score_mod", scores));
+  return {multiply(emit, modify(node, "prob_mod", weights), v, q.element(),
+                   /*transposeRhs=*/false, isGrouped)};
+}
+
 /// The cosines or sines as `[batch, 1, tokens, pairs]`.
 static Tensor lookUpAngles(const Node &node, size_t input, const Tensor &heads,
                            const Size &pairs) {
@@ -294,6 +331,8 @@ ArrayRef<Operator> getAttentionOperators() {
        "is_causal kv_num_heads left_window_size q_num_heads "
        "qk_matmul_output_mode right_window_size scale softcap "
        "softmax_precision"},
+      {"ai.onnx.preview.FlexAttention", 3, flexAttention,
+       "prob_mod scale score_mod softmax_precision"},
       {"RotaryEmbedding", 4, rotaryEmbedding,
        "interleaved num_heads rotary_embedding_dim"},
   };

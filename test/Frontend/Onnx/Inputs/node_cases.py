@@ -13,6 +13,7 @@ from onnx.backend.test.case import node
 #: become initializers.
 SHAPE_INPUTS = {
     "ConstantOfShape": [0],
+    "CumProd": [1],
     "CumSum": [1],
     "Dropout": [2],
     "Expand": [1],
