@@ -16,7 +16,8 @@ target_link_libraries(attend PRIVATE window)
 # More graphs to read, which are built only when named with --target.
 attn_add_kernel(variants variants.cpp)
 attn_add_kernel(layers layers.cpp)
-set_target_properties(variants layers PROPERTIES EXCLUDE_FROM_ALL ON)
+attn_add_kernel(gated gated.cpp)
+set_target_properties(variants layers gated PROPERTIES EXCLUDE_FROM_ALL ON)
 
 enable_testing()
 add_test(NAME attend COMMAND attend)

@@ -63,6 +63,9 @@ struct Dim {
         return whole;
     return formula(a, "*", b);
   }
+  friend constexpr Dim operator-(const Dim &a, const Dim &b) {
+    return a.isNamed() || b.isNamed() ? formula(a, "-", b) : a.size - b.size;
+  }
   friend constexpr Dim operator/(const Dim &a, const Dim &b) {
     return a.isNamed() || b.isNamed() ? formula(a, "/", b) : a.size / b.size;
   }
