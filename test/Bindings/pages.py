@@ -9,7 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [
     example
-    for page in ("README.md", "docs/python.md", "docs/pytorch.md", "docs/training.md")
+    for page in (
+        "README.md",
+        "docs/python.md",
+        "docs/pytorch.md",
+        "docs/recurrence.md",
+        "docs/training.md",
+    )
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 ]
 

@@ -21,6 +21,7 @@ from onnx import helper
 
 from bench import ort
 from bench.cases import names_among, regex
+from bench.gated_layers import find_layers, measure_layers
 from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
@@ -276,13 +277,18 @@ def main() -> None:
     add("--rounds", type=int, default=7, help="turns that each contender takes")
     options = parser.parse_args()
     cases = [case for case in CASES if options.filter.search(case.name)]
-    if not cases or min(options.rounds, options.threads) < 1:
+    layers = find_layers(options.filter)
+    if not (cases or layers) or min(options.rounds, options.threads) < 1:
         raise SystemExit("error: the options leave nothing to do")
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         results = {case.name: measure(case, options, Path(folder)) for case in cases}
+        layer_table = measure_layers(layers, options.rounds)
     print(f"### Gated linear attention, f32, {options.threads} threads: milliseconds\n")
-    show(results, options.peers)
+    if cases:
+        show(results, options.peers)
+    if layers:
+        print(f"\n{layer_table}")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ class Derivative(NamedTuple):
 
 @lru_cache(LOADED_KERNELS)
 def _load(graph: str, target: str, wrt: Shape, of: Shape, require_fusion: bool) -> attnc.Gradient:
-    return attnc.compile(graph, target=target, gradient=True, wrt=wrt, of=of, require_fusion=require_fusion)
+    return attnc.compile(
+        graph, target=target, gradient=True, wrt=wrt, of=of, require_fusion=require_fusion
+    )
 
 
 def differentiate(

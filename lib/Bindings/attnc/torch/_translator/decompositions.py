@@ -254,7 +254,9 @@ def differentiable_decompositions() -> dict[Any, Callable[..., Any]]:
     """For a trace that the compiler differentiates. At 0, relu stops a root's infinite slope."""
     return decompositions() | {
         aten.linalg_vector_norm.default: functools.partial(_norm, guard=torch.relu),
-        aten.std.correction: lambda *args, **kwargs: aten.var.correction(*args, **kwargs).relu().sqrt(),
+        aten.std.correction: lambda *args, **kwargs: (
+            aten.var.correction(*args, **kwargs).relu().sqrt()
+        ),
     }
 
 

@@ -247,9 +247,9 @@ class Function:
             return "loc(unknown)"
         return f"loc({quote(self.source.file)}:{self.source.line}:1)"
 
-    def op(self, text: str) -> str:
+    def op(self, text: str, results: int = 1) -> str:
         name = f"%{len(self._lines)}"
-        self._lines.append(f"{name} = {text} {self._location()}")
+        self._lines.append(f"{name}:{results} = {text} {self._location()}")
         return name
 
     def define(self, model: Tensor, text: str) -> Tensor:

@@ -16,12 +16,13 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from attnc.torch._translator import indexing, reductions, views
+from attnc.torch._translator import indexing, recurrences, reductions, views
 from attnc.torch._translator.function import Body, Function, Size, Tensor, broadcast, element_of
 from attnc.torch._translator.pointwise import FOR_GRADIENTS, OPERATIONS, Operation
 from attnc.torch._translator.scalars import Untranslatable, held_as
 
 RULES: dict[str, Callable[..., Tensor]] = views.RULES | indexing.RULES | reductions.RULES
+RULES |= recurrences.RULES
 
 _MAX_RANK = 8
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}

@@ -117,31 +117,31 @@ def _batched(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[
 FORMULAS: dict[Any, Callable[..., Tensor]] = {}
 
 
-def _define(schema: str, formula: Rule, fake: Rule, mapped: Rule | None = None) -> Any:
+def define_traced_op(schema: str, formula: Rule, fake: Rule, mapped: Rule | None = None) -> Any:
     op = define_op(schema, formula, formula, fake, mapped or (lambda *xs: _batched(op, *xs)))
     FORMULAS[op] = formula
     return op
 
 
 #: attn.matmul, of operands that have two dimensions or more. `dtype` is the result's.
-product = _define(
+product = define_traced_op(
     "product(Tensor lhs, Tensor rhs, bool grouped=False, ScalarType? dtype=None) -> Tensor",
     _product,
     _fake_product,
 )
 #: attn.mask, which selects by booleans and adds floats.
-mask_scores = _define(
+mask_scores = define_traced_op(
     "mask_scores(Tensor scores, Tensor mask) -> Tensor", _mask_scores, _fake_mask_scores
 )
 #: attn.group_norm.
-normalize = _define(
+normalize = define_traced_op(
     "normalize(Tensor x, Tensor? weight, Tensor? bias, int[] axes, int groups, float epsilon,"
     " bool rms) -> Tensor",
     normalize_plainly,
     _fake_like,
 )
 #: attn.dropout, whose seed is a tensor of rank 0.
-dropout = _define(
+dropout = define_traced_op(
     "dropout(Tensor x, Scalar rate, Tensor seed) -> Tensor",
     _dropout,
     _fake_like,
