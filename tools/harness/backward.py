@@ -336,6 +336,7 @@ CASES = {
     "transposed": _bias(lambda at: [at.j, at.i], "keys", "queries?", dtype="bf16"),
     "buckets": replace(_bias(lambda at: [_bucket(at), at.h], 32, "heads"), mask=_causal),
     "clipped": _bias(lambda at: [at.h, at.i, at.j - at.i + 4], "heads", "queries", 9),
+    "signs": _bias(lambda at: [at.h, where(at.x > 0, ZERO + 1, ZERO)], "heads", 2),
     "learned": Case(
         "learned",
         mask=_causal,
@@ -392,6 +393,17 @@ def checks() -> Iterator[Check]:
         ("window", "f16", 64, 40),
     ]:
         yield check(name, dtype, dk, dv)
+    # On a GPU each of these takes another path.
+    for name, dtype, dk, dv in [
+        ("causal", "bf16", 256, 256),
+        ("padding", "f32", 256, 255),
+        ("dense", "bf16", 64, 64),
+        ("buckets", "bf16", 16, 16),
+        ("segments", "bf16", 40, 8),
+        ("squared", "f16", 32, 16),
+        ("gated", "f16", 192, 128),
+    ]:
+        yield check(name, dtype, dk, dv, "paths/")
     # On a CPU with small tiles of keys: tasks with copies, and tasks that take turns. Then enough
     # matrices for neither, and nothing.
     shapes = [Shape(1, 1, 1030, 1030), Shape(1, 8, 1550, 90), Shape(70, 2, 5, 9)]

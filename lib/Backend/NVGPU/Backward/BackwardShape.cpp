@@ -110,14 +110,14 @@ ScheduleAttr chooseBackwardSchedule(const Problem &problem, const Chip &chip) {
                                 row.stages, /*tf32=*/false);
   };
   // A thread has a copy of the regions for each of its scores.
-  bool isHeavy = problem.elementType.isF32() || problem.hasLongRegion ||
-                 problem.needsRegisters;
+  int mostScores = problem.hasLongRegion || problem.needsRegisters ? 16 : 64;
+  if (problem.elementType.isF32())
+    mostScores = problem.streamsKeys ? 16 : 8;
   // The last row stands in if none serves, so that the lowering can say why.
   return toAttr(*llvm::find_if(ArrayRef(rows).drop_back(), [&](Row row) {
     BackwardShape shape(problem, toAttr(row));
     int scores = shape.rowsPerWarp() * shape.columns / warpSize;
-    bool fitsRegisters =
-        shape.spareRegisters() >= 0 && (!isHeavy || scores <= 16);
+    bool fitsRegisters = shape.spareRegisters() >= 0 && scores <= mostScores;
     return (fitsRegisters || scores <= 8) &&
            std::cmp_less_equal(row.residents * shape.sharedBytes(),
                                chip.sharedBytes);

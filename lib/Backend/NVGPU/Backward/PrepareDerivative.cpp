@@ -70,6 +70,9 @@ void prepareDerivative(PartialBackwardOp op) {
         x != product)
       product.replaceAllUsesExcept(x, x.getDefiningOp());
   sortTopologically(&block);
+  // They must stay in the order of their terms.
+  for (AccumulateOp sum : code.accumulations)
+    sum->moveBefore(block.getTerminator());
   for (Operation &inner : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&inner))
       inner.erase();
