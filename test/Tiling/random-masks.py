@@ -6,6 +6,8 @@ formula is tried as many different masks.
 
 With --pack, a scalar chooses among the formulas of one kernel. That saves compiles, and leaves all
 of a formula to the tile tests; without it, the interval solver sees the formula first.
+
+With --gradient, dV shows whether each tile of keys has found the queries that see it.
 """
 
 # Small tiles put many boundaries into few scores.
@@ -17,11 +19,14 @@ of a formula to the tile tests; without it, the interval solver sees the formula
 # On a GPU, many threads share the tile tests, and a second loop compacts them.
 # RUN: %simulate %python %s --target=sm_80 --first=20 \
 # RUN:   --kernels=3 --problems=4
+# RUN: %simulate %python %s --target=sm_80 --first=30 --gradient --kernels=4 --problems=5 \
+# RUN:   --schedule=backward.key_tile=16,backward.query_tile=16,backward.warps=1
 
 import argparse
 import random
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +71,7 @@ def binary(op, x, y):
 
 
 class Formula:
-    def __init__(self, seed, pack):
+    def __init__(self, seed, pack, gradient):
         self.random, self.pack = random.Random(seed), pack
         self.leaves = {name: argument(name, of_type) for name, of_type in ARGUMENTS.items()}
         q, k, v, *_ = inputs = list(self.leaves.values())
@@ -77,6 +82,7 @@ class Formula:
         arms = [ops.dots(q, k, grouped=True), splat(constant(-np.inf, "f32"), sizes)]
         weights = ops.softmax(where(self.mask, *arms[:: 1 if self.keeps else -1]))
         self.graph = Graph.of(f"mask{seed}", inputs, [ops.matmul(weights, v, grouped=True)])
+        self.graph = replace(self.graph, wrt=("v",) * gradient)
 
     def element(self, *coordinates):
         self.leaves |= dict(zip("bhij", coordinates, strict=True))
@@ -199,12 +205,17 @@ class Formula:
             "d": np.array(sampler.integer(1, 40)),
             "which": np.array(which),
         }
+        if self.graph.wrt:
+            inputs["d_0"] = sampler.normal(inputs["q"].shape)
         visible = evaluate([self.mask], inputs, exact=False)[0] == self.keeps
 
         def expected(exact):
             operands = (inputs[name] for name in "qkv")
             masked = attend(*operands, exact=exact, modify=lambda s: np.where(visible, s, -np.inf))
-            return [masked.output]
+            if not self.graph.wrt:
+                return [masked.output]
+            dv = masked.weights.swapaxes(2, 3) @ inputs["d_0"]
+            return [masked.output, dv.sum(1, keepdims=True)]
 
         label = ", ".join(f"{name} = {inputs[name]}" for name in ["n", "m", "d", "which"])
         return Problem(f"{queries} queries, {keys} keys, {label}", inputs, expected)
@@ -218,11 +229,12 @@ def main(folder):
     parser.add_argument("--kernels", type=int, required=True)
     parser.add_argument("--pack", type=int, default=1, help="formulas in each kernel")
     parser.add_argument("--problems", type=int, required=True, help="for each formula")
+    parser.add_argument("--gradient", action="store_true")
     options = parser.parse_args()
 
     device = Host() if options.target == "cpu" else Cuda()
     for seed in range(options.first, options.first + options.kernels):
-        formula = Formula(seed, options.pack)
+        formula = Formula(seed, options.pack, options.gradient)
         graph, library = formula.graph, folder / f"{seed}.so"
         graph.compile(library, [f"--target={options.target}", f"--schedule={options.schedule}"])
         choices = [*range(options.pack)] * options.problems

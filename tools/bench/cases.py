@@ -38,10 +38,7 @@ class Case:
     @property
     def graph(self) -> Graph:
         graph = self.variant.graph(self.dtype, self.width)
-        if not self.wrt:
-            return graph
-        flags = ("--gradient=joint", f"--wrt={','.join(self.wrt)}")
-        return replace(graph, name=f"train-{graph.name}", flags=flags)
+        return replace(graph, name=f"train-{graph.name}", wrt=self.wrt) if self.wrt else graph
 
     @property
     def memory_bound(self) -> bool:

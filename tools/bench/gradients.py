@@ -1,13 +1,12 @@
 """A case's forward and backward pass together. Each contender returns the gradients."""
 
-from ctypes import byref
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from bench.cases import Case
-from bench.workload import Contender, Workload, describe
+from bench.workload import Contender, Workload
 from harness import abi
 
 ROWS_AT_ONCE = 1024
@@ -18,10 +17,10 @@ TOLERANCE = 4
 class GradientWorkload(Workload):
     def __init__(self, case: Case, device: str) -> None:
         super().__init__(case, device)
-        self._cotangent = torch.randn_like(self.q)
-        tensors = self._others | {"q": self.q, "k": self.k, "v": self.v}
-        self._sources = [tensors[name] for name in case.wrt]
+        self._cotangent = self._tensors["d_0"] = torch.randn_like(self.q)
+        self._sources = [(self._others | self._tensors)[name] for name in case.wrt]
         self._gradients = [torch.empty_like(source) for source in self._sources]
+        self._results += self._gradients
         self._expected = self._solve_last_group()
         for source in self._sources:
             source.requires_grad_()
@@ -63,12 +62,10 @@ class GradientWorkload(Workload):
         return super().flops * 7 // 2
 
     def ours(self, library: str, context: abi.Context) -> Contender:
-        tensors = [*self._arguments, self._cotangent, self._output, *self._gradients]
-        arguments = [byref(context), *(byref(describe(tensor)) for tensor in tensors)]
-        entry = abi.function(library, self.case.graph.entry)
+        step = super().ours(library, context)
 
         def call() -> Any:
-            entry(*arguments).check()
+            step()
             return self._gradients
 
         return call

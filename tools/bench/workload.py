@@ -54,6 +54,8 @@ class Workload:
         )
         self.scale = scale_for(case.width)
         self._output = torch.empty_like(self.q)
+        self._tensors = {"q": self.q, "k": self.k, "v": self.v}
+        self._results = [self._output]
         self._extras = case.extras | case.tables(shape)
         #: What the variant's functions read.
         self._others: dict[str, Any] = {"queries": shape.queries, "keys": shape.keys} | {
@@ -112,7 +114,7 @@ class Workload:
     def _arguments(self) -> list[Any]:
         """What the graph takes. Scalars stay on the host."""
         case = self.case
-        tensors, arrays = {"q": self.q, "k": self.k, "v": self.v}, self._extras
+        tensors, arrays = dict(self._tensors), self._extras
         if case.variant.arrange:
             sampler = Sampler(np.random.default_rng(0), Effort(0, 0))
             whole = arrays | {name: to_numpy(tensor) for name, tensor in tensors.items()}
@@ -122,13 +124,13 @@ class Workload:
         return [tensors[name] for name in case.graph.arguments]
 
     def ours(self, library: str, context: abi.Context) -> Contender:
-        tensors = [*self._arguments, self._output]
+        tensors = [*self._arguments, *self._results]
         arguments = [byref(context), *(byref(describe(tensor)) for tensor in tensors)]
         entry = abi.function(library, self.case.graph.entry)
 
         def call() -> Any:
             entry(*arguments).check()
-            return tensors[-1]
+            return self._output
 
         return call
 

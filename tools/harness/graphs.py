@@ -29,8 +29,8 @@ class Graph:
     twin: Callable[[Mapping[str, Array], bool], list[Array]] | None = field(
         default=None, compare=False
     )
-    #: What attn-compile needs for it on every target.
-    flags: tuple[str, ...] = ()
+    #: With these, the function also takes d_0, d_1, …, and then gives these arguments' gradients.
+    wrt: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -60,14 +60,17 @@ class Graph:
 
     @property
     def arguments(self) -> list[str]:
-        return re.findall(r"%(\w+)", self._signature()[2])
+        cotangents = [f"d_{n}" for n in range(self.results - len(self.wrt)) if self.wrt]
+        return re.findall(r"%(\w+)", self._signature()[2]) + cotangents
 
     @property
     def results(self) -> int:
-        return self._signature()[3].count("%")
+        return self._signature()[3].count("%") + len(self.wrt)
 
     def compile(self, library: Path, flags: Sequence[str]) -> None:
-        command = ["attn-compile", "-", "-o", str(library), *self.flags, *flags]
+        command = ["attn-compile", "-", "-o", str(library), *flags]
+        if self.wrt:
+            command += ["--gradient=joint", f"--wrt={','.join(self.wrt)}"]
         if self.fuses:
             command.append("--require-fusion")
         done = subprocess.run(command, input=self.text, capture_output=True, text=True)

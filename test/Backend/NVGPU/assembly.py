@@ -14,6 +14,11 @@ Their SASS has tensor-core instructions.
 
 # RUN: %{assemble} --spill-limit=28 sm_80:causal:f32:256
 
+# The backward kernels. At width 64, one spills outside its loop.
+
+# RUN: %{assemble} sm_90:causal:bf16:128:qkv
+# RUN: %{assemble} --spill-limit=20 sm_80:causal:bf16:64:qkv
+
 import argparse
 import re
 import subprocess

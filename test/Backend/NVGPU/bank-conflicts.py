@@ -5,8 +5,8 @@ The simulator does not count wgmma and TMA, which follow a fixed swizzle.
 """
 
 # RUN: %simulate %python -B %s \
-# RUN:   sm_80:causal:bf16:64 sm_80:causal:f16:96 sm_80:causal:bf16:256 \
-# RUN:   sm_86:causal:f16:256 sm_80:causal:f32:64 sm_86:causal:f32:128 \
+# RUN:   sm_80:causal:bf16:64:qkv sm_80:causal:f16:96 sm_80:causal:bf16:256 \
+# RUN:   sm_86:causal:f16:256 sm_80:causal:f32:64:qkv sm_86:causal:f32:128 \
 # RUN:   sm_80:causal:f32:256 sm_90a:causal:bf16:64 sm_90a:causal:bf16:128
 
 import csv

@@ -1,7 +1,7 @@
 """A default schedule's kernels: their PTX, and runs that reach every part of them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,24 +14,26 @@ from harness.oracle import require_accurate
 
 @dataclass(frozen=True)
 class Case:
-    """Written as `sm_80:causal:bf16:64`."""
+    """Written as `sm_80:causal:bf16:64`. With `:qkv` at the end, it has those gradients."""
 
     target: str
     mask: str
     dtype: str
     width: int
+    wrt: str = ""
 
     @staticmethod
     def parse(text):
-        target, mask, dtype, width = text.split(":")
-        return Case(target, mask, dtype, int(width))
+        target, mask, dtype, width, *wrt = text.split(":")
+        return Case(target, mask, dtype, int(width), *wrt)
 
     def __str__(self):
-        return f"{self.target}:{self.mask}:{self.dtype}:{self.width}"
+        return f"{self.target}:{self.mask}:{self.dtype}:{self.width}:{self.wrt}".rstrip(":")
 
     def compile(self, folder):
         library = folder / f"{self}.so".replace(":", "-")
-        sdpa(self.mask, self.dtype, self.width).compile(library, [f"--target={self.target}"])
+        graph = replace(sdpa(self.mask, self.dtype, self.width), wrt=tuple(self.wrt))
+        graph.compile(library, [f"--target={self.target}"])
         return library
 
 
@@ -50,8 +52,12 @@ class Problem:
         }
         variant = VARIANTS[case.mask]
         self.expected = [variant.evaluate(self.inputs, exact).output for exact in (True, False)]
+        self.results = 1 + len(case.wrt)
+        if case.wrt:
+            self.inputs["d_0"] = self.inputs["q"]
 
     def solve(self, device, library):
         with device.scope():
-            [output] = Call(device, str(library), "sdpa", list(self.inputs.values()), 1).run()
+            inputs = list(self.inputs.values())
+            output, *_ = Call(device, str(library), "sdpa", inputs, self.results).run()
         require_accurate(output, *self.expected)
