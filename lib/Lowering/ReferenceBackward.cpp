@@ -188,15 +188,15 @@ Value PlainBackward::sumInto(Value gradient, DenseI64ArrayAttr layout,
   View view(gradient, layout);
   Exprs own = applyPermutation(sizesOf(b, gradient), view.layout);
   Exprs all = sizesOf(b, matrices);
-  Value sum = scatter(
-      fillFloats(b, own, 0), whole(matrices), [&](Elements x, Exprs point) {
-        Exprs indices;
-        for (auto [coordinate, count, size] :
-             llvm::zip_equal(ArrayRef(point).take_back(own.size()),
-                             ArrayRef(all).take_back(own.size()), own))
-          indices.push_back(coordinate * size / count);
-        return Contribution{x[0] * factor, indices};
-      });
+  Value sum = scatter(fillFloats(b, own, 0), whole(matrices),
+                      [&](Elements x, ArrayRef<Expr> point) {
+                        Exprs indices;
+                        for (auto [coordinate, count, size] : llvm::zip_equal(
+                                 point.take_back(own.size()),
+                                 ArrayRef(all).take_back(own.size()), own))
+                          indices.push_back(coordinate * size / count);
+                        return Contribution{x[0] * factor, indices};
+                      });
   return transpose(b, sum, invertPermutationVector(view.layout));
 }
 
