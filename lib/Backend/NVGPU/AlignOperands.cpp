@@ -4,7 +4,6 @@
 #include "attn/Passes.h"
 #include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
-#include "dialect/RecurrenceOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -139,8 +138,7 @@ void alignInputs(Builder &b, auto op, OpOperand &output) {
     alignInput(b, *input);
 }
 
-template <typename Op>
-void align(Op op) {
+void alignAttention(AttentionOp op) {
   if (!op.hasPureBufferSemantics())
     return;
   Builder b(op.getLoc(), op);
@@ -167,9 +165,8 @@ void alignBackward(AttentionBackwardOp op) {
 struct AlignOperands : impl::AlignOperandsPassBase<AlignOperands> {
   void runOnOperation() override {
     getOperation().walk(alignFactors);
-    getOperation().walk(align<AttentionOp>);
+    getOperation().walk(alignAttention);
     getOperation().walk(alignBackward);
-    getOperation().walk(align<LinearAttentionOp>);
   }
 };
 

@@ -34,7 +34,13 @@ add_attn_library(AttnNVGPU
   Product/Tiles.cpp
   Product/WriteOutput.cpp
   Ptx.cpp
-  Recurrence/Chunks.cpp
+  Recurrence/ChunkLoop.cpp
+  Recurrence/ChunkMemory.cpp
+  Recurrence/KeyGates.cpp
+  Recurrence/OneToken.cpp
+  Recurrence/RecurrenceKernel.cpp
+  Recurrence/TokenRows.cpp
+  Recurrence/WarpState.cpp
   Resources.cpp
   Schedules.cpp
   SharedTile.cpp

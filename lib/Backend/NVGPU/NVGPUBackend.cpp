@@ -38,6 +38,8 @@ public:
     return nvgpu::chooseChunks(kind, *getTarget().gpu);
   }
 
+  bool normalizesRows() const override { return true; }
+
   bool canRotate(int64_t headWidth) const override {
     return nvgpu::canRotate(headWidth);
   }

@@ -90,6 +90,14 @@ WarpProducts::Operand WarpProducts::split(Type type,
   return operand;
 }
 
+WarpProducts::Operand WarpProducts::splitRight(Type type,
+                                               ArrayRef<Expr> registers) const {
+  if (!isRightExact)
+    return split(type, registers);
+  return {llvm::map_to_vector<4>(
+      registers, [&](Expr x) { return bitcast(x, lane.type()); })};
+}
+
 void WarpProducts::multiplyAdd(Type type, MutableArrayRef<Expr> sum,
                                const Operand &lhs, const Operand &rhs) {
   if (lhs.low.empty()) {
@@ -100,7 +108,8 @@ void WarpProducts::multiplyAdd(Type type, MutableArrayRef<Expr> sum,
   // number of keys. So each product starts from zero and is added outside them.
   Exprs product(4, sum.front().like(0));
   product = mmaSync(type, lhs.low, rhs.high, product);
-  product = mmaSync(type, lhs.high, rhs.low, product);
+  if (!rhs.low.empty())
+    product = mmaSync(type, lhs.high, rhs.low, product);
   product = mmaSync(type, lhs.high, rhs.high, product);
   for (auto [total, term] : llvm::zip_equal(sum, product))
     total = total + term;
@@ -109,8 +118,8 @@ void WarpProducts::multiplyAdd(Type type, MutableArrayRef<Expr> sum,
 /// Adds to the columns of blocks n and n + 1, whose right operands are `pair`.
 void WarpProducts::addToPair(Fragment &sums, int n, ArrayRef<Operand> left,
                              Type type, ArrayRef<Expr> pair) const {
-  Operand first = split(type, pair.take_front(2));
-  Operand second = split(type, pair.take_back(2));
+  Operand first = splitRight(type, pair.take_front(2));
+  Operand second = splitRight(type, pair.take_back(2));
   for (int m = 0; m < rowBlocksOf(sums); ++m) {
     multiplyAdd(type, sums.block(m, n), left[m], first);
     multiplyAdd(type, sums.block(m, n + 1), left[m], second);
@@ -233,6 +242,28 @@ void WarpProducts::addProduct(Fragment &sums, Fragment &lhs,
   }
 }
 
+void WarpProducts::addTransposedProduct(Fragment &sums, Fragment &lhs,
+                                        const SharedTile &rhs) const {
+  // The lane takes its own two columns of both sides; see `addF32Product`.
+  Position<Expr> origin = FragmentLayout::originOf(lane);
+  for (int k = 0; k < columnBlocksOf(lhs); ++k) {
+    SmallVector<Operand> left;
+    for (int m = 0; m < rowBlocksOf(sums); ++m) {
+      ArrayRef<Expr> w = lhs.block(m, k);
+      left.push_back(split(rhs.type, {w[0], w[2], w[1], w[3]}));
+    }
+    Exprs pair;
+    for (int n = 0; n < columnBlocksOf(sums); ++n) {
+      Expr chunk = rhs.layout.offsetOf<Expr>({origin.row, origin.column / 4},
+                                             {8 * n, 2 * k});
+      chunk = rhs.offset + chunk;
+      pair.append(load(sharedPointer(chunk + lane % 2 * 8), rhs.type, 2));
+      if (n % 2 == 1)
+        addToPair(sums, n - 1, left, rhs.type, std::exchange(pair, {}));
+    }
+  }
+}
+
 void WarpProducts::addSharedStep(Fragment &sums, const SharedTile &lhs,
                                  const SharedTile &rhs, bool transposed,
                                  Expr step) const {
@@ -300,7 +331,7 @@ void WarpProducts::addF32Product(Fragment &sums, Fragment &lhs,
         Expr element = load(sharedPointer(tile + offset), rhs.type);
         elements.push_back(keepPart(element, rhs.type, n, part));
       }
-      Operand right = split(rhs.type, elements);
+      Operand right = splitRight(rhs.type, elements);
       for (int m = 0; m < rowBlocksOf(sums); ++m)
         multiplyAdd(rhs.type, sums.block(m, n), left[m], right);
     }

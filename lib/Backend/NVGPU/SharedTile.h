@@ -55,7 +55,10 @@ struct SharedTile {
 class WarpProducts {
 public:
   /// With `tf32`, an f32 operand is rounded, for one product in place of three.
-  WarpProducts(Expr lane, bool tf32) : lane(lane), tf32(tf32) {}
+  /// If the right side `isRightExact` in tf32, two products do the work of
+  /// three.
+  WarpProducts(Expr lane, bool tf32, bool isRightExact = false)
+      : lane(lane), tf32(tf32), isRightExact(isRightExact) {}
 
   /// The A operand of one block of 16 rows, `step` steps after `panel`.
   using LoadOperand =
@@ -85,6 +88,10 @@ public:
   void addProduct(Fragment &sums, Fragment &lhs, const SharedTile &rhs,
                   Part part = {0, INT_MAX, false}) const;
 
+  /// sums += lhs · rhsᵀ, for a right side of f32.
+  void addTransposedProduct(Fragment &sums, Fragment &lhs,
+                            const SharedTile &rhs) const;
+
   /// sums += lhs · rhs or lhs · rhsᵀ, over the 32 bytes of the left side's rows
   /// that `step` numbers. They lie in its first panel.
   void addSharedStep(Fragment &sums, const SharedTile &lhs,
@@ -98,6 +105,7 @@ private:
   };
 
   Operand split(mlir::Type type, llvm::ArrayRef<Expr> registers) const;
+  Operand splitRight(mlir::Type type, llvm::ArrayRef<Expr> registers) const;
   static void multiplyAdd(mlir::Type type, llvm::MutableArrayRef<Expr> sum,
                           const Operand &lhs, const Operand &rhs);
   void addToPair(Fragment &sums, int n, llvm::ArrayRef<Operand> left,
@@ -110,7 +118,7 @@ private:
                      Part part) const;
 
   Expr lane;
-  bool tf32;
+  bool tf32, isRightExact;
 };
 
 } // namespace attn::nvgpu

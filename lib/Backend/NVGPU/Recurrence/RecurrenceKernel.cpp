@@ -1,0 +1,51 @@
+// Which recurrences a block can take, and the launch of one.
+
+#include "lib/Backend/NVGPU/Kernels.h"
+#include "lib/Backend/NVGPU/Recurrence/ChunkMemory.h"
+#include "lib/Backend/NVGPU/Recurrence/Forms.h"
+#include "lib/Backend/NVGPU/Resources.h"
+
+using namespace mlir;
+
+namespace attn::nvgpu {
+
+static bool fits(const RecurrenceKind &kind, const Chip &chip) {
+  return isSupportedWidth(kind.keyWidth) && isSupportedWidth(kind.valueWidth) &&
+         ChunkMemory(kind).fits(chip.sharedBytes);
+}
+
+/// Whole rows come first, since a norm can then join the kernel.
+std::optional<ChunkShape> chooseChunks(const RecurrenceKind &kind,
+                                       const Chip &chip) {
+  RecurrenceKind slice = kind;
+  for (slice.valueWidth = std::min<int64_t>(kind.valueWidth, maxWidth);
+       slice.valueWidth > 0; --slice.valueWidth)
+    if (kind.valueWidth % slice.valueWidth == 0 && fits(slice, chip))
+      return ChunkShape{chunkTokens, kind.valueWidth / slice.valueWidth};
+  return std::nullopt;
+}
+
+LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
+                               const Chip &chip) {
+  bool isRecurrent = op.isRecurrent();
+  if (!fits(op.getKind(), chip))
+    return op.emitOpError() << "has a state too large for " << chip.name;
+  if ((!isRecurrent && op.getChunk() != chunkTokens) ||
+      op.getEvery() % chunkTokens != 0)
+    return op.emitOpError()
+           << "needs chunks of " << chunkTokens << " positions on a GPU";
+
+  ChunkMemory memory(op.getKind());
+  if (isRecurrent)
+    kernel.beginLaunch(kernel.tasks, oneTokenThreads, 4 * oneTokenThreads);
+  else
+    kernel.beginLaunch(kernel.tasks, memory.threads(), memory.bytes);
+  kernel.emitTask(kernel.block());
+  ChunksOp copy = *kernel.b.getBlock()->getOps<ChunksOp>().begin();
+  (isRecurrent ? emitOneToken : emitChunkLoop)(kernel.b, copy);
+  copy.erase();
+  kernel.outline(isRecurrent ? "recurrent" : "chunks");
+  return success();
+}
+
+} // namespace attn::nvgpu
