@@ -2,11 +2,16 @@ add_attn_library(AttnGradient
   Adjoints.cpp
   Differentiate.cpp
   PlaceStops.cpp
+  Recurrence/Backward.cpp
+  Recurrence/Slots.cpp
+  Recurrence/Streams.cpp
   Rules/Attention.cpp
   Rules/Control.cpp
+  Rules/Convolution.cpp
   Rules/Graph.cpp
   Rules/Linalg.cpp
   Rules/LoopNest.cpp
+  Rules/Recurrence.cpp
   Rules/Reduction.cpp
   Rules/Rules.cpp
   Rules/Tensor.cpp

@@ -211,3 +211,88 @@ def test_stop_gradient_on_scores_and_wrong_sizes(case):
         case.passes.backward([*inputs, *saved, out[:, :, :3]], 3)
     with pytest.raises(KernelError, match=r"dimension 2 of 'saved\d' is 3, but must be 4"):
         case.passes.backward([*inputs, *(x[:, :, :3] for x in saved), out], 3)
+
+
+def log_gates(case):
+    """Long memories or short ones, with steps that forget nothing and steps that forget all."""
+
+    def draw(shape):
+        usual = -case.rng.random(shape) * case.rng.choice([0.01, 0.3, 3])
+        extreme = case.rng.choice([0, -60, -200], shape)
+        return store(np.where(case.rng.random(shape) < 0.03, extreme, usual), "f32")
+
+    return draw
+
+
+def boundaries(case, problems):
+    """Problems of one batch of `n` tokens in `s` sequences."""
+    drawn = [case.draw(b=1, n=sum(lengths), s=len(lengths), ends=0) for lengths in problems]
+    return [
+        arrays | {"sequences": np.cumsum([0, *lengths], dtype=np.int32)}
+        for arrays, lengths in zip(drawn, problems, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rule", "gate", "heads", "dtype", "is_packed"),
+    [
+        ("add", "b 2 n 12", (4, 2, 2), "bf16", False),
+        ("add", "2 1 1", (1, 1, 2), "f32", True),
+        ("delta", "b 4 n 1", (2, 2, 4), "f32", False),
+        ("delta", "b 2 n 12", (4, 2, 2), "f32", True),
+    ],
+)
+def test_recurrence(case, rule, gate, heads, dtype, is_packed):
+    q, k, v = (
+        case.input(name, f"b {count} n {width}", dtype, spread=0.25)
+        for name, count, width in zip("qkv", heads, (12, 12, 20), strict=True)
+    )
+    optional = {
+        "gate": case.input("gate", gate, draw=log_gates(case)),
+        "beta": case.input(
+            "beta", f"b {heads[2]} n", draw=lambda n: store(case.rng.random(n).round(1), "f32")
+        ),
+        "state": case.input("state", f"s {heads[2]} 12 20"),
+    }
+    if is_packed:
+        optional["sequences"] = case.input("sequences", "ends", "i32", np.zeros)
+        problems = boundaries(case, [(63, 0, 1, 130, 64), (5,), (0, 0)])
+    else:
+        problems = [case.draw(b=b, s=b, n=n) for b, n in [(2, 150), (1, 63), (1, 1), (1, 0)]]
+    grouped = heads[0] > heads[2]
+    case.compile(
+        *ops.recurrence(q, k, v, optional, factor=0.5, delta=rule == "delta", grouped=grouped)
+    )
+    case.check(*problems)
+
+
+def test_closed_gates_pass_no_rounding_error(case):
+    q, k, v = (case.input(name, "2 n 8") for name in "qkv")
+    gate = case.input("gate", "2 n 1", draw=lambda shape: np.full(shape, -30, np.float32))
+    case.compile(ops.recurrence(q, k, v, {"gate": gate})[0])
+    ours, exact, _ = case.run(case.draw(n=200))["gate"]
+    assert np.abs(ours - exact).max() < 1e-5 * np.abs(exact).max() < 1e-15
+
+
+@pytest.mark.parametrize("alignment", ["top_left", "bottom_right"])
+def test_retention_with_unequal_lengths(case, alignment):
+    q, k, v = case.heads()
+    gamma = case.input("gamma", "2", "f64", lambda _: np.array([0.9, 1 - 2.0**-20]))
+    out = ops.matmul(ops.decay(ops.dots(q, k), gamma, alignment=alignment), v)
+    case.compile(ops.norm(out, case.input("weight", "24"), rms=True, epsilon=0.25))
+    sizes = [(2, 70, 133), (1, 150, 40), (1, 1500, 1500), (2, 5, 0), (1, 0, 5)]
+    case.check(*(case.draw(b=b, i=i, j=j) for b, i, j in sizes))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_convolution(case, is_packed):
+    x = case.input("x", "b n 20" if is_packed else "b 20 n")
+    weight = case.input("weight", "20 3")
+    optional = {"bias": case.input("bias", "20"), "state": case.input("state", "s 20 4")}
+    if is_packed:
+        optional["sequences"] = case.input("sequences", "ends", "i32", np.zeros)
+        problems = boundaries(case, [(30, 0, 1, 9), (0,)])
+    else:
+        problems = [case.draw(b=b, s=b, n=n) for b, n in [(2, 37), (1, 2), (1, 0)]]
+    case.compile(*ops.causal_conv(x, weight, optional, dilation=2, channels_last=is_packed))
+    case.check(*problems)

@@ -8,7 +8,9 @@ void attn::registerGradientRules(DialectRegistry &registry) {
                             scf::SCFDialect *, tensor::TensorDialect *) {
     attachAttentionRule(context);
     attachControlRules(context);
+    attachConvolutionRule(context);
     attachGraphRules(context);
+    attachRecurrenceRules(context);
     attachTensorRules(context);
   });
 }

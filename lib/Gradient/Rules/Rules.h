@@ -12,7 +12,9 @@ void registerGradientRules(mlir::DialectRegistry &registry);
 
 void attachAttentionRule(mlir::MLIRContext *context);
 void attachControlRules(mlir::MLIRContext *context);
+void attachConvolutionRule(mlir::MLIRContext *context);
 void attachGraphRules(mlir::MLIRContext *context);
+void attachRecurrenceRules(mlir::MLIRContext *context);
 void attachTensorRules(mlir::MLIRContext *context);
 
 /// The rule of any structured op that has none of its own.
