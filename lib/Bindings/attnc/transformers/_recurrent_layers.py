@@ -34,6 +34,13 @@ def _with_globals(function: Any, names: dict[str, Any]) -> Any:
     return result if inner is None else functools.update_wrapper(result, copy)
 
 
+def _bare(function: Any) -> Any:
+    """If the package `kernels` is installed, it has put a module in the function's place."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
 @functools.cache
 def _our_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
     own = inspect.unwrap(kind.forward)
@@ -42,7 +49,7 @@ def _our_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
     names = own.__globals__ | FUNCTIONS
     # Dynamo would look a global up in the module of that name.
     del names["__name__"]
-    names |= {x: _with_globals(inspect.unwrap(names[x]), names) for x in _BETWEEN if x in names}
+    names |= {x: _with_globals(_bare(names[x]), names) for x in _BETWEEN if x in names}
     forward: Callable[..., Any] = _with_globals(kind.forward, names)
     return forward
 
