@@ -1,9 +1,10 @@
 # RUN: %pytest %s
 """attnc.compile(..., gradient=True)"""
 
-import attnc
 import numpy as np
 import pytest
+
+import attnc
 
 GRAPH = """
 !x = tensor<?x4xf32>

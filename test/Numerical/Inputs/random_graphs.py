@@ -40,11 +40,11 @@ def restride(rng, array):
     return view
 
 
-def compare(recipe, result, exact, unfused):
+def compare(recipe, result, exact, unfused, least_scale=1):
     """Looser than the rule for one attention: errors add up over a layer, and some are few."""
     assert result.shape == exact.shape, f"shape {result.shape}, expected {exact.shape}"
     finite = np.isfinite(exact)
-    scale = np.abs(exact).max(where=finite, initial=1)
+    scale = np.abs(exact).max(where=finite, initial=least_scale)
     allowed = 4 * np.abs(unfused[finite] - exact[finite]).max(initial=0)
     allowed += (2 * EPSILON[recipe.dtype] + 64 * EPSILON["f32"]) * scale
     assert allowed < scale, "the unfused graph is too far off for the case to prove anything"
@@ -72,8 +72,10 @@ def solve_backward(recipe, passes, rng, problem, threads):
         )
         for case in zip(results, *expected, strict=True):
             compare(recipe, *case)
-        for name in gradients:
-            compare(recipe, *gradients[name])
+        # The gradient of a bias of keys cancels to 0, and so has no scale of its own.
+        peaks = {x: np.abs(exact).max(initial=0) for x, (_, exact, _) in gradients.items()}
+        for name, peak in peaks.items():
+            compare(recipe, *gradients[name], max(1, *peaks.values()) if peak < 1e-9 else 1)
     except (AssertionError, KernelError) as error:
         raise AssertionError(f"{sizes}: {name}: {error}") from error
 
