@@ -147,7 +147,7 @@ class Backward:
 
         def spread(name: str) -> Array:
             x = np.nan_to_num(load(inputs[name]).astype(np.float64 if exact else np.float32))
-            return x.repeat(shape[0] // len(x), 0).repeat(shape[1] // x.shape[1], 1)
+            return np.asarray(x.repeat(shape[0] // len(x), 0).repeat(shape[1] // x.shape[1], 1))
 
         def gather(name: str, x: Array) -> Array:
             batch, heads, *rest = inputs[name].shape
@@ -187,10 +187,9 @@ class Backward:
         results = [gather(name, gradients[name]) for name in self.case.wanted]
         for name in self.summed:
             total, squares = np.zeros(inputs[name].shape), np.zeros(inputs[name].shape)
-            for _, term, at in (term for term in self.pair.terms if term[0] == name):
+            for _, term, at in (x for x in self.pair.terms if x[0] == name and total.size):
                 terms, *indices = evaluate(term, *at)
-                places = tuple(i.clip(0, n - 1) for i, n in zip(indices, total.shape, strict=True))
-                flat = np.broadcast_to(np.ravel_multi_index(places, total.shape), shape).ravel()
+                flat = np.ravel_multi_index(indices, total.shape, mode="clip").ravel()
                 terms = np.where(visible, terms, 0).ravel()
                 total += np.bincount(flat, terms, total.size).reshape(total.shape)
                 squares += np.bincount(flat, terms**2, total.size).reshape(total.shape)
