@@ -22,7 +22,7 @@ public:
 
   std::optional<ChunkShape>
   chooseChunks(const RecurrenceKind &kind) const override {
-    return ChunkShape{.chunk = chooseChunk(kind, Simd::of(getTarget()))};
+    return ChunkShape{.chunk = chooseChunk(kind)};
   }
   bool normalizesRows() const override { return true; }
   bool convolves() const override { return true; }

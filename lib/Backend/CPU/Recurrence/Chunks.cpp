@@ -22,33 +22,28 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-/// The vectors of a register tile.
-struct TileShape {
-  int64_t rows, span;
-};
+/// The rows of a register tile.
+constexpr int64_t rows = 6;
 
-/// The widest that leaves no padding. One vector across has too few sums to
-/// hide the latency of a multiply-add.
-TileShape chooseTile(int64_t valueWidth, const Simd &simd) {
+/// The vectors across it: the most that fit the registers and leave no padding.
+/// But one has too few sums to hide the latency of a multiply-add.
+int64_t chooseSpan(int64_t valueWidth, const Simd &simd) {
   int64_t vectors =
       valueWidth > 0 ? llvm::divideCeilSigned(valueWidth, simd.lanes) : 0;
-  bool hasRoom = simd.registers == 32;
-  if (hasRoom && vectors % 4 == 0)
-    return {6, 4};
-  if (vectors % 3 == 0 && (hasRoom || vectors % 2 != 0))
-    return {hasRoom ? 6 : 4, 3};
-  return {6, vectors == 1 ? 1 : 2};
+  for (int64_t span : {4, 3})
+    if (simd.registers == 32 && vectors % span == 0)
+      return span;
+  return vectors == 1 ? 1 : 2;
 }
 
 class ChunkLoop : Tokens {
 public:
-  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, TileShape tile)
+  ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, int64_t span)
       : Tokens(b, op, simd,
-               llvm::alignTo(llvm::alignTo(op.getChunk(), tile.rows), mostDots),
-               tile.rows, tile.span * simd.lanes),
+               llvm::alignTo(llvm::alignTo(op.getChunk(), rows), mostDots),
+               rows, span * simd.lanes),
         kernel(MicroKernel::widening(simd, b.getF32Type())),
-        chunk(op.getChunk()), rows(tile.rows), span(tile.span),
-        panelWidth(span * lanes),
+        chunk(op.getChunk()), span(span), panelWidth(span * lanes),
         state(scratch({columns / panelWidth, depth, panelWidth})),
         scores(scratch({operands.heads + 1, total, total})),
         readers(gatesRows() && operands.kind.delta ? scratch({total, depth})
@@ -344,7 +339,7 @@ private:
 
   MicroKernel kernel;
   /// A register tile has `rows` by `span` vectors, and is as wide as a panel.
-  int64_t chunk, rows, span, panelWidth;
+  int64_t chunk, span, panelWidth;
   /// [panel, depth, panelWidth]
   Buffer state;
   /// [head, slot, key]
@@ -384,9 +379,8 @@ void withoutSubnormals(Builder &b, const Target &target,
 
 /// A longer chunk has more scores for each token, which only a wide state
 /// repays by being loaded and stored less often.
-unsigned chooseChunk(const RecurrenceKind &kind, const Simd &simd) {
-  unsigned least = kind.valueWidth < 128 ? 12 : 16;
-  return llvm::alignTo(least, chooseTile(kind.valueWidth, simd).rows);
+unsigned chooseChunk(const RecurrenceKind &kind) {
+  return rows * (kind.valueWidth <= 64 ? 2 : 3);
 }
 
 void emitChunks(Builder &b, ChunksOp op, const Simd &simd) {
@@ -397,11 +391,11 @@ void emitChunks(Builder &b, ChunksOp op, const Simd &simd) {
       isPacked && op.getOutput() && !op.getResiduals() && !op.getCheckpoints()
           ? equal(count, 1)
           : constant(b, b.getI1Type(), int{op.isRecurrent()});
-  TileShape tile = chooseTile(op.getKind().valueWidth, simd);
+  int64_t span = chooseSpan(op.getKind().valueWidth, simd);
   withoutSubnormals(b, *Target::of(op), [&] {
     ifThen(
         isStep, {}, [&] { emitStep(b, op, simd); },
-        [&] { ChunkLoop(b, op, simd, tile).emit(); });
+        [&] { ChunkLoop(b, op, simd, span).emit(); });
   });
 }
 

@@ -10,7 +10,7 @@
 namespace attn::cpu {
 
 /// The positions in a chunk.
-unsigned chooseChunk(const RecurrenceKind &kind, const Simd &simd);
+unsigned chooseChunk(const RecurrenceKind &kind);
 
 void emitChunks(Builder &b, ChunksOp op, const Simd &simd);
 /// The form for one token, which `emitChunks` chooses.
