@@ -267,6 +267,10 @@ void ChunkLoop::emit() {
   FetchedChunk next = fetch(operands.begin);
   forLoop(b, operands.begin, operands.end, chunkTokens, {state, next},
           [&](Expr first) {
+            // Hoisted, the addresses of all operands would spill.
+            thread = unhoistable(thread);
+            lane = thread % warpSize;
+            warp = thread / warpSize;
             runChunk(first, next);
             if (!operands.checkpoints)
               return;

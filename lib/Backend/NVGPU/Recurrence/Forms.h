@@ -8,9 +8,8 @@
 
 namespace attn::nvgpu {
 
-constexpr int oneTokenThreads = 256;
-
-/// Takes `oneTokenThreads` threads, and an f32 of shared memory for each.
+/// The threads that `emitOneToken` takes, each with an f32 of shared memory.
+int countOneTokenThreads(const RecurrenceKind &kind);
 void emitOneToken(Builder &b, ChunksOp op);
 
 /// Takes the threads and the shared memory of its ChunkMemory.

@@ -11,6 +11,19 @@
 using namespace mlir;
 
 namespace attn::nvgpu {
+
+static int teamSizeFor(const RecurrenceKind &kind) {
+  return static_cast<int>(
+      llvm::PowerOf2Ceil(padded(static_cast<int>(kind.valueWidth))));
+}
+
+int countOneTokenThreads(const RecurrenceKind &kind) {
+  constexpr int rowsOfThread = 16;
+  auto teams = static_cast<int>(
+      llvm::PowerOf2Ceil(llvm::divideCeil(kind.keyWidth, rowsOfThread)));
+  return std::clamp(teams * teamSizeFor(kind), 4 * warpSize, 512);
+}
+
 namespace {
 
 class OneToken {
@@ -18,9 +31,10 @@ public:
   OneToken(Builder &b, ChunksOp op)
       : b(b), op(op), operands(b, op), keyWidth(widthOf(operands.key)),
         valueWidth(widthOf(operands.value)),
-        teamSize(static_cast<int>(llvm::PowerOf2Ceil(padded(valueWidth)))),
-        teams(oneTokenThreads / teamSize), thread(threadIndex(b)),
-        lane(thread % warpSize), column(min(thread % teamSize, valueWidth - 1)),
+        teamSize(teamSizeFor(operands.kind)),
+        teams(countOneTokenThreads(operands.kind) / teamSize),
+        thread(threadIndex(b)), lane(thread % warpSize),
+        column(min(thread % teamSize, valueWidth - 1)),
         always(constant(b, b.getI1Type(), 1)),
         state(llvm::divideCeil(keyWidth, teams), f32Constant(b, 0)) {}
 
@@ -48,7 +62,7 @@ private:
 } // namespace
 
 void OneToken::forEachRow(function_ref<void(Expr &, Expr, Expr)> body) {
-  Expr team = thread / teamSize;
+  Expr team = unhoistable(thread) / teamSize;
   for (int first = 0; first < keyWidth; first += teams) {
     Expr &element = state[first / teams], row = team + first;
     if (first + teams <= keyWidth) {
@@ -139,9 +153,9 @@ void OneToken::emit() {
 
   // A thread past the last column has read that one, perhaps from `final`.
   syncBlock(b);
-  ifThen(operands.hasFinal & (thread % teamSize < valueWidth), {}, [&] {
+  ifThen(operands.hasFinal, {}, [&] {
     forEachRow([&](Expr &element, Expr row, Expr exists) {
-      ifThen(exists, {}, [&] {
+      ifThen(exists & (thread % teamSize < valueWidth), {}, [&] {
         store(elementPointer(operands.final, {row, column}), element);
       });
     });

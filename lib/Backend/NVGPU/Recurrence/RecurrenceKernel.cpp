@@ -36,8 +36,8 @@ LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
            << "needs chunks of " << chunkTokens << " positions on a GPU";
 
   ChunkMemory memory(op.getKind());
-  if (isRecurrent)
-    kernel.beginLaunch(kernel.tasks, oneTokenThreads, 4 * oneTokenThreads);
+  if (int threads = countOneTokenThreads(op.getKind()); isRecurrent)
+    kernel.beginLaunch(kernel.tasks, threads, 4 * threads);
   else
     kernel.beginLaunch(kernel.tasks, memory.threads(), memory.bytes);
   kernel.emitTask(kernel.block());
