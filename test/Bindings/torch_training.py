@@ -4,8 +4,10 @@
 
 import functools
 import math
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -248,6 +250,20 @@ def test_kinks_and_extremes():
         for run in (attnc.jit(activations), activations)
     ]
     assert_close(*jacobians)
+
+
+def peak_mebibytes():
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def test_32k_tokens_need_linear_memory():
+    """At one bit for each score, dropout's mask alone would take 128 MiB."""
+    drop_in(*heads()).sum().backward()
+    operands = [learned(1, 1, 2**15, 16) for _ in range(3)]
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    before = peak_mebibytes()
+    drop_in(*operands).sum().backward()
+    assert peak_mebibytes() - before < 64
 
 
 def test_the_example():
