@@ -119,12 +119,12 @@ def test_training_with_inductor():
 
 
 def test_training_with_dynamic_shapes():
-    """At first the batch is as large as the length, so either could be what the kernel saves."""
     model, counter = Block(), Counter()
     compiled = counter.compile(model, dynamic=True)
-    for shape in (9, 9, 32), (4, 50, 32):
+    for shape, stance in ((3, 9, 32), "default"), ((4, 50, 32), "fail_on_recompile"):
         x = torch.randn(shape)
-        assert_close(gradients(model, compiled, x), gradients(model, model, x))
+        with torch.compiler.set_stance(stance):
+            assert_close(gradients(model, compiled, x), gradients(model, model, x))
     assert (counter.kernels[-1], counter.softmaxes) == (1, 0)
 
 
@@ -164,6 +164,20 @@ def test_a_checkpoint_replays_dropout():
             found.append(gradients(model, compiled, x))
         assert [event.name for event in profile.events()].count("attnc::forward") == calls
     assert_close(*found)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_transformers_train(implementation):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=implementation
+    )
+    counter, ids = Counter(), torch.randint(50, (3, 11))
+    losses = [run(ids, labels=ids).loss for run in (counter.compile(model), model)]
+    assert_close(*[torch.autograd.grad(x, [*model.parameters()]) for x in losses])
+    assert sum(counter.kernels) == 1
 
 
 @pytest.mark.parametrize(

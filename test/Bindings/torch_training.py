@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import AuxRequest
 from torch.utils.checkpoint import checkpoint
 
 import attnc
-from attnc.torch import flex_attention, scaled_dot_product_attention
+from attnc.torch import _autograd, flex_attention, scaled_dot_product_attention
 from harness.oracle import dropout_keeps
 
 pytest_plugins = ["fusion"]
@@ -205,6 +205,14 @@ def test_transforms():
     runs = scaled_dot_product_attention, lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v
     assert_close(*[for_each_item(run)(q, k, v) for run in runs])
     compare(*map(torch.vmap, runs), *heads())
+
+
+def test_saved_tensors_of_unforeseen_sizes_are_computed_again(monkeypatch):
+    def too_small(*arguments, foresee=_autograd._foresee_extras):
+        return [[1] * len(shape) for shape in foresee(*arguments)]
+
+    monkeypatch.setattr(_autograd, "_foresee_extras", too_small)
+    compare(drop_in, oracle, *heads())
 
 
 def test_jagged():
