@@ -48,9 +48,7 @@ def test_prefill_at_once_and_in_pieces(family):
         event.name for event in profile.events()
     }
     cache = hf.DynamicCache(config=ours.config)
-    pieces = [
-        ours(x, past_key_values=cache, use_cache=True) for x in TOKENS.split([2, 66, 1, 1], 1)
-    ]
+    pieces = [ours(x, cache=cache, use_cache=True) for x in TOKENS.split([2, 66, 1, 1], 1)]
     check(torch.cat([x.logits for x in pieces], 1), expected)
 
 

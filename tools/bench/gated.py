@@ -33,6 +33,9 @@ from harness.graphs import Graph
 PEERS = ["ort", "ort-gdn", "openvino", "transformers"]
 CHECKED_TOKENS = 96
 
+#: The nodes, inputs and outputs of an ONNX model, and its result.
+Model = tuple[list[Any], dict[str, Any], dict[str, Any], Any]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -173,8 +176,7 @@ class Workload:
 
         return call
 
-    def _node(self, op: str, inputs: dict[str, Any], order: str, **attributes: int) -> list[Any]:
-        """The nodes, inputs and outputs of a model, and its result."""
+    def _node(self, op: str, inputs: dict[str, Any], order: str, **attributes: int) -> Model:
         names = [name if name in inputs else "" for name in order.split()]
         node = helper.make_node(
             op,
@@ -185,14 +187,14 @@ class Workload:
             **attributes,
         )
         out = torch.empty_like(inputs["v"])
-        return [[node], inputs, {"out": out, "next": torch.empty_like(self.state)}, out]
+        return [node], inputs, {"out": out, "next": torch.empty_like(self.state)}, out
 
-    def _linear_attention(self) -> list[Any]:
+    def _linear_attention(self) -> Model:
         inputs = {name: x.flatten(2) for name, x in self.inputs.items()} | {"state": self.state}
         heads = dict.fromkeys(["q_num_heads", "kv_num_heads"], self.case.heads)
         return self._node("LinearAttention", inputs, "q k v state gate beta", **heads)
 
-    def _gated_delta_net(self) -> list[Any]:
+    def _gated_delta_net(self) -> Model:
         inputs = self.inputs | {"state": self.state.mT.contiguous()}
         return self._node("GatedDeltaNet", inputs, "q k v cu_seqlens gate beta state")
 
@@ -225,10 +227,11 @@ class Workload:
             yield "ort", ort.bind(*self._linear_attention(), threads)
         if "ort-gdn" in names:
             yield "ort-gdn", ort.bind(*self._gated_delta_net(), threads)
-        if "openvino" in names:
-            bind = importlib.import_module("bench.openvino").bind_onnx
-            nodes, inputs, outputs, _ = self._linear_attention()
-            yield "openvino", bind(ort.serialize(nodes, inputs, outputs), inputs, outputs, threads)
+        if "openvino" in names and self.case.delta and self.case.gate != "channel":
+            q, k, v, *_, beta = self.inputs.values()
+            inputs = [q, k, v, self.state, self.inputs.get("gate", torch.zeros_like(beta)), beta]
+            bind = importlib.import_module("bench.openvino").bind_gated_delta_net
+            yield "openvino", bind(inputs, [*map(torch.empty_like, inputs[2:4])], threads)
         if "transformers" in names:
             yield from (("transformers", call) for call in self._transformers())
 

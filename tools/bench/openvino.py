@@ -1,4 +1,4 @@
-"""OpenVINO's ScaledDotProductAttention, compiled for one shape.
+"""OpenVINO's ScaledDotProductAttention and GatedDeltaNet, compiled for one shape.
 
 K and V are inputs. OpenVINO has another kernel for a cache that the model keeps as its state,
 which is not timed.
@@ -7,6 +7,7 @@ which is not timed.
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,13 +57,14 @@ def bind(graph: Callable[..., Any], inputs: list[Any], output: Any, threads: int
     return _bind_model(ov.Model(graph(*parameters), parameters), inputs, [output], threads)
 
 
-def bind_onnx(
-    model: bytes, inputs: dict[str, Any], outputs: dict[str, Any], threads: int
-) -> Contender:
-    """The same for an ONNX model. The call returns its first output."""
-    return _bind_model(
-        ov.Core().read_model(model), [*inputs.values()], [*outputs.values()], threads
-    )
+def bind_gated_delta_net(inputs: list[Any], outputs: list[Any], threads: int) -> Contender:
+    """Its fused op for Q, K, V, the state, a gate for each token and beta. No opset lists it."""
+    factory = importlib.import_module("openvino.utils.node_factory").NodeFactory()
+    factory.add_extension(str(Path(ov.__path__[0], "libs", "libopenvino_intel_cpu_plugin.so")))
+    parameters = [ops.parameter(x.shape, x.element_type) for x in map(_share, inputs)]
+    norms = {"fuse_qk_l2norm": False, "q_l2_norm_eps": 1e-6, "k_l2_norm_eps": 1e-6}
+    node = factory.create("GatedDeltaNet", [x.output(0) for x in parameters], norms)
+    return _bind_model(ov.Model(node.outputs(), parameters), inputs, outputs, threads)
 
 
 def contenders(work: Workload, threads: int) -> Iterator[tuple[str, Contender]]:

@@ -276,6 +276,11 @@ llvm::Expected<GatedWeight> GatedWeight::find(Builder &outer, WeightCode &code,
     return refuse("no running sum decays the scores");
   found.rest = past.rest;
 
+  // The gate of a token counts even where a mask hides that token.
+  auto unmasked = [&](Triangle::Part part) {
+    return Triangle(code, sizes, part, {});
+  };
+  Factorizer gates(code, unmasked(Triangle::Past));
   for (Total &total : llvm::concat<Total>(past.totals, present.totals)) {
     if (!code.usesBoth(total.read))
       continue;
@@ -283,8 +288,8 @@ llvm::Expected<GatedWeight> GatedWeight::find(Builder &outer, WeightCode &code,
     Cumulative op(code.findCumulative(total.read));
     Expr term = code.code.elementOf(op.input, wrap(b, total.read.getIndices()));
     if (op.isExclusive || op.isReversed ||
-        !within(Triangle::Present).spanOf(term).is(op.isProduct) ||
-        !within(Triangle::Future).spanOf(term).is(op.isProduct))
+        !unmasked(Triangle::Present).spanOf(term).is(op.isProduct) ||
+        !unmasked(Triangle::Future).spanOf(term).is(op.isProduct))
       return refuse("a running sum over the matrix does not start at the key");
   }
   for (Total &total : past.totals) {
@@ -295,7 +300,7 @@ llvm::Expected<GatedWeight> GatedWeight::find(Builder &outer, WeightCode &code,
       from[op.axis] = max(code.query - 1, 0);
     Expr step;
     for (const Monomial &term :
-         past.expand(past.factorize(code.code.elementOf(op.input, from))))
+         gates.expand(gates.factorize(code.code.elementOf(op.input, from))))
       step = addTerm(step, multiplyOut(b, term));
     if (!step.value())
       step = f32Constant(b, 0);

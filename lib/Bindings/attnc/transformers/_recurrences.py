@@ -61,7 +61,7 @@ def _convolve(
     """`x` is [batch, channels, tokens]. The recurrence wants the channels side by side."""
     rows = x.mT if x.stride(1) == 1 else x.mT.contiguous()
     own = activation if has_activation(activation) else None
-    options = {"cu_seqlens": _find_sequences(named), "dilation": dilation}
+    options: dict[str, Any] = {"cu_seqlens": _find_sequences(named), "dilation": dilation}
     out = fla.causal_conv1d(rows, weight, bias, activation=own, **options)[0].mT
     return out if own == activation else ACT2FN[activation](out)
 

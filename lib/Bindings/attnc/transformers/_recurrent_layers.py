@@ -42,7 +42,7 @@ def _bare(function: Any) -> Any:
 
 
 @functools.cache
-def _our_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
+def _our_forward(kind: Any) -> Callable[..., Any] | None:
     own = inspect.unwrap(kind.forward)
     if not isinstance(own, FunctionType) or _RECURRENCES.isdisjoint(own.__code__.co_names):
         return None
@@ -84,7 +84,7 @@ def use_recurrent_kernels(model: Model) -> Model:
     Raises:
         ValueError: The model has no such layer.
     """
-    layers = [(x, forward) for x in model.modules() if (forward := _our_forward(type(x)))]
+    layers = [(x, forward) for x in model.modules() if (forward := _our_forward(x.__class__))]
     if not layers:
         raise ValueError(f"{type(model).__name__} has no Gated DeltaNet, KDA or Mamba-2 layer")
     for layer, forward in layers:

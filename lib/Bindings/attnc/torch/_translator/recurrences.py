@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor as Array
 from torch.nn import functional
 
 from attnc.torch._translator.function import Function, Tensor, element_of
@@ -18,8 +19,6 @@ from attnc.torch._translator.scalars import Emitter
 
 #: Added to the squared length of a query or a key that is normalised.
 L2_EPSILON = 1e-6
-
-Array = torch.Tensor
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
