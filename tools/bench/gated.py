@@ -236,15 +236,19 @@ class Workload:
             yield from (("transformers", call) for call in self._transformers())
 
 
-def measure(case: Case, options: argparse.Namespace, folder: Path) -> dict[str, float]:
+def prepare(case: Case, options: argparse.Namespace, folder: Path) -> dict[str, Contender]:
     print(case.name, file=sys.stderr, flush=True)
     work = Workload(case)
     contenders = {"attnc": work.ours(folder, options.threads)}
     contenders |= work.peers(options.peers * case.has_peers, options.threads)
     for name, contender in contenders.items():
         work.verify(name, contender)
+    return contenders
+
+
+def measure(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
     seconds = dict.fromkeys(contenders, math.inf)
-    for turn in range(options.rounds):
+    for turn in range(rounds):
         for name, contender in contenders.items():
             # One that takes a second repeats its time well enough.
             if turn == 0 or seconds[name] < 1:
@@ -285,7 +289,7 @@ def main() -> None:
         raise SystemExit("error: the options leave nothing to do")
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        results = {case.name: measure(case, options, Path(folder)) for case in cases}
+        results = {case.name: measure(prepare(case, options, Path(folder)), options.rounds) for case in cases}
         layer_table = measure_layers(layers, options.rounds)
     print(f"### Gated linear attention, f32, {options.threads} threads: milliseconds\n")
     if cases:
