@@ -169,10 +169,11 @@ class Workload:
         described = map(describe, [*tensors.values(), *results])
         arguments = [byref(abi.Context(threads)), *map(byref, described)]
         entry = abi.function(str(library), "gated")
+        borrowed = (out, tensors, results)  # the descriptors hold only addresses
 
         def call() -> Any:
             entry(*arguments).check()
-            return (out, results)[0]
+            return borrowed[0]
 
         return call
 
