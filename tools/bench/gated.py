@@ -290,7 +290,10 @@ def main() -> None:
         raise SystemExit("error: the options leave nothing to do")
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        results = {case.name: measure(prepare(case, options, Path(folder)), options.rounds) for case in cases}
+        results = {
+            case.name: measure(prepare(case, options, Path(folder)), options.rounds)
+            for case in cases
+        }
         layer_table = measure_layers(layers, options.rounds)
     print(f"### Gated linear attention, f32, {options.threads} threads: milliseconds\n")
     if cases:

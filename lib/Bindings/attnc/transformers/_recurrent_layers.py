@@ -63,9 +63,11 @@ def _is_gated_norm(layer: nn.Module) -> bool:
 
 
 def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
-    # A hook of accelerate's keeps the method that it wraps under another name.
-    name = "_old_forward" if hasattr(layer, "_old_forward") else "forward"
-    setattr(layer, name, MethodType(forward, layer))
+    # A hook, such as accelerate's, keeps the method that it wraps under another name.
+    methods = [MethodType(x, layer) for x in (type(layer).forward, forward)]
+    names = [name for name, x in vars(layer).items() if isinstance(x, MethodType) and x in methods]
+    for name in names or ["forward"]:
+        setattr(layer, name, methods[1])
 
 
 def _norm_forward(*arguments: Any, **named: Any) -> Any:
