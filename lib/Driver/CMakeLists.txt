@@ -12,6 +12,7 @@ add_attn_library(AttnDriver
   OutputFiles.cpp
   Parts.cpp
   ScheduleFile.cpp
+  WeightFile.cpp
   Wrapper.cpp
   LINKS AttnGuardedParser AttnInspect AttnNVGPU AttnOnnx AttnPipelines
 )

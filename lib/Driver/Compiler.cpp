@@ -9,7 +9,10 @@
 #include "lib/Driver/Jit.h"
 #include "lib/Driver/KernelCache.h"
 #include "lib/Driver/ScheduleFile.h"
+#include "lib/Driver/WeightFile.h"
+#include "lib/Emit/WeightStore.h"
 #include "lib/Inspect/Inspect.h"
+#include "lib/Memory/TieWeights.h"
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/IR/Verifier.h"
@@ -60,6 +63,8 @@ struct Graph::State {
   GraphFile file;
   OwningOpRef<ModuleOp> module;
   std::vector<Signature> entries;
+  /// Unless they are linked in.
+  std::optional<WeightFile> weights;
 };
 
 Graph::State::State(const DialectRegistry &registry,
@@ -121,7 +126,8 @@ static Signature describe(func::FuncOp function,
   Signature signature{.name = name,
                       .identifier = getCSymbol(name),
                       .symbol = getCSymbol(request.prefix + name),
-                      .pass = pass};
+                      .pass = pass,
+                      .weightFile = request.weightFile};
   for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
     signature.inputs.push_back(describe(getInputName(function, index), type,
                                         function.getArgAttrDict(index),
@@ -133,9 +139,10 @@ static Signature describe(func::FuncOp function,
   return signature;
 }
 
-static std::array<std::string, 3> symbolsOf(const Signature &entry) {
-  return {entry.symbol, entry.symbol + kShapesSuffix.str(),
-          entry.symbol + kStatusSuffix.str()};
+static SmallVector<std::string> symbolsOf(const Signature &entry) {
+  return llvm::map_to_vector(getEntrySuffixes(entry), [&](StringRef suffix) {
+    return entry.symbol + suffix.str();
+  });
 }
 
 /// Records each function's signature, and renames it to its C symbol.
@@ -194,8 +201,14 @@ Expected<std::unique_ptr<llvm::Module>>
 Graph::State::translate(const Target &level, llvm::LLVMContext &llvmContext) {
   if (Error error = createHostMachine(level).takeError())
     return error;
-  if (Error error = runStages(Stage::Fused, Stage::LLVM))
+  if (Error error = runStages(Stage::Fused, Stage::Fused))
     return error;
+  if (weights)
+    tieWeights(*module);
+  if (Error error = runStages(Stage::Tiled, Stage::LLVM))
+    return error;
+  if (weights)
+    weights->takeWeights(*module);
   std::unique_ptr<llvm::Module> code = translateHostCode(*module, llvmContext);
   if (!code)
     return file.takeError();
@@ -223,6 +236,8 @@ Expected<std::string> Graph::State::compile(Format format) {
   else if (Error error = joinLevels(levels, std::move(modules), getExports())
                              .moveInto(code))
     return error;
+  if (weights)
+    weights->describeTo(*code, request.weightFile);
   if (format == Format::LLVM)
     return llvm::to_string(*code);
   return emitMachineCode(*code, *cantFail(createHostMachine(target)),
@@ -238,6 +253,8 @@ Expected<Objects> Graph::State::compileObjects(bool forJit) {
   std::unique_ptr<llvm::Module> code;
   if (Error error = translate(target, llvmContext).moveInto(code))
     return error;
+  if (weights)
+    weights->describeTo(*code, request.weightFile);
   llvm::StringSet<> exports =
       forJit ? addPackedEntries(*code, entries.front()) : getExports();
   compileForBaseline(*code, target, exports);
@@ -309,6 +326,10 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
     return error;
   state->target = state->levels.back();
   state->compileFor(state->target);
+  if (!options.weightFile.empty()) {
+    state->weights.emplace();
+    WeightStore::addTo(state->context, state->levels.size() > 1);
+  }
   if (Error error = state->file.read(std::move(source), options.feeds)
                         .moveInto(state->module))
     return error;
@@ -362,6 +383,13 @@ Expected<Objects> Graph::emitObjects() && {
   if (Error error = state->compile(Format::Object).moveInto(objects.front()))
     return error;
   return objects;
+}
+
+std::function<void(raw_ostream &)> Graph::getWeightWriter() const {
+  return [state = state](raw_ostream &stream) {
+    if (state->weights)
+      state->weights->write(stream);
+  };
 }
 
 Expected<std::string> Graph::explain(const Question &question) {

@@ -16,6 +16,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/MemoryBuffer.h"
 
+#include <functional>
 #include <memory>
 
 namespace llvm::orc {
@@ -43,6 +44,9 @@ struct CompileOptions {
   /// Of an ONNX model's inputs that have a default value, those that calls
   /// give. Other names are ignored.
   std::vector<std::string> feeds;
+  /// The name, without a folder, of the file that holds the weights of code
+  /// that is compiled ahead of time. Empty means that they are linked in.
+  std::string weightFile;
   bool requireFusion = false;
   /// Compiles the naive f64 oracle in place of the fused kernel.
   bool reference = false;
@@ -128,6 +132,10 @@ public:
   /// compile these side by side.
   llvm::Expected<std::vector<std::string>> emitObjects() &&;
 
+  /// What writes `weightFile`. Call the result after emitting the host code; it
+  /// may outlive the graph.
+  std::function<void(llvm::raw_ostream &)> getWeightWriter() const;
+
   /// What fuses and what does not, and what one call costs, for people.
   llvm::Expected<std::string> explain(const Question &question);
 
@@ -141,7 +149,7 @@ private:
   struct State;
   explicit Graph(std::unique_ptr<State> state);
 
-  std::unique_ptr<State> state;
+  std::shared_ptr<State> state;
 };
 
 /// The bytes of a graph file; `-` is standard input.

@@ -1,5 +1,6 @@
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/GuardedParser.h"
+#include "lib/Emit/WeightStore.h"
 #include "lib/Frontend/Onnx/ImportOnnx.h"
 #include "lib/Target/KernelABI.h"
 
@@ -126,6 +127,7 @@ llvm::Expected<OwningOpRef<ModuleOp>>
 GraphFile::read(std::unique_ptr<llvm::MemoryBuffer> file,
                 ArrayRef<std::string> feeds) {
   if (isOnnx(*file)) {
+    file = keepFile(&context, std::move(file));
     if (OwningOpRef<ModuleOp> module = importOnnx(*file, context, feeds))
       return module;
     return takeError();

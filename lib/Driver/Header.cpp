@@ -1,5 +1,7 @@
 #include "lib/Driver/Header.h"
 #include "lib/Driver/Embedded.h"
+#include "lib/Emit/WeightStore.h"
+#include "lib/Target/KernelABI.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -73,6 +75,13 @@ std::string attn::getEntryName(StringRef kernel, StringRef suffix) {
   return isReservedWord(name) ? name + "_kernel" : name;
 }
 
+std::vector<StringRef> attn::getEntrySuffixes(const Signature &kernel) {
+  std::vector<StringRef> suffixes = {"", kShapesSuffix, kStatusSuffix};
+  if (!kernel.weightFile.empty())
+    suffixes.push_back(kLoadWeightsSuffix);
+  return suffixes;
+}
+
 std::vector<std::string> attn::getParameterNames(const Signature &kernel) {
   llvm::StringSet<> taken = {"context"};
   std::vector<std::string> names;
@@ -115,6 +124,17 @@ static const char *describePurpose(const Signature &kernel) {
   return "Runs the graph.";
 }
 
+static std::string declareLoader(const Signature &kernel) {
+  if (kernel.weightFile.empty())
+    return "";
+  return fmt::format(R"(
+/* Checks and maps the file of weights. A null path means the file beside this
+ * library or program, which the first call otherwise maps by itself. */
+attn_status {}_load_weights(const char *path);
+)",
+                     kernel.symbol);
+}
+
 static std::string declareKernel(const Signature &kernel) {
   std::string status = getEntryName(kernel.symbol, "_status");
   return fmt::format(
@@ -131,13 +151,13 @@ attn_status {0}_shapes({2});
 /* On a GPU, waits for the context's stream, and reports and clears the first
  * failed check of data. On a CPU, the call itself has reported that. */
 attn_status {3}(const attn_context *context /* may be null */){4};
-)",
+{6})",
       kernel.symbol, declareParameters(kernel, "const "),
       declareParameters(kernel, ""), status,
       status == kernel.symbol + "_status"
           ? ""
           : fmt::format(" __asm__(\"{}_status\")", kernel.symbol),
-      describePurpose(kernel));
+      describePurpose(kernel), declareLoader(kernel));
 }
 
 std::string attn::declareKernels(llvm::ArrayRef<Signature> kernels) {
@@ -150,11 +170,11 @@ static std::string declarePlainName(const Signature &kernel) {
   if (kernel.identifier == kernel.symbol)
     return "";
   std::string aliases, refusals;
-  for (const char *suffix : {"", "_shapes", "_status"}) {
+  for (StringRef suffix : getEntrySuffixes(kernel)) {
     std::string name = getEntryName(kernel.identifier, suffix);
     aliases += fmt::format("extern __typeof__({}) {} __asm__(\"{}{}\");\n",
                            getEntryName(kernel.symbol, suffix), name,
-                           kernel.symbol, suffix);
+                           kernel.symbol, suffix.str());
     refusals += fmt::format("#define {0} {0}_needs_its_prefix\n", name);
   }
   return fmt::format(R"(

@@ -17,6 +17,9 @@ std::string getCSymbol(llvm::StringRef name);
 /// plain suffix, even where C needs the name for a type: `attn_status`.
 std::string getEntryName(llvm::StringRef kernel, llvm::StringRef suffix);
 
+/// What follows a kernel's name in each of its entry points.
+std::vector<llvm::StringRef> getEntrySuffixes(const Signature &kernel);
+
 /// Distinct identifiers for the inputs and then the outputs.
 std::vector<std::string> getParameterNames(const Signature &kernel);
 

@@ -1,5 +1,6 @@
 #include "lib/Driver/HostCodegen.h"
 #include "lib/Driver/Parts.h"
+#include "lib/Emit/WeightStore.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/AsmState.h"
@@ -36,16 +37,9 @@ attn::createHostMachine(const attn::Target &target) {
 
 /// LLVM writes an array of bytes at once, and any other number by number.
 static void storeWeightsAsBytes(mlir::LLVM::GlobalOp global) {
-  auto value = dyn_cast_or_null<mlir::ElementsAttr>(global.getValueOrNull());
-  if (!value || !value.getElementType().isIntOrFloat())
-    return;
-  unsigned bits = value.getElementType().getIntOrFloatBitWidth();
-  ArrayRef<char> data;
-  if (auto dense = dyn_cast<mlir::DenseIntOrFPElementsAttr>(value))
-    data = dense.getRawData();
-  else if (auto resource = dyn_cast<mlir::DenseResourceElementsAttr>(value))
-    data = resource.getData();
-  if (data.size() < kLeastWeightBytes || bits < 8 || !isPowerOf2_32(bits))
+  mlir::Attribute value = global.getValueOrNull();
+  ArrayRef<char> data = value ? getStoredBytes(value) : ArrayRef<char>();
+  if (data.size() < kLeastWeightBytes)
     return;
 
   mlir::Type byte = mlir::IntegerType::get(global.getContext(), 8);

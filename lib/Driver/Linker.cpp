@@ -3,6 +3,7 @@
 #include "lib/Driver/OutputFiles.h"
 #include "lld/Common/Driver.h"
 #include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/SetVector.h"
 #include "llvm/InterfaceStub/ELFObjHandler.h"
 #include "llvm/InterfaceStub/IFSStub.h"
 #include "llvm/Object/ELFObjectFile.h"
@@ -13,13 +14,13 @@ LLD_HAS_DRIVER(elf)
 using namespace llvm;
 
 static void addNeededLibraries(object::ObjectFile &object,
-                               SmallVector<StringRef> &libraries) {
+                               SetVector<StringRef> &libraries) {
   for (const object::SymbolRef &symbol : object.symbols()) {
     StringRef name = cantFail(symbol.getName());
     if (name == "GOMP_parallel")
-      libraries.push_back("libgomp.so.1");
-    if (name == "dlopen")
-      libraries.push_back("libdl.so.2");
+      libraries.insert("libgomp.so.1");
+    if (name == "dlopen" || name == "dlinfo")
+      libraries.insert("libdl.so.2");
   }
 }
 
@@ -60,7 +61,9 @@ Expected<std::string> attn::linkSharedLibrary(ArrayRef<std::string> objects) {
   auto pathOf = [&](StringRef name) { return (temporary + "/" + name).str(); };
 
   std::vector<std::string> files;
-  SmallVector<StringRef> libraries = {"libm.so.6", "libc.so.6"};
+  SetVector<StringRef> libraries;
+  libraries.insert("libm.so.6");
+  libraries.insert("libc.so.6");
   uint16_t machine = 0;
   for (StringRef bytes : objects) {
     auto object = object::ELF64LEObjectFile::create({bytes, "kernel.o"});

@@ -5,6 +5,8 @@
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Signals.h"
 
 #include <fmt/format.h>
 
@@ -26,12 +28,14 @@ bool attn::isStream(StringRef path) {
   return path == "-" || (!sys::fs::is_other(path, isOther) && isOther);
 }
 
-static std::error_code write(const std::string &path, StringRef bytes) {
+static std::error_code write(const std::string &path, const OutputFile &file) {
   std::error_code code;
   raw_fd_ostream stream(path, code);
   if (code)
     return code;
-  stream << bytes;
+  stream << file.bytes;
+  if (file.produce)
+    file.produce(stream);
   stream.flush();
   code = stream.error();
   stream.clear_error();
@@ -43,22 +47,35 @@ static Error cannotWrite(const OutputFile &file, StringRef reason) {
       fmt::format("cannot write '{}': {}", file.path, reason.str()));
 }
 
-Error attn::checkIsOurs(StringRef path, StringRef mark) {
+Error attn::checkIsOurs(StringRef path, StringRef mark, size_t offset,
+                        StringRef flag) {
   if (!sys::fs::is_regular_file(path))
     return Error::success();
-  auto file = MemoryBuffer::getFile(path);
-  if (file &&
-      ((*file)->getBuffer().empty() || (*file)->getBuffer().starts_with(mark)))
+  auto file = MemoryBuffer::getFile(path, /*IsText=*/false,
+                                    /*RequiresNullTerminator=*/false);
+  if (file && ((*file)->getBuffer().empty() ||
+               (*file)->getBuffer().substr(offset).starts_with(mark)))
     return Error::success();
   return cannotWrite({path.str()},
                      "attn-compile did not write the file that is there; move "
-                     "it, or choose another -o");
+                     "it, or choose another " +
+                         flag.str());
+}
+
+/// One spelling for all the paths of a file that need not exist.
+static std::string normalize(StringRef path) {
+  SmallString<128> absolute(path), real;
+  std::ignore = sys::fs::make_absolute(absolute);
+  if (sys::fs::real_path(sys::path::parent_path(absolute), real))
+    return path.str();
+  sys::path::append(real, sys::path::filename(path));
+  return std::string(real);
 }
 
 Error attn::writeAllOrNone(ArrayRef<OutputFile> files) {
   StringSet<> paths;
   for (const OutputFile &file : files) {
-    if (!paths.insert(file.path).second)
+    if (!paths.insert(normalize(file.path)).second)
       return cannotWrite(file, "two outputs have that name");
     if (sys::fs::is_directory(file.path))
       return cannotWrite(file, "it is a folder");
@@ -70,20 +87,29 @@ Error attn::writeAllOrNone(ArrayRef<OutputFile> files) {
       SmallString<32> suffix;
       sys::fs::createUniquePath(".%%%%%%%%.tmp", suffix,
                                 /*MakeAbsolute=*/false);
-      staged.emplace_back(file.path + suffix.c_str(), &file);
-    } else if (std::error_code code = write(file.path, file.bytes)) {
+      // An interrupt must not wait for a large file, so those come next.
+      staged.emplace(file.produce ? staged.begin() : staged.end(),
+                     file.path + suffix.c_str(), &file);
+    } else if (std::error_code code = write(file.path, file)) {
       return cannotWrite(file, code.message());
     }
   }
 
-  SignalsHeld held;
+  std::optional<SignalsHeld> held;
   scope_exit cleanUp([&] {
-    for (const auto &[temporary, file] : staged)
+    for (const auto &[temporary, file] : staged) {
       std::ignore = sys::fs::remove(temporary);
+      sys::DontRemoveFileOnSignal(temporary);
+    }
   });
-  for (const auto &[temporary, file] : staged)
-    if (std::error_code code = write(temporary, file->bytes))
+  for (const auto &[temporary, file] : staged) {
+    if (file->produce)
+      sys::RemoveFileOnSignal(temporary);
+    else if (!held)
+      held.emplace();
+    if (std::error_code code = write(temporary, *file))
       return cannotWrite(*file, code.message());
+  }
   for (const auto &[temporary, file] : staged)
     if (std::error_code code = sys::fs::rename(temporary, file->path))
       return cannotWrite(*file, code.message());

@@ -6,6 +6,7 @@
 #include "llvm/Support/Error.h"
 
 #include <csignal>
+#include <functional>
 
 namespace attn {
 
@@ -25,14 +26,17 @@ private:
 struct OutputFile {
   std::string path;
   std::string bytes;
+  /// Writes a file that is too large for `bytes`.
+  std::function<void(llvm::raw_ostream &)> produce;
 };
 
 /// Whether `path` is standard output (`-`), a device or a pipe.
 bool isStream(llvm::StringRef path);
 
-/// Fails if `path` holds something that does not begin with `mark`. It is for a
-/// file that lands beside the one that the user named.
-llvm::Error checkIsOurs(llvm::StringRef path, llvm::StringRef mark);
+/// Fails if `path` holds something that lacks `mark` at `offset`. It is for a
+/// file whose name follows from `flag`, and that the user may need.
+llvm::Error checkIsOurs(llvm::StringRef path, llvm::StringRef mark,
+                        size_t offset = 0, llvm::StringRef flag = "-o");
 
 /// Writes each file beside its path, and renames them once all are complete.
 /// A stream is written directly.

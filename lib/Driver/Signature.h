@@ -34,6 +34,8 @@ struct Signature {
   std::string symbol;
   /// `forward` or `backward`, if it is one of the two functions of a gradient.
   std::string pass;
+  /// The name of the file that holds its weights, unless they are linked in.
+  std::string weightFile;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
 };

@@ -89,6 +89,14 @@ inline void {0}_status(const attn_context *context = nullptr) {{
       kernel.identifier, fmt::join(inputs.parameters, ","), infer, leading,
       fmt::join(outputs.parameters, ","), inputs.arguments, outputs.arguments,
       kernel.symbol, getEntryName(kernel.symbol, "_status"));
+  if (!kernel.weightFile.empty())
+    text += fmt::format(R"(
+/// Checks and maps the file of weights, by default that beside this code.
+inline void {}_load_weights(const char *path = nullptr) {{
+  ::attn::detail::check(::attn::abi::{}_load_weights(path));
+}}
+)",
+                        kernel.identifier, kernel.symbol);
   if (!onHost)
     return text;
   return text + fmt::format(R"(

@@ -7,6 +7,7 @@ add_attn_library(AttnEmit
   Scope.cpp
   Strided.cpp
   Tasks.cpp
+  WeightStore.cpp
   WidenFloats.cpp
   LINKS AttnDialect
 )

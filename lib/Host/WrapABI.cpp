@@ -1,5 +1,6 @@
 // Gives each kernel its C entry points. docs/abi.md describes them.
 #include "attn/Passes.h"
+#include "lib/Emit/WeightStore.h"
 #include "lib/Host/Failures.h"
 #include "lib/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
@@ -40,18 +41,22 @@ struct Parameter {
   }
 };
 
+/// What an entry point takes before its tensors.
+enum class Leading { Nothing, Context, Path };
+
 /// Builds the body of one entry point.
 class EntryBuilder {
 public:
-  EntryBuilder(func::FuncOp kernel, const Twine &name, bool takesContext,
+  EntryBuilder(func::FuncOp kernel, const Twine &name, Leading leading,
                bool takesTensors = true);
 
   void buildRun(uint64_t cpuFeatures);
   void buildShapes(uint64_t cpuFeatures);
   void buildStatus(uint64_t cpuFeatures);
+  void buildLoadWeights(uint64_t cpuFeatures);
 
 private:
-  void declare(const Twine &name, bool takesContext);
+  void declare(const Twine &name, Leading leading);
   void checkCpu(uint64_t features);
   void continueIfOk();
   void checkData(const Parameter &parameter, StringRef check);
@@ -72,13 +77,13 @@ private:
   Type pointerType;
   func::FuncOp kernel;
   SmallVector<Parameter> inputs, outputs;
-  Value call;
+  Value call, path;
 };
 
 } // namespace
 
 EntryBuilder::EntryBuilder(func::FuncOp kernel, const Twine &name,
-                           bool takesContext, bool takesTensors)
+                           Leading leading, bool takesTensors)
     : b(kernel.getLoc(), kernel),
       pointerType(b.getType<LLVM::LLVMPointerType>()), kernel(kernel) {
   // The first argument is the call state.
@@ -93,13 +98,14 @@ EntryBuilder::EntryBuilder(func::FuncOp kernel, const Twine &name,
                                 getInputName(kernel, index)),
                     Value()});
   }
-  declare(name, takesContext);
+  declare(name, leading);
 }
 
 /// Creates the function and starts the call. Both supported hosts return a
 /// struct as large as attn_status through a hidden first pointer.
-void EntryBuilder::declare(const Twine &name, bool takesContext) {
-  SmallVector<Type> types(1 + takesContext + inputs.size() + outputs.size(),
+void EntryBuilder::declare(const Twine &name, Leading leading) {
+  SmallVector<Type> types(1 + (leading != Leading::Nothing) + inputs.size() +
+                              outputs.size(),
                           pointerType);
   auto entry = LLVM::LLVMFuncOp::create(
       b, name.str(),
@@ -112,8 +118,11 @@ void EntryBuilder::declare(const Twine &name, bool takesContext) {
 
   const auto *argument = entry.args_begin();
   Value status = *argument++;
-  Value context =
-      takesContext ? Value(*argument++) : LLVM::ZeroOp::create(b, pointerType);
+  Value context = leading == Leading::Context
+                      ? Value(*argument++)
+                      : LLVM::ZeroOp::create(b, pointerType);
+  if (leading == Leading::Path)
+    path = *argument++;
   for (Parameter &parameter : llvm::concat<Parameter>(inputs, outputs))
     parameter.descriptor = *argument++;
 
@@ -255,6 +264,8 @@ void EntryBuilder::buildRun(uint64_t cpuFeatures) {
   for (const Parameter &output : outputs)
     checkData(output, "attn_rt_check_writable");
   checkApart();
+  if (WeightStore::of(b.getContext()))
+    callExternal(b, "attn_rt_need_weights", nullptr, call);
   continueIfOk();
   callWith(kernel, llvm::to_vector(llvm::concat<Parameter>(inputs, outputs)));
 }
@@ -275,6 +286,11 @@ void EntryBuilder::buildStatus(uint64_t cpuFeatures) {
   checkCpu(cpuFeatures);
   if (kernel->getParentOfType<ModuleOp>().lookupSymbol(kDeviceFailure))
     callExternal(b, "attn_rt_device_status", nullptr, call);
+}
+
+void EntryBuilder::buildLoadWeights(uint64_t cpuFeatures) {
+  checkCpu(cpuFeatures);
+  callExternal(b, "attn_rt_load_weights", nullptr, {call, path});
 }
 
 /// The features of `target`, as a mask over the runtime's table.
@@ -304,12 +320,16 @@ struct WrapABIPass : attn::impl::WrapABIPassBase<WrapABIPass> {
       kernel.setName(name + ".body");
       kernel.setPrivate();
       getCallState(kernel);
-      EntryBuilder(kernel, name, /*takesContext=*/true).buildRun(features);
-      EntryBuilder(kernel, name + kShapesSuffix, /*takesContext=*/false)
+      EntryBuilder(kernel, name, Leading::Context).buildRun(features);
+      EntryBuilder(kernel, name + kShapesSuffix, Leading::Nothing)
           .buildShapes(features);
-      EntryBuilder(kernel, name + kStatusSuffix, /*takesContext=*/true,
+      EntryBuilder(kernel, name + kStatusSuffix, Leading::Context,
                    /*takesTensors=*/false)
           .buildStatus(features);
+      if (WeightStore::of(&getContext()))
+        EntryBuilder(kernel, name + kLoadWeightsSuffix, Leading::Path,
+                     /*takesTensors=*/false)
+            .buildLoadWeights(features);
       kernel->removeAttr(kShapesAttr);
       kernel.removeArgAttrsAttr();
     }

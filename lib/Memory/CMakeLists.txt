@@ -6,5 +6,6 @@ add_attn_library(AttnMemory
   CarriedTensors.cpp
   FreeBuffers.cpp
   PlanWorkspace.cpp
+  TieWeights.cpp
   LINKS AttnTarget
 )

@@ -1,6 +1,7 @@
 # The runtime is never linked into the compiler. It is compiled to bitcode for
 # each supported host, and lib/Driver links that into the kernels.
-set(sources Call Cpu CpuFeatures Cuda CudaStatus Descriptors Float16 Overlap Threads)
+set(sources Call Cpu CpuFeatures Cuda CudaStatus Descriptors Float16 Overlap Threads
+            WeightFile)
 
 find_program(ATTN_CLANG clang HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
 find_program(ATTN_LLVM_LINK llvm-link HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)

@@ -20,6 +20,23 @@ constexpr int kReadWithoutInheriting = 0x80000;
 constexpr int kResolveNow = 2;
 /// MADV_HUGEPAGE
 constexpr int kUseHugePages = 14;
+/// PATH_MAX, ENOMEM and SEEK_END
+constexpr int kMaxPath = 4096, kNoMemory = 12, kFromEnd = 2;
+/// PROT_READ and MAP_PRIVATE
+constexpr int kReadable = 1, kPrivate = 2;
+/// RTLD_DL_LINKMAP and RTLD_DI_ORIGIN
+constexpr int kWantLoadedObject = 2, kWantFolder = 6;
+
+/// Dl_info
+struct SymbolInfo {
+  void *opaque[4];
+};
+
+/// The start of link_map. The program itself has an empty name.
+struct LoadedObject {
+  size_t address;
+  const char *name;
+};
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
@@ -35,7 +52,13 @@ char *strchr(const char *text, int character);
 char *strrchr(const char *text, int character);
 int open(const char *path, int flags, ...);
 long read(int file, void *buffer, size_t bytes);
+long lseek(int file, long offset, int whence);
+long readlink(const char *path, char *buffer, size_t bytes);
+void *mmap(void *address, size_t bytes, int protection, int flags, int file,
+           long offset);
 int close(int file);
+int *__errno_location(); // NOLINT(bugprone-reserved-identifier)
+char *strerror(int error);
 int getpid();
 long syscall(long number, ...);
 int pthread_create(Thread *thread, const void *attributes,
@@ -46,6 +69,9 @@ int pthread_mutex_unlock(Mutex *mutex);
 void *dlopen(const char *file, int flags);
 void *dlsym(void *library, const char *name);
 char *dlerror();
+int dladdr1(const void *address, SymbolInfo *symbol, LoadedObject **object,
+            int flags);
+int dlinfo(void *library, int request, void *result);
 
 // GCC's entry point, which LLVM's and Intel's OpenMP runtimes also export.
 void GOMP_parallel(void (*body)(void *), void *data, unsigned threads,

@@ -5,6 +5,7 @@
 #include "lib/Driver/OutputFiles.h"
 #include "lib/Driver/ScheduleFile.h"
 #include "lib/Runner/Tuner.h"
+#include "lib/Runtime/WeightFile.h"
 
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
@@ -29,6 +30,10 @@ struct Product {
   Format format;
 
   bool hasHeader() const { return format == Format::Object; }
+  bool isHostCode() const {
+    return is_contained({Format::LLVM, Format::Assembly, Format::Object},
+                        format);
+  }
 };
 
 constexpr Product kProducts[] = {
@@ -42,7 +47,7 @@ constexpr Product kProducts[] = {
 };
 
 struct Request {
-  std::string input, output, emit;
+  std::string input, output, emit, weights;
   CompileOptions options;
   bool explain, tune;
   Question question;
@@ -133,6 +138,19 @@ static Error checkFilesBeside(const Request &request, const Product &product) {
              : Error::success();
 }
 
+static Error checkWeightFile(StringRef path,
+                             const std::optional<Product> &product) {
+  if (!product ||
+      !(product->isHostCode() || product->format == Format::Wrapper))
+    return createStringError(
+        "--weights goes with --emit=obj, so, llvm, asm or hpp");
+  if (isStream(path))
+    return createStringError("--weights must name a file that can be mapped");
+  // A model's folder often holds a file of the same name.
+  return checkIsOurs(path, runtime::kWeightsMark,
+                     offsetof(runtime::WeightFileStart, mark), "--weights");
+}
+
 static Expected<std::string> emit(Graph graph, const Product &product) {
   if (product.name != "so")
     return std::move(graph).emit(product.format);
@@ -145,6 +163,9 @@ static Expected<std::string> emit(Graph graph, const Product &product) {
 static Error addProduct(std::vector<OutputFile> &files, Graph graph,
                         const Product &product, const Request &request) {
   std::vector<Signature> kernels = graph.entries();
+  if (!request.weights.empty() && product.isHostCode())
+    files.push_back(
+        {.path = request.weights, .produce = graph.getWeightWriter()});
   Expected<std::string> bytes = emit(std::move(graph), product);
   if (!bytes)
     return bytes.takeError();
@@ -166,6 +187,9 @@ static Error compile(const Request &request) {
   if (*product)
     if (Error error = checkFilesBeside(request, **product))
       return error;
+  if (!request.weights.empty())
+    if (Error error = checkWeightFile(request.weights, *product))
+      return error;
   Expected<std::unique_ptr<MemoryBuffer>> source = readSource(request.input);
   if (!source)
     return source.takeError();
@@ -186,6 +210,7 @@ static Error compile(const Request &request) {
       files.push_back({beside(request.output, ".schedule"), text});
   }
 
+  options.weightFile = sys::path::filename(request.weights);
   Expected<Graph> graph = Graph::parse(std::move(*source), options);
   if (!graph)
     return graph.takeError();
@@ -225,6 +250,9 @@ static Request parseFlags(int argc, char **argv) {
   Text output("o", ours, cl::value_desc("file"),
               cl::desc("Where to write; - is standard output"));
   Text emit("emit", ours, cl::value_desc("form"), cl::desc(emitHelp));
+  Text weights("weights", ours, cl::value_desc("file"),
+               cl::desc("Write the weights to this safetensors file, which "
+                        "the kernel maps (default: link them in)"));
   Text target("target", ours, cl::init("cpu"), cl::value_desc("name"),
               cl::desc("cpu (the default), or an NVIDIA chip such as sm_80"));
   Text mcpu("mcpu", ours, cl::value_desc("name"),
@@ -283,6 +311,7 @@ static Request parseFlags(int argc, char **argv) {
   return {.input = input,
           .output = output,
           .emit = emit,
+          .weights = weights,
           .options = {.target = target,
                       .mcpu = mcpu,
                       .mtriple = mtriple,

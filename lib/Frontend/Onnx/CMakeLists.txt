@@ -11,6 +11,7 @@ add_attn_library(AttnOnnx
   Emitter.cpp
   ImportOnnx.cpp
   IndexFormula.cpp
+  InlineData.cpp
   Model.cpp
   Node.cpp
   Operators/Attention.cpp

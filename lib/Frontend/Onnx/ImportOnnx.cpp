@@ -29,7 +29,7 @@ struct Scope {
 };
 
 struct Request {
-  StringRef path;
+  llvm::MemoryBufferRef file;
   ArrayRef<std::string> feeds;
   /// Whether the sizes that have one name are required to be equal.
   bool trustsNames;
@@ -40,7 +40,7 @@ public:
   Importer(const Model &model, func::FuncOp function, const Request &request,
            Location &place)
       : model(model), request(request), function(function), place(place),
-        emit(place, *function.addEntryBlock()), weights(emit, request.path) {}
+        emit(place, *function.addEntryBlock()), weights(emit, request.file) {}
 
   void run();
 
@@ -307,10 +307,11 @@ void Importer::run() {
 
 static OwningOpRef<ModuleOp>
 importModel(const Model &model, const Request &request, Location &place) {
-  place = FileLineColLoc::get(place.getContext(), request.path, 0, 0);
+  StringRef path = request.file.getBufferIdentifier();
+  place = FileLineColLoc::get(place.getContext(), path, 0, 0);
   OwningOpRef<ModuleOp> module = ModuleOp::create(place);
   auto b = OpBuilder::atBlockEnd(module->getBody());
-  StringRef name = llvm::sys::path::stem(request.path);
+  StringRef name = llvm::sys::path::stem(path);
   auto function = func::FuncOp::create(
       b, place, name.empty() || name == "<stdin>" ? "model" : name,
       b.getFunctionType({}, {}));
@@ -330,10 +331,10 @@ OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
   try {
     Model model(file.getBuffer());
     try {
-      module = importModel(model, {path, feeds, /*trustsNames=*/false}, place);
+      module = importModel(model, {file, feeds, /*trustsNames=*/false}, place);
     } catch (const Refusal &) {
       // What must be known now, as a branch's condition, may follow from names.
-      module = importModel(model, {path, feeds, /*trustsNames=*/true}, place);
+      module = importModel(model, {file, feeds, /*trustsNames=*/true}, place);
     }
   } catch (const Refusal &refusal) {
     emitError(place, refusal.what());

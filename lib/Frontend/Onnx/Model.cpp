@@ -1,5 +1,6 @@
 #include "lib/Frontend/Onnx/Model.h"
 
+#include "lib/Frontend/Onnx/InlineData.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -124,8 +125,8 @@ Model::Model(StringRef bytes) {
   if (bytes.size() > INT_MAX)
     refuse("an ONNX file holds less than 2 GiB; save the weights as external "
            "data");
-  if (!proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-      !proto.has_graph() || proto.opset_import().empty())
+  if (!proto.ParseFromString(referToInlineData(bytes)) || !proto.has_graph() ||
+      proto.opset_import().empty())
     refuse("not a whole ONNX model; the file is truncated, damaged or of "
            "another format");
   for (const onnx::OperatorSetIdProto &set : proto.opset_import())

@@ -1,8 +1,8 @@
 #include "lib/Frontend/Onnx/Weights.h"
 
+#include "lib/Emit/WeightStore.h"
+#include "lib/Frontend/Onnx/InlineData.h"
 #include "lib/Frontend/Onnx/Refuse.h"
-#include "mlir/IR/AsmState.h"
-#include "mlir/IR/DialectResourceBlobManager.h"
 
 #include <onnx/onnx_pb.h>
 
@@ -70,6 +70,12 @@ static bool sharesStore(const fs::path &weights, const fs::path &model) {
   return isInside(target, store) && !isInside(target, folder);
 }
 
+Weights::Weights(Emitter &emitter, llvm::MemoryBufferRef model)
+    : emitter(emitter), modelPath(model.getBufferIdentifier()) {
+  files[kOwnFile] =
+      llvm::MemoryBuffer::getMemBuffer(model, /*RequiresNullTerminator=*/false);
+}
+
 StringRef Weights::open(const std::string &location) {
   std::unique_ptr<llvm::MemoryBuffer> &file = files[location];
   if (file)
@@ -96,7 +102,7 @@ StringRef Weights::open(const std::string &location) {
   if (!opened)
     refuse("cannot read the weight file '{}': {}", named.string(),
            opened.getError().message());
-  file = std::move(*opened);
+  file = keepFile(emitter.b.getContext(), std::move(*opened));
   return file->getBuffer();
 }
 
@@ -173,9 +179,7 @@ Tensor Weights::load(const TensorProto &tensor) {
   else if (element.isInteger() || type.getNumElements() <= kMaxInlineElements)
     elements = DenseElementsAttr::getFromRawBuffer(type, data);
   else
-    elements = DenseResourceElementsAttr::get(
-        type, fmt::format("weights{}", resources++),
-        HeapAsmResourceBlob::allocateAndCopyWithAlign(data, /*align=*/64));
+    elements = createWeight(type, fmt::format("weights{}", resources++), data);
   Tensor result = emitter.constant(elements);
   result.isUnsigned = isUnsigned;
   return result;

@@ -20,8 +20,7 @@ bool isUnsigned(int64_t dataType);
 
 class Weights {
 public:
-  Weights(Emitter &emitter, llvm::StringRef modelPath)
-      : emitter(emitter), modelPath(modelPath) {}
+  Weights(Emitter &emitter, llvm::MemoryBufferRef model);
 
   Tensor load(const onnx::TensorProto &tensor);
 

@@ -198,11 +198,13 @@ void Weights::storeCopy(Expr words, Expr offset, Expr word, Term column) const {
 }
 
 Place Weights::locatePacked(Expr offset, Expr word, int64_t vector) const {
-  int64_t elements = panel.format.elements();
-  Expr inPanel = (begin + word) * panel.columns() + vector * panel.lanes;
-  return {matrix.flat,
-          {rowAt((column + offset) / panel.columns()) + inPanel * elements},
-          panel.columns() * elements};
+  int64_t elements = panel.format.elements(), width = panel.slabColumns;
+  int64_t inPanel = vector * panel.lanes;
+  Expr slab = (column + offset) / width + inPanel / width;
+  Expr inSlab = (begin + word) * width + inPanel % width;
+  if (panel.columns() < width)
+    inSlab = inSlab + (column + offset) % width;
+  return {matrix.flat, {rowAt(slab) + inSlab * elements}, width * elements};
 }
 
 Expr Weights::loadPacked(Expr offset, Expr word, int64_t vector) const {
@@ -300,11 +302,18 @@ PrefetchCursor Weights::lookAhead(Expr tile, Expr tiles) const {
   Expr word = select(isLastBlock, 0, end);
   Expr next = select(isLastBlock, column + columns, column);
   if (isPacked) {
-    int64_t wordStep = panel.columns() * elements;
+    // The tiles take turns at the slabs of a panel.
+    int64_t width = panel.slabColumns, wordStep = width * elements;
+    int64_t slabs = llvm::divideCeilSigned(panel.columns(), width);
+    Expr slab = next / width;
+    if (slabs > 1) {
+      slab = slab + tile % slabs;
+      tile = tile / slabs;
+      tiles = ceilDiv(tiles, slabs);
+    }
     Expr step = min(ceilDiv(wordStep, tiles), line);
     Expr share = min(tile * step, wordStep - step) * (end - begin);
-    return {rowAt(next / panel.columns()) + word * wordStep + share, step,
-            stride / panel.columns()};
+    return {rowAt(slab) + word * wordStep + share, step, stride / width};
   }
   if (!isTransposed) {
     // Each of the first tiles fetches one line of every row.

@@ -4,10 +4,9 @@
 #include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 #include "lib/Backend/CPU/Product/Product.h"
+#include "lib/Emit/WeightStore.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/IR/AsmState.h"
-#include "mlir/IR/DialectResourceBlobManager.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -52,50 +51,113 @@ std::optional<ConstantMatrix> findConstant(Value weights) {
   Attribute value;
   if (!matchPattern(weights, m_Constant(&value)))
     return std::nullopt;
-  ArrayRef<char> bytes;
-  if (auto dense = dyn_cast<DenseElementsAttr>(value))
-    bytes = dense.getRawData();
-  else if (auto resource = dyn_cast<DenseResourceElementsAttr>(value))
-    bytes = resource.getData();
   // A splat holds one element, and is better left that small.
-  if (std::ssize(bytes) != type.getNumElements() * bytesOfElement(weights))
+  ArrayRef<char> bytes = getStoredBytes(value);
+  if (bytes.empty())
     return std::nullopt;
   return ConstantMatrix{bytes.data(), sizes, {sizes[1], 1}};
 }
 
-/// Where each column lies among those of its panel, in elements.
-SmallVector<int64_t> placeColumns(const cpu::PanelShape &panel) {
-  return llvm::map_to_vector(llvm::seq(panel.columns()), [&](int64_t column) {
-    int64_t vector = column / panel.lanes, lane = column % panel.lanes;
-    return panel.pairsVectors
-               ? (vector / 2 * panel.lanes + lane) * 2 + vector % 2
-               : column * panel.format.elements();
-  });
+// An element of `[k, n]` lies in [slab][word][column][element of the word].
+// These give the two parts of its offset in the slab, now or in a kernel.
+
+template <typename Index>
+Index placeRow(const cpu::PanelShape &panel, Index k) {
+  int64_t elements = panel.format.elements();
+  return k / elements * (elements * panel.slabColumns) + k % elements;
 }
 
-/// Fills [panel][word][column][element of the word] from `[k, n]`. What lies
-/// past the matrix stays 0.
-template <typename Bits>
-void layOut(const ConstantMatrix &matrix, const cpu::PanelShape &panel,
-            MutableArrayRef<char> packed) {
-  auto [depth, width] = matrix.sizes;
-  int64_t elements = panel.format.elements(), columns = panel.columns();
-  int64_t padded = llvm::alignTo(depth, panel.kernel.stepElements());
-  constexpr int64_t size = sizeof(Bits);
-  int64_t rowStep = matrix.strides[0] * size, step = matrix.strides[1] * size;
-  SmallVector<int64_t> places = placeColumns(panel);
-  for (int64_t first = 0; first < width; first += columns) {
-    int64_t count = std::min(columns, width - first);
-    for (int64_t k = 0; k < depth; ++k) {
-      const char *from = matrix.data + k * rowStep + first * step;
-      char *to =
-          packed.data() +
-          (first * padded + (k - k % elements) * columns + k % elements) * size;
-      for (int64_t i = 0; i < count; ++i)
-        std::memcpy(to + places[i] * size, from + i * step, size);
+template <typename Index>
+Index placeColumn(const cpu::PanelShape &panel, Index column) {
+  if (!panel.pairsVectors)
+    return column * panel.format.elements();
+  Index vector = column / panel.lanes, lane = column % panel.lanes;
+  return (vector / 2 * panel.lanes + lane) * 2 + vector % 2;
+}
+
+/// Lays a `[k, n]` matrix out. What lies past it is 0.
+class Packer {
+public:
+  Packer(const ConstantMatrix &matrix, const cpu::PanelShape &panel,
+         Type element)
+      : matrix(matrix), panel(panel), element(element),
+        size(element.getIntOrFloatBitWidth() / 8),
+        slabs(llvm::divideCeilSigned(matrix.sizes[1], panel.paddedColumns) *
+              (panel.paddedColumns / panel.slabColumns)),
+        slabElements(llvm::divideCeilSigned(matrix.sizes[0],
+                                            panel.kernel.stepElements()) *
+                     panel.kernel.stepElements() * panel.slabColumns) {}
+
+  ShapedType getType() const {
+    return RankedTensorType::get({slabs, slabElements}, element);
+  }
+
+  /// Hands over some slabs at a time.
+  void operator()(PieceSink sink) const {
+    int64_t slabBytes = slabElements * size;
+    int64_t most = llvm::divideCeilSigned(kPieceBytes, slabBytes);
+    int64_t rows =
+        kPieceBytes / std::max(std::abs(matrix.strides[0]) * size, size) + 1;
+    std::vector<char> piece;
+    for (int64_t slab = 0; slab < slabs; slab += most) {
+      int64_t count = std::min(most, slabs - slab);
+      piece.resize(count * slabBytes);
+      std::memset(piece.data(), 0, piece.size());
+      Range columns = {
+          slab * panel.slabColumns,
+          std::min((slab + count) * panel.slabColumns, matrix.sizes[1])};
+      for (int64_t k = 0; k < matrix.sizes[0]; k += rows) {
+        Range block = {k, std::min(k + rows, matrix.sizes[0])};
+        if (size == 4)
+          layOut<uint32_t>(block, columns, piece.data());
+        else
+          layOut<uint16_t>(block, columns, piece.data());
+      }
+      sink(piece);
     }
   }
-}
+
+private:
+  struct Range {
+    int64_t begin, end;
+  };
+
+  const char *locate(int64_t k, int64_t column) const {
+    return matrix.data +
+           (k * matrix.strides[0] + column * matrix.strides[1]) * size;
+  }
+
+  template <typename Bits>
+  void layOut(Range rows, Range columns, char *slab) const {
+    if (columns.begin >= columns.end)
+      return;
+    int64_t width = panel.slabColumns, step = matrix.strides[1] * size;
+    auto offsets = llvm::map_to_vector(llvm::seq(width), [&](int64_t column) {
+      return placeColumn(panel, column) * size;
+    });
+    const int64_t *places = offsets.data();
+    for (int64_t first = columns.begin; first < columns.end; first += width) {
+      int64_t count = std::min(width, columns.end - first);
+      for (int64_t k = rows.begin; k < rows.end; ++k) {
+        const char *from = locate(k, first);
+        char *to = slab + placeRow(panel, k) * size;
+        for (int64_t i = 0; i < count; ++i)
+          std::memcpy(to + places[i], from + i * step, sizeof(Bits));
+      }
+      slab += slabElements * size;
+    }
+    auto [low, high] = std::minmax({locate(rows.begin, columns.begin),
+                                    locate(rows.end - 1, columns.end - 1)});
+    dropPages(element.getContext(), {low, high + size});
+  }
+
+  ConstantMatrix matrix;
+  cpu::PanelShape panel;
+  Type element;
+  /// The bytes of an element.
+  int64_t size;
+  int64_t slabs, slabElements;
+};
 
 TypedAttr pack(Value weights, bool transposed, const cpu::PanelShape &panel) {
   ConstantMatrix matrix = *findConstant(weights);
@@ -103,19 +165,27 @@ TypedAttr pack(Value weights, bool transposed, const cpu::PanelShape &panel) {
     std::swap(matrix.sizes[0], matrix.sizes[1]);
     std::swap(matrix.strides[0], matrix.strides[1]);
   }
-  int64_t panels = llvm::divideCeilSigned(matrix.sizes[1], panel.columns());
-  int64_t depth = llvm::alignTo(matrix.sizes[0], panel.kernel.stepElements());
-  auto type = RankedTensorType::get({panels, depth * panel.columns()},
-                                    getElementTypeOrSelf(weights));
-  int64_t bytes = bytesOfElement(weights);
-  AsmResourceBlob blob =
-      HeapAsmResourceBlob::allocate(type.getNumElements() * bytes, bytes);
-  llvm::fill(blob.getMutableData(), 0);
-  if (bytes == 4)
-    layOut<uint32_t>(matrix, panel, blob.getMutableData());
-  else
-    layOut<uint16_t>(matrix, panel, blob.getMutableData());
-  return DenseResourceElementsAttr::get(type, "panels", std::move(blob));
+  Packer packer(matrix, panel, getElementTypeOrSelf(weights));
+  return computeWeight(packer.getType(), "panels", packer);
+}
+
+/// If all that is left of the uses of `weights` is to look elements up, as with
+/// tied embeddings, finds those in the panels.
+void lookUpInPanels(Value weights, TypedAttr packed, bool transposed,
+                    const cpu::PanelShape &panel) {
+  if (weights.use_empty() ||
+      !llvm::all_of(weights.getUsers(), llvm::IsaPred<tensor::ExtractOp>))
+    return;
+  Builder outside(weights.getLoc(), weights.getDefiningOp());
+  Value slabs = arith::ConstantOp::create(outside, packed);
+  for (Operation *user : llvm::to_vector(weights.getUsers())) {
+    Builder b(user->getLoc(), user);
+    Exprs at = wrap(b, cast<tensor::ExtractOp>(user).getIndices());
+    Expr k = at[transposed], column = at[!transposed];
+    Expr slab = column / panel.slabColumns, row = placeRow(panel, k);
+    Expr offset = row + placeColumn(panel, column % panel.slabColumns);
+    user->setOperands({slabs, slab.value(), offset.value()});
+  }
 }
 
 /// Erases the constant behind `weights`, unless something else reads it.
@@ -152,6 +222,8 @@ struct PackWeights : impl::PackWeightsPassBase<PackWeights> {
         if (!packed)
           packed = pack(weights, transposed, panel);
         use.set(arith::ConstantOp::create(b, packed));
+        if (staysOutside(packed))
+          lookUpInPanels(weights, packed, transposed, panel);
         eraseIfUnused(weights);
       }
       op.setPacked(true);

@@ -4,6 +4,7 @@
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/Shared/Products.h"
 #include "lib/Emit/Tasks.h"
+#include "lib/Emit/WeightStore.h"
 
 #include <numeric>
 
@@ -33,6 +34,9 @@ constexpr int64_t mostRowsAlong = 4, mostRowsAcross = 16;
 constexpr int64_t longRun = 1024;
 /// Multiply-adds that are worth a thread, and worth a spare task for balance.
 constexpr int64_t workOfThread = 1 << 19, workOfSpareTask = 1 << 26;
+/// A slab that all CPUs can read holds the widest vector, and the widest panel
+/// is whole slabs.
+constexpr int64_t widestVector = 16, widestPanel = 64;
 
 MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
   Type element = getElementTypeOrSelf(op.getInput());
@@ -63,6 +67,12 @@ PanelShape::PanelShape(ProductOp op, const Simd &simd)
   Type stored = getElementTypeOrSelf(op.getWeights()[0]);
   widensWeights = stored != format.elementType();
   pairsVectors = widensWeights && stored.isBF16();
+
+  WeightStore *store = WeightStore::of(op.getContext());
+  bool isShared = store && store->servesSeveralCpus && !pairsVectors &&
+                  format.elements() == 1 && widestPanel % columns() == 0;
+  slabColumns = isShared ? widestVector : columns();
+  paddedColumns = isShared ? widestPanel : columns();
 }
 
 ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,

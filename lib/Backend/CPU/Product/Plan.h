@@ -38,6 +38,10 @@ struct PanelShape {
   /// vector of words, since a shift and a mask are the cheapest way to widen
   /// it.
   bool pairsVectors;
+  /// Packed weights are stored in slabs of this many columns: a panel's, unless
+  /// the kernels of several CPUs read them. Zeros fill them to a multiple of
+  /// `paddedColumns`.
+  int64_t slabColumns, paddedColumns;
 };
 
 /// The part that host code works out for each call.
