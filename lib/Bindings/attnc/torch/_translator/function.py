@@ -106,7 +106,7 @@ class Body(Emitter):
     """The scalar code of one op."""
 
     def __init__(self, function: "Function") -> None:
-        super().__init__(function.rounds)
+        super().__init__(function.rounds, function.is_active)
         self._function = function
         self.integers = Operation(self, torch.int64)
 
@@ -176,6 +176,8 @@ class Function:
         self.source: Source | None = None
         #: Whether their arithmetic on 16-bit floats rounds at each step.
         self.rounds = False
+        #: Whether a gradient passes through them.
+        self.is_active = False
         #: The numbers that the function takes after its tensors, and their names.
         self.scalars: dict[Size, str] = {}
         self._parameters: list[str] = []

@@ -221,7 +221,10 @@ def translate(
     ]
     rules = RULES | ({"softmax": reductions.softmax_with_nan} if nan_tests else {})
     for node in nodes:
-        f.source, f.rounds = node.meta.get("source"), node in exact_nodes
+        # A result is rounded when it is stored.
+        is_stored = name_of(node) == "to_copy" and own.isdisjoint(node.users)
+        f.source, f.rounds = node.meta.get("source"), node in exact_nodes and not is_stored
+        f.is_active = node in active
         dtype = node.meta["val"].dtype
         out = Tensor("", shape_of(node), dtype, element_of(dtype))
         if dtype.is_floating_point and name_of(node) != "to_copy" and _feeds_arithmetic(node, own):

@@ -55,9 +55,9 @@ class Scalar:
 class Emitter:
     """Collects the lines of one block. Operands have one dtype, or are Python's numbers."""
 
-    def __init__(self, rounds: bool = True) -> None:
+    def __init__(self, rounds: bool = True, is_active: bool = False) -> None:
         self.lines: list[str] = []
-        self._rounds = rounds
+        self._rounds, self._is_active = rounds, is_active
 
     @staticmethod
     def literal(x: float, element: str) -> str:
@@ -145,7 +145,7 @@ class Emitter:
         elif x.type != _HELD_IN[wide]:
             x = self.cast("truncf" if x.type == "f64" else "extf", x, wide)
         if dtype != wide and self._rounds:
-            x = self._round(x, dtype)
+            x = self._round_with_slope(x, dtype) if self._is_active else self._round(x, dtype)
         return replace(x, dtype=dtype)
 
     def _to_integer(self, x: Scalar, dtype: torch.dtype) -> Scalar:
@@ -174,16 +174,26 @@ class Emitter:
         op = "extf" if held == "f32" else "extui" if dtype in _UNSIGNED else "extsi"
         return self.emit(f"arith.{op} {name} : {element} to {held}", dtype)
 
+    def _on_bits(self, op: str, bits: str, other: str | int) -> str:
+        if isinstance(other, int):
+            other = self.line(f"arith.constant {other} : i32")
+        return self.line(f"arith.{op} {bits}, {other} : i32")
+
+    def _round_with_slope(self, x: Scalar, dtype: torch.dtype) -> Scalar:
+        """Bits have no derivative, so x loses its exact rounding error as a constant."""
+        bits = self.line(f"arith.bitcast {x.name} : f32 to i32")
+        # Two casts in a row would be folded away.
+        parts = [self._on_bits("andi", bits, mask) for mask in (-(2**31), 2**31 - 1)]
+        held = self.emit(f"arith.bitcast {self._on_bits('ori', *parts)} : i32 to f32", x.dtype)
+        rounded = self._round(held, dtype)
+        is_finite = self.compare("lt", self.apply("math.absf", rounded), math.inf)
+        error = self.apply("arith.subf", held, rounded)
+        return self.select(is_finite, self.apply("arith.subf", x, error), rounded)
+
     def _round(self, x: Scalar, dtype: torch.dtype) -> Scalar:
         """To the nearest 16-bit float. Fusion may drop a change of type, but keeps arithmetic."""
         format = torch.finfo(dtype)
-        dropped = 23 + int(math.log2(format.eps))
-
-        def on_bits(op: str, bits: str, other: str | int) -> str:
-            if isinstance(other, int):
-                other = self.line(f"arith.constant {other} : i32")
-            return self.line(f"arith.{op} {bits}, {other} : i32")
-
+        dropped, on_bits = 23 + int(math.log2(format.eps)), self._on_bits
         size = self.apply("math.absf", x)
         bits = self.line(f"arith.bitcast {size.name} : f32 to i32")
         is_odd = on_bits("andi", on_bits("shrui", bits, dropped), 1)
