@@ -93,6 +93,25 @@ def test_packed_sequences_in_bfloat16():
         fla.chunk_gated_delta_rule(**inputs, **options, cu_seqlens=torch.tensor([0, 5, 5, 71]))
 
 
+def test_the_rarer_keywords():
+    q, k, v, g, beta = draw(1, channels=(DK,)).values()
+    rates, bias, states = torch.randn(HEADS), torch.randn(HEADS * DK), torch.randn(2, HEADS, DK, DV)
+    gate = -rates.exp()[:, None] * functional.softplus(g + bias.view(HEADS, DK))
+    parts = [
+        recur(*[x[:, part].flip(1) for x in (q, k, v, gate, 2 * beta.sigmoid())], state[None])
+        for part, state in zip([slice(5), slice(5, 70)], states, strict=True)
+    ]
+    flags = "output_final_state head_first reverse state_v_first use_gate_in_kernel"
+    out, final = fla.chunk_kda(
+        *[x.transpose(1, 2) for x in (q, k, v, g, beta)],
+        **dict.fromkeys([*flags.split(), "use_beta_sigmoid_in_kernel", "allow_neg_eigval"], True),
+        **{"A_log": rates, "dt_bias": bias, "chunk_size": 64},
+        **{"initial_state": states.mT, "cu_seqlens": torch.tensor([0, 5, 70])},
+    )
+    expected = torch.cat([x.flip(1) for x, _ in parts], 1), torch.cat([x for _, x in parts])
+    check([out.transpose(1, 2), final.mT], expected)
+
+
 def ours(x, taps, gain, state, q, k, g, beta):
     v = fla.causal_conv1d(x, taps, activation="silu")[0].unflatten(2, (HEADS, DV))
     out, state = fla.chunk_gated_delta_rule(q, k, v, g, beta, None, state, True, True)
@@ -129,6 +148,25 @@ def test_gradients_of_a_layer(backend):
     check(*found, 2e-4)
 
 
+def test_gradients_in_bfloat16():
+    found, ours = [], fla.chunk_gated_delta_rule
+    for run, dtype in (ours, torch.bfloat16), (recur, torch.float64):
+        inputs = [x.bfloat16().to(dtype).requires_grad_() for x in draw().values()]
+        found.append(torch.autograd.grad(run(*inputs)[0].square().sum(), inputs))
+    check(*found, 2e-2)
+
+
+def test_rounding_passes_the_gradient():
+    """Also at 0, and where a comparison makes the last bit count."""
+    x = torch.tensor([0, -1.001, 0.3, 1e-39, 0.5001], requires_grad=True)
+
+    def clipped(x):
+        return torch.where((narrow := x.bfloat16() * 3) > 1.5, 0, narrow).float()
+
+    found = [(y, *torch.autograd.grad(y.sum(), x)) for y in (attnc.jit(clipped)(x), clipped(x))]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_a_dilated_convolution_in_pieces():
     x, taps, bias = torch.randn(2, 9, 10), torch.randn(10, 3), torch.randn(10)
     expected = functional.conv1d(functional.pad(x.mT, (4, 0)), taps[:, None], bias, 1, 0, 2, 10)
@@ -147,6 +185,8 @@ def test_a_dilated_convolution_in_pieces():
         ({"k": torch.ones(2, 70, 3, DK)}, "heads that divide"),
         ({"k": torch.ones(2, 69, 2, DK)}, "69"),
         ({"cu_seqlens": torch.tensor([0, 70])}, "1 row holds packed"),
+        ({"cu_seqlens": [0, 70]}, "cu_seqlens must be a tensor"),
+        ({"q": torch.ones(2, 70, 0, DK)}, "at least one head"),
     ],
 )
 def test_errors(change, message):

@@ -43,11 +43,18 @@ def _require_shape(name: str, x: Tensor | None, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have the shape {list(shape)}, not {list(x.shape)}")
 
 
+def require_bounds(x: Any) -> None:
+    if x is None:
+        return
+    if not isinstance(x, Tensor) or x.dim() != 1 or x.dtype not in (torch.int32, torch.int64):
+        raise ValueError("cu_seqlens must be a tensor of one dimension, of int32 or int64")
+    if x.shape[0] == 0:
+        raise ValueError("cu_seqlens must begin with 0, but is empty")
+
+
 def count_states(x: Tensor, cu_seqlens: Tensor | None) -> Any:
     if cu_seqlens is None:
         return x.shape[0]
-    if cu_seqlens.dim() != 1 or cu_seqlens.dtype not in (torch.int32, torch.int64):
-        raise ValueError("cu_seqlens must be a vector of int32 or int64")
     if x.shape[0] != 1:
         raise ValueError(f"with cu_seqlens the batch must be 1, not {x.shape[0]}")
     return cu_seqlens.shape[0] - 1
@@ -121,6 +128,8 @@ def _check_recurrence(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
         if x is not None and not x.is_floating_point():
             raise TypeError(f"{name} must hold floats, not {x.dtype}")
     heads, width = v.shape[2], k.shape[3]
+    if any(0 in x.shape[2:] for x in (q, k, v)):
+        raise ValueError("q, k and v must have at least one head and one channel")
     if q.shape[3] != width or heads % q.shape[2] or heads % k.shape[2]:
         raise ValueError(
             f"q and k must have one width, and heads that divide v's {heads}, "
@@ -200,6 +209,7 @@ def causal_conv1d(
     _require_shape("bias", bias, weight.shape[:1])
     _require_shape("residual", residual, x.shape)
     _require_activation(activation)
+    require_bounds(cu_seqlens)
     if dilation < 1:
         raise ValueError(f"dilation must be at least 1, not {dilation}")
     history, state = (weight.shape[1] - 1) * dilation, initial_state

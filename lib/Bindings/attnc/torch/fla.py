@@ -9,16 +9,18 @@ where u is v, or under the delta rule beta * (v - k @ S). `scale` is dk ** -0.5 
 are [sequences, heads, dk, dv]. With `cu_seqlens`, a batch of 1 holds sequences that begin there.
 
 Each function gives the output, and the final state or None. The chunk_ and fused_recurrent_ forms
-run one kernel, which chooses by the number of tokens.
+run one kernel, which chooses by the number of tokens. All take the keywords of `Options` too.
 """
 
-import math
+from typing import Any
 
 from torch import Tensor
 
-from attnc.torch._gated import causal_conv1d, linear_attention, rms_norm_gated
+from attnc.torch._fla_options import Options, Results
+from attnc.torch._gated import causal_conv1d, rms_norm_gated
 
 __all__ = [
+    "Options",
     "causal_conv1d",
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
@@ -27,6 +29,10 @@ __all__ = [
     "chunk_linear_attn",
     "chunk_retention",
     "chunk_simple_gla",
+    "fused_chunk_gla",
+    "fused_chunk_linear_attn",
+    "fused_chunk_retention",
+    "fused_chunk_simple_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gla",
@@ -37,21 +43,6 @@ __all__ = [
     "rms_norm_gated",
 ]
 
-Results = tuple[Tensor, Tensor | None]
-
-
-def _run(
-    tensors: tuple[Tensor | None, ...],
-    scale: float | None,
-    rule: str,
-    has_state: bool,
-    normalizes: bool = False,
-) -> Results:
-    if scale is not None and not -math.inf < (scale := float(scale)) < math.inf:
-        raise ValueError(f"scale must be finite, not {scale}")
-    results = linear_attention(tensors, (scale, rule, bool(normalizes), bool(has_state)))
-    return results[0], results[1] if has_state else None
-
 
 def chunk_retention(
     q: Tensor,
@@ -61,10 +52,11 @@ def chunk_retention(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """RetNet: head h decays by 1 - 2 ** (-5 - h)."""
     tensors = q, k, v, None, None, None, initial_state, cu_seqlens
-    return _run(tensors, scale, "retention", output_final_state)
+    return Options(**options).run(tensors, scale, "retention", output_final_state)
 
 
 def chunk_linear_attn(
@@ -76,10 +68,13 @@ def chunk_linear_attn(
     output_final_state: bool = False,
     normalize: bool = True,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """No decay. `normalize` divides by the sum of a row's scores, over this call's tokens."""
     tensors = q, k, v, None, None, None, initial_state, cu_seqlens
-    return _run(tensors, scale, "normalized" if normalize else "sum", output_final_state)
+    return Options(**options).run(
+        tensors, scale, "normalized" if normalize else "sum", output_final_state
+    )
 
 
 def fused_recurrent_linear_attn(
@@ -91,10 +86,11 @@ def fused_recurrent_linear_attn(
     output_final_state: bool = False,
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """The same, but for the default of `normalize`."""
     return chunk_linear_attn(
-        q, k, v, scale, initial_state, output_final_state, normalize, cu_seqlens
+        q, k, v, scale, initial_state, output_final_state, normalize, cu_seqlens, **options
     )
 
 
@@ -108,12 +104,13 @@ def chunk_simple_gla(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """A log decay `g` of [batch, tokens, heads], as in Mamba-2, or a fixed `g_gamma` of [heads]."""
     if g is not None and g_gamma is not None:
         raise ValueError("pass g or g_gamma, not both")
     tensors = q, k, v, g, g_gamma, None, initial_state, cu_seqlens
-    return _run(tensors, scale, "sum", output_final_state)
+    return Options(**options).run(tensors, scale, "sum", output_final_state)
 
 
 def chunk_gla(
@@ -125,10 +122,11 @@ def chunk_gla(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """GLA: a log decay `g` of [batch, tokens, heads, dk]."""
     tensors = q, k, v, g, None, None, initial_state, cu_seqlens
-    return _run(tensors, scale, "sum", output_final_state)
+    return Options(**options).run(tensors, scale, "sum", output_final_state)
 
 
 def fused_recurrent_gla(
@@ -136,52 +134,59 @@ def fused_recurrent_gla(
     k: Tensor,
     v: Tensor,
     gk: Tensor | None = None,
-    *,
+    gv: None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """The same, with the decay named `gk`."""
-    return _run(
-        (q, k, v, gk, None, None, initial_state, cu_seqlens), scale, "sum", output_final_state
-    )
+    tensors = q, k, v, gk, None, None, initial_state, cu_seqlens
+    return Options(gv=gv, **options).run(tensors, scale, "sum", output_final_state)
 
 
 def chunk_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    beta: Tensor,
+    beta: Tensor | None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """DeltaNet: the delta rule with a `beta` of [batch, tokens, heads], and no decay."""
     tensors = q, k, v, None, None, beta, initial_state, cu_seqlens
-    return _run(tensors, scale, "delta", output_final_state, use_qk_l2norm_in_kernel)
+    return Options(**options).run(
+        tensors, scale, "delta", output_final_state, use_qk_l2norm_in_kernel
+    )
 
 
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    **options: Any,
 ) -> Results:
     """The delta rule, with a log decay `g` for each head (Gated DeltaNet) or channel (KDA)."""
     tensors = q, k, v, g, None, beta, initial_state, cu_seqlens
-    return _run(tensors, scale, "delta", output_final_state, use_qk_l2norm_in_kernel)
+    return Options(**options).run(
+        tensors, scale, "delta", output_final_state, use_qk_l2norm_in_kernel
+    )
 
 
 chunk_kda = fused_recurrent_kda = fused_recurrent_gated_delta_rule = chunk_gated_delta_rule
 fused_recurrent_delta_rule = chunk_delta_rule
-fused_recurrent_retention = chunk_retention
-fused_recurrent_simple_gla = chunk_simple_gla
+fused_chunk_gla, fused_chunk_linear_attn = chunk_gla, chunk_linear_attn
+fused_chunk_retention = fused_recurrent_retention = chunk_retention
+fused_chunk_simple_gla = fused_recurrent_simple_gla = chunk_simple_gla
