@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, softplus
 
 import attnc
 
@@ -75,6 +75,30 @@ def shared_heads(q, k, v, g):
     return masked_before(q, k, v, g)
 
 
+def clamped(q, k, v, g):
+    """The clamp does nothing, since no gate is above 0."""
+    return (q @ k.mT * (-ages(softplus(g))).clamp(max=0).exp()).tril() @ v
+
+
+def power_of_exclusive_sums(q, k, v, g):
+    sums = (steps := g.sigmoid()).cumsum(-1) - steps
+    return (q @ k.mT * 0.9 ** (sums[..., None, :] - sums[..., None]).abs()).tril() @ v
+
+
+def outer_product_with_epsilon(q, k, v, g):
+    rows, columns = (gates := g.sigmoid())[..., None].cumprod(-2), gates[..., None, :].cumprod(-1)
+    return (q @ k.mT * (rows @ (1 / (columns + 1e-6)))).tril() @ v
+
+
+def summed_twice(q, k, v, g):
+    exponent = (gates := logsigmoid(g))[..., None].cumsum(-2) - gates[..., None, :].cumsum(-1)
+    return (q @ k.mT * exponent.exp()).tril() @ v
+
+
+def clamped_for_real(q, k, v, g):
+    return (q @ k.mT * ages(g).clamp(max=0).exp()).tril() @ v
+
+
 def strictly_earlier(q, k, v, g):
     return (q @ k.mT * ages(logsigmoid(g)).exp()).tril(-1) @ v
 
@@ -103,12 +127,13 @@ def forgetting(q, k, v, g):
 
 LINEAR = [masked_before, masked_after, segment_sums, rate_for_each_head, ratio_of_products]
 LINEAR += [channels_by_einsum, channels_by_sum, channels_factored, padded_and_normalized]
-LINEAR += [shared_heads]
+LINEAR += [shared_heads, clamped, power_of_exclusive_sums, outer_product_with_epsilon, summed_twice]
 QUADRATIC = {
     strictly_earlier: "the diagonal does not follow",
     windowed: "is no decay",
     squared: "not linear in Q",
     unbalanced: "has no opposite",
+    clamped_for_real: "terms of both tokens",
     stabilized: "terms of both tokens",
     forgetting: "softmax",
 }

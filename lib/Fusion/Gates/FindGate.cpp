@@ -84,7 +84,9 @@ public:
   SmallVector<Total> totals;
 
 private:
+  bool isExponential(Operation *op);
   llvm::Error addExponential(const Factor &power);
+  std::optional<Expr> findTermAtKey(Total &total, Expr token);
   llvm::Error cancelTotals();
 
   WeightCode &code;
@@ -102,6 +104,12 @@ Monomial Factorizer::factorize(Value scalar, Monomial product, bool divides) {
     product.number *= divides ? 1 / span.low : span.low;
   } else if (isa_and_present<arith::NegFOp>(op)) {
     product.number *= -1;
+    return factorize(op->getOperand(0), product, divides);
+  } else if (Span own = isa_and_present<math::AbsFOp>(op)
+                            ? triangle.spanOf(op->getOperand(0))
+                            : Span();
+             own.high <= 0 || own.low >= 0) {
+    product.number *= own.high <= 0 ? -1 : 1;
     return factorize(op->getOperand(0), product, divides);
   } else if (isa_and_present<arith::MulFOp, arith::DivFOp>(op)) {
     return factorize(op->getOperand(1),
@@ -134,9 +142,12 @@ SmallVector<Monomial> Factorizer::expand(Monomial product) {
 llvm::Error Factorizer::addExponential(const Factor &power) {
   Operation *op = power.value.getDefiningOp();
   double scale = isa<math::Exp2Op>(op) ? std::numbers::ln2 : 1;
+  if (isa<math::PowFOp>(op))
+    scale = std::log(triangle.spanOf(op->getOperand(0)).low);
+  Value exponent = op->getOperands().back();
   Expr others;
   for (Monomial term :
-       expand(factorize(op->getOperand(0), {power.divides ? -scale : scale}))) {
+       expand(factorize(exponent, {power.divides ? -scale : scale}))) {
     auto moving = llvm::filter_to_vector(term.factors, [&](const Factor &x) {
       return code.usesTokens(x.value);
     });
@@ -161,6 +172,17 @@ llvm::Error Factorizer::addExponential(const Factor &power) {
   return llvm::Error::success();
 }
 
+/// The key's own term of a total, if that runs along `token` and nothing else.
+std::optional<Expr> Factorizer::findTermAtKey(Total &total, Expr token) {
+  Cumulative op(code.findCumulative(total.read));
+  Exprs point = wrap(b, total.read.getIndices());
+  if (point[op.axis].value() != token.value() ||
+      llvm::count_if(point, [&](Expr x) { return code.usesTokens(x); }) != 1)
+    return std::nullopt;
+  point[op.axis] = code.key;
+  return code.code.elementOf(op.input, point);
+}
+
 llvm::Error Factorizer::cancelTotals() {
   auto isAtKey = [&](Total &total) {
     return !code.uses(total.read, code.query);
@@ -171,27 +193,41 @@ llvm::Error Factorizer::cancelTotals() {
       atKey.push_back(total);
   llvm::erase_if(totals, isAtKey);
   for (Total &total : totals) {
-    int64_t axis = Cumulative(code.findCumulative(total.read)).axis;
-    SmallVector<Value> point(total.read.getIndices());
-    if (std::exchange(point[axis], code.key) != code.query.value())
+    Operation *cumulative = code.findCumulative(total.read);
+    Cumulative op(cumulative);
+    Exprs point = wrap(b, total.read.getIndices());
+    if (std::exchange(point[op.axis], code.key).value() != code.query.value())
       return refuse("a running sum does not run along the tokens");
     if (code.usesBoth(total.read))
       continue;
+    std::optional<Expr> term = findTermAtKey(total, code.query);
     Total *opposite = llvm::find_if(atKey, [&](Total &other) {
-      return code.findCumulative(other.read) ==
-                 code.findCumulative(total.read) &&
+      Cumulative its(code.findCumulative(other.read));
+      std::optional<Expr> same = findTermAtKey(other, code.key);
+      return std::tie(its.isProduct, its.isExclusive, its.isReversed) ==
+                 std::tie(op.isProduct, op.isExclusive, op.isReversed) &&
              other.isSigned == total.isSigned &&
-             isSame(other.rate, total.rate, -1) &&
-             llvm::equal(point, other.read.getIndices(),
-                         [](Value x, Value y) { return isSame(x, y); });
+             isSame(other.rate, total.rate, -1) && term && same &&
+             isSame(term->value(), same->value());
     });
-    if (opposite == atKey.end())
+    if (opposite != atKey.end())
+      atKey.erase(opposite);
+    else if (term && total.isSigned && total.rate.number == 1 && !op.isReversed)
+      // Pᵢ / (Pⱼ + ε) is Pᵢ / Pⱼ, times Pⱼ / (Pⱼ + ε) of the key alone.
+      rest.factors.push_back({code.code.read(cumulative->getResult(0), point)});
+    else
       return refuse("a running sum at the query has no opposite at the key");
-    atKey.erase(opposite);
   }
   if (!atKey.empty())
     return refuse("a running sum at the key has no opposite at the query");
   return llvm::Error::success();
+}
+
+bool Factorizer::isExponential(Operation *op) {
+  if (!isa_and_present<math::PowFOp>(op))
+    return isa_and_present<math::ExpOp, math::Exp2Op>(op);
+  Span base = triangle.spanOf(op->getOperand(0));
+  return base.isPoint() && base.low > 0 && !base.isInfinity();
 }
 
 llvm::Error Factorizer::run() {
@@ -205,7 +241,7 @@ llvm::Error Factorizer::run() {
       ++sums;
     } else if (isa_and_present<CumProdOp>(code.findCumulative(factor.value))) {
       totals.push_back({cast<ReadOp>(op), {factor.divides ? -1.0 : 1.0}, true});
-    } else if (isa_and_present<math::ExpOp, math::Exp2Op>(op) &&
+    } else if (isExponential(op) &&
                (isOfBoth || code.usesTotal(factor.value))) {
       if (llvm::Error error = addExponential(factor))
         return error;

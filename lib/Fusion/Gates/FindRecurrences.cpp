@@ -35,6 +35,35 @@ static bool mayBeGated(Value weights) {
          });
 }
 
+static bool isDifference(Operation *op, Value lhs, Value rhs) {
+  auto map = dyn_cast<linalg::GenericOp>(op);
+  if (!map)
+    return isa<arith::SubFOp>(op) && op->getOperand(0) == lhs &&
+           op->getOperand(1) == rhs;
+  Block &body = *map.getBody();
+  return map->getNumResults() == 1 &&
+         map.getDpsInputs() == SmallVector<Value>{lhs, rhs} &&
+         llvm::all_of(map.getIndexingMapsArray(),
+                      std::mem_fn(&AffineMap::isIdentity)) &&
+         body.getTerminator()->getOperand(0).getDefiningOp() == &body.front() &&
+         isDifference(&body.front(), body.getArgument(0), body.getArgument(1));
+}
+
+/// PyTorch has no exclusive sum, so its users write cumsum(x) − x.
+static void findExclusiveSums(CumSumOp sum) {
+  if (sum.getExclusive())
+    return;
+  for (Operation *user : llvm::to_vector(sum->getUsers())) {
+    if (!isDifference(user, sum, sum.getInput()))
+      continue;
+    Builder b(user->getLoc(), user);
+    auto exclusive = cast<CumSumOp>(b.clone(*sum));
+    exclusive.setExclusive(true);
+    Value difference = user->getResult(0);
+    difference.replaceAllUsesWith(castTo(b, exclusive, difference.getType()));
+  }
+}
+
 static Value createRecurrence(Builder &b, MatmulOp product, WeightCode &code,
                               const GatedWeight &weight) {
   Builder &scalars = code.query.builder();
@@ -142,6 +171,8 @@ struct FindRecurrencesPass
       if (products.empty())
         continue;
       changed = true;
+      for (CumSumOp sum : llvm::to_vector(function.getOps<CumSumOp>()))
+        findExclusiveSums(sum);
       FunctionSizes sizes(function);
       if (scope.isStandalone() && function.getBody().hasOneBlock())
         sizes.simplify();

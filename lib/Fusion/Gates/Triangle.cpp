@@ -1,5 +1,6 @@
 #include "lib/Fusion/Gates/Triangle.h"
 
+#include "dialect/CumulativeOps.h"
 #include "lib/Fusion/ScalarRegions.h"
 #include "lib/Sizes/Views.h"
 
@@ -83,6 +84,30 @@ std::optional<bool> Triangle::comparePositions(Operation *op) {
   return std::nullopt;
 }
 
+/// Gᵢ − Gⱼ keeps its sign within a part, if all terms of the sum G have one.
+std::optional<Span> Triangle::spanOfAge(Operation *op) {
+  if (!isa<arith::SubFOp>(op))
+    return std::nullopt;
+  auto lhs = op->getOperand(0).getDefiningOp<ReadOp>();
+  auto rhs = op->getOperand(1).getDefiningOp<ReadOp>();
+  auto sum =
+      dyn_cast_if_present<CumSumOp>(code.findCumulative(op->getOperand(0)));
+  if (!sum || code.findCumulative(op->getOperand(1)) != sum)
+    return std::nullopt;
+  SmallVector<Value> point(lhs.getIndices());
+  Value &token = point[Cumulative(sum).axis];
+  bool isQuery = token == code.query.value();
+  if (!isQuery && token != code.key.value())
+    return std::nullopt;
+  token = isQuery ? code.key : code.query;
+  if (!llvm::equal(point, rhs.getIndices()))
+    return std::nullopt;
+  Span terms = code.spanOfTensor(sum.getInput());
+  Span ages = {terms.low < 0 ? -INFINITY : 0, terms.high > 0 ? INFINITY : 0};
+  bool isLonger = (isQuery == (part != Future)) != sum.getReverse();
+  return isLonger ? ages : -ages;
+}
+
 Span Triangle::spanOf(Value scalar) {
   if (auto found = spans.find(scalar); found != spans.end())
     return found->second;
@@ -92,6 +117,12 @@ Span Triangle::spanOf(Value scalar) {
   if (isa<arith::CmpIOp, arith::CmpFOp>(op) && code.usesBoth(scalar))
     if (std::optional<bool> holds = comparePositions(op))
       return spans[scalar] = {double(*holds), double(*holds)};
+  if (std::optional<Span> ages = spanOfAge(op))
+    return spans[scalar] = *ages;
+  // A rate for each head may decide the sign of an exponent.
+  if (auto read = dyn_cast<ReadOp>(op); read && !code.usesTokens(scalar))
+    return spans[scalar] =
+               code.spanOfTensor(code.code.getCapture(read.getTable()));
   Span span = evaluateOnSpans(
       op, llvm::map_to_vector(op->getOperands(),
                               [&](Value operand) { return spanOf(operand); }));
@@ -100,6 +131,13 @@ Span Triangle::spanOf(Value scalar) {
 
 Value Triangle::resolve(Value scalar) {
   scalar = skipConversions(scalar);
+  Operation *op = scalar.getDefiningOp();
+  bool isLesser = isa_and_present<arith::MinimumFOp, arith::MinNumFOp>(op);
+  if (isLesser || isa_and_present<arith::MaximumFOp, arith::MaxNumFOp>(op))
+    for (int low : {0, 1})
+      if (spanOf(op->getOperand(low)).high <=
+          spanOf(op->getOperand(1 - low)).low)
+        return resolve(op->getOperand(isLesser ? low : 1 - low));
   auto choice = scalar.getDefiningOp<arith::SelectOp>();
   if (!choice || !spanOf(choice.getCondition()).isPoint())
     return scalar;

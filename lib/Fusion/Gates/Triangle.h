@@ -22,12 +22,14 @@ public:
            llvm::ArrayRef<Assumption> assumptions);
 
   Span spanOf(mlir::Value scalar);
-  /// `scalar` without conversions, and without the choices that are decided.
+  /// `scalar` without conversions, and without the choices and clamps that are
+  /// decided.
   mlir::Value resolve(mlir::Value scalar);
 
 private:
   std::optional<Size> readPosition(mlir::Value scalar);
   std::optional<bool> comparePositions(mlir::Operation *op);
+  std::optional<Span> spanOfAge(mlir::Operation *op);
 
   WeightCode &code;
   FunctionSizes &sizes;

@@ -97,6 +97,31 @@ Operation *WeightCode::findCumulative(Value scalar) {
   return isCumulative(op) ? op : nullptr;
 }
 
+/// `x`, if a choice takes it only above a number, as a softplus does.
+static Span narrowChoice(arith::SelectOp choice, Span x) {
+  auto test = choice.getCondition().getDefiningOp<arith::CmpFOp>();
+  if (test && test.getLhs() == choice.getTrueValue() &&
+      test.getPredicate() == arith::CmpFPredicate::OGT)
+    x.low = std::max(x.low, asNumber(test.getRhs()).value_or(x.low));
+  return x;
+}
+
+Span WeightCode::spanOfTensor(Value tensor) {
+  Region own;
+  Scalarizer elements(outer, own, /*dots=*/Value(), rankOf(tensor));
+  Value element = elements.elementOf(tensor, elements.getCoordinates());
+  DenseMap<Value, Span> spans;
+  auto spanOf = [&](Value x) { return spans.lookup_or(x, unknownSpan(x)); };
+  for (Operation &op : own.front()) {
+    auto operands = llvm::map_to_vector(op.getOperands(), spanOf);
+    if (auto choice = dyn_cast<arith::SelectOp>(op))
+      operands[1] = narrowChoice(choice, operands[1]);
+    if (op.getNumResults() == 1)
+      spans[op.getResult(0)] = evaluateOnSpans(&op, operands);
+  }
+  return spanOf(element);
+}
+
 /// What the element of `op` at `point` takes from a row of its right side.
 Expr WeightCode::elementOfRhs(MatmulOp op, Point point, Expr row) {
   Exprs at(point);
@@ -157,6 +182,13 @@ std::optional<Expr> WeightCode::supply(Operation *op, Point point) {
   // The scalarizer would read a stretched view of it.
   if (isCumulative(op))
     return code.read(op->getResult(0), point);
+  // An outer product is no sum.
+  if (auto product = dyn_cast<MatmulOp>(op);
+      product && isMatrix && atColumns(shapeOf(product.getLhs())) == 1) {
+    Type type = getElementTypeOrSelf(product);
+    Expr left = code.elementOf(product.getLhs(), point).to(type);
+    return left * elementOfRhs(product, point, channel).to(type);
+  }
   if (!isPointwise(op))
     return isMatrix && !sum ? openSum(op, point) : std::nullopt;
   Value tensor = op->getResult(0);

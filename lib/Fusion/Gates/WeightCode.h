@@ -5,6 +5,7 @@
 #define ATTN_FUSION_GATES_WEIGHTCODE_H
 
 #include "lib/Fusion/Scalarizer.h"
+#include "lib/Fusion/Spans.h"
 
 namespace attn {
 
@@ -25,6 +26,8 @@ public:
   bool usesTotal(mlir::Value scalar);
   /// The op of those two that `scalar` is an element of, or null.
   mlir::Operation *findCumulative(mlir::Value scalar);
+  /// What the elements of a tensor outside the code may be.
+  Span spanOfTensor(mlir::Value tensor);
 
   /// A tensor of `scalar` along the batch, `token` and any `last` coordinate.
   /// Unless it `isWhole`, its batch may be one that only divides the product's.
