@@ -213,6 +213,12 @@ def decay(x: Value, gamma: Value, alignment: str = "top_left") -> Value:
     return x.then(f"attn.decay {x} by {gamma} causal {alignment} : $, {gamma.type}", twin, gamma)
 
 
+def accumulate(op: str, x: Value, axis: int) -> Value:
+    """`op` is "cumsum" or "cumprod"."""
+    axis %= len(x.shape)
+    return x.then(f"attn.{op} {x} along {axis} : $", lambda a: getattr(np, op)(a, axis))
+
+
 def read_state(q: Value, state: Value, gamma: Value) -> Value:
     def twin(a: Array, s: Array, rate: Array) -> Array:
         return np.asarray(a @ s * rate[..., None, None] ** np.arange(1, a.shape[-2] + 1)[:, None])

@@ -1,5 +1,6 @@
 # LinearAttention, CausalConvWithState and FlexAttention, against ONNX Runtime and the reference.
 # RUN: %pytest %s
+# RUN: %simulate TARGET=sm_80 %pytest %s -k 'linear_attention and gated_delta'
 
 import numpy as np
 import onnxruntime

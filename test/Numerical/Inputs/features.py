@@ -21,12 +21,14 @@ MASKS = [
 DISTANCES = ["l1_distance", "l2_distance"]
 NORMALISERS = ["row_sum", "row_magnitude", "softpick"]
 AFTER_SOFTMAX = ["linear_weights", "nonlinear_weights", "two_softmaxes"]
+#: A decay that is made of gates, in the quadratic formula.
+RUNNING = ["running_sum", "running_product", "running_channels"]
 OPTIONS = [
     *["projected", "packed", "constant_weights", "transposed", "grouped", "own_dv"],
     *["own_keys", "static_length", "paged", "append", "append_each", "rope", "qk_norm"],
     *["two_products", *DISTANCES, *SCORES, *MASKS, *NORMALISERS, "by_hand", *AFTER_SOFTMAX],
     *["sink", "logsumexp", "weights", "dropout", "state", "row_epilogue"],
-    *["concat", "norm", "gate", "output_projection"],
+    *["concat", "norm", "gate", "output_projection", *RUNNING],
 ]
 GATES = ["token_gate", "channel_gate"]
 OF_RECURRENCES = [*GATES, "delta", "beta", "shared_keys", "sequences", "convolution"]
@@ -45,6 +47,7 @@ KINDS_OF = {
     **{name: {"softmax"} for name in ["sink", "logsumexp", "by_hand", *AFTER_SOFTMAX]},
     **{name: {"softmax", "pointwise"} for name in ["additive", "finite", "dropout"]},
     **{name: {"decay", "pointwise"} for name in ["row_sum", "row_magnitude"]},
+    **{name: {"decay"} for name in RUNNING},
     **{"softpick": {"pointwise"}, "state": {"decay", "recurrence"}},
 }
 
@@ -52,10 +55,11 @@ KINDS_OF = {
 IMPOSSIBLE = {
     frozenset(pair)
     for pairs in [
-        *(combinations(choice, 2) for choice in [*CHOICES, DISTANCES, NORMALISERS, GATES]),
+        *(combinations(choice, 2) for choice in [*CHOICES, DISTANCES, NORMALISERS, GATES, RUNNING]),
         [(x, y) for x, y in combinations(KINDS_OF, 2) if not KINDS_OF[x] & KINDS_OF[y]],
         # A page table has one row for each sequence, and gives K and V a length of their own.
         product(["paged"], ["no_batch", "two_batches", "packed"]),
+        product(RUNNING, ["own_keys", "paged", "append", "append_each"]),
         product(["grouped"], [*DISTANCES, "shared_keys"]),
         product(["sequences"], ["no_batch", "dynamic_batch", "two_batches"]),
         [("packed", "own_keys"), ("append", "append_each"), ("by_hand", "sink")],

@@ -4,7 +4,7 @@ import operator
 import random
 
 import numpy as np
-from features import DISTANCES, GATES, KINDS, MASKS, SCORES
+from features import DISTANCES, GATES, KINDS, MASKS, RUNNING, SCORES
 
 from harness import ops
 from harness.arrays import store
@@ -452,13 +452,51 @@ class Recipe:
             weights = self.zeroed(self.elementwise(scores, self.pick(*FUNCTIONS)))
         return self.weigh_normalised(weights, v)
 
+    def gated_scores(self, q, k):
+        def gates(dims, *choices):
+            return self.input(dims, "f32", lambda rng, n: store(rng.choice(choices, n), "f32"))
+
+        def causal(x):
+            return zero_unless(x, self.rule(x, "causal"))
+
+        def between(x, join):
+            own = "".join(a if n != 1 else "0" for a, n in zip(batch, x.dims, strict=False))
+            indexing = f"{own}i,{own}j->{batch}ij"
+            return generic(indexing, lambda y, z, *_: join(y, z), x, x, into=scores)
+
+        if self.has("running_channels"):
+            sums = ops.accumulate("cumsum", gates(q.dims[-2:], 0, -0.01, -0.05), -2)
+
+            def scaled(x, join):
+                indexing = f"ij->{loops_of(x)}"
+                return generic(indexing, lambda g, y, *_: join(y, call("exp", g)), sums, into=x)
+
+            q, k = scaled(q.to("f32"), operator.mul), scaled(k.to("f32"), operator.truediv)
+            return causal(self.scores(q, k, "f32"))
+        scores, batch = self.scores(q, k, "f32"), loops_of(q)[:-2]
+        rows = (*(n if self.coin(0.8) else 1 for n in q.dims[:-2]), self.queries)
+        if self.has("running_product"):
+            products = ops.accumulate("cumprod", gates(rows, 1, 0.97, 0.9, -0.9), -1)
+            return causal(scores * between(products, operator.truediv))
+        terms = gates(rows, 0, -0.01, -0.1, -0.1, -1, -20)
+        sums = self.keep(ops.accumulate("cumsum", terms, -1))
+        ages = between(self.pick(sums, sums - terms), operator.sub)
+        if self.coin():
+            return scores * call("exp", ops.causal(ages))
+        return causal(scores * call("exp", causal(ops.scale(ages, 0.5))))
+
     def retention(self, q, k, v):
         def rates(rng, shape):
             return np.asarray(rng.choice([0.25, 0.9, 0.97, 1], shape))
 
-        scores = self.scores(q, k, "f32")
-        gamma = self.input(self.broadcast(q.dims[:-2]) if self.coin(0.8) else None, "f64", rates)
-        weights = ops.decay(scores, gamma, self.pick("top_left", "top_left", "bottom_right"))
+        if self.has("state") or not self.some_of(RUNNING):
+            heads = self.broadcast(q.dims[:-2]) if self.coin(0.8) else None
+            gamma = self.input(heads, "f64", rates)
+        if self.some_of(RUNNING):
+            weights = self.gated_scores(q, k)
+        else:
+            alignment = self.pick("top_left", "top_left", "bottom_right")
+            weights = ops.decay(self.scores(q, k, "f32"), gamma, alignment)
         heads = self.weigh_normalised(self.zeroed(weights), v)
         if self.has("state"):
             state = self.normal([*q.dims[:-2], self.dk, self.dv], "f32", self.dk**-0.5)
