@@ -5,8 +5,9 @@
 //
 // Q's y is the output. The delta rule stops K's before its own token, and takes
 // uᵢ = βᵢ (vᵢ − aᵢ y). A decay of the key channels goes into x and kⱼ in place
-// of y. Decays are only ever multiplied, so no gate overflows or cancels, and
-// no token reads a later one.
+// of y, and one for a whole token goes into x S and the scores x · kⱼ. Decays
+// are only ever multiplied, so no gate overflows or cancels, and no token reads
+// a later one.
 //
 // The columns of V lie along the lanes. They are independent, so one panel of
 // them goes through all the products of a chunk while it is in the first cache.
@@ -36,6 +37,12 @@ int64_t chooseSpan(int64_t valueWidth, const Simd &simd) {
   return vectors == 1 ? 1 : 2;
 }
 
+/// The columns of one register tile. The last panel may have fewer vectors.
+struct Panel {
+  Expr number;
+  int64_t span;
+};
+
 class ChunkLoop : Tokens {
 public:
   ChunkLoop(Builder &b, ChunksOp op, const Simd &simd, int64_t span)
@@ -48,7 +55,8 @@ public:
         scores(scratch({operands.heads + 1, total, total})),
         readers(gatesRows() && operands.kind.delta ? scratch({total, depth})
                                                    : keys),
-        prefix(scratch({depth})), residuals(scratch({total, columns})) {}
+        prefix(scratch({gatesRows() ? Term(depth) : Term(total + 1)})),
+        since(scratch({total})), residuals(scratch({total, columns})) {}
 
   void emit() const {
     loadState();
@@ -79,23 +87,22 @@ private:
       forEachVector(keyWidth, {}, [&](Expr channel) {
         prefix.store(floatVector(b, lanes, 1), {channel});
       });
+    if (gatesTokens())
+      prefix.store(f32Constant(b, 1), {0});
     forLoop(b, 0, count, 1, {}, [&](Expr slot) {
       read(first + slot, slot);
       computeScores(slot);
     });
     finishTotal(count);
 
-    forLoop(b, 0, columns / panelWidth, 1, {}, [&](Expr panel) {
-      if (operands.kind.delta)
-        forLoop(b, 0, count, rows, {},
-                [&](Expr slot) { applyDeltaRule(panel, slot); });
-      if (operands.output)
-        forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
-          forLoop(b, 0, count, rows, {},
-                  [&](Expr slot) { computeOutputs(panel, head, slot); });
-        });
-      updateState(panel, first, count);
-    });
+    int64_t rest =
+        llvm::divideCeilSigned(valueWidth.asConstant().value_or(0), lanes) %
+        span;
+    Expr whole = columns / panelWidth - int64_t{rest != 0};
+    forLoop(b, 0, whole, 1, {},
+            [&](Expr number) { passPanel({number, span}, first, count); });
+    if (rest != 0)
+      passPanel({whole, rest}, first, count);
 
     forLoop(b, 0, count, 1, {}, [&](Expr slot) {
       Expr position = first + slot;
@@ -108,11 +115,31 @@ private:
     });
   }
 
+  void passPanel(Panel panel, Expr first, Expr count) const {
+    if (operands.kind.delta)
+      forLoop(b, 0, count, rows, {},
+              [&](Expr slot) { applyDeltaRule(panel, slot); });
+    if (operands.output)
+      forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) {
+        forLoop(b, 0, count, rows, {},
+                [&](Expr slot) { computeOutputs(panel, head, slot); });
+      });
+    updateState(panel, first, count);
+  }
+
+  bool gatesTokens() const {
+    return llvm::is_contained({Gating::Constant, Gating::Token},
+                              operands.kind.gating);
+  }
+  int64_t countDots() const { return std::min(lanes, mostDots); }
+
   /// Multiplies a token's rows of Q, and of K for the delta rule, by the keys
   /// so far. K's scores come after those of the heads.
   void computeScores(Expr slot) const {
     if (gatesRows())
       decayKeys(slot);
+    if (gatesTokens())
+      multiplyDecays(slot);
     if (operands.kind.delta)
       multiplyByKeys(keys, {slot}, operands.heads, slot, slot);
     if (operands.output)
@@ -125,7 +152,7 @@ private:
 
   void multiplyByKeys(const Buffer &matrix, ArrayRef<Term> row, Expr head,
                       Expr slot, Expr count) const {
-    int64_t block = std::min(lanes, mostDots);
+    int64_t block = countDots();
     forLoop(b, 0, count, block, {}, [&](Expr key) {
       Exprs sums(block, floatVector(b, lanes, 0));
       forEachVector(keyWidth, sums, [&](Expr channel) {
@@ -135,8 +162,26 @@ private:
         for (auto [i, sum] : llvm::enumerate(sums))
           sum = fma(own, keys.load({key + i, channel}, lanes), sum);
       });
-      scores.store(sumEach(sums), {head, slot, key});
+      Expr dots = sumEach(sums);
+      scores.store(gatesTokens() ? dots * since.load({key}, block) : dots,
+                   {head, slot, key});
     });
+  }
+
+  /// Brings `prefix` and `since` up to a token.
+  void multiplyDecays(Expr slot) const {
+    Expr decay = decays.load({slot, 0});
+    prefix.store(prefix.load({slot}) * decay, {slot + 1});
+    forLoop(b, 0, slot + 1, countDots(), {}, [&](Expr key) {
+      Expr isEarlier = laneNumbers(b, countDots()) < (slot - key).toI32();
+      since.store(select(isEarlier, since.load({key}, countDots()) * decay, 1),
+                  {key});
+    });
+  }
+
+  /// y after a token's decay, unless its terms have that already.
+  Expr decaySums(Expr sums, Expr slot, Expr column) const {
+    return gatesTokens() ? sums : decayColumns(sums, slot, column);
   }
 
   /// The keys before a token take its decay.
@@ -167,49 +212,53 @@ private:
 
   /// The y of the rows from `slot` on, up to the token before them.
   RegisterTile
-  readState(Expr panel, Expr head, Expr slot,
+  readState(Panel panel, Expr head, Expr slot,
             function_ref<Place(Expr row, Expr channel)> left) const {
     RegisterTile tile = kernel.multiply(
         {.rows = rows,
-         .vectors = span,
+         .vectors = panel.span,
          .begin = slot.like(0),
          .end = keyWidth,
          .left = [&](int64_t i,
                      Expr channel) { return left(slot + i, channel); },
          .right =
              [&](int64_t vector, Expr channel) {
-               return Place{state, {panel, channel, vector * lanes}};
+               return Place{state, {panel.number, channel, vector * lanes}};
              }});
+    if (gatesTokens())
+      for (auto [i, sum] : llvm::enumerate(tile.sums))
+        sum = sum * prefix.load({slot + (i / panel.span + 1)});
     forLoop(b, 0, slot, 1, tile.sums,
             [&](Expr key) { addKey(tile, panel, head, slot, key, 0); });
     return tile;
   }
 
   /// One step of y, for the rows of the tile from `firstRow` on.
-  void addKey(RegisterTile &tile, Expr panel, Expr head, Expr slot, Expr key,
+  void addKey(RegisterTile &tile, Panel panel, Expr head, Expr slot, Expr key,
               int64_t firstRow) const {
     for (int64_t row : llvm::seq(firstRow, rows)) {
       Expr score = scores.load({head, slot + row, key});
-      for (int64_t vector : llvm::seq(span)) {
+      for (int64_t vector : llvm::seq(panel.span)) {
         Expr column = columnOf(panel, vector);
-        Expr &sum = tile.sums[row * span + vector];
-        sum = decayColumns(sum, key, column);
+        Expr &sum = tile.sums[row * panel.span + vector];
+        sum = decaySums(sum, key, column);
         sum = fma(score, values.load({key, column}, lanes), sum);
       }
     }
   }
 
   /// Replaces a tile of V by its updates.
-  void applyDeltaRule(Expr panel, Expr slot) const {
+  void applyDeltaRule(Panel panel, Expr slot) const {
     RegisterTile tile =
         readState(panel, operands.heads, slot, [&](Expr row, Expr channel) {
           return Place{readers, {row, channel}};
         });
     for (int64_t row : llvm::seq(rows)) {
       Expr key = slot + row;
-      for (int64_t vector : llvm::seq(span)) {
+      for (int64_t vector : llvm::seq(panel.span)) {
         Expr column = columnOf(panel, vector);
-        Expr known = decayColumns(tile.sums[row * span + vector], key, column);
+        Expr known =
+            decaySums(tile.sums[row * panel.span + vector], key, column);
         Expr residual = values.load({key, column}, lanes) - known;
         if (operands.residuals)
           residuals.store(residual, {key, column});
@@ -219,27 +268,27 @@ private:
     }
   }
 
-  void computeOutputs(Expr panel, Expr head, Expr slot) const {
+  void computeOutputs(Panel panel, Expr head, Expr slot) const {
     RegisterTile tile =
         readState(panel, head, slot, [&](Expr row, Expr channel) {
           return Place{queries, {head, row, channel}};
         });
     for (int64_t row : llvm::seq(rows)) {
       addKey(tile, panel, head, slot, slot + row, row);
-      for (int64_t vector : llvm::seq(span))
-        outputs.store(tile.sums[row * span + vector],
+      for (int64_t vector : llvm::seq(panel.span))
+        outputs.store(tile.sums[row * panel.span + vector],
                       {head, slot + row, columnOf(panel, vector)});
     }
   }
 
   /// Each update takes the decay of the tokens after it.
-  void decayUpdates(Expr panel, Expr count) const {
+  void decayUpdates(Panel panel, Expr count) const {
     if (operands.kind.gating == Gating::None || gatesRows())
       return;
-    Exprs later(span, floatVector(b, lanes, 1));
+    Exprs later(panel.span, floatVector(b, lanes, 1));
     forLoop(b, 0, count, 1, later, [&](Expr age) {
       Expr slot = count - 1 - age;
-      for (int64_t vector : llvm::seq(span)) {
+      for (int64_t vector : llvm::seq(panel.span)) {
         Expr column = columnOf(panel, vector);
         values.store(values.load({slot, column}, lanes) * later[vector],
                      {slot, column});
@@ -248,16 +297,16 @@ private:
     });
   }
 
-  void updateState(Expr panel, Expr first, Expr count) const {
+  void updateState(Panel panel, Expr first, Expr count) const {
     decayUpdates(panel, count);
     Expr tiles = ceilDiv(keyWidth, rows);
     forLoop(b, 0, tiles, 1, {}, [&](Expr number) {
-      prefetch(first + count, panel * tiles + number,
+      prefetch(first + count, panel.number * tiles + number,
                columns / panelWidth * tiles);
       Expr row = number * rows;
       RegisterTile tile = kernel.multiply(
           {.rows = rows,
-           .vectors = span,
+           .vectors = panel.span,
            .begin = count.like(0),
            .end = count,
            .left = [&](int64_t i,
@@ -267,7 +316,7 @@ private:
                  return Place{values, {slot, columnOf(panel, vector)}};
                }});
       tile.forEach([&](int64_t i, int64_t vector, Expr sum) {
-        SmallVector<Term> at = {panel, row + i, vector * lanes};
+        SmallVector<Term> at = {panel.number, row + i, vector * lanes};
         state.store(decayAndAdd(state.load(at, lanes), total, row + i,
                                 columnOf(panel, vector), sum),
                     at);
@@ -300,8 +349,8 @@ private:
       });
   }
 
-  Expr columnOf(Expr panel, int64_t vector) const {
-    return panel * panelWidth + vector * lanes;
+  Expr columnOf(Panel panel, int64_t vector) const {
+    return panel.number * panelWidth + vector * lanes;
   }
   SmallVector<Term> placeInState(Expr row, Expr column) const {
     return {column / panelWidth, row, column % panelWidth};
@@ -346,7 +395,12 @@ private:
   Buffer scores;
   /// The keys as the delta rule reads the state with them.
   Buffer readers;
-  Buffer prefix, residuals;
+  /// The decay since the start of the chunk: of each channel so far, or of a
+  /// whole token before each slot.
+  Buffer prefix;
+  /// The decay that each key has met so far.
+  Buffer since;
+  Buffer residuals;
 };
 
 /// Products of strong decays pass through the subnormal numbers, on which an
