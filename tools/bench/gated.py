@@ -32,6 +32,7 @@ from harness.graphs import Graph
 #: ONNX Runtime has two fused ops: LinearAttention, and GatedDeltaNet, which is "ort-gdn".
 PEERS = ["ort", "ort-gdn", "openvino", "transformers"]
 CHECKED_TOKENS = 96
+TEN_CALLS = "ten calls"
 
 #: The nodes, inputs and outputs of an ONNX model, and its result.
 Model = tuple[list[Any], dict[str, Any], dict[str, Any], Any]
@@ -104,6 +105,18 @@ func.func @gated(%q: !tokens, %k: !tokens, %v: !tokens, %gate: !gate) -> !tokens
   %out = attn.matmul %weights, %v : (!scores, !tokens) -> !tokens
   return %out : !tokens
 }}"""
+
+
+def _run_in_pieces(rule: Any, operands: tuple[Any, ...], state: Any) -> Any:
+    """transformers' KDA holds a decay for each pair of tokens in a chunk and each channel.
+
+    With its own chunks of 64 that is gigabytes. Short chunks and pieces are several times faster.
+    """
+    rows = []
+    for piece in zip(*(x.split(256, 1) for x in operands), strict=True):
+        out, state = rule(*piece, chunk_size=8, initial_state=state, output_final_state=True)
+        rows.append(out)
+    return torch.cat(rows, 1)
 
 
 class Workload:
@@ -214,14 +227,17 @@ class Workload:
                 rule = find("kimi_linear", f"{form}_kimi_delta_attention")
             else:
                 rule = find("qwen3_next", f"torch_{form}_gated_delta_rule")
-            options = {"initial_state": self.state, "output_final_state": True}
-            yield lambda: rule(q, k, v, gate, self.inputs["beta"], **options)[0]
+            operands = q, k, v, gate, self.inputs["beta"]
+            if case.gate == "channel" and case.tokens > 1:
+                yield lambda: _run_in_pieces(rule, operands, self.state)
+            else:
+                yield lambda: rule(*operands, initial_state=self.state, output_final_state=True)[0]
         elif case.gate == "token" and case.tokens > 1:
             # Its steps scale both the gate and the values.
             scan, steps, rates = find("mamba2", "mamba2_chunk_scan"), -gate, -torch.ones(case.heads)
-            operands = (v / steps[..., None], steps, rates, k, q * self.scale, 64)
+            scanned = (v / steps[..., None], steps, rates, k, q * self.scale, 64)
             state = self.state.mT.contiguous()
-            yield lambda: scan(*operands, initial_states=state, return_final_states=True)[0]
+            yield lambda: scan(*scanned, initial_states=state, return_final_states=True)[0]
 
     def peers(self, names: list[str], threads: int) -> Iterator[tuple[str, Contender]]:
         if "ort" in names:
@@ -244,6 +260,10 @@ def prepare(case: Case, options: argparse.Namespace, folder: Path) -> dict[str, 
     contenders |= work.peers(options.peers * case.has_peers, options.threads)
     for name, contender in contenders.items():
         work.verify(name, contender)
+    if case.name.endswith("-10x"):
+        # The least time of a short call dodges disturbances that a long one cannot.
+        short = Workload(replace(case, tokens=case.tokens // 10)).ours(folder, options.threads)
+        contenders[TEN_CALLS] = lambda: [short() for _ in range(10)]
     return contenders
 
 
@@ -272,8 +292,10 @@ def show(results: dict[str, dict[str, float]], peers: list[str]) -> None:
             f"\nGeometric mean of {peer} / attnc over those of the four rules it has: {mean:.2f}."
         )
     for name, seconds in results.items():
-        if longer := results.get(f"{name}-10x"):
-            print(f"\n{name}-10x / {name}: {longer['attnc'] / seconds['attnc']:.1f}.")
+        if TEN_CALLS in seconds:
+            short = seconds[TEN_CALLS] / 10
+            ratio = seconds["attnc"] / short
+            print(f"\n{name} takes {ratio:.1f} times the {short * 1e3:.3g} of a tenth of it.")
 
 
 def main() -> None:
