@@ -1,6 +1,8 @@
 # RUN: %pytest %s
 """attnc.compile(..., gradient=True)"""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -32,3 +34,17 @@ def test_wrong_requests():
     for names in ([], "x"):
         with pytest.raises(TypeError, match="list of one or more names"):
             attnc.compile(GRAPH, gradient=True, wrt=names)
+
+
+def test_a_scatter_that_adds():
+    """To test each edge against each node would take hours."""
+    send = attnc.compile(Path(__file__).parent / "Inputs/scatter.mlir", gradient=True)
+    rng = np.random.default_rng(0)
+    nodes, edges, d_out = rng.integers(-3, 4, (3, 2**20, 4)).astype(np.float32)
+    sources, targets = rng.integers(2**20, size=(2, 2**20))
+    outputs = send.forward(nodes, edges, sources, targets)
+    saved = [outputs[i] for i in send.saved]
+    d_nodes, d_edges = send.backward(nodes, edges, sources, targets, *saved, d_out)
+    np.testing.assert_array_equal(d_edges, d_out[targets] * nodes[sources])
+    np.add.at(d_out, sources, d_out[targets] * edges)
+    np.testing.assert_array_equal(d_nodes, d_out)

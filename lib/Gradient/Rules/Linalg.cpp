@@ -88,21 +88,36 @@ static Value mirrorLoopTest(Builder &b, Value guard, ArrayRef<int64_t> kept) {
   return {};
 }
 
-/// Adds `term` to the element of `total` that it belongs to. Scatters and
-/// running sums take the forms of SparseReductions.h, and so linear time.
+/// Whether `guard` holds at just one position of a loop that is not `kept`, as
+/// in a scatter.
+static bool picksOneTerm(Value guard, ArrayRef<int64_t> kept) {
+  if (auto both = guard.getDefiningOp<arith::AndIOp>())
+    return picksOneTerm(both.getLhs(), kept) ||
+           picksOneTerm(both.getRhs(), kept);
+  auto test = guard.getDefiningOp<arith::CmpIOp>();
+  auto loop = test ? test.getRhs().getDefiningOp<linalg::IndexOp>() : nullptr;
+  return loop && test.getPredicate() == arith::CmpIPredicate::eq &&
+         !llvm::is_contained(kept, loop.getDim());
+}
+
+/// Adds `term` to the element of `total` that it belongs to. Scatters, gathers
+/// and running sums take the forms of SparseReductions.h, and so linear time.
 static Expr accumulate(LoopNest &nest, const Placement &placement, Expr total,
                        Adjoint term) {
   Builder &b = total.builder();
   Expr belongs = constant(b, b.getI1Type(), 1);
   for (auto [loop, key] : placement.keys)
     belongs = equal(key, nest.index(loop)) & belongs;
-  if (placement.keys.empty())
-    llvm::erase_if(term.guards, [&](Value guard) {
-      Value test = mirrorLoopTest(b, guard, placement.loops);
-      if (test)
-        belongs = Expr(b, test) & belongs;
-      return test != nullptr;
-    });
+  llvm::erase_if(term.guards, [&](Value guard) {
+    Value test;
+    if (picksOneTerm(guard, placement.loops))
+      test = guard;
+    else if (placement.keys.empty())
+      test = mirrorLoopTest(b, guard, placement.loops);
+    if (test)
+      belongs = Expr(b, test) & belongs;
+    return test != nullptr;
+  });
   return select(belongs, total + term.resolve().to(total.type()), total);
 }
 

@@ -12,7 +12,7 @@ namespace {
 /// The most lines that a CPU task takes side by side.
 constexpr int64_t kRunLength = 256;
 
-/// One conjunct of the condition: `key` compared with a parallel loop's index.
+/// One conjunct of the condition: `key` compared with a loop's index.
 struct Test {
   unsigned loop;
   arith::CmpIPredicate predicate;
@@ -37,17 +37,20 @@ std::optional<unsigned> getLoop(Value value) {
   return index ? std::optional<unsigned>(index.getDim()) : std::nullopt;
 }
 
-void collectTests(linalg::LinalgOp op, Value condition, Match &match) {
+void collectTests(linalg::LinalgOp op, Value condition, bool testsReductions,
+                  Match &match) {
   if (auto both = condition.getDefiningOp<arith::AndIOp>()) {
-    collectTests(op, both.getLhs(), match);
-    collectTests(op, both.getRhs(), match);
+    collectTests(op, both.getLhs(), testsReductions, match);
+    collectTests(op, both.getRhs(), testsReductions, match);
     return;
   }
   auto comparison = condition.getDefiningOp<arith::CmpIOp>();
   std::optional<unsigned> loop =
       comparison ? getLoop(comparison.getRhs()) : std::nullopt;
   if (loop &&
-      op.getIteratorTypesArray()[*loop] == utils::IteratorType::parallel)
+      (op.getIteratorTypesArray()[*loop] == utils::IteratorType::parallel ||
+       (testsReductions &&
+        comparison.getPredicate() == arith::CmpIPredicate::eq)))
     match.tests.push_back(
         {*loop, comparison.getPredicate(), comparison.getLhs()});
   else
@@ -101,7 +104,7 @@ Value findTerm(linalg::LinalgOp op, Match &match) {
   return {};
 }
 
-std::optional<Match> findMatch(linalg::LinalgOp op) {
+std::optional<Match> findMatch(linalg::LinalgOp op, bool testsReductions) {
   if (op.getNumDpsInits() != 1 || op.getNumReductionLoops() == 0 ||
       !op.getIndexingMapsArray().back().isProjectedPermutation() ||
       op.getIndexingMapsArray().back().getNumResults() !=
@@ -112,7 +115,7 @@ std::optional<Match> findMatch(linalg::LinalgOp op) {
   if (!match.choice ||
       match.choice.getFalseValue() != op.getRegionOutputArgs().front())
     return std::nullopt;
-  collectTests(op, match.choice.getCondition(), match);
+  collectTests(op, match.choice.getCondition(), testsReductions, match);
   findDependents(op, match);
   bool hasInnerIndex = false;
   op.getBlock()->walk([&](linalg::IndexOp index) {
@@ -213,9 +216,11 @@ void SparseEmitter::scanLine() {
 }
 
 void SparseEmitter::emit(bool perElement) {
-  SmallVector<unsigned> lines = parallels;
-  for (const Test &test : match.tests)
+  SmallVector<unsigned> lines = parallels, terms = reductions;
+  for (const Test &test : match.tests) {
     llvm::erase(lines, test.loop);
+    llvm::erase(terms, test.loop);
+  }
   int64_t length = perElement ? 1 : kRunLength;
   Expr width = lines.empty() ? indexConstant(b, 1) : sizes[lines.back()];
   ArrayRef<unsigned> rows = ArrayRef(lines).drop_back(!lines.empty());
@@ -231,7 +236,7 @@ void SparseEmitter::emit(bool perElement) {
     });
   };
   if (match.isScatter())
-    forEachPoint(reductions, {}, [&] { forEachLine([&] { scatterOne(); }); });
+    forEachPoint(terms, {}, [&] { forEachLine([&] { scatterOne(); }); });
   else
     forEachLine([&] { scanLine(); });
 }
@@ -239,11 +244,12 @@ void SparseEmitter::emit(bool perElement) {
 } // namespace
 
 void distributeSparseReduction(linalg::LinalgOp op, bool perElement) {
-  if (std::optional<Match> match = findMatch(op)) {
-    Builder b(op.getLoc(), op);
-    SparseEmitter(b, op, std::move(*match)).emit(perElement);
-    op->erase();
-  }
+  for (bool testsReductions : {true, false})
+    if (std::optional<Match> match = findMatch(op, testsReductions)) {
+      Builder b(op.getLoc(), op);
+      SparseEmitter(b, op, std::move(*match)).emit(perElement);
+      return op->erase();
+    }
 }
 
 } // namespace attn

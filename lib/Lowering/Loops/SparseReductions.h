@@ -4,6 +4,7 @@
 //   out[i] = key(k) == i ? f(out[i], k) : out[i]       for all i and k
 //   out[i] = k <= i ? out[i] + term(k) : out[i]           or a product
 //
+// The gradient of a scatter is the first form with i and k exchanged.
 // Here each term is visited once, in the same order.
 
 #ifndef ATTN_LOWERING_LOOPS_SPARSEREDUCTIONS_H
