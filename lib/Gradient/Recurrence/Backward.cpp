@@ -30,6 +30,7 @@ private:
     return sizeOf(b, operand[kColumns]);
   }
   Expr ageOf(Expr slot) const;
+  Field alternate(const Field &field) const;
   Expr readState(Direction direction, Point point) const;
   Value storeState(Direction direction, bool transposed) const;
 
@@ -136,6 +137,16 @@ static Field operator*(const Field &left, const Field &right) {
   return [=](const Point &point) {
     Expr first = left(point);
     return first * right(point);
+  };
+}
+
+/// (−1)^(i − j) is (−1)^i (−1)^j, so Q and K take the sign of the decay.
+Field BackwardPasses::alternate(const Field &field) const {
+  if (!x.sign)
+    return field;
+  return field * [this](const Point &point) {
+    Expr sign = readMatrices(*x.sign, x.batch, point);
+    return select(equal(slots.tokenAt(point.row) % 2, 0), 1, sign);
   };
 }
 
@@ -371,8 +382,8 @@ void BackwardPasses::addGradient(const View &operand, const Span &rows,
 }
 
 void BackwardPasses::run() {
-  q = streams.read(x.query, queryRows, x.queryScale);
-  k = streams.read(x.key, keyRows, x.keyScale);
+  q = alternate(streams.read(x.query, queryRows, x.queryScale));
+  k = alternate(streams.read(x.key, keyRows, x.keyScale));
   dO = [&](const Point &) { return f32Constant(b, 0); };
   if (x.ofOutput)
     dO = streams.read(*x.ofOutput, queryRows);
@@ -397,20 +408,16 @@ void BackwardPasses::run() {
 
   Field own =
       streams.load(Forward, sumRows(streams, slots.count, valueWidth, u * dO));
-  addGradient(
-      x.query, queryRows,
-      [&](const Point &point) {
-        Expr earlier = ofOutput.rows(point);
-        return earlier + (own * k)(point);
-      },
-      x.queryScale);
-  addGradient(
-      x.key, keyRows,
-      [&](const Point &point) {
-        Expr later = throughStates(point, -1);
-        return later + (own * q)(point);
-      },
-      x.keyScale);
+  addGradient(x.query, queryRows, alternate([&](const Point &point) {
+                Expr earlier = ofOutput.rows(point);
+                return earlier + (own * k)(point);
+              }),
+              x.queryScale);
+  addGradient(x.key, keyRows, alternate([&](const Point &point) {
+                Expr later = throughStates(point, -1);
+                return later + (own * q)(point);
+              }),
+              x.keyScale);
   addGradient(x.value, keyRows, x.beta ? beta * du : du);
   if (x.beta)
     addGradient(*x.beta, keyRows,

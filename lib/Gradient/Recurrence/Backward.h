@@ -34,6 +34,8 @@ class Adjoints;
 struct PlainRecurrence {
   View query, key, value;
   std::optional<View> gate, beta, state;
+  /// ±1 for each matrix, by which its decay is multiplied. Not with a state.
+  std::optional<View> sign;
   std::optional<View> ofOutput, ofFinalState;
   /// Null unless there are any.
   mlir::Value sequences, offset;

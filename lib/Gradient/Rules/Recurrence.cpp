@@ -12,6 +12,7 @@
 #include "lib/Lowering/Plain.h"
 #include "lib/Sizes/Views.h"
 #include "lib/Target/Backend.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -53,23 +54,47 @@ static void normalize(Builder &b, View &rows, std::optional<APFloat> epsilon,
   scale /= std::sqrt(width);
 }
 
-/// log γ, as `[batch…, 1, 1]`. Near 1, γ itself has lost most digits of its
-/// log, so that is taken of a power near ½.
-static Value findLogDecay(Builder &b, LinearAttentionOp op, Exprs sizes) {
+using Powers = function_ref<Expr(Expr age)>;
+
+/// A function of the powers of each matrix's γ, as `[batch…, 1, 1]`.
+static View mapDecay(Builder &b, LinearAttentionOp op, Exprs sizes,
+                     function_ref<Expr(Builder &, Powers)> body) {
   sizes.append(2, indexConstant(b, 1));
-  Value logs = createTensor(b, sizes, b.getF32Type());
-  return mapTensors(b, {}, whole(logs), [&](Elements) {
-    Exprs batch = getPoint(b, logs);
+  Value result = createTensor(b, sizes, b.getF32Type());
+  return View(mapTensors(b, {}, whole(result), [&](Elements) {
+    Exprs batch = getPoint(b, result);
     batch.pop_back_n(2);
-    auto logOfPower = [&](Expr age) {
-      Expr power =
-          inlineDecay(op.getDecay(), op.getCaptures(), batch, age, readTensor);
-      return log(max(power, 0x1p-120));
-    };
-    Expr rough = logOfPower(indexConstant(b, 1));
-    Expr age = max(0.5 / max(max(rough, -rough), 0x1p-24), 1).toI32();
-    return logOfPower(age) / age.toF32();
-  });
+    return body(b, [&](Expr age) {
+      return inlineDecay(op.getDecay(), op.getCaptures(), batch, age,
+                         readTensor);
+    });
+  }));
+}
+
+/// log |γ|. Near 1, γ itself has lost most digits of its log, so that is taken
+/// of a power near ½.
+static Expr logOfDecay(Builder &b, Powers powers) {
+  auto logOfPower = [&](Expr age) {
+    Expr power = powers(age), negated = -power;
+    // Unlike a floor, the small term leaves γ = 0 its gradient.
+    return log(select(power < 0, negated, power) + 0x1p-40);
+  };
+  Expr rough = logOfPower(indexConstant(b, 1));
+  Expr age = max(0.5 / max(max(rough, -rough), 0x1p-24), 1).toI32();
+  return logOfPower(age) / age.toF32();
+}
+
+static Expr signOfDecay(Builder &b, Powers powers) {
+  Expr gamma = powers(indexConstant(b, 1));
+  return select(gamma < 0, gamma.like(-1), 1);
+}
+
+/// The ops that read and write a state accept no such γ.
+static bool mayAlternate(LinearAttentionOp op) {
+  return !op.getState() && !op.getFinalState() &&
+         llvm::any_of(op.getDecay().getOps(), [](Operation &inner) {
+           return isa<math::PowFOp, math::FPowIOp>(inner);
+         });
 }
 
 /// Some of the columns of V, which take part in nothing with the others.
@@ -160,7 +185,9 @@ static LogicalResult fusedRecurrence(LinearAttentionOp op, Adjoints &adjoints) {
     normalize(b, x.query, op.getQueryEpsilon(), x.queryScale);
     normalize(b, x.key, op.getKeyEpsilon(), x.keyScale);
     if (!op.getDecay().empty())
-      x.gate = View(findLogDecay(b, op, x.batch));
+      x.gate = mapDecay(b, op, x.batch, logOfDecay);
+    if (mayAlternate(op))
+      x.sign = mapDecay(b, op, x.batch, signOfDecay);
     runInSlices(x, *width, adjoints);
   });
 }
