@@ -162,6 +162,26 @@ def test_rows_that_see_nothing_and_empty_sequences():
         assert not any(x.any() for x in found)
 
 
+@pytest.mark.parametrize("spread", [1e3, 1e6])
+def test_huge_scores(spread):
+    """Each row's best key has all its weight, in the backward pass too."""
+    q, k, v = heads(70, 130)
+    q, k = q.detach() * spread, k.detach() * spread
+    compare(drop_in, oracle, q, k, v)
+
+
+def test_decays_of_any_sign():
+    def retain(q, k, v, gamma):
+        age = torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+        return (q @ k.mT / 16 * (gamma[:, None, None] ** age.clamp(min=0)).tril()) @ v
+
+    ours = attnc.jit(retain, require_fusion=True)
+    for gamma in [0.0, 0.9], [-0.9, -0.01]:
+        arguments = *heads(131, 70), torch.tensor(gamma, requires_grad=True)
+        compare(ours, retain, *arguments)
+    assert "fused linear_attention" in ours.explain(*arguments)
+
+
 def flex(q, k, v, table, gates):
     def score_mod(s, b, h, i, j):
         return s * gates[b, i].detach() + table[h, (i - j).clamp(0, 7)] + gates[b, j]

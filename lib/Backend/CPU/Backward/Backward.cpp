@@ -4,6 +4,9 @@
 // With keys along the lanes, a row's statistics are scalars, and a bias and its
 // gradient are read and written along their own rows. No tile of scores is
 // transposed: of the three gradients, two come out as their transposes instead.
+//
+// exp turns the last bit of a large score into much of its weight. So scores
+// are rounded as the `lanes` loop rounded them when it found their shift.
 
 #include "lib/Backend/CPU/Backward/Backward.h"
 
@@ -20,7 +23,10 @@ using namespace mlir;
 namespace attn::cpu {
 namespace {
 
-using std::numbers::log2e;
+using std::numbers::ln2, std::numbers::log2e;
+
+/// No score is further above its shift, but for rounding.
+constexpr double kHighestExponent = 65;
 
 /// A softmax's numbers for one row.
 struct Statistics {
@@ -45,7 +51,8 @@ private:
 
   Builder &b;
   mutable PartialBackwardOp op;
-  double scale;
+  /// Whether scores and shifts are logarithms to the base 2.
+  bool isBinary;
   bool hasRegions;
   Tile tile;
   Spans spans;
@@ -64,7 +71,7 @@ private:
 
 BackwardKernel::BackwardKernel(Builder &b, PartialBackwardOp op,
                                const Simd &simd)
-    : b(b), op(op), scale(op.getScale().convertToDouble()),
+    : b(b), op(op), isBinary(op.getScore().empty() && !op.isUnnormalized()),
       hasRegions(!op.getScore().empty() || !op.getWeight().empty() ||
                  !op.getDerivative().empty()),
       tile(b, op, simd), spans(tile), code(op),
@@ -74,10 +81,10 @@ BackwardKernel::BackwardKernel(Builder &b, PartialBackwardOp op,
   for (int64_t width : op.getSegments().value_or(whole))
     products.emplace_back(
         tile, spans,
-        TileProduct::Operands{op.getQuery(), op.getKey(), op.getQueryGradient(),
-                              op.getKeyGradient(),
-                              std::exchange(first, first + width), width,
-                              scale});
+        TileProduct::Operands{
+            op.getQuery(), op.getKey(), op.getQueryGradient(),
+            op.getKeyGradient(), std::exchange(first, first + width), width,
+            op.getScale().convertToDouble(), isBinary ? log2e : 1});
   products.emplace_back(
       tile, spans,
       TileProduct::Operands{.ofQueries = op.getOutputGradient(),
@@ -93,10 +100,22 @@ Expr BackwardKernel::loadStatistic(unsigned which, Expr row) const {
       .load(SmallVector<Term>(at.begin(), at.end()));
 }
 
+/// The shift that the forward kernel had before it multiplied by ln 2. Where
+/// that is ambiguous, this is the lower one, since weights are capped.
+static Expr toBinary(Expr shift) {
+  Expr wide = shift.to(shift.builder().getF64Type());
+  Expr least = wide - max(wide, -wide) * 0x1p-24;
+  return (least * (1.0 / static_cast<float>(ln2))).toF32();
+}
+
+/// Keeps a NaN.
+static Expr capped(Expr x, double limit) { return select(x > limit, limit, x); }
+
 Statistics BackwardKernel::loadStatistics(Expr row) const {
   if (op.isUnnormalized())
     return {};
-  return {loadStatistic(0, row), 1 / loadStatistic(1, row),
+  Expr shift = loadStatistic(0, row);
+  return {isBinary ? toBinary(shift) : shift, 1 / loadStatistic(1, row),
           loadStatistic(2, row)};
 }
 
@@ -124,24 +143,20 @@ void BackwardKernel::differentiateGroup(IRMapping known,
   };
   Exprs x;
   for (const TileProduct &product : products)
-    x.push_back(product.scores.load({row, slot}, tile.lanes));
+    x.push_back(product.load(row, slot));
   Expr dw = x.pop_back_val();
   for (auto [argument, product] : llvm::zip_equal(code.products, x))
-    known.map(argument, (product * scale).value());
+    known.map(argument, (product * (isBinary ? ln2 : 1)).value());
   known.map(code.dw, dw.value());
 
   Expr p = evaluate(code.score), ds = dw;
   if (!op.isUnnormalized()) {
     auto [shift, inverseSum, delta] = statistics;
-    // A score region may put a row so far from 0 that the shift has to go
-    // first.
-    Expr exponent = op.getScore().empty()
-                        ? fma(x.front(), scale * log2e, shift * -log2e)
-                        : (p - shift) * log2e;
-    p = exp2OfNegative(exponent, accumulations.empty()
-                                     ? tile.kernel.format.elementType()
-                                     : b.getF32Type()) *
-        inverseSum;
+    Expr exponent = isBinary ? x.front() - shift : (p - shift) * log2e;
+    Type roundedTo = accumulations.empty() ? tile.kernel.format.elementType()
+                                           : b.getF32Type();
+    p = exp2OfNegative(capped(exponent, kHighestExponent), roundedTo);
+    p = capped(p * inverseSum, 1);
     ds = p * (evaluate(code.dp) - delta);
     if (hasRegions)
       counts = counts & notEqual(p, 0);

@@ -28,7 +28,7 @@ TileProduct::TileProduct(const Tile &tile, const Spans &spans,
                          const Operands &operands)
     : scores(tile.allocateScores(tile.mostRows)), tile(tile), spans(spans),
       b(tile.b), format(tile.kernel.format), lanes(tile.lanes),
-      perWord(tile.perWord), factor(operands.factor),
+      perWord(tile.perWord), factor(operands.factor), unit(operands.unit),
       ofQueries(locate(operands.ofQueries, operands)),
       ofKeys(locate(operands.ofKeys, operands)) {
   Expr width = ofKeys.matrix.width;
@@ -60,15 +60,17 @@ TileProduct::TileProduct(const Tile &tile, const Spans &spans,
     queryColumns = allocate({columns, rowPitch});
 }
 
-/// to[row][word of columns], with zeros for the rows that are not kept.
+/// to[row][word of columns], with zeros for the rows that are not kept. Only
+/// words of one element are scaled.
 void TileProduct::copyRows(const RowsOf &from, Expr first, Expr count,
-                           RowTest isKept, const Buffer &to) const {
+                           RowTest isKept, const Buffer &to,
+                           double scale) const {
   from.matrix.branchOnStride({}, [&](const Matrix &matrix) {
     forLoop(b, 0, count, 1, {}, [&](Expr row) {
       auto copy = [&] {
         matrix.forEachColumn(lanes * perWord, {}, [&](Expr column) {
           Expr start = from.at(first + row);
-          to.store(perWord == 1 ? matrix.load(start, column)
+          to.store(perWord == 1 ? matrix.load(start, column) * scale
                                 : bitcast(matrix.loadBits(start, column,
                                                           lanes * perWord),
                                           b.getF32Type()),
@@ -120,14 +122,14 @@ void TileProduct::interleaveRows(const RowsOf &from, Expr first, Expr count,
   });
 }
 
-/// to[first + row] += factor · from[row]
+/// to[first + row] += scale · from[row]
 void TileProduct::addRows(const Buffer &from, Expr count, const RowsOf &to,
-                          Expr first) const {
+                          Expr first, double scale) const {
   to.matrix.branchOnStride({}, [&](const Matrix &matrix) {
     forLoop(b, 0, count, 1, {}, [&](Expr row) {
       Expr start = to.at(first + row);
       matrix.forEachColumn(lanes, {}, [&](Expr column) {
-        matrix.store(fma(from.load({row, column}, lanes), factor,
+        matrix.store(fma(from.load({row, column}, lanes), scale,
                          matrix.load(start, column)),
                      start, column);
       });
@@ -171,7 +173,7 @@ void TileProduct::storeKeyGradient() const {
           [&](int64_t i, Expr x) { staging.store(x, {i, column}); });
     });
     addRows(staging, min(tile.keys - slot, lanes), *keyGradient,
-            tile.firstKey + slot);
+            tile.firstKey + slot, perWord == 1 ? 1 / unit : factor);
   });
 }
 
@@ -180,7 +182,7 @@ void TileProduct::packQueries(const Queries &queries, RowTest isIdle) const {
     return (row < queries.count) & !isIdle(min(row, queries.count - 1));
   };
   Expr rows = tile.padRows(queries.count);
-  copyRows(ofQueries, queries.begin, rows, isKept, queryRows);
+  copyRows(ofQueries, queries.begin, rows, isKept, queryRows, factor * unit);
   if (!keyGradient || perWord == 1)
     return;
   interleaveRows(ofQueries, queries.begin, rows, isKept, /*areKeys=*/false,
@@ -221,6 +223,10 @@ void TileProduct::multiply(function_ref<void(Expr, Expr)> before) const {
               /*adds=*/constant(b, b.getI1Type(), 0));
         });
   });
+}
+
+Expr TileProduct::load(Expr row, Expr slot) const {
+  return scores.load({row, slot}, lanes) * (perWord == 1 ? 1 : factor * unit);
 }
 
 /// The two groups that share words come first in their row, where dX was.
@@ -305,7 +311,7 @@ void TileProduct::addToQueryGradient(const Queries &queries) const {
           [&](Expr column) { multiplyPanel(tile.blocking.groups, column); });
   if (rest > 0)
     multiplyPanel(rest / lanes, width - rest);
-  addRows(querySums, queries.count, *queryGradient, queries.begin);
+  addRows(querySums, queries.count, *queryGradient, queries.begin, factor);
 }
 
 void TileProduct::prefetch(const Queries &queries, const Queries &next,

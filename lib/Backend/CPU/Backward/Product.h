@@ -29,6 +29,8 @@ public:
     int64_t firstColumn = 0, width = 0;
     /// What the gradients are multiplied by.
     double factor = 1;
+    /// X is the product times `factor` and this.
+    double unit = 1;
   };
 
   TileProduct(const Tile &tile, const Spans &spans, const Operands &operands);
@@ -42,6 +44,8 @@ public:
                    llvm::function_ref<Expr(Expr row)> isIdle) const;
   /// `before` runs before each register tile.
   void multiply(llvm::function_ref<void(Expr row, Expr slot)> before) const;
+  /// X, which has the forward kernel's roundings.
+  Expr load(Expr row, Expr slot) const;
   /// Rounds the cotangents of the rows that end a word with this one.
   void packCotangents(Expr lastRow) const;
   void addToKeyGradient() const;
@@ -58,18 +62,18 @@ private:
   RowsOf locate(mlir::Value operand, const Operands &operands) const;
   Buffer allocate(llvm::ArrayRef<Term> shape) const;
   void copyRows(const RowsOf &from, Expr first, Expr count, RowTest isKept,
-                const Buffer &to) const;
+                const Buffer &to, double scale = 1) const;
   void interleaveRows(const RowsOf &from, Expr first, Expr count,
                       RowTest isKept, bool areKeys, const Buffer &to) const;
-  void addRows(const Buffer &from, Expr count, const RowsOf &to,
-               Expr first) const;
+  void addRows(const Buffer &from, Expr count, const RowsOf &to, Expr first,
+               double scale) const;
 
   const Tile &tile;
   const Spans &spans;
   Builder &b;
   const WordFormat &format;
   int64_t lanes, perWord;
-  double factor;
+  double factor, unit;
   RowsOf ofQueries, ofKeys;
   std::optional<RowsOf> queryGradient, keyGradient;
 
