@@ -104,6 +104,15 @@ Value findTerm(linalg::LinalgOp op, Match &match) {
   return {};
 }
 
+/// Whether `choice` is all that reads the total, and adds to it. Only then may
+/// its terms come in another order.
+bool onlyAdds(arith::SelectOp choice) {
+  Value total = choice.getFalseValue();
+  auto sum = choice.getTrueValue().getDefiningOp<arith::AddFOp>();
+  return sum && sum->hasOneUse() && total.hasNUses(2) &&
+         llvm::is_contained(sum->getOperands(), total);
+}
+
 std::optional<Match> findMatch(linalg::LinalgOp op, bool testsReductions) {
   if (op.getNumDpsInits() != 1 || op.getNumReductionLoops() == 0 ||
       !op.getIndexingMapsArray().back().isProjectedPermutation() ||
@@ -114,6 +123,8 @@ std::optional<Match> findMatch(linalg::LinalgOp op, bool testsReductions) {
       op.getBlock()->back().getOperand(0).getDefiningOp<arith::SelectOp>()};
   if (!match.choice ||
       match.choice.getFalseValue() != op.getRegionOutputArgs().front())
+    return std::nullopt;
+  if (testsReductions && !onlyAdds(match.choice))
     return std::nullopt;
   collectTests(op, match.choice.getCondition(), testsReductions, match);
   findDependents(op, match);

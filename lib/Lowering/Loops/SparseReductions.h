@@ -4,8 +4,10 @@
 //   out[i] = key(k) == i ? f(out[i], k) : out[i]       for all i and k
 //   out[i] = k <= i ? out[i] + term(k) : out[i]           or a product
 //
-// The gradient of a scatter is the first form with i and k exchanged.
-// Here each term is visited once, in the same order.
+// Here each term is visited once, in the same order. The gradient of a scatter
+// has a third form, of which only the term that counts is visited:
+//
+//   out[i] = key(i) == k ? out[i] + term(k) : out[i]
 
 #ifndef ATTN_LOWERING_LOOPS_SPARSEREDUCTIONS_H
 #define ATTN_LOWERING_LOOPS_SPARSEREDUCTIONS_H
