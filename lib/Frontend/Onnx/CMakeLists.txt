@@ -7,8 +7,10 @@ endif()
 find_package(Protobuf REQUIRED)
 find_package(ONNX REQUIRED CONFIG)
 add_attn_library(AttnOnnx
+  Branch.cpp
   Broadcasts.cpp
   Emitter.cpp
+  Formats.cpp
   ImportOnnx.cpp
   IndexFormula.cpp
   InlineData.cpp
@@ -17,10 +19,14 @@ add_attn_library(AttnOnnx
   Operators/Attention.cpp
   Operators/Einsum.cpp
   Operators/Elementwise.cpp
+  Operators/FusedNorms.cpp
   Operators/Indexing.cpp
   Operators/Products.cpp
+  Operators/Quantized.cpp
   Operators/Recurrences.cpp
   Operators/Reductions.cpp
+  Operators/Rotary.cpp
+  Operators/RuntimeAttention.cpp
   Operators/Scatters.cpp
   Operators/Shapes.cpp
   Symbols.cpp

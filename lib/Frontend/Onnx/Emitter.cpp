@@ -26,6 +26,14 @@ Type widened(Type type) {
                                        : type;
 }
 
+Tensor Tensor::holding(const Format &numbers) const {
+  Tensor result = *this;
+  result.isUnsigned = numbers.type == DataType::UInt8;
+  result.isNonNegative |= numbers.lowest == 0;
+  result.format = numbers.isOrdinary() ? nullptr : &numbers;
+  return result;
+}
+
 Emitter::Emitter(Location loc, Block &body)
     : b(Builder::atBlockEnd(loc, &body)), prologue(b), symbols(prologue) {
   // This op only marks the prologue's end.
@@ -71,6 +79,16 @@ std::string Emitter::print(ArrayRef<Size> shape) {
   auto sizes = llvm::map_to_vector(
       shape, [&](const Size &size) { return symbols.print(size); });
   return "[" + llvm::join(sizes, ", ") + "]";
+}
+
+void Emitter::requireShape(const Tensor &tensor, ArrayRef<Size> shape,
+                           const Twine &what) {
+  if (tensor.shape.size() != shape.size())
+    refuse("{} must have the shape {}, not {}", what.str(), print(shape),
+           print(tensor.shape));
+  for (auto [size, wanted] : llvm::zip_equal(tensor.shape, shape))
+    symbols.requireEqual(size, wanted,
+                         "a size of " + what + " and the one that is needed");
 }
 
 RankedTensorType Emitter::typeOf(ArrayRef<Size> shape, Type element) {
@@ -204,7 +222,45 @@ Expr Emitter::inlined(Value scalar) {
   return {b, scalar};
 }
 
+const Emitter::Packed *Emitter::findPacked(const Tensor &tensor) const {
+  auto found = packed.find(tensor.value);
+  return found == packed.end() ? nullptr : &found->second;
+}
+
+Expr Emitter::decode(const Packed &source, ArrayRef<Size> shape, Point point) {
+  int64_t perWord = source.format->perWord();
+  if (perWord == 1)
+    return source.format->decode(read(source.words, point), {});
+  Exprs at(point);
+  if (source.words.shape.size() != shape.size()) {
+    at = {index(0)};
+    for (auto [size, i] : llvm::zip_equal(shape, point))
+      at[0] = at[0] * index(size) + i;
+  }
+  Expr place = at.back() % perWord;
+  at.back() = at.back() / perWord;
+  return source.format->decode(read(source.words, at), place);
+}
+
+Tensor Emitter::unpack(const Tensor &words, const Format &format,
+                       ArrayRef<Size> shape) {
+  Packed source = {refresh(words), &format};
+  Type held = format.heldType(b);
+  Tensor result =
+      format.perWord() == 1
+          ? map(held, words,
+                [&](Elements x) { return format.decode(x[0], {}); })
+          : compute(held, shape, {}, words, [&](Point point, Elements) {
+              return decode(source, shape, point);
+            });
+  if (!result.known)
+    packed.try_emplace(result.value, source);
+  return result.holding(format);
+}
+
 Expr Emitter::read(const Tensor &table, Point point) {
+  if (const Packed *source = findPacked(table))
+    return decode(*source, table.shape, point);
   if (!isFolding) {
     auto op = tensor::ExtractOp::create(b, table.value, unwrap(point));
     op->setAttr(kClampAttr, b.getUnitAttr());
@@ -225,6 +281,9 @@ void Emitter::label(Value value) {
 Expr Emitter::gather(const Tensor &table, Point point) {
   if (isFolding)
     return read(table, point);
+  if (const Packed *source = findPacked(table);
+      source && source->format->perWord() == 1)
+    return source->format->decode(gather(source->words, point), {});
   Value element = tensor::ExtractOp::create(b, table.value, unwrap(point));
   label(element);
   return {b, element};
@@ -238,6 +297,8 @@ void Emitter::require(Expr condition, const Twine &message,
                              return symbols.sizeOf(value);
                            }));
   std::string node = withoutPlaceholders(cast<NameLoc>(b.getLoc()).getName());
+  if (symbols.excuse)
+    condition = condition | Expr(b, *symbols.excuse);
   RequireOp::create(b, condition, node + ": " + message.str(), unwrap(values));
 }
 
@@ -300,17 +361,33 @@ Tensor Emitter::compute(Type element, ArrayRef<Size> shape,
     return x.known && x.known->size() == 1;
   };
   SmallVector<Indexed> inputs;
-  for (const auto &[tensor, loops] : operands)
-    if (!isScalar(tensor))
-      inputs.emplace_back(refresh(tensor).value, loops);
+  for (const auto &[tensor, loops] : operands) {
+    const Packed *source = findPacked(tensor);
+    if (!isScalar(tensor) && (!source || source->format->perWord() == 1))
+      inputs.emplace_back(refresh(source ? source->words : tensor).value,
+                          loops);
+  }
   Indexed output = whole(createEmpty(shape, element));
   Value result = mapTensors(b, inputs, output, [&](Elements arguments) {
     Exprs point, elements;
     for (int64_t loop : output.loops)
       point.push_back(loopIndex(b, loop));
+    auto elementOf = [&](const Tensor &tensor, ArrayRef<int64_t> loops) {
+      if (isScalar(tensor))
+        return inlined(tensor.known->front());
+      const Packed *source = findPacked(tensor);
+      if (!source)
+        return arguments.consume_front();
+      if (source->format->perWord() == 1)
+        return source->format->decode(arguments.consume_front(), {});
+      Exprs at;
+      for (auto [size, loop] :
+           llvm::zip(tensor.shape, loops.take_back(tensor.rank())))
+        at.push_back(size == 1 ? index(0) : point[loop]);
+      return decode(*source, tensor.shape, at);
+    };
     for (const auto &[tensor, loops] : operands)
-      elements.push_back(isScalar(tensor) ? inlined(tensor.known->front())
-                                          : arguments.consume_front());
+      elements.push_back(elementOf(tensor, loops));
     return body(point, elements);
   });
   return withShape(result, shape);

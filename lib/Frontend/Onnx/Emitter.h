@@ -8,6 +8,7 @@
 #include "dialect/AttnDialect.h"
 #include "dialect/MapTensors.h"
 #include "lib/Analysis/RegionValues.h"
+#include "lib/Frontend/Onnx/Formats.h"
 #include "lib/Frontend/Onnx/Symbols.h"
 #include "lib/Sizes/Views.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -28,6 +29,8 @@ struct Tensor {
   const Size &size(int64_t axis) const {
     return shape[axis < 0 ? axis + rank() : axis];
   }
+  /// This tensor, whose elements are numbers of a format.
+  Tensor holding(const Format &numbers) const;
 
   mlir::Value value;
   Shape shape;
@@ -37,6 +40,8 @@ struct Tensor {
   bool isNonNegative = false;
   /// Unsigned bytes are held in 16 bits.
   bool isUnsigned = false;
+  /// Of the numbers that it holds, unless that is an ordinary one.
+  const Format *format = nullptr;
 };
 
 using Tensors = llvm::SmallVector<Tensor, 1>;
@@ -76,11 +81,17 @@ public:
   /// `tensor`, with all that has been learnt about its sizes.
   Tensor refresh(Tensor tensor);
   std::string print(llvm::ArrayRef<Size> shape);
+  void requireShape(const Tensor &tensor, llvm::ArrayRef<Size> shape,
+                    const llvm::Twine &what);
 
   Tensor constant(mlir::ElementsAttr elements);
   Tensor fromSizes(llvm::ArrayRef<Size> sizes);
   Tensor fromScalars(mlir::Type element, llvm::ArrayRef<Size> shape,
                      llvm::ArrayRef<mlir::Value> scalars);
+  /// The numbers in `words`, which has their rank, or is flat. Bodies decode
+  /// the words as they read them, so the result itself is seldom computed.
+  Tensor unpack(const Tensor &words, const Format &format,
+                llvm::ArrayRef<Size> shape);
 
   /// Each element is `body` of its position and of the operands' elements.
   /// `body` may `read` from `tables`.
@@ -152,6 +163,13 @@ private:
     Size from, to;
   };
 
+  struct Packed {
+    Tensor words;
+    const Format *format;
+  };
+
+  const Packed *findPacked(const Tensor &tensor) const;
+  Expr decode(const Packed &source, llvm::ArrayRef<Size> shape, Point point);
   void keepTestedNaNs();
   void keepMasksFusable();
   void dropIdleStretches();
@@ -163,6 +181,8 @@ private:
 
   bool isFolding = false;
   std::vector<Stretched> stretches;
+  /// Where the results of `unpack` come from.
+  llvm::DenseMap<mlir::Value, Packed> packed;
   /// What `nonEmpty` gave, and what it was given.
   std::vector<std::pair<mlir::Value, mlir::Value>> lengthened;
 };

@@ -4,6 +4,7 @@
 
 #include "attn/Runtime.h"
 #include "dialect/AttnDialect.h"
+#include "lib/Frontend/Onnx/Branch.h"
 #include "lib/Frontend/Onnx/Model.h"
 #include "lib/Frontend/Onnx/Weights.h"
 #include "lib/Target/KernelABI.h"
@@ -24,6 +25,8 @@ struct Scope {
   Scope *outer = nullptr;
   /// Those of the call that a function is inlined for.
   Attributes attributes;
+  /// Of a branch that sizes may leave out.
+  Branch *branch = nullptr;
   llvm::StringMap<Tensor> tensors;
   llvm::StringMap<const onnx::TensorProto *> initializers;
 };
@@ -33,6 +36,13 @@ struct Request {
   ArrayRef<std::string> feeds;
   /// Whether the sizes that have one name are required to be equal.
   bool trustsNames;
+  /// Whether an `If` may be left to the call.
+  bool defersBranches;
+};
+
+/// An `If` whose condition is not known.
+struct OpenCondition : Refusal {
+  OpenCondition() : Refusal("its condition is not known") {}
 };
 
 class Importer {
@@ -47,6 +57,8 @@ public:
 private:
   void moveTo(const Twine &name);
   DictionaryAttr describe(StringRef name, bool holdsBytes);
+  Tensor addScalar(Type element, ArrayRef<int64_t> sizes);
+  Tensor addTensor(const onnx::ValueInfoProto &input, RankedTensorType type);
   void addInput(const onnx::ValueInfoProto &input, Scope &scope);
   void addInputs(const onnx::GraphProto &graph, Scope &scope);
   Tensor lookUp(const std::string &name, Scope &scope);
@@ -84,32 +96,19 @@ DictionaryAttr Importer::describe(StringRef name, bool holdsBytes) {
   return attributes.getDictionary(function.getContext());
 }
 
-void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
-  moveTo("input '" + input.name() + "'");
-  const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
-  if (!declared.has_shape())
-    refuse("it must be a tensor of a known rank");
-  bool holdsBytes = isUnsigned(declared.elem_type());
-  Type element = holdsBytes ? emit.b.getI8Type()
-                            : getElementType(emit.b, declared.elem_type());
-  const auto &dimensions = declared.shape().dim();
-  // Some converters write −1 for a dynamic size.
-  auto isStatic = [](const auto &dimension) {
-    return dimension.has_dim_value() && dimension.dim_value() >= 0;
-  };
-  SmallVector<int64_t> sizes;
-  for (const auto &dimension : dimensions)
-    sizes.push_back(isStatic(dimension) ? dimension.dim_value()
-                                        : ShapedType::kDynamic);
-  if (sizes.size() > ATTN_MAX_RANK)
-    refuse("it has {} dimensions; the limit is {}", sizes.size(),
-           ATTN_MAX_RANK);
-  Value argument = function.front().addArgument(
-      RankedTensorType::get(sizes, element), place);
+/// Sizes may depend on a scalar argument, but not on a tensor's data.
+Tensor Importer::addScalar(Type element, ArrayRef<int64_t> sizes) {
+  Value argument = function.front().addArgument(element, place);
+  return emit.fromScalars(element, Shape(sizes.begin(), sizes.end()), argument);
+}
 
+Tensor Importer::addTensor(const onnx::ValueInfoProto &input,
+                           RankedTensorType type) {
+  Value argument = function.front().addArgument(type, place);
   Shape shape;
-  for (auto [i, dimension] : llvm::enumerate(dimensions)) {
-    if (isStatic(dimension)) {
+  for (auto [i, dimension] :
+       llvm::enumerate(input.type().tensor_type().shape().dim())) {
+    if (!type.isDynamicDim(i)) {
       shape.push_back(dimension.dim_value());
       continue;
     }
@@ -129,7 +128,31 @@ void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
     }
     shape.push_back(size);
   }
-  Tensor tensor = emit.withShape(argument, shape);
+  return emit.withShape(argument, shape);
+}
+
+void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
+  moveTo("input '" + input.name() + "'");
+  const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
+  if (!declared.has_shape())
+    refuse("it must be a tensor of a known rank");
+  bool holdsBytes = isUnsigned(declared.elem_type());
+  Type element = holdsBytes ? emit.b.getI8Type()
+                            : getElementType(emit.b, declared.elem_type());
+  SmallVector<int64_t> sizes;
+  for (const auto &dimension : declared.shape().dim()) {
+    // Some converters write −1 for a dynamic size.
+    bool isStatic = dimension.has_dim_value() && dimension.dim_value() >= 0;
+    sizes.push_back(isStatic ? dimension.dim_value() : ShapedType::kDynamic);
+  }
+  if (sizes.size() > ATTN_MAX_RANK)
+    refuse("it has {} dimensions; the limit is {}", sizes.size(),
+           ATTN_MAX_RANK);
+  bool isScalar = model.isDecisive(input.name()) &&
+                  llvm::count(sizes, 1) == std::ssize(sizes);
+  Tensor tensor = isScalar
+                      ? addScalar(element, sizes)
+                      : addTensor(input, RankedTensorType::get(sizes, element));
   if (holdsBytes)
     tensor = wrapToBytes(emit, tensor);
   if (!scope.tensors.try_emplace(input.name(), tensor).second)
@@ -148,16 +171,18 @@ void Importer::addInputs(const onnx::GraphProto &graph, Scope &scope) {
 }
 
 Tensor Importer::lookUp(const std::string &name, Scope &scope) {
-  for (Scope *at = &scope; at; at = at->outer) {
-    if (auto found = at->tensors.find(name); found != at->tensors.end()) {
-      if (found->second.value)
-        found->second = emit.refresh(found->second);
-      return found->second;
-    }
-    if (const onnx::TensorProto *initializer = at->initializers.lookup(name))
-      return at->tensors[name] = weights.load(*initializer);
+  if (auto found = scope.tensors.find(name); found != scope.tensors.end()) {
+    if (found->second.value)
+      found->second = emit.refresh(found->second);
+    return found->second;
   }
-  refuse("nothing computes '{}'", name);
+  if (const onnx::TensorProto *initializer = scope.initializers.lookup(name))
+    return scope.tensors[name] = weights.load(*initializer);
+  if (!scope.outer)
+    refuse("nothing computes '{}'", name);
+  Tensor tensor = lookUp(name, *scope.outer);
+  return scope.branch ? scope.tensors[name] = scope.branch->admit(tensor)
+                      : tensor;
 }
 
 static Tensors convert(const Operator &entry, const Node &node) {
@@ -168,6 +193,11 @@ static Tensors convert(const Operator &entry, const Node &node) {
     if (!llvm::is_contained(llvm::split(entry.attributes, ' '), name))
       refuse("the attribute '{}' is not supported", name.str());
   bool copies = entry.source == Source::FirstInput;
+  for (auto [i, input] : llvm::enumerate(node.inputs))
+    if (input.format && entry.source != Source::Quantized && (!copies || i > 0))
+      refuse("the data type {} is not supported here; it needs "
+             "DequantizeLinear",
+             input.format->name.str());
   bool takesBytes = !entry.name.starts_with("Cast") &&
                     llvm::any_of(node.inputs, std::mem_fn(&Tensor::isUnsigned));
 
@@ -177,27 +207,54 @@ static Tensors convert(const Operator &entry, const Node &node) {
     result.isNonNegative |= copies ? hasSign(node[0])
                                    : entry.source == Source::MonotonicInputs &&
                                          llvm::all_of(node.inputs, hasSign);
-    if (copies)
+    if (copies) {
       result.isUnsigned = node[0].isUnsigned;
-    else if (takesBytes && result.element().isInteger(16))
+      result.format = node[0].format;
+    } else if (takesBytes && result.element().isInteger(16)) {
       result = wrapToBytes(node.emit, result);
+    }
   }
   return results;
 }
 
 Tensors Importer::inlineBranch(const Node &node, Scope &scope) {
   const Tensor &condition = node[0];
-  std::optional<int64_t> taken;
-  if (condition.isBoolean() && condition.known && condition.known->size() == 1)
-    taken = emit.symbols.sizeOf(condition.known->front()).asConstant();
-  if (!taken)
-    refuse("its condition must be the same for all inputs");
-  const onnx::AttributeProto *branch =
-      node.attributes.lookup(*taken ? "then_branch" : "else_branch");
-  if (!branch)
-    refuse("a branch is missing");
-  Scope inner = {.outer = &scope, .attributes = scope.attributes};
-  return importGraph(branch->g(), inner);
+  if (!condition.isBoolean())
+    refuse("its condition must be boolean");
+  emit.symbols.requireEqual(product(condition.shape), 1,
+                            "the size of its condition and 1");
+  Location caller = place;
+  auto inlineSide = [&](bool side, Branch *branch) {
+    const onnx::AttributeProto *graph =
+        node.attributes.lookup(side ? "then_branch" : "else_branch");
+    if (!graph)
+      refuse("a branch is missing");
+    Scope inner = {
+        .outer = &scope, .attributes = scope.attributes, .branch = branch};
+    Tensors results = importGraph(graph->g(), inner);
+    emit.setLoc(place = caller);
+    return results;
+  };
+  if (condition.known)
+    if (auto taken = emit.symbols.sizeOf(condition.known->front()).asConstant())
+      return inlineSide(*taken != 0, nullptr);
+  if (!request.defersBranches)
+    throw OpenCondition();
+
+  auto deferSide = [&](bool side) {
+    if (!condition.known)
+      return inlineSide(side, nullptr);
+    Expr holds(emit.prologue, condition.known->front());
+    Branch branch(emit, side ? holds : !holds);
+    return inlineSide(side, &branch);
+  };
+  Tensors results = deferSide(true), others = deferSide(false);
+  if (results.size() != others.size())
+    refuse("its branches give {} and {} results", results.size(),
+           others.size());
+  for (auto [result, other] : llvm::zip_equal(results, others))
+    result = choose(emit, condition, result, other);
+  return results;
 }
 
 Tensors Importer::inlineAttribute(const Node &node, StringRef name,
@@ -284,6 +341,10 @@ Tensors Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
     results.push_back(lookUp(output.name(), scope));
     if (!results.back().value)
       refuse("it is an input that was left out");
+    if (const Format *format = results.back().format; format && !scope.outer)
+      refuse("the data type {} is not supported here; it needs "
+             "DequantizeLinear",
+             format->name.str());
   }
   return results;
 }
@@ -330,11 +391,20 @@ OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
   OwningOpRef<ModuleOp> module;
   try {
     Model model(file.getBuffer());
+    auto attempt = [&](bool defersBranches) {
+      Request request = {file, feeds, /*trustsNames=*/false, defersBranches};
+      try {
+        return importModel(model, request, place);
+      } catch (const Refusal &) {
+        // What must be known, as a branch's condition, may follow from names.
+        request.trustsNames = true;
+        return importModel(model, request, place);
+      }
+    };
     try {
-      module = importModel(model, {file, feeds, /*trustsNames=*/false}, place);
-    } catch (const Refusal &) {
-      // What must be known now, as a branch's condition, may follow from names.
-      module = importModel(model, {file, feeds, /*trustsNames=*/true}, place);
+      module = attempt(/*defersBranches=*/false);
+    } catch (const OpenCondition &) {
+      module = attempt(/*defersBranches=*/true);
     }
   } catch (const Refusal &refusal) {
     emitError(place, refusal.what());

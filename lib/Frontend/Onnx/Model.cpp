@@ -12,6 +12,9 @@ namespace attn::import {
 
 static constexpr int64_t kFirstOpset = 11, kLastOpset = 29;
 
+/// The input of GroupQueryAttention that says how long its caches become.
+static constexpr int kTotalLength = 6;
+
 /// Fields that are newer than the oldest protobuf classes that we build with.
 static constexpr int kNodeOverload = 8, kFunctionDefaults = 11,
                      kFunctionOverload = 13;
@@ -58,8 +61,10 @@ const Operator *findOperator(const NodeProto &node) {
     StringMap<const Operator *> byName;
     for (ArrayRef<Operator> table :
          {getAttentionOperators(), getElementwiseOperators(),
-          getIndexingOperators(), getProductOperators(),
+          getFusedNormOperators(), getIndexingOperators(),
+          getProductOperators(), getQuantizedOperators(),
           getRecurrenceOperators(), getReductionOperators(),
+          getRotaryOperators(), getRuntimeAttentionOperators(),
           getScatterOperators(), getShapeOperators()})
       for (const Operator &entry : table)
         byName[entry.name] = &entry;
@@ -90,6 +95,7 @@ struct Model::Survey {
   std::map<std::string, std::vector<std::string>> unsupported;
   DenseMap<const FunctionProto *, int64_t> functionSizes;
   bool hasProducts = false;
+  StringSet<> decisive;
 };
 
 /// Returns the number of nodes after inlining.
@@ -107,9 +113,14 @@ int64_t Model::survey(const Nodes &nodes, int64_t depth, Survey &found) const {
     } else if (!findOperator(node) && !isBranch(node)) {
       found.unsupported[getFullType(node)].push_back(getName(node));
     }
-    found.hasProducts |= is_contained({"Attention", "Einsum", "FlexAttention",
-                                       "Gemm", "LinearAttention", "MatMul"},
-                                      StringRef(node.op_type()));
+    StringRef type = node.op_type();
+    found.hasProducts |= type.ends_with("Attention") ||
+                         type.ends_with("MatMul") ||
+                         is_contained({"Einsum", "Gemm", "MatMulNBits"}, type);
+    if (isBranch(node) && node.input_size() > 0)
+      found.decisive.insert(node.input(0));
+    if (type == "GroupQueryAttention" && node.input_size() > kTotalLength)
+      found.decisive.insert(node.input(kTotalLength));
     for (const onnx::AttributeProto &attribute : node.attribute())
       if (attribute.has_g())
         count += survey(attribute.g().node(), depth + 1, found);
@@ -143,6 +154,7 @@ Model::Model(StringRef bytes) {
   Survey found;
   survey(graph().node(), 0, found);
   multiplies = found.hasProducts;
+  decisive = std::move(found.decisive);
   std::string list;
   for (const auto &[name, nodes] : found.unsupported)
     list += fmt::format("\n  {}: '{}'", name, fmt::join(nodes, "', '"));

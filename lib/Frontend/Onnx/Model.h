@@ -4,6 +4,7 @@
 #define ATTN_FRONTEND_ONNX_MODEL_H
 
 #include "lib/Frontend/Onnx/Node.h"
+#include "llvm/ADT/StringSet.h"
 
 #include <onnx/onnx_pb.h>
 
@@ -24,6 +25,10 @@ public:
   const onnx::GraphProto &graph() const { return proto.graph(); }
   int64_t opset() const { return version; }
   bool hasProducts() const { return multiplies; }
+  /// Whether an `If` or an operator's shape depends on the value of this name.
+  bool isDecisive(llvm::StringRef name) const {
+    return decisive.contains(name);
+  }
   /// The function of the model's own that `node` calls, if any.
   const onnx::FunctionProto *findFunction(const onnx::NodeProto &node) const;
 
@@ -34,6 +39,7 @@ private:
   onnx::ModelProto proto;
   int64_t version = 0;
   bool multiplies = false;
+  llvm::StringSet<> decisive;
   std::map<std::tuple<std::string, std::string, std::string>,
            const onnx::FunctionProto *>
       functions;

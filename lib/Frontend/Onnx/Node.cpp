@@ -10,6 +10,12 @@ using onnx::AttributeProto;
 
 namespace attn::import {
 
+static std::string nameType(const Tensor &tensor) {
+  if (tensor.format)
+    return tensor.format->name.str();
+  return tensor.isUnsigned ? "ui8" : llvm::to_string(tensor.element());
+}
+
 bool Node::has(size_t input) const {
   return input < inputs.size() && inputs[input].value;
 }
@@ -20,11 +26,15 @@ const Tensor &Node::operator[](size_t input) const {
   return inputs[input];
 }
 
+void Node::refuseInput(size_t input, StringRef name) const {
+  if (has(input))
+    refuse("the input '{}' is not supported", name.str());
+}
+
 const Tensor &Node::floats(size_t input, int64_t minRank) const {
   const Tensor &tensor = (*this)[input];
-  if (!tensor.isFloat())
-    refuse("input {} must hold floats, not {}", input,
-           llvm::to_string(tensor.element()));
+  if (!tensor.isFloat() || tensor.format)
+    refuse("input {} must hold floats, not {}", input, nameType(tensor));
   if (tensor.rank() < minRank)
     refuse("input {} needs at least {} dimensions, but has the shape {}", input,
            minRank, emit.print(tensor.shape));
@@ -33,9 +43,8 @@ const Tensor &Node::floats(size_t input, int64_t minRank) const {
 
 const Tensor &Node::indices(size_t input) const {
   const Tensor &tensor = (*this)[input];
-  if (tensor.isFloat() || tensor.isBoolean())
-    refuse("input {} must hold integers, not {}", input,
-           llvm::to_string(tensor.element()));
+  if (tensor.isFloat() || tensor.isBoolean() || tensor.format)
+    refuse("input {} must hold integers, not {}", input, nameType(tensor));
   return tensor;
 }
 
@@ -83,6 +92,11 @@ int64_t Node::integer(StringRef name, std::optional<int64_t> otherwise) const {
   if (!otherwise)
     refuse("the attribute '{}' is missing", name.str());
   return *otherwise;
+}
+
+void Node::requireDefault(StringRef name, int64_t number) const {
+  if (integer(name, number) != number)
+    refuse("only a '{}' of {} is supported", name.str(), number);
 }
 
 double Node::real(StringRef name, double otherwise) const {
@@ -156,13 +170,10 @@ Integers normalize(ArrayRef<int64_t> axes, int64_t rank) {
 }
 
 void requireSameType(ArrayRef<Tensor> tensors) {
-  auto typeOf = [](const Tensor &tensor) {
-    return tensor.isUnsigned ? "ui8" : llvm::to_string(tensor.element());
-  };
   for (const Tensor &tensor : tensors)
-    if (typeOf(tensor) != typeOf(tensors.front()))
+    if (nameType(tensor) != nameType(tensors.front()))
       refuse("the inputs must have one type, but have {} and {}",
-             typeOf(tensors.front()), typeOf(tensor));
+             nameType(tensors.front()), nameType(tensor));
 }
 
 Tensor wrapToBytes(Emitter &emit, const Tensor &tensor) {

@@ -23,6 +23,12 @@ struct Node {
   /// Whether an optional input is given.
   bool has(size_t input) const;
   const Tensor &operator[](size_t input) const;
+  /// A tensor without a value, if the input is not given.
+  Tensor optional(size_t input) const {
+    return has(input) ? inputs[input] : Tensor();
+  }
+  /// For an optional input that is not supported.
+  void refuseInput(size_t input, llvm::StringRef name) const;
   const Tensor &floats(size_t input, int64_t minRank = 0) const;
   const Tensor &indices(size_t input) const;
   /// The elements of an input that is computed from sizes and constants.
@@ -38,6 +44,8 @@ struct Node {
   bool has(llvm::StringRef name) const { return attributes.contains(name); }
   int64_t integer(llvm::StringRef name,
                   std::optional<int64_t> otherwise = {}) const;
+  /// For an attribute of which only the default is supported.
+  void requireDefault(llvm::StringRef name, int64_t number) const;
   double real(llvm::StringRef name, double otherwise) const;
   std::string text(llvm::StringRef name, llvm::StringRef otherwise) const;
   std::optional<Integers> integers(llvm::StringRef name) const;
@@ -74,6 +82,8 @@ enum class Source : uint8_t {
   FirstInput,
   /// They are not negative unless one of some input is.
   MonotonicInputs,
+  /// The operator reads or writes numbers of any `Format` itself.
+  Quantized,
 };
 
 struct Operator {
@@ -90,10 +100,14 @@ constexpr size_t kVariadic = SIZE_MAX;
 
 llvm::ArrayRef<Operator> getAttentionOperators();
 llvm::ArrayRef<Operator> getElementwiseOperators();
+llvm::ArrayRef<Operator> getFusedNormOperators();
 llvm::ArrayRef<Operator> getIndexingOperators();
 llvm::ArrayRef<Operator> getProductOperators();
+llvm::ArrayRef<Operator> getQuantizedOperators();
 llvm::ArrayRef<Operator> getRecurrenceOperators();
 llvm::ArrayRef<Operator> getReductionOperators();
+llvm::ArrayRef<Operator> getRotaryOperators();
+llvm::ArrayRef<Operator> getRuntimeAttentionOperators();
 llvm::ArrayRef<Operator> getScatterOperators();
 llvm::ArrayRef<Operator> getShapeOperators();
 
@@ -104,6 +118,16 @@ Tensors einsum(const Node &node);
 Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
                 mlir::Type element, bool transposeRhs = false,
                 bool grouped = false);
+/// The same as in NumPy, where a vector is a matrix of one row or one column.
+Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs,
+                   bool transposeRhs = false);
+/// `bias` broadcasts to `tensor`, or has no value.
+Tensor addBias(Emitter &emit, const Tensor &tensor, const Tensor &bias);
+/// The rows of a matrix that `ids` name. A negative one fails the call.
+Tensor gatherRows(Emitter &emit, const Tensor &table, const Tensor &ids);
+/// A layer or RMS norm along the last dimension. `bias` may have no value.
+Tensor normalizeRows(Emitter &emit, const Tensor &input, const Tensor &weight,
+                     const Tensor &bias, double epsilon, bool isRms);
 /// One operand for each coordinate of the tuples along the last dimension.
 llvm::SmallVector<Operand, 2> unpackTuples(Emitter &emit, const Tensor &indices,
                                            int64_t maxLength,

@@ -76,11 +76,12 @@ Expr Symbols::valueOf(const Size &size) {
 
 Size Symbols::symbolFor(Value scalar, ArrayRef<Size> operands) {
   Operation *op = scalar.getDefiningOp();
+  DictionaryAttr attributes = op ? op->getAttrDictionary() : nullptr;
   const void *kind = operands.empty() ? scalar.getAsOpaquePointer()
                                       : op->getName().getAsOpaquePointer();
-  auto [entry, isNew] = ops.try_emplace(
-      {kind, op->getAttrDictionary().getAsOpaquePointer(), operands.vec()},
-      Size::symbol(symbols.size()));
+  auto [entry, isNew] =
+      ops.try_emplace({kind, attributes.getAsOpaquePointer(), operands.vec()},
+                      Size::symbol(symbols.size()));
   if (!isNew)
     return entry->second;
 
@@ -119,7 +120,7 @@ Size Symbols::sizeOf(Value scalar) {
   };
   Operation *op = scalar.getDefiningOp();
   Shape operands;
-  if (holdsSizes(scalar.getType()) &&
+  if (op && holdsSizes(scalar.getType()) &&
       llvm::all_of(op->getOperandTypes(), holdsSizes))
     for (Value operand : op->getOperands())
       operands.push_back(sizeOf(operand));
@@ -155,7 +156,7 @@ void Symbols::require(Expr condition, const Twine &message,
   }
   if (auto node = dyn_cast<NameLoc>(b.getLoc()))
     text = withoutPlaceholders(node.getName()) + ": " + text;
-  RequireOp::create(b, condition, text,
+  RequireOp::create(b, excuse ? condition | *excuse : condition, text,
                     llvm::map_to_vector(shown, [&](const Size &size) {
                       return valueOf(size).value();
                     }));

@@ -55,6 +55,9 @@ public:
   /// Makes ops that were written before an equality was known use it too.
   void unifyUses();
 
+  /// Where this holds, no requirement fails the call.
+  std::optional<Expr> excuse;
+
 private:
   struct Symbol {
     Expr value;

@@ -14,7 +14,8 @@ namespace fs = std::filesystem;
 
 namespace attn::import {
 
-/// Floats with more elements become resources, which print apart from the code.
+/// Floats and quantised numbers with more elements become resources, which
+/// print apart from the code.
 static constexpr int64_t kMaxInlineElements = 1024;
 
 Type getElementType(mlir::Builder &b, int64_t dataType) {
@@ -32,6 +33,10 @@ Type getElementType(mlir::Builder &b, int64_t dataType) {
   for (auto [code, type] : types)
     if (code == dataType)
       return type;
+  if (const Format *format = Format::find(dataType))
+    refuse("the data type {} is not supported here, only for weights and the "
+           "results of QuantizeLinear",
+           format->name.str());
   auto code = static_cast<int>(std::clamp<int64_t>(dataType, -1, INT_MAX));
   refuse("the data type {} is not supported",
          TensorProto::DataType_IsValid(code) ? TensorProto::DataType_Name(code)
@@ -148,14 +153,25 @@ static std::string packTypedData(const TensorProto &tensor, size_t width) {
   }
 }
 
+/// The words of a tensor of `type` are flat, unless each row has its own.
+static RankedTensorType shapeWords(RankedTensorType type, int64_t perWord) {
+  SmallVector<int64_t> sizes(type.getShape());
+  if (sizes.empty() || sizes.back() % perWord != 0)
+    sizes = {type.getNumElements()};
+  sizes.back() = llvm::divideCeilSigned(sizes.back(), perWord);
+  return type.clone(sizes);
+}
+
 Tensor Weights::load(const TensorProto &tensor) {
   Builder &b = emitter.b;
-  bool isUnsigned = import::isUnsigned(tensor.data_type());
-  Type element = getElementType(b, tensor.data_type());
-  RankedTensorType type = emitter.typeOf(
-      Shape(tensor.dims().begin(), tensor.dims().end()), element);
-  size_t width =
-      isUnsigned ? 1 : llvm::divideCeil(element.getIntOrFloatBitWidth(), 8);
+  const Format *format = Format::find(tensor.data_type());
+  Type element =
+      format ? format->wordType(b) : getElementType(b, tensor.data_type());
+  Shape shape(tensor.dims().begin(), tensor.dims().end());
+  RankedTensorType type = emitter.typeOf(shape, element);
+  if (format && format->perWord() > 1)
+    type = shapeWords(type, format->perWord());
+  size_t width = llvm::divideCeil(element.getIntOrFloatBitWidth(), 8);
   size_t size = type.getNumElements() * width;
 
   std::string packed;
@@ -170,19 +186,17 @@ Tensor Weights::load(const TensorProto &tensor) {
 
   ArrayRef<char> data(bytes.data(), bytes.size());
   ElementsAttr elements;
-  if (isUnsigned)
-    elements = DenseElementsAttr::get(
-        type, ArrayRef<int16_t>(llvm::to_vector_of<int16_t>(bytes.bytes())));
-  else if (element.isInteger(1))
+  if (element.isInteger(1))
     elements = DenseElementsAttr::get(
         type, ArrayRef<bool>(SmallVector<bool>(bytes.begin(), bytes.end())));
-  else if (element.isInteger() || type.getNumElements() <= kMaxInlineElements)
+  else if ((element.isInteger() && !format) ||
+           type.getNumElements() <= kMaxInlineElements)
     elements = DenseElementsAttr::getFromRawBuffer(type, data);
   else
     elements = createWeight(type, fmt::format("weights{}", resources++), data);
   Tensor result = emitter.constant(elements);
-  result.isUnsigned = isUnsigned;
-  return result;
+  bool isPlain = !format || (format->isOrdinary() && format->lowest < 0);
+  return isPlain ? result : emitter.unpack(result, *format, shape);
 }
 
 } // namespace attn::import

@@ -21,7 +21,7 @@ reducemin reduceprod reducesum reducesumsquare relu reshape rmsnormalization rot
 shape sigmoid sign sin size slice softmax softplus split sqrt squeeze sub sum swiglu swish tanh
 tensorscatter tile transpose trilu unsqueeze where xor
 batch_normalization causal_conv_with_state conv cumprod flexattention linear_attention matmulinteger
-scatterelements scatternd
+scatterelements scatternd dequantizelinear dynamicquantizelinear quantizelinear
 """
 CASES = node_cases.collect(*MODULES.split())
 LACKING = (

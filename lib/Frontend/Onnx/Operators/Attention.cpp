@@ -1,8 +1,8 @@
-// Attention, FlexAttention and RotaryEmbedding, spelled with graph ops. They
-// reach `attn-fuse` as any other attention does.
+// Attention and FlexAttention, spelled with graph ops. They reach `attn-fuse`
+// as any other attention does.
 
 #include "dialect/AttnDialect.h"
-#include "lib/Frontend/Onnx/Node.h"
+#include "lib/Frontend/Onnx/Operators/Heads.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
@@ -10,6 +10,28 @@ using namespace mlir;
 namespace attn::import {
 
 static constexpr int64_t kSwapHeadsAndTokens[] = {0, 2, 1, 3};
+
+int64_t countHeads(const Node &node, StringRef name) {
+  int64_t count = node.integer(name);
+  if (count < 1 || count > kMaxSize)
+    refuse("'{}' must be positive, and at most {}", name.str(), kMaxSize);
+  return count;
+}
+
+Tensor splitHeads(Emitter &emit, const Tensor &tokens, const Size &count) {
+  if (tokens.rank() != 3)
+    refuse("it needs [batch, tokens, width], not {}", emit.print(tokens.shape));
+  Size width = emit.divide(tokens.size(2), count, "the hidden size");
+  return emit.transpose(
+      emit.reshape(tokens, {tokens.size(0), tokens.size(1), count, width}),
+      kSwapHeadsAndTokens);
+}
+
+Tensor joinHeads(Emitter &emit, const Tensor &heads) {
+  return emit.reshape(
+      emit.transpose(heads, kSwapHeadsAndTokens),
+      {heads.size(0), heads.size(2), heads.size(1) * heads.size(3)});
+}
 
 /// An input as `[batch, heads, tokens, d]`. One of three dimensions has the
 /// heads side by side, and an attribute says how many there are.
@@ -19,23 +41,9 @@ static Tensor splitHeads(const Node &node, size_t input, StringRef count) {
     refuse("input {} has the shape {}; the inputs must all have 3 dimensions "
            "or all have 4",
            input, node.emit.print(tensor.shape));
-  if (tensor.rank() == 4)
-    return tensor;
-  int64_t heads = node.integer(count);
-  if (heads < 1)
-    refuse("'{}' must be positive", count.str());
-  Size width = node.emit.divide(tensor.size(2), heads, "the hidden size");
-  return node.emit.transpose(
-      node.emit.reshape(tensor, {tensor.size(0), tensor.size(1), heads, width}),
-      kSwapHeadsAndTokens);
-}
-
-static Tensor joinHeads(const Node &node, const Tensor &heads) {
-  if (node[0].rank() == 4)
-    return heads;
-  return node.emit.reshape(
-      node.emit.transpose(heads, kSwapHeadsAndTokens),
-      {heads.size(0), heads.size(2), heads.size(1) * heads.size(3)});
+  return tensor.rank() == 4
+             ? tensor
+             : splitHeads(node.emit, tensor, countHeads(node, count));
 }
 
 namespace {
@@ -154,20 +162,36 @@ void Masker::applyPositions() {
   apply(emit.compute(emit.b.getI1Type(), shape, lengths, {}, isVisible).value);
 }
 
-static Tensor scale(const Node &node, Tensor dots, const Size &width) {
-  Emitter &emit = node.emit;
-  Value factor;
+Tensor scaleDots(Emitter &emit, Tensor dots, std::optional<double> factor,
+                 const Size &width) {
+  Value computed;
   FloatAttr known;
-  if (node.has("scale")) {
-    known = emit.b.getF64FloatAttr(node.real("scale", 0));
+  if (factor) {
+    known = emit.b.getF64FloatAttr(*factor);
   } else if (auto number = emit.symbols.resolve(width).asConstant()) {
     known = emit.b.getF64FloatAttr(1 / std::sqrt(*number));
   } else {
-    factor =
+    computed =
         1 / apply<math::SqrtOp>(emit.symbols.valueOf(width).to(dots.element()));
   }
-  dots.value = ScaleOp::create(emit.b, dots.value, factor, known);
+  dots.value = ScaleOp::create(emit.b, dots.value, computed, known);
   return dots;
+}
+
+static Tensor scale(const Node &node, const Tensor &dots, const Size &width) {
+  std::optional<double> factor;
+  if (node.has("scale"))
+    factor = node.real("scale", 0);
+  return scaleDots(node.emit, dots, factor, width);
+}
+
+Tensor capScores(const Node &node, const Tensor &scores) {
+  double cap = node.real("softcap", 0);
+  if (!(cap > 0))
+    return scores;
+  return node.emit.map(scores.element(), scores, [&](Elements x) {
+    return apply<math::TanhOp>(x[0] / cap) * cap;
+  });
 }
 
 static Tensors attention(const Node &node) {
@@ -200,15 +224,11 @@ static Tensors attention(const Node &node) {
   // What `qk_matmul_output_mode` chooses from.
   std::array<Tensor, 4> stages;
   Tensor query = emit.convert(q, stored);
-  stages[0] = stages[1] =
-      scale(node,
-            multiply(emit, query, emit.convert(k, stored), wide,
-                     /*transposeRhs=*/true, isGrouped),
-            q.size(3));
-  if (double cap = node.real("softcap", 0); cap > 0)
-    stages[1] = emit.map(wide, stages[0], [&](Elements x) {
-      return apply<math::TanhOp>(x[0] / cap) * cap;
-    });
+  stages[0] = scale(node,
+                    multiply(emit, query, emit.convert(k, stored), wide,
+                             /*transposeRhs=*/true, isGrouped),
+                    q.size(3));
+  stages[1] = capScores(node, stages[0]);
   stages[2] = Masker(node, stages[1]).run();
   stages[3] = softmax(emit, stages[2]);
   Tensor out = multiply(emit, stages[3], emit.convert(v, stored), result,
@@ -217,7 +237,8 @@ static Tensors attention(const Node &node) {
   int64_t mode = node.integer("qk_matmul_output_mode", 0);
   if (mode < 0 || mode >= std::ssize(stages))
     refuse("there is no qk_matmul_output_mode {}", mode);
-  return {joinHeads(node, out), k, v, emit.convert(stages[mode], result)};
+  return {node[Q].rank() == 4 ? out : joinHeads(emit, out), k, v,
+          emit.convert(stages[mode], result)};
 }
 
 /// The result of one of FlexAttention's graphs, if it has that one.
@@ -257,74 +278,6 @@ static Tensors flexAttention(const Node &node) {
                    /*transposeRhs=*/false, isGrouped)};
 }
 
-/// The cosines or sines as `[batch, 1, tokens, pairs]`.
-static Tensor lookUpAngles(const Node &node, size_t input, const Tensor &heads,
-                           const Size &pairs) {
-  Emitter &emit = node.emit;
-  const Tensor &cache = node.floats(input);
-  int64_t rank = node.has(3) ? 2 : 3;
-  if (cache.rank() != rank || (node.has(3) && node.indices(3).rank() != 2))
-    refuse("it takes caches of 3 dimensions, or caches and position_ids of 2");
-  emit.symbols.requireEqual(cache.size(-1), pairs,
-                            "a cache's width and half the rotated width");
-  const Tensor &tokens = node.has(3) ? node[3] : cache;
-  Shape shape = {tokens.size(0), 1, tokens.size(1), pairs};
-  Tensor angles =
-      node.has(3)
-          ? emit.compute(cache.element(), shape, Operand{tokens, {0, 2}}, cache,
-                         [&](Point point, Elements x) {
-                           Expr row = emit.locate(x[0], cache.shape[0],
-                                                  tokens.isNonNegative);
-                           return emit.gather(cache, {row, point[3]});
-                         })
-          : emit.reshape(cache, shape);
-  return emit.within(angles, {heads.size(0), 1, heads.size(2), pairs});
-}
-
-static Tensors rotaryEmbedding(const Node &node) {
-  Emitter &emit = node.emit;
-  requireSameType({node[0], node[1], node[2]});
-  Tensor heads = splitHeads(node, 0, "num_heads");
-  Size width = heads.size(3), rotated = node.integer("rotary_embedding_dim", 0);
-  if (rotated == 0)
-    rotated = width;
-  Expr rest = emit.symbols.valueOf(width - rotated);
-  emit.symbols.require(rest >= 0, "it cannot rotate {} of {} channels",
-                       {rotated, width});
-  Size pairs = emit.divide(rotated, 2, "the rotated width");
-  Tensor cosines = lookUpAngles(node, 1, heads, pairs);
-  Tensor sines = lookUpAngles(node, 2, heads, pairs);
-
-  bool isInterleaved = node.integer("interleaved", 0) != 0;
-  int64_t step = isInterleaved ? 2 : 1;
-  Tensor real = emit.slice(heads, 3, {0, pairs, step});
-  Tensor imaginary =
-      emit.slice(heads, 3, {isInterleaved ? 1 : pairs, pairs, step});
-  Type type = heads.element();
-  Tensors halves;
-  for (bool isReal : {true, false})
-    halves.push_back(
-        emit.map(type, {real, imaginary, cosines, sines}, [&](Elements x) {
-          auto times = [&](size_t i, size_t j) {
-            Expr left = x[i].to(widened(type));
-            return left * x[j].to(widened(type));
-          };
-          Expr first = times(isReal ? 0 : 1, 2);
-          return (isReal ? first - times(1, 3) : first + times(0, 3)).to(type);
-        }));
-  if (isInterleaved) {
-    Shape shape = halves[0].shape;
-    shape.push_back(1);
-    for (Tensor &half : halves)
-      half = emit.reshape(half, shape);
-    shape.pop_back();
-    shape.back() = rotated;
-    halves = {emit.reshape(emit.concat(halves, 4), shape)};
-  }
-  halves.push_back(emit.slice(heads, 3, {rotated, width - rotated}));
-  return {joinHeads(node, emit.concat(halves, 3))};
-}
-
 ArrayRef<Operator> getAttentionOperators() {
   static const Operator operators[] = {
       {"Attention", 7, attention,
@@ -333,8 +286,6 @@ ArrayRef<Operator> getAttentionOperators() {
        "softmax_precision"},
       {"ai.onnx.preview.FlexAttention", 3, flexAttention,
        "prob_mod scale score_mod softmax_precision"},
-      {"RotaryEmbedding", 4, rotaryEmbedding,
-       "interleaved num_heads rotary_embedding_dim"},
   };
   return operators;
 }

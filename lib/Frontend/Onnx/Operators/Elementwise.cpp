@@ -78,16 +78,26 @@ static Expr swish(Elements x, const Node &node) {
   return x[0] * sigmoid(x[0] * node.real("alpha", 1));
 }
 
-static Expr gelu(Elements elements, const Node &node) {
-  Expr x = elements[0], half = x * 0.5;
-  std::string approximation = node.text("approximate", "none");
-  if (approximation == "none")
-    return half * (1 + apply<math::ErfOp>(x * (1 / std::numbers::sqrt2)));
-  if (approximation != "tanh")
-    refuse("there is no approximation '{}'", approximation);
-  Expr cubic = (x * x * 0.044715 + 1) * x;
+static Expr exactGelu(Expr x) {
+  Expr half = x * 0.5;
+  return half * (1 + apply<math::ErfOp>(x * (1 / std::numbers::sqrt2)));
+}
+
+static Expr tanhGelu(Expr x) {
+  Expr half = x * 0.5, cubic = (x * x * 0.044715 + 1) * x;
   return half *
          (1 + apply<math::TanhOp>(cubic * std::sqrt(2 / std::numbers::pi)));
+}
+
+static Expr gelu(Elements x, const Node &node) {
+  std::string approximation = node.text("approximate", "none");
+  if (approximation != "none" && approximation != "tanh")
+    refuse("there is no approximation '{}'", approximation);
+  return approximation == "none" ? exactGelu(x[0]) : tanhGelu(x[0]);
+}
+
+static Expr quickGelu(Elements x, const Node &node) {
+  return x[0] * sigmoid(x[0] * node.real("alpha", 1.702F));
 }
 
 static Expr isInfinite(Elements x, const Node &node) {
@@ -260,6 +270,16 @@ static Operator unary(StringLiteral name, Kind kind, Expr (*body)(Expr)) {
                         [=](Elements x, const Node &) { return body(x[0]); });
 }
 
+/// An activation whose second input, if given, is a bias.
+static Operator biased(StringLiteral name, Expr (*activate)(Expr)) {
+  auto body = [=](Elements x, const Node &) {
+    return activate(x.size() > 1 ? x[0] + x[1] : x[0]);
+  };
+  return {name, 2, [=](const Node &node) -> Tensors {
+            return {mapInputs(node, node.has(1) ? 2 : 1, Kind::Floats, body)};
+          }};
+}
+
 template <typename Left>
 static Operator binary(StringLiteral name, Kind kind, Expr (*body)(Left, Left),
                        Source source = Source::Anywhere) {
@@ -327,6 +347,10 @@ ArrayRef<Operator> getElementwiseOperators() {
       withAttributes("LeakyRelu", 1, Floats, "alpha", leakyRelu),
       withAttributes("Elu", 1, Floats, "alpha", elu),
       withAttributes("Gelu", 1, Floats, "approximate", gelu),
+      unary("com.microsoft.Gelu", Floats, exactGelu),
+      biased("com.microsoft.BiasGelu", exactGelu),
+      biased("com.microsoft.FastGelu", tanhGelu),
+      withAttributes("com.microsoft.QuickGelu", 1, Floats, "alpha", quickGelu),
       withAttributes("Swish", 1, Floats, "alpha", swish),
       withAttributes(
           "GeGLU", 2, Floats, "approximate",

@@ -39,6 +39,17 @@ static Tensors gather(const Node &node) {
                        })};
 }
 
+Tensor gatherRows(Emitter &emit, const Tensor &table, const Tensor &ids) {
+  Shape shape = ids.shape;
+  shape.push_back(table.size(1));
+  return emit.compute(
+      table.element(), shape, Operand{ids, loopRange(0, ids.rank())}, table,
+      [&](Point point, Elements x) {
+        Expr row = emit.locate(x[0], table.size(0), /*isNonNegative=*/true);
+        return emit.gather(table, {row, point.back()});
+      });
+}
+
 void requireAtMost(Symbols &symbols, const Size &indices, const Size &data) {
   symbols.require(symbols.valueOf(data - indices) >= 0,
                   "the indices have a size of {} where the data has {}",

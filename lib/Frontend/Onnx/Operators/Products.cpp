@@ -46,9 +46,7 @@ Tensor multiply(Emitter &emit, const Tensor &lhs, const Tensor &rhs,
                         shape);
 }
 
-/// As in NumPy, a vector is a matrix of one row or one column.
-static Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs,
-                          bool transposeRhs) {
+Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs, bool transposeRhs) {
   requireSameType({lhs, rhs});
   if (lhs.rank() == 0 || rhs.rank() == 0 || lhs.isBoolean())
     refuse("it takes numbers, in at least one dimension");
@@ -68,31 +66,42 @@ static Tensor multiplyAny(Emitter &emit, Tensor lhs, Tensor rhs,
 }
 
 static Tensors matMul(const Node &node) {
-  return {multiplyAny(node.emit, node[0], node[1], false)};
+  return {multiplyAny(node.emit, node[0], node[1])};
 }
 
-static Tensors matMulInteger(const Node &node) {
-  Emitter &emit = node.emit;
-  Type type = emit.b.getI32Type();
-  auto centre = [&](size_t input) {
-    Tensor factor = emit.convert(node.indices(input), type);
-    if (!node.has(input + 2))
-      return factor;
-    Tensor zero = node.indices(input + 2);
-    // A vector has one for each row of the first factor.
-    if (input == 0 && zero.rank() == 1 && factor.rank() > 1)
-      zero = emit.reshape(zero, {zero.shape[0], 1});
-    return emit.map(type, {factor, emit.within(zero, factor.shape)},
-                    [&](Elements x) { return x[0] - x[1].to(type); });
-  };
-  Tensor lhs = centre(0);
-  return {multiplyAny(emit, lhs, centre(1), false)};
+Tensor addBias(Emitter &emit, const Tensor &tensor, const Tensor &bias) {
+  if (!bias.value)
+    return tensor;
+  requireSameType({tensor, bias});
+  return emit.map(tensor.element(), {tensor, emit.within(bias, tensor.shape)},
+                  [](Elements x) { return x[0] + x[1]; });
 }
 
 static Tensor transposeMatrices(Emitter &emit, const Tensor &tensor) {
   Loops order = loopRange(0, tensor.rank());
   std::swap(atRows(order), atColumns(order));
   return emit.transpose(tensor, order);
+}
+
+static Tensors fusedMatMul(const Node &node) {
+  Emitter &emit = node.emit;
+  auto arrange = [&](size_t input, StringRef movesRows, StringRef transposes) {
+    const Tensor &factor = node.floats(input, 1);
+    Loops order = loopRange(0, factor.rank());
+    // The rows then come before the batch.
+    if (node.integer(movesRows, 0) && factor.rank() > 2)
+      std::rotate(order.begin(), order.begin() + 1, order.end() - 1);
+    if (node.integer(transposes, 0) && factor.rank() > 1)
+      std::swap(atRows(order), atColumns(order));
+    return emit.transpose(factor, order);
+  };
+  Tensor lhs = arrange(0, "transBatchA", "transA");
+  Tensor result = multiplyAny(emit, lhs, arrange(1, "transBatchB", "transB"));
+  double alpha = node.real("alpha", 1);
+  if (alpha == 1)
+    return {result};
+  return {emit.map(result.element(), result,
+                   [&](Elements x) { return x[0] * alpha; })};
 }
 
 static Tensors gemm(const Node &node) {
@@ -218,12 +227,8 @@ static Tensors convolution(const Node &node) {
   Tensor result =
       multiply(emit, patches, emit.reshape(kernels, grouped(width, depth)),
                input.element(), /*transposeRhs=*/true);
-  if (node.has(2)) {
-    requireSameType({input, node[2]});
-    result = emit.map(input.element(),
-                      {result, emit.reshape(node[2], grouped(1, width))},
-                      [](Elements x) { return x[0] + x[1]; });
-  }
+  if (node.has(2))
+    result = addBias(emit, result, emit.reshape(node[2], grouped(1, width)));
   shape = {batch, kernels.shape[0]};
   shape.append(positions);
   return {emit.reshape(transposeMatrices(emit, result), shape)};
@@ -234,7 +239,8 @@ ArrayRef<Operator> getProductOperators() {
   constexpr size_t kMaxFactors = 128;
   static const Operator operators[] = {
       {"MatMul", 2, matMul},
-      {"MatMulInteger", 4, matMulInteger},
+      {"com.microsoft.FusedMatMul", 2, fusedMatMul,
+       "alpha transA transB transBatchA transBatchB"},
       {"Gemm", 3, gemm, "alpha beta transA transB"},
       {"Einsum", kMaxFactors, einsum, "equation"},
       {"Conv", 3, convolution,

@@ -177,9 +177,9 @@ static Tensor logSoftmax(Emitter &emit, const Tensor &scores) {
   });
 }
 
-/// Applies `normalizeRows` along the node's axis. Before opset 13 that is all
+/// Applies `alongRows` along the node's axis. Before opset 13 that is all
 /// the dimensions from the axis on.
-template <Tensor (*normalizeRows)(Emitter &, const Tensor &)>
+template <Tensor (*alongRows)(Emitter &, const Tensor &)>
 static Tensors alongAxis(const Node &node) {
   Emitter &emit = node.emit;
   const Tensor &input = node.floats(0, 1);
@@ -188,34 +188,49 @@ static Tensors alongAxis(const Node &node) {
   if (node.opset < 13) {
     Shape shape(ArrayRef(input.shape).take_front(axis));
     shape.push_back(product(ArrayRef(input.shape).drop_front(axis)));
-    return {emit.reshape(normalizeRows(emit, emit.reshape(input, shape)),
-                         input.shape)};
+    return {
+        emit.reshape(alongRows(emit, emit.reshape(input, shape)), input.shape)};
   }
   Loops order = loopRange(0, input.rank());
   std::swap(order[axis], order.back());
-  return {
-      emit.transpose(normalizeRows(emit, emit.transpose(input, order)), order)};
+  return {emit.transpose(alongRows(emit, emit.transpose(input, order)), order)};
 }
 
 /// `attn.group_norm` over the axes from `first` on.
+static Tensor groupNorm(Emitter &emit, Tensor input, int64_t first,
+                        int64_t groups, Tensor weight, Tensor bias,
+                        double epsilon, bool isRms) {
+  weight = emit.within(weight, input.shape);
+  if (bias.value)
+    bias = emit.within(bias, input.shape);
+  input = emit.refresh(input);
+  return emit.withShape(GroupNormOp::create(emit.b, input.value, weight.value,
+                                            bias.value,
+                                            loopRange(first, input.rank()),
+                                            groups, APFloat(epsilon), isRms),
+                        input.shape);
+}
+
+Tensor normalizeRows(Emitter &emit, const Tensor &input, const Tensor &weight,
+                     const Tensor &bias, double epsilon, bool isRms) {
+  return groupNorm(emit, input, input.rank() - 1, 1, weight, bias, epsilon,
+                   isRms);
+}
+
+/// The same for the first input, as the node's attributes say.
 static Tensor normalizeGroups(const Node &node, int64_t first, int64_t groups,
-                              Tensor weight, Tensor bias, bool isRms) {
+                              const Tensor &weight, const Tensor &bias,
+                              bool isRms) {
   Emitter &emit = node.emit;
   constexpr int64_t kDouble = 11;
   Type result = weight.element();
   Type type = node.integer("stash_type", 1) == kDouble ? emit.b.getF64Type()
               : node[0].element() == result ? result
                                             : widened(node[0].element());
-  Tensor input = emit.convert(node[0], type);
-  weight = emit.within(weight, input.shape);
-  if (bias.value)
-    bias = emit.within(bias, input.shape);
-  input = emit.refresh(input);
-  Value normalized =
-      GroupNormOp::create(emit.b, input.value, weight.value, bias.value,
-                          loopRange(first, input.rank()), groups,
-                          APFloat(node.real("epsilon", 1e-5F)), isRms);
-  return emit.convert(emit.withShape(normalized, input.shape), result);
+  return emit.convert(groupNorm(emit, emit.convert(node[0], type), first,
+                                groups, weight, bias,
+                                node.real("epsilon", 1e-5F), isRms),
+                      result);
 }
 
 static Tensors layerNormalization(const Node &node) {
@@ -339,6 +354,9 @@ ArrayRef<Operator> getReductionOperators() {
 
       {"LayerNormalization", 3, layerNormalization, "axis epsilon stash_type"},
       {"RMSNormalization", 2, rmsNormalization, "axis epsilon stash_type"},
+      // ONNX Runtime writes this one in the standard domain.
+      {"SimplifiedLayerNormalization", 2, rmsNormalization,
+       "axis epsilon stash_type"},
       {"GroupNormalization", 3, groupNormalization,
        "num_groups epsilon stash_type"},
       {"InstanceNormalization", 3, instanceNormalization, "epsilon"},

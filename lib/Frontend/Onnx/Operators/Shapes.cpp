@@ -37,6 +37,7 @@ static Tensors constantOfShape(const Node &node) {
                                         f32Constant(emit.prologue, 0).value());
   Tensor result = emit.expand(emit.reshape(value, {}), node.sizes(0));
   result.isUnsigned = value.isUnsigned;
+  result.format = value.format;
   result.isNonNegative = value.isNonNegative;
   return {result};
 }

@@ -1,0 +1,55 @@
+// The formats that quantised numbers are stored in.
+
+#ifndef ATTN_FRONTEND_ONNX_FORMATS_H
+#define ATTN_FRONTEND_ONNX_FORMATS_H
+
+#include "dialect/Expr.h"
+
+namespace attn::import {
+
+/// ONNX's numbers for them. The oldest protobuf classes that we build with lack
+/// most.
+enum class DataType : uint8_t {
+  UInt8 = 2,
+  Int8 = 3,
+  UInt16 = 4,
+  Int16 = 5,
+  Float8E4M3 = 17,
+  Float8E5M2 = 19,
+  UInt4 = 21,
+  Int4 = 22,
+  UInt2 = 25,
+  Int2 = 26,
+};
+
+struct Format {
+  /// Null if `dataType` is no format of quantised numbers.
+  static const Format *find(int64_t dataType);
+  static const Format &get(DataType type);
+
+  bool isFloat() const { return fractionBits > 0; }
+  /// Whether every operator takes it, and not only those that dequantise or
+  /// copy.
+  bool isOrdinary() const;
+  /// How many numbers share a stored word. The first has the lowest bits.
+  int64_t perWord() const { return std::max(8 / bits, 1); }
+  mlir::Type wordType(mlir::Builder &b) const;
+  /// A type of signed integers or of floats that holds each number exactly.
+  mlir::Type heldType(mlir::Builder &b) const;
+
+  /// The number at `place` within `word`.
+  Expr decode(Expr word, Expr place) const;
+  /// The number nearest to the f32 `x + zero`. An integer is rounded before
+  /// `zero` is added, and always saturates.
+  Expr round(Expr x, Expr zero, bool saturates = true) const;
+
+  DataType type;
+  llvm::StringLiteral name;
+  int bits;
+  double lowest, highest;
+  int fractionBits = 0;
+};
+
+} // namespace attn::import
+
+#endif // ATTN_FRONTEND_ONNX_FORMATS_H
