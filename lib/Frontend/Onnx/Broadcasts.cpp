@@ -7,6 +7,7 @@
 #include "lib/Frontend/Onnx/Emitter.h"
 #include "lib/Frontend/Onnx/Refuse.h"
 #include "lib/Sizes/Stretch.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -121,6 +122,22 @@ static bool meetsScores(Value tensor) {
                       });
 }
 
+/// Whether `tensor` masks a decay of running sums whose heads or channels come
+/// after its tokens.
+static bool masksDecayInFront(Value tensor) {
+  auto isDecay = [](Operation *op) {
+    auto generic = dyn_cast<linalg::GenericOp>(op);
+    return generic && !generic.getOps<math::ExpOp>().empty() &&
+           comesFrom(op->getResult(0), isCumulative);
+  };
+  return shapeOf(tensor).back() == 1 && comesFrom(tensor, usesPositions) &&
+         !comesFrom(tensor, isCumulative) &&
+         llvm::any_of(
+             findBelow(tensor, keepsElements, kMaxMaskOps), [&](Operation *op) {
+               return keepsElements(op) && comesFrom(op->getResult(0), isDecay);
+             });
+}
+
 /// A mask must stay a formula of the plain query and key: that is how a causal
 /// one or a decay is recognised, and what keeps it from being stored.
 void Emitter::keepMasksFusable() {
@@ -139,6 +156,19 @@ void Emitter::keepMasksFusable() {
     prologue.setLoc(op.getLoc());
     symbols.requireEqual(from, to,
                          "the sizes of scores and of a mask of positions");
+  }
+  for (auto &[mask, length, tokens] : stretches) {
+    if (!masksDecayInFront(mask.getSource()))
+      continue;
+    // The first round may show that an earlier stretch is one of tokens.
+    for (int round = 0; round < 2; ++round)
+      for (auto &[op, from, to] : stretches) {
+        if ((symbols.resolve(from - tokens) == 0) ==
+            (symbols.resolve(to - tokens) == 0))
+          continue;
+        prologue.setLoc(op.getLoc());
+        symbols.requireEqual(from, to, "the tokens of a decay and its factors");
+      }
   }
 }
 

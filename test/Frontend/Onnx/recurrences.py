@@ -99,6 +99,19 @@ def test_the_quadratic_formula_becomes_linear(options, tmp_path):
     check(model, tmp_path, "attn.linear_attention")
 
 
+def test_a_gate_for_each_channel_becomes_linear(tmp_path):
+    body = """sums = CumSum(g, two) i = Unsqueeze(sums, three) j = Unsqueeze(sums, two1)
+        ages = Sub(i, j) n = Shape<start=2, end=3>(q) square = Concat<axis=0>(n, n)
+        all = ConstantOfShape<value=bool[1] {1}>(square) causal = Trilu<upper=0>(all)
+        mask = Unsqueeze(causal, two1) masked = Where(mask, ages, hidden) decay = Exp(masked)
+        qi = Unsqueeze(q, three) kj = Unsqueeze(k, two1) dots = Mul(qi, kj)
+        terms = Mul(dots, decay) w = ReduceSum<keepdims=0>(terms, four) y = MatMul(w, v)"""
+    inputs = ", ".join(f"float[b,2,n,16] {x}" for x in "qkvg")
+    axes = {"two": np.int64(2), "two1": ints(2), "three": ints(3), "four": ints(4)}
+    model = model_of(inputs, "y", body, **axes, hidden=np.float32(-np.inf))
+    check(model, tmp_path, "attn.linear_attention")
+
+
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
