@@ -92,13 +92,14 @@ class Options:
         if q is None or k is None or v is None:
             raise TypeError("q, k and v must be tensors, not None")
         require_bounds(bounds)
+        tokens = v.shape[1 + self.head_first] if v.dim() == 4 else 0
         if self.head_first:
             q, k, v, g, beta = (_swap(x, 1) for x in (q, k, v, g, beta))
         g, beta = self._gate(g), self._beta(beta)
         if self.reverse:
             q, k, v, g, beta = (_flip(x, 1) for x in (q, k, v, g, beta))
             if bounds is not None:
-                state, bounds = _flip(state, 0), q.shape[1] - bounds.flip(0)
+                state, bounds = _flip(state, 0), tokens - bounds.flip(0)
         is_swapped = self.state_v_first or self.transpose_state_layout
         out, *final = linear_attention(
             (q, k, v, g, g_gamma, beta, _swap(state, 2) if is_swapped else state, bounds),

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from attnc.torch import fla
+from attnc.torch._fla_options import Results
 from attnc.torch._formulas import score_dtype
 from attnc.torch._gated import (
     BOUNDS,
@@ -44,7 +45,7 @@ def _delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     **named: Any,
-) -> fla.Results:
+) -> Results:
     state = None if initial_state is None else _kept(initial_state)
     options = state, output_final_state, use_qk_l2norm_in_kernel, _find_sequences(named)
     return fla.chunk_gated_delta_rule(query, key, value, g, beta, None, *options)
