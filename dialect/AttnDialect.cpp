@@ -4,6 +4,7 @@
 #include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
+#include "dialect/StoredOps.h"
 #include "mlir/Bytecode/BytecodeImplementation.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -54,8 +55,9 @@ static void printFactor(OpAsmPrinter &printer, Operation *, Value factor,
 namespace {
 
 /// Bytecode stores an op's attributes by position. So a change to those of a
-/// public op raises this number, and that op then reads the old form too.
-constexpr uint64_t kBytecodeVersion = 2;
+/// graph op or a fused op raises this number, and that op then reads the old
+/// form too.
+constexpr uint64_t kBytecodeVersion = 3;
 
 struct Bytecode : BytecodeDialectInterface {
   explicit Bytecode(Dialect *dialect) : BytecodeDialectInterface(dialect) {}
@@ -79,6 +81,11 @@ struct Bytecode : BytecodeDialectInterface {
         << version->number << " of the dialect, and this one reads up to "
         << kBytecodeVersion;
     return nullptr;
+  }
+
+  LogicalResult upgradeFromVersion(Operation *root,
+                                   const DialectVersion &) const override {
+    return upgradeStoredOps(root);
   }
 };
 

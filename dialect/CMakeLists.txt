@@ -8,9 +8,10 @@ mlir_tablegen(AttnTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=attn)
 set(Cumulative cumprod cumsum)
 set(Product product rotate)
 set(Recurrence causal_conv chunks convolve linear_attention recurrence)
-set(Gradient stop_gradient accumulate partial_backward dropout attention_backward)
+set(Gradient accumulate attention_backward dropout partial_backward stop_gradient)
+set(Stored retention)
 set(apart)
-foreach(family Cumulative Product Recurrence Gradient)
+foreach(family Cumulative Product Recurrence Gradient Stored)
   list(JOIN ${family} "|" names)
   list(APPEND apart ${names})
   mlir_tablegen(${family}Ops.h.inc -gen-op-decls "-op-include-regex='^attn.(${names})$$'")
@@ -56,6 +57,7 @@ add_attn_library(AttnDialect
   Shapes.cpp
   SizeChecks.cpp
   StopGradientOp.cpp
+  StoredOps.cpp
   Tensors.cpp
   TiledOps.cpp
   TokenLoop.cpp
@@ -65,5 +67,5 @@ add_attn_library(AttnDialect
 # The source of docs/reference/ops.md. Internal ops are in Spec.md only.
 set(LLVM_TARGET_DEFINITIONS AttnOps.td)
 mlir_tablegen(ops.md -gen-dialect-doc -dialect=attn
-  "-op-exclude-regex='^attn.(accumulate|attention_backward|chunks|convolve|linear_attention|normalize|partial|product|require|rotate|threads|wgmma)'")
+  "-op-exclude-regex='^attn.(accumulate|attention_backward|chunks|convolve|linear_attention|normalize|partial|product|require|retention|rotate|threads|wgmma)'")
 add_custom_target(AttnOpReference ALL DEPENDS ops.md)

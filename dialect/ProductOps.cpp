@@ -5,6 +5,7 @@
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
 #include "dialect/Verify.h"
+#include "mlir/Bytecode/BytecodeImplementation.h"
 
 using namespace mlir;
 
@@ -130,6 +131,34 @@ static LogicalResult verifyShapes(ProductOp op, Shape weight, Shape output) {
       !mayServe(weight, output) ||
       (weight.size() > 2 && op.getWeights().size() > 1))
     return refuse();
+  return success();
+}
+
+/// By name, so that a new attribute leaves stored bytecode readable.
+void ProductOp::writeProperties(DialectBytecodeWriter &writer) {
+  writer.writeOptionalAttribute((*this)->getPropertiesAsAttribute());
+}
+
+LogicalResult ProductOp::readProperties(DialectBytecodeReader &reader,
+                                        OperationState &state) {
+  auto &properties = state.getOrAddProperties<Properties>();
+  Attribute first;
+  if (failed(reader.readOptionalAttribute(first)))
+    return failure();
+  if (isa_and_present<DictionaryAttr>(first))
+    return setPropertiesFromAttr(properties, first,
+                                 [&] { return reader.emitError(); });
+
+  // Versions 1 and 2 stored them by position, and had no `positions`.
+  properties.head_widths = dyn_cast_if_present<DenseI64ArrayAttr>(first);
+  std::array<int32_t, 5> sizes{};
+  if (failed(reader.readOptionalAttribute(properties.packed)) ||
+      failed(reader.readOptionalAttribute(properties.pairing)) ||
+      failed(reader.readOptionalAttribute(properties.transpose_weights)) ||
+      failed(reader.readSparseArray(MutableArrayRef(sizes))))
+    return failure();
+  properties.operandSegmentSizes = {sizes[0], sizes[1], sizes[2],
+                                    0,        sizes[3], sizes[4]};
   return success();
 }
 

@@ -101,6 +101,7 @@ def Attn_ProductOp : Attn_Op<"product", [
       return getRotation() ? (*getHeadWidths())[output] : 0;
     }
   }];
+  let useCustomPropertiesEncoding = 1;
   let hasVerifier = 1;
 }
 

@@ -1,7 +1,9 @@
 // Rewrites what other compilers hand over in the ops that the later passes
-// know: TOSA, assertions, and reshapes whose shape is a tensor.
+// know: TOSA, assertions, and reshapes whose shape is a tensor. Text from our
+// own earlier releases is brought up to date here too.
 
 #include "attn/Passes.h"
+#include "dialect/StoredOps.h"
 #include "lib/Frontend/Raise/Patterns.h"
 #include "mlir/Conversion/TosaToArith/TosaToArith.h"
 #include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
@@ -95,6 +97,8 @@ public:
   }
 
   void runOnOperation() override {
+    if (failed(upgradeStoredOps(getOperation())))
+      return signalPassFailure();
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (failed(convertTosa(function)))
         return signalPassFailure();
