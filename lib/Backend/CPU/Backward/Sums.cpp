@@ -6,6 +6,8 @@ using namespace mlir;
 
 namespace attn::cpu {
 
+constexpr int64_t kCacheEntries = 64;
+
 static bool isLine(Variation along) {
   return along == Variation::Key || along == Variation::Diagonal;
 }
@@ -44,6 +46,15 @@ Accumulation::Accumulation(const Tile &tile, const PairCode &code,
     partial = Line::allocate(tile, b.getF32Type());
     clear(tile, partial);
   }
+  if (keyDimension || along == Variation::Nothing || along == Variation::Query)
+    return;
+  tags = Buffer::scratch(b, b.getI64Type(), {kCacheEntries});
+  owed = Buffer::scratch(b, b.getF64Type(), {kCacheEntries});
+  forLoop(b, 0, kCacheEntries, 1, {}, [&](Expr entry) {
+    tags.store(constant(b, b.getI64Type(), 0), {entry});
+    owed.store(constant(b, b.getF64Type(), 0), {entry});
+  });
+  isCached = true;
 }
 
 Exprs Accumulation::findIndices(IRMapping &known) const {
@@ -61,6 +72,24 @@ Exprs Accumulation::findIndices(IRMapping &known) const {
 void Accumulation::addElement(Expr term, Expr offset) const {
   ifThen(notEqual(term, 0), {},
          [&] { flat.store(flat.load({offset}) + term, {offset}); });
+}
+
+void Accumulation::evict(Expr entry) const {
+  Expr total = owed.load({entry}).toF32();
+  addElement(total, tags.load({entry}).toIndex());
+  owed.store(constant(b, b.getF64Type(), 0), {entry});
+}
+
+void Accumulation::addThroughCache(Expr term, Expr offset) const {
+  if (!isCached)
+    return addElement(term, offset);
+  Expr entry = offset & (kCacheEntries - 1), tag = offset.toI64();
+  ifThen(notEqual(tags.load({entry}), tag), {}, [&] {
+    evict(entry);
+    tags.store(tag, {entry});
+  });
+  Expr total = owed.load({entry});
+  owed.store(total + term.to(total.type()), {entry});
 }
 
 /// Adds the first `count` lanes, each at its own indices. They often agree, as
@@ -84,12 +113,12 @@ void Accumulation::scatter(IRMapping &known, Expr terms, Expr count) const {
       Exprs own;
       for (size_t i = 0; i < indices.size(); ++i)
         own.push_back(places.load({i, lane}));
-      addElement(lanes.load({lane}), sum.offsetOf(own));
+      addThroughCache(lanes.load({lane}), sum.offsetOf(own));
     });
   };
   ifThen(
-      agree, {}, [&] { addElement(addLanes(terms), sum.offsetOf(firsts)); },
-      addEach);
+      agree, {},
+      [&] { addThroughCache(addLanes(terms), sum.offsetOf(firsts)); }, addEach);
 }
 
 void Accumulation::addGroup(IRMapping &known, Expr terms, Expr slot) const {
@@ -145,6 +174,8 @@ void Accumulation::finishStep(const Queries &queries) const {
 }
 
 void Accumulation::finishTile() const {
+  if (isCached)
+    forLoop(b, 0, kCacheEntries, 1, {}, [&](Expr entry) { evict(entry); });
   if (along != Variation::Nothing)
     return;
   Expr zero = indexConstant(b, 0);

@@ -6,6 +6,9 @@
 //   the key     a gate               in a line, which is scattered after a step
 //   the diagonal  T5's table         likewise
 //   the pair    a dense bias         not at all
+//
+// What is scattered by a computed index may hit a few elements very often. It
+// goes through a small cache of f64 sums.
 
 #ifndef ATTN_BACKEND_CPU_BACKWARD_SUMS_H
 #define ATTN_BACKEND_CPU_BACKWARD_SUMS_H
@@ -34,6 +37,8 @@ private:
   /// Clamped, in the sum.
   Exprs findIndices(mlir::IRMapping &known) const;
   void addElement(Expr term, Expr offset) const;
+  void addThroughCache(Expr term, Expr offset) const;
+  void evict(Expr entry) const;
   void scatter(mlir::IRMapping &known, Expr terms, Expr count) const;
   void addGroup(mlir::IRMapping &known, Expr terms, Expr slot) const;
 
@@ -49,6 +54,9 @@ private:
   Expr rowSum;
   /// The line, or the f64.
   Buffer partial;
+  /// The cache: each entry's offset in the sum, and what it owes to it.
+  Buffer tags, owed;
+  bool isCached = false;
 };
 
 } // namespace attn::cpu
