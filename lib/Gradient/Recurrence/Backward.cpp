@@ -1,6 +1,7 @@
 #include "lib/Gradient/Recurrence/Backward.h"
 
 #include "dialect/Axes.h"
+#include "dialect/CumulativeOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
@@ -304,18 +305,6 @@ Value BackwardPasses::findAnchors() const {
   return sumMatrices(x.batch, slots.blocks, keyWidth, valueWidth, term);
 }
 
-/// The running sums of each matrix's rows.
-static Value sumDown(Builder &b, Value terms) {
-  int64_t rank = rankOf(terms);
-  Loops loops = loopsOf(terms);
-  atRows(loops) = rank;
-  return mapTensors(
-      b, Indexed(terms, loops), whole(createZeros(b, terms)), [&](Elements x) {
-        Expr term = loopIndex(b, rank);
-        return x[1] + select(term <= loopIndex(b, rank - 2), x[0], 0);
-      });
-}
-
 void BackwardPasses::addGateGradient() {
   Field fall = [&](const Point &point) {
     Expr ofQuery = (q * ofOutput.rows)(point), key = k(point);
@@ -341,7 +330,8 @@ void BackwardPasses::addGateGradient() {
                               point.row = end * kSlotsInBlock - 1 - point.row;
                               return fall(point);
                             });
-  Value sums = sumDown(b, falls);
+  Value sums =
+      CumSumOp::create(b, falls.getType(), falls, rankOf(falls) + kRows);
 
   const View &gate = *x.gate;
   Value gradient = streams.gather(gate, positions, [&](const Point &point) {

@@ -166,11 +166,28 @@ void VectorBody::store(Expr vector, OpOperand &operand) {
   });
 }
 
+/// Where the one index that varies is the loop's own.
+Expr VectorBody::loadAlong(const Strided &memory, ValueRange indices) {
+  Exprs at;
+  Expr step;
+  for (auto [index, stride] : llvm::zip_equal(indices, memory.strides)) {
+    at.push_back(varies(index) ? point[loop] : lookUp(index));
+    step = varies(index) ? stride : step;
+  }
+  Expr first = memory.offsetOf(at);
+  return loadLanes(memory, first, isContiguous(step),
+                   [&](Expr lane) { return first + lane * step; });
+}
+
 /// Computed indices mostly turn out consecutive: in a row of an embedding
 /// table, or in a rotated half of a head. In interleaved pairs they are
 /// swapped.
 Expr VectorBody::gather(memref::LoadOp load) {
   Strided memory(b, load.getMemRef());
+  auto varying = llvm::filter_to_vector(load.getIndices(),
+                                        [&](Value x) { return varies(x); });
+  if (varying.size() == 1 && varying[0].getDefiningOp<linalg::IndexOp>())
+    return loadAlong(memory, load.getIndices());
   Expr offsets = memory.offsetOf(llvm::map_to_vector<4>(
       load.getIndices(), [&](Value index) { return lookUp(index); }));
   Expr isSwapped =

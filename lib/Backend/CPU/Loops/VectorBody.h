@@ -54,6 +54,7 @@ private:
   Expr stepOf(const Strided &memory, mlir::OpOperand &operand);
   Expr loadLanes(const Strided &memory, Expr first, Expr contiguous,
                  llvm::function_ref<Expr(Expr)> offsetOfLane);
+  Expr loadAlong(const Strided &memory, mlir::ValueRange indices);
   Expr gather(mlir::memref::LoadOp load);
   void evaluate(mlir::Operation &inner);
 
