@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-set-target --attn-fuse-recurrences | FileCheck %s
+// RUN: attn-opt %s --attn-fuse-recurrences | FileCheck %s
 // RUN: attn-opt %s --attn-set-target=target=sm_80 --attn-fuse-recurrences \
 // RUN:   | FileCheck %s --check-prefix=GPU
 

@@ -1,10 +1,14 @@
 """Gated recurrences in pieces, in place, as the reference, and with the outputs for gradients."""
 
 # RUN: %python %s cpu
+# RUN: %simulate %python %s sm_80
 
 # Each rule against NumPy's. Narrower and wider vectors take other register tiles.
 # RUN: %numerical cpu ^recurrence/ --shapes 0
 # RUN: %numerical sse2 '^recurrence/(delta-channel-f32-d20.*layer|conv-f32-3x2)' --shapes 0
+# RUN: %simulate %numerical sm_80 '^recurrence/(add-(head|channel)|delta-(token|channel.*layer)|nan)' \
+# RUN:   --shapes 0
+# RUN: %simulate %numerical sm_90a '^recurrence/(delta-f16|conv-bf16)' --shapes 0
 
 import sys
 import tempfile
