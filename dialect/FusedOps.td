@@ -29,7 +29,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     `segments` cuts the width of Q and K into parts that are multiplied apart.
 
     `outputs` holds the result's destination and, optionally, that of each
-    row's log-sum-exp.
+    row's log-sum-exp. For the backward pass there are two in its place: a shift
+    near the row's highest score, and the sum of exp(score − shift).
 
     An operand with a layout is seen transposed: its dimension `layout[i]` is
     the attention's dimension i. With `page_table`, K and V are caches that are

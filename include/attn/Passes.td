@@ -96,9 +96,9 @@ def FusePass : Pass<"attn-fuse", "::mlir::ModuleOp"> {
     Option<"requireFusion", "require-fusion", "bool", "false",
            "Fail if a score matrix is left that is not a result">,
     Option<"attentions", "attentions", "bool", "true",
-           "Run the passes before attn-fuse-epilogues">,
+           "Run the passes before attn-fuse-recurrences">,
     Option<"products", "products", "bool", "true",
-           "Run the passes from attn-fuse-epilogues on">
+           "Run the passes from attn-fuse-recurrences on">
   ];
 }
 
@@ -257,8 +257,9 @@ def RequireFusionPass : Pass<"attn-require-fusion", "::mlir::ModuleOp"> {
 def FuseProductsPass : GraphPass<"attn-fuse-products"> {
   let summary = "internal: makes an attn.product of each attn.matmul";
   let description = [{
-    The pointwise ops and the rotation that follow a matmul go with it, and
-    products of one input become one. Run it once attentions have taken theirs.
+    The pointwise ops, the rotation and the append to a cache that follow a
+    matmul go with it, and products of one input become one. Run it once
+    attentions have taken theirs.
   }];
 }
 

@@ -97,7 +97,7 @@ Expr inlineEpilogue(ProductOp op, unsigned output, Expr sum,
                     llvm::ArrayRef<Expr> row, Expr column,
                     TableReader reader = readTable);
 
-/// γ^age, from the `decay` region of attn.retention or attn.chunks.
+/// γ^age, from the `decay` region of attn.linear_attention or attn.chunks.
 Expr inlineDecay(mlir::Region &decay, mlir::ValueRange captures,
                  llvm::ArrayRef<Expr> batch, Expr age,
                  TableReader reader = readTable);

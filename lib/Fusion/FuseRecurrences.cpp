@@ -44,13 +44,13 @@ static View skipCopies(View view, double *scale) {
 }
 
 /// An RMS norm of whole rows is their L2 norm, times the root of their width.
-static Rows findRows(Value operand, const Backend &backend) {
+static Rows findRows(Value operand) {
   Rows rows = {View(operand)};
   rows.view = skipCopies(rows.view, &rows.scale);
   auto norm = rows.view.tensor.getDefiningOp<GroupNormOp>();
   auto width = static_cast<double>(rows.view[kColumns].staticSize());
-  if (!backend.normalizesRows() || !norm || !norm.getRms() ||
-      norm->getNumOperands() != 1 || norm.getGroups() != 1 || width < 1 ||
+  if (!norm || !norm.getRms() || norm->getNumOperands() != 1 ||
+      norm.getGroups() != 1 || width < 1 ||
       norm.getAxes() != ArrayRef(rows.view.layout.back()))
     return rows;
   rows.scale *= std::sqrt(width);
@@ -151,7 +151,7 @@ static llvm::Error fuse(RecurrenceOp op, const Backend &backend) {
   if (llvm::Error error = checkPrecision(op))
     return error;
   Builder b(op.getLoc(), op);
-  Rows q = findRows(op.getQuery(), backend), k = findRows(op.getKey(), backend);
+  Rows q = findRows(op.getQuery()), k = findRows(op.getKey());
   View v = skipCopies(View(op.getValue()), /*scale=*/nullptr);
   for (View *view : {&q.view, &k.view, &v})
     if (!llvm::all_equal({getElementTypeOrSelf(q.view.tensor),

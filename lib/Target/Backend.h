@@ -93,18 +93,16 @@ public:
   /// Nothing, if there is no kernel for such a recurrence.
   virtual std::optional<ChunkShape>
   chooseChunks(const RecurrenceKind &kind) const = 0;
-  /// Whether a recurrence can normalise the rows of Q and K as it reads them.
-  virtual bool normalizesRows() const { return false; }
   /// Whether it lowers attn.convolve.
-  virtual bool convolves() const { return false; }
+  virtual bool convolves() const = 0;
   /// Whether a product can rotate heads of this width as it stores them.
   virtual bool canRotate(int64_t headWidth) const = 0;
   /// Whether a product takes factors of two types.
   virtual bool mixesFactorTypes() const = 0;
   /// Whether a product reads a transposed input where it lies.
-  virtual bool canTransposeInput() const { return false; }
+  virtual bool canTransposeInput() const = 0;
   /// Whether a product can store heads of this width in a cache.
-  virtual bool canAppend(int64_t) const { return false; }
+  virtual bool canAppend(int64_t headWidth) const = 0;
   /// Whether these weights are going to be laid out at compile time.
   virtual bool packsWeights(mlir::Value weights) const = 0;
 

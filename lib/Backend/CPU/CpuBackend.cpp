@@ -24,7 +24,6 @@ public:
   chooseChunks(const RecurrenceKind &kind) const override {
     return ChunkShape{.chunk = chooseChunk(kind)};
   }
-  bool normalizesRows() const override { return true; }
   bool convolves() const override { return true; }
 
   /// A kernel holds whole heads of a row in order to rotate or append them.

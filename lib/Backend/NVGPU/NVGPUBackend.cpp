@@ -37,14 +37,14 @@ public:
   chooseChunks(const RecurrenceKind &kind) const override {
     return nvgpu::chooseChunks(kind, *getTarget().gpu);
   }
-
-  bool normalizesRows() const override { return true; }
+  bool convolves() const override { return false; }
 
   bool canRotate(int64_t headWidth) const override {
     return nvgpu::canRotate(headWidth);
   }
-  /// Tensor cores take two factors of one type.
   bool canAppend(int64_t) const override { return true; }
+  bool canTransposeInput() const override { return false; }
+  /// Tensor cores take two factors of one type.
   bool mixesFactorTypes() const override { return false; }
   bool packsWeights(Value) const override { return false; }
 
