@@ -6,8 +6,8 @@
 # Each rule against NumPy's. Narrower and wider vectors take other register tiles.
 # RUN: %numerical cpu ^recurrence/ --shapes 0
 # RUN: %numerical sse2 '^recurrence/(delta-channel-f32-d20.*layer|conv-f32-3x2)' --shapes 0
-# RUN: %simulate %numerical sm_80 '^recurrence/(add-(head|channel)|delta-(token|channel.*layer)|nan)' \
-# RUN:   --shapes 0
+# RUN: %simulate %numerical sm_80 '^recurrence/(add-(head|channel)|nan)' \
+# RUN:   '^recurrence/delta-(token|channel.*layer)' --shapes 0
 # RUN: %simulate %numerical sm_90a '^recurrence/(delta-f16|conv-bf16)' --shapes 0
 
 import sys
