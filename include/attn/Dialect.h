@@ -4,6 +4,7 @@
 #define ATTN_DIALECT_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/CumulativeOps.h"
 #include "dialect/GradientOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"

@@ -8,7 +8,7 @@
 
 # RUN: attn-compile %S/Inputs/fused-1.mlirbc -o %t.stored.so
 # RUN: attn-compile %S/../../examples/retention_layer.mlir -o %t.fresh.so
-# RUN: %python %s %t.stored.so %t.fresh.so
+# RUN: env PYTHONPATH=%root/tools %python %s %t.stored.so %t.fresh.so
 
 import sys
 

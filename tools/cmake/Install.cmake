@@ -8,7 +8,8 @@ install(DIRECTORY include/attn ${PROJECT_BINARY_DIR}/include/attn TYPE INCLUDE
         FILES_MATCHING PATTERN *.h PATTERN *.h.inc PATTERN CMakeFiles EXCLUDE)
 install(DIRECTORY dialect ${PROJECT_BINARY_DIR}/dialect
         DESTINATION ${include_dir}/attn/detail
-        FILES_MATCHING PATTERN AttnDialect.h PATTERN *Ops.h PATTERN *.h.inc
+        FILES_MATCHING PATTERN AttnDialect.h PATTERN Expr.h PATTERN *Ops.h
+        PATTERN *.h.inc
         PATTERN CMakeFiles EXCLUDE)
 install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples dialect TYPE DOC

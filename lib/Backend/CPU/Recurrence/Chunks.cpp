@@ -16,6 +16,7 @@
 
 #include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
 #include "lib/Backend/CPU/Recurrence/Tokens.h"
+#include "lib/Lowering/Detach.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
@@ -416,7 +417,8 @@ void withoutSubnormals(Builder &b, const Target &target,
   Value pointer = LLVM::IntToPtrOp::create(
       b, b.getType<LLVM::LLVMPointerType>(), address.toI64().value());
   auto call = [&](StringRef name) {
-    LLVM::CallIntrinsicOp::create(b, b.getStringAttr(name), pointer);
+    LLVM::CallIntrinsicOp::create(b, b.getStringAttr(name), pointer)
+        ->setAttr(kOnlyForSpeedAttr, b.getUnitAttr());
   };
   auto setMode = [&](Expr mode) {
     word.store(mode, {0});
