@@ -223,10 +223,7 @@ static llvm::Error fuse(RecurrenceOp op, const Backend &backend) {
   return llvm::Error::success();
 }
 
-static llvm::Error fuse(CausalConvOp op, const Backend &backend) {
-  // Without a kernel, its one pass of plain loops does well enough.
-  if (!backend.convolves())
-    return llvm::Error::success();
+static llvm::Error fuse(CausalConvOp op) {
   if (llvm::Error error = checkPrecision(op))
     return error;
   Builder b(op.getLoc(), op);
@@ -267,7 +264,7 @@ struct FuseRecurrencesPass
     for (Operation *op : llvm::reverse(ops))
       reportNotFused(op, isa<RecurrenceOp>(op)
                              ? fuse(cast<RecurrenceOp>(op), *backend)
-                             : fuse(cast<CausalConvOp>(op), *backend));
+                             : fuse(cast<CausalConvOp>(op)));
     if (!ops.empty())
       resolveSizes(scope);
   }

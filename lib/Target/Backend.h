@@ -93,8 +93,6 @@ public:
   /// Nothing, if there is no kernel for such a recurrence.
   virtual std::optional<ChunkShape>
   chooseChunks(const RecurrenceKind &kind) const = 0;
-  /// Whether it lowers attn.convolve.
-  virtual bool convolves() const = 0;
   /// Whether a product can rotate heads of this width as it stores them.
   virtual bool canRotate(int64_t headWidth) const = 0;
   /// Whether a product takes factors of two types.

@@ -49,7 +49,7 @@ func.func @double_precision(%x: !wide) -> !wide {
 // CHECK: attn.convolve {{.*}} epilogue
 // CHECK: math.tanh %{{.*}} : f32
 // GPU-LABEL: @convolution
-// GPU: attn.causal_conv
+// GPU: attn.convolve
 func.func @convolution(%x: !heads, %w: tensor<16x4xf32>) -> !heads {
   %sums, %next = attn.causal_conv channels_last %x, %w
       : (!heads, tensor<16x4xf32>) -> (!heads, tensor<2x16x3xf32>)

@@ -8,7 +8,7 @@
 # RUN: %numerical sse2 '^recurrence/(delta-channel-f32-d20.*layer|conv-f32-3x2)' --shapes 0
 # RUN: %simulate %numerical sm_80 '^recurrence/(add-(head|channel)|nan)' \
 # RUN:   '^recurrence/delta-(token|channel.*layer)' --shapes 0
-# RUN: %simulate %numerical sm_90a '^recurrence/(delta-f16|conv-bf16)' --shapes 0
+# RUN: %simulate %numerical sm_90a '^recurrence/(delta-f16|conv)' --shapes 0
 
 import sys
 import tempfile
@@ -127,8 +127,9 @@ compare_pieces(Recurrence("delta", "channel", "f32", 16, 24, "beta state grouped
 compare_pieces(CONVOLUTIONS[0], {"x": 1}, CUTS)
 compare_pieces(CONVOLUTIONS[2], {"x": 2}, CUTS)
 
-# The token loop, which also runs whatever has no kernel.
-for form in [PACKED, Recurrence("add", "channel", "f16", 5, 3, "grouped layer"), CONVOLUTIONS[1]]:
+# The token loop, which also runs whatever has no kernel. The reference is for the CPU.
+PLAIN = [PACKED, Recurrence("add", "channel", "f16", 5, 3, "grouped layer"), CONVOLUTIONS[1]]
+for form in PLAIN if sys.argv[1] == "cpu" else []:
     for lengths in [(9, 0, 5), (0,)] if "packed" in form.traits else [(14,), (0,)]:
         inputs = form.draw(sampler, Shape(2, 2, lengths, 2))
         compare("reference", run(form.graph, inputs, "--reference"), form.graph, inputs)

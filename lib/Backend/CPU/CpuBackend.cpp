@@ -24,7 +24,6 @@ public:
   chooseChunks(const RecurrenceKind &kind) const override {
     return ChunkShape{.chunk = chooseChunk(kind)};
   }
-  bool convolves() const override { return true; }
 
   /// A kernel holds whole heads of a row in order to rotate or append them.
   bool canRotate(int64_t headWidth) const override { return headWidth <= 512; }

@@ -36,6 +36,7 @@ add_attn_library(AttnNVGPU
   Ptx.cpp
   Recurrence/ChunkLoop.cpp
   Recurrence/ChunkMemory.cpp
+  Recurrence/Convolution.cpp
   Recurrence/KeyGates.cpp
   Recurrence/OneToken.cpp
   Recurrence/RecurrenceKernel.cpp

@@ -24,6 +24,9 @@ mlir::LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
 std::optional<ChunkShape> chooseChunks(const RecurrenceKind &kind,
                                        const Chip &chip);
 
+/// Leaves parallel loops whose tasks are threads.
+void replaceWithTasks(ConvolveOp op);
+
 /// Replaces `op` by a kernel for few rows and a kernel for many, of which each
 /// call runs one.
 mlir::LogicalResult emitProductKernels(ProductOp op, const Chip &chip,

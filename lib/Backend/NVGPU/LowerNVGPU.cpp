@@ -60,6 +60,7 @@ struct LowerNVGPU : impl::LowerNVGPUPassBase<LowerNVGPU> {
       return signalPassFailure();
     }
 
+    module.walk(replaceWithTasks);
     if (failed(reportFromKernels(module)))
       return signalPassFailure();
     SmallVector<scf::ForallOp> loops;

@@ -37,7 +37,6 @@ public:
   chooseChunks(const RecurrenceKind &kind) const override {
     return nvgpu::chooseChunks(kind, *getTarget().gpu);
   }
-  bool convolves() const override { return false; }
 
   bool canRotate(int64_t headWidth) const override {
     return nvgpu::canRotate(headWidth);
