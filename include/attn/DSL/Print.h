@@ -28,7 +28,8 @@ public:
   /// Asks for the gradient by an attribute, which lists positions.
   explicit Printer(const Gradient &gradient) : Printer(gradient.graph) {
     std::string lists;
-    auto addList = [&](std::string name, const bool *isChosen, int count) {
+    auto addList = [&](const std::string &name, const bool *isChosen,
+                       int count) {
       std::string items;
       for (int i = 0; i < count; ++i)
         if (isChosen[i])

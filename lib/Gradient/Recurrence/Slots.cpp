@@ -25,7 +25,7 @@ static Expr findSequence(Expr place, Expr count,
                          function_ref<Expr(Expr)> beginOf) {
   Expr found = place.like(0);
   forLoop(place.builder(), 0, llvm::Log2_64(kMaxSize), 1, found, [&](Expr bit) {
-    Expr next = min(found + (place.like(kMaxSize / 2) >> bit), count - 1);
+    Expr next = min(found + ((kMaxSize / 2) >> bit), count - 1);
     found = select(beginOf(next) <= place, next, found);
   });
   return found;
