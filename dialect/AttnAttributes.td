@@ -100,10 +100,11 @@ def Attn_WgmmaScheduleAttr : Attn_Schedule<"Wgmma", [{"wgmma"}]> {
     | `ping_pong` | warpgroups take turns on the tensor cores |
     | `overlap` | softmax runs beside the previous tile's product |
     | `persistent` | one block for each multiprocessor runs many tasks |
+    | `fp8` | multiply operands that are stored in fp8 as they are, and round the weights to fp8 |
   }];
   let parameters = !con(tiles, (ins Attn_Count:$warps, Attn_Count:$stages,
                                     Attn_Switch:$ping_pong, Attn_Switch:$overlap,
-                                    Attn_Switch:$persistent));
+                                    Attn_Switch:$persistent, Attn_Switch:$fp8));
 }
 
 def Attn_AnyScheduleAttr : AttrDef<Attn_Dialect, "AnySchedule"> {

@@ -2,7 +2,9 @@
 
 #include "dialect/CumulativeOps.h"
 #include "dialect/GradientOps.h"
+#include "dialect/HopperOps.h"
 #include "dialect/ProductOps.h"
+#include "dialect/QuantizedOps.h"
 #include "dialect/RecurrenceOps.h"
 #include "dialect/StoredOps.h"
 #include "mlir/Bytecode/BytecodeImplementation.h"

@@ -9,9 +9,11 @@ set(Cumulative cumprod cumsum)
 set(Product product rotate)
 set(Recurrence causal_conv chunks convolve linear_attention recurrence)
 set(Gradient accumulate attention_backward dropout partial_backward stop_gradient)
+set(Quantized dequantize quantize)
+set(Hopper wgmma wgmma_wait)
 set(Stored retention)
 set(apart)
-foreach(family Cumulative Product Recurrence Gradient Stored)
+foreach(family Cumulative Product Recurrence Gradient Quantized Hopper Stored)
   list(JOIN ${family} "|" names)
   list(APPEND apart ${names})
   mlir_tablegen(${family}Ops.h.inc -gen-op-decls "-op-include-regex='^attn.(${names})$$'")
@@ -46,6 +48,7 @@ add_attn_library(AttnDialect
   GraphOps.cpp
   Interfaces.cpp
   LayerOps.cpp
+  Loads.cpp
   MapTensors.cpp
   Pointwise.cpp
   PointwiseOps.cpp

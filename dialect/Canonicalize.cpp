@@ -1,5 +1,6 @@
 // Folders and canonicalisation patterns.
 
+#include "dialect/Loads.h"
 #include "dialect/ScoreRegions.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/Matchers.h"
@@ -97,8 +98,7 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
     return success();
   }
   rewriter.startOpModification(op);
-  if (eraseUnusedCaptures(op.getCapturesMutable(),
-                          {&op.getScore(), &op.getMask(), &op.getWeight()}) ||
+  if (eraseUnusedCaptures(op.getCapturesMutable(), findCapturingRegions(op)) ||
       eraseUnusedCaptures(op.getEpilogueCapturesMutable(),
                           {&op.getEpilogue()})) {
     rewriter.finalizeOpModification(op);
@@ -113,7 +113,7 @@ LogicalResult AttentionOp::canonicalize(AttentionOp op,
 static LogicalResult dropUnusedWeights(AttentionOp op,
                                        PatternRewriter &rewriter) {
   if (op.getNumResults() < 2 || !op.getResult(0).use_empty() ||
-      op.getWeightRegions().empty())
+      op.getLaterRegions().empty())
     return rewriter.notifyMatchFailure(op, "the weights are needed");
   Region &region = op.getUnnormalized() ? op.getScore() : op.getWeight();
   if (!region.empty() &&

@@ -1,5 +1,6 @@
 // The ops of the fused level. The labels are Spec.md's.
 
+#include "dialect/Loads.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
 #include "dialect/Verify.h"
@@ -8,7 +9,10 @@
 using namespace mlir;
 using namespace attn;
 
+/// Without the loads.
 constexpr unsigned kAttentionRegions = 4;
+constexpr std::array<StringRef, 4> kLaterRegions = {"weight", "load_query",
+                                                    "load_key", "load_value"};
 
 void AttentionOp::build(OpBuilder &, OperationState &state, Value query,
                         Value key, Value value, ValueRange outputs) {
@@ -25,24 +29,34 @@ void AttentionOp::build(OpBuilder &, OperationState &state, Value query,
 
 Region &AttentionOp::getWeight() {
   static Region absent;
-  return getWeightRegions().empty() ? absent : getWeightRegions().front();
+  return getLaterRegions().empty() ? absent : getLaterRegions().front();
 }
 
-ParseResult
-AttentionOp::parseWeight(OpAsmParser &parser,
-                         SmallVectorImpl<std::unique_ptr<Region>> &regions) {
-  regions.push_back(std::make_unique<Region>());
-  if (failed(parser.parseOptionalKeyword("weight")))
-    return success();
-  return parser.parseRegion(*regions.back());
+MutableArrayRef<Region> AttentionOp::getLoadRegions() {
+  return getLaterRegions().drop_front(getLaterRegions().empty() ? 0 : 1);
 }
 
-void AttentionOp::printWeight(OpAsmPrinter &printer, AttentionOp op,
-                              RegionRange) {
-  if (op.getWeight().empty())
-    return;
-  printer << " weight ";
-  printer.printRegion(op.getWeight());
+ParseResult AttentionOp::parseLaterRegions(
+    OpAsmParser &parser, SmallVectorImpl<std::unique_ptr<Region>> &regions) {
+  for (StringRef keyword : kLaterRegions) {
+    regions.push_back(std::make_unique<Region>());
+    if (succeeded(parser.parseOptionalKeyword(keyword)) &&
+        parser.parseRegion(*regions.back()))
+      return failure();
+  }
+  if (llvm::all_of(llvm::drop_begin(regions),
+                   [](const auto &region) { return region->empty(); }))
+    regions.truncate(1);
+  return success();
+}
+
+void AttentionOp::printLaterRegions(OpAsmPrinter &printer, AttentionOp op,
+                                    RegionRange) {
+  for (auto [keyword, region] : llvm::zip(kLaterRegions, op.getLaterRegions()))
+    if (!region.empty()) {
+      printer << ' ' << keyword << ' ';
+      printer.printRegion(region);
+    }
 }
 
 /// By name, so that a new attribute leaves stored bytecode readable.
@@ -137,8 +151,17 @@ LogicalResult AttentionOp::verify() {
         return getElementTypeOrSelf(statistic).isF32();
       }))
     return emitOpError("needs f32 outputs for its shift and its sum");
-  if (getWeightRegions().size() > 1)
-    return emitOpError() << "has more than " << kAttentionRegions << " regions";
+  if (getLaterRegions().size() > 1 &&
+      getLaterRegions().size() != kLaterRegions.size())
+    return emitOpError() << "has more than " << kAttentionRegions
+                         << " regions, but not one more for each of Q, K and V";
+  // C15
+  if ((getLoad(kQuery) && getQueryLayout()) ||
+      (getLoad(kKey) && getKeyLayout()) ||
+      (getLoad(kValue) && getValueLayout()))
+    return emitOpError("cannot give a layout to an operand that it computes");
+  if (failed(verifyLoads(*this)))
+    return failure();
   return verifyAttentionRegions(*this);
 }
 

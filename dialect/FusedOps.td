@@ -5,12 +5,14 @@
 
 include "dialect/AttnAttributes.td"
 include "mlir/Interfaces/DestinationStyleOpInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
 
 def Attn_Matrices : AnyTypeOf<[RankedTensorOf<[F32, F16, BF16]>,
                                MemRefOf<[F32, F16, BF16]>]>;
 
 def Attn_AttentionOp : Attn_Op<"attention", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
+    Attn_LoadRegions,
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
     DeclareOpInterfaceMethods<Attn_ShapeRule>,
     DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
@@ -25,6 +27,11 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     | `score` | the scaled f32 product, or one for each of `segments` | the score |
     | `mask` | | whether the key is visible |
     | `weight` | the softmax's f32 weight, in which it must be linear | what multiplies V |
+
+    `load_query`, `load_key` and `load_value` compute an operand from stored
+    data as the kernel loads it. Each takes an `index` for each dimension of that
+    operand, which is then an `attn.placeholder`, and the captures, and yields the
+    element as an f32. `value_in_key` promises that V is K's first columns.
 
     `segments` cuts the width of Q and K into parts that are multiplied apart.
 
@@ -78,13 +85,15 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     OptionalAttr<Attn_ScheduleAttr>:$schedule,
     UnitAttr:$unnormalized,
     OptionalAttr<Attn_RowReduction>:$reduction,
-    OptionalAttr<DenseI64ArrayAttr>:$segments
+    OptionalAttr<DenseI64ArrayAttr>:$segments,
+    UnitAttr:$value_in_key
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
-  // Version 1 of the dialect wrote three regions, so the fourth is variadic.
+  // Version 1 of the dialect wrote three regions. `weight` follows them, and
+  // then the three loads if there is one.
   let regions = (region MaxSizedRegion<1>:$score, MaxSizedRegion<1>:$mask,
                         MaxSizedRegion<1>:$epilogue,
-                        VariadicRegion<MaxSizedRegion<1>>:$weight_regions);
+                        VariadicRegion<MaxSizedRegion<1>>:$later_regions);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
@@ -94,7 +103,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
         `:` type($epilogue_captures) `)`)?
     `outs` `(` $outputs `:` type($outputs) `)`
     (`reduction` $reduction^)? attr-dict
-    (`score` $score^)? (`mask` $mask^)? `` custom<Weight>($weight_regions)
+    (`score` $score^)? (`mask` $mask^)? `` custom<LaterRegions>($later_regions)
     (`epilogue` $epilogue^)? (`->` type($results)^)?
   }];
   let skipDefaultBuilders = 1;
@@ -116,18 +125,54 @@ def Attn_AttentionOp : Attn_Op<"attention", [
       return getSegments() ? getSegments()->size() : 1;
     }
     ::mlir::Region &getWeight();
+    unsigned countMatrices() { return 3; }
+    ::llvm::MutableArrayRef<::mlir::Region> getLoadRegions();
 
   private:
     static ::mlir::ParseResult
-    parseWeight(::mlir::OpAsmParser &parser,
-                ::llvm::SmallVectorImpl<std::unique_ptr<::mlir::Region>> &regions);
-    static void printWeight(::mlir::OpAsmPrinter &printer, AttentionOp op,
-                            ::mlir::RegionRange);
+    parseLaterRegions(::mlir::OpAsmParser &parser,
+                      ::llvm::SmallVectorImpl<std::unique_ptr<::mlir::Region>> &regions);
+    static void printLaterRegions(::mlir::OpAsmPrinter &printer, AttentionOp op,
+                                  ::mlir::RegionRange);
   }];
   let useCustomPropertiesEncoding = 1;
   let hasVerifier = 1;
   let hasCanonicalizeMethod = 1;
   let hasCanonicalizer = 1;
+}
+
+def Attn_PlaceholderOp : Attn_Op<"placeholder", [Pure,
+    DeclareOpInterfaceMethods<ReifyRankedShapedTypeOpInterface,
+                              ["reifyResultShapes"]>]> {
+  let summary = "the sizes of an operand that a load region computes";
+  let description = [{
+    It has no elements and takes no memory. Its operands are the dynamic sizes.
+
+    ```mlir
+    !x = tensor<?x64xf32>
+    !bytes = tensor<?x64xi8>
+    func.func @dequantized(%q: !x, %stored: !bytes, %v: !x) -> !x {
+      %c0 = arith.constant 0 : index
+      %queries = tensor.dim %q, %c0 : !x
+      %keys = tensor.dim %stored, %c0 : !bytes
+      %empty = tensor.empty(%queries) : !x
+      %k = attn.placeholder(%keys) : !x
+      %out = attn.attention ins(%q, %k, %v : !x, !x, !x)
+          captures(%stored : !bytes) outs(%empty : !x)
+      load_key {
+      ^bb0(%key: index, %column: index, %table: !attn.table<2, i8>):
+        %byte = attn.read %table[%key, %column : index, index] : !attn.table<2, i8>
+        %element = arith.sitofp %byte : i8 to f32
+        attn.yield %element : f32
+      } -> !x
+      return %out : !x
+    }
+    ```
+  }];
+  let arguments = (ins Variadic<Index>:$sizes);
+  let results = (outs RankedTensorOf<[F32, F16, BF16]>:$result);
+  let assemblyFormat = "`(` $sizes `)` attr-dict `:` type($result)";
+  let hasVerifier = 1;
 }
 
 def Attn_ReadOp : Attn_Op<"read", [Pure,

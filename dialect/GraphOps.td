@@ -8,6 +8,8 @@ include "dialect/AttnAttributes.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 
 def Attn_Tensor : RankedTensorOf<[F16, BF16, F32, F64]>;
+// A cache may also hold quantised numbers, or the bytes that pack them.
+def Attn_Cache : RankedTensorOf<[F16, BF16, F32, F64, I8, F8E4M3FN, F8E5M2]>;
 
 // Upstream's two interfaces for shapes answer from the op's ShapeRule.
 class Attn_GraphOp<string mnemonic, list<Trait> traits = []>
@@ -148,8 +150,8 @@ def Attn_PagedOp : Attn_GraphOp<"paged", [Attn_Decomposes]> {
     }
     ```
   }];
-  let arguments = (ins Attn_Tensor:$cache, RankedTensorOf<[I32]>:$table);
-  let results = (outs Attn_Tensor:$result);
+  let arguments = (ins Attn_Cache:$cache, RankedTensorOf<[I32]>:$table);
+  let results = (outs Attn_Cache:$result);
   let assemblyFormat = [{
     $cache `,` $table attr-dict `:` functional-type(operands, results)
   }];

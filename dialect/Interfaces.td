@@ -69,4 +69,32 @@ def Attn_ScoreRegions : Attn_Interface<"ScoreRegions"> {
   let verifyWithRegions = 1;
 }
 
+def Attn_LoadRegions : Attn_Interface<"LoadRegions"> {
+  let description = [{
+    A fused or tiled op that can compute its matrices as it loads them. Load
+    region i takes the coordinates of one element of operand i and then the
+    captures, and yields that element as an f32. The operand gives only the sizes
+    and the type that the kernel may round to: it is an `attn.placeholder`.
+  }];
+  let methods = [
+    InterfaceMethod<"How many of the first operands are such matrices.",
+      "unsigned", "countMatrices">,
+    InterfaceMethod<"None, or one for each matrix. That of a stored one is empty.",
+      "::llvm::MutableArrayRef<::mlir::Region>", "getLoadRegions">,
+    InterfaceMethod<"What those regions take after the coordinates.",
+      "::mlir::MutableOperandRange", "getCapturesMutable">
+  ];
+  let extraSharedClassDeclaration = [{
+    /// Null if the operand is read from memory.
+    ::mlir::Region *getLoad(unsigned operand) {
+      ::llvm::MutableArrayRef<::mlir::Region> all = $_op.getLoadRegions();
+      return operand < all.size() && !all[operand].empty() ? &all[operand] : nullptr;
+    }
+    bool hasLoads() {
+      return ::llvm::any_of($_op.getLoadRegions(),
+                            [](::mlir::Region &region) { return !region.empty(); });
+    }
+  }];
+}
+
 #endif // ATTN_INTERFACES_TD

@@ -138,9 +138,9 @@ def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
     }
     ```
   }];
-  let arguments = (ins Attn_Tensor:$rows, Attn_Tensor:$cache,
+  let arguments = (ins Attn_Cache:$rows, Attn_Cache:$cache,
                        Attn_Positions:$positions);
-  let results = (outs Attn_Tensor:$result);
+  let results = (outs Attn_Cache:$result);
   let assemblyFormat = [{
     $rows `to` $cache `at` `(` $positions `:` type($positions) `)` attr-dict
     `:` type($rows) `,` type($cache)

@@ -1,6 +1,7 @@
 // The products outside an attention. The labels are Spec.md's.
 
 #include "dialect/ProductOps.h"
+#include "dialect/Loads.h"
 #include "dialect/MapTensors.h"
 #include "dialect/Shapes.h"
 #include "dialect/Tensors.h"
@@ -79,7 +80,31 @@ void ProductOp::build(OpBuilder &b, OperationState &state, Value input,
   build(b, state, outputs.getTypes(), input, weights, /*rotation=*/Value(),
         /*positions=*/Value(), captures, outputs, /*transpose_input=*/false,
         /*transpose_weights=*/false, /*packed=*/false, PairingAttr(),
-        DenseI64ArrayAttr(), /*epiloguesCount=*/outputs.size());
+        DenseI64ArrayAttr(), /*bodiesCount=*/outputs.size());
+}
+
+ParseResult
+ProductOp::parseBodies(OpAsmParser &parser,
+                       SmallVectorImpl<std::unique_ptr<Region>> &regions) {
+  auto parseList = [&] {
+    return parser.parseCommaSeparatedList([&] {
+      return parser.parseRegion(
+          *regions.emplace_back(std::make_unique<Region>()));
+    });
+  };
+  if (parseList())
+    return failure();
+  return parser.parseOptionalKeyword("loads") ? ParseResult(success())
+                                              : parseList();
+}
+
+void ProductOp::printBodies(OpAsmPrinter &printer, ProductOp op, RegionRange) {
+  auto print = [&](Region &region) { printer.printRegion(region); };
+  llvm::interleaveComma(op.getEpilogues(), printer, print);
+  if (!op.hasLoads())
+    return;
+  printer << " loads ";
+  llvm::interleaveComma(op.getLoadRegions(), printer, print);
 }
 
 unsigned ProductOp::getRank() { return rankOf(getRowExtent(0).tensor); }
@@ -168,6 +193,12 @@ LogicalResult ProductOp::verify() {
   if (count == 0 || getOutputs().size() != count ||
       getEpilogues().size() != count)
     return emitOpError("needs an output and an epilogue for each weight");
+  // C7
+  if (!getLoadRegions().empty() && getLoadRegions().size() != countMatrices())
+    return emitOpError("needs no load region, or one for the input and one for "
+                       "each weight");
+  if (failed(verifyLoads(*this)))
+    return failure();
   // C2
   if (!llvm::all_equal(llvm::map_range(getWeights(), [](Value weight) {
         return getElementTypeOrSelf(weight);
@@ -210,13 +241,16 @@ LogicalResult ProductOp::verify() {
 
 SmallVector<ScalarRegion> ProductOp::getScalarRegions() {
   // C5
-  return llvm::map_to_vector(getEpilogues(), [&](Region &epilogue) {
+  auto regions = llvm::map_to_vector(getEpilogues(), [&](Region &epilogue) {
     return ScalarRegion{.region = &epilogue,
                         .name = "score",
                         .floats = 1,
                         .rank = getRank(),
                         .captures = getCaptures()};
   });
+  // C7
+  regions.append(describeLoads(*this));
+  return regions;
 }
 
 void ProductOp::getEffects(

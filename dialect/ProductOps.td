@@ -29,6 +29,7 @@ def Attn_RotateOp : Attn_GraphOp<"rotate", [Attn_Decomposes,
 
 def Attn_ProductOp : Attn_Op<"product", [
     AttrSizedOperandSegments, IsolatedFromAbove, DestinationStyleOpInterface,
+    Attn_LoadRegions,
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
     DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: one input times several weights, with epilogues";
@@ -52,6 +53,9 @@ def Attn_ProductOp : Attn_Op<"product", [
     `[..., heads, capacity, nᵢ / heads]`. Its rows go through `attn.split_heads`
     and `attn.append`, and those that lie outside the cache are not stored.
 
+    `loads` has a region for the input and one for each weight, as those of
+    `attn.attention`. An empty one stands for a matrix that is stored.
+
     With `packed`, `attn-pack-weights` has laid the weights out in the panels
     that the CPU kernel reads.
   }];
@@ -70,7 +74,8 @@ def Attn_ProductOp : Attn_Op<"product", [
     OptionalAttr<DenseI64ArrayAttr>:$head_widths
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
-  let regions = (region VariadicRegion<MaxSizedRegion<1>>:$epilogues);
+  // The epilogues, and then the loads if there is one.
+  let regions = (region VariadicRegion<MaxSizedRegion<1>>:$bodies);
   let builders = [
     OpBuilder<(ins "::mlir::Value":$input, "::mlir::ValueRange":$weights,
                    "::mlir::ValueRange":$captures,
@@ -83,11 +88,18 @@ def Attn_ProductOp : Attn_Op<"product", [
     (`at` `(` $positions^ `:` type($positions) `)`)?
     (`captures` `(` $captures^ `:` type($captures) `)`)?
     `outs` `(` $outputs `:` type($outputs) `)` attr-dict
-    `epilogues` $epilogues (`->` type($results)^)?
+    `epilogues` custom<Bodies>($bodies) (`->` type($results)^)?
   }];
   let extraClassDeclaration = [{
     ::mlir::MutableOperandRange getDpsInitsMutable() {
       return getOutputsMutable();
+    }
+    ::llvm::MutableArrayRef<::mlir::Region> getEpilogues() {
+      return getBodies().take_front(getOutputs().size());
+    }
+    unsigned countMatrices() { return 1 + getWeights().size(); }
+    ::llvm::MutableArrayRef<::mlir::Region> getLoadRegions() {
+      return getBodies().drop_front(getEpilogues().size());
     }
     /// The number of coordinates that the epilogues take.
     unsigned getRank();
@@ -100,6 +112,13 @@ def Attn_ProductOp : Attn_Op<"product", [
     int64_t getHeadWidth(unsigned output) {
       return getRotation() ? (*getHeadWidths())[output] : 0;
     }
+
+  private:
+    static ::mlir::ParseResult
+    parseBodies(::mlir::OpAsmParser &parser,
+                ::llvm::SmallVectorImpl<std::unique_ptr<::mlir::Region>> &regions);
+    static void printBodies(::mlir::OpAsmPrinter &printer, ProductOp op,
+                            ::mlir::RegionRange);
   }];
   let useCustomPropertiesEncoding = 1;
   let hasVerifier = 1;

@@ -36,7 +36,7 @@ LogicalResult MmaScheduleAttr::verify(ErrorEmitter emitError, unsigned queries,
 LogicalResult WgmmaScheduleAttr::verify(ErrorEmitter emitError,
                                         unsigned queries, unsigned keys,
                                         unsigned, unsigned, unsigned, bool,
-                                        bool, bool) {
+                                        bool, bool, bool) {
   return verifyTiles(emitError, queries, keys);
 }
 
@@ -60,6 +60,7 @@ struct Fields {
   unsigned registerRows = 0, warps = 0, stages = 0;
   bool bf16Parts = false;
   bool tf32 = false, pingPong = false, overlap = false, persistent = false;
+  bool fp8 = false;
 };
 
 using Member =
@@ -77,7 +78,8 @@ constexpr std::pair<StringRef, Member> kMembers[] = {
     {"tf32", &Fields::tf32},
     {"ping_pong", &Fields::pingPong},
     {"overlap", &Fields::overlap},
-    {"persistent", &Fields::persistent}};
+    {"persistent", &Fields::persistent},
+    {"fp8", &Fields::fp8}};
 
 } // namespace
 
@@ -98,6 +100,7 @@ Fields::Fields(ScheduleAttr schedule)
     pingPong = wgmma.getPingPong();
     overlap = wgmma.getOverlap();
     persistent = wgmma.getPersistent();
+    fp8 = wgmma.getFp8();
   }
 }
 
@@ -113,7 +116,7 @@ ScheduleAttr Fields::toAttr(ErrorEmitter emitError,
   if (keyLoop == "wgmma")
     return WgmmaScheduleAttr::getChecked(emitError, context, queryTile, keyTile,
                                          cacheMib, warps, stages, pingPong,
-                                         overlap, persistent);
+                                         overlap, persistent, fp8);
   emitError() << "a schedule needs a key_loop";
   return {};
 }
@@ -159,9 +162,9 @@ ScheduleAttr overrideSchedule(ScheduleAttr schedule, ArrayRef<StringRef> fields,
     }
   if (isa<CpuScheduleAttr>(schedule) && symbolizeKeyLoop(all.keyLoop) &&
       (all.warps || all.stages || all.tf32 || all.pingPong || all.overlap ||
-       all.persistent)) {
+       all.persistent || all.fp8)) {
     refuse() << "a CPU schedule cannot set warps, stages, tf32, ping_pong, "
-                "overlap or persistent, which are for GPUs";
+                "overlap, persistent or fp8, which are for GPUs";
     return {};
   }
   return all.toAttr(refuse, loc.getContext());

@@ -9,6 +9,7 @@ include "dialect/AttnAttributes.td"
 def Attn_Buffer : MemRefOf<[F32, F16, BF16]>;
 
 def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments,
+    Attn_LoadRegions,
     DeclareOpInterfaceMethods<Attn_ScoreRegions>]> {
   let summary = "internal: one tile of queries attends to a list of key tiles";
   let description = [{
@@ -29,9 +30,9 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments,
     visible to every row, so that `mask` need not run. It may use values from
     above. Keys outside these ranges never affect the result.
 
-    `score`, `mask` and `weight` are those of `attn.attention`, with i32
-    coordinates and no value from above but constants. So are `unnormalized`,
-    `reduction`, `segments` and `epilogue`.
+    `score`, `mask`, `weight` and the loads are those of `attn.attention`, with
+    i32 coordinates and no value from above but constants. So are `unnormalized`,
+    `reduction`, `segments`, `value_in_key` and `epilogue`.
 
     The op writes the result, which is zeros for a row with no visible key, and
     `statistics`, which are indexed like `output` without its last dimension.
@@ -56,11 +57,13 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments,
     Attn_ScheduleAttr:$schedule,
     UnitAttr:$unnormalized,
     OptionalAttr<Attn_RowReduction>:$reduction,
-    OptionalAttr<DenseI64ArrayAttr>:$segments
+    OptionalAttr<DenseI64ArrayAttr>:$segments,
+    UnitAttr:$value_in_key
   );
   let regions = (region SizedRegion<1>:$keys, MaxSizedRegion<1>:$score,
                         MaxSizedRegion<1>:$mask, MaxSizedRegion<1>:$weight,
-                        MaxSizedRegion<1>:$epilogue);
+                        MaxSizedRegion<1>:$epilogue, MaxSizedRegion<1>:$load_query,
+                        MaxSizedRegion<1>:$load_key, MaxSizedRegion<1>:$load_value);
   let assemblyFormat = [{
     `ins` `(` $query `,` $key `,` $value
         `:` type($query) `,` type($key) `,` type($value) `)`
@@ -73,9 +76,14 @@ def Attn_PartialOp : Attn_Op<"partial", [AttrSizedOperandSegments,
     `at` `[` $origin `]` `queries` $queries (`heads` $heads^)? `steps` $steps
     (`reduction` $reduction^)? attr-dict
     `keys` $keys (`score` $score^)? (`mask` $mask^)? (`weight` $weight^)?
-    (`epilogue` $epilogue^)?
+    (`load_query` $load_query^)? (`load_key` $load_key^)?
+    (`load_value` $load_value^)? (`epilogue` $epilogue^)?
   }];
   let extraClassDeclaration = [{
+    unsigned countMatrices() { return 3; }
+    ::llvm::MutableArrayRef<::mlir::Region> getLoadRegions() {
+      return (*this)->getRegions().take_back(countMatrices());
+    }
     /// The number of coordinates that the regions take.
     unsigned getRank() { return getOutput().getType().getRank(); }
     /// The number of products that `score` takes.

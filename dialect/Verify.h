@@ -4,6 +4,7 @@
 #define ATTN_DIALECT_VERIFY_H
 
 #include "dialect/AttnDialect.h"
+#include "dialect/Loads.h"
 
 namespace attn {
 
@@ -87,6 +88,10 @@ mlir::LogicalResult verifyAttentionRegions(Op op) {
   // C14
   if (op.getSegments() && op.getScore().empty())
     return op.emitOpError("needs a score region to combine its segments");
+  // C15
+  if (op.getPageTable() && (op.getLoad(kKey) || op.getLoad(kValue)))
+    return op.emitOpError("cannot have pages and compute K or V: a load region "
+                          "reads the page table itself");
   return mlir::success();
 }
 
@@ -117,11 +122,14 @@ describeAttentionRegions(Op op, mlir::Type coordinate) {
   bool yieldsTwo = op.getReduction() && !score.empty() &&
                    score.front().back().getNumOperands() == 2;
   llvm::SmallVector<mlir::Type, 2> scores(yieldsTwo ? 2 : 1, b.getF32Type());
-  return {describe(score, "score", op.getProductCount(), scores),
-          describe(op.getMask(), "mask", 0, {b.getI1Type()}),
-          describe(op.getWeight(), "weight", 1, {b.getF32Type()}),
-          describeEpilogue(op.getEpilogue(), op.getRank(),
-                           op.getEpilogueCaptures())};
+  llvm::SmallVector<ScalarRegion> regions = {
+      describe(score, "score", op.getProductCount(), scores),
+      describe(op.getMask(), "mask", 0, {b.getI1Type()}),
+      describe(op.getWeight(), "weight", 1, {b.getF32Type()}),
+      describeEpilogue(op.getEpilogue(), op.getRank(),
+                       op.getEpilogueCaptures())};
+  regions.append(describeLoads(op, coordinate));
+  return regions;
 }
 
 } // namespace attn

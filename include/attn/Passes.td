@@ -75,8 +75,8 @@ def FusePass : Pass<"attn-fuse", "::mlir::ModuleOp"> {
   let description = [{
     It runs `attn-expand-layers`, `attn-find-recurrences`, `attn-fuse-retention`,
     `attn-fuse-attention`, `attn-reduce-in-blocks`, `attn-fuse-reductions`,
-    `attn-fuse-recurrences`, `attn-fuse-epilogues` and `attn-fuse-products`. A
-    remark says what was fused, or why nothing was.
+    `attn-fuse-recurrences`, `attn-fuse-epilogues`, `attn-fuse-products` and
+    `attn-fuse-loads`. A remark says what was fused, or why nothing was.
 
     ```mlir
     // attn-opt --attn-fuse
@@ -260,6 +260,30 @@ def FuseProductsPass : GraphPass<"attn-fuse-products"> {
     The pointwise ops, the rotation and the append to a cache that follow a
     matmul go with it, and products of one input become one. Run it once
     attentions have taken theirs.
+  }];
+}
+
+def FuseLoadsPass : GraphPass<"attn-fuse-loads"> {
+  let summary = "Computes operands inside kernels, where a copy would cost more";
+  let description = [{
+    An operand of an attention or a product gets a load region if it is made,
+    element by element, from less data than it would take up, or is gathered or
+    joined from a cache. A load region that the target's kernel cannot take
+    becomes a `linalg.generic` again.
+
+    ```mlir
+    // attn-opt --attn-fuse-loads
+    // CHECK: attn.placeholder
+    // CHECK: load_key {
+    // CHECK: arith.sitofp
+    !x = tensor<64x64xf32>
+    func.func @bytes(%q: !x, %stored: tensor<64x64xi8>, %v: !x) -> !x {
+      %k = arith.sitofp %stored : tensor<64x64xi8> to !x
+      %empty = tensor.empty() : !x
+      %out = attn.attention ins(%q, %k, %v : !x, !x, !x) outs(%empty : !x) -> !x
+      return %out : !x
+    }
+    ```
   }];
 }
 

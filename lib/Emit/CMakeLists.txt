@@ -1,6 +1,8 @@
 add_attn_library(AttnEmit
   Elementary.cpp
   Expr.cpp
+  LanePattern.cpp
+  LoadCode.cpp
   MoveToBuffers.cpp
   Regions.cpp
   RowEpilogue.cpp

@@ -17,6 +17,17 @@ DestinationStyleOpInterface attn::rebuildOnBuffers(RewriterBase &rewriter,
   return cast<DestinationStyleOpInterface>(rebuilt);
 }
 
+Value attn::viewNothing(OpBuilder &b, PlaceholderOp op) {
+  RankedTensorType type = op.getType();
+  Value element = memref::AllocaOp::create(
+      b, op.getLoc(), MemRefType::get({}, type.getElementType()));
+  OpFoldResult zero = b.getIndexAttr(0);
+  return memref::ReinterpretCastOp::create(
+      b, op.getLoc(), element, zero,
+      getMixedValues(type.getShape(), op.getSizes(), b),
+      SmallVector(type.getRank(), zero));
+}
+
 Operation *attn::moveToBuffers(DestinationStyleOpInterface op) {
   if (op->getNumResults() == 0)
     return op;
@@ -31,6 +42,8 @@ Operation *attn::moveToBuffers(DestinationStyleOpInterface op) {
       operand = memref::AllocOp::create(
           b, tensor::getMixedSizes(b, b.getLoc(), operand),
           type.getElementType());
+    else if (auto placeholder = operand.getDefiningOp<PlaceholderOp>())
+      operand = viewNothing(b, placeholder);
     else
       operand = bufferization::ToBufferOp::create(b, type, operand,
                                                   /*read_only=*/true);

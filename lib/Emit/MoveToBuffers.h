@@ -4,6 +4,7 @@
 #ifndef ATTN_EMIT_MOVETOBUFFERS_H
 #define ATTN_EMIT_MOVETOBUFFERS_H
 
+#include "dialect/AttnDialect.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 
@@ -13,6 +14,10 @@ namespace attn {
 mlir::DestinationStyleOpInterface rebuildOnBuffers(mlir::RewriterBase &rewriter,
                                                    mlir::Operation *op,
                                                    mlir::ValueRange operands);
+
+/// A memref with the sizes of `op`, all of whose strides are 0. Nothing may
+/// read it.
+mlir::Value viewNothing(mlir::OpBuilder &b, PlaceholderOp op);
 
 /// Gives an op on tensors buffers of its own. The pipeline bufferizes whole
 /// functions; this lets a back end's pass follow attn-fuse directly.

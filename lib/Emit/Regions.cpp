@@ -24,6 +24,8 @@ Exprs operandsOf(Builder &b, Operation &op, const IRMapping &mapping) {
   });
 }
 
+} // namespace
+
 void inlineOp(Builder &b, Operation &op, IRMapping &mapping,
               TableReader reader) {
   Exprs operands = operandsOf(b, op, mapping);
@@ -42,8 +44,6 @@ void inlineOp(Builder &b, Operation &op, IRMapping &mapping,
       result.setType(lanes.clone(result.getType()));
   }
 }
-
-} // namespace
 
 void bindRegion(IRMapping &values, Region &region, ArrayRef<Expr> leading,
                 ArrayRef<Expr> row, Expr key, ValueRange captures) {

@@ -35,6 +35,10 @@ using TableReader = llvm::function_ref<Expr(ReadOp read, Expr table,
 /// Booleans are bytes in memory.
 Expr readTable(ReadOp read, Expr table, llvm::ArrayRef<Expr> indices);
 
+/// Clones one scalar op, on vectors if an operand is one.
+void inlineOp(Builder &b, mlir::Operation &op, mlir::IRMapping &mapping,
+              TableReader reader);
+
 /// Clones the ops of `region` that `value` needs, back to those in `values`.
 Expr inlineValue(Builder &b, mlir::Region &region, mlir::Value value,
                  mlir::IRMapping &values, TableReader reader);

@@ -6,6 +6,7 @@ add_attn_library(AttnFusion
   Fuse.cpp
   FuseAttention.cpp
   FuseEpilogues.cpp
+  FuseLoads.cpp
   FuseProducts.cpp
   FuseRecurrences.cpp
   FuseReductions.cpp
@@ -17,6 +18,7 @@ add_attn_library(AttnFusion
   JoinProducts.cpp
   MatchAttention.cpp
   MatrixCode.cpp
+  OperandCode.cpp
   PeelMasks.cpp
   PeelZeros.cpp
   Reasons.cpp
@@ -28,6 +30,7 @@ add_attn_library(AttnFusion
   Scalarizer.cpp
   Spans.cpp
   SplitWeights.cpp
+  StoreLoads.cpp
   UnraisedSoftmax.cpp
   LINKS AttnAnalysis AttnSizes AttnTarget
 )

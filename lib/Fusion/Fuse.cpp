@@ -31,6 +31,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
     if (requireFusion)
       pm.addPass(createRequireFusionPass());
     pm.addPass(createFuseProductsPass());
+    pm.addPass(createFuseLoadsPass());
     return pm;
   }
 

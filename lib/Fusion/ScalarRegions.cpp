@@ -1,5 +1,6 @@
 #include "lib/Fusion/ScalarRegions.h"
 
+#include "dialect/Loads.h"
 #include "dialect/ScoreRegions.h"
 #include "lib/Analysis/RegionValues.h"
 #include "lib/Analysis/Scale.h"
@@ -147,9 +148,8 @@ Value copyInto(Builder &b, AttentionOp op, ValueRange leading, Region &from,
         llvm::find(op.getCaptures(), capture) - op.getCaptures().begin();
     if (position == op.getCaptures().size()) {
       op.getCapturesMutable().append(capture);
-      for (Region *region : {&op.getScore(), &op.getMask(), &op.getWeight()})
-        if (!region->empty())
-          region->addArgument(typeInRegion(capture), capture.getLoc());
+      for (Region *region : findCapturingRegions(op))
+        region->addArgument(typeInRegion(capture), capture.getLoc());
     }
     arguments.push_back(
         to->getArguments().take_back(op.getCaptures().size())[position]);

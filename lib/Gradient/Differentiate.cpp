@@ -2,6 +2,7 @@
 
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/Scope.h"
+#include "lib/Fusion/StoreLoads.h"
 #include "lib/Gradient/Adjoints.h"
 #include "lib/Gradient/SavedValues.h"
 #include "lib/Target/KernelABI.h"
@@ -98,6 +99,7 @@ LogicalResult DifferentiatePass::appendBackwardPass(func::FuncOp function) {
   if (!function.getBody().hasOneBlock() || usesBuffers(function))
     return refuseGradient(function) << ": it must be one block, on tensors";
 
+  storeLoads(function);
   Operation *terminator = function.front().getTerminator();
   Builder b(function.getLoc(), terminator);
   Adjoints adjoints(b);

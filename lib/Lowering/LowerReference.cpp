@@ -10,6 +10,7 @@
 #include "lib/Emit/WidenFloats.h"
 #include "lib/Fusion/MatchAttention.h"
 #include "lib/Fusion/ScalarRegions.h"
+#include "lib/Fusion/StoreLoads.h"
 #include "lib/Lowering/Plain.h"
 #include "lib/Lowering/Reference.h"
 #include "lib/Sizes/Sizes.h"
@@ -423,6 +424,7 @@ namespace {
 
 struct LowerReferencePass : impl::LowerReferencePassBase<LowerReferencePass> {
   void runOnOperation() override {
+    storeLoads(getOperation());
     WalkResult result = getOperation().walk([](Operation *op) {
       return TypeSwitch<Operation *, WalkResult>(op)
           .Case<AttentionOp, AttentionBackwardOp, LinearAttentionOp,

@@ -45,6 +45,21 @@ struct FusedOpModel
     return success();
   }
 };
+
+struct PlaceholderModel
+    : BufferizableOpInterface::ExternalModel<PlaceholderModel, PlaceholderOp> {
+  bool isWritable(Operation *, Value, const AnalysisState &) const {
+    return false;
+  }
+
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &,
+                          BufferizationState &) const {
+    replaceOpWithBufferizedValues(
+        rewriter, op, attn::viewNothing(rewriter, cast<PlaceholderOp>(op)));
+    return success();
+  }
+};
 // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 } // namespace
@@ -54,6 +69,7 @@ void attn::registerBufferizableAttention(DialectRegistry &registry) {
     AttentionOp::attachInterface<FusedOpModel<AttentionOp>>(*context);
     AttentionBackwardOp::attachInterface<FusedOpModel<AttentionBackwardOp>>(
         *context);
+    PlaceholderOp::attachInterface<PlaceholderModel>(*context);
     ProductOp::attachInterface<FusedOpModel<ProductOp>>(*context);
     LinearAttentionOp::attachInterface<FusedOpModel<LinearAttentionOp>>(
         *context);

@@ -23,6 +23,11 @@ struct Problem {
   /// The highest rank of Q, K and V.
   int64_t rank = 4;
   bool paged = false;
+  /// Which of Q, K and V have a load region.
+  std::array<bool, 3> isComputed = {};
+  bool valueInKey = false;
+  /// The attention itself, if there is one.
+  AttentionOp op;
   /// A tile has several heads or pages, a region reads a matrix, or there is a
   /// reduction or a weight region.
   bool needsRegisters = false;
@@ -101,6 +106,8 @@ public:
   virtual bool canTransposeInput() const = 0;
   /// Whether a product can store heads of this width in a cache.
   virtual bool canAppend(int64_t headWidth) const = 0;
+  /// Whether the kernel of `op` could compute this operand by a load region.
+  virtual bool canCompute(LoadRegions op, unsigned operand) const = 0;
   /// Whether these weights are going to be laid out at compile time.
   virtual bool packsWeights(mlir::Value weights) const = 0;
 

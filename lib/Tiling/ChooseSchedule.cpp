@@ -40,6 +40,10 @@ static Problem describe(AttentionOp op, bool decode) {
   problem.hasMask = !op.getMask().empty();
   problem.decode = decode;
   problem.paged = op.getPageTable() != nullptr;
+  for (auto [i, isComputed] : llvm::enumerate(problem.isComputed))
+    isComputed = op.getLoad(i) != nullptr;
+  problem.valueInKey = op.getValueInKey();
+  problem.op = op;
   problem.products = op.getProductCount();
   std::array regions = {&op.getScore(), &op.getMask(), &op.getWeight()};
   problem.hasLongRegion = llvm::any_of(regions, isLong);

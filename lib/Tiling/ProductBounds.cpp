@@ -1,7 +1,9 @@
 #include "lib/Tiling/ProductBounds.h"
 
+#include "dialect/Loads.h"
 #include "dialect/MapTensors.h"
 #include "dialect/Tensors.h"
+#include "lib/Emit/LoadCode.h"
 #include "lib/Tiling/StoreRows.h"
 
 using namespace mlir;
@@ -14,13 +16,15 @@ static constexpr int64_t kKeysInRun = 256;
 /// and the scores were rounded.
 static constexpr double kMargin = 160, kRounding = 0.02;
 
-static Expr sumSquares(Value matrix, Exprs row) {
+static Expr sumSquares(AttentionOp op, unsigned operand, Value matrix,
+                       Exprs row) {
   Builder &b = row.front().builder();
   Expr sum = f32Constant(b, 0);
   row.emplace_back();
   forLoop(b, 0, sizeOf(b, {matrix, kColumns}), 1, sum, [&](Expr column) {
     row.back() = column;
-    Expr element = load(matrix, row).toF32();
+    Expr element = op.getLoad(operand) ? loadElement(op, operand, row)
+                                       : load(matrix, row).toF32();
     // In any order, so that the loop vectorises.
     sum = {b, arith::AddFOp::create(b, sum, element * element,
                                     arith::FastMathFlags::reassoc)};
@@ -43,11 +47,12 @@ Expr isLow(Expr highest, Ceiling hidden) {
 }
 
 /// Subtracts a multiple of ‖q‖ · max ‖k‖.
-void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
+void allowForProducts(AttentionOp op, const Buffers &buffers, Ceiling hidden,
                       Value rows) {
   if (hidden.slope <= 0)
     return;
-  double factor = (1 + kRounding) * hidden.slope * scale;
+  double factor =
+      (1 + kRounding) * hidden.slope * op.getScale().convertToDouble();
   Builder &b = buffers.keys.builder();
   Exprs sizes = sizesOf(b, buffers.key);
   sizes.pop_back();
@@ -55,8 +60,8 @@ void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
     return llvm::map_to_vector<4>(llvm::seq<int64_t>(std::ssize(sizes)),
                                   [&](int64_t i) { return loopIndex(b, i); });
   };
-  Value squares =
-      tabulate(sizes, [&] { return sumSquares(buffers.key, getKey()); });
+  Value squares = tabulate(
+      sizes, [&] { return sumSquares(op, kKey, buffers.key, getKey()); });
   Expr runs = sizes.back() = ceilDiv(buffers.keys, kKeysInRun);
   Value longest = tabulate(sizes, [&] {
     Exprs run = getPoint(b, squares);
@@ -75,7 +80,7 @@ void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
                  ArrayRef(buffers.rows).take_back(rank)[i];
       return row;
     };
-    Expr ofQuery = sumSquares(buffers.query, rowIn(buffers.query));
+    Expr ofQuery = sumSquares(op, kQuery, buffers.query, rowIn(buffers.query));
     Expr both = ofQuery * findGreatest(longest, rowIn(buffers.key), 0, runs);
     return x[0] - sqrt(both) * factor;
   });

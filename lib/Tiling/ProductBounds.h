@@ -12,7 +12,7 @@ namespace attn {
 /// Takes from each highest score in `rows` what its products could add to the
 /// ceiling of the `hidden` ones. It leaves out keys that hold NaN, as those
 /// count as hidden. K is not paged.
-void allowForProducts(const Buffers &buffers, Ceiling hidden, double scale,
+void allowForProducts(AttentionOp op, const Buffers &buffers, Ceiling hidden,
                       mlir::Value rows);
 
 /// After that, whether a hidden key could have weight in the row.

@@ -21,8 +21,7 @@ static Value findLowRows(Backward &backward, Ceiling hidden,
   Value shifts = backward.op.getStatistics().front();
   Value highest =
       tabulate(buffers.rows, [&] { return load(shifts, getPoint(b, shifts)); });
-  allowForProducts(buffers, hidden, backward.op.getScale().convertToDouble(),
-                   highest);
+  allowForProducts(*backward.forward, buffers, hidden, highest);
   auto sizes = llvm::map_to_vector(loops, [&](int64_t loop) {
     return getAsOpFoldResult(buffers.rows[loop].value());
   });

@@ -82,7 +82,7 @@ void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
       unwrap(origin), extents[0],
       extents.size() > 1 ? extents[1].value() : Value(), tiles.count.toIndex(),
       variant.getScaleAttr(), schedule, op.getUnnormalizedAttr(),
-      op.getReductionAttr(), op.getSegmentsAttr());
+      op.getReductionAttr(), op.getSegmentsAttr(), op.getValueInKeyAttr());
 
   auto copy = [&](Region &from, Region &own, unsigned firstCoordinate) {
     narrowRegion(from, own);
@@ -92,6 +92,9 @@ void Tiler::emitPartial(AttentionOp variant, ScheduleAttr schedule,
   copy(variant.getScore(), partial.getScore(), op.getProductCount());
   copy(variant.getMask(), partial.getMask(), 0);
   copy(variant.getWeight(), partial.getWeight(), 1);
+  for (auto [from, own] :
+       llvm::zip_first(variant.getLoadRegions(), partial.getLoadRegions()))
+    narrowRegion(from, own);
   if (IRMapping copies; !to.splits)
     variant.getEpilogue().cloneInto(&partial.getEpilogue(), copies);
   writeTiles(b, tiles, partial.getKeys());
@@ -214,7 +217,7 @@ void Tiler::emitManyQueries(AttentionOp variant, Value rowMax) {
 /// Recomputes, with the finite mask as plain arithmetic, each tile that has a
 /// row whose scores did not dominate it. A left-padded batch has such rows.
 void Tiler::emitRedo(Value rowMax, Ceiling hidden) {
-  allowForProducts(buffers, hidden, op.getScale().convertToDouble(), rowMax);
+  allowForProducts(op, buffers, hidden, rowMax);
   Destination to = getOwnResults();
   if (buffers.logSumExp)
     to.statistics = {allocateRows(), allocateRows()};

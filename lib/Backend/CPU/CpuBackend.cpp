@@ -30,6 +30,7 @@ public:
   bool canAppend(int64_t headWidth) const override {
     return canRotate(headWidth);
   }
+  bool canCompute(LoadRegions, unsigned) const override { return false; }
   bool canTransposeInput() const override { return true; }
   bool mixesFactorTypes() const override { return true; }
   bool packsWeights(Value weights) const override {

@@ -65,7 +65,7 @@ ScheduleAttr toAttr(const Row &row, bool useWgmma, MLIRContext *context) {
     return WgmmaScheduleAttr::get(context, row.queryTile, row.keyTile,
                                   row.cacheMib, row.warps, row.stages,
                                   /*ping_pong=*/true, /*overlap=*/true,
-                                  /*persistent=*/true);
+                                  /*persistent=*/true, /*fp8=*/false);
   return MmaScheduleAttr::get(context, row.queryTile, row.keyTile, row.cacheMib,
                               row.warps, row.stages, /*tf32=*/false);
 }

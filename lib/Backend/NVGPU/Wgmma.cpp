@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/Wgmma.h"
 
+#include "dialect/HopperOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
