@@ -1,6 +1,7 @@
 #include "lib/Tiling/Tiler.h"
 
 #include "dialect/MapTensors.h"
+#include "dialect/ScoreRegions.h"
 #include "lib/Fusion/PeelMasks.h"
 #include "lib/Sizes/Sizes.h"
 #include "lib/Tiling/KeyPlan.h"
@@ -255,9 +256,17 @@ static StringRef describeSkipping(const MaskAnalysis &mask) {
          "key, so testing a tile would cost as much as computing it";
 }
 
+/// A backward pass must round each product as this pass did, since exp makes
+/// much of the last bit of a large score. Tensor cores always do.
+static bool mustRoundAsPrefill(const Buffers &buffers, const Backend &backend) {
+  return buffers.shift && !backend.getTasks().areLight;
+}
+
 Expr hasFewQueries(const Buffers &buffers, const Backend &backend,
                    const Schedules &schedules) {
   Expr queries = buffers.rows.back();
+  if (mustRoundAsPrefill(buffers, backend))
+    return constant(queries.builder(), queries.builder().getI1Type(), 0);
   int64_t most = backend.mostDecodedQueries(schedules.decode);
   Expr areFew = queries <= most;
   Expr areFewRows = queries * buffers.groupSize <= most;
@@ -278,6 +287,10 @@ void Tiler::run() {
   // This copy hides the keys that a finite mask value only outweighs.
   OwningOpRef<AttentionOp> relaxed = op.clone();
   std::optional<Ceiling> hidden = peelFiniteMask(*relaxed);
+  if (OpBuilder inside(op.getContext()); mustRoundAsPrefill(buffers, backend) &&
+                                         !op.getScore().empty() &&
+                                         relaxed->getScore().empty())
+    addIdentityBody(inside, relaxed->getScore());
   Value rowMax = hidden ? allocateRows() : Value();
   if (!relaxed->getMask().empty())
     emitRemark(op.getLoc()) << describeSkipping(MaskAnalysis(*relaxed));

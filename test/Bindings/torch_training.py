@@ -162,10 +162,11 @@ def test_rows_that_see_nothing_and_empty_sequences():
         assert not any(x.any() for x in found)
 
 
+@pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize("spread", [1e3, 1e6])
-def test_huge_scores(spread):
+def test_huge_scores(spread, queries):
     """Each row's best key has all its weight, in the backward pass too."""
-    q, k, v = heads(70, 130)
+    q, k, v = heads(queries, 130)
     q, k = q.detach() * spread, k.detach() * spread
     compare(drop_in, oracle, q, k, v)
 

@@ -61,6 +61,8 @@ class Case:
     wanted: str = "qkv"
     #: The table that says which keys are real. The others hold NaN.
     real: str = ""
+    #: What Q is multiplied by.
+    spread: float = 1
 
 
 class Backward:
@@ -216,6 +218,7 @@ class Backward:
             "delta": np.zeros((shape.batch, heads, shape.queries)),
             **{name: draw(sampler, full) for name, (_, draw) in self.case.tables.items()},
         }
+        inputs["q"] = store(load(inputs["q"]) * self.case.spread, self.dtype)
         if self.case.real:
             for name in "kv":
                 inputs[name][:, :, ~inputs[self.case.real].any(0)] = store(np.nan, self.dtype)
@@ -369,6 +372,9 @@ CASES = {
         derivative=lambda at: [at.ds * at.products[1], at.ds * at.products[0]],
         segments=(11, 29),
     ),
+    "huge": Case("huge", wanted="v", spread=1e7),
+    "huge-biased": replace(_bias(lambda at: [at.h, at.j], "heads", "keys"), wanted="v", spread=1e7),
+    "huge-finite": replace(_finite(LOWEST), wanted="v", spread=1e7),
     "queries": Case("queries", mask=_causal, wanted="q"),
     "values": Case("values", wanted="v"),
 }

@@ -2,6 +2,7 @@
 
 #include "dialect/Axes.h"
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
+#include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/Shared/PairCode.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -28,12 +29,25 @@ static void yieldWhatIsUsed(Builder &b, const PairCode &code) {
   code.region.front().back().setOperands(unwrap(results));
 }
 
+/// The forward kernel scaled the same product in another way, and exp would
+/// make much of the last bits of a large score. So one within those bits of the
+/// shift is the shift. What a bias adds, such as a finite mask, is rounded
+/// alike.
+static Expr subtractShift(Builder &b, const PairCode &code, Expr shift) {
+  constexpr double kRounding = 0x1p-21;
+  Expr size = magnitude(shift);
+  if (!PartialBackwardOp(code.op).getScore().empty())
+    size = min(size, magnitude({b, code.products.front()}));
+  Expr difference = Expr(b, code.score) - shift;
+  return select(magnitude(difference) < size * kRounding, 0, difference);
+}
+
 /// Replaces the arguments p and ds by their equations.
 static void computeSoftmax(Builder &b, const PairCode &code,
                            ArrayRef<Expr> statistics) {
   Value p = code.score, ds = code.dw;
   if (!code.op.isUnnormalized()) {
-    Expr lowered = Expr(b, code.score) - statistics[0];
+    Expr lowered = subtractShift(b, code, statistics[0]);
     p = exp2(fma(lowered, std::numbers::log2e, statistics[1]));
     ds = Expr(b, p) * (Expr(b, code.dp) - statistics[2]);
   }
@@ -80,11 +94,6 @@ void prepareDerivative(PartialBackwardOp op) {
   allowFastInstructions(block.getArguments().take_front(count + 1),
                         getElementTypeOrSelf(op.getQuery()),
                         op.isUnnormalized());
-  // The shift is a rounded score. If that is huge, an unrounded one leaves a
-  // rest that exp makes much of. A power of two rounds nothing.
-  if (op.getScale().getExactLog2() == INT_MIN)
-    for (Operation *user : statistics[0].value().getUsers())
-      cast<arith::SubFOp>(user).setFastmath(arith::FastMathFlags::none);
 
   if (!op.getStreamsKeys()) {
     transpose(op, code.region);
