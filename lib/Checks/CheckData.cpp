@@ -244,6 +244,25 @@ static void checkAttention(AttentionOp op, int64_t tile) {
   output.check(stored.front());
 }
 
+/// Every element of the operand counts as used.
+static void checkLoad(Region &load, int64_t tile) {
+  auto op = cast<LoadRegions>(load.getParentOp());
+  Value matrix = op->getOperand(&load - op.getLoadRegions().data());
+  Builder b(op.getLoc(), op);
+  Exprs sizes = sizesOf(b, matrix);
+  Element element(b, {sizes, sizes.size() - 2, tile},
+                  [](Operation *) { return true; });
+  element.check(
+      element.code.inlineRegion(load, {}, OperandRange(op.getCapturesMutable()))
+          .front());
+}
+
+static bool isLoad(Region *region) {
+  auto op = dyn_cast<LoadRegions>(region->getParentOp());
+  return op && llvm::is_contained(llvm::make_pointer_range(op.getLoadRegions()),
+                                  region);
+}
+
 /// The verifier has checked a constant.
 static void checkGammas(Operation *op, Value gamma, int64_t tile) {
   if (!isa<TensorType>(gamma.getType()) || matchPattern(gamma, m_Constant()))
@@ -314,6 +333,7 @@ static void checkInPlace(Block &block, ArrayRef<Operation *> ops) {
 
 void checkData(Scope &scope, int64_t tile) {
   SetVector<Operation *> sources, attentions;
+  SetVector<Region *> loads;
   llvm::MapVector<Block *, SmallVector<Operation *>> inPlace;
   llvm::MapVector<std::pair<Value, Block *>, Operation *> gammas;
   for (Operation *op : scope.getOps()) {
@@ -327,7 +347,9 @@ void checkData(Scope &scope, int64_t tile) {
       sources.insert(op);
     if (!hasHazards(op) || isInCheckRegion(op))
       continue;
-    if (isa<AttentionOp>(parent))
+    if (isLoad(op->getParentRegion()))
+      loads.insert(op->getParentRegion());
+    else if (isa<AttentionOp>(parent))
       attentions.insert(parent);
     else if (isElementwiseOnTensors(op))
       sources.insert(op);
@@ -341,6 +363,8 @@ void checkData(Scope &scope, int64_t tile) {
     checkSink(end.first, end.second, sink, tile);
   for (Operation *op : attentions)
     checkAttention(cast<AttentionOp>(op), tile);
+  for (Region *load : loads)
+    checkLoad(*load, tile);
   for (const auto &[gamma, op] : gammas)
     checkGammas(op, gamma.first, tile);
   for (const auto &[block, ops] : inPlace)

@@ -43,6 +43,11 @@ void storeLoads(Operation *root) {
       if (op.getLoad(operand) && op->getNumResults() > 0)
         storeLoad(op, operand);
   });
+  // Only their sizes are still asked for.
+  root->walk([](PlaceholderOp op) {
+    IRRewriter(op).replaceOpWithNewOp<tensor::EmptyOp>(op, op.getType(),
+                                                       op.getSizes());
+  });
 }
 
 } // namespace attn

@@ -264,3 +264,82 @@ func.func @require_c1(%c: i1) {
   attn.require %c, "{} keys"
   return
 }
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c15_stored(%x: !x) {
+  // expected-error @+1 {{needs an attn.placeholder as operand 1, which has a load region}}
+  attn.attention ins(%x, %x, %x : !x, !x, !x) captures(%x : !x) outs(%x : !x) load_key {
+  ^bb0(%j: index, %c: index, %t: !attn.table<2, f32>):
+    %e = attn.read %t[%j, %c : index, index] : !attn.table<2, f32>
+    attn.yield %e : f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x8xf32>
+func.func @attention_c15_arguments(%x: !x) {
+  %v = attn.placeholder() : !x
+  // expected-error @+1 {{needs a load region that takes 'index', 'index'}}
+  attn.attention ins(%x, %x, %v : !x, !x, !x) outs(%x : !x) load_value {
+  ^bb0(%e: f32, %j: index, %c: index):
+    attn.yield %e : f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<4x4xf32>
+func.func @attention_c15_layout(%x: !x) {
+  %k = attn.placeholder() : !x
+  // expected-error @+1 {{cannot give a layout to an operand that it computes}}
+  attn.attention ins(%x, %k, %x : !x, !x, !x) outs(%x : !x) {key_layout = array<i64: 1, 0>} load_key {
+  ^bb0(%j: index, %c: index):
+    %e = arith.constant 1.0 : f32
+    attn.yield %e : f32
+  } -> !x
+  return
+}
+
+// -----
+
+!x = tensor<1x1x4x8xf32>
+func.func @attention_c15_pages(%x: !x, %table: tensor<1x1xi32>) {
+  %k = attn.placeholder() : !x
+  // expected-error @+1 {{cannot have pages and compute K or V}}
+  attn.attention ins(%x, %k, %x : !x, !x, !x) pages(%table : tensor<1x1xi32>) outs(%x : !x) load_key {
+  ^bb0(%p: index, %h: index, %j: index, %c: index):
+    %e = arith.constant 1.0 : f32
+    attn.yield %e : f32
+  } -> !x
+  return
+}
+
+// -----
+
+func.func @placeholder_c1() {
+  // expected-error @+1 {{needs 1 sizes, not 0}}
+  attn.placeholder() : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @placeholder_c2() -> tensor<4x8xf32> {
+  // expected-error @+1 {{has no elements for func.return to read}}
+  %x = attn.placeholder() : tensor<4x8xf32>
+  return %x : tensor<4x8xf32>
+}
+
+// -----
+
+!x = tensor<4x4xf32>
+func.func @product_c7(%x: !x) {
+  // expected-error @+1 {{needs no load region, or one for the input and one for each weight}}
+  attn.product ins(%x : !x) weights(%x : !x) outs(%x : !x) epilogues {} loads {} -> !x
+  return
+}
