@@ -6,16 +6,21 @@
 include "dialect/AttnBase.td"
 
 def Attn_WgmmaOp : Attn_Op<"wgmma", [AttrSizedOperandSegments]> {
-  let summary = "internal: starts a warpgroup's product of 64 × 16 by 16 × n";
+  let summary = "internal: starts a warpgroup's product of 64 × k by k × n";
   let description = [{
     Unlike `nvvm.wgmma.mma_async`, it can take `lhs` from four registers in
     place of a shared-memory descriptor. `rhs` is a descriptor; its rows in
     memory run along the reduction unless `rhs_rows_are_k`. An empty `sum` means
     zeros. Only another `attn.wgmma` or an `attn.wgmma_wait` may use the results.
+
+    k is 32 bytes. `element_type` is that of `lhs`, and of `rhs` unless there is
+    an `rhs_type`. Only fp8 types can be mixed, and only 16-bit types can have
+    `rhs_rows_are_k`.
   }];
   let arguments = (ins
     Variadic<AnyTypeOf<[I32, I64]>>:$lhs, I64:$rhs, Variadic<F32>:$sum,
-    TypeAttrOf<AnyTypeOf<[F16, BF16]>>:$element_type,
+    TypeAttrOf<AnyTypeOf<[F16, BF16, F8E4M3FN, F8E5M2]>>:$element_type,
+    OptionalAttr<TypeAttrOf<AnyTypeOf<[F8E4M3FN, F8E5M2]>>>:$rhs_type,
     UnitAttr:$rhs_rows_are_k
   );
   let results = (outs Variadic<F32>:$results);

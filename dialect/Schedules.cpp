@@ -151,6 +151,14 @@ llvm::Error Fields::set(StringRef name, StringRef value) {
 
 llvm::Error checkScheduleField(StringRef field) { return Fields().set(field); }
 
+bool setsFp8(StringRef fields) {
+  Fields all;
+  // Those of other kernels have a prefix, and are unknown here.
+  for (StringRef field : llvm::split(fields, ','))
+    llvm::consumeError(all.set(field));
+  return all.fp8;
+}
+
 ScheduleAttr overrideSchedule(ScheduleAttr schedule, ArrayRef<StringRef> fields,
                               Location loc) {
   auto refuse = [&] { return emitError(loc); };

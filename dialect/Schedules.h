@@ -9,8 +9,14 @@
 
 namespace attn {
 
+/// Marks an attn.product, which has no schedule, for which `fp8` is set.
+constexpr llvm::StringLiteral kFp8Attr = "attn.fp8";
+
 /// Whether some schedule takes `field`, which is one "name=value".
 llvm::Error checkScheduleField(llvm::StringRef field);
+
+/// Whether `fields`, with commas between them, set `fp8`.
+bool setsFp8(llvm::StringRef fields);
 
 /// `schedule` with other values for `fields`, or null after an error at `loc`.
 ScheduleAttr overrideSchedule(ScheduleAttr schedule,

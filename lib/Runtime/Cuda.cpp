@@ -245,26 +245,30 @@ attn_rt_device_constant(Call &call, const void *host, uint64_t bytes) {
   return isReady ? constant.copy : nullptr;
 }
 
-/// Describes matrices of 16-bit elements to TMA, which will copy them in
-/// swizzled panels of `tileRows` rows from each of `tileMatrices` matrices.
+/// Describes matrices of elements of 1 or 2 bytes to TMA, which will copy them
+/// in swizzled panels of `tileRows` rows from each of `tileMatrices` matrices.
 extern "C" [[gnu::noinline]] void
 attn_rt_tensor_map(Call &call, void *result, uintptr_t address, int32_t rank,
                    const int64_t *sizes, const int64_t *strides,
-                   uint32_t tileRows, uint32_t tileMatrices) {
+                   uint32_t elementBytes, uint32_t tileRows,
+                   uint32_t tileMatrices) {
   // TMA counts dimensions from the innermost.
   uint64_t extents[kMapMaxRank], strideBytes[kMapMaxRank];
   for (int i = 0; i < rank; ++i) {
     extents[i] = sizes[rank - 1 - i];
-    strideBytes[i] = extents[i] == 1 ? 16 : 2 * strides[rank - 1 - i];
+    strideBytes[i] =
+        extents[i] == 1 ? 16 : elementBytes * strides[rank - 1 - i];
     // The driver refuses an empty tensor, and no kernel will read one.
     if (extents[i] == 0)
       return;
   }
-  uint32_t box[kMapMaxRank] = {64, tileRows, tileMatrices, 1, 1};
+  uint32_t box[kMapMaxRank] = {128 / elementBytes, tileRows, tileMatrices, 1,
+                               1};
   uint32_t steps[kMapMaxRank] = {1, 1, 1, 1, 1};
   TensorMap map;
   if (currentDevice(call) &&
-      CUDA(cuTensorMapEncodeTiled, &map, kMapOfUint16, rank,
+      CUDA(cuTensorMapEncodeTiled, &map,
+           elementBytes == 1 ? kMapOfUint8 : kMapOfUint16, rank,
            reinterpret_cast<void *>(address), // NOLINT(performance-*)
            extents, strideBytes + 1, box, steps, /*interleave=*/0,
            kMapSwizzle128, kMapPromoteTo128, /*fill with zeros*/ 0))

@@ -20,7 +20,7 @@ constexpr int kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kPoolReleaseThreshold = 4;
 
-constexpr int kMapOfUint16 = 1;
+constexpr int kMapOfUint8 = 0, kMapOfUint16 = 1;
 constexpr int kMapSwizzle128 = 3;
 constexpr int kMapPromoteTo128 = 2;
 constexpr int kMapMaxRank = 5;

@@ -1,6 +1,8 @@
 // Puts each attention and recurrence on buffers, and hands it to its tiler.
 
+#include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
+#include "dialect/Schedules.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/MoveToBuffers.h"
 #include "lib/Emit/Scope.h"
@@ -50,6 +52,8 @@ struct TilePass : impl::TilePassBase<TilePass> {
           if (isa<LinearAttentionOp>(op))
             return tileRecurrence(cast<LinearAttentionOp>(moveToBuffers(op)),
                                   *backend);
+          if (isa<ProductOp>(op) && setsFp8(schedule))
+            op->setAttr(kFp8Attr, UnitAttr::get(&getContext()));
           return success();
         });
     if (result.wasInterrupted())

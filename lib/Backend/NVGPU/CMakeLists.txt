@@ -5,10 +5,8 @@ add_attn_library(AttnNVGPU
   Attention/Normalizers.cpp
   Attention/PrepareScore.cpp
   Attention/Recompute.cpp
-  Attention/Ring.cpp
   Attention/StagedTerms.cpp
   Attention/StagingPlan.cpp
-  Attention/TaskQueue.cpp
   Attention/TileMask.cpp
   Attention/TileRegions.cpp
   Attention/WarpRows.cpp
@@ -30,8 +28,11 @@ add_attn_library(AttnNVGPU
   LowerNVGPU.cpp
   NVGPUBackend.cpp
   OutputRows.cpp
+  Product/Grid.cpp
+  Product/MmaProduct.cpp
   Product/Product.cpp
-  Product/Tiles.cpp
+  Product/WgmmaConsumer.cpp
+  Product/WgmmaProduct.cpp
   Product/WriteOutput.cpp
   Ptx.cpp
   Recurrence/ChunkLoop.cpp
@@ -43,9 +44,13 @@ add_attn_library(AttnNVGPU
   Recurrence/TokenRows.cpp
   Recurrence/WarpState.cpp
   Resources.cpp
+  Ring.cpp
+  ScaledBytes.cpp
   Schedules.cpp
   SharedTile.cpp
   SpreadRowSums.cpp
+  TaskQueue.cpp
+  Tma.cpp
   Wgmma.cpp
   LINKS AttnBackendShared AttnHost AttnLowering
 )

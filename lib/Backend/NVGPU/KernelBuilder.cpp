@@ -117,8 +117,9 @@ static std::string kernelPrefix(func::FuncOp function) {
 
 void KernelBuilder::outline(StringRef kind, bool usesTensorCores) {
   std::string name =
-      kernelPrefix(loop->getParentOfType<func::FuncOp>()) + "_" + kind.str();
-  loop.erase();
+      kernelPrefix(launch->getParentOfType<func::FuncOp>()) + "_" + kind.str();
+  if (loop)
+    loop.erase();
   hoistToHost(launch);
   (void)sinkOperationsIntoLaunchOp(launch, [](Operation *op) {
     return op->hasTrait<OpTrait::ConstantLike>();

@@ -18,6 +18,9 @@ mlir::gpu::GPUModuleOp createKernelModule(mlir::ModuleOp module);
 class KernelBuilder {
 public:
   KernelBuilder(mlir::scf::ForallOp loop, mlir::SymbolTable &kernels);
+  /// For a kernel that replaces no loop, and is launched where `at` stands.
+  KernelBuilder(const Builder &at, mlir::SymbolTable &kernels)
+      : b(at), kernels(kernels) {}
 
   void beginLaunch(Expr blocks, int threads, int sharedBytes);
   void endLaunch() { b.setInsertionPointAfter(launch); }

@@ -3,7 +3,7 @@
 #include "attn/Passes.h"
 #include "lib/Backend/NVGPU/Backward/BackwardShape.h"
 #include "lib/Backend/NVGPU/Kernels.h"
-#include "lib/Backend/NVGPU/Product/Tiles.h"
+#include "lib/Backend/NVGPU/Product/Grid.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/Schedules.h"
 #include "lib/Lowering/Loops/LinalgTasks.h"

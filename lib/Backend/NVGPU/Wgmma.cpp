@@ -34,11 +34,12 @@ Value Descriptor::atRows(int step) const {
 }
 
 void addProduct(Fragment &sums, Type type, ValueRange lhs, Value rhs,
-                bool rhsRowsAreK, bool fromZero) {
+                bool rhsRowsAreK, bool fromZero, Type rhsType) {
   SmallVector<Value> sum = unwrap(sums.registers);
-  auto product = WgmmaOp::create(
-      sums.at(0, 0).builder(), ValueRange(sum).getTypes(), lhs, rhs,
-      fromZero ? ValueRange() : ValueRange(sum), type, rhsRowsAreK);
+  auto product =
+      WgmmaOp::create(sums.at(0, 0).builder(), ValueRange(sum).getTypes(), lhs,
+                      rhs, fromZero ? ValueRange() : ValueRange(sum), type,
+                      rhsType ? TypeAttr::get(rhsType) : nullptr, rhsRowsAreK);
   sums.carried().rebind(product.getResults());
 }
 
@@ -90,17 +91,26 @@ void replaceWithPtx(PatternRewriter &rewriter, Operation *op, StringRef text,
   rewriter.replaceOp(op, results);
 }
 
+const char *nameInPtx(Type type) {
+  if (type.getIntOrFloatBitWidth() == 16)
+    return type.isF16() ? "f16" : "bf16";
+  return isa<Float8E5M2Type>(type) ? "e5m2" : "e4m3";
+}
+
 LogicalResult lowerWgmma(WgmmaOp op, PatternRewriter &rewriter) {
   size_t results = op.getNumResults(), lhs = op.getLhs().size();
   bool lhsInMemory = lhs == 1;
+  Type type = op.getElementType();
+  unsigned bits = type.getIntOrFloatBitWidth();
+  std::string transposes = fmt::format("{}, {}", lhsInMemory ? ", 0" : "",
+                                       op.getRhsRowsAreK() ? 1 : 0);
   std::string text = fmt::format(
-      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, ${4}, "
-      "{5}, 1, 1, {6}{7};",
-      2 * results, op.getElementType().isF16() ? "f16" : "bf16",
-      operandList(0, results),
+      "wgmma.mma_async.sync.aligned.m64n{}k{}.f32.{}.{} {}, {}, ${}, {}, 1, "
+      "1{};",
+      2 * results, 256 / bits, nameInPtx(type),
+      nameInPtx(op.getRhsType().value_or(type)), operandList(0, results),
       lhsInMemory ? fmt::format("${}", results) : operandList(results, lhs),
-      results + lhs, op.getSum().empty() ? 0 : 1, lhsInMemory ? "0, " : "",
-      op.getRhsRowsAreK() ? 1 : 0);
+      results + lhs, op.getSum().empty() ? 0 : 1, bits == 16 ? transposes : "");
   SmallVector<Value> inputs(op.getLhs());
   inputs.push_back(op.getRhs());
   replaceWithPtx(rewriter, op, text, inputs, op.getSum());

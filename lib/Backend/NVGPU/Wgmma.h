@@ -12,7 +12,8 @@ class Descriptor {
 public:
   Descriptor(Expr offset, SwizzledLayout layout);
 
-  /// The descriptors of the 16 columns, or the 16 rows, that `step` numbers.
+  /// The descriptors of the 32 bytes of columns, or the 16 rows, that `step`
+  /// numbers.
   mlir::Value atColumns(int step) const;
   mlir::Value atRows(int step) const;
 
@@ -26,7 +27,8 @@ private:
 
 /// Starts to add lhs · rhs to `sums`; attn.wgmma describes the operands.
 void addProduct(Fragment &sums, mlir::Type type, mlir::ValueRange lhs,
-                mlir::Value rhs, bool rhsRowsAreK, bool fromZero = false);
+                mlir::Value rhs, bool rhsRowsAreK, bool fromZero = false,
+                mlir::Type rhsType = {});
 
 /// Waits until at most `pending` groups of products are in flight. `results`
 /// must come from an earlier group, and may be read afterwards.

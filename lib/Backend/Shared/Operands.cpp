@@ -64,10 +64,7 @@ Expr Operands::headOffset(const Strided &operand) const {
   return operand.offsetOf({queries.like(0), coordinateIn(operand, 1, origin)});
 }
 
-Expr Operands::offsetInHead(const Strided &operand, Expr position) const {
-  Expr rowStride = operand.rowStride();
-  if (!pageTable)
-    return widenCoordinate(position) * rowStride;
+Expr Operands::pageOf(const Strided &operand, Expr position) const {
   Builder &b = position.builder();
   Expr key = position.toI32(), pageSize = operand.sizes[2].toI32();
   Expr batch = origin[origin.size() - 3];
@@ -75,9 +72,17 @@ Expr Operands::offsetInHead(const Strided &operand, Expr position) const {
              memref::LoadOp::create(b, pageTable,
                                     unwrap({widenCoordinate(batch),
                                             widenCoordinate(key / pageSize)})));
-  Expr page = clamp(entry, 0, operand.sizes[0].toI32() - 1);
+  return clamp(entry, 0, operand.sizes[0].toI32() - 1);
+}
+
+Expr Operands::offsetInHead(const Strided &operand, Expr position) const {
+  Expr rowStride = operand.rowStride();
+  if (!pageTable)
+    return widenCoordinate(position) * rowStride;
+  Expr page = pageOf(operand, position);
+  Expr row = position.toI32() % operand.sizes[2].toI32();
   return widenCoordinate(page) * operand.strides[0] +
-         widenCoordinate(key % pageSize) * rowStride;
+         widenCoordinate(row) * rowStride;
 }
 
 Expr Operands::keyOffset(Expr position) const {

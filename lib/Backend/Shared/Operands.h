@@ -26,6 +26,10 @@ public:
 
   /// The batch coordinates in Q, K or V that go with a row's coordinates.
   Exprs batchIn(const Strided &operand, llvm::ArrayRef<Expr> row) const;
+  Expr coordinateIn(const Strided &operand, size_t dimension,
+                    llvm::ArrayRef<Expr> row) const;
+  /// The number of a key's page in a paged K or V.
+  Expr pageOf(const Strided &operand, Expr position) const;
 
   /// The offset of a row of Q, given that row's coordinates.
   Expr queryOffset(llvm::ArrayRef<Expr> row) const;
@@ -44,8 +48,6 @@ public:
   Expr rows;
 
 private:
-  Expr coordinateIn(const Strided &operand, size_t dimension,
-                    llvm::ArrayRef<Expr> row) const;
   Expr headOffset(const Strided &operand) const;
   Expr offsetInHead(const Strided &operand, Expr position) const;
 

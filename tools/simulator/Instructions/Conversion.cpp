@@ -1,6 +1,7 @@
 //===- Conversion.cpp - cvt -----------------------------------------------===//
 
 #include "Instructions/Decoders.h"
+#include "Instructions/Fp8.h"
 #include "Machine/Warp.h"
 
 #include <cmath>
@@ -71,6 +72,32 @@ static Action toPackedPair(Statement &s, Operand d, Type to) {
   };
 }
 
+static Action toFp8Pair(Statement &s, Operand d, Type to, Type from) {
+  s.require({"rn", "satfinite"});
+  bool isPacked = from == Type{Type::Float, 16, 2};
+  s.check(isPacked || from == f32);
+  Operand high = s.scalar(), low = isPacked ? high : s.scalar();
+  return [=](Warp &warp) {
+    auto pack = [&](float h, float l) -> uint32_t {
+      return toFp8(h, to) << 8 | toFp8(l, to);
+    };
+    warp.write32(d, mapLanes(pack, warp.readReal<float>(high, from, isPacked),
+                             warp.readReal<float>(low, from)));
+  };
+}
+
+static Action fromFp8Pair(Statement &s, Operand d, Type to, Type from) {
+  s.require({"rn"});
+  s.check(to == Type{Type::Float, 16, 2});
+  auto widen = [=](uint32_t pair) {
+    return uint32_t{toF16(fromFp8(pair >> 8, from))} << 16 |
+           toF16(fromFp8(pair, from));
+  };
+  return [=, a = s.scalar()](Warp &warp) {
+    warp.write32(d, mapLanes(widen, warp.read32(a)));
+  };
+}
+
 static Action toTensorFloat(Statement &s, Operand d) {
   bool tiesAway = s.take("rna");
   s.check(tiesAway || s.take("rn"));
@@ -114,6 +141,11 @@ Action sim::decodeConversion(Statement &s) {
     return {};
   Type to = s.takeType(), from = s.takeType();
   Operand d = s.scalar();
+  if (to.isFp8() || from.isFp8()) {
+    s.needsChip(89);
+    s.check(to.elements == 2 && (!from.isFp8() || from.elements == 2));
+    return (to.isFp8() ? toFp8Pair : fromFp8Pair)(s, d, to, from);
+  }
   if (to == tf32 || to.elements == 2) {
     s.check(from == f32);
     return to == tf32 ? toTensorFloat(s, d) : toPackedPair(s, d, to);

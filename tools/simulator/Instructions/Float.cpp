@@ -182,6 +182,7 @@ Action sim::decodeFloat(Statement &s) {
   if (!s.isFloat())
     return {};
   Format format{s.takeType(), s.take("ftz")};
+  s.check(!format.type.isFp8());
   if (s.name() == "testp")
     return decodeInfinityTest(s, format.type);
   return s.name() == "setp" ? decodeComparison(s, format)

@@ -20,10 +20,10 @@ using Tile = Lanes<uint32_t>;
 /// Of a tile of 16-bit elements.
 Tile transpose(const Tile &tile);
 
-/// The 16 rows of A that a warp multiplies; tf32 fills half of each.
-using MatrixA = std::array<std::array<float, 16>, 16>;
+/// The 16 rows of A that a warp multiplies; only fp8 fills them.
+using MatrixA = std::array<std::array<float, 32>, 16>;
 /// Eight columns of B, a row for each k.
-using MatrixB = std::array<std::array<float, 8>, 16>;
+using MatrixB = std::array<std::array<float, 8>, 32>;
 
 /// `tiles` are top left, bottom left, top right and bottom right.
 MatrixA unpackA(const std::array<Tile, 4> &tiles, Type type);

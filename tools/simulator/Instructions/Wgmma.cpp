@@ -75,7 +75,7 @@ private:
 };
 
 struct Product {
-  Type type;
+  Type type, typeOfB;
   std::vector<Operand> accumulators;
   /// Empty if A is in shared memory.
   std::vector<Operand> fragmentsOfA;
@@ -107,7 +107,7 @@ struct Product {
     for (size_t n = 0; n < accumulators.size() / 4; ++n) {
       auto d = std::span(accumulators).subspan(4 * n, 4);
       MatrixB columns =
-          unpackB({b.readTile(warp, n, 0), b.readTile(warp, n, 1)}, type);
+          unpackB({b.readTile(warp, n, 0), b.readTile(warp, n, 1)}, typeOfB);
       multiplyAdd(warp, a, columns, type, adds ? d : zeros, d);
     }
   }
@@ -118,13 +118,16 @@ Action decodeProduct(Statement &s) {
   s.require({"f32"});
   Product product;
   product.type = s.takeType();
-  s.check(s.takeType() == product.type &&
-          (product.type == f16 || product.type == bf16));
+  product.typeOfB = s.takeType();
+  bool isFp8 = product.type.isFp8() && product.typeOfB.isFp8();
+  s.check(isFp8 ? product.type.elements * product.typeOfB.elements == 1
+                : product.typeOfB == product.type &&
+                      (product.type == f16 || product.type == bf16));
   std::string_view shape = s.takePrefixed("m64n");
   unsigned n = 0;
   const char *rest = std::from_chars(shape.begin(), shape.end(), n).ptr;
-  s.check(std::string_view(rest, shape.end()) == "k16" && n % 8 == 0 &&
-          n <= 256);
+  s.check(std::string_view(rest, shape.end()) == (isFp8 ? "k32" : "k16") &&
+          n % 8 == 0 && n <= 256);
 
   product.accumulators = s.vector(n / 2);
   const std::vector<Operand> &a = s.argument().items;
@@ -137,6 +140,9 @@ Action decodeProduct(Statement &s) {
   product.accumulates = s.scalar();
   uint64_t signOfA = s.constant(), signOfB = s.constant();
   s.check(signOfA == 1 && signOfB == 1);
+  // Only 16-bit operands can be transposed.
+  if (isFp8)
+    return product;
   product.transposesA = a.size() == 1 && s.constant() != 0;
   product.transposesB = s.constant() != 0;
   return product;

@@ -21,6 +21,10 @@ std::optional<Type> sim::parseType(std::string_view name) {
         {"f32x2", {Type::Float, 32, 2}},
         {"s16x2", {Type::Signed, 16, 2}},
         {"u16x2", {Type::Unsigned, 16, 2}},
+        {"e4m3", {Type::E4M3, 8}},
+        {"e4m3x2", {Type::E4M3, 8, 2}},
+        {"e5m2", {Type::E5M2, 8}},
+        {"e5m2x2", {Type::E5M2, 8, 2}},
         {"tf32", tf32}};
     for (unsigned bits : {8, 16, 32, 64}) {
       types["b" + std::to_string(bits)] = {Type::Unsigned, bits};
@@ -131,9 +135,9 @@ std::pair<Operand, Operand> Statement::pair() {
   return {taken.items[0], taken.items.size() == 2 ? taken.items[1] : Operand()};
 }
 
-void Statement::needsHopper() const {
-  if (target.version < 90)
-    fail("'{}' needs .target sm_90 or later", instruction.opcode);
+void Statement::needsChip(unsigned version) const {
+  if (target.version < version)
+    fail("'{}' needs .target sm_{} or later", instruction.opcode, version);
 }
 
 void Statement::needsExactlyHopper() const {

@@ -61,7 +61,8 @@ public:
   void setCollective(Operand members = Operand::immediate(allLanes)) {
     instruction.members = members;
   }
-  void needsHopper() const;
+  void needsChip(unsigned version) const;
+  void needsHopper() const { needsChip(90); }
   void needsExactlyHopper() const;
 
   void check(bool supported) const;

@@ -34,7 +34,15 @@ auto mapLanes(Function function, const Lanes<T> &...inputs) {
 }
 
 struct Type {
-  enum Kind : uint8_t { Unsigned, Signed, Float, BFloat, TensorFloat };
+  enum Kind : uint8_t {
+    Unsigned,
+    Signed,
+    Float,
+    BFloat,
+    TensorFloat,
+    E4M3,
+    E5M2
+  };
 
   Kind kind;
   /// The width of one element.
@@ -44,6 +52,7 @@ struct Type {
 
   bool isInteger() const { return kind == Unsigned || kind == Signed; }
   bool isSigned() const { return kind == Signed; }
+  bool isFp8() const { return kind == E4M3 || kind == E5M2; }
   unsigned bytes() const { return bits * elements / 8; }
   uint64_t mask() const { return ~uint64_t{0} >> (64 - bits); }
   bool operator==(const Type &) const = default;

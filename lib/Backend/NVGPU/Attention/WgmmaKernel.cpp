@@ -3,10 +3,9 @@
 
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
-#include "lib/Backend/NVGPU/Attention/TaskQueue.h"
 #include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "lib/Host/RuntimeCalls.h"
+#include "lib/Backend/NVGPU/TaskQueue.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
@@ -47,22 +46,6 @@ static void clearQueries(const TileShape &shape, Expr thread) {
   fenceAsyncProxy(b);
 }
 
-static Value emitTensorMap(Builder &b, Value memref, Expr rows, Expr heads) {
-  Strided memory(b, memref);
-  auto inI64 = [&](const Exprs &numbers) {
-    return createStackArray(b, llvm::map_to_vector(numbers, [](Expr number) {
-                              return number.toI64().value();
-                            }));
-  };
-  Expr address = addressOf(memory) + memory.offset * 2;
-  Value map = createStackSlot(
-      b, LLVM::LLVMArrayType::get(b.getI8Type(), tensorMapBytes));
-  callRuntime(b, "attn_rt_tensor_map", {},
-              {map, address, i32Constant(b, std::ssize(memory.sizes)),
-               inI64(memory.sizes), inI64(memory.strides), rows, heads});
-  return map;
-}
-
 /// Emits host code that describes the operands of `op` to TMA.
 static TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
   TileShape shape(op);
@@ -73,11 +56,17 @@ static TensorMaps emitTensorMaps(Builder &b, PartialOp op) {
     queries = clamp(atRows(sizes).toI32(), 1, shape.queryTile);
     heads = shape.queryTile / queries;
   }
-  Value query = emitTensorMap(b, op.getQuery(), queries, heads);
-  if (op.getPageTable())
-    return {.query = query, .queryRows = queries * heads};
-  return {query, emitTensorMap(b, op.getKey(), keys, one),
-          emitTensorMap(b, op.getValue(), keys, one), queries * heads};
+  TensorMaps maps = {.query = {Strided(b, op.getQuery()), queries, heads},
+                     .queryRows = queries * heads};
+  Strided key(b, op.getKey());
+  if (op.getPageTable()) {
+    // The highest power of two that divides both a page and a tile.
+    Expr both = key.rows().toI32() | shape.keyTile;
+    keys = maps.pageRows = both & -both;
+  }
+  maps.key = {key, keys, one};
+  maps.value = {Strided(b, op.getValue()), keys, one};
+  return maps;
 }
 
 void launchWgmmaKernel(KernelBuilder &kernel, PartialOp op, const Chip &chip) {

@@ -1,11 +1,10 @@
 // What feeds a Hopper kernel: a warp that asks TMA for each tile as soon as the
-// tile's stage is free, or four that gather the tiles from pages.
+// tile's stage is free, or four that fetch the tiles from pages.
 
 #include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Emit/Regions.h"
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
 
@@ -14,7 +13,7 @@ namespace {
 
 /// One head's matrix, as TMA sees it.
 struct Source {
-  Value map;
+  TensorMap map;
   Exprs batch;
   SwizzledLayout layout;
   /// Those of the layout that a copy fills.
@@ -23,30 +22,14 @@ struct Source {
   /// Starts to copy a tile from `firstRow` on. What lies outside the tensor
   /// arrives as zeros.
   void copy(Expr firstRow, Expr offset, const MBarrier &done) const {
-    constexpr int panelColumns = SwizzledLayout::panelBytes / 2;
     Builder &b = offset.builder();
-    Type clusterPointer = LLVM::LLVMPointerType::get(
-        b.getContext(),
-        static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
     Expr isElected = electOne(b);
     done.arriveIf(isElected,
                   rows.materialize(b, offset.type()) *
                       (layout.panels() * SwizzledLayout::panelBytes));
-    ifThen(isElected, {}, [&] {
-      for (int panel = 0; panel < layout.panels(); ++panel) {
-        SmallVector<Value> at{offset.like(panel * panelColumns), firstRow};
-        llvm::append_range(at, llvm::reverse(batch));
-        // A block's own addresses are also its cluster's. A cast would get
-        // there by way of a generic pointer.
-        Value target = LLVM::IntToPtrOp::create(
-            b, clusterPointer,
-            sharedAddress(offset + panel * layout.panelSize()).value());
-        NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
-            b, target, map, at, done.pointer, /*im2colOffsets=*/{},
-            /*multicastMask=*/{}, /*l2CacheHint=*/{}, NVVM::TMALoadMode::TILE,
-            /*isCTAOnly=*/false, /*group=*/{}, /*predicate=*/{});
-      }
-    });
+    Exprs corner = batch;
+    corner.append({firstRow, offset.like(0)});
+    ifThen(isElected, {}, [&] { map.copy(corner, layout, offset, done); });
   }
 };
 
@@ -55,6 +38,9 @@ struct Producer {
   void emit();
   void emitPaged(Expr warp);
   void produceQueries();
+  void copyPages(const TensorMap &map, const Strided &cache,
+                 const KeyTile &keys, SwizzledLayout layout, const Ring &ring,
+                 Expr tile);
   void copyShortValues(const Source &values, const KeyTile &keys, Expr tile);
 
   Builder &b;
@@ -113,7 +99,31 @@ static void gather(const Strided &cache, function_ref<Expr(Expr key)> offsetOf,
   ring.full(tile).arriveIf(equal(lane, 0));
 }
 
-/// A warp waits for its copy, so two take turns at K, and two at V.
+/// Copies a whole tile with TMA, in parts that each lie in one page.
+void Producer::copyPages(const TensorMap &map, const Strided &cache,
+                         const KeyTile &keys, SwizzledLayout layout,
+                         const Ring &ring, Expr tile) {
+  // Each lane looks up one part, while the stage may still be in use.
+  Expr lane = unhoistable(threadIndex(b)) % warpSize;
+  Expr key = min(keys.begin + lane * maps.pageRows, keys.end - 1);
+  Expr page = operands.pageOf(cache, key), row = key % cache.rows().toI32();
+  Expr head = operands.coordinateIn(cache, 1, operands.origin);
+  ring.waitUntilFree(tile);
+
+  Expr isElected = electOne(b);
+  ring.full(tile).arriveIf(isElected, layout.size());
+  forLoop(b, 0, layout.rows / maps.pageRows, 1, {}, [&](Expr part) {
+    Exprs corner = {readLane(page, part), head, readLane(row, part),
+                    row.like(0)};
+    Expr offset =
+        ring.offsetOf(tile) + part * maps.pageRows * SwizzledLayout::panelBytes;
+    ifThen(isElected, {},
+           [&] { map.copy(corner, layout, offset, ring.full(tile)); });
+  });
+}
+
+/// A warp that gathers waits for its copy, so two take turns at K, and two at
+/// V.
 void Producer::emitPaged(Expr warp) {
   Expr steps = Expr(b, op.getSteps()).toI32();
   ifThen(steps > 0, rings, [&] {
@@ -121,17 +131,29 @@ void Producer::emitPaged(Expr warp) {
     forLoop(b, (rings.firstKeyTile ^ warp) & 1, steps, 2, {}, [&](Expr step) {
       KeyTile keys = inlineKeys(op, step);
       Expr tile = rings.firstKeyTile + step;
+      // A part must be whole periods of the swizzle.
+      Expr suitsTma = maps.pageRows >= SwizzledLayout::period;
+      suitsTma = suitsTma & equal(keys.begin & (maps.pageRows - 1), 0);
+      suitsTma = suitsTma & equal(keys.end - keys.begin, shape.keyTile);
+      auto fetch = [&](const TensorMap &map, const Strided &cache,
+                       auto offsetOf, SwizzledLayout layout, const Ring &ring) {
+        ifThen(
+            suitsTma, {},
+            [&] { copyPages(map, cache, keys, layout, ring, tile); },
+            [&] {
+              gather(cache, std::bind_front(offsetOf, &operands), keys, layout,
+                     ring, tile);
+            });
+      };
       ifThen(
           warp < 2, {},
           [&] {
-            gather(operands.key,
-                   std::bind_front(&Operands::keyOffset, &operands), keys,
-                   shape.keys(), rings.keys, tile);
+            fetch(maps.key, operands.key, &Operands::keyOffset, shape.keys(),
+                  rings.keys);
           },
           [&] {
-            gather(operands.value,
-                   std::bind_front(&Operands::valueOffset, &operands), keys,
-                   shape.values(), rings.values, tile);
+            fetch(maps.value, operands.value, &Operands::valueOffset,
+                  shape.values(), rings.values);
           });
     });
     rings.endTask(steps);
@@ -139,7 +161,8 @@ void Producer::emitPaged(Expr warp) {
 }
 
 void Producer::emit() {
-  auto source = [&](Value map, const Strided &operand, SwizzledLayout layout) {
+  auto source = [&](TensorMap map, const Strided &operand,
+                    SwizzledLayout layout) {
     return Source{map, operands.batchIn(operand, operands.origin), layout,
                   layout.rows};
   };

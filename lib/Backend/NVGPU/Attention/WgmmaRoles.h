@@ -4,17 +4,19 @@
 #ifndef ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
 #define ATTN_BACKEND_NVGPU_ATTENTION_WGMMAROLES_H
 
-#include "lib/Backend/NVGPU/Attention/Ring.h"
 #include "lib/Backend/NVGPU/Resources.h"
+#include "lib/Backend/NVGPU/Ring.h"
+#include "lib/Backend/NVGPU/Tma.h"
 
 namespace attn::nvgpu {
 
-/// The TMA descriptors of Q, and of K and V unless those are paged.
 struct TensorMaps {
-  mlir::Value query, key, value;
+  TensorMap query, key, value;
   /// The rows that one copy of Q fills, as an i32. Where a tile has several
   /// heads, that is a whole number of them.
   Expr queryRows;
+  /// The same for a copy out of a page.
+  Expr pageRows;
 };
 
 /// What the roles share, and one role's count of the tiles that went by.

@@ -1,83 +1,292 @@
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/Shared/Products.h"
 #include "lib/Emit/Regions.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
 
-Expr OutputWriter::applyEpilogue(Expr row, ArrayRef<Expr> at, Expr column) {
-  Expr sum = load(tiles.sumAt(row.like(0), row, column), b.getF32Type());
-  for (int other = 1; other < tiles.slices; ++other)
-    sum = sum + load(tiles.sumAt(row.like(other), row, column), b.getF32Type());
-  return inlineEpilogue(op, output, sum, at, (firstColumn + column).toIndex());
+RowPlace RowPlace::inInput(ProductOp op, const ProductTask &task, Expr row) {
+  Strided input(row.builder(), op.getInput());
+  Exprs at = task.coordinatesOf(row), own = task.batchIn(input, at);
+  own.push_back(at.back());
+  return {input.offsetOf(own), at};
 }
 
-Expr OutputWriter::rotate(Expr row, ArrayRef<Expr> at, Expr column) {
+RowPlace RowPlace::inOutput(ProductOp op, const ProductTask &task, Expr row) {
+  Exprs at = task.coordinatesOf(row);
+  Expr none = constant(row.builder(), at.back().type(), nowhere), offset = none;
+  task.forOwnOutput(offset, [&](unsigned output) {
+    Strided memory(row.builder(), op.getOutputs()[output]);
+    if (op.isCache(output)) {
+      CacheRow place(op, memory, at);
+      offset = select(place.isInside, place.offset, none);
+    } else {
+      offset = memory.offsetOf(at);
+    }
+  });
+  return {select(row < task.rows, offset, none), at};
+}
+
+RowPlace RowPlace::load(Expr pointer, int rank) {
+  Builder &b = pointer.builder();
+  RowPlace place = {nvgpu::load(pointer, b.getI64Type()).toIndex()};
+  for (int i = 0; i + 1 < rank; ++i)
+    place.coordinates.push_back(widenCoordinate(
+        nvgpu::load(advance(pointer, 8 + 4 * i), b.getI32Type())));
+  return place;
+}
+
+void RowPlace::store(Expr pointer) const {
+  nvgpu::store(pointer, offset.toI64());
+  // The padding is written too, as LLVM widens three loads to one of four.
+  Exprs padded = coordinates;
+  padded.resize(llvm::alignTo(padded.size(), 2), coordinates.back());
+  for (auto [i, coordinate] : llvm::enumerate(padded))
+    nvgpu::store(advance(pointer, 8 + 4 * i), coordinate.toI32());
+}
+
+Expr SumsLayout::sumAt(Expr row, Term column) const {
+  Expr first = row * pitch();
+  return first + column.materialize(row.builder(), row.type()) * 4;
+}
+
+void SumsLayout::storeRow(Fragment &sums, int row, Expr corner,
+                          Expr lane) const {
+  Position<Expr> origin = FragmentLayout::originOf(lane);
+  Expr pointer = sharedPointer(corner + sumAt(origin.row, origin.column));
+  for (int column = 0; column < sums.layout.columns; column += 2)
+    store(advance(pointer, 4 * FragmentLayout::columnOffset(column)),
+          {sums.at(row, column), sums.at(row, column + 1)});
+}
+
+static int64_t rotatedWidth(ProductOp op) {
+  return shapeOf(op.getRotation()).back();
+}
+
+bool pairsHalves(ProductOp op, unsigned output) {
+  return op.getHeadWidth(output) && op.getPairing() != Pairing::Interleaved;
+}
+
+Expr pairColumns(ProductOp op, unsigned output, Expr position, int run) {
+  if (!run || !pairsHalves(op, output))
+    return position;
+  int64_t width = rotatedWidth(op);
+  Expr channel = position % op.getHeadWidth(output);
+  Expr moved = channel / (2 * run) * run;
+  moved = moved + channel % run;
+  moved = moved + channel / run % 2 * (width / 2);
+  return select(channel < width, position - channel + moved, position);
+}
+
+/// How many neighbouring columns can be treated alike.
+static int chooseRun(ProductOp op, unsigned output, int pairedRun) {
+  constexpr int wide = 4;
+  if (pairedRun || (op.isCache(output) &&
+                    atColumns(shapeOf(op.getOutputs()[output])) % wide))
+    return 1;
+  int64_t head = op.getHeadWidth(output);
+  if (head == 0)
+    return wide;
+  int64_t part = rotatedWidth(op) / (pairsHalves(op, output) ? 2 : 1);
+  return head % wide == 0 && part % wide == 0 ? wide : 1;
+}
+
+namespace {
+
+/// A run of columns of the tile, before rotation.
+class ColumnRun {
+public:
+  /// Emits what the epilogue makes of the columns alone, such as a bias.
+  ColumnRun(const OutputWriter &writer, unsigned output, Expr local, int count);
+
+  Exprs compute(Expr row, const RowPlace &place) const;
+
+  /// In the output.
+  Expr first;
+
+private:
+  const OutputWriter &writer;
+  Region &epilogue;
+  Expr local;
+  SmallVector<IRMapping, 4> known;
+};
+
+/// One thread's columns of one output.
+class OwnColumns {
+public:
+  OwnColumns(const OutputWriter &writer, unsigned output, Expr local,
+             int count);
+
+  Exprs compute(Expr row, const RowPlace &place) const;
+  void store(const RowPlace &place, ArrayRef<Expr> elements) const;
+
+private:
+  Builder &b;
+  mutable ProductOp op;
+  unsigned output;
+  Strided memory;
+  ColumnRun own;
+  /// Nothing if the partners are among the thread's own.
+  std::optional<ColumnRun> partners;
+  /// The first column's place in its head, and its offset in its row.
+  Expr channel, inRow;
+  /// The columns that remain in the tile.
+  Expr left;
+};
+
+} // namespace
+
+ColumnRun::ColumnRun(const OutputWriter &writer, unsigned output, Expr local,
+                     int count)
+    : first(pairColumns(writer.op, output, writer.task.firstColumn + local,
+                        writer.pairedRun)),
+      writer(writer), epilogue(ProductOp(writer.op).getEpilogues()[output]),
+      local(local), known(count) {
+  if (epilogue.empty())
+    return;
+  for (auto [i, values] : llvm::enumerate(known)) {
+    bindRegion(values, epilogue, {}, {}, widenCoordinate(first + i),
+               ProductOp(writer.op).getCaptures());
+    for (Operation &inner : epilogue.front().without_terminator())
+      if (llvm::all_of(inner.getOperands(),
+                       [&](Value operand) { return values.contains(operand); }))
+        inlineOp(local.builder(), inner, values, readTable);
+  }
+}
+
+Exprs ColumnRun::compute(Expr row, const RowPlace &place) const {
+  Builder &b = row.builder();
+  const SumsLayout &layout = writer.layout;
+  Expr pointer = sharedPointer(writer.start + layout.sumAt(row, local));
+  Exprs sums;
+  for (int slice = 0; slice < layout.slices; ++slice) {
+    Expr at = advance(pointer, slice * layout.rows * layout.pitch());
+    Exprs part = load(at, b.getF32Type(), static_cast<int>(known.size()));
+    for (auto [term, sum] : llvm::zip(part, sums))
+      term = sum + term;
+    sums = part;
+  }
+  if (epilogue.empty())
+    return sums;
+  for (auto [sum, ofColumn] : llvm::zip_equal(sums, known)) {
+    IRMapping values = ofColumn;
+    values.map(epilogue.getArgument(0), sum.value());
+    values.map(epilogue.getArguments().drop_front(), unwrap(place.coordinates));
+    sum = inlineResults(b, epilogue, values, readTable).front();
+  }
+  return sums;
+}
+
+OwnColumns::OwnColumns(const OutputWriter &writer, unsigned output, Expr local,
+                       int count)
+    : b(local.builder()), op(writer.op), output(output),
+      memory(b, op.getOutputs()[output]), own(writer, output, local, count),
+      left(writer.task.columns - local) {
+  Expr column = own.first;
+  inRow = column.like(0).toIndex();
+  if (op.isCache(output)) {
+    int64_t width = atColumns(shapeOf(op.getOutputs()[output]));
+    inRow = widenCoordinate(column / width) * atHeads(memory.strides);
+    column = column % width;
+  }
+  inRow = inRow + widenCoordinate(column) * atColumns(memory.strides);
+
+  if (!op.getHeadWidth(output))
+    return;
+  channel = own.first % op.getHeadWidth(output);
+  int64_t half = rotatedWidth(op) / 2;
+  Expr partner;
+  if (pairsHalves(op, output)) {
+    int64_t distance = writer.pairedRun ? writer.pairedRun : half;
+    partner =
+        local + select(channel < half, local.like(double(distance)), -distance);
+  } else if (count == 1) {
+    partner = local - channel;
+    partner = partner + (channel ^ 1);
+  } else {
+    return;
+  }
+  partners.emplace(writer, output, select(channel < 2 * half, partner, local),
+                   count);
+}
+
+Exprs OwnColumns::compute(Expr row, const RowPlace &place) const {
+  Exprs elements = own.compute(row, place);
+  if (!op.getHeadWidth(output))
+    return elements;
+  Exprs others = partners ? partners->compute(row, place) : elements;
   Strided table(b, op.getRotation());
-  int64_t width = shapeOf(op.getRotation()).back();
-  Expr channel = column % op.getHeadWidth(output), turns = channel < width;
-  Expr partner =
-      op.getPairing() == Pairing::Interleaved
-          ? column - channel + (channel ^ 1)
-          : select(channel < width / 2, column + width / 2, column - width / 2);
-  Expr cosine = rotationOffset(table, at) +
-                min(channel, width - 1).toIndex() * table.strides.back();
+  int64_t width = rotatedWidth(op);
+  Expr turns = channel < width,
+       start = rotationOffset(table, place.coordinates);
   auto read = [&](Expr offset) {
     return load(globalPointer(table, offset), b.getF32Type());
   };
-  Expr own = applyEpilogue(row, at, column);
-  Expr other = applyEpilogue(row, at, select(turns, partner, column));
-  Expr turned = own * read(cosine);
-  return select(turns, fma(other, read(cosine + table.rowStride()), turned),
-                own);
+  for (auto [i, element] : llvm::enumerate(elements)) {
+    Expr cosine = start + widenCoordinate(select(turns, channel, 0) + i) *
+                              table.strides.back();
+    Expr turned = element * read(cosine);
+    turned = fma(others[partners ? i : i ^ 1], read(cosine + table.rowStride()),
+                 turned);
+    element = select(turns, turned, element);
+  }
+  return elements;
 }
 
-Expr OutputWriter::finalElement(Expr row, Expr column) {
-  Exprs at;
-  for (int i = 0; i + 1 < tiles.rank; ++i)
-    at.push_back(
-        load(tiles.tableField(row, ProductTiles::coordinatesField + 4 * i),
-             b.getI32Type())
-            .toIndex());
-  return op.getHeadWidth(output) ? rotate(row, at, column)
-                                 : applyEpilogue(row, at, column);
+void OwnColumns::store(const RowPlace &place, ArrayRef<Expr> elements) const {
+  int64_t count = std::ssize(elements);
+  int64_t bytes = memory.elementType.getIntOrFloatBitWidth() / 8;
+  Expr first = place.offset + inRow, stride = atColumns(memory.strides);
+  Exprs rounded = llvm::map_to_vector<4>(
+      elements, [&](Expr element) { return element.to(memory.elementType); });
+  auto storeTogether = [&] {
+    nvgpu::store(globalPointer(memory, first), rounded);
+  };
+  auto storeApart = [&] {
+    for (auto [i, element] : llvm::enumerate(rounded))
+      ifThen(left > i, {}, [&] {
+        nvgpu::store(globalPointer(memory, first + stride * i), element);
+      });
+  };
+  ifThen(notEqual(place.offset, RowPlace::nowhere), {}, [&] {
+    if (count == 1)
+      return storeTogether();
+    Expr isWhole = equal(stride, 1);
+    isWhole = isWhole & (left >= count);
+    Expr address = addressOf(memory).toI32();
+    address = address + first.toI32() * bytes;
+    ifThen(isWhole & equal(address % (count * bytes), 0), {}, storeTogether,
+           storeApart);
+  });
 }
 
-Expr OutputWriter::locateColumn(const Strided &memory, Expr column) {
-  if (!op.isCache(output))
-    return column.toIndex() * atColumns(memory.strides);
-  int64_t width = atColumns(shapeOf(op.getOutputs()[output]));
-  Expr head = (column / width).toIndex() * atHeads(memory.strides);
-  return head + (column % width).toIndex() * atColumns(memory.strides);
-}
-
-void OutputWriter::write() {
-  // No load moves above a store, so several rows load before any of them
-  // stores.
-  constexpr int rowsAtOnce = 8;
-  Strided memory(b, op.getOutputs()[output]);
-  int across = std::min(ProductTiles::threads, tiles.columns),
-      down = ProductTiles::threads / across * rowsAtOnce;
-  forLoop(b, thread % across, columns, across, {}, [&](Expr column) {
-    Expr inRow = locateColumn(memory, firstColumn + column);
-    forLoop(b, thread / across * rowsAtOnce, rows, down, {}, [&](Expr top) {
-      Exprs elements;
-      for (int i = 0; i < rowsAtOnce; ++i)
-        elements.push_back(finalElement(top + i, column));
-      for (auto [i, element] : llvm::enumerate(elements)) {
-        Expr offset = load(tiles.tableField(top + i, ProductTiles::outputField),
-                           b.getI64Type());
-        Expr isStored = top + i < rows;
-        if (op.isCache(output))
-          isStored = isStored & notEqual(offset, ProductTiles::nowhere);
-        ifThen(isStored, {}, [&] {
-          store(globalPointer(memory, offset.toIndex() + inRow),
-                element.to(memory.elementType));
-        });
-      }
-    });
+void OutputWriter::write(Expr thread, int threads) const {
+  task.forOwnOutput({}, [&](unsigned output) {
+    int run = chooseRun(op, output, pairedRun);
+    int across = std::min(threads, layout.columns / run),
+        down = threads / across;
+    // No load moves above a store, so several rows load before any stores.
+    int rowsAtOnce = std::clamp(layout.rows / down, 1, 4);
+    forLoop(thread.builder(), thread % across * run, task.columns, across * run,
+            {}, [&](Expr local) {
+              OwnColumns columns(*this, output, local, run);
+              forLoop(thread.builder(), thread / across * rowsAtOnce,
+                      layout.rows, down * rowsAtOnce, {}, [&](Expr top) {
+                        SmallVector<std::pair<RowPlace, Exprs>, 4> rows;
+                        for (int i = 0; i < rowsAtOnce; ++i) {
+                          RowPlace place = RowPlace::load(
+                              sharedPointer(start + layout.placeOf(top + i)),
+                              layout.rank);
+                          rows.emplace_back(place,
+                                            columns.compute(top + i, place));
+                        }
+                        for (auto &[place, elements] : rows)
+                          columns.store(place, elements);
+                      });
+            });
   });
 }
 

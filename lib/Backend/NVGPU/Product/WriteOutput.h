@@ -1,33 +1,70 @@
 // Takes a product's sums through the epilogue and the rotation. They come from
-// shared memory, so this is one short loop in which a thread has a column to
-// itself, and can reach the column that rotation pairs with it.
+// shared memory, so this is one short loop in which a thread has a few
+// neighbouring columns, and can reach those that rotation pairs with them.
 
 #ifndef ATTN_BACKEND_NVGPU_PRODUCT_WRITEOUTPUT_H
 #define ATTN_BACKEND_NVGPU_PRODUCT_WRITEOUTPUT_H
 
-#include "dialect/ProductOps.h"
-#include "lib/Backend/NVGPU/Product/Tiles.h"
-#include "lib/Emit/Strided.h"
+#include "lib/Backend/NVGPU/Fragment.h"
+#include "lib/Backend/NVGPU/Product/Grid.h"
 
 namespace attn::nvgpu {
 
-struct OutputWriter {
-  void write();
+/// Where a row lies in a tensor. Finding that takes divisions, so one thread
+/// does it and tells the others through shared memory.
+struct RowPlace {
+  /// The offset of a row that is not to be stored.
+  static constexpr int64_t nowhere = INT64_MIN;
 
-  /// The offset of a column from the start of its row.
-  Expr locateColumn(const Strided &memory, Expr column);
-  Expr finalElement(Expr row, Expr column);
-  /// The element before rotation. `at` holds the coordinates of `row`.
-  Expr applyEpilogue(Expr row, llvm::ArrayRef<Expr> at, Expr column);
-  Expr rotate(Expr row, llvm::ArrayRef<Expr> at, Expr column);
+  static RowPlace inInput(ProductOp op, const ProductTask &task, Expr row);
+  static RowPlace inOutput(ProductOp op, const ProductTask &task, Expr row);
 
-  Builder &b;
-  ProductOp op;
-  unsigned output;
-  const ProductTiles &tiles;
-  /// The thread, and the part of the output that its block has. All are i32.
-  Expr thread, rows, firstColumn, columns;
+  /// For a product of this rank.
+  static int bytes(int rank) { return 8 + rank / 2 * 8; }
+  static RowPlace load(Expr pointer, int rank);
+  void store(Expr pointer) const;
+
+  /// Indices.
+  Expr offset;
+  Exprs coordinates;
 };
+
+/// Rows of f32 sums in shared memory, each followed by its place in the output.
+/// A sum may be spread over several slices.
+struct SumsLayout {
+  /// The padding keeps the rows that a warp writes together in different banks.
+  int pitch() const {
+    return 4 * columns + 32 + (RowPlace::bytes(rank) + 95) / 128 * 128;
+  }
+  int size() const { return slices * rows * pitch(); }
+
+  /// Byte offsets. The rows of later slices count on from those of the first.
+  Expr sumAt(Expr row, Term column) const;
+  Expr placeOf(Expr row) const { return sumAt(row, columns); }
+  /// Stores one of each thread's rows: eight of the warp's, from `corner` on.
+  void storeRow(Fragment &sums, int row, Expr corner, Expr lane) const;
+
+  int rows, columns, slices, rank;
+};
+
+struct OutputWriter {
+  /// Emits the work of one of `threads` threads.
+  void write(Expr thread, int threads) const;
+
+  ProductOp op;
+  const ProductTask &task;
+  SumsLayout layout;
+  /// The byte offset of the sums.
+  Expr start;
+  /// If not 0, the tile need not hold whole heads: each run of so many columns
+  /// lies beside its partners. See `pairColumns`.
+  int pairedRun = 0;
+};
+
+/// Whether the rotation of an output pairs the two halves of a head.
+bool pairsHalves(ProductOp op, unsigned output);
+/// The column at `position`, where runs of `run` from the two halves alternate.
+Expr pairColumns(ProductOp op, unsigned output, Expr position, int run);
 
 } // namespace attn::nvgpu
 

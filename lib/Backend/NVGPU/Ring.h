@@ -1,7 +1,7 @@
-// A ring of stages in shared memory, between one producer and its consumers.
+// A ring of stages in shared memory, between producers and consumers.
 
-#ifndef ATTN_BACKEND_NVGPU_ATTENTION_RING_H
-#define ATTN_BACKEND_NVGPU_ATTENTION_RING_H
+#ifndef ATTN_BACKEND_NVGPU_RING_H
+#define ATTN_BACKEND_NVGPU_RING_H
 
 #include "lib/Emit/Expr.h"
 
@@ -35,7 +35,7 @@ struct Ring {
   int stages;
 
   int barriersEnd() const { return barriers + 2 * stages * MBarrier::bytes; }
-  void init(Builder &b, int consumers) const;
+  void init(Builder &b, int consumers, int producers = 1) const;
 
   Expr offsetOf(Expr tile) const { return tile % stages * stageBytes + memory; }
   MBarrier full(Expr tile) const;
@@ -52,4 +52,4 @@ struct Ring {
 
 } // namespace attn::nvgpu
 
-#endif // ATTN_BACKEND_NVGPU_ATTENTION_RING_H
+#endif // ATTN_BACKEND_NVGPU_RING_H

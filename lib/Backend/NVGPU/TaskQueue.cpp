@@ -1,4 +1,4 @@
-#include "lib/Backend/NVGPU/Attention/TaskQueue.h"
+#include "lib/Backend/NVGPU/TaskQueue.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"

@@ -1,9 +1,9 @@
 // How the blocks of a Hopper kernel come by their tasks.
 
-#ifndef ATTN_BACKEND_NVGPU_ATTENTION_TASKQUEUE_H
-#define ATTN_BACKEND_NVGPU_ATTENTION_TASKQUEUE_H
+#ifndef ATTN_BACKEND_NVGPU_TASKQUEUE_H
+#define ATTN_BACKEND_NVGPU_TASKQUEUE_H
 
-#include "lib/Backend/NVGPU/Attention/Ring.h"
+#include "lib/Backend/NVGPU/Ring.h"
 
 namespace attn::nvgpu {
 
@@ -37,4 +37,4 @@ private:
 
 } // namespace attn::nvgpu
 
-#endif // ATTN_BACKEND_NVGPU_ATTENTION_TASKQUEUE_H
+#endif // ATTN_BACKEND_NVGPU_TASKQUEUE_H

@@ -1,4 +1,4 @@
-#include "lib/Backend/NVGPU/Attention/Ring.h"
+#include "lib/Backend/NVGPU/Ring.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -30,9 +30,9 @@ void MBarrier::wait(Expr parity) const {
                                         i32Constant(b, nanoseconds));
 }
 
-void Ring::init(Builder &b, int consumers) const {
+void Ring::init(Builder &b, int consumers, int producers) const {
   for (int stage = 0; stage < stages; ++stage) {
-    full(i32Constant(b, stage)).init(1);
+    full(i32Constant(b, stage)).init(producers);
     empty(i32Constant(b, stage)).init(consumers);
   }
 }
