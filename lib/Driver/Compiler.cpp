@@ -324,6 +324,8 @@ Expected<Graph> Graph::parse(std::unique_ptr<llvm::MemoryBuffer> source,
   if (Error error = getLevels(options.target, options.mcpu, options.mtriple)
                         .moveInto(state->levels))
     return error;
+  if (Error error = checkTable(options.schedule, options.target))
+    return error;
   state->target = state->levels.back();
   state->compileFor(state->target);
   if (!options.weightFile.empty()) {

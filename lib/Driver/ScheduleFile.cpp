@@ -1,17 +1,21 @@
 #include "lib/Driver/ScheduleFile.h"
 
-#include "dialect/Schedules.h"
 #include "lib/Driver/GraphFile.h"
-#include "lib/Tiling/ChooseSchedule.h"
+#include "lib/Tiling/ScheduleTable.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <fmt/format.h>
 
 using namespace llvm;
 
-static Error checkField(StringRef field) {
-  attn::takeKernelPrefix(field);
-  return attn::checkScheduleField(field);
+static Error checkItem(StringRef item, bool isAloneOnItsLine) {
+  std::optional<attn::TableEntry> entry = attn::TableEntry::parse(item);
+  if (!entry)
+    return attn::checkKernelField(item);
+  if (!isAloneOnItsLine)
+    return createStringError(
+        "an entry of a table has spaces between its fields, and no commas");
+  return entry->check();
 }
 
 Expected<std::string> attn::readSchedule(StringRef fieldsOrPath) {
@@ -36,11 +40,27 @@ Expected<std::string> attn::readSchedule(StringRef fieldsOrPath) {
     for (StringRef item : split(line.split('#').first, ',')) {
       if (item.trim().empty())
         continue;
-      if (Error error = checkField(fields.emplace_back(item.trim())))
+      if (Error error = checkItem(fields.emplace_back(item.trim()),
+                                  !line.split('#').first.contains(',')))
         return make_error<LocatedError>(fmt::format(
             "{}:{}: error: {}", path, number + 1, toString(std::move(error))));
     }
   return join(fields, ",");
+}
+
+Error attn::checkTable(StringRef fields, StringRef target) {
+  SetVector<StringRef> chips;
+  for (StringRef item : split(fields, ','))
+    if (std::optional<TableEntry> entry = TableEntry::parse(item)) {
+      if (Error error = entry->check())
+        return error;
+      chips.insert(entry->getChip());
+    }
+  if (chips.empty() || chips.contains(target))
+    return Error::success();
+  return createStringError(
+      fmt::format("the table of schedules is for {}, and the target is {}",
+                  join(chips, " and "), target.str()));
 }
 
 std::string attn::formatSchedule(StringRef comment, StringRef fields) {

@@ -1,4 +1,5 @@
 // Draws the graph as it was written, with a cluster for each fused kernel.
+#include "dialect/AttnDialect.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Trace.h"
@@ -26,7 +27,7 @@ static std::string escape(StringRef text) {
 /// The values whose contents `op` uses, as opposed to their sizes or memory.
 static SetVector<Value> getDataOperands(Operation *op) {
   SetVector<Value> values;
-  if (isa<tensor::DimOp, tensor::EmptyOp>(op))
+  if (isa<tensor::DimOp, tensor::EmptyOp, PlaceholderOp>(op))
     return values;
   auto linalg = dyn_cast<linalg::LinalgOp>(op);
   for (OpOperand &use : op->getOpOperands())

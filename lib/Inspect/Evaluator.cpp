@@ -140,6 +140,16 @@ Number Evaluator::sizeOf(Extent extent) {
   if (auto transpose = dyn_cast<memref::TransposeOp>(op))
     return sizeOf(
         {transpose.getIn(), transpose.getPermutation().getDimPosition(axis)});
+  if (auto collapse = dyn_cast<memref::CollapseShapeOp>(op)) {
+    ReassociationIndices parts = collapse.getReassociationIndices()[axis];
+    int64_t product = 1;
+    for (int64_t part : parts) {
+      Number size = sizeOf({collapse.getSrc(), part});
+      if (!size || llvm::MulOverflow(product, *size, product))
+        return std::nullopt;
+    }
+    return product;
+  }
   if (auto branch = dyn_cast<scf::IfOp>(op))
     return sizeOf(
         {branch.thenYield().getOperand(result.getResultNumber()), axis});

@@ -1,52 +1,27 @@
 // Says what fused and what did not, and what one call costs.
-#include "dialect/Axes.h"
 #include "dialect/GradientOps.h"
+#include "dialect/Loads.h"
 #include "dialect/Marks.h"
-#include "dialect/ProductOps.h"
-#include "dialect/RecurrenceOps.h"
 #include "dialect/Schedules.h"
+#include "lib/Inspect/GpuEstimates.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Inspect/Labels.h"
 #include "lib/Inspect/Scenario.h"
 #include "lib/Inspect/TileMap.h"
 #include "lib/Inspect/Trace.h"
 #include "lib/Target/KernelABI.h"
-#include "lib/Target/Target.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "lib/Tiling/ChooseSchedule.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/StringSet.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 #include <fmt/format.h>
 
 using namespace mlir;
 
 namespace attn {
-
-/// An amount is NaN where it depends on a number that was not given.
-static constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
-
-static std::string formatAmount(double amount, double step,
-                                ArrayRef<const char *> units) {
-  if (std::isnan(amount))
-    return fmt::format("? {}", units.front());
-  while (amount >= 999.5 && units.size() > 1) {
-    amount /= step;
-    units = units.drop_front();
-  }
-  return fmt::format("{:.3g} {}", amount, units.front());
-}
-
-static std::string formatBytes(double bytes) {
-  return formatAmount(bytes, 1024, {"B", "KiB", "MiB", "GiB", "TiB"});
-}
-
-static std::string formatWork(double flop, double bytes) {
-  return formatAmount(flop, 1000,
-                      {"FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"}) +
-         ", " + formatBytes(bytes) + " read and written";
-}
 
 /// The names of the ops among `sources`, in the graph's order.
 static std::string listOps(func::FuncOp function,
@@ -65,114 +40,48 @@ static std::string listOps(func::FuncOp function,
 namespace {
 
 /// Explains one function.
-class Explainer {
+class Explainer : Amounts {
 public:
   Explainer(func::FuncOp function, Trace &trace, Evaluator numbers,
             bool drawsTiles)
-      : function(function), fused(trace.at(Stage::Fused, function)),
-        trace(trace), numbers(std::move(numbers)), drawsTiles(drawsTiles) {}
+      : Amounts(std::move(numbers)), function(function),
+        fused(trace.at(Stage::Fused, function)), target(*Target::of(fused)),
+        trace(trace), drawsTiles(drawsTiles) {}
 
-  std::string run(const Target &target);
+  FailureOr<std::string> run();
 
 private:
   void addLine(StringRef label, const Twine &content) {
     text += fmt::format("  {:<10}{}\n", label.str(), content.str());
   }
+  void addLines(StringRef label, ArrayRef<std::string> lines) {
+    for (const std::string &line : lines)
+      addLine(std::exchange(label, ""), line);
+  }
   void addInputs();
   void addFusion(const Trace::Fusion &fusion);
   void addSaved();
+  void addLoads(LoadRegions op);
   void addAttention(AttentionOp op, ScheduleAttr schedule, Operation *kernel);
   void addTiles(const TileMap &tiles);
+  void addKernels(Operation *anchor);
   void addUnfused();
-  void addMemory(bool onGpu);
-  void addBalance(PartialOp op, const Chip &chip);
-  Operation *findScheduled(Operation *anchor);
-  double valueOf(Value size) {
-    Evaluator::Number number = numbers.valueOf(size);
-    return number ? static_cast<double>(*number) : kUnknown;
-  }
-  double sizeOf(Extent extent) {
-    Evaluator::Number number = numbers.sizeOf(extent);
-    return number ? static_cast<double>(*number) : kUnknown;
-  }
-  double elementsOf(Value shaped);
-  double bytesOf(Value shaped) {
-    double each = DataLayout().getTypeSize(getElementTypeOrSelf(shaped));
-    return elementsOf(shaped) * each;
-  }
-  double countBytes(Operation *op);
-  double countFlop(Operation *op);
+  void addMemory();
+  SmallVector<Operation *> findScheduled(Operation *anchor);
+  void findLaunches(ArrayRef<Trace::Fusion> fusions);
 
   func::FuncOp function, fused;
+  Target target;
   Trace &trace;
-  Evaluator numbers;
   bool drawsTiles;
   SetVector<Operation *> explained;
+  /// On a GPU, those of fused ops that this call reaches.
+  SmallVector<gpu::LaunchFuncOp> launches;
+  std::optional<KernelCode> code;
   std::string text;
 };
 
 } // namespace
-
-double Explainer::elementsOf(Value shaped) {
-  double count = 1;
-  for (int64_t axis : llvm::seq(std::ssize(shapeOf(shaped))))
-    count *= sizeOf({shaped, axis});
-  return count;
-}
-
-/// Each tensor that `op` reads or writes counts once.
-double Explainer::countBytes(Operation *op) {
-  SetVector<Value> tensors(op->result_begin(), op->result_end());
-  auto dps = dyn_cast<DestinationStyleOpInterface>(op);
-  for (OpOperand &use : op->getOpOperands())
-    if (!dps || !dps.isDpsInit(&use))
-      tensors.insert(use.get());
-  double bytes = 0;
-  for (Value tensor : tensors)
-    if (isa<TensorType>(tensor.getType()))
-      bytes += bytesOf(tensor);
-  return bytes;
-}
-
-double Explainer::countFlop(Operation *op) {
-  if (auto product = dyn_cast<ProductOp>(op)) {
-    double sums = 0;
-    for (auto [i, output] : llvm::enumerate(product.getOutputs()))
-      sums += product.isCache(i)
-                  ? elementsOf(output) * sizeOf({product.getInput(), kRows}) /
-                        std::max<double>(sizeOf({output, kRows}), 1)
-                  : elementsOf(output);
-    return 2 * sums * sizeOf(product.getDepth());
-  }
-  if (auto convolution = dyn_cast<ConvolveOp>(op))
-    return 2 * elementsOf(convolution.getOutput()) *
-           sizeOf({convolution.getWeight(), 1});
-  // Each row of the output reads a state, and each of V updates one.
-  if (auto recurrence = dyn_cast<LinearAttentionOp>(op)) {
-    auto layout = recurrence.getKeyLayout();
-    double reads =
-        recurrence.getOutput() ? elementsOf(recurrence.getOutput()) : 0;
-    double updates =
-        elementsOf(recurrence.getValue()) * (recurrence.getDelta() ? 2 : 1);
-    return 2 * (reads + updates) *
-           sizeOf({recurrence.getKey(), layout ? layout->back() : kColumns});
-  }
-  auto linalg = dyn_cast<linalg::LinalgOp>(op);
-  if (!linalg)
-    return 0;
-  double flop = llvm::count_if(*linalg.getBlock(), [](Operation &scalar) {
-    return scalar.hasTrait<OpTrait::Elementwise>() &&
-           isa<FloatType>(scalar.getResult(0).getType()) &&
-           !isa<CastOpInterface, arith::SelectOp>(scalar);
-  });
-  for (unsigned loop : llvm::seq(linalg.getNumLoops())) {
-    Value operand;
-    unsigned axis = 0;
-    if (succeeded(linalg.mapIterationSpaceDimToOperandDim(loop, operand, axis)))
-      flop *= sizeOf({operand, axis});
-  }
-  return flop;
-}
 
 void Explainer::addInputs() {
   constexpr size_t kMostShown = 8;
@@ -207,47 +116,87 @@ void Explainer::addSaved() {
     addLine("saved", llvm::join(names, ", ") + ": " + formatBytes(bytes));
 }
 
-/// A kernel holds schedules for calls of different sizes. This is the op whose
-/// schedule these sizes reach.
-Operation *Explainer::findScheduled(Operation *anchor) {
-  Operation *found = nullptr;
+static ScheduleAttr scheduleOf(Operation *op) {
+  return op->getAttrOfType<ScheduleAttr>("schedule");
+}
+
+/// A kernel holds schedules for calls of different sizes. These are the ops
+/// whose schedules these sizes reach.
+SmallVector<Operation *> Explainer::findScheduled(Operation *anchor) {
+  SmallVector<Operation *> found;
   numbers.walkReached(trace.at(Stage::Tiled, function), [&](Operation *op) {
-    if (!found && Trace::anchorOf(op->getLoc()) == anchor &&
-        op->hasAttrOfType<ScheduleAttr>("schedule"))
-      found = op;
+    // Only a GPU's backward pass has several that always run.
+    if (Trace::anchorOf(op->getLoc()) == anchor && scheduleOf(op) &&
+        (found.empty() || (target.gpu && isa<PartialBackwardOp>(op))))
+      found.push_back(op);
   });
   return found;
 }
 
-/// An estimate, in which each task goes to the multiprocessor that is free
-/// first, and lasts as long as it has tiles of keys.
-void Explainer::addBalance(PartialOp op, const Chip &chip) {
-  // Counting more would take longer than a person waits.
-  constexpr int64_t mostTasks = 1 << 13;
-  auto loop = op->getParentOfType<scf::ForallOp>();
-  Evaluator::Number tasks = numbers.valueOf(loop.getMixedUpperBound().front());
-  if (!tasks || *tasks > mostTasks)
-    return;
-  SmallVector<double> loads(chip.multiprocessors);
-  for (int64_t task : llvm::seq(*tasks)) {
-    numbers.bind(loop.getInductionVar(0), task);
-    *llvm::min_element(loads) += valueOf(op.getSteps());
+void Explainer::findLaunches(ArrayRef<Trace::Fusion> fusions) {
+  DenseSet<Operation *> anchors;
+  for (const Trace::Fusion &fusion : fusions)
+    anchors.insert(Trace::anchorOf(fusion.op->getLoc()));
+  numbers.walkReached(trace.at(Stage::Vector, function), [&](Operation *op) {
+    auto launch = dyn_cast<gpu::LaunchFuncOp>(op);
+    if (launch && anchors.contains(Trace::anchorOf(op->getLoc())) &&
+        numbers.valueOf(launch.getGridSizeX()) != 0)
+      launches.push_back(launch);
+  });
+}
+
+void Explainer::addKernels(Operation *anchor) {
+  for (gpu::LaunchFuncOp launch : launches)
+    if (Trace::anchorOf(launch.getLoc()) == anchor) {
+      Lines lines = code->describe(launch, *this);
+      addLine("kernel", lines.front());
+      addLines("estimate", ArrayRef(lines).drop_front());
+    }
+}
+
+/// The input that `tensor` is, is a view of, or is an update of.
+static std::string nameSource(Value tensor, func::FuncOp function) {
+  std::string type = llvm::to_string(getElementTypeOrSelf(tensor));
+  while (Operation *op = tensor.getDefiningOp()) {
+    if (op->hasTrait<OpTrait::ConstantLike>() || op->getNumOperands() == 0)
+      return "constant " + type;
+    if (auto dps = dyn_cast<DestinationStyleOpInterface>(op);
+        dps && !isa<linalg::TransposeOp>(op) && !op->hasAttr(kCacheAttr))
+      tensor = dps.getTiedOpOperand(cast<OpResult>(tensor))->get();
+    else if (isa<TensorType>(op->getOperand(0).getType()))
+      tensor = op->getOperand(0);
+    else
+      break;
+    if (tensor.getDefiningOp<tensor::EmptyOp>())
+      break;
   }
-  double keyTiles = llvm::sum_of(loads);
-  if (std::isnan(keyTiles) || keyTiles == 0)
-    return;
-  double tileBytes =
-      (sizeOf({op.getKey(), kColumns}) + sizeOf({op.getValue(), kColumns})) *
-      op.getKey().getType().getElementTypeBitWidth() / 8 *
-      op.getSchedule().getKeyTile();
-  addLine(
-      "estimate",
-      fmt::format("{} tasks keep {} of {} multiprocessors busy, with a "
-                  "balance of {:.2f}",
-                  *tasks, loads.size() - llvm::count(loads, 0), loads.size(),
-                  keyTiles / chip.multiprocessors / *llvm::max_element(loads)));
-  addLine("", formatBytes(tileBytes * keyTiles) +
-                  " of K and V go to shared memory");
+  auto input = dyn_cast<BlockArgument>(tensor);
+  if (!input || input.getOwner() != &function.front())
+    return "temporary " + type;
+  return getInputName(function, input.getArgNumber()) + " (" + type + ")";
+}
+
+void Explainer::addLoads(LoadRegions op) {
+  auto attention = dyn_cast<AttentionOp>(*op);
+  Lines lines;
+  for (unsigned matrix : llvm::seq(op.countMatrices())) {
+    if (attention && attention.getValueInKey() && matrix == kValue) {
+      lines.emplace_back("V is K's first columns");
+    } else if (op.getLoad(matrix)) {
+      Lines sources;
+      for (Value tensor :
+           SetVector<Value>(llvm::from_range, findSources(op, matrix)))
+        sources.push_back(nameSource(tensor, fused));
+      std::string name = attention     ? std::string(1, "QKV"[matrix])
+                         : matrix == 0 ? "the input"
+                                       : fmt::format("weight {}", matrix - 1);
+      lines.push_back(fmt::format(
+          "{} is computed from {}: {:.3g} bytes to an element", name,
+          sources.empty() ? "its coordinates" : llvm::join(sources, ", "),
+          countBytesPerElement(op, matrix)));
+    }
+  }
+  addLines("loads", lines);
 }
 
 void Explainer::addTiles(const TileMap &tiles) {
@@ -280,7 +229,9 @@ void Explainer::addAttention(AttentionOp op, ScheduleAttr schedule,
   double perScore =
       2 * valueOf(sizes.matrices) *
       (ofKeys * valueOf(sizes.keyWidth) + ofValues * valueOf(sizes.valueWidth));
-  llvm::Expected<TileMap> tiles = TileMap::get(op, schedule, numbers);
+  llvm::Expected<TileMap> tiles =
+      schedule ? TileMap::get(op, schedule, numbers)
+               : llvm::createStringError("this call reaches no schedule");
   double scores =
       tiles ? tiles->scores : valueOf(sizes.queries) * valueOf(sizes.keys);
   addLine("work", (tiles && !tiles->isTested ? "" : "at most ") +
@@ -304,19 +255,26 @@ void Explainer::addFusion(const Trace::Fusion &fusion) {
     if (remark.source == anchor && !remark.reason &&
         notes.insert(remark.text).second)
       addLine("note", remark.text);
+  if (auto loads = dyn_cast<LoadRegions>(op))
+    addLoads(loads);
 
-  Operation *scheduled = findScheduled(anchor);
-  ScheduleAttr schedule =
-      scheduled ? scheduled->getAttrOfType<ScheduleAttr>("schedule") : nullptr;
-  if (schedule)
-    addLine("schedule", spellSchedule(schedule));
-  if (AttentionOp attention = schedule ? findAttention(op) : nullptr)
-    addAttention(attention, schedule, op);
+  SmallVector<Operation *> scheduled = findScheduled(anchor);
+  AttentionOp attention = findAttention(op);
+  if (attention && target.gpu)
+    addLine("facts", spellFacts(attention, target));
+  for (Operation *tile : scheduled)
+    addLine("schedule", spellSchedule(scheduleOf(tile)));
+  if (attention)
+    addAttention(attention,
+                 scheduled.empty() ? nullptr : scheduleOf(scheduled[0]), op);
   else
     addLine("work", formatWork(countFlop(op), countBytes(op)));
-  if (auto partial = dyn_cast_if_present<PartialOp>(scheduled))
-    if (const Chip *chip = Target::of(partial)->gpu)
-      addBalance(partial, *chip);
+  if (!target.gpu)
+    return;
+  for (Operation *tile : scheduled)
+    if (isa<PartialOp, PartialBackwardOp>(tile))
+      addLines("estimate", estimateBalance(tile, op, *target.gpu, *this));
+  addKernels(anchor);
 }
 
 void Explainer::addUnfused() {
@@ -347,7 +305,7 @@ void Explainer::addUnfused() {
   addLine("work", formatWork(flop, bytes));
 }
 
-void Explainer::addMemory(bool onGpu) {
+void Explainer::addMemory() {
   auto keepLarger = [](double &most, double amount) {
     most = std::isnan(amount) ? amount : std::max(most, amount);
   };
@@ -368,20 +326,29 @@ void Explainer::addMemory(bool onGpu) {
       keepLarger(peak, live += bytes);
   });
   text += "\nmemory\n";
-  addLine("scratch",
-          formatBytes(scratch) + (onGpu ? " of shared memory for each block"
-                                        : " for each thread"));
+  addLine("scratch", formatBytes(scratch) +
+                         (target.gpu ? " of shared memory for each block"
+                                     : " for each thread"));
   addLine("temporary", formatBytes(peak) + " at most at one time");
 }
 
-std::string Explainer::run(const Target &target) {
+FailureOr<std::string> Explainer::run() {
   text = fmt::format("@{} for {}\n", function.getName().str(), target.name());
   addInputs();
   addSaved();
-  for (const Trace::Fusion &fusion : trace.getFusions(function))
+  SmallVector<Trace::Fusion> fusions = trace.getFusions(function);
+  if (target.gpu) {
+    findLaunches(fusions);
+    code = KernelCode::of(launches, *target.gpu);
+    if (!code)
+      return failure();
+    if (!code->omission.empty())
+      addLine("note", code->omission);
+  }
+  for (const Trace::Fusion &fusion : fusions)
     addFusion(fusion);
   addUnfused();
-  addMemory(target.gpu != nullptr);
+  addMemory();
   return text;
 }
 
@@ -398,8 +365,11 @@ FailureOr<std::string> explainGraph(ModuleOp graph,
     if (failed(numbers))
       return failure();
     bool drawsTiles = !question.lengths.empty() || !question.inputs.empty();
-    parts.push_back(Explainer(function, *trace, std::move(*numbers), drawsTiles)
-                        .run(*Target::of(fused)));
+    FailureOr<std::string> part =
+        Explainer(function, *trace, std::move(*numbers), drawsTiles).run();
+    if (failed(part))
+      return failure();
+    parts.push_back(*part);
   }
   return llvm::join(parts, "\n");
 }

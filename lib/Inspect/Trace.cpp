@@ -106,7 +106,7 @@ SmallVector<Trace::Fusion> Trace::getFusions(func::FuncOp function) {
 }
 
 bool computesTensor(Operation *op) {
-  return !isa<tensor::EmptyOp>(op) &&
+  return !isa<tensor::EmptyOp, PlaceholderOp>(op) &&
          llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
 }
 

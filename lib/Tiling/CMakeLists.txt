@@ -6,6 +6,7 @@ add_attn_library(AttnTiling
   MergeSplits.cpp
   NarrowRegion.cpp
   ProductBounds.cpp
+  ScheduleTable.cpp
   StoreRows.cpp
   Tile.cpp
   TileBackward.cpp

@@ -2,6 +2,7 @@
 
 #include "dialect/Schedules.h"
 #include "lib/Fusion/MatchAttention.h"
+#include "lib/Tiling/ScheduleTable.h"
 
 using namespace mlir;
 
@@ -57,33 +58,53 @@ static Problem describe(AttentionOp op, bool decode) {
   return problem;
 }
 
-StringRef takeKernelPrefix(StringRef &field) {
-  for (StringRef prefix : {"decode.", "backward.", "dq."})
-    if (field.consume_front(prefix))
-      return prefix;
-  return {};
+std::string spellFacts(AttentionOp op, const Target &target) {
+  return spellFacts(describe(op, /*decode=*/false), target);
 }
 
-/// The fields that have this prefix, without it.
-static SmallVector<StringRef> selectFields(StringRef overrides,
-                                           StringRef prefix) {
-  SmallVector<StringRef> fields;
-  for (StringRef field : llvm::split(overrides, ',')) {
-    field = field.trim();
-    if (takeKernelPrefix(field) == prefix && !field.empty())
-      fields.push_back(field);
+namespace {
+
+/// The fields that bear on one attention.
+class Overrides {
+public:
+  Overrides(AttentionOp op, const Backend &backend, StringRef text)
+      : backend(backend), loc(op.getLoc()) {
+    for (StringRef item : llvm::split(text, ',')) {
+      std::optional<TableEntry> entry = TableEntry::parse(item);
+      if (!entry)
+        plain.push_back(item.trim());
+      else if (entry->serves(describe(op, false), backend.getTarget()))
+        tuned.append(entry->fields);
+    }
   }
-  return fields;
-}
 
-static ScheduleAttr chooseSchedule(AttentionOp op, const Backend &backend,
-                                   StringRef overrides, bool decode) {
-  return overrideSchedule(!decode && op.getSchedule()
-                              ? op.getScheduleAttr()
-                              : backend.chooseSchedule(describe(op, decode)),
-                          selectFields(overrides, decode ? "decode." : ""),
-                          op.getLoc());
-}
+  /// Each of these two gives null after an error.
+  ScheduleAttr getDefault(const Problem &problem, StringRef prefix) const {
+    return change(backend.chooseSchedule(problem), tuned, prefix);
+  }
+  ScheduleAttr apply(ScheduleAttr schedule, StringRef prefix) const {
+    return change(schedule, plain, prefix);
+  }
+  ScheduleAttr choose(const Problem &problem, StringRef prefix) const {
+    return apply(getDefault(problem, prefix), prefix);
+  }
+
+private:
+  ScheduleAttr change(ScheduleAttr schedule, ArrayRef<StringRef> fields,
+                      StringRef prefix) const {
+    SmallVector<StringRef> own;
+    for (StringRef field : fields)
+      if (takeKernelPrefix(field) == prefix && !field.empty())
+        own.push_back(field);
+    return schedule ? overrideSchedule(schedule, own, loc) : nullptr;
+  }
+
+  const Backend &backend;
+  Location loc;
+  SmallVector<StringRef> plain, tuned;
+};
+
+} // namespace
 
 ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
                                     StringRef overrides, Streamed streamed,
@@ -92,29 +113,32 @@ ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
   problem.backward = true;
   problem.streamsKeys = streamed == Streamed::Keys;
   problem.sums = sums;
-  return overrideSchedule(
-      backend.chooseSchedule(problem),
-      selectFields(overrides, problem.streamsKeys ? "dq." : "backward."),
-      op.getLoc());
+  return Overrides(op, backend, overrides)
+      .choose(problem, problem.streamsKeys ? "dq." : "backward.");
 }
 
 FailureOr<Schedules> chooseSchedules(AttentionOp op, const Backend &backend,
                                      StringRef overrides) {
+  Overrides fields(op, backend, overrides);
+  Problem problem = describe(op, /*decode=*/false);
+  ScheduleAttr usual = fields.getDefault(problem, "");
   Schedules chosen;
-  chosen.prefill = chooseSchedule(op, backend, overrides, /*decode=*/false);
+  chosen.prefill =
+      fields.apply(op.getSchedule() ? op.getScheduleAttr() : usual, "");
   if (chosen.prefill)
-    chosen.decode = chooseSchedule(op, backend, overrides, /*decode=*/true);
+    chosen.decode = fields.choose(describe(op, /*decode=*/true), "decode.");
   if (!chosen.decode)
     return failure();
-  if (backend.getTasks().outnumberQueryTiles) {
-    Problem problem = describe(op, /*decode=*/false);
-    bool isDefault = chosen.prefill == backend.chooseSchedule(problem);
-    problem.needsRegisters = true;
-    chosen.shares =
-        isDefault ? backend.chooseSchedule(problem) : chosen.prefill;
-  } else {
+  if (!backend.getTasks().outnumberQueryTiles) {
     chosen.packsPrefill = !tellsHeadsApart(op);
+    return chosen;
   }
+  problem.needsRegisters = true;
+  chosen.shares = chosen.prefill == usual
+                      ? fields.choose(problem, "shares.")
+                      : fields.apply(chosen.prefill, "shares.");
+  if (!chosen.shares)
+    return failure();
   return chosen;
 }
 

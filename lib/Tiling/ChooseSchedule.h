@@ -17,8 +17,9 @@ struct Schedules {
 };
 
 /// The back end's defaults with `overrides` applied. Fields such as
-/// `decode.key_tile=32` are for the decode schedule; the others, and a schedule
-/// that the op carries, are for prefill and shares.
+/// `decode.key_tile=32` and `shares.stages=3` are for those schedules; the
+/// others, and a schedule that the op carries, are for prefill and shares. The
+/// entries of a table among them change the defaults themselves.
 mlir::FailureOr<Schedules> chooseSchedules(AttentionOp op,
                                            const Backend &backend,
                                            llvm::StringRef overrides);
@@ -31,8 +32,8 @@ ScheduleAttr chooseBackwardSchedule(AttentionOp op, const Backend &backend,
                                     Streamed streamed = Streamed::Queries,
                                     unsigned sums = 0);
 
-/// Removes and returns the prefix that says which kernel a field is for.
-llvm::StringRef takeKernelPrefix(llvm::StringRef &field);
+/// What a table's entry for `op` has before its colon.
+std::string spellFacts(AttentionOp op, const Target &target);
 
 } // namespace attn
 

@@ -15,8 +15,13 @@ mlir::FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
 /// The PTX that attn-embed-ptx left in a module.
 llvm::StringRef getEmbeddedPtx(mlir::ModuleOp module);
 
-/// Runs the CUDA Toolkit's ptxas.
-llvm::Expected<std::string> assemble(llvm::StringRef ptx, const Chip &chip);
+/// Runs the CUDA Toolkit's ptxas. `log` takes what it says of each kernel's
+/// registers.
+llvm::Expected<std::string> assemble(llvm::StringRef ptx, const Chip &chip,
+                                     std::string *log = nullptr);
+
+/// Runs its nvdisasm.
+llvm::Expected<std::string> disassemble(llvm::StringRef cubin);
 
 } // namespace attn::nvgpu
 
