@@ -50,9 +50,12 @@ add_attn_library(AttnDialect
   LayerOps.cpp
   Loads.cpp
   MapTensors.cpp
+  NumberFormat.cpp
   Pointwise.cpp
   PointwiseOps.cpp
   ProductOps.cpp
+  Quantization.cpp
+  QuantizedOps.cpp
   RecurrenceOps.cpp
   RetentionOps.cpp
   Schedules.cpp

@@ -21,6 +21,13 @@ struct F16 {
 struct BF16 {
   uint16_t bits;
 };
+/// The same for the floats of one byte.
+struct F8E4M3FN {
+  uint8_t bits;
+};
+struct F8E5M2 {
+  uint8_t bits;
+};
 
 template <std::size_t Rank>
 using Sizes = std::array<int64_t, Rank>;
@@ -104,6 +111,8 @@ constexpr attn_dtype dtypeOf(const int16_t *) { return ATTN_I16; }
 constexpr attn_dtype dtypeOf(const int32_t *) { return ATTN_I32; }
 constexpr attn_dtype dtypeOf(const int64_t *) { return ATTN_I64; }
 constexpr attn_dtype dtypeOf(const uint8_t *) { return ATTN_U8; }
+constexpr attn_dtype dtypeOf(const F8E4M3FN *) { return ATTN_F8E4M3FN; }
+constexpr attn_dtype dtypeOf(const F8E5M2 *) { return ATTN_F8E5M2; }
 
 /// An argument of a C function, which lives as long as the call.
 struct Descriptor {

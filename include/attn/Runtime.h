@@ -20,7 +20,9 @@ typedef enum attn_dtype {
   ATTN_I16 = 7,
   ATTN_I32 = 8,
   ATTN_I64 = 9,
-  ATTN_U8 = 10
+  ATTN_U8 = 10,
+  ATTN_F8E4M3FN = 11,
+  ATTN_F8E5M2 = 12
 } attn_dtype;
 
 /* A strided view of memory that the caller owns. Strides count elements. */

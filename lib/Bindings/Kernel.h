@@ -64,6 +64,8 @@ inline constexpr Dtype kDtypes[] = {
     {ATTN_I32, dtype_code::Int, 32, "int32"},
     {ATTN_I64, dtype_code::Int, 64, "int64"},
     {ATTN_U8, dtype_code::UInt, 8, "uint8"},
+    {ATTN_F8E4M3FN, dtype_code::Float8_E4M3FN, 8, "float8_e4m3fn"},
+    {ATTN_F8E5M2, dtype_code::Float8_E5M2, 8, "float8_e5m2"},
 };
 
 /// Null if no kernel takes `theirs`.

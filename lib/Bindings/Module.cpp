@@ -13,9 +13,11 @@ using namespace attn::python;
 
 namespace {
 
-/// NumPy cannot export bfloat16, so it comes as 16-bit integers in this box.
-struct BFloat16Bits {
+/// NumPy cannot export the floats of ml_dtypes, so they come as integers in
+/// this box.
+struct FloatBits {
   nb::object array;
+  int32_t dtype;
 };
 
 /// nanobind heeds neither a capsule's version nor that it holds a copy.
@@ -102,9 +104,11 @@ private:
     auto refuse = [&](nb::handle type, std::string_view why) {
       raise(type, fmt::format("{} '{}' {}", role, parameter.name, why));
     };
-    bool isBoxed = nb::isinstance<BFloat16Bits>(object);
-    if (isBoxed)
-      object = nb::inst_ptr<BFloat16Bits>(object)->array;
+    const FloatBits *box = nb::isinstance<FloatBits>(object)
+                               ? nb::inst_ptr<FloatBits>(object)
+                               : nullptr;
+    if (box)
+      object = box->array;
     constexpr bool isOutput = std::is_same_v<Array, nb::ndarray<>>;
     if (std::string why = checkCapsule(object, isOutput); !why.empty())
       refuse(PyExc_ValueError, why);
@@ -115,8 +119,7 @@ private:
                          isOutput ? "a writable" : "an",
                          nb::inst_name(object).c_str()));
 
-    const Dtype *dtype =
-        isBoxed ? &getDtype(ATTN_BF16) : findDtype(array.dtype());
+    const Dtype *dtype = box ? &getDtype(box->dtype) : findDtype(array.dtype());
     if (!dtype)
       refuse(PyExc_ValueError,
              fmt::format("has an unsupported dtype; expected {}",
@@ -226,7 +229,14 @@ NB_MODULE(_core, module) {
   module.attr("version") = ATTN_VERSION;
   defineKernel(module);
   defineShortcuts(module);
-  nb::class_<BFloat16Bits>(module, "BFloat16Bits").def(nb::init<nb::object>());
+  nb::class_<FloatBits>(module, "FloatBits")
+      .def("__init__", [](FloatBits *self, nb::object array,
+                          const std::string &name) {
+        const Dtype *dtype = std::ranges::find(kDtypes, name, &Dtype::name);
+        if (dtype == std::end(kDtypes))
+          raise(PyExc_ValueError, "no kernel takes " + name);
+        new (self) FloatBits{std::move(array), dtype->ours};
+      });
   nb::class_<Call>(module, "Call")
       .def(nb::init<const Kernel &, const nb::list &>(), nb::keep_alive<1, 2>())
       .def("output_shapes", &Call::outputShapes)

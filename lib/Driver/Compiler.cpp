@@ -102,7 +102,9 @@ static TensorSpec describe(std::string name, Type type,
                   .dtype = getDtype(type, attributes),
                   .isScalar = isInput && !isa<TensorType>(type),
                   .type = llvm::to_string(type),
-                  .isSaved = attributes && attributes.contains(kSavedAttr)};
+                  .isSaved = attributes && attributes.contains(kSavedAttr),
+                  .isQuantized = attributes && attributes.contains(kFormatAttr),
+                  .takesEitherSign = takesEitherSign(attributes)};
   if (spec.dtype == ATTN_U8)
     spec.type.insert(spec.type.rfind("i8"), "u");
   if (auto tensor = dyn_cast<TensorType>(type))

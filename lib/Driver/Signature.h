@@ -23,6 +23,9 @@ struct TensorSpec {
   std::string type;
   /// An output of a forward function that its backward function takes.
   bool isSaved = false;
+  /// Bytes that hold quantised numbers, and whether they may come with either
+  /// sign.
+  bool isQuantized = false, takesEitherSign = false;
 };
 
 struct Signature {

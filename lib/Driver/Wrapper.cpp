@@ -27,6 +27,10 @@ static const char *getCxxType(attn_dtype dtype) {
     return "int64_t";
   case ATTN_U8:
     return "uint8_t";
+  case ATTN_F8E4M3FN:
+    return "::attn::F8E4M3FN";
+  case ATTN_F8E5M2:
+    return "::attn::F8E5M2";
   }
   llvm_unreachable("unknown dtype");
 }

@@ -1,6 +1,7 @@
 add_attn_library(AttnEmit
   Elementary.cpp
   Expr.cpp
+  Float8.cpp
   LanePattern.cpp
   LoadCode.cpp
   MoveToBuffers.cpp

@@ -1,5 +1,6 @@
 #include "lib/Emit/Elementary.h"
 
+#include "dialect/NumberFormat.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -42,14 +43,6 @@ Expr call(Expr x, Operands... others) {
 
 Expr magnitude(Expr x) { return call<math::AbsFOp>(x); }
 Expr withSignOf(Expr x, Expr sign) { return call<math::CopySignOp>(x, sign); }
-
-Expr reinterpret(Expr x, Type element) {
-  auto vector = dyn_cast<VectorType>(x.type());
-  return {x.builder(),
-          arith::BitcastOp::create(x.builder(),
-                                   vector ? vector.clone(element) : element,
-                                   x.value())};
-}
 
 Expr bitsOf(Expr x) {
   return reinterpret(x, x.builder().getIntegerType(formatOf(x).bits));

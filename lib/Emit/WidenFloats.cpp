@@ -1,6 +1,7 @@
 #include "lib/Emit/WidenFloats.h"
 
-#include "dialect/AttnDialect.h"
+#include "dialect/NumberFormat.h"
+#include "dialect/QuantizedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"
 
@@ -27,7 +28,7 @@ Value convertFloats(Builder &b, Value value, Type element) {
 
 static Type widen(Type type, FloatType wide) {
   auto element = dyn_cast<FloatType>(getElementTypeOrSelf(type));
-  return element && element.getWidth() < wide.getWidth()
+  return element && !isFloat8(element) && element.getWidth() < wide.getWidth()
              ? withElement(type, wide)
              : type;
 }
@@ -36,7 +37,8 @@ static Type widen(Type type, FloatType wide) {
 static SetVector<Operation *> findFixedOps(Region &region) {
   SetVector<Operation *> fixed;
   region.walk([&](Operation *op) {
-    if (isa<arith::FPToSIOp, arith::FPToUIOp>(op))
+    if (isa<arith::FPToSIOp, arith::FPToUIOp>(op) ||
+        (isa<arith::TruncFOp>(op) && isFloat8(op->getResult(0).getType())))
       fixed.insert(op);
   });
   for (size_t i = 0; i < fixed.size(); ++i)
@@ -46,7 +48,8 @@ static SetVector<Operation *> findFixedOps(Region &region) {
         fixed.insert(producer);
 
   region.walk([&](Operation *op) {
-    if (isa<ReadOp, arith::BitcastOp, arith::ConstantOp, CallOpInterface>(op))
+    if (isa<ReadOp, QuantizeOp, arith::BitcastOp, arith::ConstantOp,
+            CallOpInterface>(op))
       fixed.insert(op);
   });
   for (Block &block : region)

@@ -1,5 +1,6 @@
 add_attn_library(AttnFrontend
   ConvertForeign.cpp
+  MarkFormats.cpp
   Raise/Contractions.cpp
   Raise/Element.cpp
   Raise/Factors.cpp

@@ -4,6 +4,7 @@
 #include "dialect/AttnDialect.h"
 #include "lib/Emit/CheckRegions.h"
 #include "lib/Emit/Scope.h"
+#include "lib/Frontend/MarkFormats.h"
 #include "lib/Target/KernelABI.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -50,10 +51,10 @@ static bool isSupported(Type type) {
 static LogicalResult checkTypes(Location loc, TypeRange types) {
   for (Type type : types) {
     if (!isSupported(type))
-      return emitError(loc)
-             << "cannot compile the type " << type
-             << "; use f16, bf16, f32, f64, i1, i8, i16, i32, i64 or index, "
-                "or a ranked tensor of one";
+      return emitError(loc) << "cannot compile the type " << type
+                            << "; use f8E4M3FN, f8E5M2, f16, bf16, f32, f64, "
+                               "i1, i8, i16, i32, "
+                               "i64 or index, or a ranked tensor of one";
     auto tensor = dyn_cast<RankedTensorType>(type);
     if (tensor && llvm::any_of(tensor.getShape(), [](int64_t size) {
           return size > ATTN_MAX_SIZE;
@@ -150,11 +151,12 @@ static LogicalResult checkFunction(func::FuncOp function) {
 }
 
 /// Exporters leave attributes that upstream's lowerings would act on, such as
-/// a data layout or a linkage. Only names and signs matter to a kernel.
+/// a data layout or a linkage. Only names, signs and formats matter to a
+/// kernel.
 static void keepOnlyNames(func::FuncOp function) {
   auto nameIn = [&](DictionaryAttr attributes) {
     NamedAttrList kept;
-    for (StringRef key : {kNameAttr, kUnsignedAttr})
+    for (StringRef key : {kNameAttr, kUnsignedAttr, kFormatAttr})
       if (Attribute value = attributes.get(key))
         kept.set(key, value);
     return kept.getDictionary(function.getContext());
@@ -254,6 +256,7 @@ struct SelectEntriesPass
           failed(checkFunction(function)))
         return signalPassFailure();
     llvm::for_each(*entries, keepOnlyNames);
+    llvm::for_each(*entries, markFormats);
     getOperation()->setDiscardableAttrs(
         {NamedAttribute(kStandaloneAttr, UnitAttr::get(&getContext()))});
     for (Operation &op : llvm::make_early_inc_range(*getOperation().getBody()))

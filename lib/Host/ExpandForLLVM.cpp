@@ -1,6 +1,7 @@
 // Expands the ops that LLVM lacks, or would turn into a call for each element.
 #include "attn/Passes.h"
 #include "lib/Emit/Elementary.h"
+#include "lib/Emit/Float8.h"
 #include "lib/Emit/Strided.h"
 #include "lib/Target/Target.h"
 
@@ -83,6 +84,7 @@ struct ExpandForLLVMPass
     // Upstream would subtract 1 from exp.
     attn::addElementaryFunctions(
         patterns, [](StringRef name) { return name == "expm1"; });
+    attn::addFloat8Expansions(patterns);
     patterns.add(lowerClassTest<math::IsInfOp, llvm::fcInf>);
     patterns.add(lowerClassTest<math::IsNormalOp, llvm::fcNormal>);
     if (!target->has("avx512bf16") && !target->has("bf16")) {

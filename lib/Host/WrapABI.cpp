@@ -5,6 +5,7 @@
 #include "lib/Host/RuntimeCalls.h"
 #include "lib/Runtime/Call.h"
 #include "lib/Runtime/CpuFeatures.h"
+#include "lib/Runtime/Descriptors.h"
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 
@@ -30,6 +31,7 @@ struct Parameter {
   /// A memref or a scalar type.
   Type type;
   attn_dtype dtype;
+  bool takesEitherSign;
   /// What messages call it.
   std::string description;
   /// A pointer to the caller's attn_tensor.
@@ -94,6 +96,7 @@ EntryBuilder::EntryBuilder(func::FuncOp kernel, const Twine &name,
         .push_back({kernel.getArgumentTypes()[index],
                     getDtype(kernel.getArgumentTypes()[index],
                              kernel.getArgAttrDict(index)),
+                    takesEitherSign(kernel.getArgAttrDict(index)),
                     fmt::format("{} '{}'", isOutput ? "output" : "input",
                                 getInputName(kernel, index)),
                     Value()});
@@ -165,11 +168,13 @@ void EntryBuilder::passType(StringRef callee, const Parameter &parameter,
                                      LLVM::GEPArg(static_cast<int32_t>(axis)));
     LLVM::StoreOp::create(b, value, slot);
   }
-  callExternal(b, callee, nullptr,
-               {call, parameter.descriptor,
-                createString(b, parameter.description),
-                constant(parameter.dtype, 32),
-                constant(static_cast<int64_t>(shape.size()), 32), sizes});
+  callExternal(
+      b, callee, nullptr,
+      {call, parameter.descriptor, createString(b, parameter.description),
+       constant(parameter.dtype |
+                    (parameter.takesEitherSign ? runtime::kEitherSign : 0),
+                32),
+       constant(static_cast<int64_t>(shape.size()), 32), sizes});
 }
 
 void EntryBuilder::checkInputTypes() {

@@ -100,8 +100,9 @@ static void writeResultsToBuffers(func::FuncOp function) {
                             b.getStringAttr(getOutputName(function, index))),
              b.getNamedAttr(kOutputAttr, b.getUnitAttr())}),
         b.getLoc());
-    if (Attribute sign = function.getResultAttr(index, kUnsignedAttr))
-      function.setArgAttr(function.getNumArguments() - 1, kUnsignedAttr, sign);
+    for (StringRef key : {kUnsignedAttr, kFormatAttr})
+      if (Attribute value = function.getResultAttr(index, key))
+        function.setArgAttr(function.getNumArguments() - 1, key, value);
     materialize(b, result, function.getArguments().back());
     llvm::append_range(sizes,
                        tensor::createDynamicDimValues(b, b.getLoc(), result));

@@ -11,7 +11,8 @@ using namespace llvm;
 namespace attn {
 
 ArrayRef<ElementType> ElementType::all() {
-  // NumPy has no bfloat16; it saves that of ml_dtypes as two raw bytes.
+  // NumPy has no bfloat16; it saves that of ml_dtypes as two raw bytes, and
+  // float8_e4m3fn as one.
   static constexpr ElementType types[] = {
       {ATTN_F32, 4, "f32", "float32", "f4", "F32", 0x1p-23},
       {ATTN_F16, 2, "f16", "float16", "f2", "F16", 0x1p-10},
@@ -22,7 +23,9 @@ ArrayRef<ElementType> ElementType::all() {
       {ATTN_I16, 2, "i16", "int16", "i2", "I16", 0},
       {ATTN_I32, 4, "i32", "int32", "i4", "I32", 0},
       {ATTN_I64, 8, "i64", "int64", "i8", "I64", 0},
-      {ATTN_U8, 1, "ui8", "uint8", "u1", "U8", 0}};
+      {ATTN_U8, 1, "ui8", "uint8", "u1", "U8", 0},
+      {ATTN_F8E4M3FN, 1, "f8E4M3FN", "float8_e4m3fn", "V1", "F8_E4M3", 0x1p-3},
+      {ATTN_F8E5M2, 1, "f8E5M2", "float8_e5m2", "f1", "F8_E5M2", 0x1p-2}};
   return types;
 }
 
@@ -31,10 +34,12 @@ const ElementType &ElementType::of(int32_t dtype) {
 }
 
 const fltSemantics &ElementType::semantics() const {
-  return dtype == ATTN_F16    ? APFloat::IEEEhalf()
-         : dtype == ATTN_BF16 ? APFloat::BFloat()
-         : dtype == ATTN_F32  ? APFloat::IEEEsingle()
-                              : APFloat::IEEEdouble();
+  return dtype == ATTN_F16        ? APFloat::IEEEhalf()
+         : dtype == ATTN_BF16     ? APFloat::BFloat()
+         : dtype == ATTN_F8E4M3FN ? APFloat::Float8E4M3FN()
+         : dtype == ATTN_F8E5M2   ? APFloat::Float8E5M2()
+         : dtype == ATTN_F32      ? APFloat::IEEEsingle()
+                                  : APFloat::IEEEdouble();
 }
 
 /// A double holds every integer of a type that an i64 would be narrowed to.
@@ -132,6 +137,10 @@ double HostTensor::operator[](size_t position) const {
   case ATTN_F16:
   case ATTN_BF16:
     return APFloat(type().semantics(), APInt(16, load(uint16_t())))
+        .convertToDouble();
+  case ATTN_F8E4M3FN:
+  case ATTN_F8E5M2:
+    return APFloat(type().semantics(), APInt(8, load(uint8_t())))
         .convertToDouble();
   case ATTN_F64:
     return load(double());

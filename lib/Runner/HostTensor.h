@@ -27,6 +27,8 @@ struct ElementType {
   /// The distance from 1 to the next number; 0 for integers.
   double epsilon;
 
+  /// Whether NumPy has it without ml_dtypes.
+  bool isInNumPy() const { return epsilon < 0x1p-7; }
   /// Of a floating-point type.
   const llvm::fltSemantics &semantics() const;
   /// The bits of `number`, rounded, if this type has the range for it.

@@ -55,11 +55,14 @@ static Expected<HostTensor> convertFor(const TensorSpec &input,
   const ElementType &from = tensor.type(), &to = ElementType::of(input.dtype);
   if (from.dtype == to.dtype)
     return tensor;
+  if (input.takesEitherSign && (from.dtype == ATTN_I8 || from.dtype == ATTN_U8))
+    return HostTensor::copy(std::as_const(tensor).bytes(), to, tensor.sizes(),
+                            tensor.order());
   if ((from.epsilon == 0) != (to.epsilon == 0) || from.dtype == ATTN_BOOL ||
       to.dtype == ATTN_BOOL)
     return runError("holds {}, but input '{}' is {}; save array.astype(np.{})",
                     from.numpy, input.name, input.type,
-                    to.dtype == ATTN_BF16 ? "float32" : to.numpy);
+                    to.isInNumPy() ? to.numpy : "float32");
 
   Expected<HostTensor> result =
       HostTensor::allocate(to, tensor.sizes(), tensor.order());

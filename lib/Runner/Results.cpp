@@ -53,14 +53,14 @@ Error writeResults(StringRef directory, ArrayRef<TensorSpec> specs,
   std::vector<std::string> names = chooseFileNames(specs);
   for (auto [spec, tensor, name] : zip_equal(specs, results, names)) {
     SmallString<128> path(directory);
-    sys::path::append(
-        path, name + (spec.dtype == ATTN_BF16 ? ".safetensors" : ".npy"));
+    bool isNpy = tensor.type().isInNumPy();
+    sys::path::append(path, name + (isNpy ? ".npy" : ".safetensors"));
     files.push_back({.path = std::string(path)});
     raw_string_ostream os(files.back().bytes);
-    if (spec.dtype == ATTN_BF16)
-      writeSafetensors(tensor, toText(spec.name), os);
-    else
+    if (isNpy)
       writeNpy(tensor, os);
+    else
+      writeSafetensors(tensor, toText(spec.name), os);
   }
   return writeAllOrNone(files);
 }

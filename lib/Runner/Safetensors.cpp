@@ -73,7 +73,7 @@ Expected<HostTensor> SafetensorsReader::read(StringRef name) const {
   });
   if (type == ElementType::all().end())
     return runError("element type '{}' is not supported; convert it to a "
-                    "float of 16 bits or more, a signed integer, U8 or bool",
+                    "float such as F32, a signed integer, U8 or bool",
                     dtype);
   return HostTensor::copy(data.slice(offsets[0], offsets[1]), *type, shape);
 }

@@ -10,14 +10,15 @@ using namespace attn::runtime;
 namespace {
 
 struct DtypeInfo {
-  char name[7];
+  char name[9];
   uint8_t bytes;
 };
 
 /// Indexed by attn_dtype.
 constexpr DtypeInfo kDtypes[] = {
-    {"", 0},   {"f32", 4}, {"f16", 2}, {"bf16", 2}, {"f64", 8}, {"bool", 1},
-    {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},  {"u8", 1}};
+    {"", 0},     {"f32", 4},      {"f16", 2},   {"bf16", 2}, {"f64", 8},
+    {"bool", 1}, {"i8", 1},       {"i16", 2},   {"i32", 4},  {"i64", 8},
+    {"u8", 1},   {"f8E4M3FN", 1}, {"f8E5M2", 1}};
 
 /// A shape as text, such as "[?, 64]".
 class ShapeText {
@@ -80,7 +81,10 @@ attn_rt_check_type(Call &call, const attn_tensor *tensor, const char *name,
                    int32_t dtype, int32_t rank, const int64_t *sizes) {
   if (!tensor)
     return fail(call, ATTN_INVALID_ARGUMENT, "%s is null", name);
-  if (tensor->dtype < ATTN_F32 || tensor->dtype > ATTN_U8)
+  bool isByte = tensor->dtype == ATTN_I8 || tensor->dtype == ATTN_U8;
+  dtype =
+      (dtype & kEitherSign) && isByte ? tensor->dtype : dtype & ~kEitherSign;
+  if (tensor->dtype < ATTN_F32 || tensor->dtype > ATTN_F8E5M2)
     return fail(call, ATTN_INVALID_ARGUMENT,
                 "%s has the unknown dtype %d; expected %s", name, tensor->dtype,
                 kDtypes[dtype].name);
@@ -134,6 +138,7 @@ attn_rt_describe(Call &call, attn_tensor *tensor, const char *name,
   checkSizes(call, name, sizes, rank);
   if (call.failed())
     return;
+  dtype &= ~kEitherSign;
   *tensor = {tensor->data, dtype, rank, {}, {}};
   int64_t elementBytes = kDtypes[dtype].bytes;
   int64_t bytes = elementBytes;

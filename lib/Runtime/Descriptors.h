@@ -6,6 +6,9 @@
 
 namespace attn::runtime {
 
+/// Added to the dtype that a kernel expects, if both types of bytes will do.
+constexpr int32_t kEitherSign = 0x100;
+
 int64_t getElementBytes(const attn_tensor &tensor);
 bool isEmpty(const attn_tensor &tensor);
 

@@ -11,6 +11,8 @@ std::optional<attn_dtype> attn::getDtype(Type type) {
       {element.isF16(), ATTN_F16},
       {element.isBF16(), ATTN_BF16},
       {element.isF64(), ATTN_F64},
+      {isa<Float8E4M3FNType>(element), ATTN_F8E4M3FN},
+      {isa<Float8E5M2Type>(element), ATTN_F8E5M2},
       {element.isSignlessInteger(1), ATTN_BOOL},
       {element.isSignlessInteger(8), ATTN_I8},
       {element.isSignlessInteger(16), ATTN_I16},
@@ -26,6 +28,12 @@ attn_dtype attn::getDtype(Type type, DictionaryAttr attributes) {
   attn_dtype dtype = *getDtype(type);
   bool isUnsigned = attributes && attributes.contains(kUnsignedAttr);
   return dtype == ATTN_I8 && isUnsigned ? ATTN_U8 : dtype;
+}
+
+bool attn::takesEitherSign(DictionaryAttr attributes) {
+  auto format =
+      attributes ? attributes.getAs<StringAttr>(kFormatAttr) : nullptr;
+  return format && format != "int8";
 }
 
 std::string attn::getInputName(func::FuncOp function, unsigned index) {

@@ -16,6 +16,8 @@ constexpr llvm::StringLiteral kNameAttr = "attn.name";
 
 /// Marks an argument or a result of i8 that callers see as unsigned bytes.
 constexpr llvm::StringLiteral kUnsignedAttr = "attn.unsigned";
+/// On an argument or a result of i8, names the format of its quantised numbers.
+constexpr llvm::StringLiteral kFormatAttr = "attn.format";
 
 /// On a function that asks for its gradient: a dictionary, which may list the
 /// names of `wrt` and `of`.
@@ -45,6 +47,9 @@ constexpr llvm::StringLiteral kStatusSuffix = "_status";
 std::optional<attn_dtype> getDtype(mlir::Type type);
 /// That of an argument or a result, given its attributes, which may be null.
 attn_dtype getDtype(mlir::Type type, mlir::DictionaryAttr attributes);
+/// Whether its format says what its bytes mean, whatever sign the caller gives
+/// them.
+bool takesEitherSign(mlir::DictionaryAttr attributes);
 
 /// The name of an argument or result of a function on tensors: its `attn.name`,
 /// or else `arg0`, `arg1`, ... and `out0`, `out1`, ...

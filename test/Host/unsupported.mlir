@@ -16,9 +16,9 @@ func.func @buffer(%x: memref<4xf32>) -> memref<4xf32> {
 // -----
 
 func.func @narrow(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{cannot compile the type 'tensor<4xf8E5M2>'}}
-  %small = arith.truncf %x : tensor<4xf32> to tensor<4xf8E5M2>
-  %y = arith.extf %small : tensor<4xf8E5M2> to tensor<4xf32>
+  // expected-error @below {{cannot compile the type 'tensor<4xf8E5M2FNUZ>'}}
+  %small = arith.truncf %x : tensor<4xf32> to tensor<4xf8E5M2FNUZ>
+  %y = arith.extf %small : tensor<4xf8E5M2FNUZ> to tensor<4xf32>
   return %y : tensor<4xf32>
 }
 

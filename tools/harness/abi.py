@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from harness.arrays import STORAGE
+
 MAX_RANK = 8
 
 DTYPE_CODES: dict[np.dtype[Any], int] = {
     np.dtype(name): code
     for code, name in enumerate(["f4", "f2", "u2", "f8", "?", "i1", "i2", "i4", "i8", "u1"], 1)
-}
+} | {STORAGE["f8E4M3FN"]: 11, STORAGE["f8E5M2"]: 12}
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.arrays import STORAGE, Array, load, store
+from harness.arrays import FLOAT8, STORAGE, Array, load, store
 
 #: A dynamic size is a name, which may be "?".
 Dims = Sequence[int | str]
@@ -175,7 +175,7 @@ def evaluate(results: Sequence[Value], given: Mapping[str, Array], exact: bool) 
             array = np.asarray(given[x.key] if x.key in given else x.twin(*map(find, x.operands)))
             if not x.is_float:
                 known[x] = array.astype(INTEGERS[x.dtype], copy=False)
-            elif exact or x.dtype == "f64":
+            elif (exact and x.dtype not in FLOAT8) or x.dtype == "f64":
                 known[x] = load(array).astype(np.float64, copy=False)
             else:
                 known[x] = load(store(load(array), x.dtype)).astype(np.float32, copy=False)

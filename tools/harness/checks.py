@@ -6,7 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from harness import backward, chains, finite_masks, forms, layers, pitfalls, recurrence, retention
+from harness import (
+    backward,
+    chains,
+    finite_masks,
+    forms,
+    layers,
+    pitfalls,
+    quantized,
+    recurrence,
+    retention,
+)
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
 from harness.problems import Check, Problem
@@ -175,6 +185,7 @@ def all_checks() -> list[Check]:
         *examples,
         *backward.checks(),
         *layers.checks(),
+        *quantized.checks(),
         *retention.checks(),
         *recurrence.checks(),
     ]

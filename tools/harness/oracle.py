@@ -161,6 +161,10 @@ def require_accurate(
     """
     if result.shape != exact.shape:
         raise MismatchError(f"shape {result.shape}, expected {exact.shape}")
+    if result.dtype.kind == "i" or result.dtype.names:  # Quantised numbers have one right value.
+        if wrong := np.count_nonzero(_errors(load(result).astype(np.float64), unfused)):
+            raise MismatchError(f"{wrong} of {result.size} quantised numbers differ")
+        return 0.0
     largest = np.abs(exact).max(where=np.isfinite(exact), initial=0)
     floor = (EPSILON[type_of(result)] + (16 + largest_score) * EPSILON["f32"]) * largest
     allowed = 2 * _errors(unfused, exact).max(initial=0) + floor

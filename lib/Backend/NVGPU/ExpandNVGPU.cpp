@@ -5,6 +5,7 @@
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
 #include "lib/Emit/Elementary.h"
+#include "lib/Emit/Float8.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -158,6 +159,7 @@ RewritePatternSet expansions(MLIRContext *context) {
   patterns.add(replaceByIntrinsic<math::RoundOp>);
   patterns.add(replaceByIntrinsic<math::SqrtOp>);
 
+  addFloat8Expansions(patterns);
   addElementaryFunctions(patterns, [](StringRef) { return true; });
   auto isTanh = [](StringRef name) { return name == "math.tanh"; };
   populateMathF32ExpansionPatterns(patterns, isTanh);

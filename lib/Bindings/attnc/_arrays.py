@@ -9,9 +9,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from attnc._core import BFloat16Bits
+from attnc._core import FloatBits
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+#: The floats that NumPy cannot export, each with the integers that stand for it, and its name.
+_BOXED = {
+    np.dtype(getattr(ml_dtypes, name)): (bits, name)
+    for name, bits in [("bfloat16", "u2"), ("float8_e4m3fn", "u1"), ("float8_e5m2", "u1")]
+}
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 _DLPACK_VERSION = (1, 0)
@@ -59,7 +63,8 @@ class NumPy(Library):
     def export(self, array: Any, stream: int | None) -> object:
         if type(array).__dlpack__ is not np.ndarray.__dlpack__:
             return super().export(array, stream)
-        return BFloat16Bits(array.view(np.uint16)) if array.dtype == _BFLOAT16 else array
+        boxed = _BOXED.get(array.dtype)
+        return FloatBits(array.view(boxed[0]), boxed[1]) if boxed else array
 
 
 class PyTorch(Library):

@@ -3,7 +3,7 @@
 #ifndef ATTN_FRONTEND_ONNX_FORMATS_H
 #define ATTN_FRONTEND_ONNX_FORMATS_H
 
-#include "dialect/Expr.h"
+#include "dialect/NumberFormat.h"
 
 namespace attn::import {
 
@@ -22,32 +22,24 @@ enum class DataType : uint8_t {
   Int2 = 26,
 };
 
-struct Format {
+struct Format : NumberFormat {
   /// Null if `dataType` is no format of quantised numbers.
   static const Format *find(int64_t dataType);
   static const Format &get(DataType type);
 
-  bool isFloat() const { return fractionBits > 0; }
   /// Whether every operator takes it, and not only those that dequantise or
   /// copy.
   bool isOrdinary() const;
-  /// How many numbers share a stored word. The first has the lowest bits.
-  int64_t perWord() const { return std::max(8 / bits, 1); }
   mlir::Type wordType(mlir::Builder &b) const;
   /// A type of signed integers or of floats that holds each number exactly.
   mlir::Type heldType(mlir::Builder &b) const;
 
-  /// The number at `place` within `word`.
+  /// NumberFormat's, as numbers of the held type.
   Expr decode(Expr word, Expr place) const;
-  /// The number nearest to the f32 `x + zero`. An integer is rounded before
-  /// `zero` is added, and always saturates.
   Expr round(Expr x, Expr zero, bool saturates = true) const;
 
   DataType type;
   llvm::StringLiteral name;
-  int bits;
-  double lowest, highest;
-  int fractionBits = 0;
 };
 
 } // namespace attn::import

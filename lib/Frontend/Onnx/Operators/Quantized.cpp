@@ -35,16 +35,6 @@ static Size countBlocks(Emitter &emit, const Size &size, int64_t block) {
   return emit.symbols.sizeOf(ceilDiv(emit.symbols.valueOf(size), block));
 }
 
-/// `(number − zero) · scale`. Integers are subtracted exactly.
-static Expr restore(Expr number, Expr scale, Expr zero, Type element) {
-  Type wide = widened(scale.type());
-  Type exact =
-      isa<FloatType>(zero.type()) ? wide : number.builder().getI32Type();
-  number = number.to(exact);
-  number = (number - zero.to(exact)).to(wide);
-  return (number * scale.to(wide)).to(element);
-}
-
 /// Each element is `body` of a number, of its scale and of its zero point.
 static Tensor mapScaled(Emitter &emit, const Quantized &given, Type element,
                         int64_t axis, int64_t block,
