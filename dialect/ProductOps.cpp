@@ -80,7 +80,44 @@ void ProductOp::build(OpBuilder &b, OperationState &state, Value input,
   build(b, state, outputs.getTypes(), input, weights, /*rotation=*/Value(),
         /*positions=*/Value(), captures, outputs, /*transpose_input=*/false,
         /*transpose_weights=*/false, /*packed=*/false, PairingAttr(),
-        DenseI64ArrayAttr(), /*bodiesCount=*/outputs.size());
+        DenseI64ArrayAttr(), /*codes=*/DictionaryAttr(),
+        /*may_round_input=*/false, /*input_is_bytes=*/false,
+        /*bodiesCount=*/outputs.size());
+}
+
+std::optional<Codes> Codes::read(DictionaryAttr attribute) {
+  if (!attribute)
+    return std::nullopt;
+  auto number = [&](StringRef name) {
+    auto given = attribute.getAs<IntegerAttr>(name);
+    return given && given.getType().isSignlessInteger(64) ? given.getInt() : -1;
+  };
+  Codes codes = {number("bits"), number("block"), number("blocks")};
+  if (auto scale = attribute.getAs<TypeAttr>("scale");
+      scale && isa<Float16Type, BFloat16Type, Float32Type>(scale.getValue()))
+    codes.scale = cast<FloatType>(scale.getValue());
+  if (number("zero") >= 0)
+    codes.zero = number("zero");
+  if (!llvm::is_contained({2, 4, 8}, codes.bits) || codes.block < 1 ||
+      codes.block % 16 != 0 || codes.blocks < 1 ||
+      codes.blocks > kMaxSize / codes.block ||
+      codes.zero.value_or(0) >> codes.bits != 0 ||
+      codes.write(attribute.getContext()) != attribute)
+    return std::nullopt;
+  return codes;
+}
+
+DictionaryAttr Codes::write(MLIRContext *context) const {
+  mlir::Builder b(context);
+  NamedAttrList fields;
+  fields.set("bits", b.getI64IntegerAttr(bits));
+  fields.set("block", b.getI64IntegerAttr(block));
+  fields.set("blocks", b.getI64IntegerAttr(blocks));
+  if (scale)
+    fields.set("scale", TypeAttr::get(scale));
+  if (zero)
+    fields.set("zero", b.getI64IntegerAttr(*zero));
+  return fields.getDictionary(context);
 }
 
 ParseResult
@@ -199,6 +236,13 @@ LogicalResult ProductOp::verify() {
                        "each weight");
   if (failed(verifyLoads(*this)))
     return failure();
+  // C8
+  if (getPacked() && hasLoads())
+    return emitOpError("cannot have load regions if it is packed");
+  if (getCodes() && (!getPacked() || !Codes::read(getCodesAttr()) ||
+                     !getElementTypeOrSelf(getWeights()[0]).isF32()))
+    return emitOpError() << "cannot have weights of the codes "
+                         << getCodesAttr();
   // C2
   if (!llvm::all_equal(llvm::map_range(getWeights(), [](Value weight) {
         return getElementTypeOrSelf(weight);

@@ -57,7 +57,12 @@ def Attn_ProductOp : Attn_Op<"product", [
     `attn.attention`. An empty one stands for a matrix that is stored.
 
     With `packed`, `attn-pack-weights` has laid the weights out in the panels
-    that the CPU kernel reads.
+    that the CPU kernel reads. With `codes` too, they are small integers with
+    scales: see `attn::Codes`.
+
+    Two promises let a kernel multiply integers. `may_round_input` permits it to
+    round each block of the input to 8 bits. `input_is_bytes` says that each row
+    holds bytes less a zero point that is a byte too.
   }];
   let arguments = (ins
     Attn_Matrices:$input,
@@ -71,7 +76,10 @@ def Attn_ProductOp : Attn_Op<"product", [
     UnitAttr:$transpose_weights,
     UnitAttr:$packed,
     OptionalAttr<Attn_Pairing>:$pairing,
-    OptionalAttr<DenseI64ArrayAttr>:$head_widths
+    OptionalAttr<DenseI64ArrayAttr>:$head_widths,
+    OptionalAttr<DictionaryAttr>:$codes,
+    UnitAttr:$may_round_input,
+    UnitAttr:$input_is_bytes
   );
   let results = (outs Variadic<AnyRankedTensor>:$results);
   // The epilogues, and then the loads if there is one.

@@ -134,6 +134,8 @@ static ProductOp fuse(MatmulOp matmul, const Backend &backend) {
                               scalarizer.getCaptures(), ValueRange(empty));
   op.setTransposeInput(transposed != nullptr);
   op.setTransposeWeights(matmul.getTransposeRhs());
+  op.setMayRoundInput(matmul->hasAttr(kMayRoundInputAttr));
+  op.setInputIsBytes(matmul->hasAttr(kInputIsBytesAttr));
   if (rotate) {
     op.getRotationMutable().assign(rotate.getTable());
     op.setPairing(rotate.getPairing());
@@ -156,7 +158,10 @@ static bool canMerge(ProductOp first, ProductOp second,
       first->getBlock() != second->getBlock() || first.getPacked() ||
       second.getPacked() || first.getNumResults() == 0 ||
       first.getNumResults() + second.getNumResults() > kMaxOutputs ||
-      first.getPositions() || second.getPositions() ||
+      first.getPositions() || second.getPositions() || first.hasLoads() ||
+      second.hasLoads() ||
+      first.getMayRoundInput() != second.getMayRoundInput() ||
+      first.getInputIsBytes() != second.getInputIsBytes() ||
       first.getTransposeInput() != second.getTransposeInput() ||
       first.getTransposeWeights() != second.getTransposeWeights() ||
       shapeOf(lhs).size() != 2 || shapeOf(rhs).size() != 2 ||
@@ -219,6 +224,8 @@ static bool tryMerge(ProductOp &merged, ProductOp second,
   auto op = ProductOp::create(b, first.getInput(), weights, captures, outputs);
   op.setTransposeInput(first.getTransposeInput());
   op.setTransposeWeights(first.getTransposeWeights());
+  op.setMayRoundInput(first.getMayRoundInput());
+  op.setInputIsBytes(first.getInputIsBytes());
   if (ProductOp rotating = first.getRotation() ? first : second;
       rotating.getRotation()) {
     op.getRotationMutable().assign(rotating.getRotation());

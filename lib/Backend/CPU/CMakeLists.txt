@@ -32,6 +32,7 @@ add_attn_library(AttnCPU
   MicroKernel/Parts.cpp
   MicroKernel/WordFormat.cpp
   Product/Factors.cpp
+  Product/LoadedWeights.cpp
   Product/PackWeights.cpp
   Product/Plan.cpp
   Product/Product.cpp

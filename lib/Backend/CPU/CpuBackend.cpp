@@ -30,7 +30,9 @@ public:
   bool canAppend(int64_t headWidth) const override {
     return canRotate(headWidth);
   }
-  bool canCompute(LoadRegions, unsigned) const override { return false; }
+  bool canCompute(LoadRegions op, unsigned operand) const override {
+    return isa<ProductOp>(*op) && operand > 0;
+  }
   bool canTransposeInput() const override { return true; }
   bool mixesFactorTypes() const override { return true; }
   bool packsWeights(Value weights) const override {

@@ -52,8 +52,9 @@ InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
       matrix(memory, simd), isInPlace(constant(b, b.getI1Type(), 0)) {
   // The rows of a tile must not all fall into one set of the first-level cache,
   // so those of a copy have an odd number of lines.
-  constexpr int64_t line = cacheLineBits / 32, wordsOfWay = 1024;
-  pitch = (ceilDiv(plan.words, line) | 1) * line;
+  constexpr int64_t wordsOfWay = 1024;
+  paddedWords = roundUp(plan.words, std::max(panel.lanes, panel.decodedStep));
+  pitch = pitchFor(paddedWords);
   if (memory.elementType.isF32() && !isTransposed) {
     isInPlace = equal(memory.strides.back(), 1);
     isInPlace = isInPlace & notEqual(memory.rowStride() & (wordsOfWay - 1), 0);
@@ -142,12 +143,21 @@ void InputBlock::selectRows(Expr first, Expr count) const {
     // AMX finds all the rows of a tile from the first.
     if (panel.kernel.usesTiles())
       copyRows(count, filled);
+    if (!panel.decodedStep)
+      return;
+    forLoop(b, 0, count, 1, {}, [&](Expr row) {
+      forLoop(b, roundUp(plan.words, panel.lanes), paddedWords, panel.lanes, {},
+              [&](Expr word) {
+                copy.store(floatVector(b, panel.lanes, 0),
+                           {row * pitch + word});
+              });
+    });
   });
 }
 
 Weights::Weights(ProductOp op, const Simd &simd, const PanelShape &panel,
                  const ProductPlan &plan, Expr which, ArrayRef<Expr> row)
-    : b(which.builder()), isPacked(op.getPacked()),
+    : b(which.builder()), isPacked(panel.hasPanels),
       isTransposed(op.getTransposeWeights()), panel(panel), plan(plan),
       memory(Strided::choose(op.getWeights(), which)),
       origin(memory.matrixOffset(plan.sizes, row)), matrix(memory, simd) {
@@ -278,12 +288,17 @@ void Weights::transposePanel(Expr offset) const {
 }
 
 void Weights::selectRun(Expr firstColumn, Expr count, Expr firstWord,
-                        Expr endWord) {
+                        Expr endWord, const Decoder *decoder) {
   column = firstColumn;
   columns = roundUp(count, panel.columns());
   begin = firstWord;
   end = endWord;
   ifThen(plan.copiesPanels, {}, [&] {
+    if (decoder)
+      return decoder->decode(
+          columns, begin, end, [&](Expr words, Expr offset, Expr word) {
+            storeCopy(words, offset, word - begin, offset % panel.columns());
+          });
     forLoop(b, 0, columns, panel.columns(), {}, [&](Expr offset) {
       if (isPacked)
         widenPanel(offset);

@@ -5,6 +5,7 @@
 
 #include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Matrices.h"
+#include "lib/Backend/CPU/Product/Decoder.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 
 namespace attn::cpu {
@@ -24,7 +25,9 @@ public:
   Expr startOf(Expr row) const { return starts.load({row}); }
 
   Buffer words;
-  /// From one row of the copy to the next. It has zeros up to a whole vector.
+  /// The copy has zeros up to here: a whole vector, or a decoder's whole step.
+  Expr paddedWords;
+  /// From one row of the copy to the next.
   Expr pitch;
 
 private:
@@ -59,8 +62,9 @@ public:
           const ProductPlan &plan, Expr which, llvm::ArrayRef<Expr> row);
 
   /// Turns to words [begin, end) of a run of `count` columns, and copies them
-  /// if the plan says so.
-  void selectRun(Expr column, Expr count, Expr begin, Expr end);
+  /// if the plan says so, from `decoder` if there is one.
+  void selectRun(Expr column, Expr count, Expr begin, Expr end,
+                 const Decoder *decoder);
   /// One register of the panel at `offset`. `word` counts from `begin`.
   Place locateCopy(Expr offset, Expr word, int64_t vector) const;
   Place locatePacked(Expr offset, Expr word, int64_t vector) const;

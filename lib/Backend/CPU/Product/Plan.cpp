@@ -30,6 +30,10 @@ constexpr int64_t leastBlockRows = 32;
 /// Up to these numbers of rows, memory is the bound and packing only adds to
 /// it.
 constexpr int64_t mostRowsAlong = 4, mostRowsAcross = 16;
+/// Up to this many rows, computing a weight for each beats storing it.
+constexpr int64_t mostRowsDecoding = 2;
+/// What such a run of weights shares, like its scale, is computed once.
+constexpr int64_t loadedTogether = 32;
 /// Rows of `[k, n]` weights stream well in runs of this many columns.
 constexpr int64_t longRun = 1024;
 /// Multiply-adds that are worth a thread, and worth a spare task for balance.
@@ -40,7 +44,7 @@ constexpr int64_t widestVector = 16, widestPanel = 64;
 
 MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
   Type element = getElementTypeOrSelf(op.getInput());
-  if (element != getElementTypeOrSelf(op.getWeights()[0]))
+  if (element != getElementTypeOrSelf(op.getWeights()[0]) || op.hasLoads())
     return MicroKernel::widening(simd, Float32Type::get(op.getContext()));
   // The weights were packed for tiles, whether or not the system grants them.
   if (op.getPacked() && simd.hasTilesFor(element) && !simd.mayUseTiles)
@@ -53,14 +57,15 @@ MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
 PanelShape::PanelShape(ProductOp op, const Simd &simd)
     : kernel(chooseKernel(op, simd)), format(kernel.format),
       rows(simd.hasFma && !kernel.isMatrixUnit() ? 6 : 4),
-      vectors(simd.registers / 8), lanes(simd.lanes) {
+      vectors(simd.registers / 8), lanes(simd.lanes), hasPanels(op.getPacked()),
+      decodedStep(op.hasLoads() ? loadedTogether : 0) {
   if (simd.hasTilesFor(format.elementType())) {
     rows = kernel.usesTiles() ? tilesAcrossBlock * tileSide : 8;
     vectors = tilesAcrossBlock;
   }
   heights = {rows};
   // Weights that are not packed take other paths for a single row.
-  int64_t lowest = std::max<int64_t>(kernel.stepRows(), op.getPacked() ? 1 : 2);
+  int64_t lowest = std::max<int64_t>(kernel.stepRows(), hasPanels ? 1 : 2);
   for (int64_t height = llvm::PowerOf2Ceil(rows) / 2; height >= lowest;
        height /= 2)
     heights.push_back(height);
@@ -99,7 +104,8 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   int64_t depth =
       std::clamp(mostStripWords / stripColumns, leastDepth, mostDepth);
   depthBlocks = max(ceilDiv(words, depth), 1);
-  blockWords = roundUp(ceilDiv(words, depthBlocks), panel.lanes);
+  blockWords = roundUp(ceilDiv(words, depthBlocks),
+                       std::max(panel.lanes, panel.decodedStep));
 
   // Few rows cost as much as a whole tile, since the weights come from memory.
   int64_t leastRows = std::min<int64_t>(2 * panel.rows, 12);
@@ -110,9 +116,11 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   wanted = select(equal(threads, 1), 1, wanted);
 
   bool packsSooner = op.getTransposeWeights() || panel.kernel.isMatrixUnit();
-  readsInPlace = op.getPacked() ? constant(b, b.getI1Type(), 0)
-                                : rowsOfGroup <= (packsSooner ? mostRowsAlong
-                                                              : mostRowsAcross);
+  int64_t mostInPlace = packsSooner ? mostRowsAlong : mostRowsAcross;
+  if (panel.decodedStep)
+    mostInPlace = mostRowsDecoding;
+  readsInPlace = panel.hasPanels ? constant(b, b.getI1Type(), 0)
+                                 : rowsOfGroup <= mostInPlace;
   Expr runColumns = min(mostRunWords / max(blockWords, 1), mostRunColumns);
   // The lowest tiles read each weight once, so the cache does not bound them.
   runColumns = select(rowsOfGroup <= 2, panel.countPanels(1) * panel.columns(),
@@ -134,7 +142,7 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   blockRows = roundUp(max(ceilDiv(rowsOfGroup, rowBlocks), 1), panel.rows);
   rowBlocks = ceilDiv(rowsOfGroup, blockRows);
   copiesPanels = !readsInPlace;
-  if (op.getPacked())
+  if (panel.hasPanels)
     copiesPanels = panel.widensWeights ? blockRows >= leastRowsToWiden
                                        : copiesPanels.like(0);
   units = unitsOfBlock * rowBlocks;

@@ -32,6 +32,10 @@ struct PanelShape {
   /// The heights of register tiles, from `rows` down. The lower ones are for
   /// what is left of a block.
   llvm::SmallVector<int64_t> heights;
+  /// The weights were packed as floats, which tiles read where they lie.
+  bool hasPanels;
+  /// The weights are computed, this many along the sum at a time, or else 0.
+  int64_t decodedStep;
   /// The weights have 16 bits, and are multiplied as f32.
   bool widensWeights;
   /// Packed bf16 of that kind has two vectors of a panel in the halves of one

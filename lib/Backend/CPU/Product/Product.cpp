@@ -2,6 +2,7 @@
 
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
 #include "lib/Backend/CPU/Product/Factors.h"
+#include "lib/Backend/CPU/Product/LoadedWeights.h"
 #include "lib/Backend/CPU/Product/StoreSums.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
@@ -42,6 +43,8 @@ private:
   const InputBlock &input;
   Expr rows, firstColumn, columns, output;
   Weights weights;
+  /// Null for weights that are stored as floats.
+  std::unique_ptr<Decoder> decoder;
   /// The block of the sum's words that is being added.
   Expr begin, end;
   /// Whether a tile's sums have to wait for another pass over the block.
@@ -61,6 +64,9 @@ Run::Run(ProductOp op, const Simd &simd, const PanelShape &panel,
       pitch(plan.runStrips * plan.stripColumns + cacheLineBits / 32) {
   Expr slots = select(keepsSums, plan.blockRows, panel.rows);
   sums = Buffer::scratch(b, b.getF32Type(), {slots, pitch});
+  RunOfColumns run = {panel, plan, input, output, firstColumn};
+  if (op.hasLoads())
+    decoder = decodeLoads(op, simd, run);
 }
 
 /// Also finds the run's columns in that output.
@@ -112,7 +118,7 @@ void Run::multiplyTiles(Expr row, int64_t height, bool readsCopy) {
     if (!readsCopy)
       tile.loadRight = inPanel(&Weights::loadPacked);
     // The CPU follows several streams faster by itself.
-    if (panels == 1)
+    if (panels == 1 && !decoder)
       tile.prefetch = [&](Expr word) {
         Expr start = ahead.first + first * ahead.columnStep;
         weights.matrix.flat.prefetch({start + word * ahead.step});
@@ -132,9 +138,9 @@ void Run::multiplyRows(Expr row, ArrayRef<int64_t> heights) {
   int64_t height = heights.consume_front();
   auto multiply = [&] {
     if (height < panel.rows)
-      return multiplyTiles(row, height, /*readsCopy=*/!op.getPacked());
+      return multiplyTiles(row, height, /*readsCopy=*/!panel.hasPanels);
     ifThen(
-        op.getPacked() ? plan.copiesPanels : plan.copiesPanels.like(1), {},
+        panel.hasPanels ? plan.copiesPanels : plan.copiesPanels.like(1), {},
         [&] { multiplyTiles(row, height, /*readsCopy=*/true); },
         [&] { multiplyTiles(row, height, /*readsCopy=*/false); });
   };
@@ -230,6 +236,8 @@ void Run::finish(Expr firstRow, Expr endRow) {
 
 void Run::emit() {
   ifThen(plan.readsInPlace, {}, [&] {
+    if (decoder)
+      return decoder->multiply(rows, columns, sums);
     op.getTransposeWeights() ? multiplyAlongColumns() : multiplyAcrossColumns();
   });
 
@@ -240,7 +248,7 @@ void Run::emit() {
   forLoop(b, 0, passes, 1, {}, [&](Expr pass) {
     begin = pass * plan.blockWords;
     end = max(min(begin + plan.blockWords, plan.words), begin);
-    weights.selectRun(firstColumn, columns, begin, end);
+    weights.selectRun(firstColumn, columns, begin, end, decoder.get());
     forLoop(b, 0, rows, panel.rows, {}, [&](Expr row) {
       ifThen(multiplies, {}, [&] { multiplyRows(row, panel.heights); });
       // The stores drain while the next rows multiply.
