@@ -253,6 +253,17 @@ static void readPages(AttentionOp op) {
                            {op.getLoc(), keys.getLoc(), values.getLoc()}));
 }
 
+/// A backward kernel may take less than a forward one.
+static llvm::Error checkWidth(Operation *op, StringRef name, int64_t width,
+                              const Backend &backend) {
+  if (llvm::Error error = backend.checkWidth(name, width))
+    return error;
+  for (; op; op = op->getParentOp())
+    if (op->hasAttr(kTrainedAttr))
+      return backend.checkWidth(("d" + name).str(), width);
+  return llvm::Error::success();
+}
+
 llvm::Expected<AttentionOp>
 AttentionFactory::createForKeyLoop(Builder &b, const Head &head) {
   llvm::Expected<AttentionOp> op = create(b, head);
@@ -263,7 +274,7 @@ AttentionFactory::createForKeyLoop(Builder &b, const Head &head) {
   for (const auto &[view, name] :
        {std::pair(queryOf(*op), "Q"), {keyOf(*op), "K"}, {valueOf(*op), "V"}})
     if (llvm::Error error =
-            backend.checkWidth(name, view[kColumns].staticSize())) {
+            checkWidth(*op, name, view[kColumns].staticSize(), backend)) {
       op->erase();
       return refuse(Obstacle::BeyondTarget, toString(std::move(error)));
     }

@@ -10,6 +10,9 @@
 
 namespace attn {
 
+/// On what is going to be differentiated, while its attentions are fused.
+constexpr llvm::StringLiteral kTrainedAttr = "attn.trained";
+
 struct Head {
   /// What the score region computes.
   mlir::Value scores;

@@ -6,6 +6,7 @@
 #include "dialect/Pointwise.h"
 #include "lib/Analysis/Reach.h"
 #include "lib/Emit/GraphPass.h"
+#include "lib/Fusion/CreateAttention.h"
 #include "lib/Gradient/Adjoints.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 
@@ -55,6 +56,10 @@ struct PlaceStopsPass : impl::PlaceStopsPassBase<PlaceStopsPass> {
   using Base::Base;
 
   void runOnOperation() override {
+    if (erase)
+      getOperation()->removeAttr(kTrainedAttr);
+    else
+      getOperation()->setAttr(kTrainedAttr, UnitAttr::get(&getContext()));
     SmallVector<StopGradientOp> stops;
     getOperation().walk([&](StopGradientOp op) { stops.push_back(op); });
     for (StopGradientOp op : stops) {

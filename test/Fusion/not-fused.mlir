@@ -27,12 +27,12 @@ func.func @dynamic_width(%q: !x, %k: !x, %v: !x) -> !x {
 
 // -----
 
-!x = tensor<?x257xf32>
+!x = tensor<?x577xf32>
 !s = tensor<?x?xf32>
 func.func @wide(%q: !x, %k: !x, %v: !x) -> !x {
   %dots = attn.matmul %q, %k transpose_rhs : (!x, !x) -> !s
-  // expected-error @+2 {{a score matrix would be stored: a GPU kernel takes widths of 1 to 256, and Q has 257}}
-  // expected-remark @+1 {{not fused: a GPU kernel takes widths of 1 to 256, and Q has 257}}
+  // expected-error @+2 {{a score matrix would be stored: a GPU kernel takes widths of 1 to 576, and Q has 577}}
+  // expected-remark @+1 {{not fused: a GPU kernel takes widths of 1 to 576, and Q has 577}}
   %p = attn.softmax %dots : !s
   %out = attn.matmul %p, %v : (!s, !x) -> !x
   return %out : !x

@@ -95,6 +95,9 @@ Value Aligner::choose(bool isOutput) {
 }
 
 void alignInput(Builder &b, OpOperand &input) {
+  if (auto op = dyn_cast<LoadRegions>(input.getOwner());
+      op && op.getLoad(input.getOperandNumber()))
+    return;
   Aligner aligner(b, input.get());
   input.set(aligner.choose(/*isOutput=*/false));
   aligner.copyIn();

@@ -1,6 +1,7 @@
 add_attn_library(AttnNVGPU
   AlignOperands.cpp
   Attention/AttentionKernel.cpp
+  Attention/KeyFeed.cpp
   Attention/MmaKeyLoop.cpp
   Attention/Normalizers.cpp
   Attention/PrepareScore.cpp
@@ -25,6 +26,10 @@ add_attn_library(AttnNVGPU
   Fragment.cpp
   Instructions.cpp
   KernelBuilder.cpp
+  Loads/BitField.cpp
+  Loads/ComputedTile.cpp
+  Loads/LoadPlan.cpp
+  Loads/RowCode.cpp
   LowerNVGPU.cpp
   NVGPUBackend.cpp
   OutputRows.cpp

@@ -110,14 +110,19 @@ Expr addressOf(const Strided &memory) {
   return {b, memref::ExtractAlignedPointerAsIndexOp::create(b, memory.base)};
 }
 
+Expr globalPointerAt(Expr address) {
+  Builder &b = address.builder();
+  return {b, LLVM::IntToPtrOp::create(
+                 b, pointerType(b, NVVM::NVVMMemorySpace::Global),
+                 address.value())};
+}
+
 Expr globalPointer(const Strided &memory, Expr elementOffset) {
   Builder &b = elementOffset.builder();
-  Expr address = addressOf(memory);
-  Type element = storageOf(memory.elementType);
-  Type type = pointerType(b, NVVM::NVVMMemorySpace::Global);
-  Value base = LLVM::IntToPtrOp::create(b, type, address.toI64().value());
-  return {b, LLVM::GEPOp::create(b, type, element, base,
-                                 ValueRange(elementOffset.toI64().value()))};
+  Value base = globalPointerAt(addressOf(memory).toI64());
+  return {b,
+          LLVM::GEPOp::create(b, base.getType(), storageOf(memory.elementType),
+                              base, ValueRange(elementOffset.toI64().value()))};
 }
 
 Expr advance(Expr pointer, Term bytes) {
@@ -149,8 +154,7 @@ void store(Expr pointer, ArrayRef<Expr> values) {
 
 Expr fetchAndIncrement(Expr address) {
   Builder &b = address.builder();
-  Value pointer = LLVM::IntToPtrOp::create(
-      b, pointerType(b, NVVM::NVVMMemorySpace::Global), address.value());
+  Value pointer = globalPointerAt(address);
   return {b, LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, pointer,
                                        i32Constant(b, 1),
                                        LLVM::AtomicOrdering::monotonic)};
@@ -163,10 +167,14 @@ void fenceAsyncProxy(Builder &b) {
 }
 
 void copyChunkAsync(Expr shared, Expr global, Expr bytes) {
-  NVVM::CpAsyncOp::create(shared.builder(), shared, global, chunkBytes,
-                          NVVM::LoadCacheModifierKind::CG,
-                          bytes.asConstant() == chunkBytes ? Value()
-                                                           : bytes.value());
+  copyAsync(shared, global, chunkBytes, bytes);
+}
+
+void copyAsync(Expr shared, Expr global, int size, Expr bytes) {
+  using Cache = NVVM::LoadCacheModifierKind;
+  NVVM::CpAsyncOp::create(shared.builder(), shared, global, size,
+                          size == chunkBytes ? Cache::CG : Cache::CA,
+                          bytes.asConstant() == size ? Value() : bytes.value());
 }
 
 void commitCopies(Builder &b) { NVVM::CpAsyncCommitGroupOp::create(b); }

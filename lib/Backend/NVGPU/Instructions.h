@@ -38,6 +38,8 @@ Expr sharedAddress(Expr byteOffset);
 mlir::Type storageOf(mlir::Type type);
 /// The address of the allocation, as an index.
 Expr addressOf(const Strided &memory);
+/// For an i64.
+Expr globalPointerAt(Expr address);
 Expr globalPointer(const Strided &memory, Expr elementOffset);
 /// The same for coordinates, as `Strided::offsetOf` takes them.
 inline Expr elementPointer(const Strided &memory, llvm::ArrayRef<Expr> at) {
@@ -57,6 +59,8 @@ void fenceAsyncProxy(Builder &b);
 
 /// Starts to copy `bytes` of a chunk and to fill the rest of it with zeros.
 void copyChunkAsync(Expr shared, Expr global, Expr bytes);
+/// The same for a `size` of 4, 8 or 16 bytes.
+void copyAsync(Expr shared, Expr global, int size, Expr bytes);
 void commitCopies(Builder &b);
 /// Waits until at most `pending` of this thread's groups are unfinished.
 void waitForCopies(Builder &b, int pending);

@@ -26,10 +26,12 @@ public:
     if (ShapedType::isDynamic(width))
       return llvm::createStringError("a GPU kernel needs the width of " +
                                      operand + " to be static");
-    if (!isSupportedWidth(width))
+    bool isGradient = operand.starts_with("d");
+    int most = isGradient ? maxWidth : maxSlicedWidth;
+    if (width < 1 || width > most)
       return llvm::createStringError(
           fmt::format("a GPU kernel takes widths of 1 to {}, and {} has {}",
-                      maxWidth, operand.str(), width));
+                      most, operand.str(), width));
     return llvm::Error::success();
   }
 
@@ -42,7 +44,9 @@ public:
     return nvgpu::canRotate(headWidth);
   }
   bool canAppend(int64_t) const override { return true; }
-  bool canCompute(LoadRegions, unsigned) const override { return false; }
+  bool canCompute(LoadRegions op, unsigned) const override {
+    return isa<AttentionOp>(*op);
+  }
   bool canTransposeInput() const override { return false; }
   /// Tensor cores take two factors of one type.
   bool mixesFactorTypes() const override { return false; }

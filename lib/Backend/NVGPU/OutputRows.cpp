@@ -6,13 +6,49 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
+/// An element, and whether it belongs to a group.
+using Member = std::pair<Expr *, Expr>;
+
+static void normalize(const OutputRow &own, const RowEpilogue &epilogue,
+                      ArrayRef<Member> members, int size) {
+  Builder &b = own.lane.builder();
+  auto meanOf = [&](function_ref<Expr(Expr)> term) {
+    Expr sum = f32Constant(b, 0);
+    for (auto [element, inside] : members)
+      sum = sum + select(inside, term(*element), 0);
+    sum = Fragment::sumAcrossLanes(sum);
+    return (own.slice ? own.sumAcrossSlices(sum) : sum) / size;
+  };
+
+  RowEpilogue::Moments group = epilogue.measure(b, meanOf);
+  for (auto [element, inside] : members)
+    *element = select(inside, (*element - group.mean) * group.factor, *element);
+}
+
+static void normalizeSlice(const OutputRow &own, const ColumnSlice &slice,
+                           const RowEpilogue &epilogue, int size) {
+  Expr origin = slice.first + FragmentLayout::originOf(own.lane).column;
+  forLoop(origin.builder(), origin.like(0), own.width, size, own.matrix,
+          [&](Expr group) {
+            Expr begin = max(group, slice.begin) - origin;
+            Expr end = min(group + size, slice.end) - origin;
+            SmallVector<Member> members;
+            for (int column = 0; column < own.matrix.layout.columns; ++column) {
+              int offset = FragmentLayout::columnOffset(column);
+              members.push_back({&own.matrix.at(own.row, column),
+                                 (begin <= offset) & (end > offset)});
+            }
+            normalize(own, epilogue, members, size);
+          });
+}
+
 /// Normalises the columns from `begin` up to `end`.
 static void normalizeGroup(const OutputRow &own, const RowEpilogue &epilogue,
                            int begin, int end) {
   Builder &b = own.lane.builder();
   Expr origin = FragmentLayout::originOf(own.lane).column;
   // The lanes' origins are 0 to 6, so most registers are known to be members.
-  SmallVector<std::pair<Expr *, Expr>> members;
+  SmallVector<Member> members;
   for (int column = 0; column < own.matrix.layout.columns; ++column) {
     int lowest = FragmentLayout::columnOffset(column), highest = lowest + 6;
     if (highest < begin || lowest >= end)
@@ -24,16 +60,7 @@ static void normalizeGroup(const OutputRow &own, const RowEpilogue &epilogue,
       inside = inside & (origin < end - lowest);
     members.push_back({&own.matrix.at(own.row, column), inside});
   }
-  auto meanOf = [&](function_ref<Expr(Expr)> term) {
-    Expr sum = f32Constant(b, 0);
-    for (auto [element, inside] : members)
-      sum = sum + select(inside, term(*element), 0);
-    return Fragment::sumAcrossLanes(sum) / (end - begin);
-  };
-
-  RowEpilogue::Moments group = epilogue.measure(b, meanOf);
-  for (auto [element, inside] : members)
-    *element = select(inside, (*element - group.mean) * group.factor, *element);
+  normalize(own, epilogue, members, end - begin);
 }
 
 void OutputRow::applyEpilogue(const RowEpilogue &epilogue,
@@ -52,7 +79,9 @@ void OutputRow::applyEpilogue(const RowEpilogue &epilogue,
     rewrite(&RowEpilogue::inlineFirstPart);
   if (NormalizeOp norm = epilogue.getNorm()) {
     int size = width / static_cast<int>(norm.getGroups());
-    for (int begin = 0; size > 0 && begin < width; begin += size)
+    if (slice)
+      normalizeSlice(*this, *slice, epilogue, size);
+    for (int begin = 0; !slice && size > 0 && begin < width; begin += size)
       normalizeGroup(*this, epilogue, begin, begin + size);
   }
   if (epilogue.hasSecondPart())
@@ -78,7 +107,13 @@ void OutputRow::store(const Strided &output, ArrayRef<Expr> coordinates,
   Type type = output.elementType;
   int bytes = static_cast<int>(type.getIntOrFloatBitWidth() / 8);
   auto storeAt = [&](Expr origin, int offset, ArrayRef<Expr> values) {
-    ifThen(exists & (origin < width - offset), {}, [&] {
+    Expr isOwn = origin < width - offset;
+    if (slice) {
+      origin = origin + slice->first;
+      isOwn =
+          (origin >= slice->begin - offset) & (origin < slice->end - offset);
+    }
+    ifThen(exists & isOwn, {}, [&] {
       nvgpu::store(advance(advance(start, origin * bytes), offset * bytes),
                    values);
     });

@@ -9,6 +9,15 @@
 
 namespace attn::nvgpu {
 
+/// The columns that a warp has of rows that it shares with others. All slices
+/// are equally wide, so the last may begin among its neighbour's columns.
+struct ColumnSlice {
+  /// Which of the warps this is, and the column at which its matrix starts.
+  Expr number, first;
+  /// The columns that it answers for.
+  Expr begin, end;
+};
+
 /// One row of a thread's own matrix, which it shares with three other lanes.
 struct OutputRow {
   /// Rewrites the row in place. Every lane of the warp must run this.
@@ -24,6 +33,9 @@ struct OutputRow {
   /// The columns that are no padding.
   int width;
   Expr lane;
+  /// If the matrix has only some of those. A norm then needs the second.
+  std::optional<ColumnSlice> slice = std::nullopt;
+  llvm::function_ref<Expr(Expr)> sumAcrossSlices = nullptr;
 };
 
 } // namespace attn::nvgpu

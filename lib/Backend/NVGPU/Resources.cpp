@@ -1,5 +1,7 @@
 #include "lib/Backend/NVGPU/Resources.h"
 
+#include "dialect/Loads.h"
+
 #include <fmt/format.h>
 
 using namespace mlir;
@@ -14,6 +16,9 @@ static Problem problemOf(PartialOp op) {
           .valueWidth = v.getShape().back(),
           .rank = std::max({q.getRank(), k.getRank(), v.getRank()}),
           .paged = static_cast<bool>(op.getPageTable()),
+          .isComputed = {!op.getLoadQuery().empty(), !op.getLoadKey().empty(),
+                         !op.getLoadValue().empty()},
+          .valueInKey = op.getValueInKey(),
           .products = op.getProductCount()};
 }
 
@@ -44,9 +49,72 @@ int TileShape::threads() const {
   return warps * warpSize + producers;
 }
 
+int TileShape::sliceWidth() const {
+  if (slices() == 1)
+    return paddedValueWidth();
+  return llvm::divideCeilSigned(values().panels(), slices()) * panelWidth();
+}
+
+int TileShape::lastSliceStart() const {
+  return slices() == 1 ? 0 : values().panels() * panelWidth() - sliceWidth();
+}
+
+bool TileShape::computes(unsigned operand) const {
+  return mma && problem.isComputed[operand] &&
+         !(operand == kValue && problem.valueInKey);
+}
+
+SmallVector<LoadPlan, 0> TileShape::planLoads(LoadRegions op, int room) const {
+  SmallVector<LoadPlan, 0> plans;
+  for (auto [operand, width] :
+       {std::pair(kKey, keyWidth), {kValue, valueWidth}})
+    if (computes(operand)) {
+      unsigned rank =
+          cast<ShapedType>(op->getOperand(operand).getType()).getRank();
+      TileCut cut = {keyTile, width, rank - 1, rank - 2};
+      room -= plans.emplace_back(op, operand, cut, room).stagingBytes;
+    }
+  return plans;
+}
+
+bool TileShape::takesTurns() const {
+  if (!mma || problem.valueInKey)
+    return mma && stages == 1 && !computes(kKey);
+  // Sixteen rows each of Q, K and V must fit the least that any chip has.
+  constexpr int mostRowBytes = 96 * 1024 / 16;
+  return (2 * keys().panels() + values().panels()) *
+             SwizzledLayout::panelBytes >
+         mostRowBytes;
+}
+
+bool TileShape::hasValuesOverKeys() const {
+  return mma && (problem.valueInKey || takesTurns() ||
+                 (computes(kKey) && computes(kValue)));
+}
+
+int TileShape::tileStages() const {
+  return takesTurns() || computes(kKey) || computes(kValue) ? 1 : stages;
+}
+
+int TileShape::valuesOffset() const {
+  return keysOffset() +
+         (hasValuesOverKeys() ? 0 : tileStages() * keys().size());
+}
+
+int TileShape::valueStageBytes() const {
+  return std::max(values().size(), hasValuesOverKeys() ? keys().size() : 0);
+}
+
+int TileShape::barriersOffset() const {
+  return valuesOffset() + tileStages() * valueStageBytes();
+}
+
 int TileShape::sharedBytes() const {
   constexpr int roomForBarriers = 512;
-  return barriersOffset() + (wgmma ? roomForBarriers : 0);
+  int scores = queryTile * keyTile * static_cast<int>(problem.products);
+  if (wgmma)
+    return barriersOffset() + roomForBarriers;
+  return scoresOffset() + (keyParts() > 1 ? 4 * scores : 0);
 }
 
 SmallVector<std::pair<int, int>>
@@ -63,6 +131,10 @@ listSegments(std::optional<ArrayRef<int64_t>> widths, int64_t whole) {
 const char *whyNotWgmma(const Problem &problem) {
   if (problem.elementType.isF32())
     return "its operands are f32";
+  if (std::max(problem.keyWidth, problem.valueWidth) > maxWidth)
+    return "its heads are wider than 256";
+  if (llvm::is_contained(problem.isComputed, true))
+    return "it computes an operand";
   if (problem.products > 1)
     return "it has several products of Q and K";
   if (problem.rank > 5)
@@ -75,9 +147,9 @@ const char *whyNotWgmma(const Problem &problem) {
 std::string TileShape::whyNotOn(const Chip &chip) const {
   if (!mma && !wgmma)
     return "key_loop must be mma or wgmma";
-  if (!isSupportedWidth(problem.keyWidth) ||
-      !isSupportedWidth(problem.valueWidth))
-    return fmt::format("widths must be static, from 1 to {}", maxWidth);
+  for (int64_t width : {problem.keyWidth, problem.valueWidth})
+    if (width < 1 || width > maxSlicedWidth)
+      return fmt::format("widths must be static, from 1 to {}", maxSlicedWidth);
   if (keyTile % 16 != 0 || keyTile > 256)
     return "key_tile must be a multiple of 16, up to 256";
   if (stages < 1 || stages > 8)
@@ -86,8 +158,10 @@ std::string TileShape::whyNotOn(const Chip &chip) const {
   if (mma) {
     if (!llvm::is_contained({1, 2, 4, 8}, warps))
       return "warps must be 1, 2, 4 or 8";
-    if (queryTile != 16 * warps && queryTile != 32 * warps)
-      return "query_tile must be 16 or 32 times warps";
+    if (queryTile != 32 * warps &&
+        (queryTile % 16 != 0 || 16 * warps % queryTile != 0))
+      return "query_tile must be 32 times warps, or 16 times a divisor of "
+             "warps";
   } else {
     if (!chip.hasWgmma)
       return "wgmma needs the target sm_90a";

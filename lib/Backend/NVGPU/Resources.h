@@ -4,14 +4,19 @@
 #define ATTN_BACKEND_NVGPU_RESOURCES_H
 
 #include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Backend/NVGPU/Loads/LoadPlan.h"
 #include "lib/Target/Backend.h"
+
+#include <numeric>
 
 namespace attn::nvgpu {
 
 constexpr int warpgroupSize = 4 * warpSize;
 
-/// The widest Q, K and V whose fragments fit the registers.
+/// The widest Q, K and V whose fragments fit a warp's registers.
 constexpr int maxWidth = 256;
+/// The widest of a forward pass, in which warps may share their rows.
+constexpr int maxSlicedWidth = 576;
 
 inline bool isSupportedWidth(int64_t width) {
   return width >= 1 && width <= maxWidth;
@@ -25,7 +30,8 @@ struct WarpsAndStages {
 };
 
 /// The sizes of one block's tiles, and their places in shared memory: Q, the
-/// stages of K, the stages of V, and then the barriers of a wgmma kernel.
+/// stages of K, the stages of V unless they are K's, and then the barriers of a
+/// wgmma kernel, or the scores that warps trade.
 struct TileShape {
   TileShape(const Problem &problem, ScheduleAttr schedule);
   /// The op's widths must be static.
@@ -34,8 +40,29 @@ struct TileShape {
   /// One product covers 32 bytes of a row of Q and K.
   int keySteps() const { return (keyWidth * elementBytes + 31) / 32; }
   int paddedValueWidth() const { return padded(valueWidth); }
-  int rowsPerWarp() const { return queryTile / warps; }
+  int panelWidth() const { return SwizzledLayout::panelBytes / elementBytes; }
   int threads() const;
+
+  /// So many warps share 16 rows, each with a slice of V's columns. Warp w has
+  /// slice w / rowWarps.
+  int slices() const { return mma ? std::max(16 * warps / queryTile, 1) : 1; }
+  int rowWarps() const { return warps / slices(); }
+  int rowsPerWarp() const { return queryTile / rowWarps(); }
+  int sliceWidth() const;
+  int lastSliceStart() const;
+  /// So many of those warps multiply Q by a part of the keys.
+  int keyParts() const { return std::gcd(slices(), keyTile / 16); }
+
+  /// Whether the mma key loop makes tiles of K, or of V, from a load region.
+  bool computes(unsigned operand) const;
+  /// The plans for those, of which the staging areas take `room` bytes at most.
+  llvm::SmallVector<LoadPlan, 0> planLoads(LoadRegions op,
+                                           int room = INT_MAX) const;
+  /// Whether it waits for each tile, as it has memory for only one.
+  bool takesTurns() const;
+  bool hasValuesOverKeys() const;
+  /// A computed operand has its staging area for a second stage.
+  int tileStages() const;
 
   SwizzledLayout queries() const {
     return {queryTile, keyWidth * elementBytes};
@@ -43,10 +70,10 @@ struct TileShape {
   SwizzledLayout keys() const { return {keyTile, keyWidth * elementBytes}; }
   SwizzledLayout values() const { return {keyTile, valueWidth * elementBytes}; }
   int keysOffset() const { return queries().size(); }
-  int valuesOffset() const { return keysOffset() + stages * keys().size(); }
-  int barriersOffset() const {
-    return valuesOffset() + stages * values().size();
-  }
+  int valuesOffset() const;
+  int valueStageBytes() const;
+  int barriersOffset() const;
+  int scoresOffset() const { return barriersOffset(); }
   int sharedBytes() const;
 
   /// Why this cannot run on `chip`; empty if it can.

@@ -3,6 +3,7 @@
 
 #include "lib/Backend/NVGPU/Schedules.h"
 
+#include "dialect/Loads.h"
 #include "lib/Backend/NVGPU/Resources.h"
 
 #include <fmt/format.h>
@@ -19,6 +20,8 @@ struct Row {
   unsigned cacheMib = 32;
   /// It leaves no shared memory in which to stage a bias or a mask.
   bool isFull = false;
+  /// So many blocks must fit a multiprocessor's shared memory.
+  unsigned residents = 1;
 };
 
 // A third warpgroup hides more of the softmax, but leaves each 160 registers.
@@ -49,15 +52,58 @@ constexpr Row decodeRows[] = {
     {maxWidth, 16, 16, 1, 2},
 };
 
+// Converting a row takes a lane, so a tile has 32 keys or more. A second warp
+// halves that work, which is most of what a decoding block does.
+constexpr Row computedDecodeRows[] = {
+    {128, 16, 64, 2, 1, 32, false, 4},
+    {128, 16, 32, 2, 1},
+    {maxWidth, 16, 64, 4, 1, 32, false, 2},
+    {maxWidth, 16, 32, 4, 1},
+    {maxWidth, 16, 16, 4, 1},
+};
+
+// The more queries a tile has, the less often K and V are computed.
+constexpr Row computedRows[] = {
+    {64, 128, 64, 4, 1},
+    {maxWidth, 128, 64, 8, 1},
+    {maxWidth, 64, 32, 4, 1},
+    {maxWidth, 32, 32, 4, 1},
+};
+
+// Two or four warps share each 16 rows. The registers of a multiprocessor hold
+// 64 rows of the output.
+constexpr Row wideRows[] = {
+    {maxSlicedWidth, 64, 32, 8, 2}, {maxSlicedWidth, 64, 32, 8, 1},
+    {maxSlicedWidth, 32, 32, 8, 2}, {maxSlicedWidth, 32, 32, 8, 1},
+    {maxSlicedWidth, 32, 16, 8, 2}, {maxSlicedWidth, 32, 16, 8, 1},
+    {maxSlicedWidth, 16, 16, 4, 1},
+};
+
+constexpr Row wideDecodeRows[] = {
+    {maxSlicedWidth, 16, 32, 4, 2, 32, false, 2},
+    {maxSlicedWidth, 16, 32, 4, 1, 32, false, 2},
+    {maxSlicedWidth, 16, 32, 4, 2},
+    {maxSlicedWidth, 16, 32, 4, 1},
+    {maxSlicedWidth, 16, 16, 4, 2},
+    {maxSlicedWidth, 16, 16, 4, 1},
+};
+
 ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma) {
+  bool isComputed = problem.isComputed[kKey] || problem.isComputed[kValue];
+  bool hasFewScores = problem.elementType.isF32() || problem.products > 1 ||
+                      problem.hasLongRegion;
   if (useWgmma)
     return ArrayRef(wgmmaRows).drop_front(problem.needsRegisters ? 1 : 0);
+  if (std::max(problem.keyWidth, problem.valueWidth) > maxWidth)
+    return problem.decode ? wideDecodeRows
+                          : ArrayRef(wideRows).drop_front(hasFewScores ? 2 : 0);
+  if (problem.decode && isComputed)
+    return computedDecodeRows;
   if (problem.decode)
     return decodeRows;
-  if (problem.elementType.isF32() || problem.products > 1 ||
-      problem.hasLongRegion)
+  if (hasFewScores)
     return smallRows;
-  return mmaRows;
+  return isComputed ? ArrayRef(computedRows) : mmaRows;
 }
 
 ScheduleAttr toAttr(const Row &row, bool useWgmma, MLIRContext *context) {
@@ -77,9 +123,14 @@ ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
   bool useWgmma = chip.hasWgmma && !problem.decode && !problem.hasLongRegion &&
                   !whyNotWgmma(problem);
   auto fits = [&](const Row &row) {
-    return TileShape(problem, toAttr(row, useWgmma, context))
-        .whyNotOn(chip)
-        .empty();
+    TileShape shape(problem, toAttr(row, useWgmma, context));
+    if (!shape.whyNotOn(chip).empty() ||
+        (problem.valueInKey && shape.takesTurns() && row.width > maxWidth))
+      return false;
+    int bytes = shape.sharedBytes();
+    for (const LoadPlan &plan : shape.planLoads(problem.op))
+      bytes += plan.stagingBytes;
+    return row.residents * bytes <= chip.sharedBytes;
   };
   ArrayRef<Row> rows = rowsFor(problem, useWgmma);
   bool stagesTerms = problem.hasScore || problem.needsRegisters;
@@ -89,11 +140,14 @@ ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
            std::max(problem.keyWidth, problem.valueWidth) <= row.width &&
            fits(row);
   });
-  // Pages take longer to arrive than what TMA copies.
+  // Pages take longer to arrive than what TMA copies, and a tile that serves as
+  // V is in use all through its step.
   Row deeper = row;
   ++deeper.stages;
-  return toAttr(useWgmma && problem.paged && fits(deeper) ? deeper : row,
-                useWgmma, context);
+  bool wantsDeeper = useWgmma ? problem.paged
+                              : problem.valueInKey && row.stages == 1 &&
+                                    !problem.isComputed[kKey];
+  return toAttr(wantsDeeper && fits(deeper) ? deeper : row, useWgmma, context);
 }
 
 Choices listChoices(ScheduleAttr schedule, bool decode) {

@@ -171,12 +171,12 @@ void WarpProducts::addStep(Fragment &sums, LoadOperand lhs,
 }
 
 Fragment WarpProducts::multiplyTransposed(int rows, LoadOperand lhs,
-                                          const SharedTile &rhs,
-                                          Span span) const {
+                                          const SharedTile &rhs, Span span,
+                                          std::optional<int> columns) const {
   constexpr int stepBytes = 2 * chunkBytes;
   constexpr int panelBytes = SwizzledLayout::panelBytes;
   Builder &b = lane.builder();
-  Fragment sums(b, rows, rhs.layout.rows);
+  Fragment sums(b, rows, columns.value_or(rhs.layout.rows));
   // Past the rows' end there are zeros.
   if (span.end == rhs.layout.rowBytes)
     span.end = rhs.steps() * stepBytes;

@@ -73,10 +73,10 @@ public:
     int begin, end;
   };
 
-  /// lhs · rhsᵀ, for a left side of `rows` rows. The rows' other elements may
-  /// be anything.
+  /// lhs · rhsᵀ, for a left side of `rows` rows, and the right side's first
+  /// `columns` rows or all. The rows' other elements may be anything.
   Fragment multiplyTransposed(int rows, LoadOperand lhs, const SharedTile &rhs,
-                              Span span) const;
+                              Span span, std::optional<int> columns = {}) const;
 
   /// What a product takes of its right side. The rest counts as 0.
   struct Part {
@@ -96,6 +96,12 @@ public:
   /// that `step` numbers. They lie in its first panel.
   void addSharedStep(Fragment &sums, const SharedTile &lhs,
                      const SharedTile &rhs, bool transposed, Expr step) const;
+
+  /// sum += lhs · rhs for one block, from the registers of both operands.
+  void addBlock(mlir::Type type, llvm::MutableArrayRef<Expr> sum,
+                llvm::ArrayRef<Expr> lhs, llvm::ArrayRef<Expr> rhs) const {
+    multiplyAdd(type, sum, split(type, lhs), splitRight(type, rhs));
+  }
 
 private:
   /// The registers of one operand of mma.sync. An f32 is split into two tf32

@@ -195,3 +195,5 @@ def test_report(tmp_path, access, stride, excess):
     assert (row["kernel"], row["line"], row["requests"]) == ("test", "3", "2")
     assert row["space"] in access
     assert int(row["excess"]) == 2 * excess
+    size = 16 if access == STORE_MATRIX else int(access.split()[0].split(".b")[-1]) // 8
+    assert int(row["bytes"]) == 2 * size * (32 if stride else 1)

@@ -40,12 +40,14 @@ static unsigned countBankConflicts(const Request &request) {
   return conflicts;
 }
 
+static size_t countBytes(const Request &request) {
+  return pieces(request, request.lanes, request.size).size() * request.size;
+}
+
 /// The sectors touched beyond the fewest that could hold the same bytes.
 static unsigned countExcessSectors(const Request &request) {
-  size_t bytes =
-      pieces(request, request.lanes, request.size).size() * request.size;
   return pieces(request, request.lanes, sectorSize).size() -
-         (bytes + sectorSize - 1) / sectorSize;
+         (countBytes(request) + sectorSize - 1) / sectorSize;
 }
 
 void Traffic::record(const Instruction &instruction, const Request &request) {
@@ -53,6 +55,7 @@ void Traffic::record(const Instruction &instruction, const Request &request) {
     return;
   Counts &entry = counts[{&instruction, request.space}];
   entry.requests += 1;
+  entry.bytes += countBytes(request);
   entry.excess += request.space == Space::Shared ? countBankConflicts(request)
                                                  : countExcessSectors(request);
 }
@@ -60,13 +63,13 @@ void Traffic::record(const Instruction &instruction, const Request &request) {
 void Traffic::append(const std::string &path, const Kernel &kernel) const {
   std::ofstream file(path, std::ios::app);
   if (file.tellp() == 0)
-    file << "kernel\tline\topcode\tspace\trequests\texcess\n";
+    file << "kernel\tline\topcode\tspace\trequests\texcess\tbytes\n";
   for (const auto &[key, entry] : counts) {
     auto [instruction, space] = key;
-    file << fmt::format("{}\t{}\t{}\t{}\t{}\t{}\n", kernel.name,
+    file << fmt::format("{}\t{}\t{}\t{}\t{}\t{}\t{}\n", kernel.name,
                         instruction->line, instruction->opcode,
                         space == Space::Shared ? "shared" : "global",
-                        entry.requests, entry.excess);
+                        entry.requests, entry.excess, entry.bytes);
   }
   if (!file.flush())
     fail("cannot write the report '{}'", path);

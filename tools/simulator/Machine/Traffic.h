@@ -23,7 +23,7 @@ public:
 
 private:
   struct Counts {
-    uint64_t requests = 0, excess = 0;
+    uint64_t requests = 0, excess = 0, bytes = 0;
   };
   std::map<std::pair<const Instruction *, Space>, Counts> counts;
 };

@@ -1,5 +1,6 @@
 // The kernel of a loop of attn.partial: a block for each task, or a queue.
 
+#include "lib/Backend/NVGPU/Attention/KeyFeed.h"
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 #include "lib/Backend/NVGPU/Kernels.h"
@@ -14,8 +15,11 @@ static LogicalResult checkPartial(PartialOp op, const Chip &chip) {
   for (Operation *at = op->getParentOp(); at != loop; at = at->getParentOp())
     if (auto branch = dyn_cast<scf::IfOp>(at); !branch || branch.elseBlock())
       return op.emitOpError("may only stand in an scf.if without else");
-  for (Value operand :
-       {op.getQuery(), op.getKey(), op.getValue(), op.getOutput()})
+  SmallVector<Value> stored = {op.getOutput()};
+  for (auto [operand, load] : llvm::zip(op.getOperands(), op.getLoadRegions()))
+    if (load.empty())
+      stored.push_back(operand);
+  for (Value operand : stored)
     if (!cast<MemRefType>(operand.getType()).isLastDimUnitStride() ||
         loop.getRegion().isAncestor(operand.getParentRegion()))
       return op.emitOpError(
@@ -40,8 +44,9 @@ LogicalResult emitAttentionKernel(KernelBuilder &kernel, PartialOp op,
   if (TileShape shape(op); shape.wgmma) {
     launchWgmmaKernel(kernel, op, chip);
   } else {
-    kernel.beginLaunch(kernel.tasks, shape.threads(),
-                       StagingPlan(op, chip).sharedBytes);
+    kernel.beginLaunch(
+        kernel.tasks, shape.threads(),
+        KeyFeed::measure(op, chip, StagingPlan(op, chip).sharedBytes));
     kernel.emitTask(kernel.block(), {}, [&](PartialOp copy) {
       emitMmaKeyLoop(kernel.b, copy, chip);
     });

@@ -1,39 +1,30 @@
-// The key loop for sm_80 and later: cp.async fills shared memory, and each warp
+// The key loop for sm_80 and later: a feed fills shared memory, and each warp
 // multiplies its own rows by every key with mma.sync.
+//
+// Warps that share their rows have a slice of V's columns each. They multiply
+// a part of the keys each, and then trade the products.
 
+#include "lib/Backend/NVGPU/Attention/KeyFeed.h"
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "lib/Backend/NVGPU/Attention/WarpRows.h"
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "lib/Backend/NVGPU/Resources.h"
-#include "lib/Backend/NVGPU/SharedTile.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
 namespace {
 
-/// K or V, and its stages in shared memory.
-struct Staged {
-  const Strided &memory;
-  Expr (Operands::*rowOffset)(Expr key) const;
-  SwizzledLayout layout;
-  int offset;
-};
+using Scores = SmallVector<Fragment, 1>;
 
 class MmaKeyLoop {
 public:
   MmaKeyLoop(Builder &b, PartialOp op, const Chip &chip)
       : b(b), op(op), chip(chip), shape(op), operands(b, op),
-        type(operands.query.elementType), thread(threadIndex(b)),
-        lane(thread % warpSize),
-        firstRow(thread / warpSize * shape.rowsPerWarp()),
+        thread(threadIndex(b)), lane(thread % warpSize),
+        firstRow(thread / warpSize % shape.rowWarps() * shape.rowsPerWarp()),
         rowBlocks(shape.rowsPerWarp() / 16),
         steps(Expr(b, op.getSteps()).toI32()),
-        products(lane, shape.mma.getTf32()),
-        keys{operands.key, &Operands::keyOffset, shape.keys(),
-             shape.keysOffset()},
-        values{operands.value, &Operands::valueOffset, shape.values(),
-               shape.valuesOffset()} {
+        products(lane, shape.mma.getTf32()), slice(findSlice(shape, thread)) {
     for (Strided *operand : {&operands.key, &operands.value})
       atRows(operand->strides) = operand->rowStride() & maxRowStride;
   }
@@ -41,27 +32,23 @@ public:
   void emit();
 
 private:
-  void copyQueries();
-  void copy(const Staged &operand, Expr step);
-  void waitForOldestTile();
-  SharedTile queries() const { return {shape.queries(), lane.like(0), type}; }
-  SharedTile tileOf(const Staged &operand, Expr step) const;
-
   Exprs loadQueries(int rowBlock, Expr panel, int keyStep) const;
   void holdQueriesIfFew();
-  SmallVector<Fragment, 1> multiplyKeys(Expr step) const;
+  Scores multiplyKeys(const SharedTile &keys, int count) const;
+  Scores multiplyInParts(const SharedTile &keys) const;
+  SharedTile sliceOf(const SharedTile &values) const;
 
   Builder &b;
   PartialOp op;
   const Chip &chip;
   TileShape shape;
   Operands operands;
-  Type type;
   Expr thread, lane, firstRow;
   int rowBlocks;
   Expr steps;
   WarpProducts products;
-  Staged keys, values;
+  std::optional<ColumnSlice> slice;
+  std::unique_ptr<KeyFeed> feed;
   /// By key step, then row block. Empty if Q is read anew for each tile.
   SmallVector<Exprs> heldQueries;
 };
@@ -71,115 +58,94 @@ private:
 void MmaKeyLoop::emit() {
   WarpRows rows(op, chip, operands, firstRow, shape.rowsPerWarp(), lane);
   const StagedTerms &terms = rows.getTerms();
+  feed = KeyFeed::create(op, chip, operands, terms.plan.sharedBytes,
+                         terms.plan.has(Stage::Rows));
 
-  // Tiles are copied in the order K₀ V₀ K₁ V₁ …, one group each. As soon as the
-  // block is done with a tile, the copy that reuses its memory starts.
-  copyQueries();
+  feed->requestQueries();
   terms.requestRows(steps.like(0));
-  for (int step = 0; step < shape.stages; ++step) {
-    copy(keys, steps.like(step));
-    if (step + 1 < shape.stages)
-      copy(values, steps.like(step));
-  }
+  feed->start();
   holdQueriesIfFew();
 
-  // A table's rows come one step ahead, in the group of a tile of K.
-  bool stagesRows = terms.plan.has(Stage::Rows);
-  forLoop(b, 0, steps, 1, rows, [&](Expr step) {
-    waitForOldestTile();
-    copy(values, step + (shape.stages - 1));
-    SmallVector<Fragment, 1> scores = multiplyKeys(step);
+  forLoop(b, 0, steps, 1, {rows, *feed}, [&](Expr step) {
+    Scores scores = multiplyInParts(feed->awaitKeys(step));
 
     KeyTile range = inlineKeys(op, step);
     terms.fillLines(range);
-    if (stagesRows) {
-      waitForCopies(b, std::min(shape.stages - 1, 1));
-      syncBlock(b);
-    } else {
-      waitForOldestTile();
-      copy(keys, step + shape.stages);
-    }
+    feed->afterScores(step);
     rows.rescale(rows.weigh(scores, range, [&] {
       terms.requestRows(step + 1);
-      if (stagesRows)
-        copy(keys, step + shape.stages);
+      feed->afterTerms(step);
     }));
+    SharedTile values = sliceOf(feed->awaitValues(step));
     if (!weighsNothing(op))
-      products.addProduct(rows.output, scores.front(), tileOf(values, step));
+      products.addProduct(rows.output, scores.front(), values);
   });
   rows.finish();
 }
 
-//===----------------------------------------------------------------------===//
-// Global to shared memory
-//===----------------------------------------------------------------------===//
-
-// Rows past a tile's end repeat its last one. Nothing out of bounds or past a
-// sequence's length is read, and the mask gives the repeats no weight.
-
-void MmaKeyLoop::copyQueries() {
-  ifThen(steps > 0, {}, [&] {
-    queries().copyAsync(shape.threads(), [&](Expr row) {
-      Exprs at = operands.coordinatesOf(min(row, operands.rows - 1));
-      return globalPointer(operands.query, operands.queryOffset(at));
-    });
-  });
+SharedTile MmaKeyLoop::sliceOf(const SharedTile &values) const {
+  return slice ? values.fromPanel(slice->first / shape.panelWidth()) : values;
 }
-
-void MmaKeyLoop::copy(const Staged &operand, Expr step) {
-  ifThen(step < steps, {}, [&] {
-    KeyTile range = inlineKeys(op, step);
-    tileOf(operand, step).copyAsync(shape.threads(), [&](Expr row) {
-      Expr key = min(range.begin + row, range.end - 1);
-      return globalPointer(operand.memory, (operands.*operand.rowOffset)(key));
-    });
-  });
-  commitCopies(b);
-}
-
-/// Once it returns, every warp has also finished with the tile before.
-void MmaKeyLoop::waitForOldestTile() {
-  waitForCopies(b, 2 * shape.stages - 2);
-  syncBlock(b);
-}
-
-SharedTile MmaKeyLoop::tileOf(const Staged &operand, Expr step) const {
-  Expr stage = step % shape.stages * operand.layout.size();
-  return {operand.layout, stage + operand.offset, type};
-}
-
-//===----------------------------------------------------------------------===//
-// Q as an operand
-//===----------------------------------------------------------------------===//
 
 Exprs MmaKeyLoop::loadQueries(int rowBlock, Expr panel, int keyStep) const {
   if (!heldQueries.empty())
     return heldQueries[keyStep * rowBlocks + rowBlock];
-  return products.loadOperand(queries(), firstRow, rowBlock, panel, keyStep);
+  return products.loadOperand(feed->queries(), firstRow, rowBlock, panel,
+                              keyStep);
 }
 
-/// Q Kᵀ, for each segment.
-SmallVector<Fragment, 1> MmaKeyLoop::multiplyKeys(Expr step) const {
-  SmallVector<Fragment, 1> results;
+/// Q Kᵀ for the first `count` keys, for each segment.
+Scores MmaKeyLoop::multiplyKeys(const SharedTile &keys, int count) const {
+  Scores results;
   for (auto [begin, end] : listSegments(op))
     results.push_back(products.multiplyTransposed(
         shape.rowsPerWarp(), std::bind_front(&MmaKeyLoop::loadQueries, this),
-        tileOf(keys, step),
-        {begin * shape.elementBytes, end * shape.elementBytes}));
+        keys, {begin * shape.elementBytes, end * shape.elementBytes}, count));
   return results;
+}
+
+/// The same for all keys. A lane has the same place in each warp's fragment, so
+/// it trades whole blocks with its twins.
+Scores MmaKeyLoop::multiplyInParts(const SharedTile &keys) const {
+  int parts = shape.keyParts(), count = shape.keyTile / parts;
+  if (parts == 1 || !slice)
+    return multiplyKeys(keys, count);
+  constexpr int blockBytes = warpSize * chunkBytes;
+  int segments = static_cast<int>(shape.problem.products);
+  int blocks = shape.keyTile / 8;
+  Expr own = firstRow / 16 * (segments * blocks * blockBytes) +
+             lane * chunkBytes + shape.scoresOffset();
+  auto placeOf = [&](Expr start, size_t segment, int block) {
+    return sharedPointer(start + (segment * blocks + block) * blockBytes);
+  };
+
+  ifThen(slice->number < parts, {}, [&] {
+    Scores mine = multiplyKeys(keys.fromRow(slice->number * count), count);
+    Expr start = own + slice->number * (count / 8 * blockBytes);
+    for (auto [segment, part] : llvm::enumerate(mine))
+      for (int block = 0; block < count / 8; ++block)
+        store(placeOf(start, segment, block), part.block(0, block));
+  });
+  syncBlock(b);
+  Scores all(segments, Fragment(b, 16, shape.keyTile));
+  for (auto [segment, whole] : llvm::enumerate(all))
+    for (int block = 0; block < blocks; ++block)
+      llvm::copy(load(placeOf(own, segment, block), b.getF32Type(), 4),
+                 whole.block(0, block).begin());
+  return all;
 }
 
 void MmaKeyLoop::holdQueriesIfFew() {
   constexpr int registersForTiles = 168;
   int scores = shape.keyTile * static_cast<int>(op.getProductCount());
-  int needed = rowBlocks *
-               (4 * shape.keySteps() + (scores + shape.paddedValueWidth()) / 2);
-  if (type.isF32() || needed > registersForTiles)
+  int needed =
+      rowBlocks * (4 * shape.keySteps() + (scores + shape.sliceWidth()) / 2);
+  if (operands.query.elementType.isF32() || needed > registersForTiles)
     return;
   SmallVector<Exprs> held(static_cast<size_t>(shape.keySteps()) * rowBlocks,
                           Exprs(4, lane.like(0)));
   ifThen(steps > 0, held, [&] {
-    waitForOldestTile();
+    feed->waitForOldestTile();
     for (auto [i, registers] : llvm::enumerate(held)) {
       int index = static_cast<int>(i);
       llvm::copy(

@@ -1,8 +1,10 @@
 #include "lib/Backend/NVGPU/Attention/Recompute.h"
 
+#include "dialect/Loads.h"
 #include "lib/Backend/NVGPU/Attention/Normalizers.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
+#include "lib/Emit/LoadCode.h"
 #include "lib/Emit/Regions.h"
 
 using namespace mlir;
@@ -33,34 +35,54 @@ public:
   Rows scores;
 };
 
-Expr loadElement(const Strided &matrix, Expr row, Expr column) {
-  Expr pointer =
-      advance(globalPointer(matrix, row),
-              column * (matrix.elementType.getIntOrFloatBitWidth() / 8));
-  return load(pointer, matrix.elementType).toF32();
+/// Gives the f32 in a column of one row of Q, K or V.
+using Row = std::function<Expr(Expr column)>;
+
+/// `at` holds the coordinates of a query, and `position` is the row's own.
+Row findRow(PartialOp op, const Operands &operands, unsigned operand,
+            ArrayRef<Expr> at, Expr position) {
+  const Strided &matrix =
+      *std::array{&operands.query, &operands.key, &operands.value}[operand];
+  Type type = matrix.elementType;
+  if (!op.getLoadRegions()[operand].empty()) {
+    Exprs point = operands.batchIn(matrix, at);
+    point.push_back(position);
+    return [=](Expr column) {
+      Exprs whole = point;
+      whole.push_back(column);
+      return loadElement(op, operand, whole).to(type).toF32();
+    };
+  }
+  Expr start =
+      globalPointer(matrix, operand == kQuery ? operands.queryOffset(at)
+                            : operand == kKey ? operands.keyOffset(position)
+                                              : operands.valueOffset(position));
+  return [=](Expr column) {
+    return load(advance(start, column * (type.getIntOrFloatBitWidth() / 8)),
+                type)
+        .toF32();
+  };
 }
 
 /// The lanes of a row take turns at the columns of Q and K from `begin` up to
 /// `end`.
-Rows multiplyKey(const Operands &operands, const ThreadRows &rows, Expr key,
-                 int begin, int end) {
+Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
+                 Expr key, int begin, int end) {
   Builder &b = key.builder();
   Rows dots(rows.coordinates.size(), f32Constant(b, 0));
-  Expr keyRow = operands.keyOffset(key);
-  Exprs queryRows;
+  Row keyRow = findRow(op, operands, kKey, operands.origin, key);
+  SmallVector<Row> queryRows;
   for (Exprs at : rows.coordinates) {
     for (auto [coordinate, size] : llvm::zip(at, operands.output.sizes))
       coordinate = min(coordinate, size.toI32() - 1);
-    queryRows.push_back(operands.queryOffset(at));
+    queryRows.push_back(findRow(op, operands, kQuery, at, at.back()));
   }
   forLoop(b, key.like(begin), end, 4, dots, [&](Expr first) {
     Expr column = first + rows.lane % 4, exists = column < end;
     column = min(column, end - 1);
-    Expr factor = loadElement(operands.key, keyRow, column);
+    Expr factor = keyRow(column);
     for (auto [dot, row] : llvm::zip(dots, queryRows))
-      dot = select(exists,
-                   fma(loadElement(operands.query, row, column), factor, dot),
-                   dot);
+      dot = select(exists, fma(row(column), factor, dot), dot);
   });
   return llvm::map_to_vector<4>(dots, Fragment::sumAcrossLanes);
 }
@@ -72,7 +94,7 @@ KeyScores scoreKey(PartialOp op, const Operands &operands,
   SmallVector<Exprs> products(rows.coordinates.size());
   for (auto [begin, end] : listSegments(op))
     for (auto [own, dot] :
-         llvm::zip(products, multiplyKey(operands, rows, key, begin, end)))
+         llvm::zip(products, multiplyKey(op, operands, rows, key, begin, end)))
       own.push_back(dot);
   KeyScores tile;
   for (auto [row, own, total] : llvm::zip(rows.coordinates, products, totals)) {
@@ -99,21 +121,24 @@ void recompute(PartialOp op, ThreadRows rows, Fragment &output,
   RowState empty = normalizer->init(b, b.getF32Type(), output.layout.rows);
   state.carried().rebind(empty.carried().values());
 
-  int width = TileShape(op).valueWidth;
+  TileShape shape(op);
+  int width = shape.valueWidth, lastFirstColumn = shape.lastSliceStart();
   auto addKey = [&](Expr key) {
     KeyScores tile =
         scoreKey(op, operands, rows, *normalizer, state.total, key);
     Rows factors = normalizer->step(tile, state);
     for (auto [row, weight] : llvm::zip(rows.coordinates, tile.scores))
       weight = inlineWeight(op, weight, row, key);
-    Expr valueRow = operands.valueOffset(key);
-    Expr origin = FragmentLayout::originOf(unhoistable(rows.lane)).column;
+    Row valueRow = findRow(op, operands, kValue, operands.origin, key);
+    Expr origin = rows.firstColumn +
+                  FragmentLayout::originOf(unhoistable(rows.lane)).column;
     for (int column = 0; column < output.layout.columns; ++column) {
       int offset = FragmentLayout::columnOffset(column);
       // The lanes' origins are 0 to 6.
-      Expr at = offset + 6 < width ? origin + offset
-                                   : min(origin + offset, width - 1);
-      Expr value = loadElement(operands.value, valueRow, at);
+      Expr at = lastFirstColumn + offset + 6 < width
+                    ? origin + offset
+                    : min(origin + offset, width - 1);
+      Expr value = valueRow(at);
       for (auto [row, weight] : llvm::enumerate(tile.scores)) {
         Expr &sum = output.at(static_cast<int>(row), column);
         sum = sum * factors[row];

@@ -13,6 +13,8 @@ struct ThreadRows {
   /// For each row of the thread's own matrix.
   llvm::ArrayRef<Exprs> coordinates;
   Expr lane;
+  /// The column of V at which the warp's matrix starts.
+  Expr firstColumn;
 };
 
 /// Replaces `output` and `state`, whose totals then cover whole rows. Weights

@@ -43,7 +43,9 @@ StagedTerms::StagedTerms(StagingPlan staging, Exprs origin, Locate locate,
 }
 
 Expr StagedTerms::offsetOf(const Stage &stage) const {
-  return first / count * stage.warpBytes + stage.offset;
+  Expr warp = plan.code.sharesRows ? threadIndex(lane.builder()) / warpSize
+                                   : first / count;
+  return warp * stage.warpBytes + stage.offset;
 }
 
 static void ifNeeded(const Stage &stage, const KeyTile &keys,

@@ -119,7 +119,8 @@ static TileCode codeOf(PartialOp op) {
           .packsHeads = op.getHeads() != nullptr,
           .warps = shape.warps,
           .rowsPerWarp = shape.rowsPerWarp(),
-          .keyTile = shape.keyTile};
+          .keyTile = shape.keyTile,
+          .sharesRows = shape.slices() > 1};
 }
 
 StagingPlan::StagingPlan(PartialOp op, const Chip &chip)

@@ -37,6 +37,8 @@ struct TileCode {
   /// Whether a tile's rows are of several heads.
   bool packsHeads;
   int warps, rowsPerWarp, keyTile;
+  /// Whether several warps have the same rows.
+  bool sharesRows = false;
 };
 
 } // namespace attn::nvgpu

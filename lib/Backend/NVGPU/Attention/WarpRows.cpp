@@ -4,16 +4,24 @@
 #include "lib/Backend/NVGPU/Attention/Recompute.h"
 #include "lib/Backend/NVGPU/Attention/TileRegions.h"
 #include "lib/Backend/NVGPU/Instructions.h"
-#include "lib/Backend/NVGPU/OutputRows.h"
 #include "lib/Backend/NVGPU/Resources.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
 
+std::optional<ColumnSlice> findSlice(const TileShape &shape, Expr thread) {
+  if (shape.slices() == 1)
+    return std::nullopt;
+  int width = shape.sliceWidth();
+  Expr number = thread / warpSize / shape.rowWarps(), begin = number * width;
+  return {{number, min(begin, shape.lastSliceStart()), begin,
+           min(begin + width, shape.valueWidth)}};
+}
+
 WarpRows::WarpRows(PartialOp op, const Chip &chip, const Operands &operands,
                    Expr first, int count, Expr lane)
-    : output(lane.builder(), count, TileShape(op).paddedValueWidth()),
+    : output(lane.builder(), count, TileShape(op).sliceWidth()),
       coordinates(llvm::map_to_vector(
           rowsOfThread(first, count, lane),
           [&](Expr row) { return operands.coordinatesOf(row); })),
@@ -43,14 +51,34 @@ Rows WarpRows::weigh(MutableArrayRef<Fragment> products, const KeyTile &keys,
   return factors;
 }
 
+/// By way of the memory that Q has had.
+Expr WarpRows::sumAcrossSlices(int row, Expr part) const {
+  Builder &b = lane.builder();
+  TileShape shape(op);
+  auto placeOf = [&](Term number) {
+    return sharedPointer(
+        (rowsOfThread(first, 16, lane)[row] * shape.slices() + number) * 4);
+  };
+  syncBlock(b);
+  ifThen(equal(lane % 4, 0), {}, [&] { store(placeOf(slice->number), part); });
+  syncBlock(b);
+  Expr sum = load(placeOf(0), part.type());
+  for (int number = 1; number < shape.slices(); ++number)
+    sum = sum + load(placeOf(number), part.type());
+  return sum;
+}
+
 void WarpRows::storeRow(int row, Expr exists) {
-  OutputRow own = {output, row, TileShape(op).valueWidth, lane};
+  auto sum = std::bind_front(&WarpRows::sumAcrossSlices, this, row);
+  OutputRow own = {output, row, TileShape(op).valueWidth, lane, slice, sum};
   own.applyEpilogue({op.getEpilogue(), op.getEpilogueCaptures()},
-                    coordinates[row], lane.like(0));
+                    coordinates[row], getFirstColumn());
   own.store(operands.output, coordinates[row], exists);
 }
 
 void WarpRows::storeStatistics(int row, Expr exists) {
+  if (slice)
+    exists = exists & equal(slice->number, 0);
   ifThen(exists & equal(lane % 4, 0), {}, [&] {
     for (auto [memref, statistic] : llvm::zip_equal(
              op.getStatistics(),
@@ -85,7 +113,9 @@ Expr WarpRows::isSpoilt(ArrayRef<Expr> exists) {
 
 void WarpRows::finish() {
   // Kept from before the key loop, these would hold registers all through it.
-  lane = unhoistable(threadIndex(lane.builder())) % warpSize;
+  Expr thread = unhoistable(threadIndex(lane.builder()));
+  lane = thread % warpSize;
+  slice = findSlice(TileShape(op), thread);
   coordinates.clear();
   Exprs exists;
   for (Expr row : rowsOfThread(first, 8 * output.layout.rows, lane)) {
@@ -96,8 +126,9 @@ void WarpRows::finish() {
   for (Expr &total : state.total)
     total = Fragment::reduceLanes(total, normalizer->reducer);
   if (maySpoil())
-    ifThen(isSpoilt(exists), *this,
-           [&] { recompute(op, {coordinates, lane}, output, state); });
+    ifThen(isSpoilt(exists), *this, [&] {
+      recompute(op, {coordinates, lane, getFirstColumn()}, output, state);
+    });
   output.scaleRows(normalizer->finish(state));
   for (int row = 0; row < output.layout.rows; ++row) {
     storeRow(row, exists[row]);

@@ -5,10 +5,15 @@
 #define ATTN_BACKEND_NVGPU_ATTENTION_WARPROWS_H
 
 #include "lib/Backend/NVGPU/Attention/StagedTerms.h"
-#include "lib/Backend/NVGPU/Fragment.h"
+#include "lib/Backend/NVGPU/OutputRows.h"
 #include "lib/Backend/Shared/Operands.h"
 
 namespace attn::nvgpu {
+
+struct TileShape;
+
+/// Nothing if the thread's warp has whole rows.
+std::optional<ColumnSlice> findSlice(const TileShape &shape, Expr thread);
 
 class WarpRows {
 public:
@@ -38,8 +43,10 @@ public:
   Fragment output;
 
 private:
+  Expr getFirstColumn() const { return slice ? slice->first : lane.like(0); }
   bool maySpoil();
   Expr isSpoilt(llvm::ArrayRef<Expr> exists);
+  Expr sumAcrossSlices(int row, Expr part) const;
   void storeRow(int row, Expr exists);
   void storeStatistics(int row, Expr exists);
 
@@ -52,6 +59,8 @@ private:
   Expr first, lane;
   std::unique_ptr<const Normalizer> normalizer;
   RowState state;
+  /// Known from `finish` on.
+  std::optional<ColumnSlice> slice;
 };
 
 } // namespace attn::nvgpu
