@@ -62,6 +62,34 @@ constexpr Graph llama = [] {
                {{"out", out}, {"keys", keys}, {"values", values}});
 }();
 
+constexpr Graph quantizedCache = [] {
+  auto q = input<f32, "batch", "heads", "tokens", 64>("q");
+  auto newK = input<f32, "batch", "shared", "tokens", 64>("new_k");
+  auto newV = input<f32, "batch", "shared", "tokens", 64>("new_v");
+  auto k = input<i8, "batch", "shared", "capacity", 64>("k");
+  auto v = input<i8, "batch", "shared", "capacity", 64>("v");
+  auto kScale = input<f32, "batch", "shared", "capacity", 1>("k_scale");
+  auto vScale = input<f32, "batch", "shared", "capacity", 1>("v_scale");
+  auto store = [](const auto &numbers, const auto &scales, const auto &rows) {
+    auto own = quantizeSymmetric<Format::int8, f32, 0>(rows);
+    return Scaled{append(numbers, own.numbers, past),
+                  append(scales, own.scales, past)};
+  };
+  auto load = [](const auto &cache) {
+    return dequantize<Format::int8>(cache.numbers, cache.scales);
+  };
+  auto keys = store(k, kScale, newK);
+  auto values = store(v, vScale, newV);
+  auto scores =
+      mask(matmul(q, transpose(load(keys)), grouped) / 8, causal.offset(past));
+  return Graph("quantized_cache", {q, newK, newV, k, kScale, v, vScale, past},
+               {{"out", matmul(softmax(scores), load(values), grouped)},
+                {"keys", keys.numbers},
+                {"key_scales", keys.scales},
+                {"values", values.numbers},
+                {"value_scales", values.scales}});
+}();
+
 constexpr Graph qkNorm = [] {
   auto x = tokens<256>("x");
   auto wq = input<f32, 256, 256>("wq"), wk = input<f32, 256, 256>("wk");
@@ -114,6 +142,6 @@ constexpr Graph retentionLayer = [] {
 }();
 
 int main() {
-  return emit(selfAttention, crossAttention, singleHead, llama, qkNorm,
-              retention, retentionLayer);
+  return emit(selfAttention, crossAttention, singleHead, llama, quantizedCache,
+              qkNorm, retention, retentionLayer);
 }

@@ -16,6 +16,7 @@
 #include "attn/DSL/Attention.h"
 #include "attn/DSL/Layers.h"
 #include "attn/DSL/Print.h"
+#include "attn/DSL/Quantized.h"
 #include "attn/DSL/Recurrence.h"
 #include "attn/DSL/Retention.h"
 

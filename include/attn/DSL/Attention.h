@@ -285,9 +285,9 @@ constexpr Partial<T, S> merge(const Partial<T, S> &a, const Partial<U, V> &b,
 template <Type C, Type P>
 constexpr auto paged(const Expr<C> &cache, const Expr<P> &table,
                      detail::Where where = detail::Where::current()) {
-  ATTN_DSL_CHECK(
-      C.isFloatTensor() && C.rank == 4,
-      "paged: the cache must be [pages, heads, page size, d] floats");
+  ATTN_DSL_CHECK(C.isStored() && C.rank == 4,
+                 "paged: the cache must be [pages, heads, page size, d] of "
+                 "floats or bytes");
   ATTN_DSL_CHECK(P.dtype == i32 && P.rank == 2,
                  "paged: the table must be [batch, n] of i32");
   return detail::op<C.with(0, P[0]).with(2, P[1] * C[2])>(

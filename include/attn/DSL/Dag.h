@@ -27,7 +27,8 @@ enum class Kind {
   /// An argument of the graph. Its pattern is its name, and a number that is
   /// not negative follows that.
   Input,
-  /// An op with one result, or two. In its pattern `$n` stands for operand n,
+  /// An op with one result, or 2 + `number`. In its pattern `$n` stands for
+  /// operand n,
   /// `@n` for that one's type, `@r` for the result's and `#` for the number.
   /// What lies between two `~` is left out if its operand is.
   Op,

@@ -90,6 +90,12 @@ constexpr auto convert(const Expr<T> &x, Where where)
   };
   if constexpr (kFrom == To) // A copy would cost as much as an op.
     return x;                // NOLINT(bugprone-return-const-ref-from-parameter)
+  else if constexpr (T.isFloat8() && To >= f16)
+    return by("arith.extf $0 : @0 to @r");
+  else if constexpr (T.isFloat() && T.of(To).isFloat8())
+    return by("arith.truncf $0 : @0 to @r");
+  else if constexpr (T.isFloat8() || T.of(To).isFloat8())
+    return convert<To>(convert<f32>(x, where), where);
   else if constexpr ((kFrom == idx && To >= f16) ||
                      (To == idx && !T.isInteger()))
     return convert<To>(convert<i64>(x, where), where);
@@ -134,6 +140,8 @@ constexpr DType meet() {
             (isNumber ||
              (type.isInteger() && (!type.isTensor || kCommon < f16))));
   };
+  ATTN_DSL_CHECK(!kLeft.isFloat8() && !kRight.isFloat8(),
+                 "fp8 is only stored; convert it, as in cast<f32>(x)");
   ATTN_DSL_CHECK(converts(kLeft, Number<L>) && converts(kRight, Number<R>),
                  "the operands' element types differ; convert one, as in "
                  "cast<f32>(x)");

@@ -42,6 +42,8 @@ constexpr Type typeOf() {
 /// stays as finite as it is when rounded to such a float.
 template <DType Element, Number N>
 constexpr bool holds(N number) {
+  ATTN_DSL_CHECK(!Type{Element}.isFloat8(),
+                 "a constant cannot be fp8; cast one of f32");
   if constexpr (Element >= f16) {
     constexpr double kOverflows[] = {65520, 0x1.ffp127, 0x1.ffffffp127,
                                      infinity};

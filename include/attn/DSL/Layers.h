@@ -160,7 +160,7 @@ constexpr Expr<C> append(const Expr<C> &cache, const Expr<R> &rows,
                          detail::Where where = detail::Where::current()) {
   using namespace detail;
   ATTN_DSL_CHECK_SIZES(
-      C.isFloatTensor(2) && R.with(-2, C[-2]) == C, C, R,
+      C.isStored() && C.rank >= 2 && R.with(-2, C[-2]) == C, C, R,
       "append: the cache and the rows may differ only in their "
       "second to last size");
   ATTN_DSL_CHECK(C[-2].isNamed() || R[-2].size <= C[-2].size,

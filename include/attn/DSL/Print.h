@@ -124,7 +124,7 @@ private:
   }
 
   std::string write(Block &block, const std::string &op, const Origin &origin,
-                    const Type &type = {}, const char *results = "") {
+                    const Type &type = {}, const std::string &results = "") {
     std::string name = "%" + std::to_string(definitions++);
     block.text += (block.result ? "    " : "  ") + name + results + " = " + op +
                   spell(origin, type) + "\n";
@@ -258,9 +258,9 @@ private:
         : node.kind == Kind::Slice      ? expandSlice(at, origin)
         : !block.result && needsMap(at) ? expandMap(at, origin)
                                         : expand(at, block, origin);
-    block.names[at] =
-        write(block, op, origin, block.result ? Type{} : types[at],
-              node.kind == Kind::Pair ? ":2" : "");
+    block.names[at] = write(
+        block, op, origin, block.result ? Type{} : types[at],
+        node.kind == Kind::Pair ? ":" + std::to_string(2 + node.number) : "");
     if (node.kind == Kind::Op)
       checkComputedSizes(at, origin);
     return block.names[at];

@@ -32,7 +32,7 @@ template <int Axis, Type T>
 constexpr Expr<T> accumulate(const char *pattern, const Expr<T> &x, Running how,
                              Where where) {
   ATTN_DSL_CHECK(T.isTensor && T.has(Axis) && T.dtype != boolean &&
-                     T.dtype != idx,
+                     T.dtype != idx && !T.isFloat8(),
                  "a running sum or product takes numbers, and one of their "
                  "tensor's axes");
   return op<T>(pattern, {where, isMasked(x)}, x,

@@ -33,8 +33,9 @@ inline void addToList(std::string &list, const std::string &item) {
 }
 
 inline std::string spell(DType dtype) {
-  constexpr const char *kNames[] = {"i1",    "i8",  "i16",  "i32", "i64",
-                                    "index", "f16", "bf16", "f32", "f64"};
+  constexpr const char *kNames[] = {"i1",  "i8",    "i16",      "i32",
+                                    "i64", "index", "f8E4M3FN", "f8E5M2",
+                                    "f16", "bf16",  "f32",      "f64"};
   return kNames[dtype];
 }
 

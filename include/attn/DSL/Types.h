@@ -33,8 +33,22 @@ constexpr int64_t kMaxSize = 1 << 29;
 } // namespace detail
 
 /// From narrow to wide. `idx` is MLIR's `index`, the type of sizes and
-/// coordinates.
-enum DType { boolean, i8, i16, i32, i64, idx, f16, bf16, f32, f64 };
+/// coordinates. The two fp8 types are only stored and converted, and so count
+/// neither as integers nor as floats.
+enum DType {
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  idx,
+  f8E4M3FN,
+  f8E5M2,
+  f16,
+  bf16,
+  f32,
+  f64
+};
 
 /// A static size such as 64, or the name of one that each call chooses.
 struct Dim {
@@ -161,7 +175,10 @@ struct Type {
   }
 
   constexpr bool isFloat() const { return dtype >= f16; }
-  constexpr bool isInteger() const { return dtype != boolean && !isFloat(); }
+  constexpr bool isInteger() const { return dtype != boolean && dtype <= idx; }
+  constexpr bool isFloat8() const { return idx < dtype && dtype < f16; }
+  /// Whether a cache can hold its elements.
+  constexpr bool isStored() const { return dtype == i8 || dtype > idx; }
   /// Whether this is a tensor of floats with at least `least` dimensions.
   constexpr bool isFloatTensor(int least = 0) const {
     return isTensor && isFloat() && rank >= least;
