@@ -1,5 +1,6 @@
 #include "lib/Analysis/RangeRules.h"
 
+#include "dialect/NumberFormat.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -426,9 +427,11 @@ static Estimate ofFloats(Builder &b, Operation *op, Range x, Range y) {
 }
 
 bool hasRanges(Operation *op) {
+  // The rules need infinities, which an fp8 may lack.
   auto isNarrow = [](Type type) {
     return type.isIndex() ||
-           (type.isIntOrFloat() && type.getIntOrFloatBitWidth() <= 64);
+           (type.isIntOrFloat() && type.getIntOrFloatBitWidth() <= 64 &&
+            !isFloat8(type));
   };
   return op->getNumRegions() == 0 &&
          llvm::all_of(op->getOperandTypes(), isNarrow) &&

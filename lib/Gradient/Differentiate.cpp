@@ -1,5 +1,6 @@
 // Replaces each public function by those that compute its gradients.
 
+#include "dialect/NumberFormat.h"
 #include "lib/Emit/GraphPass.h"
 #include "lib/Emit/Scope.h"
 #include "lib/Fusion/StoreLoads.h"
@@ -42,7 +43,8 @@ static LogicalResult readRequest(func::FuncOp function, Names &wrt, Names &of) {
 }
 
 /// The positions, among the `types` of a function's arguments or results, of
-/// those that `wanted` names or numbers. Without any, those of all floats.
+/// those that `wanted` names or numbers. Without any, those of all floats
+/// but fp8.
 static FailureOr<SmallVector<unsigned>>
 choose(func::FuncOp function, StringRef kind, ArrayRef<Type> types,
        function_ref<std::string(func::FuncOp, unsigned)> getName,
@@ -54,7 +56,7 @@ choose(func::FuncOp function, StringRef kind, ArrayRef<Type> types,
   BitVector floats(types.size()), chosen(types.size());
   for (auto [i, type] : llvm::enumerate(types)) {
     names.push_back(getName(function, i));
-    floats[i] = isa<FloatType>(getElementTypeOrSelf(type));
+    floats[i] = isa<FloatType>(getElementTypeOrSelf(type)) && !isFloat8(type);
   }
   if (floats.none())
     return refuse() << "has no " << kind << " of floats, and so no gradient";

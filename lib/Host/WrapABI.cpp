@@ -1,5 +1,6 @@
 // Gives each kernel its C entry points. docs/abi.md describes them.
 #include "attn/Passes.h"
+#include "dialect/NumberFormat.h"
 #include "lib/Emit/WeightStore.h"
 #include "lib/Host/Failures.h"
 #include "lib/Host/RuntimeCalls.h"
@@ -235,7 +236,9 @@ Value EntryBuilder::load(const Parameter &parameter) {
                                  constant(0, 8));
   }
   if (parameter.isScalar()) {
-    Type stored = parameter.type.isIndex() ? i64 : parameter.type;
+    Type stored = parameter.type.isIndex()   ? i64
+                  : isFloat8(parameter.type) ? b.getI8Type()
+                                             : parameter.type;
     return fromLLVMValue(b, LLVM::LoadOp::create(b, stored, data),
                          parameter.type);
   }

@@ -218,9 +218,11 @@ def literal(number: float) -> str:
 
 def constant(numbers: Any, dtype: str) -> Value:
     """A scalar of a number, and a tensor of an array."""
-    if dtype not in STORAGE:
+    data = np.asarray(numbers)
+    if dtype in STORAGE:
+        data = store(load(data), dtype)
+    elif data.ndim == 0:
         return Value(f"arith.constant {numbers} : $", None, dtype, lambda: numbers)
-    data = store(load(np.asarray(numbers)), dtype)
     if data.ndim:
         text = f'dense<"0x{data.tobytes().hex()}">'
     else:

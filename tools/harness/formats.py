@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.arrays import FLOAT8, Array, load, store
-from harness.builder import Dims, Value, types
+from harness.builder import Dims, Value, names, types
 
 #: The lowest and the highest number of each format that takes scales.
 RANGES = {
@@ -196,8 +196,7 @@ def quantize_blocks(
     results = [numbers, Value("", dims, scale_type, lambda _, a: run(a)[1], numbers, x)]
     if zero_type:
         results.append(Value("", dims, zero_type, lambda _, a: run(a)[2], numbers, x))
-    numbers.text = (
-        f"{', '.join(map(str, results))} = attn.quantize {name} {x} {'a' * bool(zero_type)}symmetric"
-        f" block {list(block)} : ({x.type}) -> ({types(results)})"
-    )
+    how = f"{'asymmetric' if zero_type else 'symmetric'} block {list(block)}"
+    signature = f"({x.type}) -> ({types(results)})"
+    numbers.text = f"{names(results)} = attn.quantize {name} {x} {how} : {signature}"
     return results

@@ -265,10 +265,41 @@ def projection_check(scheme: Scheme, dtype: str, outputs: int, depth: int) -> Ch
     return Check(f"quantized/{graph.name}", graph, problems)
 
 
+def tables_check(dtype: str) -> Check:
+    """fp8 where no matrix is: a bias, a term for each key, a scalar, and a rounded result."""
+    q, k, v = (argument(name, f"?x?x?x64x{dtype}") for name in "qkv")
+    bias, term = argument("bias", "?x?xf8E4M3FN"), argument("term", "?xf8E5M2")
+    factor = argument("factor", "f8E4M3FN")
+    scores = ops.scale(ops.scale(ops.dots(q, k), 0.125), factor.to("f32"))
+    for table in (formats.dequantize("f8E4M3FN", bias), term.to("f32")):
+        scores = ops.mask(scores, table)
+    out = ops.matmul(ops.softmax(scores), v)
+    # Whatever the kernel's last bits are, this rounds to 16.
+    rounded = (out * 0.125 + 16.5).to("f8E5M2").to(dtype)
+    graph = Graph.of(f"tables-{dtype}", [q, k, v, bias, term, factor], [out + (rounded - 16)])
+
+    def problems(sampler: Sampler) -> Iterator[Problem]:
+        for shape in sampler.shapes(64):
+            rows = {"q": shape.queries, "k": shape.keys, "v": shape.keys}
+            inputs = {
+                name: sampler.normal((shape.batch, shape.heads, n, 64), dtype)
+                for name, n in rows.items()
+            }
+            inputs["bias"] = sampler.normal((shape.queries, shape.keys), bias.dtype)
+            hidden = np.where(sampler.rng.random(shape.keys) < 0.2, -np.inf, 0)
+            inputs["term"] = store(hidden + sampler.normal((shape.keys,)), term.dtype)
+            inputs["factor"] = store(0.75, factor.dtype)
+            label, given = _in_random_layouts(sampler, str(shape), inputs)
+            yield Problem(label, given, partial(graph.evaluate, inputs), largest_score=8)
+
+    return Check(f"quantized/{graph.name}", graph, problems)
+
+
 def checks() -> Iterator[Check]:
     example = Graph(EXAMPLE_NAME, (EXAMPLES / f"{EXAMPLE_NAME}.mlir").read_text())
     twin = step_check(SCHEMES["int8-token"], "f32", 64)
     yield replace(twin, name="quantized/example", graph=example)
+    yield from map(tables_check, ("f32", "bf16"))
     for scheme in SCHEMES.values():
         for dtype in ("f32", "bf16", "f16"):
             yield attention_check(scheme, dtype, 64)

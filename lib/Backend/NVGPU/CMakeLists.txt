@@ -23,6 +23,7 @@ add_attn_library(AttnNVGPU
   Backward/Sweep.cpp
   EmbedPtx.cpp
   ExpandNVGPU.cpp
+  Float8.cpp
   Fragment.cpp
   Instructions.cpp
   KernelBuilder.cpp

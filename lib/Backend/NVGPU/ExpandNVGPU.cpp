@@ -2,10 +2,12 @@
 // CUDA Toolkit. PTX should need no toolkit, so those functions are expanded.
 
 #include "attn/Passes.h"
+#include "lib/Backend/NVGPU/Float8.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
 #include "lib/Emit/Elementary.h"
 #include "lib/Emit/Float8.h"
+#include "lib/Target/Target.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -142,7 +144,7 @@ bool isSupported(Operation *op) {
              math::IsFiniteOp, math::IsNaNOp, math::TruncOp>(op);
 }
 
-RewritePatternSet expansions(MLIRContext *context) {
+RewritePatternSet expansions(MLIRContext *context, const Chip *chip) {
   RewritePatternSet patterns(context);
   nvgpu::populateWgmmaPatterns(patterns);
   constexpr int preferred = 2;
@@ -160,6 +162,8 @@ RewritePatternSet expansions(MLIRContext *context) {
   patterns.add(replaceByIntrinsic<math::SqrtOp>);
 
   addFloat8Expansions(patterns);
+  if (chip && chip->capability >= nvgpu::firstWithFloat8)
+    nvgpu::addFloat8Instructions(patterns);
   addElementaryFunctions(patterns, [](StringRef) { return true; });
   auto isTanh = [](StringRef name) { return name == "math.tanh"; };
   populateMathF32ExpansionPatterns(patterns, isTanh);
@@ -173,8 +177,12 @@ RewritePatternSet expansions(MLIRContext *context) {
 
 struct ExpandNVGPU : impl::ExpandNVGPUPassBase<ExpandNVGPU> {
   void runOnOperation() override {
+    FailureOr<Target> target = Target::of(getOperation());
+    if (failed(target))
+      return signalPassFailure();
     for (auto kernels : getOperation().getOps<gpu::GPUModuleOp>()) {
-      (void)applyPatternsGreedily(kernels, expansions(&getContext()));
+      (void)applyPatternsGreedily(kernels,
+                                  expansions(&getContext(), target->gpu));
       WalkResult result = kernels.walk([](Operation *op) -> WalkResult {
         if (isSupported(op))
           return WalkResult::advance();

@@ -28,6 +28,16 @@ static void passTensorMapsByValue(Module &module) {
       }
 }
 
+/// sm_89 converts fp8 only from PTX 8.1 on. Other kernels keep older drivers.
+static unsigned findPtxVersion(const Module &module, const Chip &chip) {
+  bool convertsFloat8 = any_of(module, [](const Function &function) {
+    StringRef name = function.getName();
+    return function.isIntrinsic() &&
+           (name.contains("e4m3") || name.contains("e5m2"));
+  });
+  return std::max(chip.ptxVersion, convertsFloat8 ? 81U : 0U);
+}
+
 FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
                                     const Chip &chip) {
   LLVMContext context;
@@ -44,7 +54,7 @@ FailureOr<std::string> compileToPtx(mlir::Operation *kernels,
   if (!backEnd)
     return mlir::emitError(kernels->getLoc(), problem);
   std::unique_ptr<TargetMachine> machine(backEnd->createTargetMachine(
-      triple, chip.name, fmt::format("+ptx{}", chip.ptxVersion),
+      triple, chip.name, fmt::format("+ptx{}", findPtxVersion(*module, chip)),
       TargetOptions(), std::nullopt));
   module->setTargetTriple(triple);
   module->setDataLayout(machine->createDataLayout());

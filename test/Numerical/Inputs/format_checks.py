@@ -1,4 +1,4 @@
-"""Conversions of fp8, and quantising to each format, give exactly the right numbers on one target."""
+"""Conversions of fp8, and quantising to each format, are exact on one target."""
 
 import sys
 import tempfile
@@ -13,7 +13,7 @@ from harness.arrays import STORAGE, load, store
 from harness.builder import argument, call, constant
 from harness.calls import Call
 from harness.graphs import Graph
-from harness.quantized import SCHEMES, Scheme, draw
+from harness.quantized import SCHEMES, TENSOR, Scheme, draw
 
 FLOAT8 = {"f8E4M3FN": ml_dtypes.float8_e4m3fn, "f8E5M2": ml_dtypes.float8_e5m2}
 CODES = np.arange(256, dtype=np.uint8)
@@ -66,7 +66,7 @@ def quantizing():
     x, step = argument("x", "?x3x?x64xf32"), argument("step", "f32")
     shift = argument("shift", "2xf32")
     inputs = {x: array, step: np.array(0.5, np.float32), shift: np.float32([2.25, -1])}
-    schemes = [scheme for scheme in SCHEMES.values() if scheme.block not in [(0, 0, 0, 0)]]
+    schemes = [scheme for scheme in SCHEMES.values() if scheme.block != TENSOR]
     results = []
     for scheme in [*schemes, Scheme("int4", (4, 1), "f32", "i8")]:
         # The bits of a NaN among bytes are not fixed.
@@ -80,13 +80,14 @@ def quantizing():
     return inputs, dict(zip(results, expected, strict=True))
 
 
-def main(folder, target, *more_flags):
+def main(folder, target, *only):
     device, flags, _ = open_target(target, folder)
-    for make in (conversions, quantizing):
+    makers = {"conversions": conversions, "quantizing": quantizing}
+    for name in only or makers:
         with np.errstate(all="ignore"):
-            inputs, cases = make()
-        library = folder / f"{make.__name__}.so"
-        build(target, Graph.of("", list(inputs), list(cases)), library, [*flags, *more_flags])
+            inputs, cases = makers[name]()
+        library = folder / f"{name}.so"
+        build(target, Graph.of("", list(inputs), list(cases)), library, flags)
         with device.scope():
             results = Call(device, str(library), "f", list(inputs.values()), len(cases)).run()
         for result, (value, expected) in zip(results, cases.items(), strict=True):

@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 
+#include "dialect/NumberFormat.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Resources.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -21,7 +22,7 @@ static std::optional<Stage::Kind>
 classify(const TileCode &code, const Dependences &dependences, Value value) {
   Dependence own = dependences.of(value);
   Type type = value.getType();
-  if (own.score || !own.key ||
+  if (own.score || !own.key || isFloat8(type) ||
       (!type.isIndex() && !llvm::is_contained({1U, 8U, 16U, 32U, 64U},
                                               type.getIntOrFloatBitWidth())))
     return std::nullopt;
