@@ -24,7 +24,7 @@ LanePattern LanePattern::uniform(Expr number, int64_t count) {
 }
 
 bool LanePattern::isWithin(int64_t lowest, int64_t highest) const {
-  return range && range->first >= lowest &&
+  return range && range->first + getLeast() >= lowest &&
          range->second + getSpread() <= highest;
 }
 
@@ -112,12 +112,15 @@ static MaybePattern compare(arith::CmpIOp op, const LanePattern &x,
        (bound < 0 || !x.isWithin(0, kLargest))))
     return std::nullopt;
   bool includesBound = llvm::is_contained({sle, sgt, ule, ugt}, test);
-  if (!staysBetween(x, includesBound ? bound + 1 : bound))
+  int64_t boundary = includesBound ? bound + 1 : bound;
+  if (!staysBetween(x, boundary) && !x.isWithin(-kLargest, boundary - 1) &&
+      !x.isWithin(boundary, kLargest))
     return std::nullopt;
   Builder &b = x.base.builder();
+  Expr lane = x.base + x.offsets.front();
   return LanePattern::uniform(
-      {b, b.createOrFold<arith::CmpIOp>(test, x.base.value(),
-                                        x.base.like(double(bound)).value())},
+      {b, b.createOrFold<arith::CmpIOp>(test, lane.value(),
+                                        lane.like(double(bound)).value())},
       std::ssize(x.offsets));
 }
 
@@ -125,7 +128,7 @@ static MaybePattern convert(Operation &op, LanePattern x) {
   Type type = op.getResult(0).getType();
   int64_t lowest =
       isa<arith::ExtUIOp, arith::IndexCastUIOp>(op) ? 0 : -kLargest;
-  if (!x.isWithin(lowest, kLargest) ||
+  if (!x.isWithin(-kLargest, kLargest) || x.range->first < lowest ||
       (!type.isIndex() && type.getIntOrFloatBitWidth() < 32))
     return std::nullopt;
   x.base = x.base.to(type);
@@ -183,8 +186,17 @@ MaybePattern LanePattern::apply(Operation &op, ArrayRef<LanePattern> operands) {
     result = applyBinary(op, operands[0], operands[1]);
   if (!result || result->multiple > kLargest ||
       result->getSpread() > kLargest ||
-      (result->range && !result->isWithin(-kLargest, kLargest)))
+      (result->range && (result->range->first < -kLargest ||
+                         !result->isWithin(-kLargest, kLargest))))
     return std::nullopt;
+  if (int64_t shared = result->getLeast(); shared == result->getSpread()) {
+    llvm::fill(result->offsets, 0);
+    result = add(*result, uniform(result->base.like(double(shared)),
+                                  std::ssize(result->offsets)));
+  }
+  // A base of any size may have wrapped, which keeps only powers of two.
+  if (!result->range)
+    result->multiple &= -result->multiple;
   return result;
 }
 

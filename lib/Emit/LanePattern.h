@@ -18,6 +18,7 @@ struct LanePattern {
                                           llvm::ArrayRef<LanePattern> operands);
 
   int64_t getSpread() const { return *llvm::max_element(offsets); }
+  int64_t getLeast() const { return *llvm::min_element(offsets); }
   bool isUniform() const { return getSpread() == 0; }
   bool isWithin(int64_t lowest, int64_t highest) const;
   /// A vector, or a scalar if it is uniform.

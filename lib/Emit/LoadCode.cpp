@@ -38,10 +38,24 @@ static Expr clampIndex(Expr index, Expr size) {
   return clamp(index, 0, size.to(getElementTypeOrSelf(index.type())) - 1);
 }
 
+std::pair<Strided, Expr> locateRead(LoadRegions op, ReadOp read,
+                                    ArrayRef<Expr> point) {
+  Builder &b = point.front().builder();
+  Region &region = *read->getParentRegion();
+  IRMapping values = bindPoint(op, region, point);
+  Strided table(b, values.lookupOrDefault(read.getTable()));
+  Exprs at;
+  for (auto [index, size] : llvm::zip(read.getIndices(), table.sizes))
+    at.push_back(
+        clampIndex(inlineValue(b, region, index, values, readTable), size));
+  return {table, table.offsetOf(at)};
+}
+
 LoadLine::LoadLine(LoadRegions op, unsigned operand, ArrayRef<Expr> point,
                    unsigned axis)
     : builder(&point.front().builder()), region(op.getLoad(operand)),
       axisArgument(region->getArgument(axis)),
+      result(region->front().back().getOperand(0)),
       length(Extent(op->getOperand(operand), axis).staticSize()),
       varying({axisArgument}) {
   Builder &b = *builder;
@@ -89,11 +103,16 @@ public:
 
   /// A scalar if all lanes share it.
   Expr valueOf(Value value);
+  /// Always a vector, and from a table if that is possible.
+  Expr elementsOf(Value value);
+  std::optional<LanePattern> patternOf(Value value);
   Expr offsetOf(size_t read);
 
 private:
   void evaluate(Operation &op);
-  std::optional<LanePattern> patternOf(Value value);
+  bool isUniform(Value value) const;
+  bool forgetUpTo(Value field, Value value);
+  std::optional<Expr> tabulate(Operation &field, Value value);
   Expr choose(arith::SelectOp op);
   Expr read(size_t read);
   Expr readLanes(size_t read);
@@ -106,19 +125,21 @@ private:
   Builder &b;
   int64_t count;
   bool isContiguous;
+  LookUp lookUp;
   DenseMap<Value, Expr> values;
   DenseMap<Value, LanePattern> patterns;
 };
 
 LoadLine::Evaluation::Evaluation(const LoadLine &line, const Run &run)
     : line(line), b(run.first.builder()), count(run.count),
-      isContiguous(run.isContiguous) {
+      isContiguous(run.isContiguous), lookUp(run.lookUp) {
   for (auto [value, number] : llvm::zip_equal(line.fixedValues, line.fixed))
     values[value] = number;
   int64_t length = ShapedType::isStatic(line.length) ? line.length : kMaxSize;
   LanePattern along =
       LanePattern::uniform(run.first.to(line.axisArgument.getType()), count);
-  along.offsets = llvm::to_vector(llvm::seq(count));
+  for (auto [lane, offset] : llvm::enumerate(along.offsets))
+    offset = run.skip + run.step * static_cast<int64_t>(lane);
   if (!along.range) {
     along.multiple = run.multiple;
     along.range = {0, std::max<int64_t>(length - 1, 0) / run.multiple *
@@ -144,17 +165,86 @@ Expr LoadLine::Evaluation::valueOf(Value value) {
   return values.at(value);
 }
 
+bool LoadLine::Evaluation::isUniform(Value value) const {
+  if (!line.varying.contains(value))
+    return true;
+  if (patterns.contains(value))
+    return patterns.at(value).isUniform();
+  return values.contains(value) && !isa<VectorType>(values.at(value).type());
+}
+
+/// Forgets what lies between the two, or fails if the lanes of `value` differ
+/// by more than `field`.
+bool LoadLine::Evaluation::forgetUpTo(Value field, Value value) {
+  SetVector<Value> between;
+  between.insert(value);
+  for (size_t i = 0; i < between.size(); ++i) {
+    if (between[i] == field)
+      continue;
+    if (between[i] == line.axisArgument)
+      return false;
+    for (Value operand : between[i].getDefiningOp()->getOperands())
+      if (!isUniform(operand))
+        between.insert(operand);
+  }
+  for (Value own : between) {
+    values.erase(own);
+    patterns.erase(own);
+  }
+  return true;
+}
+
+/// `value` from a table, if it is a function of the result of `field`, and that
+/// has four bits.
+std::optional<Expr> LoadLine::Evaluation::tabulate(Operation &field,
+                                                   Value value) {
+  if (!isa<arith::AndIOp, arith::ShRUIOp, arith::ShRSIOp>(field) ||
+      !values.contains(field.getResult(0)) || isUniform(field.getResult(0)) ||
+      !isUniform(field.getOperand(1)))
+    return std::nullopt;
+  Value bits = field.getResult(0);
+  Expr operand = valueOf(field.getOperand(1));
+  Evaluation table(*this);
+  if (!bits.getType().isInteger() ||
+      operand.asConstant() !=
+          (isa<arith::AndIOp>(field)
+               ? 15
+               : int64_t{bits.getType().getIntOrFloatBitWidth()} - 4) ||
+      !table.forgetUpTo(bits, value))
+    return std::nullopt;
+  LanePattern all = LanePattern::uniform(operand.like(0), count);
+  all.offsets = llvm::to_vector(llvm::seq(count));
+  if (isa<arith::ShRSIOp>(field))
+    table.values[bits] = (all.materialize() ^ 8) - 8;
+  else
+    table.patterns[bits] = all;
+  return lookUp(table.valueOf(value).shapedAs(values.at(value).type()),
+                values.at(bits).toI32());
+}
+
+Expr LoadLine::Evaluation::elementsOf(Value value) {
+  Expr elements = valueOf(value);
+  if (lookUp && count == 16 && value.getType().isF32() && !isUniform(value))
+    for (Operation &field : line.region->front())
+      if (std::optional<Expr> found = tabulate(field, value))
+        return *found;
+  return elements.shapedAs(VectorType::get(count, value.getType()));
+}
+
 /// Where all lanes agree, only the arm that they take is computed: the other
 /// may read far outside its table.
 Expr LoadLine::Evaluation::choose(arith::SelectOp op) {
   Expr result = zerosOf(op.getType());
-  auto take = [&](Value arm) {
-    result = Evaluation(*this).valueOf(arm).shapedAs(result.type());
-  };
+  auto take = [&](Value arm) { result = Evaluation(*this).elementsOf(arm); };
   ifThen(
       valueOf(op.getCondition()), result, [&] { take(op.getTrueValue()); },
       [&] { take(op.getFalseValue()); });
   return result;
+}
+
+/// Whether this is a type of data, rather than of indices or conditions.
+static bool isStored(Type type) {
+  return isa<FloatType>(type) || type.isInteger(8) || type.isInteger(16);
 }
 
 void LoadLine::Evaluation::evaluate(Operation &op) {
@@ -163,9 +253,10 @@ void LoadLine::Evaluation::evaluate(Operation &op) {
   if (isa<ReadOp>(op))
     return keep(read(llvm::find(line.reads, &op) - line.reads.begin()));
   if (auto select = dyn_cast<arith::SelectOp>(op);
-      select && isa<FloatType>(select.getType()) &&
-      patternOf(select.getCondition()))
-    return keep(choose(select));
+      select && isStored(select.getType()))
+    if (std::optional<LanePattern> test = patternOf(select.getCondition());
+        test && test->isUniform())
+      return keep(choose(select));
 
   SmallVector<LanePattern, 2> operands;
   for (Value operand : op.getOperands())
@@ -187,8 +278,11 @@ void LoadLine::Evaluation::evaluate(Operation &op) {
 Expr LoadLine::Evaluation::offsetOf(size_t read) {
   const Strided &table = line.tables[read];
   Expr offset = line.starts[read];
-  for (auto [index, size, stride] : llvm::zip(
-           ReadOp(line.reads[read]).getIndices(), table.sizes, table.strides)) {
+  Exprs strides = table.strides;
+  if (isContiguous)
+    strides.back() = strides.back().like(1);
+  for (auto [index, size, stride] :
+       llvm::zip(ReadOp(line.reads[read]).getIndices(), table.sizes, strides)) {
     if (!line.varying.contains(index))
       continue;
     std::optional<LanePattern> pattern = patternOf(index);
@@ -232,7 +326,7 @@ std::optional<Expr> LoadLine::Evaluation::readSpans(size_t read) {
     at.push_back(*pattern);
   }
   if (llvm::all_of(at, std::mem_fn(&LanePattern::isUniform)) ||
-      at.back().getSpread() >= kWidestSpan * count)
+      at.back().getSpread() - at.back().getLeast() >= kWidestSpan * count)
     return std::nullopt;
 
   Expr isInside = constant(b, b.getI1Type(), 1), start = line.starts[read];
@@ -245,7 +339,8 @@ std::optional<Expr> LoadLine::Evaluation::readSpans(size_t read) {
     Expr first = pattern.base.toIndex();
     start = start + first * stride;
     if (!pattern.isWithin(0, size.asConstant().value_or(0) - 1))
-      isInside = isInside & (first >= 0) & (first + pattern.getSpread() < size);
+      isInside = isInside & (first + pattern.getLeast() >= 0) &
+                 (first + pattern.getSpread() < size);
   }
 
   Expr elements = zerosOf(table.elementType);
@@ -288,17 +383,34 @@ Expr LoadLine::Evaluation::read(size_t read) {
 }
 
 Expr LoadLine::emit(const Run &run) const {
-  Value result = region->front().back().getOperand(0);
-  return Evaluation(*this, run)
-      .valueOf(result)
-      .shapedAs(VectorType::get(run.count, result.getType()));
+  return Evaluation(*this, run).elementsOf(result);
 }
 
-void LoadLine::forEachRead(
-    Expr position, function_ref<void(const Strided &, Expr)> visit) const {
-  Evaluation one(*this, {position, 1, 1, false});
-  for (auto [i, table] : llvm::enumerate(tables))
-    visit(table, one.offsetOf(i));
+std::optional<Expr> LoadLine::takeFactor() {
+  Evaluation any(*this, {indexConstant(*builder, 0), 1, 1, false});
+  std::optional<Expr> product;
+  while (auto op = result.getDefiningOp<arith::MulFOp>()) {
+    Value rest = op.getLhs(), factor = op.getRhs();
+    if (varying.contains(factor))
+      std::swap(rest, factor);
+    if (varying.contains(factor) || !varying.contains(rest))
+      break;
+    product = product ? *product * any.valueOf(factor) : any.valueOf(factor);
+    result = rest;
+  }
+  return product;
+}
+
+bool LoadLine::sharesWordsInPairs() const {
+  Evaluation first(*this, {indexConstant(*builder, 0), 4, 4, true});
+  return llvm::any_of(reads, [&](ReadOp read) {
+    Value index = read.getIndices().back();
+    if (!varying.contains(index))
+      return false;
+    std::optional<LanePattern> at = first.patternOf(index);
+    return at && at->offsets[0] == at->offsets[1] &&
+           at->offsets[1] != at->offsets[2];
+  });
 }
 
 } // namespace attn

@@ -14,6 +14,14 @@ namespace attn {
 /// stored or computed.
 Expr loadElement(LoadRegions op, unsigned operand, llvm::ArrayRef<Expr> point);
 
+/// The table of a read of a load region, and the offset in it for this point.
+std::pair<Strided, Expr> locateRead(LoadRegions op, ReadOp read,
+                                    llvm::ArrayRef<Expr> point);
+
+/// Lane i is the lane of `table`, which has 16, that the low four bits of
+/// `indices[i]` name.
+using LookUp = Expr (*)(Expr table, Expr indices);
+
 /// One line of a computed operand: all its coordinates are fixed but `axis`.
 class LoadLine {
 public:
@@ -29,7 +37,16 @@ public:
   /// there. It is the same for all lines.
   Expr isContiguous() const;
 
-  /// Elements of the line, as `count` f32s.
+  /// Takes out the factors that are the same all along the line, if there are
+  /// any, and returns their product. `emit` then leaves them to the caller.
+  std::optional<Expr> takeFactor();
+
+  /// Whether each even element comes from the same stored word as the next, so
+  /// that runs with a `step` of 2 are cheaper.
+  bool sharesWordsInPairs() const;
+
+  /// Elements of the line, as `count` f32s. Lane i is `first + skip + step ·
+  /// i`.
   struct Run {
     Expr first;
     int64_t count;
@@ -37,23 +54,20 @@ public:
     int64_t multiple;
     /// Whether the caller has made sure of `isContiguous`.
     bool isContiguous;
+    int64_t skip = 0, step = 1;
+    /// With this and 16 lanes, a function of a 4-bit field becomes a table.
+    LookUp lookUp = nullptr;
   };
   /// Lanes past the end of the line may hold anything, but read nothing outside
   /// the tables.
   Expr emit(const Run &run) const;
-
-  /// Visits each read that moves along the line, with the offset in its table
-  /// that it has at `position`. This is for prefetching.
-  void forEachRead(
-      Expr position,
-      llvm::function_ref<void(const Strided &table, Expr offset)> visit) const;
 
 private:
   class Evaluation;
 
   Builder *builder;
   mlir::Region *region;
-  mlir::Value axisArgument;
+  mlir::Value axisArgument, result;
   int64_t length;
   llvm::DenseSet<mlir::Value> varying;
   /// The values that do not vary, and that a varying one or the yield uses.

@@ -9,6 +9,7 @@ import numpy as np
 from harness import (
     backward,
     chains,
+    computed,
     finite_masks,
     forms,
     layers,
@@ -178,6 +179,7 @@ def all_checks() -> list[Check]:
         *chains.checks(),
         *finite_masks.checks(),
         *forms.checks(),
+        *computed.checks(),
         *_shape_checks(),
         *_share_checks(),
         *_mask_checks(),

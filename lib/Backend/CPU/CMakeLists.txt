@@ -1,5 +1,6 @@
 add_attn_library(AttnCPU
   Attention/Blocking.cpp
+  Attention/ComputedRows.cpp
   Attention/Dots.cpp
   Attention/KeyStreams.cpp
   Attention/Lanes.cpp
@@ -9,6 +10,7 @@ add_attn_library(AttnCPU
   Attention/SplitOperands.cpp
   Attention/Task.cpp
   Attention/TermTable.cpp
+  Attention/TileRows.cpp
   Attention/Visibility.cpp
   Attention/WeightedValues.cpp
   Backward/Backward.cpp
@@ -21,6 +23,7 @@ add_attn_library(AttnCPU
   CpuBackend.cpp
   FinishRow.cpp
   Functions.cpp
+  LookUp.cpp
   Loops/RowGroups.cpp
   Loops/RunTasks.cpp
   Loops/VectorBody.cpp
@@ -45,5 +48,5 @@ add_attn_library(AttnCPU
   Schedules.cpp
   Tables.cpp
   Vectors.cpp
-  LINKS AttnBackendShared AttnHost AttnLowering
+  LINKS AttnBackendShared AttnFusion AttnHost AttnLowering
 )

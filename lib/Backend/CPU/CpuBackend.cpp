@@ -31,7 +31,7 @@ public:
     return canRotate(headWidth);
   }
   bool canCompute(LoadRegions op, unsigned operand) const override {
-    return isa<ProductOp>(*op) && operand > 0;
+    return isa<ProductOp, AttentionOp>(*op) && operand > 0;
   }
   bool canTransposeInput() const override { return true; }
   bool mixesFactorTypes() const override { return true; }

@@ -1,5 +1,8 @@
 #include "lib/Backend/CPU/Schedules.h"
 
+#include "dialect/Axes.h"
+#include "lib/Fusion/MatchAttention.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
@@ -80,12 +83,29 @@ static Tiles chooseBackward(const Problem &problem, const Simd &simd) {
   return {.queries = 48, .keys = keys, .registerRows = isNeon ? 4U : 6U};
 }
 
+/// Latent attention has so many heads for each key that even one query is bound
+/// by arithmetic, unless the sizes say otherwise.
+static bool decodesManyRows(const Problem &problem) {
+  constexpr int64_t fewRows = 8;
+  if (!problem.valueInKey || problem.keyWidth <= problem.valueWidth)
+    return false;
+  auto countHeads = [](const View &view) {
+    return view.layout.size() < 3 ? 1 : view[kHeads].staticSize();
+  };
+  View query = queryOf(problem.op);
+  int64_t heads = countHeads(query), shared = countHeads(keyOf(problem.op));
+  int64_t queries = std::max<int64_t>(query[kRows].staticSize(), 1);
+  return ShapedType::isDynamic(heads) || ShapedType::isDynamic(shared) ||
+         heads * queries > fewRows * shared;
+}
+
 CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {
+  bool takesDots = problem.decode && !decodesManyRows(problem);
   Tiles tiles = problem.backward ? chooseBackward(problem, simd)
-                : problem.decode ? chooseDots(problem, simd)
+                : takesDots      ? chooseDots(problem, simd)
                                  : chooseLanes(problem, simd);
   return CpuScheduleAttr::get(problem.elementType.getContext(),
-                              problem.decode ? KeyLoop::Dots : KeyLoop::Lanes,
+                              takesDots ? KeyLoop::Dots : KeyLoop::Lanes,
                               tiles.queries, tiles.keys, /*cache_mib=*/0,
                               tiles.registerRows, /*bf16_parts=*/false);
 }

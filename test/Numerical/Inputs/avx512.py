@@ -11,7 +11,7 @@ from pathlib import Path
 #: On a CPU without AMX, `amx-refused` takes the path for a system that does not grant it.
 CPUS = {"avx512": "znver4", "amx": "graniterapids", "amx-refused": "graniterapids"}
 CLANG = ["clang-22", "-march=haswell", "-shared", "-fPIC", "-w"]
-DOT = """
+STAND_INS = """
 define internal <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) noinline {
   %wide.a = fpext <32 x bfloat> %a to <32 x float>
   %wide.b = fpext <32 x bfloat> %b to <32 x float>
@@ -22,6 +22,15 @@ define internal <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfl
   %half = fadd <16 x float> %sum, %odd
   %whole = fadd <16 x float> %half, %even
   ret <16 x float> %whole
+}
+define internal <16 x float> @look_up(<16 x float> %table, <16 x i32> %indices) noinline {
+  %memory = alloca <16 x float>
+  store <16 x float> %table, ptr %memory
+  %low = and <16 x i32> %indices, splat (i32 15)
+  %places = getelementptr float, ptr %memory, <16 x i32> %low
+  %found = call <16 x float> @llvm.masked.gather(<16 x ptr> align 4 %places,
+      <16 x i1> splat (i1 true), <16 x float> poison)
+  ret <16 x float> %found
 }
 """
 
@@ -39,11 +48,12 @@ def build(target, graph, library, flags):
     graph.compile(source, flags)
     text = re.sub(r"(?m)^  .*@attn_rt_check_cpu.*", "", source.read_text())
     text = re.sub(r"(call .*)@llvm.x86.avx512bf16.dpbf16ps.512", r"\1@dot", text)
+    text = re.sub(r"(call .*)@llvm.x86.avx512.permvar.sf.512", r"\1@look_up", text)
     libraries = ["-l:libgomp.so.1", "-lm"]
     if target == "amx":
         text = re.sub(r"(call .*)@attn_rt_request_tiles", r"\1@grant_tiles", text)
         text += "declare i32 @grant_tiles(i32)\n"
         libraries.append(build_amx(source.parent))
-    source.write_text(text + DOT)
+    source.write_text(text + STAND_INS)
     command = [*CLANG, "-O1", "-mamx-bf16", "-mamx-fp16", source, "-o", library]
     subprocess.run([*command, *libraries], check=True)

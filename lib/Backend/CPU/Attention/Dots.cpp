@@ -4,8 +4,10 @@
 // a copy: K and V are read in place, once, with their width along the lanes.
 // The loop is bound by memory, so it keeps asking for the next tile.
 
+#include "dialect/Loads.h"
 #include "lib/Backend/CPU/Attention/KeyStreams.h"
 #include "lib/Backend/CPU/Attention/TermTable.h"
+#include "lib/Backend/CPU/Attention/TileRows.h"
 #include "lib/Backend/CPU/FinishRow.h"
 #include "lib/Backend/CPU/Tables.h"
 
@@ -18,110 +20,17 @@ namespace {
 
 /// How many tiles ahead memory is first touched.
 constexpr int64_t touchDistance = 2;
-/// A turn of a product loads what one round of prefetches asks for, if that is
-/// no more than so many vectors of one key, or so many keys.
-constexpr int64_t turnBits = 4 * cacheLineBits, longestTurn = 8;
 /// The keys, and the vectors of V, across the register tile of a single row.
 constexpr int64_t keysOfOneRow = 4, valuesOfOneRow = 8;
+/// The vectors of a computed key that are unrolled, so that they share what
+/// their block has in common, and most indices fold.
+constexpr int64_t computedRun = 8;
 
 /// Rows that share each load of K and V.
 struct Block {
   Expr first;
   int64_t rows;
-};
-
-/// The most vectors, up to `most`, that divide every segment.
-int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes, int64_t most) {
-  int64_t elements = most * lanes;
-  for (const Segment &segment : segments)
-    elements = std::gcd(elements, segment.end.asConstant().value_or(1));
-  return std::max<int64_t>(elements / lanes, 1);
-}
-
-/// The current tile of K or of V, as rows of whole, contiguous
-/// vectors. Only rows that are not like that in memory are copied.
-///
-/// bf16 is loaded in pairs of vectors where the width allows. A shift gives the
-/// even elements and a mask the odd ones, so no element changes lanes. Q and
-/// the output are kept in that order too.
-class TileRows {
-public:
-  TileRows(const Task &task, const Matrix &matrix, int64_t slots,
-           ArrayRef<Segment> segments)
-      : vectorsPerLoad(matrix.elementType.isBF16()
-                           ? chooseRun(segments, task.simd.lanes, 2)
-                           : 1),
-        pitch(roundUp(matrix.width, task.simd.lanes)), b(task.b),
-        matrix(matrix), lanes(task.simd.lanes), slots(slots),
-        inPlace(matrix.isRegular()),
-        offsets(Buffer::scratch(b, b.getIndexType(), {slots})),
-        copy(Buffer::scratch(b, matrix.elementType, {pitch * slots})) {
-    Expr flatCopy(b, Strided(b, copy.memref).flat());
-    memory = Buffer(select(inPlace, matrix.flat.memref, flatCopy));
-  }
-
-  void setRow(Expr slot, Expr offset) const { offsets.store(offset, {slot}); }
-  Expr rowOf(Expr slot) const { return offsets.load({slot}); }
-
-  void makeRegular() const {
-    ifThen(!inPlace, {}, [&] {
-      forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
-        Expr from = rowOf(slot), to = slot * pitch;
-        setRow(slot, to);
-        forLoop(b, 0, matrix.width, lanes, {}, [&](Expr column) {
-          Expr bits = matrix.loadBits(from, column, lanes);
-          copy.store(bitcast(bits, matrix.elementType), {to + column});
-        });
-      });
-    });
-  }
-
-  /// `vectorsPerLoad` vectors of f32.
-  Exprs load(Expr row, Expr column) const {
-    Expr elements = memory.load({row + column}, vectorsPerLoad * lanes);
-    if (vectorsPerLoad == 1)
-      return {elements.toF32()};
-    Expr pairs = bitcast(elements, b.getI32Type());
-    Expr even = bitcast(pairs << 16, b.getF32Type());
-    return {even, bitcast(pairs & -0x10000, b.getF32Type())};
-  }
-
-  /// Puts a row of f32 into the order of `load`.
-  void unzip(const Buffer &buffer, Expr row) const {
-    reorder(buffer, row, [&](int64_t i) { return i % lanes * 2 + i / lanes; });
-  }
-
-  void zip(const Buffer &buffer, Expr row) const {
-    reorder(buffer, row, [&](int64_t i) { return i % 2 * lanes + i / 2; });
-  }
-
-  /// How many times a turn of a product loads `vectors` vectors.
-  int64_t fitTurn(int64_t vectors) const {
-    int64_t bits = vectors * lanes * matrix.elementType.getIntOrFloatBitWidth();
-    return llvm::bit_floor<uint64_t>(
-        std::clamp<int64_t>(turnBits / bits, 1, longestTurn));
-  }
-
-  const int64_t vectorsPerLoad;
-  /// The elements of a row, with zeros up to a whole vector.
-  const Expr pitch;
-
-private:
-  void reorder(const Buffer &buffer, Expr row,
-               function_ref<int64_t(int64_t)> source) const {
-    if (vectorsPerLoad == 1)
-      return;
-    forLoop(b, 0, pitch, 2 * lanes, {}, [&](Expr column) {
-      buffer.store(permute(buffer.load({row, column}, 2 * lanes), source),
-                   {row, column});
-    });
-  }
-
-  Builder &b;
-  const Matrix &matrix;
-  int64_t lanes, slots;
-  Expr inPlace;
-  Buffer offsets, copy, memory;
+  const TileReader &tile;
 };
 
 /// One row's scores, with keys along the lanes. Its level fills a vector, and
@@ -214,8 +123,8 @@ public:
   explicit DotsLoop(const Task &task)
       : task(task), b(task.b), lanes(task.simd.lanes),
         span(task.simd.registers / 8), streams(task), slots(streams.slots),
-        keyRows(task, task.key, slots, task.segments),
-        valueRows(task, task.value, slots,
+        keyRows(task, kKey, slots, task.segments),
+        valueRows(task, kValue, slots,
                   Segment{task.value.width.like(0), task.value.width}),
         pitches(task.readsValues ? keyRows.pitch + valueRows.pitch
                                  : keyRows.pitch),
@@ -249,15 +158,22 @@ public:
       streams.aimAt(step.next);
       if (task.op.getPageTable())
         touch(task.keysAt(step.number + touchDistance));
-      keyRows.makeRegular();
-      if (task.readsValues)
-        valueRows.makeRegular();
       rowTerms.fillRows(step);
 
-      forEachBlock([&](const Block &block) { multiplyKeys(block, step); });
+      keyRows.read(step.keys, [&](const TileReader &tile) {
+        forEachBlock(tile,
+                     [&](const Block &block) { multiplyKeys(block, step); });
+      });
       forEachRow([&](Expr row) { weigh(row, step.keys); });
-      if (task.readsValues)
-        forEachBlock([&](const Block &block) { multiplyValues(block, step); });
+      auto addTile = [&](const TileReader &tile) {
+        scaleWeights(tile, step.keys);
+        forEachBlock(tile,
+                     [&](const Block &block) { multiplyValues(block, step); });
+      };
+      if (task.readsValues && keyRows.holdsValues())
+        addTile(keyRows.readCopy());
+      else if (task.readsValues)
+        valueRows.read(step.keys, addTile);
     });
 
     forEachRow([&](Expr row) { finish(row); });
@@ -269,12 +185,14 @@ private:
   }
 
   /// Rows in blocks that share each load of K and V, then the rest one by one.
-  void forEachBlock(function_ref<void(const Block &)> body) const {
-    int64_t rows = task.schedule.getRegisterRows();
+  void forEachBlock(const TileReader &tile,
+                    function_ref<void(const Block &)> body) const {
+    int64_t rows = tile.blockRows;
     Expr whole = task.rows / rows * rows;
-    forLoop(b, 0, whole, rows, {}, [&](Expr row) { body({row, rows}); });
+    forLoop(b, 0, whole, rows, {}, [&](Expr row) { body({row, rows, tile}); });
     if (rows > 1)
-      forLoop(b, whole, task.rows, 1, {}, [&](Expr row) { body({row, 1}); });
+      forLoop(b, whole, task.rows, 1, {},
+              [&](Expr row) { body({row, 1, tile}); });
   }
 
   RowState loadState(Expr row) const {
@@ -302,18 +220,21 @@ private:
   void takeTurn(const Block &block, Expr position, int64_t vectors,
                 int64_t parts, function_ref<void(int64_t part)> body) const {
     int64_t elements = vectors * lanes;
-    int64_t rounds = llvm::divideCeil(
-        elements * task.key.elementType.getIntOrFloatBitWidth(), turnBits);
-    if (std::optional<int64_t> width = pitches.asConstant(); width > 0)
-      rounds = llvm::divideCeil(streams.end() / slots * elements / *width,
-                                streams.lineStep().asConstant().value_or(1));
-    int64_t requests = rounds * KeyStreams::count;
+    int64_t rounds =
+        llvm::divideCeil(vectors * block.tile.vectorBits,
+                         std::max<int64_t>(streams.count(), 1) * cacheLineBits);
+    std::optional<int64_t> width = pitches.asConstant();
+    if (std::optional<int64_t> step = streams.lineStep().asConstant();
+        width > 0 && step > 0)
+      rounds =
+          llvm::divideCeil(streams.end() / slots * elements / *width, *step);
+    int64_t requests = rounds * streams.count();
     for (int64_t part = 0, sent = 0; part < parts; ++part) {
       for (; sent * parts < (part + 1) * requests; ++sent) {
-        int64_t round = sent / KeyStreams::count;
+        int64_t round = sent / streams.count();
         streams.prefetch(position + block.rows * elements * round / rounds *
                                         perProduct,
-                         sent % KeyStreams::count);
+                         sent % streams.count());
       }
       body(part);
     }
@@ -337,13 +258,13 @@ private:
     int64_t keys = block.rows == 1 ? keysOfOneRow : span, apart = lanes / keys;
     Expr count = roundUp(step.keys.count, lanes);
     forLoop(b, 0, count / keys, 1, {}, [&](Expr tile) {
-      Exprs starts;
+      SmallVector<RowLoader> loaders;
       for (int64_t i = 0; i < keys; ++i)
-        starts.push_back(keyRows.rowOf(tile * keys + i));
+        loaders.push_back(block.tile.rowAt(tile * keys + i));
       Expr position = (block.first * slots + block.rows * keys * tile) *
                       (keyRows.pitch * perProduct);
       for (auto [i, segment] : llvm::enumerate(task.segments)) {
-        Exprs sums = multiplySegment(block, starts, segment, position);
+        Exprs sums = multiplySegment(block, loaders, segment, position);
         for (int64_t row = 0; row < block.rows; ++row)
           folded.store(foldLanes(ArrayRef(sums).slice(row * keys, keys), apart),
                        {i, row, tile, 0});
@@ -359,25 +280,34 @@ private:
           Expr scores = permute(foldLanes(tiles, 1), [&](int64_t key) {
             return key % keys * apart + key / keys;
           });
+          if (block.tile.factors)
+            scores = scores * block.tile.factors->load({slot}, lanes);
           dots.store(scores, {block.first + row, slot});
         }
     });
   }
 
   /// The products of a block and some keys, spread over the lanes.
-  Exprs multiplySegment(const Block &block, ArrayRef<Expr> starts,
+  Exprs multiplySegment(const Block &block, ArrayRef<RowLoader> loaders,
                         const Segment &segment, Expr position) const {
-    int64_t keys = std::ssize(starts), perLoad = keyRows.vectorsPerLoad;
+    int64_t keys = std::ssize(loaders), perLoad = keyRows.vectorsPerLoad;
     int64_t run = chooseRun(task.segments, lanes,
-                            std::max(keyRows.fitTurn(keys), perLoad));
+                            block.tile.isComputed
+                                ? computedRun
+                                : std::max(block.tile.fitTurn(keys), perLoad));
     Expr perColumn = block.rows * keys * perProduct;
     Exprs sums(block.rows * keys, floatVector(b, lanes, 0));
+    auto addLoad = [&](Expr column, int64_t skip) {
+      auto loads = llvm::map_to_vector(loaders, [&](const RowLoader &load) {
+        return load(column, run * lanes, skip);
+      });
+      addDots(sums, block, loads, column + skip, segment);
+    };
     forLoop(b, segment.begin / lanes * lanes, segment.end, run * lanes, {sums},
             [&](Expr column) {
               takeTurn(block, position + column * perColumn, keys * run,
                        run / perLoad, [&](int64_t i) {
-                         addDots(sums, block, starts,
-                                 column + i * perLoad * lanes, segment);
+                         addLoad(column, i * perLoad * lanes);
                        });
             });
     return sums;
@@ -385,10 +315,8 @@ private:
 
   /// Multiplies one load of each key by each row's query.
   void addDots(MutableArrayRef<Expr> sums, const Block &block,
-               ArrayRef<Expr> starts, Expr column,
+               ArrayRef<Exprs> loads, Expr column,
                const Segment &segment) const {
-    SmallVector<Exprs> loads = llvm::map_to_vector(
-        starts, [&](Expr start) { return keyRows.load(start, column); });
     for (int64_t part = 0; part < keyRows.vectorsPerLoad; ++part) {
       Expr at = column + part * lanes;
       Expr *sum = sums.begin();
@@ -423,6 +351,20 @@ private:
     storeState(state, row);
   }
 
+  /// Gives the weights the factors of V's rows. A hidden key's may be NaN.
+  void scaleWeights(const TileReader &tile, const Keys &keys) const {
+    if (!tile.factors)
+      return;
+    forLoop(b, 0, keys.count, lanes, {}, [&](Expr slot) {
+      Expr factors = tile.factors->load({slot}, lanes);
+      forEachRow([&](Expr row) {
+        Expr weights = products.front().load({row, slot}, lanes);
+        products.front().store(select(equal(weights, 0), 0, weights * factors),
+                               {row, slot});
+      });
+    });
+  }
+
   /// Whether a key that is hidden may have left a weight of zero in the block.
   Expr hidesKeys(const Block &block, const Keys &keys) const {
     Expr found = keys.masked.like(0);
@@ -446,9 +388,16 @@ private:
     Expr width = roundUp(task.value.width, lanes);
     Expr whole = width / (vectors * lanes) * (vectors * lanes);
     auto cover = [&](Expr begin, Expr end, int64_t count) {
-      if ((end - begin).asConstant() != 0)
+      std::optional<int64_t> columns = (end - begin).asConstant();
+      if (columns == 0)
+        return;
+      if (columns == count * lanes)
+        addValues(block, begin, lanes, count, step, plainKeys);
+      else
         forLoop(b, begin, end, count * lanes, {}, [&](Expr column) {
-          addValues(block, column, count, step, plainKeys);
+          addValues(block, column,
+                    std::gcd(begin.asConstant().value_or(lanes), count * lanes),
+                    count, step, plainKeys);
         });
     };
     cover(whole.like(0), whole, vectors);
@@ -457,15 +406,14 @@ private:
 
   /// Keys from `plainKeys` on are left out where their weight is zero, since a
   /// NaN in V must not reach the rows that cannot see it.
-  void addValues(const Block &block, Expr column, int64_t vectors,
-                 const Step &step, Expr plainKeys) const {
+  void addValues(const Block &block, Expr column, int64_t multiple,
+                 int64_t vectors, const Step &step, Expr plainKeys) const {
     Exprs sums(block.rows * vectors, floatVector(b, lanes, 0));
     auto addKey = [&](Expr slot, bool skipsZeros) {
-      Expr start = valueRows.rowOf(slot);
+      RowLoader load = block.tile.rowAt(slot);
       Exprs values;
       while (std::ssize(values) < vectors)
-        values.append(
-            valueRows.load(start, column + std::ssize(values) * lanes));
+        values.append(load(column, multiple, std::ssize(values) * lanes));
       Expr *sum = sums.begin();
       for (int64_t row = 0; row < block.rows; ++row) {
         Expr weight =
@@ -488,7 +436,7 @@ private:
                  [&](int64_t i) { addKey(slot + i, skipsZeros); });
       });
     };
-    int64_t keys = valueRows.fitTurn(vectors);
+    int64_t keys = block.tile.fitTurn(vectors);
     Expr whole = plainKeys / keys * keys;
     addKeys(whole.like(0), whole, keys, /*skipsZeros=*/false);
     addKeys(whole, step.keys.count, 1, /*skipsZeros=*/true);

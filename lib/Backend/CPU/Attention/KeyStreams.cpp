@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/Attention/KeyStreams.h"
 
+#include "dialect/Loads.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
@@ -8,6 +9,7 @@ using namespace mlir;
 namespace attn::cpu {
 
 constexpr int64_t oneSlot = int64_t{1} << 32;
+constexpr int64_t lineBytes = cacheLineBits / 8;
 
 static int64_t bytesOf(const Matrix &matrix) {
   return matrix.elementType.getIntOrFloatBitWidth() / 8;
@@ -34,44 +36,71 @@ void forEachKeyRow(const Task &task, const Keys &keys, int64_t slots,
   whileLoop(task.b, slot, [&] { return slot < slots; }, locateRun);
 }
 
+static void prefetchAddress(Expr address) {
+  Builder &b = address.builder();
+  Value pointer = LLVM::IntToPtrOp::create(
+      b, LLVM::LLVMPointerType::get(b.getContext()), address.value());
+  LLVM::Prefetch::create(b, pointer, /*rw=*/0, /*hint=*/2, /*cache=*/1);
+}
+
 KeyStreams::KeyStreams(const Task &task)
     : slots(llvm::alignTo(task.schedule.getKeyTile(), task.simd.lanes)),
-      task(task),
-      addresses(Buffer::scratch(task.b, task.b.getI64Type(), {slots, 2})) {}
+      task(task) {
+  addSources(kKey, task.key);
+  if (task.readsValues && !task.op.getValueInKey())
+    addSources(kValue, task.value);
+  parts = streamed.size() == 1 ? 4 : 2;
+  addresses =
+      Buffer::scratch(task.b, task.b.getI64Type(), {slots, streamed.size()});
+}
+
+void KeyStreams::addSources(unsigned operand, const Matrix &matrix) {
+  std::optional<ComputedRows> rows = ComputedRows::of(task, operand);
+  if (!rows)
+    return streamed.push_back({operand, matrix.width * bytesOf(matrix)});
+  for (const ComputedRows::Source &table : rows->listSources())
+    if (table.bytes.asConstant().value_or(lineBytes) >= lineBytes / 2)
+      streamed.push_back({operand, table.bytes, table});
+    else if (table.isIndirect)
+      scattered.push_back({operand, table.bytes, table});
+}
 
 // With addresses in place of offsets, a round takes half the instructions.
 void KeyStreams::aimAt(const Keys &next) const {
   Builder &b = task.b;
-  auto addressIn = [&](const Matrix &matrix, Expr row) {
-    Expr base(b, memref::ExtractAlignedPointerAsIndexOp::create(
-                     b, matrix.flat.memref.value()));
-    return (base + row * bytesOf(matrix)).toI64();
-  };
+  std::array<std::optional<ComputedRows>, 3> rows = {
+      std::nullopt, ComputedRows::of(task, kKey),
+      ComputedRows::of(task, kValue)};
   forEachKeyRow(task, next, slots, [&](Expr slot, Expr keyRow, Expr valueRow) {
-    addresses.store(addressIn(task.key, keyRow), {slot, 0});
-    addresses.store(addressIn(task.value, valueRow), {slot, 1});
+    auto addressIn = [&](const Source &source) {
+      if (source.table)
+        return rows[source.operand]->addressOf(*source.table, next.at(slot));
+      bool isKey = source.operand == kKey;
+      const Matrix &matrix = isKey ? task.key : task.value;
+      Expr base(b, memref::ExtractAlignedPointerAsIndexOp::create(
+                       b, matrix.flat.memref.value()));
+      return (base + (isKey ? keyRow : valueRow) * bytesOf(matrix)).toI64();
+    };
+    for (auto [i, source] : llvm::enumerate(streamed))
+      addresses.store(addressIn(source), {slot, i});
+    for (const Source &source : scattered)
+      prefetchAddress(addressIn(source));
   });
 }
 
 Expr KeyStreams::lineStep() const {
-  constexpr int64_t line = cacheLineBits / 8;
-  Expr bytes = max(task.key.width, task.value.width) * bytesOf(task.key);
-  return oneSlot * line / max(bytes, line);
+  Expr bytes = indexConstant(task.b, lineBytes);
+  for (const Source &source : streamed)
+    bytes = max(bytes, source.bytes);
+  return oneSlot * lineBytes / bytes;
 }
 
 void KeyStreams::prefetch(Expr position, int64_t stream) const {
-  Builder &b = task.b;
-  int64_t isValue = stream % 2, half = stream / 2 * (slots / 2);
-  if (isValue && !task.readsValues)
-    return;
-  const Matrix &matrix = isValue ? task.value : task.key;
-  Expr row = addresses.load({(position >> 32) + half, isValue});
-  Expr byte =
-      (position & (oneSlot - 1)) * (matrix.width * bytesOf(matrix)) >> 32;
-  Value pointer =
-      LLVM::IntToPtrOp::create(b, LLVM::LLVMPointerType::get(b.getContext()),
-                               (row + byte.toI64()).value());
-  LLVM::Prefetch::create(b, pointer, /*rw=*/0, /*hint=*/2, /*cache=*/1);
+  int64_t source = stream % std::ssize(streamed);
+  int64_t part = stream / std::ssize(streamed) * (slots / parts);
+  Expr row = addresses.load({(position >> 32) + part, source});
+  Expr byte = (position & (oneSlot - 1)) * streamed[source].bytes >> 32;
+  prefetchAddress(row + byte.toI64());
 }
 
 void KeyStreams::prefetchBetween(Expr from, Expr to) const {
@@ -79,7 +108,7 @@ void KeyStreams::prefetchBetween(Expr from, Expr to) const {
   whileLoop(
       task.b, from, [&] { return from < to; },
       [&] {
-        for (int64_t stream : llvm::seq(count))
+        for (int64_t stream : llvm::seq(count()))
           prefetch(from, stream);
         from = from + lineStep();
       });

@@ -3,12 +3,13 @@
 // A core reads memory fastest when several sequential streams keep it busy all
 // the time: on Zen 3, four are half as fast again as one. So both halves of the
 // next K and of the next V are asked for together, a line of each in a *round*,
-// and key loops spread the rounds evenly over both their products.
+// and key loops spread the rounds evenly over both their products. For a matrix
+// that is computed, the streams are those of the tables that it reads.
 
 #ifndef ATTN_BACKEND_CPU_ATTENTION_KEYSTREAMS_H
 #define ATTN_BACKEND_CPU_ATTENTION_KEYSTREAMS_H
 
-#include "lib/Backend/CPU/Attention/Task.h"
+#include "lib/Backend/CPU/Attention/ComputedRows.h"
 
 namespace attn::cpu {
 
@@ -18,18 +19,17 @@ void forEachKeyRow(
     const Task &task, const Keys &keys, int64_t slots,
     llvm::function_ref<void(Expr slot, Expr keyRow, Expr valueRow)> visit);
 
-/// A *position* is a place in the streams: a slot of the tile's first half,
+/// A *position* is a place in the streams: a slot of the tile's first part,
 /// with 32 bits after the point.
 class KeyStreams {
 public:
-  static constexpr int64_t count = 4;
-
   explicit KeyStreams(const Task &task);
 
   void aimAt(const Keys &next) const;
 
+  int64_t count() const { return parts * std::ssize(streamed); }
   /// The position at which the streams end.
-  int64_t end() const { return slots / 2 << 32; }
+  int64_t end() const { return slots / parts << 32; }
   /// The most that the position may advance from one round to the next.
   Expr lineStep() const;
 
@@ -41,8 +41,22 @@ public:
   const int64_t slots;
 
 private:
+  struct Source {
+    unsigned operand;
+    /// Of one key.
+    Expr bytes;
+    /// Unless the operand is stored.
+    std::optional<ComputedRows::Source> table;
+  };
+
+  void addSources(unsigned operand, const Matrix &matrix);
+
   const Task &task;
-  /// [slot][K or V]
+  /// A source that has only a few bytes for each key gets one request for each.
+  llvm::SmallVector<Source> streamed, scattered;
+  /// Into how many streams each source is cut.
+  int64_t parts;
+  /// [slot][source]
   Buffer addresses;
 };
 

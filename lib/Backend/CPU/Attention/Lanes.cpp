@@ -196,12 +196,12 @@ public:
   }
 
   /// outputs = outputs · rescale + weights V
-  void multiplyValues(const Rows &rescale, Expr isFinite) const {
-    Expr hidesKeys = task.hasScore ? isFinite.like(1) : range.hidesKeys;
+  void multiplyValues(const Rows &rescale, const ValueWords &values) const {
+    Expr hidesKeys = task.hasScore ? values.isFinite.like(1) : range.hidesKeys;
     addWeightedValues({task, packed, space.split, lookahead, blocking,
                        firstGroup, space.scores, scorePitch(), range.begin,
-                       range.end, hidesKeys},
-                      rescale, isFinite);
+                       range.end, hidesKeys, values.words},
+                      rescale, values.isFinite);
   }
 
 private:
@@ -477,8 +477,9 @@ void emitLanesLoop(const Task &task) {
 
   task.forEachStep([&](const Step &step) {
     KeyWords keys = space.packed.packKeys(step.keys);
-    ValueBounds values =
-        task.readsValues ? space.packed.packValues(step.keys) : ValueBounds();
+    ValueWords values = task.readsValues
+                            ? space.packed.packValues(step.keys, keys)
+                            : ValueWords();
     if (space.split) {
       space.split->splitKeys(keys, step.keys);
       values.isFinite = values.isFinite & space.split->splitValues(step.keys);
@@ -503,7 +504,7 @@ void emitLanesLoop(const Task &task) {
         panel.applyScore();
         Rows rescale = panel.normalize(values.isModerate);
         if (task.readsValues)
-          panel.multiplyValues(rescale, values.isFinite);
+          panel.multiplyValues(rescale, values);
       });
     });
   });

@@ -1,7 +1,9 @@
 #include "lib/Backend/CPU/Attention/Packing.h"
 
+#include "dialect/Loads.h"
 #include "lib/Backend/CPU/Attention/Shifts.h"
 #include "lib/Backend/CPU/FinishRow.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 
@@ -87,12 +89,35 @@ void PackedOperands::packQueries(Expr group) const {
                                 });
 }
 
+void PackedOperands::computeKeys(const ComputedRows &rows, const Keys &tile,
+                                 Expr slot) const {
+  int64_t perWord = format.elements();
+  auto put = [&](Expr elements, Expr column) {
+    keyCopy.store(bitcast(elements.to(format.elementType()), b.getF32Type()),
+                  {slot * depth + column / perWord});
+  };
+  LoadLine line = rows.lineOf(tile.at(slot));
+  rows.forEachColumn(lanes, {}, [&](Expr column) {
+    put(rows.load(line, column, lanes), column);
+  });
+  Expr end = roundUp(rows.width, lanes);
+  forLoop(b, end, max(end, depth * perWord), lanes, {},
+          [&](Expr column) { put(floatVector(b, lanes, 0), column); });
+}
+
 KeyWords PackedOperands::packKeys(const Keys &tile) const {
   int64_t perWord = format.elements();
+  // Copies of the last key fill a register tile; they change no maximum.
+  Expr filled = task.kernel.usesTiles() ? roundUp(tile.count, leastSlots)
+                                        : max(tile.count, leastSlots);
+  if (std::optional<ComputedRows> computed = ComputedRows::of(task, kKey)) {
+    computed->branchOnStride(tile.begin, {}, [&](const ComputedRows &rows) {
+      forLoop(b, 0, filled, 1, {},
+              [&](Expr slot) { computeKeys(rows, tile, slot); });
+    });
+    return {keyCopy, depth.like(0)};
+  }
   auto copy = [&](const Matrix &key) {
-    // Copies of the last key fill a register tile; they change no maximum.
-    Expr filled = task.kernel.usesTiles() ? roundUp(tile.count, leastSlots)
-                                          : max(tile.count, leastSlots);
     forLoop(b, 0, filled, 1, {}, [&](Expr slot) {
       Expr row = task.operands.keyOffset(tile.at(slot));
       key.forEachColumn(lanes * perWord, {}, [&](Expr column) {
@@ -114,53 +139,99 @@ KeyWords PackedOperands::packKeys(const Keys &tile) const {
           select(inPlace, task.operands.keyOffset(tile.begin), 0)};
 }
 
-Expr PackedOperands::loadValueWords(const Matrix &value, const Keys &tile,
-                                    ArrayRef<Expr> rows, Expr slot,
-                                    Expr column) const {
+Expr PackedOperands::loadValueWords(const Keys &tile, ArrayRef<ValueRow> rows,
+                                    Expr slot, Expr column) const {
   if (format.elements() == 1)
-    return value.load(rows[0], column);
-  auto loadHalves = [&](Expr row) {
-    return zeroExtend(value.loadBits(row, column, lanes), b.getI32Type());
+    return rows[0](column).toF32();
+  auto loadHalves = [&](const ValueRow &row) {
+    Expr halves = row(column).to(format.elementType());
+    return zeroExtend(bitcast(halves, b.getI16Type()), b.getI32Type());
   };
   Expr low = loadHalves(rows[0]), high = loadHalves(rows[1]) << 16;
   Expr kept = select(slot + 1 < tile.count, i32Constant(b, -1), 0);
   return bitcast(low | (high & kept), b.getF32Type());
 }
 
-ValueBounds PackedOperands::packValues(const Keys &tile) const {
-  // The greatest magnitude, as an integer so that NaN counts.
-  int64_t bits = 32 / format.elements();
-  Type integer = b.getIntegerType(bits);
-  Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
+Buffer PackedOperands::viewValues(const KeyWords &keys) const {
+  if (!task.hasValueInKey || task.usesPairs || task.kernel.isMatrixUnit() ||
+      (columns <= depth).asConstant() != 1)
+    return {};
+  int64_t pitch = *depth.asConstant();
+  SmallVector<OpFoldResult> sizes =
+      getAsIndexOpFoldResult(b.getContext(), {slots, pitch});
+  SmallVector<OpFoldResult> strides =
+      getAsIndexOpFoldResult(b.getContext(), {pitch, 1});
+  return Buffer({b, memref::ReinterpretCastOp::create(
+                        b, keys.memory.memref.value(),
+                        OpFoldResult(keys.first.value()), sizes, strides)});
+}
 
-  auto packWord = [&](const Matrix &value, Expr slot) {
-    Exprs rows;
-    for (int64_t i = 0; i < format.elements(); ++i)
-      rows.push_back(task.operands.valueOffset(tile.at(slot + i)));
-    Expr word = slot / format.elements();
-    value.forEachColumn(lanes, {greatest}, [&](Expr column) {
-      Expr words = loadValueWords(value, tile, rows, slot, column);
-      values.store(words, {word, column});
-      greatest = max(greatest, format.magnitudes(words));
+ValueWords PackedOperands::packValues(const Keys &tile,
+                                      const KeyWords &keys) const {
+  // The greatest magnitude, as an integer so that NaN counts.
+  int64_t perWord = format.elements();
+  Type integer = b.getIntegerType(32 / perWord);
+  Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
+  Buffer view = viewValues(keys);
+  bool copies = !view.memref.value();
+
+  auto pack = [&](const auto &matrix, function_ref<ValueRow(Expr)> rowAt) {
+    forLoop(b, 0, tile.count, perWord, {greatest}, [&](Expr slot) {
+      SmallVector<ValueRow> rows;
+      for (int64_t i = 0; i < perWord; ++i)
+        rows.push_back(rowAt(min(slot + i, tile.count - 1)));
+      Expr word = slot / perWord;
+      matrix.forEachColumn(lanes, {greatest}, [&](Expr column) {
+        Expr words = loadValueWords(tile, rows, slot, column);
+        if (copies)
+          values.store(words, {word, column});
+        greatest = max(greatest, format.magnitudes(words));
+      });
+      if (copies)
+        forLoop(b, roundUp(matrix.width, lanes), columns, lanes, {},
+                [&](Expr column) {
+                  values.store(floatVector(b, lanes, 0), {word, column});
+                });
     });
-    forLoop(b, roundUp(value.width, lanes), columns, lanes, {},
-            [&](Expr column) {
-              values.store(floatVector(b, lanes, 0), {word, column});
-            });
   };
-  task.value.branchOnStride({greatest}, [&](const Matrix &value) {
-    forLoop(b, 0, tile.count, format.elements(), {greatest},
-            [&](Expr slot) { packWord(value, slot); });
-  });
+  if (task.hasValueInKey)
+    pack(task.value.assumeRegular(), [&](Expr slot) -> ValueRow {
+      return [&, first = keys.first + slot * depth](Expr column) {
+        return bitcast(
+            keys.memory.load({first + column / perWord}, lanes / perWord),
+            format.elementType());
+      };
+    });
+  else if (auto computed = ComputedRows::of(task, kValue))
+    computed->branchOnStride(
+        tile.begin, {greatest}, [&](const ComputedRows &rows) {
+          pack(rows, [&](Expr slot) -> ValueRow {
+            return [&, line = rows.lineOf(tile.at(slot))](Expr column) {
+              return rows.load(line, column, lanes);
+            };
+          });
+        });
+  else
+    task.value.branchOnStride({greatest}, [&](const Matrix &value) {
+      pack(value, [&](Expr slot) -> ValueRow {
+        return [&,
+                row = task.operands.valueOffset(tile.at(slot))](Expr column) {
+          return bitcast(value.loadBits(row, column, lanes), value.elementType);
+        };
+      });
+    });
+
   auto isBelow = [&](int64_t exponent) {
     return allOf(greatest < ((127 + exponent) << 23));
   };
   Expr isFinite = allOf(format.isFinite(greatest));
   if (task.kernel.isMatrixUnit())
     transposeValues(tile, isFinite);
+  Buffer words = copies ? values : view;
   if (!task.hasWholeShifts)
-    return {isFinite, {}};
-  return {isFinite, isBelow(moderateExponent) & !isBelow(-moderateExponent)};
+    return {words, isFinite, {}};
+  return {words, isFinite,
+          isBelow(moderateExponent) & !isBelow(-moderateExponent)};
 }
 
 void PackedOperands::transposeValues(const Keys &tile, Expr isFinite) const {

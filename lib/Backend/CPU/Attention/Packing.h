@@ -7,11 +7,14 @@
 #define ATTN_BACKEND_CPU_ATTENTION_PACKING_H
 
 #include "lib/Backend/CPU/Attention/Blocking.h"
+#include "lib/Backend/CPU/Attention/ComputedRows.h"
 
 namespace attn::cpu {
 
-/// What holds for a tile of V; each is an i1.
-struct ValueBounds {
+/// A tile of V, and the i1s that say what holds for it.
+struct ValueWords {
+  /// [word of slots][column]
+  Buffer words;
   Expr isFinite;
   /// The greatest magnitude is within 2^±moderateExponent. Only for whole
   /// shifts.
@@ -35,7 +38,8 @@ public:
   void packQueries(Expr group) const;
   /// Copies the tile, unless K already is what its copy would be.
   KeyWords packKeys(const Keys &tile) const;
-  ValueBounds packValues(const Keys &tile) const;
+  /// Likewise, unless `keys` hold V as its copy would.
+  ValueWords packValues(const Keys &tile, const KeyWords &keys) const;
   /// Transposes a group's outputs back, each row times its lane of `factors`.
   void unpackOutputs(Expr group, Expr factors) const;
 
@@ -50,7 +54,6 @@ public:
   Expr columns;
 
   Buffer queries; ///< [group][word][lane]
-  Buffer values;  ///< [word of slots][column]
   Buffer outputs; ///< [group][column][lane]
   /// For a matrix unit, [column][word of slots]. It has zeros up to a whole
   /// step, and in place of NaN and infinities.
@@ -60,15 +63,20 @@ public:
 private:
   /// One register of a row of Q or K.
   Expr loadWords(const Matrix &matrix, Expr row, Expr column) const;
+  void computeKeys(const ComputedRows &rows, const Keys &tile, Expr slot) const;
+  /// Loads one register of the row of V in a slot, in any type.
+  using ValueRow = std::function<Expr(Expr column)>;
   /// One register of V's rows for the word that starts at `slot`.
-  Expr loadValueWords(const Matrix &value, const Keys &tile,
-                      llvm::ArrayRef<Expr> rows, Expr slot, Expr column) const;
+  Expr loadValueWords(const Keys &tile, llvm::ArrayRef<ValueRow> rows,
+                      Expr slot, Expr column) const;
+  /// Null unless the products can read V in `keys`.
+  Buffer viewValues(const KeyWords &keys) const;
   void transposeValues(const Keys &tile, Expr isFinite) const;
 
   const Task &task;
   Builder &b;
   int64_t lanes, leastSlots;
-  Buffer keyCopy;
+  Buffer keyCopy, values;
   /// One group's rows on their way to or from a transposition.
   Buffer staging;
 };

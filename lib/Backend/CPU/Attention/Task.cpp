@@ -84,6 +84,8 @@ Task::Task(Builder &b, PartialOp op, const Simd &simd)
       rows(operands.rows.toIndex()), segments(listSegments(op, key.width)),
       hasScore(!op.getScore().empty()), hasMask(!op.getMask().empty()),
       hasWeight(!op.getWeight().empty()), readsValues(!weighsNothing(op)),
+      hasValueInKey(op.getValueInKey() &&
+                    (value.width % simd.lanes).asConstant() == 0),
       kernel(chooseKernel(op, simd)), usesPairs(kernel.format.elements() == 2),
       hasWholeShifts(schedule.getKeyLoop() == KeyLoop::Lanes && !usesPairs &&
                      !kernel.usesTiles() && !hasScore && !hasWeight &&

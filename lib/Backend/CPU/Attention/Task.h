@@ -66,6 +66,9 @@ struct Task {
   Expr rows;
   llvm::SmallVector<Segment> segments;
   bool hasScore, hasMask, hasWeight, readsValues;
+  /// V is K's first columns, and a whole number of vectors, so that whatever
+  /// holds a tile of K holds V's too.
+  bool hasValueInKey;
   MicroKernel kernel;
   /// The products take two 16-bit elements at a time.
   bool usesPairs;

@@ -74,7 +74,7 @@ private:
           if (split)
             return split->valueAt(column + i, word);
           if (!kernel.isMatrixUnit())
-            return {packed.values, {word, column + i}};
+            return {values, {word, column + i}};
           return {packed.transposedValues,
                   {column + i, word},
                   packed.transposedPitch};
@@ -155,9 +155,7 @@ private:
       RegisterTile tile(b, 1, blocking.groups, lanes);
       tile.accumulate(
           first, last, 1,
-          [&](int64_t, Expr word) {
-            return packed.values.load({word, column});
-          },
+          [&](int64_t, Expr word) { return values.load({word, column}); },
           [&](int64_t group, Expr word) {
             return words.load({word, group, 0}, lanes);
           },

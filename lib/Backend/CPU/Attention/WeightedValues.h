@@ -23,6 +23,8 @@ struct PanelWeights {
   Expr begin, end;
   /// i1: a weight of zero may stand for a hidden key.
   Expr hidesKeys;
+  /// [word of slots][column]
+  Buffer values;
 };
 
 /// outputs = outputs · rescale + weights V. Unless `isFinite`, V may hold a NaN

@@ -1,0 +1,180 @@
+#include "lib/Backend/CPU/Attention/TileRows.h"
+
+#include "dialect/Loads.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace attn::cpu {
+
+/// A turn of a product loads what one round of prefetches asks for, if that is
+/// no more than so many vectors of one key, or so many keys.
+constexpr int64_t turnBits = 4 * cacheLineBits, longestTurn = 8;
+
+int64_t chooseRun(ArrayRef<Segment> segments, int64_t lanes, int64_t most) {
+  int64_t elements = most * lanes;
+  for (const Segment &segment : segments)
+    elements = std::gcd(elements, segment.end.asConstant().value_or(1));
+  return std::max<int64_t>(elements / lanes, 1);
+}
+
+int64_t TileReader::fitTurn(int64_t vectors) const {
+  return llvm::bit_floor<uint64_t>(
+      std::clamp<int64_t>(turnBits / (vectors * vectorBits), 1, longestTurn));
+}
+
+TileRows::TileRows(const Task &task, unsigned operand, int64_t slots,
+                   ArrayRef<Segment> segments)
+    : task(task), b(task.b), operand(operand),
+      matrix(operand == kKey ? task.key : task.value),
+      computed(ComputedRows::of(task, operand)), lanes(task.simd.lanes),
+      slots(slots) {
+  pitch = roundUp(matrix.width, lanes);
+  bool sharesCopy = task.hasValueInKey && ComputedRows::of(task, kKey);
+  if (!sharesCopy &&
+      (computed ? computed->sharesWordsInPairs() : matrix.elementType.isBF16()))
+    vectorsPerLoad = chooseRun(segments, lanes, 2);
+  copy = Buffer::scratch(b, computed ? b.getF32Type() : matrix.elementType,
+                         {pitch * slots});
+  if (computed)
+    return;
+  offsets = Buffer::scratch(b, b.getIndexType(), {slots});
+  Expr flatCopy(b, Strided(b, copy.memref).flat());
+  memory = Buffer(select(matrix.isRegular(), matrix.flat.memref, flatCopy));
+}
+
+void TileRows::setRow(Expr slot, Expr offset) const {
+  if (!computed)
+    offsets.store(offset, {slot});
+}
+
+bool TileRows::holdsValues() const {
+  return operand == kKey && computed && task.hasValueInKey;
+}
+
+void TileRows::read(const Keys &keys,
+                    function_ref<void(const TileReader &)> body) const {
+  if (!computed) {
+    ifThen(!matrix.isRegular(), {}, [&] { copyStored(); });
+    return body(readStored());
+  }
+  if (holdsValues() || (matrix.width % lanes).asConstant() != 0) {
+    computed->branchOnStride(keys.begin, {}, [&](const ComputedRows &rows) {
+      copyComputed(rows, keys);
+    });
+    return body(readCopy());
+  }
+  ifThen(
+      computed->isContiguous(keys.begin), {}, [&] { body(readComputed(keys)); },
+      [&] {
+        copyComputed(*computed, keys);
+        // This is rare, and slow anyway, so it gets little code.
+        TileReader reader = readCopy();
+        reader.blockRows = 1;
+        body(reader);
+      });
+}
+
+void TileRows::copyStored() const {
+  forLoop(b, 0, slots, 1, {}, [&](Expr slot) {
+    Expr from = offsets.load({slot}), to = slot * pitch;
+    setRow(slot, to);
+    forLoop(b, 0, matrix.width, lanes, {}, [&](Expr column) {
+      Expr bits = matrix.loadBits(from, column, lanes);
+      copy.store(bitcast(bits, matrix.elementType), {to + column});
+    });
+  });
+}
+
+TileReader TileRows::readStored() const {
+  auto rowAt = [this](Expr slot) -> RowLoader {
+    return [this, row = offsets.load({slot})](Expr column, int64_t,
+                                              int64_t skip) -> Exprs {
+      Expr elements =
+          memory.load({row + column + skip}, vectorsPerLoad * lanes);
+      if (vectorsPerLoad == 1)
+        return {elements.toF32()};
+      Expr pairs = bitcast(elements, b.getI32Type());
+      Expr even = bitcast(pairs << 16, b.getF32Type());
+      return {even, bitcast(pairs & -0x10000, b.getF32Type())};
+    };
+  };
+  return {rowAt, lanes * matrix.elementType.getIntOrFloatBitWidth(),
+          task.schedule.getRegisterRows()};
+}
+
+Exprs TileRows::compute(const ComputedRows &rows, const LoadLine &line,
+                        Expr column, int64_t multiple, int64_t skip) const {
+  return llvm::map_to_vector<4>(llvm::seq(vectorsPerLoad), [&](int64_t i) {
+    return rows.load(line, column, multiple, skip + i, vectorsPerLoad);
+  });
+}
+
+void TileRows::copyComputed(const ComputedRows &rows, const Keys &keys) const {
+  int64_t count = vectorsPerLoad * lanes;
+  forLoop(b, 0, roundUp(keys.count, lanes), 1, {}, [&](Expr slot) {
+    LoadLine line = rows.lineOf(keys.at(slot));
+    rows.forEachColumn(count, {}, [&](Expr column) {
+      for (auto [i, x] : llvm::enumerate(compute(rows, line, column, count, 0)))
+        copy.store(x, {slot * pitch + column + i * lanes});
+    });
+  });
+}
+
+TileReader TileRows::readCopy() const {
+  auto rowAt = [this](Expr slot) -> RowLoader {
+    return [this, row = slot * pitch](Expr column, int64_t, int64_t skip) {
+      return llvm::map_to_vector<4>(llvm::seq(vectorsPerLoad), [&](int64_t i) {
+        return copy.load({row + column + (skip + i * lanes)}, lanes);
+      });
+    };
+  };
+  return {rowAt, lanes * 32, task.schedule.getRegisterRows()};
+}
+
+// The scalar code of a row runs in the products' loops, where it costs nothing.
+TileReader TileRows::readComputed(const Keys &keys) const {
+  auto rowAt = [this, keys](Expr slot) -> RowLoader {
+    LoadLine line = computed->lineOf(keys.at(slot));
+    line.takeFactor();
+    return [this, line](Expr column, int64_t multiple, int64_t skip) {
+      return compute(computed->assumeContiguous(), line, column, multiple,
+                     skip);
+    };
+  };
+  int64_t width = *matrix.width.asConstant(), bytes = 0;
+  for (const ComputedRows::Source &source : computed->listSources())
+    bytes = std::max(bytes, source.bytes.asConstant().value_or(width));
+  int64_t bits = std::max<int64_t>(bytes * 8 / std::max<int64_t>(width, 1), 1);
+  TileReader reader = {rowAt, lanes * bits, task.schedule.getRegisterRows(),
+                       /*isComputed=*/true};
+  if (!computed->lineOf(keys.begin).takeFactor())
+    return reader;
+  reader.factors = Buffer::scratch(b, b.getF32Type(), {slots});
+  forLoop(b, 0, roundUp(keys.count, lanes), 1, {}, [&](Expr slot) {
+    reader.factors->store(*computed->lineOf(keys.at(slot)).takeFactor(),
+                          {slot});
+  });
+  return reader;
+}
+
+void TileRows::reorder(const Buffer &buffer, Expr row,
+                       function_ref<int64_t(int64_t)> source) const {
+  if (vectorsPerLoad == 1)
+    return;
+  forLoop(b, 0, pitch, 2 * lanes, {}, [&](Expr column) {
+    buffer.store(permute(buffer.load({row, column}, 2 * lanes), source),
+                 {row, column});
+  });
+}
+
+void TileRows::unzip(const Buffer &buffer, Expr row) const {
+  reorder(buffer, row, [&](int64_t i) { return i % lanes * 2 + i / lanes; });
+}
+
+void TileRows::zip(const Buffer &buffer, Expr row) const {
+  reorder(buffer, row, [&](int64_t i) { return i % 2 * lanes + i / 2; });
+}
+
+} // namespace attn::cpu
