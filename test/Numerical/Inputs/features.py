@@ -32,7 +32,8 @@ OPTIONS = [
 ]
 GATES = ["token_gate", "channel_gate"]
 OF_RECURRENCES = [*GATES, "delta", "beta", "shared_keys", "sequences", "convolution"]
-FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS, *OF_RECURRENCES]
+QUANTIZED = ["quantized_keys", "quantized_values", "quantized_weights"]
+FEATURES = [*(name for choice in CHOICES for name in choice), *OPTIONS, *OF_RECURRENCES, *QUANTIZED]
 #: These need a matrix of scores, or keys of another length.
 NOT_RECURRENT = [
     *["own_keys", "paged", "append", "append_each", "two_products", "weights"],
@@ -89,7 +90,7 @@ def draw(seed):
     for option in generator.sample(options, len(options)):
         if generator.random() < chance and not pairs_of([*features, option]) & IMPOSSIBLE:
             features.append(option)
-    return set(features)
+    return {*features, *(name for name in QUANTIZED if generator.random() < chance)}
 
 
 def cover(seeds):

@@ -22,6 +22,7 @@ from recipes import Recipe
 
 from harness.abi import KernelError
 from harness.arrays import EPSILON, load
+from harness.builder import evaluate
 from harness.calls import Call
 from harness.devices import Host
 from harness.graphs import CompileError
@@ -80,9 +81,21 @@ def solve_backward(recipe, passes, rng, problem, threads):
         raise AssertionError(f"{sizes}: {name}: {error}") from error
 
 
+def adopt_quantized(recipe, arrays, results):
+    """The inputs and what the kernel has quantised, which must be within a step of the oracle's."""
+    ours = dict(zip(recipe.results, results, strict=True))
+    given = dict(arrays)
+    for floats, parts in recipe.requantized.items():
+        own = {x.key: ours[x] for x in parts}
+        found, right = (evaluate([floats], x, exact=False)[0] for x in (given | own, given))
+        step = np.abs(right).max(initial=0) / 4
+        np.testing.assert_allclose(found, right, rtol=0, atol=step, equal_nan=False)
+        given |= own
+    return given
+
+
 def solve(recipe, device, library, rng, problem, threads):
     sizes, arrays = draw_problem(recipe, rng, problem)
-    expected = [recipe.graph.evaluate(arrays, exact) for exact in (True, False)]
     inputs = [restride(rng, array) for array in arrays.values()]
     try:
         with device.scope():
@@ -90,6 +103,8 @@ def solve(recipe, device, library, rng, problem, threads):
             first, *others = map(call.run, threads)
             if isinstance(device, Host) and rng.random() < 0.2:
                 refuse_each_allocation(lambda c: device.call(library, "f", [c, *call.tensors]), 2)
+        given = adopt_quantized(recipe, arrays, first)
+        expected = [recipe.graph.evaluate(given, exact) for exact in (True, False)]
         for case in zip(first, *expected, strict=True):
             compare(recipe, *case)
         for other in others:
@@ -118,7 +133,9 @@ def main(folder):
     threads = [1, 3] if options.target == "cpu" else [1]
     failures = 0
     for seed in (features.cover(seeds) if options.cover else seeds)[: options.part]:
-        recipe = Recipe(seed, set(options.features or features.draw(seed)))
+        drawn = set(options.features or features.draw(seed))
+        # The oracle of gradients has no quantised numbers.
+        recipe = Recipe(seed, drawn - set(features.QUANTIZED) if options.gradient else drawn)
         library = folder / f"{seed}.so"
         if options.show:
             print(recipe.graph.text)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 from features import DISTANCES, GATES, KINDS, MASKS, RUNNING, SCORES
 
-from harness import ops
+from harness import formats, ops
 from harness.arrays import store
 from harness.builder import (
     CLAMP,
@@ -27,6 +27,7 @@ from harness.builder import (
     where,
 )
 from harness.graphs import Graph
+from harness.quantized import SCHEMES
 
 FLOATS = ("f16", "bf16", "f32")
 WIDTHS = {
@@ -40,6 +41,7 @@ BATCHES = {
     "dynamic_batch": [("batch",)],
     "two_batches": [(2, "batch")],
 }
+CACHES = ["keys", "values"]
 LENGTHS = [0, 1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 100, 130, 257]
 
 #: Weights from scores. The first two give 0 for a score of -inf.
@@ -127,6 +129,8 @@ class Recipe:
         self.queries = self.pick(*self.lengths[1:]) if self.has("static_length") else "queries"
         self.keys = self.pick("keys", "keys", 1, 70) if self.has("own_keys") else self.queries
         self.source = None
+        #: What the graph itself quantises: the floats that it gets back, and their parts.
+        self.requantized = {}
 
         kinds = {"softmax": self.attention, "decay": self.retention, "pointwise": self.pointwise}
         kinds["recurrence"] = self.recurrence
@@ -203,21 +207,106 @@ class Recipe:
         """As ops on tensors, or in a region."""
         return function(x) if self.coin() else map_elements(x, lambda y, *_: function(y))
 
+    # Quantised numbers
+
+    def scheme_for(self, width):
+        def fits(scheme):
+            sizes = [formats.UNITS.get(scheme.format, (1,))[0], *scheme.block[-1:]]
+            return all(width % max(size, 1) == 0 for size in sizes)
+
+        return self.pick(*filter(fits, SCHEMES.values()))
+
+    def cache_scheme(self, which, width):
+        """That of K or of V, if it is quantised."""
+        return self.scheme_for(width) if self.has(f"quantized_{which}") else None
+
+    def parts(self, scheme, dims, spread=1.0):
+        """Arguments for the numbers, the scales and the zero points of floats of `dims`."""
+        lowest, highest = formats.RANGES.get(scheme.format, (0, 0))
+
+        def numbers(rng, shape):
+            floats = rng.standard_normal((*shape[:-1], dims[-1]), np.float32) * spread
+            return scheme.store("x", floats)["x"]
+
+        def scales(rng, shape):
+            return store(rng.uniform(2, 6, shape) * spread / (highest - lowest), scheme.scale_type)
+
+        def zeros(rng, shape):
+            middle = (lowest + highest) // 2 + rng.integers(-2, 3, shape)
+            is_byte = scheme.zero_type == "i8"
+            return middle.astype(np.int8) if is_byte else store(middle, scheme.zero_type)
+
+        pairs = zip(scheme.arguments("x", dims), [numbers, scales, zeros], strict=False)
+        return [self.input(x.dims, x.dtype, draw) for x, draw in pairs]
+
+    def quantized_weight(self, shape, dtype, spread):
+        scheme = self.scheme_for(shape[-1])
+        if not self.has("constant_weights"):
+            return scheme.dequantize(self.parts(scheme, shape, spread), dtype)
+        arrays = scheme.store("w", self.rng.standard_normal(shape, np.float32) * spread)
+        parts = [constant(arrays[x.key], x.dtype) for x in scheme.arguments("w", shape)]
+        return scheme.dequantize(parts, dtype)
+
+    def restored(self, scheme, parts, given=()):
+        """Rounding may move a computed number by a step, so the oracle takes the kernel's."""
+        self.results += parts
+        floats = scheme.dequantize([*parts, *given], self.dtype)
+        self.requantized[floats] = parts
+        return floats
+
     # Q, K and V
 
-    def given(self, dims):
+    def stored(self, which, dims):
+        if scheme := which and self.cache_scheme(which, dims[-1]):
+            return scheme.dequantize(self.parts(scheme, dims), self.dtype)
+        return self.normal(dims)
+
+    def paged(self, which, width, table):
+        scheme, dims = self.cache_scheme(which, width), ["pages", self.kv_heads, "page", width]
+        if not scheme:
+            return ops.paged(self.normal(dims), table)
+        parts = self.parts(scheme, dims)
+        if self.coin():
+            return ops.paged(scheme.dequantize(parts, self.dtype), table)
+        count = len(parts) if scheme.is_by_token else 1
+        parts[:count] = [ops.paged(x, table) for x in parts[:count]]
+        return scheme.dequantize(parts, self.dtype)
+
+    def appended(self, which, rows, at):
+        dims = [*rows.dims[:-2], "capacity", rows.dims[-1]]
+        scheme = self.cache_scheme(which, dims[-1])
+        if not scheme:
+            return self.keep(ops.append(rows, self.normal(dims), at), 0.7)
+        parts = self.parts(scheme, dims)
+        if scheme.is_by_token:
+            new = scheme.quantize(rows)
+        else:
+            new = [formats.quantize(scheme.format, rows, *parts[1:])]
+        caches = [ops.append(*pair, at) for pair in zip(new, parts, strict=False)]
+        return self.restored(scheme, caches, parts[len(caches) :])
+
+    def quantized_unless_stored(self, which, x):
+        if f"quantized_{which}" in self.used:
+            return x
+        scheme = self.cache_scheme(which, x.dims[-1])
+        return self.restored(scheme, scheme.quantize(x)) if scheme else x
+
+    def given(self, which, dims):
         order = list(range(len(dims)))
         if self.coin():
             order[-3], order[-2] = order[-2], order[-3]
         else:
             self.random.shuffle(order)
-        return transpose(self.normal([dims[i] for i in order]), np.argsort(order).tolist())
+        which = which if isinstance(dims[order[-1]], int) else None
+        return transpose(self.stored(which, [dims[i] for i in order]), np.argsort(order).tolist())
 
     def project(self, x, width):
         depth, transposed = x.dims[-1], self.coin(0.8 if self.has("transposed") else 0.1)
         shape = (depth, width) if transposed else (width, depth)
         dtype = self.pick(self.dtype, self.dtype, self.dtype, "f16")
-        if self.has("constant_weights"):
+        if self.has("quantized_weights"):
+            weight = self.quantized_weight(shape, dtype, depth**-0.5)
+        elif self.has("constant_weights"):
             weight = constant(self.rng.standard_normal(shape) * depth**-0.5, dtype)
         else:
             weight = self.normal(shape, dtype, depth**-0.5)
@@ -225,7 +314,8 @@ class Recipe:
         return self.keep(ops.linear(x, weight, *bias, transposed=transposed))
 
     def projected_heads(self, counts, widths):
-        x = self.source = self.normal([*self.batch, self.queries, self.pick(1, 9, 32, 70)])
+        depths = (9, 32, 70, 160) if self.has("quantized_weights") else (1, 9, 32, 70)
+        x = self.source = self.normal([*self.batch, self.queries, self.pick(*depths)])
         widths = (np.array(counts) * widths).tolist()
         if self.has("packed"):
             packed = self.project(x, sum(widths))
@@ -242,16 +332,20 @@ class Recipe:
         if self.has("shared_keys"):
             counts[2] = self.heads = self.kv_heads * self.pick(2, 3)
         widths = [self.dk, self.dk, self.dv][:count]
-        if self.some_of(["projected", "packed", "constant_weights"]):
+        if self.some_of(["projected", "packed", "constant_weights"]) or (
+            self.has("quantized_weights") and not self.has("output_projection")
+        ):
             heads = self.projected_heads(counts, widths)
         else:
-            make = self.given if self.has("transposed") else self.normal
+            make = self.given if self.has("transposed") else self.stored
             shapes = zip(counts, [self.queries, self.keys, self.keys], widths, strict=False)
-            heads = [make([*self.batch, *shape]) for shape in shapes]
+            heads = [
+                make(which, [*self.batch, *shape])
+                for which, shape in zip([None, *CACHES], shapes, strict=False)
+            ]
         if self.has("paged"):
             table = self.integers([*self.batch, "slots"], 5)
-            caches = [self.normal(["pages", self.kv_heads, "page", n]) for n in (self.dk, self.dv)]
-            heads += [ops.paged(cache, table) for cache in caches]
+            heads += [self.paged(*x, table) for x in zip(CACHES, (self.dk, self.dv), strict=True)]
         return heads
 
     def rewritten(self, q, k, v):
@@ -264,9 +358,8 @@ class Recipe:
             q, k = (self.keep(ops.rope(y, pairing, past, width=width)) for y in (q, k))
         if self.some_of(["append", "append_each"]):
             at = self.integers(k.dims[:1], 21) if self.has("append_each") else past
-            caches = (self.normal([*y.dims[:-2], "capacity", y.dims[-1]]) for y in (k, v))
-            k, v = (self.keep(ops.append(*x, at), 0.7) for x in zip((k, v), caches, strict=True))
-        return q, k, v
+            k, v = self.appended("keys", k, at), self.appended("values", v, at)
+        return q, *map(self.quantized_unless_stored, CACHES, (k, v))
 
     # Scores
 
