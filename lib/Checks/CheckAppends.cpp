@@ -1,4 +1,5 @@
 #include "dialect/MapTensors.h"
+#include "dialect/Marks.h"
 #include "dialect/Shapes.h"
 #include "lib/Checks/CheckData.h"
 #include "lib/Checks/Hazards.h"
@@ -64,12 +65,13 @@ static void checkTogether(ArrayRef<AppendOp> group) {
 }
 
 /// The caches of a model share their positions, and one check guards them all.
+/// One that is marked has had its positions checked, and drops rows outside.
 void checkAppends(Scope &scope) {
   DominanceInfo dominance;
   SmallVector<SmallVector<AppendOp>> groups;
   for (Operation *each : scope.getOps()) {
     auto op = dyn_cast<AppendOp>(each);
-    if (!op || op.getPositions().getType().isIndex())
+    if (!op || op.getPositions().getType().isIndex() || op->hasAttr(kClampAttr))
       continue;
     auto *group = llvm::find_if(groups, [&](ArrayRef<AppendOp> others) {
       AppendOp first = others.front();

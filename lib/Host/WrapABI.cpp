@@ -180,8 +180,8 @@ void EntryBuilder::passType(StringRef callee, const Parameter &parameter,
 
 void EntryBuilder::checkInputTypes() {
   for (const Parameter &input : inputs)
-    passType("attn_rt_check_type", input,
-             [&] { return constant(runtime::kAnySize, 64); });
+    passType(input.isScalar() ? "attn_rt_check_scalar" : "attn_rt_check_type",
+             input, [&] { return constant(runtime::kAnySize, 64); });
 }
 
 /// Scalars are read before anything is written, so they may lie anywhere.

@@ -27,9 +27,9 @@ namespace attn {
 static std::string listOps(func::FuncOp function,
                            const SetVector<Operation *> &sources) {
   llvm::MapVector<StringRef, int> counts;
-  for (Operation &op : function.front())
-    if (sources.contains(&op) && computesTensor(&op))
-      ++counts[op.getName().stripDialect()];
+  for (Operation *op : getGraphOps(function))
+    if (sources.contains(op) && computesTensor(op))
+      ++counts[op->getName().stripDialect()];
   SmallVector<std::string> items;
   for (auto [name, count] : counts)
     items.push_back(count == 1 ? name.str()
@@ -299,7 +299,7 @@ void Explainer::addUnfused() {
   if (!shared.empty())
     addLine("in part", listOps(function, shared));
   for (const auto &[source, remark, reason] : trace.getRemarks())
-    if (reason && source && source->getParentOp() == function)
+    if (reason && source && function->isAncestor(source))
       addLine("why",
               describePlace(source->getLoc()) + ": " + reason->message());
   addLine("work", formatWork(flop, bytes));

@@ -137,16 +137,16 @@ void Chooser::solve(Value size, int64_t wanted) {
 /// The queries and keys of each attention, whether it fused or not.
 SmallVector<std::array<Value, 2>> Chooser::findScoreSizes() {
   SmallVector<std::array<Value, 2>> found;
-  for (Operation &op : llvm::make_early_inc_range(function.front())) {
-    Builder b(op.getLoc(), op.getNextNode() ? op.getNextNode() : &op);
-    Operation *source = Trace::anchorOf(op.getLoc());
-    if (AttentionOp attention = findAttention(&op)) {
+  for (Operation *op : getGraphOps(function)) {
+    Builder b(op->getLoc(), op->getNextNode() ? op->getNextNode() : op);
+    Operation *source = Trace::anchorOf(op->getLoc());
+    if (AttentionOp attention = findAttention(op)) {
       AttentionSizes sizes(b, attention);
       found.push_back({sizes.queries, sizes.keys});
     } else if (isa_and_present<SoftmaxOp, DecayOp>(source) &&
-               computesTensor(&op) &&
-               op.getResultTypes() == source->getResultTypes()) {
-      if (Exprs sizes = sizesOf(b, op.getResult(0)); sizes.size() >= 2)
+               computesTensor(op) &&
+               op->getResultTypes() == source->getResultTypes()) {
+      if (Exprs sizes = sizesOf(b, op->getResult(0)); sizes.size() >= 2)
         found.push_back({atRows(sizes), atColumns(sizes)});
     }
   }

@@ -1,20 +1,43 @@
 #include "lib/Inspect/Trace.h"
 
 #include "dialect/Pointwise.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 
 namespace attn {
 
-/// Makes each op of `copy` point at the top-level op of `graph` that it is in.
+static void addOps(Block &block, SmallVectorImpl<Operation *> &ops) {
+  for (Operation &op : block) {
+    ops.push_back(&op);
+    if (isa<scf::IfOp>(op))
+      for (Region &side : op.getRegions())
+        for (Block &inner : side)
+          addOps(inner, ops);
+  }
+}
+
+SmallVector<Operation *> getGraphOps(func::FuncOp function) {
+  SmallVector<Operation *> ops;
+  addOps(function.front(), ops);
+  return ops;
+}
+
+/// Makes each op of `copy` point at the op of `graph` that it is in.
 static void tagOps(ModuleOp graph, ModuleOp copy) {
   for (auto [function, twin] :
        llvm::zip(graph.getOps<func::FuncOp>(), copy.getOps<func::FuncOp>()))
-    for (auto [source, op] : llvm::zip(function.front(), twin.front()))
-      op.walk([source = &source](Operation *inner) {
+    for (auto [source, op] :
+         llvm::zip(getGraphOps(function), getGraphOps(twin))) {
+      auto tag = [source = source](Operation *inner) {
         inner->setLoc(OpaqueLoc::get(source, inner->getLoc()));
-      });
+      };
+      if (isa<scf::IfOp>(op))
+        tag(op);
+      else
+        op->walk(tag);
+    }
 }
 
 FailureOr<Trace> Trace::run(ModuleOp graph, const PipelineOptions &options,
@@ -71,19 +94,19 @@ Operation *Trace::anchorOf(Location place) {
 static SmallVector<Operation *>
 fillGaps(func::FuncOp function, const SetVector<Operation *> &sources) {
   DenseSet<Operation *> after(llvm::from_range, sources), before = after;
-  for (Operation &op : function.front())
-    if (after.contains(&op) && computesTensor(&op))
-      for (Operation *user : op.getUsers())
+  SmallVector<Operation *> ops = getGraphOps(function), between;
+  for (Operation *op : ops)
+    if (after.contains(op) && computesTensor(op))
+      for (Operation *user : op->getUsers())
         if (isPointwise(user) || isa<SplitHeadsOp, ConcatHeadsOp>(user))
           after.insert(user);
-  for (Operation &op : llvm::reverse(function.front()))
-    if (before.contains(&op) && after.contains(&op))
-      for (Value operand : op.getOperands())
+  for (Operation *op : llvm::reverse(ops))
+    if (before.contains(op) && after.contains(op))
+      for (Value operand : op->getOperands())
         before.insert(operand.getDefiningOp());
-  SmallVector<Operation *> between;
-  for (Operation &op : function.front())
-    if (after.contains(&op) && before.contains(&op) && computesTensor(&op))
-      between.push_back(&op);
+  for (Operation *op : ops)
+    if (after.contains(op) && before.contains(op) && computesTensor(op))
+      between.push_back(op);
   return between;
 }
 

@@ -48,6 +48,9 @@ private:
 /// Whether `op` computes a tensor, rather than a size or room for one.
 bool computesTensor(mlir::Operation *op);
 
+/// The ops of the function's body and of its branches, in order.
+llvm::SmallVector<mlir::Operation *> getGraphOps(mlir::func::FuncOp function);
+
 } // namespace attn
 
 #endif // ATTN_INSPECT_TRACE_H

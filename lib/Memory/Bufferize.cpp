@@ -7,8 +7,10 @@
 #include "dialect/Pointwise.h"
 #include "dialect/RecurrenceOps.h"
 #include "lib/Emit/Strided.h"
+#include "lib/Memory/Branches.h"
 #include "lib/Memory/Caches.h"
 #include "lib/Memory/CarriedTensors.h"
+#include "lib/Sizes/BranchSizes.h"
 #include "lib/Target/KernelABI.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -147,6 +149,7 @@ static FrozenRewritePatternSet getPreparationPatterns(MLIRContext *context) {
   scf::populateSCFForLoopCanonicalizationPatterns(patterns);
   tensor::populateDecomposeTensorConcatPatterns(patterns);
   addCarriedSizePatterns(patterns);
+  patterns.add(resolveSizeOfBranch);
   patterns.add(decomposeSoftmax);
   patterns.add(fillSplat);
   return patterns;
@@ -257,31 +260,6 @@ static void unshareStates(bufferization::MaterializeInDestinationOp op,
   }
 }
 
-/// Marks the outputs that may be the cache which `copy` reads.
-static void markUpdates(linalg::CopyOp copy) {
-  auto cache = dyn_cast<BlockArgument>(copy.getInputs()[0]);
-  if (!copy->hasAttr(kCacheAttr) || !cache)
-    return;
-  auto function = copy->getParentOfType<func::FuncOp>();
-  auto mark = [&](Value buffer) {
-    auto output = dyn_cast<BlockArgument>(buffer);
-    if (output && output.getOwner() == cache.getOwner())
-      function.setArgAttr(
-          output.getArgNumber(), kUpdatesAttr,
-          mlir::Builder(function).getIndexAttr(cache.getArgNumber()));
-  };
-  Value updated = copy.getOutputs()[0];
-  mark(updated);
-  // A cache that nothing else reads may also come back by way of a copy.
-  if (llvm::all_of(cache.getUsers(), [&](Operation *user) {
-        return user == copy || isa<memref::DimOp>(user) ||
-               isOpTriviallyDead(user);
-      }))
-    for (Operation *user : updated.getUsers())
-      if (auto onward = dyn_cast<linalg::CopyOp>(user))
-        mark(onward.getOutputs()[0]);
-}
-
 /// A kernel may overwrite the state that it starts from, if nothing else reads
 /// that.
 template <typename Op>
@@ -344,11 +322,12 @@ struct BufferizePass : attn::impl::BufferizePassBase<BufferizePass> {
       (void)applyPatternsGreedily(function, patterns);
       if (failed(splitOffShapes(function, inputCount)))
         return signalPassFailure();
+      placeResultsOfBranches(function);
+      growCachesInResults(function);
     }
     if (failed(bufferizeBodies(module)))
       return signalPassFailure();
     module.walk(disambiguate);
-    module.walk(markUpdates);
     module.walk(markNextState<LinearAttentionOp>);
     module.walk(markNextState<ConvolveOp>);
     skipCopiesOfCachesInPlace(module);

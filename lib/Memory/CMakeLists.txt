@@ -1,4 +1,5 @@
 add_attn_library(AttnMemory
+  Branches.cpp
   BufferizableAttention.cpp
   Bufferize.cpp
   ByteSize.cpp

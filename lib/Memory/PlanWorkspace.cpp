@@ -8,6 +8,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace attn {
 #define GEN_PASS_DEF_PLANWORKSPACEPASS
@@ -33,7 +34,7 @@ using Slot = SmallVector<Temporary>;
 /// more than the sizes of what exists there.
 static LogicalResult hoist(Value value, Operation *start) {
   Operation *op = value.getDefiningOp();
-  if (!op || op->isBeforeInBlock(start))
+  if (!op || op->getBlock() != start->getBlock() || op->isBeforeInBlock(start))
     return success();
   if (!isMemoryEffectFree(op) || op->getNumRegions() != 0)
     return failure();
@@ -95,6 +96,10 @@ static SmallVector<Slot> assignSlots(ArrayRef<Temporary> temporaries) {
 }
 
 static void plan(Block &body) {
+  // A branch that is not taken needs no memory.
+  for (auto branch : body.getOps<scf::IfOp>())
+    for (Region &side : branch->getRegions())
+      llvm::for_each(side, plan);
   SmallVector<Temporary> temporaries = findTemporaries(body);
   if (temporaries.size() < 2)
     return;

@@ -101,6 +101,17 @@ attn_rt_check_type(Call &call, const attn_tensor *tensor, const char *name,
          ShapeText(sizes, rank).get());
 }
 
+/// The same for a scalar, which may have dimensions of 1.
+extern "C" [[gnu::noinline]] void
+attn_rt_check_scalar(Call &call, const attn_tensor *tensor, const char *name,
+                     int32_t dtype, int32_t rank, const int64_t *sizes) {
+  bool isOne = tensor && tensor->rank >= 0 && tensor->rank <= ATTN_MAX_RANK;
+  for (int32_t axis = 0; isOne && axis < tensor->rank; ++axis)
+    isOne = tensor->sizes[axis] == 1;
+  attn_rt_check_type(call, tensor, name, dtype, isOne ? tensor->rank : rank,
+                     isOne ? tensor->sizes : sizes);
+}
+
 /// Checks that a tensor of a valid type can be read.
 extern "C" [[gnu::noinline]] void
 attn_rt_check_readable(Call &call, const attn_tensor *tensor,

@@ -168,15 +168,15 @@ overlap(const attn_tensor &a, const attn_tensor &b, uint64_t distance) {
   return offsets.mayReach(static_cast<int64_t>(distance));
 }
 
-static bool coincide(const attn_tensor &a, const attn_tensor &b) {
-  for (int32_t axis = 0; axis < a.rank; ++axis)
-    if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis])
+static bool beginsWith(const attn_tensor &output, const attn_tensor &cache) {
+  for (int32_t axis = 0; axis < cache.rank; ++axis)
+    if (cache.sizes[axis] > 1 && output.strides[axis] != cache.strides[axis])
       return false;
-  return a.data == b.data;
+  return output.data == cache.data;
 }
 
 /// `tensors` holds the inputs, and from `firstOutput` on the outputs. Each
-/// output may be exactly the input that `caches` gives for it, unless that is
+/// output may begin with the input that `caches` gives for it, unless that is
 /// negative.
 extern "C" [[gnu::noinline]] void
 attn_rt_check_apart(Call &call, const attn_tensor *const *tensors,
@@ -194,7 +194,8 @@ attn_rt_check_apart(Call &call, const attn_tensor *const *tensors,
       Range other = ranges[j];
       uint64_t distance = other.first + other.bytes - 1 - own.first;
       if (other.bytes == 0 || distance > own.bytes + other.bytes - 2 ||
-          (j == caches[i - firstOutput] && coincide(*tensors[i], *tensors[j])))
+          (j == caches[i - firstOutput] &&
+           beginsWith(*tensors[i], *tensors[j])))
         continue;
       if (overlap(*tensors[i], *tensors[j], distance))
         fail(call, ATTN_INVALID_ARGUMENT, "%s at %p overlaps %s at %p",

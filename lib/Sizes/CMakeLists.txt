@@ -1,4 +1,5 @@
 add_attn_library(AttnSizes
+  BranchSizes.cpp
   FunctionSizes.cpp
   Size.cpp
   SizeAlgebra.cpp

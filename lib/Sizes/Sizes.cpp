@@ -1,6 +1,7 @@
 #include "lib/Sizes/Sizes.h"
 
 #include "dialect/Shapes.h"
+#include "lib/Sizes/BranchSizes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -16,6 +17,10 @@ std::optional<Extent> findSource(Extent extent) {
     return std::nullopt;
   if (isElementwiseOnTensors(op))
     return Extent(op->getOperands().back(), extent.dimension);
+  if (auto branch = dyn_cast<scf::IfOp>(op))
+    return ShapedType::isStatic(extent.staticSize())
+               ? std::nullopt
+               : findCommonSource(branch, extent);
   if (auto transpose = dyn_cast<linalg::TransposeOp>(op))
     return Extent(transpose.getInput(),
                   transpose.getPermutation()[extent.dimension]);
@@ -78,6 +83,7 @@ void resolveSizes(Scope &scope) {
   RewritePatternSet patterns(scope.getModule().getContext());
   memref::populateResolveRankedShapedTypeResultDimsPatterns(patterns);
   patterns.add(skipElementwise);
+  patterns.add(resolveSizeOfBranch);
   patterns.add(askDestination, /*benefit=*/2);
   patterns.add(&RequireOp::canonicalize);
   if (scope.isStandalone()) {

@@ -1,38 +1,38 @@
-// An `If` that only the call decides. The graph has no control flow, so both
-// branches are in it. If sizes or a scalar argument decide, the one that is not
-// taken sees all dynamic sizes as 0, and so has next to nothing to do.
+// An `If` that only the call decides. If sizes or a scalar argument do, it
+// becomes an scf.if. If other data does, both sides run.
 
 #ifndef ATTN_FRONTEND_ONNX_BRANCH_H
 #define ATTN_FRONTEND_ONNX_BRANCH_H
 
 #include "lib/Frontend/Onnx/Emitter.h"
-#include "llvm/Support/SaveAndRestore.h"
 
 namespace attn::import {
 
-/// Exists while a branch is imported. Its checks fail only if it is taken.
+/// One side of an scf.if, while it is imported.
 class Branch {
 public:
   /// `isTaken` is a scalar of the prologue.
-  Branch(Emitter &emit, Expr isTaken);
+  Branch(Emitter &emit, Expr isTaken) : emit(emit), isTaken(isTaken) {}
 
-  /// A tensor from outside, as the branch sees it.
-  Tensor admit(const Tensor &tensor);
+  /// The tensor that `find` gives in front of the scf.if, as this side sees it.
+  Tensor admit(llvm::function_ref<Tensor()> find);
 
 private:
+  Tensor admit(const Tensor &tensor);
   Size admit(const Size &size);
 
   Emitter &emit;
   Expr isTaken;
-  llvm::SaveAndRestore<std::optional<Expr>> excuse;
-  /// The branch has symbols of its own, so that what it requires of them says
+  /// The side has symbols of its own, so that what it requires of them says
   /// nothing about the rest of the model.
   std::map<Size, Size> sizes;
 };
 
-/// One of two results. Their shapes may differ if `condition` is known.
-Tensor choose(Emitter &emit, const Tensor &condition, const Tensor &ifTrue,
-              const Tensor &ifFalse);
+/// The results of the side that `condition` chooses. `import` is given a
+/// `Branch` if the condition is known in the prologue, and only then may the
+/// sides' shapes differ.
+Tensors choose(Emitter &emit, const Tensor &condition,
+               llvm::function_ref<Tensors(bool side, Branch *)> import);
 
 } // namespace attn::import
 

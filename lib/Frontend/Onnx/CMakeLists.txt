@@ -20,6 +20,7 @@ add_attn_library(AttnOnnx
   Operators/Einsum.cpp
   Operators/Elementwise.cpp
   Operators/FusedNorms.cpp
+  Operators/GroupQuery.cpp
   Operators/Indexing.cpp
   Operators/Products.cpp
   Operators/Quantized.cpp
@@ -28,6 +29,7 @@ add_attn_library(AttnOnnx
   Operators/Rotary.cpp
   Operators/RuntimeAttention.cpp
   Operators/Scatters.cpp
+  Operators/Scores.cpp
   Operators/Shapes.cpp
   Symbols.cpp
   Views.cpp

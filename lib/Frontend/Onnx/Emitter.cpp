@@ -34,6 +34,10 @@ Tensor Tensor::holding(const Format &numbers) const {
   return result;
 }
 
+const Format *Tensor::findPacking() const {
+  return isUnsigned ? &Format::get(DataType::UInt8) : format;
+}
+
 Emitter::Emitter(Location loc, Block &body)
     : b(Builder::atBlockEnd(loc, &body)), prologue(b), symbols(prologue) {
   // This op only marks the prologue's end.
@@ -120,8 +124,15 @@ Tensor Emitter::refresh(Tensor tensor) {
   for (Size &size : tensor.shape)
     size = symbols.resolve(size);
   Type type = typeOf(tensor.shape, tensor.element());
-  if (type != tensor.value.getType())
-    tensor.value = tensor::CastOp::create(b, type, tensor.value);
+  if (type == tensor.value.getType())
+    return tensor;
+  Value cast = tensor::CastOp::create(b, type, tensor.value);
+  if (const Packed *found = findPacked(tensor)) {
+    Packed source = *found;
+    source.words = refresh(source.words);
+    packed.try_emplace(cast, source);
+  }
+  tensor.value = cast;
   return tensor;
 }
 
@@ -258,6 +269,44 @@ Tensor Emitter::unpack(const Tensor &words, const Format &format,
   return result.holding(format);
 }
 
+Tensor Emitter::pack(const Tensor &numbers) {
+  const Format &format = *numbers.findPacking();
+  Type word = format.declaredType(b);
+  int64_t perWord = format.perWord();
+  if (perWord > 1 && numbers.rank() == 0)
+    refuse("a single number of {} bits cannot be stored", format.bits);
+  Shape shape = numbers.shape;
+  if (perWord > 1)
+    shape.back() = divide(shape.back(), perWord, "a row of packed numbers");
+  if (const Packed *source = findPacked(numbers);
+      source && source->words.rank() == numbers.rank() &&
+      source->words.element() == word)
+    return refresh(source->words);
+  if (perWord == 1)
+    return map(word, numbers, [&](Elements x) { return x[0].to(word); });
+  return compute(word, shape, {}, numbers, [&](Point point, Elements) {
+    Exprs at(point);
+    Expr fields = i32Constant(scalars(), 0);
+    for (int64_t place : llvm::seq(perWord)) {
+      at.back() = point.back() * perWord + place;
+      Expr field = read(numbers, at).toI32() & ((1 << format.bits) - 1);
+      fields = fields | (field << (place * format.bits));
+    }
+    return fields.to(word);
+  });
+}
+
+Tensors Emitter::share(StringRef what, ArrayRef<Value> key,
+                       function_ref<Tensors()> make) {
+  std::vector<const void *> parts = {b.getBlock()};
+  for (Value value : key)
+    parts.push_back(value.getAsOpaquePointer());
+  auto [entry, isNew] = shared.try_emplace({what.str(), parts});
+  if (isNew)
+    entry->second = make();
+  return entry->second;
+}
+
 Expr Emitter::read(const Tensor &table, Point point) {
   if (const Packed *source = findPacked(table))
     return decode(*source, table.shape, point);
@@ -320,6 +369,8 @@ Expr Emitter::divideIntegers(Expr lhs, Expr rhs, bool takesRemainder) {
   Builder &at = scalars();
   if (isFolding) {
     require(notEqual(rhs, 0), "the divisor is 0", {});
+    if (symbols.excuse && !rhs.asConstant())
+      rhs = select(*symbols.excuse, 1, rhs);
     return {at, takesRemainder ? at.createOrFold<arith::RemSIOp>(lhs, rhs)
                                : at.createOrFold<arith::DivSIOp>(lhs, rhs)};
   }
@@ -422,6 +473,8 @@ Tensor Emitter::reduce(Type element, ArrayRef<Size> sizes,
 Tensor Emitter::convert(const Tensor &tensor, Type element) {
   if (tensor.element() == element)
     return tensor;
+  if (element.isF32() && asFloats.contains(tensor.value))
+    return asFloats.at(tensor.value);
   Tensor result = map(element, tensor, [&](Elements x) {
     return element.isInteger(1) ? notEqual(x[0], 0) : x[0].to(element);
   });

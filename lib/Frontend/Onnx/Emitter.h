@@ -31,6 +31,8 @@ struct Tensor {
   }
   /// This tensor, whose elements are numbers of a format.
   Tensor holding(const Format &numbers) const;
+  /// Its format, if that is not stored as it is held.
+  const Format *findPacking() const;
 
   mlir::Value value;
   Shape shape;
@@ -92,6 +94,15 @@ public:
   /// the words as they read them, so the result itself is seldom computed.
   Tensor unpack(const Tensor &words, const Format &format,
                 llvm::ArrayRef<Size> shape);
+  /// The reverse, for a tensor that has a packing. Each row has its own words.
+  Tensor pack(const Tensor &numbers);
+  /// Whether `tensor` is a result of `unpack`.
+  bool hasWords(const Tensor &tensor) const { return findPacked(tensor); }
+
+  /// What `make` gave when this block last asked with the same key. The layers
+  /// of a model so share what carries a node's name, such as a check.
+  Tensors share(llvm::StringRef what, llvm::ArrayRef<mlir::Value> key,
+                llvm::function_ref<Tensors()> make);
 
   /// Each element is `body` of its position and of the operands' elements.
   /// `body` may `read` from `tables`.
@@ -156,6 +167,8 @@ public:
   Symbols symbols;
   /// Those whose rows of −inf are NaN to ONNX.
   llvm::SmallVector<SoftmaxOp> softmaxes;
+  /// Integers for which `convert` has a cheaper way to f32.
+  llvm::DenseMap<mlir::Value, Tensor> asFloats;
 
 private:
   struct Stretched {
@@ -169,6 +182,10 @@ private:
   };
 
   const Packed *findPacked(const Tensor &tensor) const;
+  /// If each of the numbers has a word, `view` of those words, unpacked.
+  std::optional<Tensor>
+  viewWords(const Tensor &tensor,
+            llvm::function_ref<Tensor(const Tensor &)> view);
   Expr decode(const Packed &source, llvm::ArrayRef<Size> shape, Point point);
   void keepTestedNaNs();
   void keepMasksFusable();
@@ -183,6 +200,7 @@ private:
   std::vector<Stretched> stretches;
   /// Where the results of `unpack` come from.
   llvm::DenseMap<mlir::Value, Packed> packed;
+  std::map<std::pair<std::string, std::vector<const void *>>, Tensors> shared;
   /// What `nonEmpty` gave, and what it was given.
   std::vector<std::pair<mlir::Value, mlir::Value>> lengthened;
 };

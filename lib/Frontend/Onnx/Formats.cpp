@@ -38,6 +38,10 @@ Type Format::wordType(mlir::Builder &b) const {
   return b.getIntegerType(std::max(bits, 8));
 }
 
+Type Format::declaredType(mlir::Builder &b) const {
+  return isFloat() ? getFloatType(b.getContext()) : wordType(b);
+}
+
 Type Format::heldType(mlir::Builder &b) const {
   if (isFloat())
     return b.getF32Type();

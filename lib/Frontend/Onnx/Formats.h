@@ -31,6 +31,8 @@ struct Format : NumberFormat {
   /// copy.
   bool isOrdinary() const;
   mlir::Type wordType(mlir::Builder &b) const;
+  /// The same as callers see it, which is a float if the numbers are.
+  mlir::Type declaredType(mlir::Builder &b) const;
   /// A type of signed integers or of floats that holds each number exactly.
   mlir::Type heldType(mlir::Builder &b) const;
 

@@ -10,6 +10,7 @@
 #include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -56,9 +57,10 @@ public:
 
 private:
   void moveTo(const Twine &name);
-  DictionaryAttr describe(StringRef name, bool holdsBytes);
+  DictionaryAttr describe(StringRef name, const Format *format);
   Tensor addScalar(Type element, ArrayRef<int64_t> sizes);
-  Tensor addTensor(const onnx::ValueInfoProto &input, RankedTensorType type);
+  Tensor addTensor(const onnx::ValueInfoProto &input, RankedTensorType type,
+                   int64_t perWord);
   void addInput(const onnx::ValueInfoProto &input, Scope &scope);
   void addInputs(const onnx::GraphProto &graph, Scope &scope);
   Tensor lookUp(const std::string &name, Scope &scope);
@@ -88,12 +90,20 @@ void Importer::moveTo(const Twine &name) {
   emit.setLoc(place);
 }
 
-DictionaryAttr Importer::describe(StringRef name, bool holdsBytes) {
+DictionaryAttr Importer::describe(StringRef name, const Format *format) {
   NamedAttrList attributes;
   attributes.set(kNameAttr, emit.b.getStringAttr(name));
-  if (holdsBytes)
+  if (format && !format->isFloat())
     attributes.set(kUnsignedAttr, emit.b.getUnitAttr());
   return attributes.getDictionary(function.getContext());
+}
+
+/// Of an input or an output. The ABI has no unsigned type but that of bytes.
+static Type getDeclaredType(attn::Builder &b, const Format &format) {
+  if (format.bits > 8)
+    refuse("the data type {} is not supported for inputs and outputs",
+           format.name.str());
+  return format.declaredType(b);
 }
 
 /// Sizes may depend on a scalar argument, but not on a tensor's data.
@@ -102,14 +112,15 @@ Tensor Importer::addScalar(Type element, ArrayRef<int64_t> sizes) {
   return emit.fromScalars(element, Shape(sizes.begin(), sizes.end()), argument);
 }
 
+/// An element of `type` holds `perWord` of those in a declared row.
 Tensor Importer::addTensor(const onnx::ValueInfoProto &input,
-                           RankedTensorType type) {
+                           RankedTensorType type, int64_t perWord) {
   Value argument = function.front().addArgument(type, place);
   Shape shape;
   for (auto [i, dimension] :
        llvm::enumerate(input.type().tensor_type().shape().dim())) {
     if (!type.isDynamicDim(i)) {
-      shape.push_back(dimension.dim_value());
+      shape.push_back(type.getDimSize(i));
       continue;
     }
     const std::string &name = dimension.dim_param();
@@ -120,11 +131,14 @@ Tensor Importer::addTensor(const onnx::ValueInfoProto &input,
         emit.symbols.declare(value, fmt::format("{}[{}]", input.name(), i));
     // Exporters give one name to sizes that differ, and runtimes let them.
     if (isNamed) {
-      const Size &first = namedSizes.try_emplace(name, size).first->second;
-      emit.symbols.suppose(first, size);
+      Size named =
+          std::cmp_equal(i + 1, type.getRank()) ? size * perWord : size;
+      const Size &first = namedSizes.try_emplace(name, named).first->second;
+      emit.symbols.suppose(first, named);
       if (request.trustsNames)
-        emit.symbols.requireEqual(
-            first, size, "the sizes named '" + withoutPlaceholders(name) + "'");
+        emit.symbols.requireEqual(first, named,
+                                  "the sizes named '" +
+                                      withoutPlaceholders(name) + "'");
     }
     shape.push_back(size);
   }
@@ -136,9 +150,11 @@ void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
   const onnx::TypeProto::Tensor &declared = input.type().tensor_type();
   if (!declared.has_shape())
     refuse("it must be a tensor of a known rank");
-  bool holdsBytes = isUnsigned(declared.elem_type());
-  Type element = holdsBytes ? emit.b.getI8Type()
-                            : getElementType(emit.b, declared.elem_type());
+  const Format *format = Format::find(declared.elem_type());
+  if (format && format->isOrdinary() && format->lowest < 0)
+    format = nullptr;
+  Type element = format ? getDeclaredType(emit.b, *format)
+                        : getElementType(emit.b, declared.elem_type());
   SmallVector<int64_t> sizes;
   for (const auto &dimension : declared.shape().dim()) {
     // Some converters write −1 for a dynamic size.
@@ -150,14 +166,25 @@ void Importer::addInput(const onnx::ValueInfoProto &input, Scope &scope) {
            ATTN_MAX_RANK);
   bool isScalar = model.isDecisive(input.name()) &&
                   llvm::count(sizes, 1) == std::ssize(sizes);
-  Tensor tensor = isScalar
-                      ? addScalar(element, sizes)
-                      : addTensor(input, RankedTensorType::get(sizes, element));
-  if (holdsBytes)
-    tensor = wrapToBytes(emit, tensor);
+  int64_t perWord = format ? format->perWord() : 1;
+  if (perWord > 1 && (sizes.empty() || ShapedType::isStatic(sizes.back()))) {
+    if (sizes.empty() || sizes.back() % perWord != 0)
+      refuse("its rows of {} must fill whole bytes", format->name.str());
+    sizes.back() /= perWord;
+  }
+  Tensor tensor =
+      isScalar && !format
+          ? addScalar(element, sizes)
+          : addTensor(input, RankedTensorType::get(sizes, element), perWord);
+  if (format) {
+    Shape shape = tensor.shape;
+    if (perWord > 1)
+      shape.back() = shape.back() * perWord;
+    tensor = emit.unpack(tensor, *format, shape);
+  }
   if (!scope.tensors.try_emplace(input.name(), tensor).second)
     refuse("two inputs have this name");
-  inputAttributes.push_back(describe(input.name(), holdsBytes));
+  inputAttributes.push_back(describe(input.name(), format));
 }
 
 void Importer::addInputs(const onnx::GraphProto &graph, Scope &scope) {
@@ -180,9 +207,9 @@ Tensor Importer::lookUp(const std::string &name, Scope &scope) {
     return scope.tensors[name] = weights.load(*initializer);
   if (!scope.outer)
     refuse("nothing computes '{}'", name);
-  Tensor tensor = lookUp(name, *scope.outer);
-  return scope.branch ? scope.tensors[name] = scope.branch->admit(tensor)
-                      : tensor;
+  auto find = [&] { return lookUp(name, *scope.outer); };
+  return scope.branch ? scope.tensors[name] = scope.branch->admit(find)
+                      : find();
 }
 
 static Tensors convert(const Operator &entry, const Node &node) {
@@ -194,7 +221,8 @@ static Tensors convert(const Operator &entry, const Node &node) {
       refuse("the attribute '{}' is not supported", name.str());
   bool copies = entry.source == Source::FirstInput;
   for (auto [i, input] : llvm::enumerate(node.inputs))
-    if (input.format && entry.source != Source::Quantized && (!copies || i > 0))
+    if (input.format && entry.source != Source::Quantized &&
+        entry.name != "Concat" && (!copies || i > 0))
       refuse("the data type {} is not supported here; it needs "
              "DequantizeLinear",
              input.format->name.str());
@@ -210,7 +238,8 @@ static Tensors convert(const Operator &entry, const Node &node) {
     if (copies) {
       result.isUnsigned = node[0].isUnsigned;
       result.format = node[0].format;
-    } else if (takesBytes && result.element().isInteger(16)) {
+    } else if (takesBytes && result.element().isInteger(16) &&
+               !node.emit.hasWords(result)) {
       result = wrapToBytes(node.emit, result);
     }
   }
@@ -240,21 +269,7 @@ Tensors Importer::inlineBranch(const Node &node, Scope &scope) {
       return inlineSide(*taken != 0, nullptr);
   if (!request.defersBranches)
     throw OpenCondition();
-
-  auto deferSide = [&](bool side) {
-    if (!condition.known)
-      return inlineSide(side, nullptr);
-    Expr holds(emit.prologue, condition.known->front());
-    Branch branch(emit, side ? holds : !holds);
-    return inlineSide(side, &branch);
-  };
-  Tensors results = deferSide(true), others = deferSide(false);
-  if (results.size() != others.size())
-    refuse("its branches give {} and {} results", results.size(),
-           others.size());
-  for (auto [result, other] : llvm::zip_equal(results, others))
-    result = choose(emit, condition, result, other);
-  return results;
+  return choose(emit, condition, inlineSide);
 }
 
 Tensors Importer::inlineAttribute(const Node &node, StringRef name,
@@ -341,10 +356,12 @@ Tensors Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
     results.push_back(lookUp(output.name(), scope));
     if (!results.back().value)
       refuse("it is an input that was left out");
-    if (const Format *format = results.back().format; format && !scope.outer)
-      refuse("the data type {} is not supported here; it needs "
-             "DequantizeLinear",
-             format->name.str());
+    if (const Format *format = results.back().findPacking();
+        format && !scope.outer) {
+      getDeclaredType(emit.b, *format);
+      results.back() = emit.pack(results.back());
+      results.back().format = format;
+    }
   }
   return results;
 }
@@ -356,11 +373,8 @@ void Importer::run() {
   if (results.empty())
     refuse("the model has no outputs");
   SmallVector<DictionaryAttr> attributes;
-  for (auto [result, output] : llvm::zip(results, model.graph().output())) {
-    attributes.push_back(describe(output.name(), result.isUnsigned));
-    if (result.isUnsigned)
-      result = emit.convert(result, emit.b.getI8Type());
-  }
+  for (auto [result, output] : llvm::zip(results, model.graph().output()))
+    attributes.push_back(describe(output.name(), result.format));
   emit.finish(results);
   function.setAllArgAttrs(inputAttributes);
   function.setAllResultAttrs(attributes);
@@ -384,7 +398,7 @@ OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
                                        MLIRContext &context,
                                        ArrayRef<std::string> feeds) {
   context.loadDialect<AttnDialect, arith::ArithDialect, func::FuncDialect,
-                      linalg::LinalgDialect, math::MathDialect,
+                      linalg::LinalgDialect, math::MathDialect, scf::SCFDialect,
                       tensor::TensorDialect>();
   StringRef path = file.getBufferIdentifier();
   Location place = FileLineColLoc::get(&context, path, 0, 0);

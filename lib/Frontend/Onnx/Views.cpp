@@ -68,7 +68,21 @@ static Value cutInto(Emitter &emitter, Value source, const Groups &groups,
   return attn::expand(emitter.b, source, groups, mixed(emitter, shape));
 }
 
+std::optional<Tensor>
+Emitter::viewWords(const Tensor &tensor,
+                   function_ref<Tensor(const Tensor &)> view) {
+  const Packed *found = findPacked(tensor);
+  if (!found || found->format->perWord() > 1)
+    return std::nullopt;
+  Packed source = *found;
+  Tensor words = view(source.words);
+  return unpack(words, *source.format, words.shape);
+}
+
 Tensor Emitter::reshape(const Tensor &tensor, ArrayRef<Size> shape) {
+  if (auto result =
+          viewWords(tensor, [&](const Tensor &x) { return reshape(x, shape); }))
+    return *result;
   RankedTensorType type = typeOf(shape, tensor.element());
   symbols.requireEqual(product(tensor.shape), product(shape),
                        "the numbers of elements");
@@ -110,6 +124,9 @@ Tensor Emitter::transpose(const Tensor &tensor, ArrayRef<int64_t> permutation) {
 }
 
 Tensor Emitter::slice(const Tensor &tensor, ArrayRef<Span> spans) {
+  if (auto result =
+          viewWords(tensor, [&](const Tensor &x) { return slice(x, spans); }))
+    return *result;
   Shape firsts, counts, steps;
   for (const Span &span : spans) {
     firsts.push_back(span.first);

@@ -34,8 +34,8 @@ Type getElementType(mlir::Builder &b, int64_t dataType) {
     if (code == dataType)
       return type;
   if (const Format *format = Format::find(dataType))
-    refuse("the data type {} is not supported here, only for weights and the "
-           "results of QuantizeLinear",
+    refuse("the data type {} is not supported here, only for weights, inputs "
+           "and the results of QuantizeLinear",
            format->name.str());
   auto code = static_cast<int>(std::clamp<int64_t>(dataType, -1, INT_MAX));
   refuse("the data type {} is not supported",

@@ -483,14 +483,20 @@ void Straightener::straighten(MatmulOp product) {
 
 void straightenScores(func::FuncOp function, FunctionSizes &sizes) {
   sizes.forgetOps();
-  for (MatmulOp product : llvm::to_vector(function.getOps<MatmulOp>())) {
+  SmallVector<MatmulOp> products;
+  function.walk([&](MatmulOp op) { products.push_back(op); });
+  SetVector<Block *> blocks;
+  blocks.insert(&function.front());
+  for (MatmulOp product : products) {
+    blocks.insert(product->getBlock());
     SetVector<Operation *> ops =
         findAbove(product.getLhs(), isPointwise, kMaxScoreOps);
     bool isSoftmax = llvm::any_of(ops, llvm::IsaPred<SoftmaxOp>);
     if (isSoftmax || (isBatched(product) && llvm::any_of(ops, computes)))
       Straightener(product.getLhs(), isSoftmax, sizes).straighten(product);
   }
-  sortTopologically(&function.front());
+  for (Block *block : blocks)
+    sortTopologically(block);
 }
 
 } // namespace attn

@@ -171,8 +171,9 @@ struct FindRecurrencesPass
       if (products.empty())
         continue;
       changed = true;
-      for (CumSumOp sum : llvm::to_vector(function.getOps<CumSumOp>()))
-        findExclusiveSums(sum);
+      SmallVector<CumSumOp> sums;
+      function.walk([&](CumSumOp sum) { sums.push_back(sum); });
+      llvm::for_each(sums, findExclusiveSums);
       FunctionSizes sizes(function);
       if (scope.isStandalone() && function.getBody().hasOneBlock())
         sizes.simplify();

@@ -4,8 +4,11 @@
 
 from pathlib import Path
 
+import onnx
 import onnxruntime
+from huggingface_hub import hf_hub_download
 from models import Compiled, assert_close, tool
+from runtime import assert_matches, run
 
 from bench.minilm import Batch, download
 
@@ -17,6 +20,23 @@ def test_matches_onnx_runtime(tmp_path):
     for lengths in ([1], [70, 3, 33, 0], [512, 100]):
         inputs = Batch("", lengths).inputs()
         assert_close(model(inputs)["last_hidden_state"], session.run(None, inputs)[0])
+
+
+def test_the_quantised_model_matches_from_one_rounding_to_the_next(tmp_path):
+    """A last bit can tip an activation into the next of its 256 steps, and that tips more. So
+    each part starts from ONNX Runtime's own floats."""
+    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    nodes = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    names = [node.input[0] for node in nodes]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    inputs = Batch("", [70, 3, 33, 0]).inputs()
+    expected = run(model, inputs)
+    for node, name in zip(nodes, names, strict=True):
+        node.input[0] = given = f"{name}.given"
+        inputs[given] = expected[name]
+        shape = ["batch_size", "sequence_length", inputs[given].shape[-1]]
+        model.graph.input.append(onnx.helper.make_tensor_value_info(given, 1, shape))
+    assert_matches(Compiled(model, tmp_path, "--require-fusion")(inputs), expected)
 
 
 def test_layers_fuse_and_share_kernels():

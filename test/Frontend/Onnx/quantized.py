@@ -133,10 +133,39 @@ def test_gathers(tmp_path):
     check(model, tmp_path, [{"ids": ids, "inside": ids[0]}])
 
 
+def as_stored(numbers):
+    if "int4" not in numbers.dtype.name:
+        return numbers
+    fields = numbers.astype(np.uint8) & 15
+    return fields[..., ::2] | (fields[..., 1::2] << 4)
+
+
+def test_inputs_and_outputs_of_few_bits(tmp_path):
+    """Rows of 4 bits come and go as bytes."""
+    kinds = {"int4": ml_dtypes.int4, "uint4": ml_dtypes.uint4}
+    kinds |= {"float8e4m3fn": FLOATS[0], "float8e5m2": FLOATS[1]}
+    inputs = ", ".join(f"{name}[n,{'w' if name == 'uint4' else 6}] x{name}" for name in kinds)
+    body = " ".join(
+        f"""f{name} = DequantizeLinear(x{name}, s) q{name} = QuantizeLinear(f{name}, t, z{name})
+        j{name} = Concat<axis=0>(x{name}, q{name})"""
+        for name in kinds
+    )
+    zeros = {f"z{name}": np.zeros((), dtype) for name, dtype in kinds.items()}
+    outputs = " ".join(f"f{name} j{name}" for name in kinds)
+    model = model_of(inputs, outputs, body, s=np.float32(0.5), t=np.float32(0.25), **zeros)
+    call = {
+        f"x{name}": draw(ml_dtypes.int4, 20, 6).astype(int).astype(dtype)
+        for name, dtype in kinds.items()
+    }
+    got = Compiled(model, tmp_path)({name: as_stored(x) for name, x in call.items()})
+    for name, expected in zip(got, ReferenceEvaluator(model).run(None, call), strict=True):
+        np.testing.assert_array_equal(got[name], as_stored(expected), name, strict=True)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = QuantizeLinear(x, s, z)", "INT4 is not supported here"),
+        ("y = QuantizeLinear(s, s, z)", "a single number of 4 bits cannot be stored"),
         ("y = Add(w, w)", "INT4 is not supported here"),
         ("y = DequantizeLinear(x, s)", "f32 is no type of quantised numbers"),
         ("y = DequantizeLinear<axis=0>(w, x)", r"must have the shape \[2\]"),

@@ -3,21 +3,10 @@
 
 import numpy as np
 import pytest
-from models import Compiled, save, tool
-from runtime import RANDOM, assert_matches, check, model_of, normal, run
+from models import Compiled
+from runtime import RANDOM, ROTARY, assert_matches, check, check_attention, model_of, normal, run
 
 from harness.abi import KernelError
-from harness.graphs import CompileError
-
-ANGLES = np.outer(np.arange(128), 0.5 ** np.arange(8)).astype(np.float32)
-ROTARY = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
-
-
-def check_attention(model, folder, calls, tolerance=1e-5):
-    count = sum(node.op_type.endswith("Attention") for node in model.graph.node)
-    fused = tool("attn-compile", save(model, folder), "--emit=fused", "-o", "-")
-    assert fused.count("attn.attention ") == count
-    return check(model, folder, calls, tolerance)
 
 
 def padding(batch, *shape):
@@ -108,70 +97,3 @@ def test_packed_heads_equal_separate_ones(tmp_path):
     model = model_of(inputs, "y z", f"{node}(qkv) {node.replace('y', 'z')}(q, kv)")
     got = Compiled(model, tmp_path)({"qkv": packed, "q": apart["q"], "kv": packed[:, :, :, 1:]})
     assert_matches(got, {"y": expected, "z": expected})
-
-
-def grouped_model(attributes, arguments, more=""):
-    body = f"""y, keys, values = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2{attributes}>(
-        {arguments})"""
-    inputs = f"""float[m,n,64] q, float[m,n,32] k, float[m,n,32] v, float[m,n,128] qkv,
-        float[m,2,p,16] pk, float[m,2,p,16] pv, int32[m] last, int32 total{more}"""
-    return model_of(inputs, "y keys values", body, sinks=normal(4), **ROTARY)
-
-
-def grouped_call(tokens, room, lengths):
-    m, total = len(lengths), max(lengths)
-    call = {x: normal(m, tokens, d) for x, d in {"q": 64, "k": 32, "v": 32, "qkv": 128}.items()}
-    call |= {x: normal(m, 2, room, 16) for x in ("pk", "pv")}
-    call |= {"last": np.int32(lengths) - 1, "total": np.array(total, np.int32)}
-    return call | {"ids": RANDOM.integers(50, size=(m, tokens)), "b": normal(m, 1, tokens, total)}
-
-
-@pytest.mark.parametrize(
-    ("attributes", "arguments"),
-    [
-        (", do_rotary=1, local_window_size=5", 'qkv, "", "", pk, pv, last, total, cos, sin'),
-        (", softcap=2.0, scale=0.4, smooth_softmax=1, causal=0", "q, k, v, pk, pv, last, total"),
-        (
-            ", do_rotary=1, rotary_interleaved=1",
-            "q, k, v, pk, pv, last, total, cos, sin, ids, b, sinks",
-        ),
-    ],
-)
-def test_group_query_attention(attributes, arguments, tmp_path):
-    model = grouped_model(attributes, arguments, ", int64[m,n] ids, float[m,1,n,t] b")
-    compiled = check_attention(model, tmp_path, [])
-    # A padded prompt, steps with a cache that grows and one that has room, and a later prompt.
-    for tokens, room, lengths in [
-        (70, 0, [70, 31]),
-        (1, 70, [71, 32]),
-        (1, 99, [8, 60]),
-        (6, 9, [15]),
-    ]:
-        call = grouped_call(tokens, room, lengths)
-        got, expected = compiled(call), run(model, call)
-        for i, length in enumerate(lengths):
-            for results in (got, expected):
-                results["y"][i, length:] = 0
-                results["keys"][i, :, length:] = results["values"][i, :, length:] = 0
-        assert_matches(got, expected)
-    with pytest.raises(KernelError, match="seqlens_k says 12 past keys, but there are 9"):
-        compiled(grouped_call(1, 9, [13]))
-    with pytest.raises(
-        KernelError, match="seqlens_k says 11 keys, with 1 new ones and a total of 10"
-    ):
-        compiled(grouped_call(1, 9, [10]) | {"last": np.int32([10])})
-
-
-@pytest.mark.parametrize(
-    ("attributes", "arguments", "message"),
-    [
-        (", qk_output=1", "", "only a 'qk_output' of 0"),
-        (', k_quant_type="PER_TENSOR"', "", "only a 'k_quant_type' of NONE"),
-        (", local_window_size=0", "", "'local_window_size' must be"),
-        (", k_norm_epsilon=0.1", "", "the attribute 'k_norm_epsilon' is not supported"),
-        ("", ', "", "", "", "", "", sinks', "the input 'k_scale' is not supported"),
-    ],
-)
-def test_errors(attributes, arguments, message, tmp_path):
-    with pytest.raises(CompileError, match=message):
-        Compiled(grouped_model(attributes, "q, k, v, pk, pv, last, total" + arguments), tmp_path)

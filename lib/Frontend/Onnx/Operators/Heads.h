@@ -21,10 +21,11 @@ Tensor scaleDots(Emitter &emit, Tensor dots, std::optional<double> factor,
 Tensor capScores(const Node &node, const Tensor &scores);
 
 /// Rotates the first channels of each head by the rows of two tables, whose
-/// width is the number of pairs. `positions` is `[batch, tokens]`.
-Tensor rotateAt(Emitter &emit, const Tensor &heads, const Tensor &cosines,
-                const Tensor &sines, const Tensor &positions,
-                bool isInterleaved);
+/// width is the number of pairs. `positions` is `[batch, tokens]`. An input of
+/// three dimensions has `count` heads side by side, and so has the result.
+Tensor rotateAt(Emitter &emit, const Tensor &input, const Size &count,
+                const Tensor &cosines, const Tensor &sines,
+                const Tensor &positions, bool isInterleaved);
 /// `[batch, tokens]` positions that count up from each of `firsts`.
 Tensor countFrom(Emitter &emit, const Tensor &firsts, const Size &tokens);
 

@@ -1,5 +1,6 @@
 // RotaryEmbedding, of the standard domain and of ONNX Runtime.
 
+#include "dialect/ProductOps.h"
 #include "lib/Frontend/Onnx/Operators/Heads.h"
 
 using namespace mlir;
@@ -49,14 +50,72 @@ static Tensor rotate(Emitter &emit, const Tensor &heads, Tensor cosines,
   return emit.concat(halves, 3);
 }
 
-Tensor rotateAt(Emitter &emit, const Tensor &heads, const Tensor &cosines,
-                const Tensor &sines, const Tensor &positions,
-                bool isInterleaved) {
+/// The table of attn.rotate, `[batch, tokens, 2, 2 · pairs]`.
+static Tensor tabulate(Emitter &emit, const Tensor &cosines,
+                       const Tensor &sines, const Tensor &positions,
+                       int64_t pairs, bool isInterleaved) {
+  Type type = widened(cosines.element());
+  auto body = [&](Point point, Elements x) {
+    Expr row = emit.locate(x[0], cosines.size(0), /*isNonNegative=*/true);
+    Expr channel = point[3];
+    Expr pair = isInterleaved ? channel / 2 : channel % pairs;
+    Expr isFirst = isInterleaved ? equal(channel % 2, 0) : channel < pairs;
+    Expr cosine = emit.gather(cosines, {row, pair}).to(type);
+    Expr sine = emit.gather(sines, {row, pair}).to(type);
+    sine = select(isFirst, -sine, sine);
+    return select(equal(point[2], 0), cosine, sine);
+  };
+  return emit.compute(type,
+                      {positions.size(0), positions.size(1), 2, 2 * pairs},
+                      Operand{positions, {0, 1}}, {cosines, sines}, body);
+}
+
+/// As attn.rotate, which a product can apply to its sums.
+static Tensor rotateByTable(Emitter &emit, const Tensor &input, Tensor table,
+                            int64_t width, bool isInterleaved) {
+  Shape shape = {input.size(0), input.size(-2), 2, table.size(3)};
+  table = emit.within(table, shape);
+  shape[0] = table.size(0);
+  table = emit.expand(table, shape);
+  if (input.rank() == 4) {
+    shape.insert(shape.begin() + 1, 1);
+    table = emit.reshape(table, shape);
+  }
+  Tensor rows = emit.refresh(input);
+  return emit.withShape(RotateOp::create(emit.b, rows.value,
+                                         emit.refresh(table).value,
+                                         isInterleaved ? Pairing::Interleaved
+                                                       : Pairing::HalfSplit,
+                                         input.rank() == 4 ? 0 : width),
+                        rows.shape);
+}
+
+Tensor rotateAt(Emitter &emit, const Tensor &input, const Size &count,
+                const Tensor &cosines, const Tensor &sines,
+                const Tensor &positions, bool isInterleaved) {
   if (cosines.rank() != 2 || sines.rank() != 2 || positions.rank() != 2)
     refuse("the caches and position_ids must have 2 dimensions");
+  requireSameType({input, cosines, sines});
+  Tensor heads = input.rank() == 4 ? input : splitHeads(emit, input, count);
+  int64_t width = heads.size(3).asConstant().value_or(0);
+  int64_t pairs = emit.symbols
+                      .requireEqual(cosines.size(1), sines.size(1),
+                                    "the widths of the two caches")
+                      .asConstant()
+                      .value_or(0);
+  if (pairs > 0 && 2 * pairs <= width) {
+    Tensors table = emit.share(
+        isInterleaved ? "interleaved angles" : "angles",
+        {cosines.value, sines.value, positions.value}, [&]() -> Tensors {
+          return {tabulate(emit, emit.refresh(cosines), emit.refresh(sines),
+                           positions, pairs, isInterleaved)};
+        });
+    return rotateByTable(emit, input, table[0], width, isInterleaved);
+  }
   Tensor rows = gatherRows(emit, cosines, positions);
-  return rotate(emit, heads, rows, gatherRows(emit, sines, positions),
-                isInterleaved);
+  heads = rotate(emit, heads, rows, gatherRows(emit, sines, positions),
+                 isInterleaved);
+  return input.rank() == 4 ? heads : joinHeads(emit, heads);
 }
 
 Tensor countFrom(Emitter &emit, const Tensor &firsts, const Size &tokens) {
@@ -87,16 +146,20 @@ static Tensors rotaryEmbedding(const Node &node) {
   bool isInterleaved = node.integer("interleaved", 0) != 0;
   if (node.has(3)) {
     Tensor positions = node.indices(3);
-    if (!positions.isNonNegative)
-      positions = emit.map(emit.b.getI64Type(), positions, [&](Elements x) {
+    auto countFromStart = [&]() -> Tensors {
+      return {emit.map(emit.b.getI64Type(), positions, [&](Elements x) {
         return emit.locate(x[0], cosines.size(0), false).toI64();
-      });
-    heads = rotateAt(emit, heads, cosines, sines, positions, isInterleaved);
-  } else {
-    if (cosines.rank() != 3 || sines.rank() != 3)
-      refuse("without position_ids, the caches must have 3 dimensions");
-    heads = rotate(emit, heads, cosines, sines, isInterleaved);
+      })};
+    };
+    if (!positions.isNonNegative)
+      positions = emit.share("positions", {positions.value, cosines.value},
+                             countFromStart)[0];
+    return {rotateAt(emit, input, heads.size(1), cosines, sines, positions,
+                     isInterleaved)};
   }
+  if (cosines.rank() != 3 || sines.rank() != 3)
+    refuse("without position_ids, the caches must have 3 dimensions");
+  heads = rotate(emit, heads, cosines, sines, isInterleaved);
   return {input.rank() == 4 ? heads : joinHeads(emit, heads)};
 }
 
@@ -121,9 +184,8 @@ static Tensors runtimeRotaryEmbedding(const Node &node) {
   if (positions.rank() < 2)
     positions =
         countFrom(emit, emit.reshape(positions, Size(1)), heads.size(2));
-  heads = rotateAt(emit, heads, cosines, node.floats(3), positions,
-                   node.integer("interleaved", 0) != 0);
-  return {input.rank() == 4 ? heads : joinHeads(emit, heads)};
+  return {rotateAt(emit, input, heads.size(1), cosines, node.floats(3),
+                   positions, node.integer("interleaved", 0) != 0)};
 }
 
 ArrayRef<Operator> getRotaryOperators() {

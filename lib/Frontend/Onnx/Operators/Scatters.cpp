@@ -239,6 +239,16 @@ static Tensors tensorScatter(const Node &node) {
   emit.symbols.require(emit.symbols.valueOf(capacity - count) >= 0,
                        "a cache of {} has no room for {} rows",
                        {capacity, count});
+  // attn.append writes only the new rows, where the caller lets it.
+  if (mode == "linear" && axis == cache.rank() - 2 && node.has(2) &&
+      !cache.findPacking() && cache.rank() > 2 &&
+      (cache.isFloat() || cache.element().isInteger(8))) {
+    Value starts = emit.refresh(findStarts(node, axis, false)).value;
+    Value rows = emit.refresh(update).value;
+    return {emit.withShape(
+        AppendOp::create(emit.b, rows, emit.refresh(cache).value, starts),
+        cache.shape)};
+  }
   SmallVector<Operand, 2> operands = {{cache, loopRange(0, cache.rank())}};
   if (node.has(2))
     operands.push_back({findStarts(node, axis, mode == "circular"), {0}});

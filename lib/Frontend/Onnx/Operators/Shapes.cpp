@@ -71,6 +71,8 @@ static Size countSteps(const Node &node) {
   }
   Expr distance = emit.symbols.valueOf(given[1] - given[0]);
   Expr step = emit.symbols.valueOf(given[2]);
+  if (emit.symbols.excuse && !step.asConstant())
+    step = select(*emit.symbols.excuse, 1, step);
   Expr isDown = step < 0;
   distance = max(select(isDown, -distance, distance), 0);
   return emit.symbols.sizeOf(ceilDiv(distance, select(isDown, -step, step)));
@@ -326,8 +328,18 @@ static Tensors concat(const Node &node) {
   if (parts.empty())
     return {node[0]};
   requireSameType(parts);
-  return {node.emit.concat(parts,
-                           normalize(node.integer("axis"), parts[0].rank()))};
+  Emitter &emit = node.emit;
+  int64_t axis = normalize(node.integer("axis"), parts[0].rank());
+  const Format *format = parts[0].findPacking();
+  if (!format || format->perWord() > 1 || !emit.hasWords(parts[0])) {
+    Tensor joined = emit.concat(parts, axis);
+    return {format ? joined.holding(*format) : joined};
+  }
+  // A cache grows as it is stored.
+  for (Tensor &part : parts)
+    part = emit.pack(part);
+  Tensor words = emit.concat(parts, axis);
+  return {emit.unpack(words, *format, words.shape)};
 }
 
 ArrayRef<Operator> getShapeOperators() {

@@ -10,12 +10,20 @@ import onnx
 import onnx.parser
 from onnx.reference import ReferenceEvaluator
 
+from harness.arrays import STORAGE
 from harness.calls import Call
 from harness.devices import Cuda, Host
 from harness.graphs import CompileError
 
 #: Where `Compiled` runs a model.
 TARGET = os.environ.get("TARGET", "cpu")
+#: What the harness holds in place of the floats that NumPy lacks.
+STAND_INS = {
+    np.dtype(ml_dtypes.bfloat16): STORAGE["bf16"],
+    np.dtype(ml_dtypes.float8_e4m3fn): STORAGE["f8E4M3FN"],
+    np.dtype(ml_dtypes.float8_e5m2): STORAGE["f8E5M2"],
+}
+MEANINGS = {stand_in: dtype for dtype, stand_in in STAND_INS.items()}
 
 
 def parse(text, opset=18, **weights):
@@ -59,12 +67,12 @@ class Compiled:
 
     def __call__(self, inputs):
         arrays = [np.asarray(inputs[name]) for name in self.inputs]
-        arrays = [x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x for x in arrays]
+        arrays = [x.view(STAND_INS.get(x.dtype, x.dtype)) for x in arrays]
         device = Host() if TARGET == "cpu" else Cuda()
         device.separate_scalars = False  # To ONNX they are tensors.
         with device.scope():
             results = Call(device, self.library, self.entry, arrays, len(self.outputs)).run()
-        results = [x.view(ml_dtypes.bfloat16) if x.dtype == np.uint16 else x for x in results]
+        results = [x.view(MEANINGS.get(x.dtype, x.dtype)) for x in results]
         return dict(zip(self.outputs, results, strict=True))
 
 

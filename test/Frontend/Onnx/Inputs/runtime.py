@@ -2,14 +2,34 @@
 
 import numpy as np
 import onnxruntime
-from models import Compiled, assert_close, parse
+from models import Compiled, assert_close, parse, save, tool
 from onnx import helper
 
 RANDOM = np.random.default_rng(0)
+ANGLES = np.outer(np.arange(128), 0.5 ** np.arange(8)).astype(np.float32)
+ROTARY = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
 
 
 def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
+
+
+def branch(condition, outputs, then, otherwise):
+    """Each branch calls its results $0, $1, ..."""
+    graphs = []
+    for name, body in (("then", then), ("else", otherwise)):
+        results = ", ".join(f"float[] {name}{i}" for i in range(len(outputs.split(","))))
+        graphs.append(f"{name}_branch = {name} () => ({results}) {{ {body.replace('$', name)} }}")
+    return f"{outputs} = If({condition}) <{', '.join(graphs)}>"
+
+
+def _drop_result_types(graph):
+    for output in graph.output:
+        output.ClearField("type")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_result_types(attribute.g)
 
 
 def model_of(inputs, outputs, body, opset=23, **arrays):
@@ -18,8 +38,7 @@ def model_of(inputs, outputs, body, opset=23, **arrays):
     body = body.replace("ms.", "com.microsoft.")
     model = parse(f"g ({inputs}) => ({results}) {{ {body} }}", opset, **arrays)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    for output in model.graph.output:
-        output.ClearField("type")
+    _drop_result_types(model.graph)
     return model
 
 
@@ -32,6 +51,7 @@ def run(model, inputs):
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     names = [output.name for output in session.get_outputs()]
+    inputs = {x.name: inputs[x.name] for x in session.get_inputs()}
     return dict(zip(names, session.run(None, inputs), strict=True))
 
 
@@ -51,3 +71,10 @@ def check(model, folder, calls, tolerance=1e-5):
     for inputs in calls:
         assert_matches(compiled(inputs), run(model, inputs), tolerance)
     return compiled
+
+
+def check_attention(model, folder, calls, tolerance=1e-5):
+    count = sum(node.op_type.endswith("Attention") for node in model.graph.node)
+    fused = tool("attn-compile", save(model, folder), "--emit=fused", "-o", "-")
+    assert fused.count("attn.attention ") == count
+    return check(model, folder, calls, tolerance)
