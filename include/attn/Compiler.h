@@ -40,9 +40,11 @@ typedef struct attn_kernel attn_kernel;
  *
  * `options` is null, or a list that ends with null. Each is one of
  * "entry=NAME", "target=NAME", "mcpu=NAME", "schedule=FIELDS", "feed=NAME",
- * "gradient=PART", "wrt=NAME", "of=NAME", "require-fusion" and "remarks", which
- * mean what attn-compile's flags do, or "cache=FOLDER". The folder holds at
- * most $ATTNC_CACHE_SIZE bytes. */
+ * "weights=FILE", "gradient=PART", "wrt=NAME", "of=NAME", "require-fusion" and
+ * "remarks", which mean what attn-compile's flags do, or "cache=FOLDER". The
+ * folder holds at most $ATTNC_CACHE_SIZE bytes. With "weights=", a graph's file
+ * is not kept in memory, and attn_kernel_ir and attn_kernel_explain read it
+ * again. */
 attn_kernel *attn_kernel_compile(const char *graph, size_t size,
                                  const char *const *options);
 attn_kernel *attn_kernel_compile_file(const char *path,
@@ -75,8 +77,7 @@ attn_status attn_kernel_shapes(const attn_kernel *kernel,
                                attn_tensor *outputs, size_t output_count);
 
 /* Runs the graph. `context` may be null. An output that overlaps any other
- * tensor is an error, except that the result of attn.append may be its cache.
- */
+ * tensor is an error, except that a cache's output may begin with its input. */
 attn_status attn_kernel_run(const attn_kernel *kernel,
                             const attn_context *context,
                             const attn_tensor *inputs, size_t input_count,

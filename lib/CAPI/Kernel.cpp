@@ -3,6 +3,7 @@
 #include "lib/Driver/Compiler.h"
 
 #include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/FileSystem.h"
 
 #include <map>
 #include <mutex>
@@ -14,14 +15,16 @@ using namespace attn;
 using Source = std::unique_ptr<MemoryBuffer>;
 
 struct attn_kernel { // NOLINT(readability-identifier-naming)
-  Error compile(Expected<Source> graph, const char *const *flags);
+  Error compile(Expected<Source> graph, const char *const *flags, bool isFile);
   Expected<Graph> parse(raw_ostream &notes) const;
   attn_status
   answer(const std::string &question, const char **text,
          function_ref<Expected<std::string>(Graph &)> workOut) const;
 
   CompileOptions options;
+  /// Null for a file whose weights are not to be held. `path` then names it.
   Source source;
+  SmallString<0> path;
   std::string error, diagnostics;
   std::optional<Kernel> code;
   std::vector<attn_parameter> inputs, outputs;
@@ -39,6 +42,7 @@ static Error setOption(CompileOptions &options, StringRef flag) {
                           .Case("mcpu", &options.mcpu)
                           .Case("schedule", &options.schedule)
                           .Case("cache", &options.cache)
+                          .Case("weights", &options.weightFile)
                           .Case("gradient", &options.gradient)
                           .Default(nullptr);
   if (text && flag.contains('='))
@@ -57,7 +61,7 @@ static Error setOption(CompileOptions &options, StringRef flag) {
     return createStringError(
         "unknown option '" + flag +
         "'; the options are entry=, target=, mcpu=, schedule=, cache=, "
-        "feed=, gradient=, wrt=, of=, require-fusion and remarks");
+        "weights=, feed=, gradient=, wrt=, of=, require-fusion and remarks");
   return Error::success();
 }
 
@@ -80,18 +84,23 @@ static std::vector<attn_parameter> describe(ArrayRef<TensorSpec> specs) {
 Expected<Graph> attn_kernel::parse(raw_ostream &notes) const {
   CompileOptions request = options;
   request.notes = &notes;
-  return Graph::parse(MemoryBuffer::getMemBuffer(*source), request);
+  return source ? Graph::parse(MemoryBuffer::getMemBuffer(*source), request)
+                : Graph::load(path, request);
 }
 
-Error attn_kernel::compile(Expected<Source> graph, const char *const *flags) {
+Error attn_kernel::compile(Expected<Source> graph, const char *const *flags,
+                           bool isFile) {
   if (!graph)
     return graph.takeError();
-  // The caller may free its text, or change the file that this one maps.
-  source = MemoryBuffer::getMemBufferCopy((*graph)->getBuffer(),
-                                          (*graph)->getBufferIdentifier());
   for (; flags && *flags; ++flags)
     if (Error problem = setOption(options, *flags))
       return problem;
+  path = (*graph)->getBufferIdentifier();
+  // The caller may free its text, or change the file that this one maps.
+  if (!isFile || options.weightFile.empty() ||
+      !sys::fs::is_regular_file(path) || sys::fs::make_absolute(path))
+    source = MemoryBuffer::getMemBufferCopy((*graph)->getBuffer(),
+                                            (*graph)->getBufferIdentifier());
   if (options.gradient == "both" || options.gradient == "marked")
     return createStringError("a kernel is one function; compile "
                              "gradient=forward and gradient=backward in turn");
@@ -109,9 +118,10 @@ Error attn_kernel::compile(Expected<Source> graph, const char *const *flags) {
   return Error::success();
 }
 
-static attn_kernel *create(Expected<Source> graph, const char *const *options) {
+static attn_kernel *create(Expected<Source> graph, const char *const *options,
+                           bool isFile = false) {
   auto *kernel = new attn_kernel();
-  kernel->error = toString(kernel->compile(std::move(graph), options));
+  kernel->error = toString(kernel->compile(std::move(graph), options, isFile));
   return kernel;
 }
 
@@ -158,7 +168,8 @@ attn_kernel *attn_kernel_compile_file(const char *path,
   if (!path)
     return create(createStringError("the path is null"), options);
   // A library has no claim to standard input.
-  return create(readSource(StringRef(path) == "-" ? "./-" : path), options);
+  return create(readSource(StringRef(path) == "-" ? "./-" : path), options,
+                /*isFile=*/true);
 }
 
 const char *attn_kernel_error(const attn_kernel *kernel) {

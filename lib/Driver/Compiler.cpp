@@ -8,6 +8,7 @@
 #include "lib/Driver/HostCodegen.h"
 #include "lib/Driver/Jit.h"
 #include "lib/Driver/KernelCache.h"
+#include "lib/Driver/OutputFiles.h"
 #include "lib/Driver/ScheduleFile.h"
 #include "lib/Driver/WeightFile.h"
 #include "lib/Emit/WeightStore.h"
@@ -16,6 +17,7 @@
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/IR/Verifier.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/TargetParser/Host.h"
 
@@ -44,6 +46,8 @@ struct Graph::State {
   Expected<Objects> compileObjects(bool forJit);
   Expected<std::string> compileKernels(Format format);
   Expected<Objects> compileForJit();
+  Expected<Kernel> load(ArrayRef<std::string> objects) const;
+  Expected<Kernel> jit();
   Error requireOneLevel() const;
   /// What one of lib/Inspect's reports says about the graph.
   template <typename T, typename... Arguments>
@@ -129,7 +133,8 @@ static Signature describe(func::FuncOp function,
                       .identifier = getCSymbol(name),
                       .symbol = getCSymbol(request.prefix + name),
                       .pass = pass,
-                      .weightFile = request.weightFile};
+                      .weightFile =
+                          llvm::sys::path::filename(request.weightFile).str()};
   for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
     signature.inputs.push_back(describe(getInputName(function, index), type,
                                         function.getArgAttrDict(index),
@@ -276,23 +281,50 @@ Expected<std::string> Graph::State::compileKernels(Format format) {
 }
 
 Expected<Objects> Graph::State::compileForJit() {
+  Expected<Objects> objects = compileObjects(/*forJit=*/true);
+  if (objects && weights)
+    if (Error error = writeAllOrNone(
+            {{.path = request.weightFile,
+              .produce = [&](raw_ostream &file) { weights->write(file); }}}))
+      return error;
+  return objects;
+}
+
+Expected<Kernel> Graph::State::load(ArrayRef<std::string> objects) const {
+  return loadKernel(objects, entries.front(), /*needsOpenMP=*/!target.gpu,
+                    request.weightFile);
+}
+
+Expected<Kernel> Graph::State::jit() {
   if (Error error = requireOneLevel())
     return error;
+  if (weights)
+    if (Error error =
+            checkWeightPath(request.weightFile, "path for the weights"))
+      return error;
   // Only compiling gives remarks.
-  if (request.cache.empty() || request.remarks)
-    return compileObjects(/*forJit=*/true);
+  if (request.cache.empty() || request.remarks) {
+    Expected<Objects> objects = compileForJit();
+    return objects ? load(*objects) : objects.takeError();
+  }
   Expected<uint64_t> limit = getCacheLimit();
   if (!limit)
     return limit.takeError();
   CacheEntry entry(request, target, *module, entries.front());
-  if (std::optional<Objects> objects = entry.read())
-    return std::move(*objects);
-  Expected<Objects> objects = compileObjects(/*forJit=*/true);
-  if (objects)
-    if (Error error = entry.write(*objects, *limit))
-      *request.notes << "warning: the kernel is not cached: "
-                     << toString(std::move(error)) << "\n";
-  return objects;
+  if (std::optional<Objects> objects = entry.read()) {
+    Expected<Kernel> kernel = load(*objects);
+    if (kernel || !weights)
+      return kernel;
+    // Its weights have gone, or another compile's have replaced them.
+    consumeError(kernel.takeError());
+  }
+  Expected<Objects> objects = compileForJit();
+  if (!objects)
+    return objects.takeError();
+  if (Error error = entry.write(*objects, *limit))
+    *request.notes << "warning: the kernel is not cached: "
+                   << toString(std::move(error)) << "\n";
+  return load(*objects);
 }
 
 Graph::Graph(std::unique_ptr<State> state) : state(std::move(state)) {}
@@ -415,11 +447,7 @@ Expected<Kernel> Graph::jit() && {
       llvm::Triple(llvm::sys::getProcessTriple()).getArch())
     return llvm::createStringError("this machine cannot run code for " +
                                    state->target.triple);
-  Expected<Objects> objects = state->compileForJit();
-  if (!objects)
-    return objects.takeError();
-  return loadKernel(*objects, state->entries.front(),
-                    /*needsOpenMP=*/!state->target.gpu);
+  return state->jit();
 }
 
 void attn::printError(StringRef tool, Error error) {

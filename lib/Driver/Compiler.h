@@ -44,8 +44,8 @@ struct CompileOptions {
   /// Of an ONNX model's inputs that have a default value, those that calls
   /// give. Other names are ignored.
   std::vector<std::string> feeds;
-  /// The name, without a folder, of the file that holds the weights of code
-  /// that is compiled ahead of time. Empty means that they are linked in.
+  /// The file that holds the weights, which `Graph::jit` writes and maps. Empty
+  /// means that they are linked in.
   std::string weightFile;
   bool requireFusion = false;
   /// Compiles the naive f64 oracle in place of the fused kernel.

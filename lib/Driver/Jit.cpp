@@ -1,5 +1,6 @@
 #include "lib/Driver/Jit.h"
 
+#include "lib/Emit/WeightStore.h"
 #include "lib/Target/Target.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
@@ -16,6 +17,8 @@ using PackedEntry = void(attn_status *, const attn_context *,
 static constexpr StringLiteral kPackedRun = "packed.run";
 static constexpr StringLiteral kPackedShapes = "packed.shapes";
 static constexpr StringLiteral kPackedStatus = "packed.status";
+static constexpr StringLiteral kPackedLoad = "packed.load";
+static constexpr StringLiteral kPackedUnload = "packed.unload";
 
 static void addPackedEntry(Function &entry, StringRef name, bool takesContext,
                            const Signature &signature) {
@@ -47,11 +50,44 @@ StringSet<> attn::addPackedEntries(Module &module, const Signature &signature) {
                  kPackedShapes, /*takesContext=*/false, signature);
   addPackedEntry(*module.getFunction(signature.symbol + "_status"),
                  kPackedStatus, /*takesContext=*/true, {});
-  return {kPackedRun, kPackedShapes, kPackedStatus};
+  if (signature.weightFile.empty())
+    return {kPackedRun, kPackedShapes, kPackedStatus};
+
+  // The path takes the context's place.
+  addPackedEntry(
+      *module.getFunction(signature.symbol + kLoadWeightsSuffix.str()),
+      kPackedLoad, /*takesContext=*/true, {});
+  IRBuilder<> b(module.getContext());
+  FunctionCallee unload =
+      module.getOrInsertFunction("attn_rt_unload_weights", b.getVoidTy());
+  b.SetInsertPoint(BasicBlock::Create(
+      b.getContext(), "",
+      Function::Create(unload.getFunctionType(), Function::ExternalLinkage,
+                       kPackedUnload, module)));
+  b.CreateCall(unload);
+  b.CreateRetVoid();
+  return {kPackedRun, kPackedShapes, kPackedStatus, kPackedLoad, kPackedUnload};
+}
+
+/// Gives a JIT that unmaps the weights when it goes.
+static Expected<std::shared_ptr<orc::LLJIT>>
+mapWeights(std::unique_ptr<orc::LLJIT> jit, const std::string &path) {
+  attn_status status = {};
+  using Load = void(attn_status *, const char *, const void *, const void *);
+  cantFail(jit->lookup(kPackedLoad))
+      .toPtr<Load *>()(&status, path.c_str(), nullptr, nullptr);
+  if (status.code != ATTN_OK)
+    return createStringError(Twine(status.message));
+  auto *unload = cantFail(jit->lookup(kPackedUnload)).toPtr<void (*)()>();
+  return std::shared_ptr<orc::LLJIT>(jit.release(), [=](orc::LLJIT *done) {
+    unload();
+    delete done;
+  });
 }
 
 Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
-                                  Signature signature, bool needsOpenMP) {
+                                  Signature signature, bool needsOpenMP,
+                                  const std::string &weights) {
   // OpenMP's idle threads spin until the process ends. LLVM's own loader would
   // unload their code before that. The name finds the copy that the process has
   // already, such as PyTorch's, and otherwise the wheel's or the system's.
@@ -68,10 +104,15 @@ Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
     if (Error error =
             (*jit)->addObjectFile(MemoryBuffer::getMemBufferCopy(object)))
       return error;
-  // This links the object that has all three entry points.
+  // This links the object that has all the entry points.
   if (Error error = (*jit)->lookup(kPackedRun).takeError())
     return error;
-  return Kernel(std::move(signature), std::move(*jit));
+  if (weights.empty())
+    return Kernel(std::move(signature), std::move(*jit));
+  auto mapped = mapWeights(std::move(*jit), weights);
+  if (!mapped)
+    return mapped.takeError();
+  return Kernel(std::move(signature), std::move(*mapped));
 }
 
 Kernel::Kernel(Signature signature, std::shared_ptr<orc::LLJIT> linked)

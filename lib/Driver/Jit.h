@@ -16,8 +16,11 @@ llvm::StringSet<> addPackedEntries(llvm::Module &module,
                                    const Signature &signature);
 
 /// Links and loads object files, one of which has the packed entry points.
+/// The file `weights`, unless that is empty, stays mapped while the kernel
+/// lives.
 llvm::Expected<Kernel> loadKernel(llvm::ArrayRef<std::string> objects,
-                                  Signature signature, bool needsOpenMP);
+                                  Signature signature, bool needsOpenMP,
+                                  const std::string &weights);
 
 } // namespace attn
 

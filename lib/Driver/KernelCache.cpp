@@ -1,6 +1,7 @@
 #include "lib/Driver/KernelCache.h"
 
 #include "lib/Driver/OutputFiles.h"
+#include "lib/Emit/WeightStore.h"
 #include "llvm-c/Core.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
@@ -82,8 +83,20 @@ static void addCompiler(Hash &hash) {
 static void addGraph(Hash &hash, mlir::ModuleOp graph) {
   std::string text;
   raw_string_ostream stream(text);
-  graph->print(stream, mlir::OpPrintingFlags().printGenericOpForm());
+  // A local scope leaves out the resources, whose text would fill the memory.
+  graph->print(stream,
+               mlir::OpPrintingFlags().printGenericOpForm().useLocalScope());
   hash.add(text);
+  graph->walk([&](mlir::Operation *op) {
+    op->getAttrDictionary().walk([&](mlir::DenseResourceElementsAttr weight) {
+      for (ArrayRef<char> rest = weight.getData(); !rest.empty();) {
+        ArrayRef<char> piece = rest.take_front(kPieceBytes);
+        hash.add({piece.data(), piece.size()});
+        dropPages(op->getContext(), piece);
+        rest = rest.drop_front(piece.size());
+      }
+    });
+  });
 }
 
 CacheEntry::CacheEntry(const CompileOptions &options, const Target &target,
@@ -95,8 +108,8 @@ CacheEntry::CacheEntry(const CompileOptions &options, const Target &target,
   for (const std::string &field :
        {signature.name, options.target, target.triple, target.cpu,
         target.features, options.schedule,
-        fmt::format("{} {} {}", options.requireFusion, options.reference,
-                    options.fuse)})
+        fmt::format("{} {} {} {}", options.requireFusion, options.reference,
+                    options.fuse, options.weightFile.empty())})
     hash.add(field);
   key = hash.hex();
   path = folder + "/" + key + kExtension.str();

@@ -1,5 +1,6 @@
 #include "lib/Driver/OutputFiles.h"
 
+#include "lib/Runtime/WeightFile.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringSet.h"
@@ -60,6 +61,14 @@ Error attn::checkIsOurs(StringRef path, StringRef mark, size_t offset,
                      "attn-compile did not write the file that is there; move "
                      "it, or choose another " +
                          flag.str());
+}
+
+Error attn::checkWeightPath(StringRef path, StringRef flag) {
+  if (isStream(path))
+    return createStringError(flag + " must name a file that can be mapped");
+  // A model's folder often holds a file of the same name.
+  return checkIsOurs(path, runtime::kWeightsMark,
+                     offsetof(runtime::WeightFileStart, mark), flag);
 }
 
 /// One spelling for all the paths of a file that need not exist.

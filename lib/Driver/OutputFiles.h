@@ -38,6 +38,9 @@ bool isStream(llvm::StringRef path);
 llvm::Error checkIsOurs(llvm::StringRef path, llvm::StringRef mark,
                         size_t offset = 0, llvm::StringRef flag = "-o");
 
+/// The same for a file of weights, which must also be one that can be mapped.
+llvm::Error checkWeightPath(llvm::StringRef path, llvm::StringRef flag);
+
 /// Writes each file beside its path, and renames them once all are complete.
 /// A stream is written directly.
 llvm::Error writeAllOrNone(llvm::ArrayRef<OutputFile> files);

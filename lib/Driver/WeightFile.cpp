@@ -5,6 +5,7 @@
 #include "lib/Runtime/WeightFile.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/IR/Constants.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/Support/xxhash.h"
 
@@ -113,7 +114,8 @@ std::string WeightFile::createHeader() const {
   return header;
 }
 
-void WeightFile::describeTo(llvm::Module &code, StringRef name) const {
+void WeightFile::describeTo(llvm::Module &code, StringRef path) const {
+  StringRef name = llvm::sys::path::filename(path);
   std::string header = createHeader();
   runtime::ExpectedWeightFile expected;
   std::memset(&expected, 0, sizeof(expected));

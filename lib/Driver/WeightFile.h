@@ -16,7 +16,7 @@ public:
   void takeWeights(mlir::ModuleOp module);
 
   /// Tells the runtime in `code` what to expect. All weights must be taken.
-  void describeTo(llvm::Module &code, llvm::StringRef name) const;
+  void describeTo(llvm::Module &code, llvm::StringRef path) const;
 
   void write(llvm::raw_ostream &stream) const;
 

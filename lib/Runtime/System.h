@@ -56,6 +56,7 @@ long lseek(int file, long offset, int whence);
 long readlink(const char *path, char *buffer, size_t bytes);
 void *mmap(void *address, size_t bytes, int protection, int flags, int file,
            long offset);
+int munmap(void *address, size_t bytes);
 int close(int file);
 int *__errno_location(); // NOLINT(bugprone-reserved-identifier)
 char *strerror(int error);

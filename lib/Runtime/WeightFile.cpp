@@ -97,6 +97,14 @@ attn_rt_load_weights(Call &call, const char *path) {
   close(file);
 }
 
+/// For code that is about to be freed, and that no call is in.
+extern "C" void attn_rt_unload_weights() {
+  const ExpectedWeightFile &expected = attn_rt_weight_file;
+  munmap(const_cast<char *>(attn_rt_weights) - sizeof(uint64_t) -
+             expected.start.headerBytes,
+         expected.bytes);
+}
+
 extern "C" void attn_rt_need_weights(Call &call) {
   if (!__atomic_load_n(&attn_rt_weights, __ATOMIC_ACQUIRE))
     attn_rt_load_weights(call, nullptr);

@@ -5,7 +5,6 @@
 #include "lib/Driver/OutputFiles.h"
 #include "lib/Driver/ScheduleFile.h"
 #include "lib/Runner/Tuner.h"
-#include "lib/Runtime/WeightFile.h"
 
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
@@ -144,11 +143,7 @@ static Error checkWeightFile(StringRef path,
       !(product->isHostCode() || product->format == Format::Wrapper))
     return createStringError(
         "--weights goes with --emit=obj, so, llvm, asm or hpp");
-  if (isStream(path))
-    return createStringError("--weights must name a file that can be mapped");
-  // A model's folder often holds a file of the same name.
-  return checkIsOurs(path, runtime::kWeightsMark,
-                     offsetof(runtime::WeightFileStart, mark), "--weights");
+  return checkWeightPath(path, "--weights");
 }
 
 static Expected<std::string> emit(Graph graph, const Product &product) {
@@ -210,7 +205,7 @@ static Error compile(const Request &request) {
       files.push_back({beside(request.output, ".schedule"), text});
   }
 
-  options.weightFile = sys::path::filename(request.weights);
+  options.weightFile = request.weights;
   Expected<Graph> graph = Graph::parse(std::move(*source), options);
   if (!graph)
     return graph.takeError();

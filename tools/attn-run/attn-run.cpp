@@ -32,6 +32,10 @@ int main(int argc, char **argv) {
   cl::opt<std::string> schedule(
       "schedule", cl::value_desc("fields or file"), mine,
       cl::desc("Override fields of the chosen schedule"));
+  cl::opt<std::string> weights(
+      "weights", cl::value_desc("file"), mine,
+      cl::desc("Write the weights to this safetensors file, and map it "
+               "(default: hold them in memory)"));
   cl::opt<int> threads("threads", mine,
                        cl::desc("The most CPU threads to use (default: all)"));
   cl::opt<bool> remarks("remarks", mine,
@@ -66,6 +70,7 @@ int main(int argc, char **argv) {
   options.compile.target = target;
   options.compile.entry = entry;
   options.compile.schedule = schedule;
+  options.compile.weightFile = weights;
   options.compile.reference = reference;
   options.compile.gradient = gradient ? "joint" : "";
   options.compile.wrt = wrt;

@@ -1,7 +1,7 @@
 # attn_add_kernel(name source [STATIC | SHARED] [REQUIRE_FUSION]
 #                 [TARGET chip] [CPUS cpu...] [ENTRY function] [NAME name]
 #                 [GRADIENT] [WRT argument...] [OF result...]
-#                 [SCHEDULE file] [OPTIONS flag...] [DEPENDS file...])
+#                 [SCHEDULE file] [WEIGHTS file] [OPTIONS flag...] [DEPENDS file...])
 #
 # Makes the library `name` of a DSL program or a graph file, with the headers
 # name.h and name.hpp. docs/cmake.md describes the arguments.
@@ -10,7 +10,8 @@ cmake_policy(VERSION 3.20)
 
 function(attn_add_kernel name source)
   cmake_parse_arguments(PARSE_ARGV 2 ARG "STATIC;SHARED;REQUIRE_FUSION;GRADIENT"
-                        "TARGET;ENTRY;NAME;SCHEDULE" "CPUS;WRT;OF;OPTIONS;DEPENDS")
+                        "TARGET;ENTRY;NAME;SCHEDULE;WEIGHTS"
+                        "CPUS;WRT;OF;OPTIONS;DEPENDS")
   if(ARG_UNPARSED_ARGUMENTS OR ARG_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "attn_add_kernel(${name}) does not understand: "
             ${ARG_UNPARSED_ARGUMENTS} ${ARG_KEYWORDS_MISSING_VALUES})
@@ -57,6 +58,12 @@ function(attn_add_kernel name source)
     list(APPEND flags --schedule=${ARG_SCHEDULE})
     list(APPEND ARG_DEPENDS ${ARG_SCHEDULE})
   endif()
+  if(ARG_WEIGHTS)
+    cmake_path(ABSOLUTE_PATH ARG_WEIGHTS BASE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} NORMALIZE)
+    cmake_path(GET ARG_WEIGHTS PARENT_PATH weightFolder)
+    file(MAKE_DIRECTORY ${weightFolder})
+    list(APPEND flags --weights=${ARG_WEIGHTS})
+  endif()
   if(ARG_REQUIRE_FUSION)
     list(APPEND flags --require-fusion)
   endif()
@@ -70,7 +77,7 @@ function(attn_add_kernel name source)
     list(APPEND flags --mtriple=${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
   endif()
   add_custom_command(
-    OUTPUT ${stem}.o ${stem}.h ${stem}.hpp
+    OUTPUT ${stem}.o ${stem}.h ${stem}.hpp ${ARG_WEIGHTS}
     COMMAND Attn::attn-compile ${graph} ${flags} -o ${stem}.o
     COMMAND Attn::attn-compile ${graph} ${flags} -o ${stem}.hpp
     DEPENDS ${graph} Attn::attn-compile ${ARG_DEPENDS}

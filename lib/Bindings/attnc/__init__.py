@@ -13,9 +13,19 @@ from types import ModuleType
 from typing import Any
 
 from attnc._core import version as __version__
+from attnc._decoder import Decoder
 from attnc._kernel import CompileError, Gradient, Kernel, Parameter, compile
 
-__all__ = ["CompileError", "Gradient", "Kernel", "Parameter", "__version__", "compile", "jit"]
+__all__ = [
+    "CompileError",
+    "Decoder",
+    "Gradient",
+    "Kernel",
+    "Parameter",
+    "__version__",
+    "compile",
+    "jit",
+]
 
 
 def jit(function: Callable[..., Any] | None = None, require_fusion: bool = False) -> Any:

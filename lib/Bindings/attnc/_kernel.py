@@ -76,7 +76,7 @@ class Kernel:
             if parameters[name].shape:
                 facts.append(f"{name}={'x'.join(map(str, getattr(value, 'shape', value)))}")
             elif parameters[name].is_scalar and "float" not in parameters[name].dtype:
-                facts.append(f"{name}={int(value)}")
+                facts.append(f"{name}={int(value.item() if hasattr(value, 'item') else value)}")
         return self._code.explain(",".join(facts))
 
     def output_shapes(self, /, *arguments: Any) -> list[tuple[int, ...]]:
@@ -104,7 +104,8 @@ class Kernel:
         Outputs are PyTorch tensors if the first array is one, and otherwise NumPy arrays.
 
         Args:
-            out: An array to write to, or one for each output.
+            out: An array to write to, one for each output, or a function that gives the latter
+                for a list of the outputs' shapes.
             threads: The most threads to use. The default is PyTorch's count, or OpenMP's.
             stream: A `CUstream`. The default is PyTorch's current one, or the default stream.
         """
@@ -147,7 +148,9 @@ class Kernel:
         call = _core.Call(self._code, arrays)
 
         library = LIBRARIES[type(like)]
-        if out is not None:
+        if callable(out):
+            results = out(call.output_shapes())
+        elif out is not None:
             results = list(out) if isinstance(out, (tuple, list)) else [out]
         elif stream is not None and not library.allocates_on_gpu:
             raise TypeError("on a GPU, only PyTorch's outputs are allocated for you; pass out=")
@@ -216,6 +219,7 @@ def compile(
     gradient: Literal[False] = ...,
     mcpu: str | None = ...,
     schedule: str | None = ...,
+    weights: str | os.PathLike[str] | None = ...,
     require_fusion: bool = ...,
     remarks: bool = ...,
     cache: bool = ...,
@@ -231,6 +235,7 @@ def compile(
     of: Sequence[str | int] | None = ...,
     mcpu: str | None = ...,
     schedule: str | None = ...,
+    weights: str | os.PathLike[str] | None = ...,
     require_fusion: bool = ...,
     remarks: bool = ...,
     cache: bool = ...,
@@ -245,6 +250,7 @@ def compile(
     of: Sequence[str | int] | None = None,
     mcpu: str | None = None,
     schedule: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
     require_fusion: bool = False,
     remarks: bool = False,
     cache: bool = True,
@@ -260,6 +266,7 @@ def compile(
         of: The names or positions of the results that have cotangents, if not all floats.
         mcpu: The CPU to compile for, if not this one.
         schedule: Overrides of the schedule, such as "query_tile=64".
+        weights: A safetensors file to write the weights to and map, in place of holding them.
         require_fusion: Whether to fail rather than store a matrix of scores.
         remarks: Whether `Kernel.diagnostics` says what fused. The cache is then not used.
         cache: Whether to keep the kernel in $ATTNC_CACHE_DIR, by default ~/.cache/attnc.
@@ -270,6 +277,7 @@ def compile(
     folder = cache_folder() if cache else None
     values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
+    options += [] if weights is None else [f"weights={Path(weights).absolute()}"]
     options += ["require-fusion"] * require_fusion + ["remarks"] * remarks
     for option, names in {"wrt": wrt, "of": of}.items():
         if names is not None and (isinstance(names, str) or not names):
