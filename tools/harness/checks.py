@@ -17,6 +17,7 @@ from harness import (
     quantized,
     recurrence,
     retention,
+    tensor_cores,
 )
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
@@ -187,6 +188,7 @@ def all_checks() -> list[Check]:
         *examples,
         *backward.checks(),
         *layers.checks(),
+        *tensor_cores.checks(),
         *quantized.checks(),
         *retention.checks(),
         *recurrence.checks(),

@@ -31,6 +31,8 @@ class Graph:
     )
     #: With these, the function also takes d_0, d_1, …, and then gives these arguments' gradients.
     wrt: tuple[str, ...] = ()
+    #: Fields of --schedule that it always has on a GPU.
+    gpu_schedule: str = ""
 
     @staticmethod
     def of(
@@ -68,6 +70,11 @@ class Graph:
         return self._signature()[3].count("%") + len(self.wrt)
 
     def compile(self, library: Path, flags: Sequence[str]) -> None:
+        if self.gpu_schedule and any(flag.startswith("--target=sm_") for flag in flags):
+            given = [flag for flag in flags if flag.startswith("--schedule=")]
+            fields = [self.gpu_schedule, *(flag.partition("=")[2] for flag in given)]
+            flags = [flag for flag in flags if flag not in given]
+            flags.append(f"--schedule={','.join(filter(None, fields))}")
         command = ["attn-compile", "-", "-o", str(library), *flags]
         if self.wrt:
             command += ["--gradient=joint", f"--wrt={','.join(self.wrt)}"]

@@ -6,6 +6,8 @@
 #include "dialect/ProductOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"
+#include "lib/Backend/NVGPU/ScaledBytes.h"
+#include "lib/Target/Target.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -103,7 +105,24 @@ void alignInput(Builder &b, OpOperand &input) {
   aligner.copyIn();
 }
 
-/// A product stores its results element by element, wherever they lie.
+/// TMA may be asked for the stored numbers, if all of the op's matrices are
+/// fp8.
+void alignBytes(Builder &b, LoadRegions op) {
+  using nvgpu::ScaledBytes;
+  SmallVector<ScaledBytes, 0> all = ScaledBytes::matchAll(op);
+  if (all.empty())
+    return;
+  Target target = Target::of(op).value_or(Target());
+  if (!target.gpu || !target.gpu->hasWgmma)
+    return;
+  SetVector<OpOperand *> tables;
+  for (const ScaledBytes &bytes : all)
+    tables.insert(&bytes.getTable());
+  for (OpOperand *table : tables)
+    alignInput(b, *table);
+}
+
+/// A product stores its results wherever they lie.
 void alignFactors(ProductOp op) {
   if (!op.hasPureBufferSemantics())
     return;
@@ -111,6 +130,7 @@ void alignFactors(ProductOp op) {
   alignInput(b, op.getInputMutable());
   for (OpOperand &weight : op.getWeightsMutable())
     alignInput(b, weight);
+  alignBytes(b, op);
 }
 
 /// Replaces an operand that has a layout by a transposed view without one.
@@ -146,6 +166,7 @@ void alignAttention(AttentionOp op) {
     return;
   Builder b(op.getLoc(), op);
   alignInputs(b, op, op.getDpsInitsMutable()[0]);
+  alignBytes(b, op);
   alignOutput(b, op.getDpsInitsMutable()[0]);
 }
 

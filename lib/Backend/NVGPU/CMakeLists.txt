@@ -11,7 +11,9 @@ add_attn_library(AttnNVGPU
   Attention/TileMask.cpp
   Attention/TileRegions.cpp
   Attention/WarpRows.cpp
+  Attention/WgmmaComputedTiles.cpp
   Attention/WgmmaConsumer.cpp
+  Attention/WgmmaFp8.cpp
   Attention/WgmmaKernel.cpp
   Attention/WgmmaProducer.cpp
   Backward/BackwardKernel.cpp
@@ -34,9 +36,11 @@ add_attn_library(AttnNVGPU
   LowerNVGPU.cpp
   NVGPUBackend.cpp
   OutputRows.cpp
+  Product/ComputedFactors.cpp
   Product/Grid.cpp
   Product/MmaProduct.cpp
   Product/Product.cpp
+  Product/StreamingProduct.cpp
   Product/WgmmaConsumer.cpp
   Product/WgmmaProduct.cpp
   Product/WriteOutput.cpp

@@ -44,9 +44,7 @@ public:
     return nvgpu::canRotate(headWidth);
   }
   bool canAppend(int64_t) const override { return true; }
-  bool canCompute(LoadRegions op, unsigned) const override {
-    return isa<AttentionOp>(*op);
-  }
+  bool canCompute(LoadRegions, unsigned) const override { return true; }
   bool canTransposeInput() const override { return false; }
   /// Tensor cores take two factors of one type.
   bool mixesFactorTypes() const override { return false; }

@@ -60,8 +60,8 @@ int TileShape::lastSliceStart() const {
 }
 
 bool TileShape::computes(unsigned operand) const {
-  return mma && problem.isComputed[operand] &&
-         !(operand == kValue && problem.valueInKey);
+  return problem.isComputed[operand] &&
+         !(mma && operand == kValue && problem.valueInKey);
 }
 
 SmallVector<LoadPlan, 0> TileShape::planLoads(LoadRegions op, int room) const {
@@ -93,7 +93,8 @@ bool TileShape::hasValuesOverKeys() const {
 }
 
 int TileShape::tileStages() const {
-  return takesTurns() || computes(kKey) || computes(kValue) ? 1 : stages;
+  return takesTurns() || (mma && (computes(kKey) || computes(kValue))) ? 1
+                                                                       : stages;
 }
 
 int TileShape::valuesOffset() const {
@@ -133,8 +134,9 @@ const char *whyNotWgmma(const Problem &problem) {
     return "its operands are f32";
   if (std::max(problem.keyWidth, problem.valueWidth) > maxWidth)
     return "its heads are wider than 256";
-  if (llvm::is_contained(problem.isComputed, true))
-    return "it computes an operand";
+  if (llvm::is_contained(problem.isComputed, true) &&
+      !(problem.isComputed[kKey] && problem.isComputed[kValue]))
+    return "it computes an operand, and K or V is stored";
   if (problem.products > 1)
     return "it has several products of Q and K";
   if (problem.rank > 5)

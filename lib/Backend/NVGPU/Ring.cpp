@@ -37,6 +37,13 @@ void Ring::init(Builder &b, int consumers, int producers) const {
   }
 }
 
+void Ring::handOver(Expr tile) const {
+  Builder &b = tile.builder();
+  fenceAsyncProxy(b);
+  syncWarp(b);
+  full(tile).arriveIf(electOne(b));
+}
+
 MBarrier Ring::full(Expr tile) const {
   return MBarrier(tile % stages * MBarrier::bytes + barriers);
 }

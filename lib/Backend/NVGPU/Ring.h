@@ -46,6 +46,8 @@ struct Ring {
   /// free.
   void waitUntilFree(Expr tile) const { empty(tile).wait(parity(tile) ^ 1); }
   void waitUntilFull(Expr tile) const { full(tile).wait(parity(tile)); }
+  /// A warp that has written its part of a tile itself arrives on `full`.
+  void handOver(Expr tile) const;
 
   Expr parity(Expr tile) const { return tile / stages % 2; }
 };

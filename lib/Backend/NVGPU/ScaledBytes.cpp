@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/ScaledBytes.h"
 
+#include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Emit/Regions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"
@@ -65,6 +66,10 @@ std::optional<ScaledBytes> ScaledBytes::match(LoadRegions op,
     bytes.read = factor.getDefiningOp<ReadOp>();
     if (!bytes.read || !isFp8(factor.getType()))
       continue;
+    bytes.layout.resize(shapeOf(op->getOperand(operand)).size());
+    int64_t width = shapeOf(bytes.getTable().get()).back();
+    if (width <= 0 || width % chunkBytes != 0)
+      continue;
     if (auto layout =
             findLayout(bytes.read, shapeOf(op->getOperand(operand)))) {
       bytes.layout = *layout;
@@ -73,6 +78,17 @@ std::optional<ScaledBytes> ScaledBytes::match(LoadRegions op,
     }
   }
   return std::nullopt;
+}
+
+SmallVector<ScaledBytes, 0> ScaledBytes::matchAll(LoadRegions op) {
+  SmallVector<ScaledBytes, 0> all;
+  for (unsigned operand : llvm::seq(op.countMatrices())) {
+    std::optional<ScaledBytes> bytes = match(op, operand);
+    if (!bytes)
+      return {};
+    all.push_back(*bytes);
+  }
+  return all;
 }
 
 OpOperand &ScaledBytes::getTable() const {
@@ -117,7 +133,10 @@ int64_t ScaledBytes::findPeriod(unsigned axis) const {
     for (Value result : inner.getResults())
       periods[result] = period;
   }
-  return periodOf(factors);
+  int64_t size = shapeOf(op->getOperand(operand))[axis];
+  return ShapedType::isStatic(size) && size <= periodOf(factors)
+             ? 0
+             : periodOf(factors);
 }
 
 Expr ScaledBytes::scaleAt(ArrayRef<Expr> point) const {

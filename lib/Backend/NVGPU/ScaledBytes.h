@@ -10,10 +10,12 @@
 namespace attn::nvgpu {
 
 /// A load region that reads an fp8 table at the element's own coordinates, and
-/// multiplies that by a scale, which may be any code.
+/// multiplies that by a scale, which may be any code. The table's rows are
+/// whole chunks.
 class ScaledBytes {
 public:
-  static std::optional<ScaledBytes> match(LoadRegions op, unsigned operand);
+  /// One for each matrix of `op`, or none.
+  static llvm::SmallVector<ScaledBytes, 0> matchAll(LoadRegions op);
 
   mlir::Type getType() const { return read.getType(); }
   /// The capture that holds the numbers.
@@ -30,6 +32,8 @@ public:
   Expr scaleAt(llvm::ArrayRef<Expr> point) const;
 
 private:
+  static std::optional<ScaledBytes> match(LoadRegions op, unsigned operand);
+
   mutable LoadRegions op;
   unsigned operand = 0;
   mlir::Region *region = nullptr;

@@ -93,7 +93,8 @@ ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma) {
   bool hasFewScores = problem.elementType.isF32() || problem.products > 1 ||
                       problem.hasLongRegion;
   if (useWgmma)
-    return ArrayRef(wgmmaRows).drop_front(problem.needsRegisters ? 1 : 0);
+    return ArrayRef(wgmmaRows).drop_front(
+        problem.needsRegisters || isComputed ? 1 : 0);
   if (std::max(problem.keyWidth, problem.valueWidth) > maxWidth)
     return problem.decode ? wideDecodeRows
                           : ArrayRef(wideRows).drop_front(hasFewScores ? 2 : 0);
@@ -133,7 +134,8 @@ ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
     return row.residents * bytes <= chip.sharedBytes;
   };
   ArrayRef<Row> rows = rowsFor(problem, useWgmma);
-  bool stagesTerms = problem.hasScore || problem.needsRegisters;
+  bool stagesTerms =
+      problem.hasScore || problem.needsRegisters || problem.isComputed[kKey];
   // The last row stands in if none serves, so that the lowering can say why.
   Row row = *llvm::find_if(rows.drop_back(), [&](const Row &row) {
     return !(row.isFull && stagesTerms) &&

@@ -48,4 +48,19 @@ void TensorMap::copy(ArrayRef<Expr> corner, SwizzledLayout layout, Expr offset,
   }
 }
 
+void TileSource::copy(Expr firstRow, Expr offset, const MBarrier &done) const {
+  Builder &b = offset.builder();
+  Expr isElected = electOne(b);
+  done.arriveIf(isElected, rows.materialize(b, offset.type()) *
+                               (layout.panels() * SwizzledLayout::panelBytes));
+  Exprs corner = batch;
+  corner.append({firstRow, offset.like(0)});
+  ifThen(isElected, {}, [&] { map.copy(corner, layout, offset, done); });
+}
+
+void TileSource::produce(Expr firstRow, const Ring &ring, Expr tile) const {
+  ring.waitUntilFree(tile);
+  copy(firstRow, ring.offsetOf(tile), ring.full(tile));
+}
+
 } // namespace attn::nvgpu

@@ -30,6 +30,20 @@ private:
   int elementBytes = 0;
 };
 
+/// One matrix of a tensor, from which a warp asks for tiles of whole rows.
+struct TileSource {
+  /// Arrives on `done`, and starts to copy a tile from `firstRow` on.
+  void copy(Expr firstRow, Expr offset, const MBarrier &done) const;
+  /// The same into a ring, as soon as the tile's stage is free.
+  void produce(Expr firstRow, const Ring &ring, Expr tile) const;
+
+  TensorMap map;
+  Exprs batch;
+  SwizzledLayout layout;
+  /// Those of the layout that a copy fills.
+  Term rows = layout.rows;
+};
+
 } // namespace attn::nvgpu
 
 #endif // ATTN_BACKEND_NVGPU_TMA_H

@@ -3,7 +3,7 @@
 #include "dialect/HopperOps.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 #include <fmt/format.h>
 
@@ -41,6 +41,12 @@ void addProduct(Fragment &sums, Type type, ValueRange lhs, Value rhs,
                       rhs, fromZero ? ValueRange() : ValueRange(sum), type,
                       rhsType ? TypeAttr::get(rhsType) : nullptr, rhsRowsAreK);
   sums.carried().rebind(product.getResults());
+}
+
+void syncProducers(Builder &b) {
+  // The block has barrier 0, and up to three consumers have the next.
+  NVVM::BarrierOp::create(b, Type(), i32Constant(b, 4),
+                          i32Constant(b, 4 * warpSize), {}, {});
 }
 
 void waitForProducts(const Carried &results, Builder &b, int pending) {

@@ -34,6 +34,9 @@ void addProduct(Fragment &sums, mlir::Type type, mlir::ValueRange lhs,
 /// must come from an earlier group, and may be read afterwards.
 void waitForProducts(const Carried &results, Builder &b, int pending);
 
+/// A barrier for the first warpgroup alone.
+void syncProducers(Builder &b);
+
 /// Lowers attn.wgmma and attn.wgmma_wait to inline PTX.
 void populateWgmmaPatterns(mlir::RewritePatternSet &patterns);
 

@@ -2,8 +2,9 @@
 // keep the tensor cores busy while softmax runs: with this warpgroup's previous
 // product (`overlap`), and with the other warpgroups' products (`ping_pong`).
 
+#include "dialect/Loads.h"
 #include "lib/Backend/NVGPU/Attention/WarpRows.h"
-#include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
+#include "lib/Backend/NVGPU/Attention/WgmmaFp8.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -58,11 +59,12 @@ public:
         rows(op, chip, operands, warp * 16, 16, lane),
         steps(Expr(b, op.getSteps()).toI32()) {}
 
-  void emit();
+  void emit(const std::optional<Fp8Tiles> &bytes);
 
 private:
   void emitPlainLoop();
   void emitOverlappedLoop();
+  void emitFp8Loop();
 
   void requestRows(Expr step);
   void receiveQueries();
@@ -90,15 +92,20 @@ private:
   Expr steps;
   /// By key step. Empty if wgmma reads Q from shared memory.
   SmallVector<Exprs> heldQueries;
+  std::optional<Fp8Rows> fp8;
 };
 
 } // namespace
 
-void Consumer::emit() {
+void Consumer::emit(const std::optional<Fp8Tiles> &bytes) {
   ifThen(steps > 0, {rows, rings}, [&] {
+    if (bytes)
+      fp8.emplace(*bytes, operands, warp * 16, lane);
     requestRows(steps.like(0));
     receiveQueries();
-    if (shape.wgmma.getOverlap())
+    if (fp8)
+      emitFp8Loop();
+    else if (shape.wgmma.getOverlap())
       emitOverlappedLoop();
     else
       emitPlainLoop();
@@ -120,6 +127,23 @@ void Consumer::emitPlainLoop() {
     finishOutput(step);
   });
   releaseQueries();
+}
+
+void Consumer::emitFp8Loop() {
+  forLoop(b, 0, steps, 1, rows, [&](Expr step) {
+    receive(rings.keys, step);
+    turns.take();
+    Fragment scores = startScores(step);
+    turns.pass();
+    Rows factors = weigh(scores, step, /*pending=*/0);
+    receive(rings.values, step);
+    Expr tile = rings.firstKeyTile + step;
+    fp8->addOutput(rows.output, factors, scores, tile,
+                   rings.values.offsetOf(tile));
+    release(rings.values, tile);
+  });
+  releaseQueries();
+  fp8->finish(rows.output);
 }
 
 /// Each round starts this tile's scores and the previous tile's output, and
@@ -164,7 +188,7 @@ void Consumer::receiveQueries() {
   int otherRegisters = op.getCaptures().empty() && !op.getHeads() ? 40 : 56;
   int needed = 4 * shape.keySteps() + shape.keyTile * 3 / 4 +
                shape.paddedValueWidth() / 2 + otherRegisters;
-  if (needed > consumerRegisters(shape))
+  if (fp8 || needed > consumerRegisters(shape))
     return;
   Position<Expr> chunk = rowsFirstChunk(lane);
   chunk.row = chunk.row + warp * 16;
@@ -192,18 +216,20 @@ Fragment Consumer::startScores(Expr step) {
   // A wide Q has more descriptors than the uniform registers can keep, so
   // they are made anew for each tile.
   Expr group = (shape.keySteps() > 8 ? uniform(warp) : warp) / 4;
+  SwizzledLayout layout = fp8 ? fp8->tiles.keys() : shape.keys();
   Descriptor queries(group * (64 * SwizzledLayout::panelBytes),
-                     shape.queries());
-  Descriptor keys(rings.keys.offsetOf(tile), shape.keys());
+                     fp8 ? fp8->tiles.queries() : shape.queries());
+  Descriptor keys(rings.keys.offsetOf(tile), layout);
 
   NVVM::WgmmaFenceAlignedOp::create(b);
   Fragment scores(b, 16, shape.keyTile);
-  for (int k = 0; k < shape.keySteps(); ++k) {
+  for (int k = 0; 32 * k < layout.rowBytes; ++k) {
     SmallVector<Value> lhs = heldQueries.empty()
                                  ? SmallVector<Value>{queries.atColumns(k)}
                                  : unwrap(heldQueries[k]);
-    addProduct(scores, type, lhs, keys.atColumns(k), /*rhsRowsAreK=*/false,
-               /*fromZero=*/k == 0);
+    addProduct(scores, fp8 ? fp8->tiles.bytes[kQuery].getType() : type, lhs,
+               keys.atColumns(k), /*rhsRowsAreK=*/false, /*fromZero=*/k == 0,
+               fp8 ? fp8->tiles.bytes[kKey].getType() : Type());
   }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
   return scores;
@@ -228,6 +254,8 @@ Rows Consumer::weigh(Fragment &scores, Expr step, int pending) {
   KeyTile keys = inlineKeys(op, step);
   rows.getTerms().fillLines(keys);
   waitForProducts(scores, b, pending);
+  if (fp8)
+    fp8->scaleScores(scores, rings.firstKeyTile + step);
   release(rings.keys, rings.firstKeyTile + step);
   if (rows.getTerms().plan.has(Stage::Rows)) {
     waitForCopies(b, 0);
@@ -246,7 +274,7 @@ void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
   Turns turns(shape, warp / 4);
   turns.open();
   forEachTask(rings, [&](PartialOp op) {
-    Consumer(b, op, chip, rings, turns, warp).emit();
+    Consumer(b, op, chip, rings, turns, warp).emit(Fp8Tiles::find(op, chip));
   });
   turns.close();
 }

@@ -1,7 +1,7 @@
 // What feeds a Hopper kernel: a warp that asks TMA for each tile as soon as the
 // tile's stage is free, or four that fetch the tiles from pages.
 
-#include "lib/Backend/NVGPU/Attention/WgmmaRoles.h"
+#include "lib/Backend/NVGPU/Attention/WgmmaFp8.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
 #include "lib/Emit/Regions.h"
@@ -11,37 +11,15 @@ using namespace mlir;
 namespace attn::nvgpu {
 namespace {
 
-/// One head's matrix, as TMA sees it.
-struct Source {
-  TensorMap map;
-  Exprs batch;
-  SwizzledLayout layout;
-  /// Those of the layout that a copy fills.
-  Term rows;
-
-  /// Starts to copy a tile from `firstRow` on. What lies outside the tensor
-  /// arrives as zeros.
-  void copy(Expr firstRow, Expr offset, const MBarrier &done) const {
-    Builder &b = offset.builder();
-    Expr isElected = electOne(b);
-    done.arriveIf(isElected,
-                  rows.materialize(b, offset.type()) *
-                      (layout.panels() * SwizzledLayout::panelBytes));
-    Exprs corner = batch;
-    corner.append({firstRow, offset.like(0)});
-    ifThen(isElected, {}, [&] { map.copy(corner, layout, offset, done); });
-  }
-};
-
 /// The producer's part of one task.
 struct Producer {
   void emit();
   void emitPaged(Expr warp);
-  void produceQueries();
   void copyPages(const TensorMap &map, const Strided &cache,
                  const KeyTile &keys, SwizzledLayout layout, const Ring &ring,
                  Expr tile);
-  void copyShortValues(const Source &values, const KeyTile &keys, Expr tile);
+  void copyShortValues(const TileSource &values, const KeyTile &keys,
+                       Expr tile);
 
   Builder &b;
   PartialOp op;
@@ -55,15 +33,11 @@ struct Producer {
 
 } // namespace
 
-static void produce(const Source &from, Expr row, const Ring &to, Expr tile) {
-  to.waitUntilFree(tile);
-  from.copy(row, to.offsetOf(tile), to.full(tile));
-}
-
-void Producer::produceQueries() {
-  produce({maps.query, operands.batchIn(operands.query, operands.origin),
-           shape.queries(), maps.queryRows},
-          operands.origin.back(), rings.queries, rings.queryTile);
+void produceQueries(const Operands &operands, const TensorMaps &maps,
+                    SwizzledLayout layout, const Rings &rings) {
+  TileSource{maps.query, operands.batchIn(operands.query, operands.origin),
+             layout, maps.queryRows}
+      .produce(operands.origin.back(), rings.queries, rings.queryTile);
 }
 
 /// Copies one tile of K or V with cp.async, which takes pages of any size. Rows
@@ -126,8 +100,8 @@ void Producer::copyPages(const TensorMap &map, const Strided &cache,
 /// V.
 void Producer::emitPaged(Expr warp) {
   Expr steps = Expr(b, op.getSteps()).toI32();
-  ifThen(steps > 0, rings, [&] {
-    ifThen(equal(warp, 3), {}, [&] { produceQueries(); });
+  auto fetch = [&](const TensorMap &map, const Strided &cache, auto offsetOf,
+                   SwizzledLayout layout, const Ring &ring) {
     forLoop(b, (rings.firstKeyTile ^ warp) & 1, steps, 2, {}, [&](Expr step) {
       KeyTile keys = inlineKeys(op, step);
       Expr tile = rings.firstKeyTile + step;
@@ -135,27 +109,28 @@ void Producer::emitPaged(Expr warp) {
       Expr suitsTma = maps.pageRows >= SwizzledLayout::period;
       suitsTma = suitsTma & equal(keys.begin & (maps.pageRows - 1), 0);
       suitsTma = suitsTma & equal(keys.end - keys.begin, shape.keyTile);
-      auto fetch = [&](const TensorMap &map, const Strided &cache,
-                       auto offsetOf, SwizzledLayout layout, const Ring &ring) {
-        ifThen(
-            suitsTma, {},
-            [&] { copyPages(map, cache, keys, layout, ring, tile); },
-            [&] {
-              gather(cache, std::bind_front(offsetOf, &operands), keys, layout,
-                     ring, tile);
-            });
-      };
       ifThen(
-          warp < 2, {},
+          suitsTma, {},
+          [&] { copyPages(map, cache, keys, layout, ring, tile); },
           [&] {
-            fetch(maps.key, operands.key, &Operands::keyOffset, shape.keys(),
-                  rings.keys);
-          },
-          [&] {
-            fetch(maps.value, operands.value, &Operands::valueOffset,
-                  shape.values(), rings.values);
+            gather(cache, std::bind_front(offsetOf, &operands), keys, layout,
+                   ring, tile);
           });
     });
+  };
+  ifThen(steps > 0, rings, [&] {
+    ifThen(equal(warp, 3), {},
+           [&] { produceQueries(operands, maps, shape.queries(), rings); });
+    ifThen(
+        warp < 2, {},
+        [&] {
+          fetch(maps.key, operands.key, &Operands::keyOffset, shape.keys(),
+                rings.keys);
+        },
+        [&] {
+          fetch(maps.value, operands.value, &Operands::valueOffset,
+                shape.values(), rings.values);
+        });
     rings.endTask(steps);
   });
 }
@@ -163,11 +138,10 @@ void Producer::emitPaged(Expr warp) {
 void Producer::emit() {
   auto source = [&](TensorMap map, const Strided &operand,
                     SwizzledLayout layout) {
-    return Source{map, operands.batchIn(operand, operands.origin), layout,
-                  layout.rows};
+    return TileSource{map, operands.batchIn(operand, operands.origin), layout};
   };
-  Source keys = source(maps.key, operands.key, shape.keys());
-  Source values = source(maps.value, operands.value, shape.values());
+  TileSource keys = source(maps.key, operands.key, shape.keys());
+  TileSource values = source(maps.value, operands.value, shape.values());
 
   Expr steps = Expr(b, op.getSteps()).toI32();
   Expr length = operands.value.rows().toI32();
@@ -175,13 +149,14 @@ void Producer::emit() {
     forLoop(b, 0, steps, 1, ownParity, [&](Expr step) {
       KeyTile range = inlineKeys(op, step);
       Expr tile = rings.firstKeyTile + step;
-      produce(keys, range.begin, rings.keys, tile);
+      keys.produce(range.begin, rings.keys, tile);
       // Q comes second, as its one stage is the last to be released.
-      ifThen(equal(step, 0), {}, [&] { produceQueries(); });
+      ifThen(equal(step, 0), {},
+             [&] { produceQueries(operands, maps, shape.queries(), rings); });
       ifThen(
           range.end < min(range.begin + shape.keyTile, length), ownParity,
           [&] { copyShortValues(values, range, tile); },
-          [&] { produce(values, range.begin, rings.values, tile); });
+          [&] { values.produce(range.begin, rings.values, tile); });
     });
     rings.endTask(steps);
   });
@@ -190,7 +165,7 @@ void Producer::emit() {
 /// TMA copies whole tiles, and the rows past a sequence's end may hold NaN,
 /// which even a zero weight would spread. The producer receives such a tile
 /// itself and clears those rows before it hands the tile over.
-void Producer::copyShortValues(const Source &values, const KeyTile &keys,
+void Producer::copyShortValues(const TileSource &values, const KeyTile &keys,
                                Expr tile) {
   Expr offset = rings.values.offsetOf(tile);
   MBarrier received(i32Constant(b, rings.producerBarrier));
@@ -207,15 +182,17 @@ void Producer::copyShortValues(const Source &values, const KeyTile &keys,
       store(sharedPointer(word + panel * values.layout.panelSize()),
             row.like(0));
   });
-  fenceAsyncProxy(b);
-  syncWarp(b);
-  rings.values.full(tile).arriveIf(electOne(b));
+  rings.values.handOver(tile);
 }
 
-void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
-                  TaskLoop forEachTask) {
+void emitProducer(Builder &b, const Chip &chip, Rings rings,
+                  const TensorMaps &maps, Expr warp, TaskLoop forEachTask) {
   Expr ownParity = i32Constant(b, 0);
   forEachTask({rings, ownParity}, [&](PartialOp op) {
+    if (std::optional<Fp8Tiles> fp8 = Fp8Tiles::find(op, chip))
+      return produceFp8Tiles(*fp8, maps, rings, warp);
+    if (op.hasLoads())
+      return produceComputedTiles(op, chip, maps, rings, warp);
     Producer producer{b, op, maps, rings, ownParity};
     if (op.getPageTable())
       producer.emitPaged(warp);

@@ -7,6 +7,7 @@
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/Ring.h"
 #include "lib/Backend/NVGPU/Tma.h"
+#include "lib/Backend/Shared/Operands.h"
 
 namespace attn::nvgpu {
 
@@ -32,6 +33,8 @@ struct Rings {
   Ring tasks;
   /// The byte offset of a barrier that only the producer uses.
   int producerBarrier;
+  /// V as it is stored, where the producers transpose it.
+  Ring storedValues = {};
   Expr queryTile, firstKeyTile;
 };
 
@@ -43,8 +46,17 @@ int consumerRegisters(const TileShape &shape);
 using TaskLoop = llvm::function_ref<void(
     const Carried &variables, llvm::function_ref<void(PartialOp)> lower)>;
 
-void emitProducer(Builder &b, Rings rings, const TensorMaps &maps, Expr warp,
-                  TaskLoop forEachTask);
+/// One warp asks TMA for the task's tile of Q.
+void produceQueries(const Operands &operands, const TensorMaps &maps,
+                    SwizzledLayout layout, const Rings &rings);
+/// A task's part for each of four warps that compute K and V by their load
+/// regions, and the shared memory of a block that has them.
+void produceComputedTiles(PartialOp op, const Chip &chip,
+                          const TensorMaps &maps, Rings &rings, Expr warp);
+int measureComputedTiles(PartialOp op, const Chip &chip);
+
+void emitProducer(Builder &b, const Chip &chip, Rings rings,
+                  const TensorMaps &maps, Expr warp, TaskLoop forEachTask);
 void emitConsumer(Builder &b, const TileShape &shape, const Chip &chip,
                   Rings rings, Expr warp, TaskLoop forEachTask);
 

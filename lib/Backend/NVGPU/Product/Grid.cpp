@@ -65,13 +65,40 @@ Exprs ProductTask::batchIn(const Strided &factor, ArrayRef<Expr> row) const {
   return batch;
 }
 
+Exprs ProductTask::pointInInput(ProductOp op, Expr row, Expr depth) const {
+  Exprs at = coordinatesOf(row);
+  Exprs point = batchIn(Strided(row.builder(), op.getInput()), at);
+  point.append({at.back(), widenCoordinate(depth)});
+  return point;
+}
+
+Exprs ProductTask::pointInWeights(ProductOp op, unsigned output, Expr row,
+                                  Expr column) const {
+  Exprs point = batchIn(Strided(row.builder(), op.getWeights()[output]),
+                        delinearize(firstRow, rowCounts));
+  point.append({widenCoordinate(row), widenCoordinate(column)});
+  return point;
+}
+
+Expr ProductTask::hasStoredWeights(ProductOp op) const {
+  auto isStored = [&](unsigned output) {
+    return constant(which.builder(), which.builder().getI1Type(),
+                    !op.getLoad(1 + output));
+  };
+  Expr result = isStored(0);
+  for (unsigned output = 1; output < outputs; ++output)
+    if (!op.getLoad(1 + output) != !op.getLoad(1))
+      result = select(equal(which, output), isStored(output), result);
+  return result;
+}
+
 void ProductTask::forOwnOutput(const Carried &carried,
                                function_ref<void(unsigned)> body) const {
   std::function<void(unsigned)> emitFrom = [&](unsigned output) {
     if (output + 1 == outputs)
       return body(output);
     ifThen(
-        equal(which, output), carried, [&] { body(output); },
+        which <= output, carried, [&] { body(output); },
         [&] { emitFrom(output + 1); });
   };
   emitFrom(0);

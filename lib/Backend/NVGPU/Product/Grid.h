@@ -34,6 +34,12 @@ struct ProductTask {
   Exprs coordinatesOf(Expr row) const;
   /// The coordinates in a factor's batch that go with those of a row.
   Exprs batchIn(const Strided &factor, llvm::ArrayRef<Expr> row) const;
+  /// The index coordinates in the input of a row of the tile, at a depth.
+  Exprs pointInInput(ProductOp op, Expr row, Expr depth) const;
+  /// Those of an element of the task's matrix of weights.
+  Exprs pointInWeights(ProductOp op, unsigned output, Expr row,
+                       Expr column) const;
+  Expr hasStoredWeights(ProductOp op) const;
   /// Emits `body` for each output, to run for the task's own.
   void forOwnOutput(const Carried &carried,
                     llvm::function_ref<void(unsigned output)> body) const;

@@ -2,6 +2,7 @@
 // columns on mma.sync, 128 bytes of depth at a time.
 
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "lib/Backend/NVGPU/Product/ComputedFactors.h"
 #include "lib/Backend/NVGPU/Product/ProductKernels.h"
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 #include "lib/Backend/NVGPU/SharedTile.h"
@@ -13,8 +14,9 @@ namespace {
 
 constexpr int warps = 4, threads = warps * warpSize, warpColumns = 64;
 
-/// The sizes of a block's tiles, and their places in shared memory: the places
-/// of the input's rows, then the stages. The sums overwrite both at the end.
+/// The sizes of a block's tiles, and their places in shared memory: the offsets
+/// of the input's rows, the stages, and the stored bytes of computed factors.
+/// The sums overwrite all that at the end.
 struct Tiles {
   Tiles(ProductOp op, const Chip &chip, bool isFew);
 
@@ -28,15 +30,16 @@ struct Tiles {
   SumsLayout sums() const { return {rows, columns, slices, rank}; }
   int stageBytes() const { return input().size() + weights().size(); }
   int start() const {
-    return llvm::alignTo(rows * RowPlace::bytes(rank),
+    return llvm::alignTo(rows * sizeof(int64_t),
                          SwizzledLayout::period * SwizzledLayout::panelBytes);
   }
+  int stagingOffset() const { return start() + stages * stageBytes(); }
   int sharedBytes() const {
-    return std::max(start() + stages * stageBytes(), sums().size());
+    return std::max(stagingOffset() +
+                        (computed ? computed->getStagingBytes() : 0),
+                    sums().size());
   }
-  Expr placeOf(Expr row) const {
-    return sharedPointer(row * RowPlace::bytes(rank));
-  }
+  static Expr placeOf(Expr row) { return sharedPointer(row * sizeof(int64_t)); }
 
   int elementBytes, rank;
   /// The weights are `[n, k]`.
@@ -44,6 +47,7 @@ struct Tiles {
   int columns, warpRows, rows, stages;
   /// With few rows each warp takes all of the tile, and a slice of the depth.
   int slices;
+  std::optional<ComputedFactors> computed;
 };
 
 Tiles::Tiles(ProductOp op, const Chip &chip, bool isFew)
@@ -57,6 +61,11 @@ Tiles::Tiles(ProductOp op, const Chip &chip, bool isFew)
   // Two blocks fit a multiprocessor of the larger chips.
   int budget = std::min<int>(chip.sharedBytes, 110 << 10);
   stages = std::clamp((budget - start()) / stageBytes(), 2, isFew ? 8 : 4);
+  if (!op.hasLoads())
+    return;
+  stages = 2;
+  computed.emplace(op, rows, columns, depth(),
+                   static_cast<int>(chip.sharedBytes) - stagingOffset());
 }
 
 class ProductBlock {
@@ -69,7 +78,8 @@ public:
 private:
   SharedTile inputTile(Expr step) const;
   SharedTile weightTile(Expr step) const;
-  void copyTiles(Expr step);
+  void copyInput(Expr step);
+  void copyWeights(Expr step);
   void multiplyTiles(Fragment &sums, Expr step);
   void shareSums(Fragment &sums);
 
@@ -107,21 +117,37 @@ ProductBlock::ProductBlock(Builder &b, ProductOp op, const Tiles &tiles,
 
 void ProductBlock::emit() {
   ifThen(thread < tiles.rows, {}, [&] {
-    RowPlace::inInput(op, task, thread).store(tiles.placeOf(thread));
+    Exprs point = task.pointInInput(op, thread, thread.like(0));
+    store(tiles.placeOf(thread),
+          Strided(b, op.getInput()).offsetOf(point).toI64());
   });
   syncBlock(b);
-  Expr steps = ceilDiv(depth, tiles.depth());
+  Expr steps = ceilDiv(depth, tiles.depth()),
+       staging = steps.like(tiles.stagingOffset());
+  ComputedFactors::Held held;
+  if (tiles.computed)
+    held = tiles.computed->holdNothing(b);
   auto prefetch = [&](Expr step) {
-    ifThen(step < steps, {}, [&] { copyTiles(step); });
+    ifThen(step < steps, held, [&] {
+      copyInput(step);
+      ifThen(task.hasStoredWeights(op), {}, [&] { copyWeights(step); });
+      if (tiles.computed)
+        tiles.computed->request(task, step, staging, held);
+    });
     commitCopies(b);
   };
-  forLoop(b, steps.like(0), tiles.stages - 1, 1, {}, prefetch);
+  forLoop(b, steps.like(0), tiles.stages - 1, 1, held, prefetch);
 
   Fragment sums(b, tiles.warpRows,
                 tiles.slices > 1 ? tiles.columns : warpColumns);
-  forLoop(b, 0, steps, 1, sums, [&](Expr step) {
+  forLoop(b, 0, steps, 1, {sums, held}, [&](Expr step) {
     waitForCopies(b, tiles.stages - 2);
     syncBlock(b);
+    if (tiles.computed) {
+      tiles.computed->convert(task, step, staging, held, inputTile(step),
+                              weightTile(step));
+      syncBlock(b);
+    }
     prefetch(step + (tiles.stages - 1));
     multiplyTiles(sums, step);
   });
@@ -140,32 +166,36 @@ SharedTile ProductBlock::weightTile(Expr step) const {
 }
 
 /// What lies past the depth arrives as zeros, on both sides.
-void ProductBlock::copyTiles(Expr step) {
+void ProductBlock::copyInput(Expr step) {
+  if (op.getLoad(0))
+    return;
   Strided input(b, op.getInput());
   Expr first = step * tiles.depth(), left = min(depth - first, tiles.depth());
-  Expr bytes = left * tiles.elementBytes;
-  auto atDepth = [&](Expr pointer) {
-    return advance(pointer, first.toI64() * tiles.elementBytes);
-  };
-  auto weightRow = [&](Expr row) {
-    return advance(weights, (row.toIndex() * weightStride).toI64());
-  };
-
   // A load from shared memory between two copies would wait for the first.
   Exprs offsets;
   for (Expr row : SharedTile::rowsCopiedBy(thread, threads, tiles.rows))
     offsets.push_back(load(tiles.placeOf(row), b.getI64Type()));
   auto inputRow = [&, next = offsets.begin()](Expr) mutable {
-    return atDepth(globalPointer(input, *next++));
+    return advance(globalPointer(input, *next++),
+                   first.toI64() * tiles.elementBytes);
   };
-  inputTile(step).copyAsync(threads, inputRow, nullptr, bytes);
+  inputTile(step).copyAsync(threads, inputRow, nullptr,
+                            left * tiles.elementBytes);
+}
+
+void ProductBlock::copyWeights(Expr step) {
+  Expr first = step * tiles.depth(), left = min(depth - first, tiles.depth());
+  auto weightRow = [&](Expr row) {
+    return advance(weights, (row.toIndex() * weightStride).toI64());
+  };
   if (tiles.rowsAreColumns)
     weightTile(step).copyAsync(
         threads,
         [&](Expr row) {
-          return atDepth(weightRow(min(row, task.columns - 1)));
+          return advance(weightRow(min(row, task.columns - 1)),
+                         first.toI64() * tiles.elementBytes);
         },
-        nullptr, bytes);
+        nullptr, left * tiles.elementBytes);
   else
     weightTile(step).copyAsync(
         threads,

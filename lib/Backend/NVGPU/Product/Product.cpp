@@ -15,11 +15,10 @@ static constexpr int fewRows = 64;
 
 static LogicalResult check(ProductOp op) {
   Type type = getElementTypeOrSelf(op.getInput());
-  SmallVector<Value> factors(op.getWeights());
-  factors.push_back(op.getInput());
-  if (op.getPacked() || !llvm::all_of(factors, [&](Value factor) {
-        auto buffer = dyn_cast<MemRefType>(factor.getType());
-        return buffer && buffer.isLastDimUnitStride() &&
+  if (op.getPacked() ||
+      !llvm::all_of(llvm::seq(op.countMatrices()), [&](unsigned factor) {
+        auto buffer = dyn_cast<MemRefType>(op->getOperand(factor).getType());
+        return buffer && (op.getLoad(factor) || buffer.isLastDimUnitStride()) &&
                buffer.getElementType() == type;
       }))
     return op.emitOpError(
@@ -45,7 +44,10 @@ LogicalResult emitProductKernels(ProductOp op, const Chip &chip,
   ifThen(
       ProductRows(b, op).rows <= fewRows, {},
       [&] {
-        launchMmaProduct(addKernel("product_few"), op, chip, /*isFew=*/true);
+        if (suitsStreaming(op))
+          launchStreamingProduct(addKernel("product_few"), op);
+        else
+          launchMmaProduct(addKernel("product_few"), op, chip, /*isFew=*/true);
       },
       [&] {
         if (suitsWgmma(op, chip))

@@ -14,6 +14,10 @@ namespace attn::nvgpu {
 void launchMmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip,
                       bool isFew);
 
+/// For few rows, and computed weights that lie along the depth.
+bool suitsStreaming(ProductOp op);
+void launchStreamingProduct(KernelBuilder &kernel, ProductOp op);
+
 bool suitsWgmma(ProductOp op, const Chip &chip);
 void launchWgmmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip);
 

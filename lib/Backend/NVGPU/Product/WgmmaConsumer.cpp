@@ -78,10 +78,8 @@ void Consumer::multiply(MutableArrayRef<Fragment> sums) {
 
 Exprs Consumer::scaleColumns(unsigned output, Expr depth) {
   const ScaledBytes &weights = tiles.bytes[1 + output];
-  Strided matrix(b, op.getWeights()[output]);
-  Exprs point = task.batchIn(matrix, task.coordinatesOf(lane.like(0)));
-  unsigned axis = point.size();
-  point.append({task.firstColumn, depth});
+  Exprs point = task.pointInWeights(op, output, task.firstColumn, depth);
+  unsigned axis = point.size() - 2;
   if (weights.findPeriod(axis) == 0 ||
       (weights.isConstantIn(axis, tiles.columns) &&
        fitHeads(op, tiles.columns)[output] == tiles.columns))
@@ -105,11 +103,8 @@ void Consumer::multiplyBytes(Fragment &sums, unsigned output) {
   bool columnsChange =
       weights.findPeriod(shapeOf(op.getWeights()[output]).size() - 1) != 0;
   SmallVector<Exprs, 2> points;
-  for (Expr row : rowsOfThread(warp * 16, 16, lane)) {
-    Exprs at = task.coordinatesOf(row);
-    points.push_back(task.batchIn(Strided(b, op.getInput()), at));
-    points.back().append({at.back(), at.back()});
-  }
+  for (Expr row : rowsOfThread(warp * 16, 16, lane))
+    points.push_back(task.pointInInput(op, row, lane.like(0)));
   auto fetchScales = [&](Expr step) {
     Expr depth = step * tiles.depth();
     Scales scales;

@@ -9,6 +9,7 @@
 #include "lib/Backend/NVGPU/Resources.h"
 #include "lib/Backend/NVGPU/TaskQueue.h"
 #include "lib/Backend/NVGPU/Tma.h"
+#include "lib/Backend/NVGPU/Wgmma.h"
 #include "lib/Emit/Tasks.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
@@ -23,14 +24,10 @@ static SmallVector<ScaledBytes, 0> findBytes(ProductOp op) {
   if (!op->hasAttr(kFp8Attr) || !op.getTransposeWeights() ||
       widenToHeads(op, side) > side)
     return {};
-  SmallVector<ScaledBytes, 0> all;
-  for (unsigned operand : llvm::seq(op.countMatrices())) {
-    std::optional<ScaledBytes> bytes = ScaledBytes::match(op, operand);
-    if (!bytes ||
-        !bytes->isConstantIn(shapeOf(op->getOperand(operand)).size() - 1, side))
+  SmallVector<ScaledBytes, 0> all = ScaledBytes::matchAll(op);
+  for (auto [bytes, factor] : llvm::zip(all, op->getOperands()))
+    if (!bytes.isConstantIn(shapeOf(factor).size() - 1, side))
       return {};
-    all.push_back(*bytes);
-  }
   return all;
 }
 
@@ -43,11 +40,17 @@ bool suitsWgmma(ProductOp op, const Chip &chip) {
 WgmmaTiles::WgmmaTiles(ProductOp op, const Chip &chip)
     : bytes(findBytes(op)), rowsAreColumns(op.getTransposeWeights()),
       elementBytes(bytes.empty() ? 2 : 1), columns(widenToHeads(op, partRows)),
-      parts(bytes.empty() && columns == partRows ? 2 : 1),
+      parts(!op.getLoad(0) && columns == partRows ? 2 : 1),
       sums{8, columns, 1, static_cast<int>(op.getRank())} {
   constexpr int mostStages = 6;
   int stageBytes = weightsOffset() + weights().size();
   int others = consumerWarps * sums.size();
+  if (op.hasLoads() && bytes.empty()) {
+    int spare = static_cast<int>(chip.sharedBytes) - others -
+                2 * (stageBytes + 2 * MBarrier::bytes);
+    others += 2 * computed.emplace(op, partRows, columns, depth(), spare / 2)
+                      .getStagingBytes();
+  }
   int stages =
       std::min(mostStages, (static_cast<int>(chip.sharedBytes) - others) /
                                (stageBytes + 2 * MBarrier::bytes));
@@ -61,7 +64,7 @@ class Producer {
 public:
   Producer(Builder &b, ProductOp op, const WgmmaTiles &tiles);
 
-  void emit(const ProductTask &task, Expr firstTile, Expr steps);
+  void emit(const ProductTask &task, Expr firstTile, Expr steps, Expr warp);
 
   ProductRows rows;
 
@@ -70,26 +73,32 @@ private:
     return tiles.bytes.empty() ? Strided(b, op->getOperand(operand))
                                : tiles.bytes[operand].getMemory(b);
   }
+  bool isCopied(unsigned operand) {
+    return !tiles.computed || !op.getLoad(operand);
+  }
   void joinRows(Strided &input);
+  void copyTile(const ProductTask &task, Expr tile, Expr step);
 
   Builder &b;
   ProductOp op;
   const WgmmaTiles &tiles;
-  /// For the input and each weight.
+  /// For the input and each weight, if it is copied.
   SmallVector<TensorMap> maps;
 };
 
 } // namespace
 
 Producer::Producer(Builder &b, ProductOp op, const WgmmaTiles &tiles)
-    : rows(b, op), b(b), op(op), tiles(tiles) {
+    : rows(b, op), b(b), op(op), tiles(tiles), maps(op.countMatrices()) {
   for (unsigned operand : llvm::seq(op.countMatrices())) {
+    if (!isCopied(operand))
+      continue;
     Strided memory = memoryOf(operand);
     if (operand == 0 && shapeOf(op.getWeights()[0]).size() == 2)
       joinRows(memory);
     SwizzledLayout layout = operand == 0 ? tiles.input() : tiles.weights();
     Expr one = i32Constant(b, 1);
-    maps.emplace_back(memory, one.like(layout.rows), one);
+    maps[operand] = {memory, one.like(layout.rows), one};
   }
 }
 
@@ -111,41 +120,76 @@ void Producer::joinRows(Strided &input) {
   atRows(input.strides) = select(areEven, stride, input.rowStride());
 }
 
-void Producer::emit(const ProductTask &task, Expr firstTile, Expr steps) {
+/// Asks TMA for the factors that it can bring, and arrives.
+void Producer::copyTile(const ProductTask &task, Expr tile, Expr step) {
   // Where rows are joined, this is the first row of all.
   Exprs first = delinearize(task.matrix.toIndex() * rows.rows, rows.counts);
-  auto batchIn = [&](Value factor) {
-    return llvm::map_to_vector<4>(task.batchIn(Strided(b, factor), first),
-                                  std::mem_fn(&Expr::toI32));
+  Expr stage = tiles.ring.offsetOf(tile), depth = step * tiles.depth();
+  MBarrier full = tiles.ring.full(tile);
+  auto copy = [&](unsigned operand, Expr row, Expr column,
+                  SwizzledLayout layout, int offset) {
+    Exprs corner = llvm::map_to_vector<4>(
+        task.batchIn(Strided(b, op->getOperand(operand)), first),
+        std::mem_fn(&Expr::toI32));
+    corner.append({row, column});
+    maps[operand].copy(corner, layout, stage + offset, full);
   };
-  Expr parts = ceilDiv(task.rows, WgmmaTiles::partRows);
-  task.forOwnOutput({}, [&](unsigned output) {
-    Exprs inInput = batchIn(op.getInput()),
-          inWeights = batchIn(op.getWeights()[output]);
-    forLoop(b, 0, steps, 1, {}, [&](Expr step) {
-      Expr tile = firstTile + step, depth = step * tiles.depth();
-      tiles.ring.waitUntilFree(tile);
-      Expr stage = tiles.ring.offsetOf(tile), isElected = electOne(b);
-      MBarrier full = tiles.ring.full(tile);
-      full.arriveIf(isElected,
-                    parts * tiles.input().size() + tiles.weights().size());
-      auto copy = [&](unsigned operand, Exprs corner, Expr row, Expr column,
-                      SwizzledLayout layout, int offset) {
-        corner.append({row, column});
-        maps[operand].copy(corner, layout, stage + offset, full);
-      };
-      ifThen(isElected, {}, [&] {
-        for (int part = 0; part < tiles.parts; ++part)
-          ifThen(parts > part, {}, [&] {
-            copy(0, inInput, task.top + part * WgmmaTiles::partRows, depth,
-                 tiles.input(), part * tiles.input().size());
-          });
-        auto [row, column] = tiles.rowsAreColumns
-                                 ? std::pair(task.firstColumn, depth)
-                                 : std::pair(depth, task.firstColumn);
-        copy(1 + output, inWeights, row, column, tiles.weights(),
-             tiles.weightsOffset());
+  Expr parts =
+      isCopied(0) ? ceilDiv(task.rows, WgmmaTiles::partRows) : step.like(0);
+  Expr weightBytes = step.like(tiles.weights().size());
+  if (tiles.computed)
+    weightBytes = select(task.hasStoredWeights(op), weightBytes, 0);
+  Expr isElected = electOne(b);
+  full.arriveIf(isElected, parts * tiles.input().size() + weightBytes);
+  ifThen(isElected, {}, [&] {
+    for (int part = 0; part < tiles.parts; ++part)
+      ifThen(parts > part, {}, [&] {
+        copy(0, task.top + part * WgmmaTiles::partRows, depth, tiles.input(),
+             part * tiles.input().size());
       });
+    auto [row, column] = tiles.rowsAreColumns
+                             ? std::pair(task.firstColumn, depth)
+                             : std::pair(depth, task.firstColumn);
+    task.forOwnOutput({}, [&](unsigned output) {
+      if (isCopied(1 + output))
+        copy(1 + output, row, column, tiles.weights(), tiles.weightsOffset());
+    });
+  });
+}
+
+void Producer::emit(const ProductTask &task, Expr firstTile, Expr steps,
+                    Expr warp) {
+  if (!tiles.computed)
+    return forLoop(b, 0, steps, 1, {}, [&](Expr step) {
+      tiles.ring.waitUntilFree(firstTile + step);
+      copyTile(task, firstTile + step, step);
+    });
+
+  // Each round asks for the bytes of one tile, and converts those of the one
+  // before.
+  const ComputedFactors &computed = *tiles.computed;
+  auto stagingOf = [&](Expr step) {
+    return (firstTile + step) % 2 * computed.getStagingBytes() +
+           tiles.stagingOffset();
+  };
+  ComputedFactors::Held next = computed.holdNothing(b);
+  forLoop(b, 0, steps + 1, 1, next, [&](Expr round) {
+    ComputedFactors::Held held = next;
+    waitForCopies(b, 0);
+    syncProducers(b);
+    ifThen(round < steps, next,
+           [&] { computed.request(task, round, stagingOf(round), next); });
+    commitCopies(b);
+    ifThen(round > 0, {}, [&] {
+      Expr step = round - 1, tile = firstTile + step;
+      tiles.ring.waitUntilFree(tile);
+      ifThen(equal(warp, 0), {}, [&] { copyTile(task, tile, step); });
+      Type type = getElementTypeOrSelf(op.getInput());
+      Expr stage = tiles.ring.offsetOf(tile);
+      computed.convert(task, step, stagingOf(step), held,
+                       {tiles.input(), stage, type},
+                       {tiles.weights(), stage + tiles.weightsOffset(), type});
+      tiles.ring.handOver(tile);
     });
   });
 }
@@ -180,7 +224,7 @@ void launchWgmmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip) {
 
   Expr thread = threadIndex(b);
   ifThen(equal(thread, 0), {}, [&] {
-    tiles.ring.init(b, WgmmaTiles::consumerWarps);
+    tiles.ring.init(b, WgmmaTiles::consumerWarps, tiles.computed ? 5 : 1);
     NVVM::FenceMbarrierInitOp::create(b);
   });
   syncBlock(b);
@@ -196,16 +240,16 @@ void launchWgmmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip) {
   ifThen(
       warp < 4, {},
       [&] {
-        NVVM::SetMaxRegisterOp::create(b, 40,
+        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 104 : 40,
                                        NVVM::SetMaxRegisterAction::decrease);
-        ifThen(equal(warp, 0), {}, [&] {
+        ifThen(warp < (tiles.computed ? 4 : 1), {}, [&] {
           forEachTask([&](const ProductTask &task, Expr firstTile) {
-            producer.emit(task, firstTile, steps);
+            producer.emit(task, firstTile, steps, warp);
           });
         });
       },
       [&] {
-        NVVM::SetMaxRegisterOp::create(b, 232,
+        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 200 : 232,
                                        NVVM::SetMaxRegisterAction::increase);
         forEachTask([&](const ProductTask &task, Expr firstTile) {
           consumeProduct(op, tiles, task, firstTile, steps, warp - 4);

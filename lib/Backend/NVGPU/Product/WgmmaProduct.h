@@ -5,6 +5,7 @@
 #ifndef ATTN_BACKEND_NVGPU_PRODUCT_WGMMAPRODUCT_H
 #define ATTN_BACKEND_NVGPU_PRODUCT_WGMMAPRODUCT_H
 
+#include "lib/Backend/NVGPU/Product/ComputedFactors.h"
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 #include "lib/Backend/NVGPU/Ring.h"
 #include "lib/Backend/NVGPU/ScaledBytes.h"
@@ -13,7 +14,8 @@
 namespace attn::nvgpu {
 
 /// The sizes of a block's tiles, and their places in shared memory: the stages,
-/// each warp's sums, and the barriers.
+/// each warp's sums, two areas for the stored bytes of computed factors, and
+/// the barriers.
 struct WgmmaTiles {
   static constexpr int consumerWarps = 8, partRows = 16 * consumerWarps;
 
@@ -31,6 +33,9 @@ struct WgmmaTiles {
   }
   int weightsOffset() const { return parts * input().size(); }
   int sumsOffset() const { return ring.stages * ring.stageBytes; }
+  int stagingOffset() const {
+    return sumsOffset() + consumerWarps * sums.size();
+  }
   int sharedBytes() const { return ring.barriersEnd(); }
 
   /// The input and each weight, if their stored bytes are multiplied.
@@ -42,6 +47,8 @@ struct WgmmaTiles {
   int parts;
   /// Of one warp.
   SumsLayout sums;
+  /// Unless those are `bytes`.
+  std::optional<ComputedFactors> computed;
   Ring ring;
 };
 

@@ -8,13 +8,6 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
-RowPlace RowPlace::inInput(ProductOp op, const ProductTask &task, Expr row) {
-  Strided input(row.builder(), op.getInput());
-  Exprs at = task.coordinatesOf(row), own = task.batchIn(input, at);
-  own.push_back(at.back());
-  return {input.offsetOf(own), at};
-}
-
 RowPlace RowPlace::inOutput(ProductOp op, const ProductTask &task, Expr row) {
   Exprs at = task.coordinatesOf(row);
   Expr none = constant(row.builder(), at.back().type(), nowhere), offset = none;
@@ -66,25 +59,23 @@ static int64_t rotatedWidth(ProductOp op) {
   return shapeOf(op.getRotation()).back();
 }
 
-bool pairsHalves(ProductOp op, unsigned output) {
+static bool pairsHalves(ProductOp op, unsigned output) {
   return op.getHeadWidth(output) && op.getPairing() != Pairing::Interleaved;
 }
 
-Expr pairColumns(ProductOp op, unsigned output, Expr position, int run) {
-  if (!run || !pairsHalves(op, output))
+Expr pairColumns(ProductOp op, unsigned output, Expr position) {
+  if (!pairsHalves(op, output))
     return position;
   int64_t width = rotatedWidth(op);
-  Expr channel = position % op.getHeadWidth(output);
-  Expr moved = channel / (2 * run) * run;
-  moved = moved + channel % run;
-  moved = moved + channel / run % 2 * (width / 2);
+  Expr channel = position % op.getHeadWidth(output), moved = channel / 2;
+  moved = moved + channel % 2 * (width / 2);
   return select(channel < width, position - channel + moved, position);
 }
 
 /// How many neighbouring columns can be treated alike.
-static int chooseRun(ProductOp op, unsigned output, int pairedRun) {
+static int chooseRun(ProductOp op, unsigned output, bool arePaired) {
   constexpr int wide = 4;
-  if (pairedRun || (op.isCache(output) &&
+  if (arePaired || (op.isCache(output) &&
                     atColumns(shapeOf(op.getOutputs()[output])) % wide))
     return 1;
   int64_t head = op.getHeadWidth(output);
@@ -141,10 +132,11 @@ private:
 
 ColumnRun::ColumnRun(const OutputWriter &writer, unsigned output, Expr local,
                      int count)
-    : first(pairColumns(writer.op, output, writer.task.firstColumn + local,
-                        writer.pairedRun)),
-      writer(writer), epilogue(ProductOp(writer.op).getEpilogues()[output]),
-      local(local), known(count) {
+    : first(writer.task.firstColumn + local), writer(writer),
+      epilogue(ProductOp(writer.op).getEpilogues()[output]), local(local),
+      known(count) {
+  if (writer.arePaired)
+    first = pairColumns(writer.op, output, first);
   if (epilogue.empty())
     return;
   for (auto [i, values] : llvm::enumerate(known)) {
@@ -200,7 +192,7 @@ OwnColumns::OwnColumns(const OutputWriter &writer, unsigned output, Expr local,
   int64_t half = rotatedWidth(op) / 2;
   Expr partner;
   if (pairsHalves(op, output)) {
-    int64_t distance = writer.pairedRun ? writer.pairedRun : half;
+    int64_t distance = writer.arePaired ? 1 : half;
     partner =
         local + select(channel < half, local.like(double(distance)), -distance);
   } else if (count == 1) {
@@ -265,7 +257,7 @@ void OwnColumns::store(const RowPlace &place, ArrayRef<Expr> elements) const {
 
 void OutputWriter::write(Expr thread, int threads) const {
   task.forOwnOutput({}, [&](unsigned output) {
-    int run = chooseRun(op, output, pairedRun);
+    int run = chooseRun(op, output, arePaired);
     int across = std::min(threads, layout.columns / run),
         down = threads / across;
     // No load moves above a store, so several rows load before any stores.

@@ -10,13 +10,12 @@
 
 namespace attn::nvgpu {
 
-/// Where a row lies in a tensor. Finding that takes divisions, so one thread
+/// Where a row lies in its output. Finding that takes divisions, so one thread
 /// does it and tells the others through shared memory.
 struct RowPlace {
   /// The offset of a row that is not to be stored.
   static constexpr int64_t nowhere = INT64_MIN;
 
-  static RowPlace inInput(ProductOp op, const ProductTask &task, Expr row);
   static RowPlace inOutput(ProductOp op, const ProductTask &task, Expr row);
 
   /// For a product of this rank.
@@ -56,15 +55,14 @@ struct OutputWriter {
   SumsLayout layout;
   /// The byte offset of the sums.
   Expr start;
-  /// If not 0, the tile need not hold whole heads: each run of so many columns
-  /// lies beside its partners. See `pairColumns`.
-  int pairedRun = 0;
+  /// The tile need not hold whole heads, as its columns are in the order of
+  /// `pairColumns`.
+  bool arePaired = false;
 };
 
-/// Whether the rotation of an output pairs the two halves of a head.
-bool pairsHalves(ProductOp op, unsigned output);
-/// The column at `position`, where runs of `run` from the two halves alternate.
-Expr pairColumns(ProductOp op, unsigned output, Expr position, int run);
+/// The column at `position`, in an order that has each beside the partner that
+/// rotation gives it.
+Expr pairColumns(ProductOp op, unsigned output, Expr position);
 
 } // namespace attn::nvgpu
 
