@@ -34,6 +34,11 @@ add_attn_library(AttnCPU
   MicroKernel/MicroKernel.cpp
   MicroKernel/Parts.cpp
   MicroKernel/WordFormat.cpp
+  Product/Codes/ByteInput.cpp
+  Product/Codes/CodedMatrix.cpp
+  Product/Codes/CodedWeights.cpp
+  Product/Codes/ConstantCode.cpp
+  Product/Codes/PackCodes.cpp
   Product/Factors.cpp
   Product/LoadedWeights.cpp
   Product/PackWeights.cpp
@@ -50,3 +55,7 @@ add_attn_library(AttnCPU
   Vectors.cpp
   LINKS AttnBackendShared AttnFusion AttnHost AttnLowering
 )
+
+# These run over every weight, which takes minutes without optimisation.
+set_source_files_properties(Product/Codes/CodedMatrix.cpp Product/Codes/ConstantCode.cpp
+  PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

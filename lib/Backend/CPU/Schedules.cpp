@@ -20,7 +20,9 @@ Simd Simd::of(const Target &target) {
             .hasMasks = true,
             .hasFastBf16Dot = isAmd && target.has("avx512bf16"),
             .hasBf16Tiles = target.has("amx-bf16"),
-            .hasF16Tiles = target.has("amx-fp16")};
+            .hasF16Tiles = target.has("amx-fp16"),
+            .hasBytePairs = true,
+            .hasByteDots = target.has("avx512vnni")};
   if (target.has("neon"))
     return {.lanes = 4,
             .registers = 32,
@@ -28,7 +30,9 @@ Simd Simd::of(const Target &target) {
             .hasFastBfmmla = isNeoverse && target.has("bf16")};
   return {.lanes = target.has("avx") ? 8 : 4,
           .registers = 16,
-          .hasFma = target.has("fma")};
+          .hasFma = target.has("fma"),
+          .hasBytePairs = target.has("avx2"),
+          .hasByteDots = target.has("avxvnni")};
 }
 
 /// Dynamic widths get the schedule of large ones.

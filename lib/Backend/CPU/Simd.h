@@ -28,6 +28,8 @@ struct Simd {
   bool hasBf16Tiles = false, hasF16Tiles = false;
   /// False for the code that runs where the system refuses AMX.
   bool mayUseTiles = true;
+  /// x86 adds up the products of unsigned and signed bytes in twos, or fours.
+  bool hasBytePairs = false, hasByteDots = false;
 };
 
 } // namespace attn::cpu

@@ -315,14 +315,19 @@ CHECKS = {
     "heads": heads_of_any_width,
 }
 
-if __name__ == "__main__":
+
+def run_checks(checks):
     faulthandler.enable()
     with tempfile.TemporaryDirectory() as scratch:
         checker = Checker(sys.argv[1], Path(scratch))
         for pattern in sys.argv[2:]:
-            names = [name for name in CHECKS if re.search(pattern, name)]
+            names = [name for name in checks if re.search(pattern, name)]
             for name in names or sys.exit(f"no check matches {pattern}"):
                 print(name, end=": ", flush=True)
                 begin = time.monotonic()
-                CHECKS[name](checker)
+                checks[name](checker)
                 print(f"{time.monotonic() - begin:.1f} s")
+
+
+if __name__ == "__main__":
+    run_checks(CHECKS)

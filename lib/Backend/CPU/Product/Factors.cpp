@@ -1,5 +1,6 @@
 #include "lib/Backend/CPU/Product/Factors.h"
 
+#include "lib/Emit/LoadCode.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -43,9 +44,20 @@ Strided transposed(Strided matrices) {
 
 } // namespace
 
+Exprs findMatrix(const Strided &matrices, ArrayRef<Expr> rowCounts,
+                 ArrayRef<Expr> row) {
+  size_t rank = matrices.sizes.size() - 2;
+  Exprs batch;
+  for (auto [size, whole, coordinate] :
+       llvm::zip(matrices.sizes, rowCounts.drop_back().take_back(rank),
+                 row.drop_back().take_back(rank)))
+    batch.push_back(coordinate / (whole / size));
+  return batch;
+}
+
 InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
                        const PanelShape &panel, const ProductPlan &plan)
-    : b(b), simd(simd), panel(panel), plan(plan),
+    : op(op), b(b), simd(simd), panel(panel), plan(plan),
       isTransposed(op.getTransposeInput()),
       memory(isTransposed ? transposed({b, op.getInput()})
                           : Strided(b, op.getInput())),
@@ -54,11 +66,16 @@ InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
   // so those of a copy have an odd number of lines.
   constexpr int64_t wordsOfWay = 1024;
   paddedWords = roundUp(plan.words, std::max(panel.lanes, panel.decodedStep));
+  if (panel.codes)
+    paddedWords = max(paddedWords, panel.codes->codes.count);
+  if (panel.multipliesBytes)
+    bytes.emplace(*panel.codes, plan.blockRows);
   pitch = pitchFor(paddedWords);
   if (memory.elementType.isF32() && !isTransposed) {
     isInPlace = equal(memory.strides.back(), 1);
     isInPlace = isInPlace & notEqual(memory.rowStride() & (wordsOfWay - 1), 0);
-    isInPlace = isInPlace & !plan.readsInPlace;
+    isInPlace = isInPlace & (panel.codes ? equal(paddedWords, plan.words)
+                                         : !plan.readsInPlace);
   }
   words = copy = Buffer::scratch(
       b, b.getF32Type(), {select(isInPlace, 0, plan.blockRows * pitch)});
@@ -124,6 +141,21 @@ void InputBlock::transposeRows(Expr count) const {
   });
 }
 
+/// Only hand-written ops come here: fusion leaves an input stored.
+void InputBlock::computeRows(Expr count) const {
+  forLoop(b, 0, count, 1, {}, [&](Expr row) {
+    Exprs at = coordinatesOf(row);
+    forLoop(b, 0, roundUp(plan.words, panel.lanes), 1, {}, [&](Expr word) {
+      Exprs point = findMatrix(memory, plan.sizes, at);
+      point.append({at.back(), min(word, plan.words - 1)});
+      if (isTransposed)
+        std::swap(atRows(point), atColumns(point));
+      copy.store(select(word < plan.words, loadElement(op, 0, point), 0),
+                 {row * pitch + word});
+    });
+  });
+}
+
 void InputBlock::selectRows(Expr first, Expr count) const {
   // The last row also fills the last tile.
   Expr filled = roundUp(count, panel.rows);
@@ -139,7 +171,10 @@ void InputBlock::selectRows(Expr first, Expr count) const {
     starts.store(select(isInPlace, source, min(row, count - 1) * pitch), {row});
   });
   ifThen(!isInPlace, {}, [&] {
-    isTransposed ? transposeRows(count) : copyRows(count.like(0), count);
+    if (ProductOp(op).getLoad(0))
+      computeRows(count);
+    else
+      isTransposed ? transposeRows(count) : copyRows(count.like(0), count);
     // AMX finds all the rows of a tile from the first.
     if (panel.kernel.usesTiles())
       copyRows(count, filled);
@@ -153,6 +188,9 @@ void InputBlock::selectRows(Expr first, Expr count) const {
               });
     });
   });
+  if (bytes)
+    forLoop(b, 0, count, 1, {},
+            [&](Expr row) { bytes->setRow(row, words, startOf(row)); });
 }
 
 Weights::Weights(ProductOp op, const Simd &simd, const PanelShape &panel,

@@ -5,10 +5,15 @@
 
 #include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/Matrices.h"
+#include "lib/Backend/CPU/Product/Codes/ByteInput.h"
 #include "lib/Backend/CPU/Product/Decoder.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 
 namespace attn::cpu {
+
+/// The batch coordinates of the matrix that `Strided::matrixOffset` finds.
+Exprs findMatrix(const Strided &matrices, llvm::ArrayRef<Expr> rowCounts,
+                 llvm::ArrayRef<Expr> row);
 
 /// One block of the input's rows. Rows of contiguous f32 are read where they
 /// lie, and of others a worker makes a copy.
@@ -25,16 +30,20 @@ public:
   Expr startOf(Expr row) const { return starts.load({row}); }
 
   Buffer words;
-  /// The copy has zeros up to here: a whole vector, or a decoder's whole step.
+  /// The copy has zeros up to here: whole vectors, steps and blocks of codes.
   Expr paddedWords;
   /// From one row of the copy to the next.
   Expr pitch;
+  /// The same rows, for a product of integers.
+  std::optional<ByteInput> bytes;
 
 private:
   Expr sourceOf(llvm::ArrayRef<Expr> row) const;
   void copyRows(Expr begin, Expr end) const;
   void transposeRows(Expr count) const;
+  void computeRows(Expr count) const;
 
+  ProductOp op;
   Builder &b;
   const Simd &simd;
   const PanelShape &panel;
@@ -92,7 +101,11 @@ private:
   bool isPacked, isTransposed;
   const PanelShape &panel;
   const ProductPlan &plan;
+
+public:
   Strided memory;
+
+private:
   /// The offset of this group's matrix.
   Expr origin;
   /// The selected run.

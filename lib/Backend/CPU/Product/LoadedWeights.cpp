@@ -28,13 +28,8 @@ private:
 Line::Line(ProductOp op, unsigned output, const Simd &simd,
            const RunOfColumns &run, Expr row)
     : memory(row.builder(), op.getWeights()[output]) {
-  // Batches broadcast and group.
-  size_t rank = memory.sizes.size() - 2;
-  Exprs point, served = run.input.coordinatesOf(row.like(0));
-  for (auto [size, whole, coordinate] : llvm::zip(
-           memory.sizes, ArrayRef(run.plan.sizes).drop_back().take_back(rank),
-           ArrayRef(served).drop_back().take_back(rank)))
-    point.push_back(coordinate / (whole / size));
+  Exprs point =
+      findMatrix(memory, run.plan.sizes, run.input.coordinatesOf(row.like(0)));
   point.append({row, row.like(0)});
   if (op.getLoad(1 + output)) {
     computed.emplace(op, 1 + output, point, point.size() - 1);

@@ -2,6 +2,7 @@
 
 #include "attn/Passes.h"
 #include "dialect/ProductOps.h"
+#include "lib/Backend/CPU/Product/Codes/PackCodes.h"
 #include "lib/Backend/CPU/Product/Plan.h"
 #include "lib/Backend/CPU/Product/Product.h"
 #include "lib/Emit/WeightStore.h"
@@ -204,11 +205,13 @@ struct PackWeights : impl::PackWeightsPassBase<PackWeights> {
     FailureOr<Target> target = Target::of(getOperation());
     if (failed(target))
       return signalPassFailure();
+    cpu::packCodes(getOperation());
     // Layers may share weights. The key has the orientation and the format.
     DenseMap<std::tuple<Value, int, int64_t>, TypedAttr> known;
     SmallVector<ProductOp> products;
     getOperation().walk([&](ProductOp op) {
-      if (!op.getPacked() && llvm::all_of(op.getWeights(), cpu::isPackable))
+      if (!op.getPacked() && !op.hasLoads() &&
+          llvm::all_of(op.getWeights(), cpu::isPackable))
         products.push_back(op);
     });
     for (ProductOp op : products) {

@@ -25,6 +25,8 @@ constexpr int64_t mostRunColumns = 256;
 constexpr int64_t leastRowsToWiden = 256;
 /// Bounds on a worker's copy of the input.
 constexpr int64_t mostBlockRows = 512, mostBlockWords = 1 << 20;
+/// Codes are cheap to read again, and threads should not round the same rows.
+constexpr int64_t mostByteRows = 48;
 /// Fewer rows would not pay for packing or loading a panel.
 constexpr int64_t leastBlockRows = 32;
 /// Up to these numbers of rows, memory is the bound and packing only adds to
@@ -57,11 +59,18 @@ MicroKernel chooseKernel(ProductOp op, const Simd &simd) {
 PanelShape::PanelShape(ProductOp op, const Simd &simd)
     : kernel(chooseKernel(op, simd)), format(kernel.format),
       rows(simd.hasFma && !kernel.isMatrixUnit() ? 6 : 4),
-      vectors(simd.registers / 8), lanes(simd.lanes), hasPanels(op.getPacked()),
+      vectors(simd.registers / 8), lanes(simd.lanes),
+      hasPanels(op.getPacked() && !op.getCodes()),
       decodedStep(op.hasLoads() ? loadedTogether : 0) {
   if (simd.hasTilesFor(format.elementType())) {
     rows = kernel.usesTiles() ? tilesAcrossBlock * tileSide : 8;
     vectors = tilesAcrossBlock;
+  }
+  if (std::optional<Codes> given = Codes::read(op.getCodesAttr())) {
+    codes.emplace(*given, op.getInputIsBytes());
+    decodedStep = codes->getChunk();
+    multipliesBytes =
+        simd.hasBytePairs && (codes->totals.count || op.getMayRoundInput());
   }
   heights = {rows};
   // Weights that are not packed take other paths for a single row.
@@ -90,7 +99,8 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   rowsOfGroup = hasGroups ? sizes.back() : product(sizes);
 
   Expr columns = indexConstant(b, 0);
-  stripColumns = panel.columns();
+  stripColumns =
+      std::lcm(panel.columns(), panel.codes ? CodeLayout::slabColumns : 1);
   for (auto [i, output] : llvm::enumerate(op.getOutputs())) {
     int64_t head = op.isCache(i) ? atColumns(shapeOf(output))
                                  : std::max<int64_t>(op.getHeadWidth(i), 1);
@@ -121,11 +131,15 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
     mostInPlace = mostRowsDecoding;
   readsInPlace = panel.hasPanels ? constant(b, b.getI1Type(), 0)
                                  : rowsOfGroup <= mostInPlace;
+  if (panel.multipliesBytes)
+    readsInPlace = readsInPlace.like(1);
   Expr runColumns = min(mostRunWords / max(blockWords, 1), mostRunColumns);
   // The lowest tiles read each weight once, so the cache does not bound them.
   runColumns = select(rowsOfGroup <= 2, panel.countPanels(1) * panel.columns(),
                       runColumns);
-  if (!op.getTransposeWeights())
+  if (panel.multipliesBytes)
+    runColumns = runColumns.like(mostRunColumns);
+  if (!op.getTransposeWeights() && !op.getPacked())
     runColumns = select(readsInPlace, longRun, runColumns);
   runStrips = max(runColumns / stripColumns, 1);
   firstStrips = {indexConstant(b, 0)};
@@ -134,8 +148,8 @@ ProductPlan::ProductPlan(Builder &b, ProductOp op, const PanelShape &panel,
   Expr unitsOfBlock = groups * firstStrips.back();
 
   // Blocks are as large as fit, unless that leaves too few units to share out.
-  Expr fitting =
-      clamp(mostBlockWords / (words + stripColumns), panel.rows, mostBlockRows);
+  Expr fitting = clamp(mostBlockWords / (words + stripColumns), panel.rows,
+                       panel.multipliesBytes ? mostByteRows : mostBlockRows);
   Expr forBalance = ceilDiv((threads - 1) * 4, max(unitsOfBlock, 1));
   rowBlocks = min(forBalance, rowsOfGroup / leastBlockRows);
   rowBlocks = max(max(rowBlocks, ceilDiv(rowsOfGroup, fitting)), 1);

@@ -11,6 +11,7 @@
 
 #include "dialect/ProductOps.h"
 #include "lib/Backend/CPU/MicroKernel/MicroKernel.h"
+#include "lib/Backend/CPU/Product/Codes/Layout.h"
 
 namespace attn::cpu {
 
@@ -36,6 +37,9 @@ struct PanelShape {
   bool hasPanels;
   /// The weights are computed, this many along the sum at a time, or else 0.
   int64_t decodedStep;
+  std::optional<CodeLayout> codes;
+  /// Those codes multiply the input as integers.
+  bool multipliesBytes = false;
   /// The weights have 16 bits, and are multiplied as f32.
   bool widensWeights;
   /// Packed bf16 of that kind has two vectors of a panel in the halves of one

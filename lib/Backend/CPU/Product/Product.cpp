@@ -1,6 +1,7 @@
 #include "lib/Backend/CPU/Product/Product.h"
 
 #include "lib/Backend/CPU/MicroKernel/Amx.h"
+#include "lib/Backend/CPU/Product/Codes/CodedWeights.h"
 #include "lib/Backend/CPU/Product/Factors.h"
 #include "lib/Backend/CPU/Product/LoadedWeights.h"
 #include "lib/Backend/CPU/Product/StoreSums.h"
@@ -65,7 +66,9 @@ Run::Run(ProductOp op, const Simd &simd, const PanelShape &panel,
   Expr slots = select(keepsSums, plan.blockRows, panel.rows);
   sums = Buffer::scratch(b, b.getF32Type(), {slots, pitch});
   RunOfColumns run = {panel, plan, input, output, firstColumn};
-  if (op.hasLoads())
+  if (panel.codes)
+    decoder = decodeCodes(weights.memory, simd, run);
+  else if (op.hasLoads())
     decoder = decodeLoads(op, simd, run);
 }
 
