@@ -3,6 +3,7 @@
 
 #include "lib/Frontend/Onnx/Operators/Quantized.h"
 
+#include "dialect/ProductOps.h"
 #include "lib/Frontend/Onnx/Weights.h"
 #include "llvm/Support/ScopedPrinter.h"
 
@@ -168,8 +169,18 @@ static Tensor spreadOver(Emitter &emit, Tensor vector, ArrayRef<Size> shape,
   return emit.within(vector, shape);
 }
 
+/// `product`, whose attn.matmul gains `mark`.
+static Tensor markProduct(Tensor product, StringRef mark) {
+  Operation *op = product.value.getDefiningOp();
+  while (!isa<MatmulOp>(op))
+    op = op->getOperand(0).getDefiningOp();
+  op->setAttr(mark, UnitAttr::get(op->getContext()));
+  return product;
+}
+
 /// The sums in i32. Where it can, it takes them from the kernels for f32: up to
-/// `kExactDepth` products of differences of bytes stay below 2²⁴.
+/// `kExactDepth` products of differences of bytes stay below 2²⁴. Nearly always
+/// they are converted to f32, which takes a single product.
 static Tensor multiplyBytes(Emitter &emit, const Quantized &lhs,
                             const Quantized &rhs) {
   constexpr int64_t kExactDepth = 256, kMaxDepth = 64 * kExactDepth;
@@ -203,12 +214,15 @@ static Tensor multiplyBytes(Emitter &emit, const Quantized &lhs,
     Tensor columns = emit.slice(left, left.rank() - 1, span);
     parts.push_back(multiplyAny(emit, columns, emit.slice(right, axis, span)));
   }
-  return emit.map(i32, parts, [](Elements x) {
+  Tensor sums = emit.map(i32, parts, [](Elements x) {
     Expr sum = x[0].toI32();
     for (Expr part : x.drop_front())
       sum = sum + part.toI32();
     return sum;
   });
+  emit.asFloats[sums.value] =
+      markProduct(multiplyAny(emit, left, right), kInputIsBytesAttr);
+  return sums;
 }
 
 static Tensors matMulInteger(const Node &node) {
@@ -218,7 +232,8 @@ static Tensors matMulInteger(const Node &node) {
 
 Tensor multiplyQuantized(Emitter &emit, const Quantized &lhs,
                          const Quantized &rhs, const Tensor &bias) {
-  Tensor sums = multiplyBytes(emit, lhs, rhs);
+  Tensor sums =
+      emit.convert(multiplyBytes(emit, lhs, rhs), emit.b.getF32Type());
   // These operators take a vector of either factor's scales as one of columns.
   Tensors terms = {sums, emit.within(lhs.scale, sums.shape),
                    emit.within(rhs.scale, sums.shape)};
@@ -294,9 +309,12 @@ static Tensors matMulNBits(const Node &node) {
       });
   weights =
       emit.slice(emit.reshape(weights, {width, blocks * block}), 1, {0, depth});
-  return {addBias(emit,
-                  multiplyAny(emit, input, weights, /*transposeRhs=*/true),
-                  node.optional(5))};
+  Tensor result = multiplyAny(emit, input, weights, /*transposeRhs=*/true);
+  // The lower levels permit 16-bit floats, which would gain nothing.
+  constexpr int64_t kLevelOfBytes = 4;
+  if (node.integer("accuracy_level", 0) == kLevelOfBytes)
+    markProduct(result, kMayRoundInputAttr);
+  return {addBias(emit, result, node.optional(5))};
 }
 
 static Tensors gatherBlockQuantized(const Node &node) {
@@ -359,7 +377,6 @@ ArrayRef<Operator> getQuantizedOperators() {
       {"MatMulInteger", 4, matMulInteger},
       {"com.microsoft.MatMulIntegerToFloat", 7, matMulIntegerToFloat},
       {"com.microsoft.DynamicQuantizeMatMul", 5, dynamicQuantizeMatMul},
-      // `accuracy_level` only permits less precision than we use.
       {"com.microsoft.MatMulNBits", 6, matMulNBits,
        "K N accuracy_level bits block_size weight_prepacked"},
       {"com.microsoft.GatherBlockQuantized", 4, gatherBlockQuantized,
