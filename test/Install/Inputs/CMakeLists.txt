@@ -3,7 +3,7 @@ project(c_user LANGUAGES C)
 
 find_package(Attn 0.1 REQUIRED)
 attn_add_kernel(cpu scale.mlir SHARED ENTRY scale)
-attn_add_kernel(time scale.mlir NAME twice)
+attn_add_kernel(time scale.mlir NAME twice WEIGHTS twice.safetensors)
 attn_add_kernel(train scale.mlir NAME learn GRADIENT WRT x OF out0)
 attn_add_kernel(gpu scale.mlir TARGET sm_80)
 
