@@ -407,12 +407,21 @@ OwningOpRef<ModuleOp> attn::importOnnx(llvm::MemoryBufferRef file,
     Model model(file.getBuffer());
     auto attempt = [&](bool defersBranches) {
       Request request = {file, feeds, /*trustsNames=*/false, defersBranches};
+      bool isOpen = false;
+      try {
+        return importModel(model, request, place);
+      } catch (const Refusal &refusal) {
+        isOpen = dynamic_cast<const OpenCondition *>(&refusal) != nullptr;
+      }
+      // What must be known, as a branch's condition, may follow from names.
+      request.trustsNames = true;
       try {
         return importModel(model, request, place);
       } catch (const Refusal &) {
-        // What must be known, as a branch's condition, may follow from names.
-        request.trustsNames = true;
-        return importModel(model, request, place);
+        // The names may be wrong, and the call can decide without them.
+        if (isOpen)
+          throw OpenCondition();
+        throw;
       }
     };
     try {

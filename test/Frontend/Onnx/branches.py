@@ -77,6 +77,13 @@ def test_sizes_decide(tmp_path):
     check(model, tmp_path, [{"x": normal(n), "ids": ints(4, 0)} for n in (0, 3, 5)])
 
 
+def test_names_that_are_wrong_do_not_matter(tmp_path):
+    body = "a = Reshape(x, two) b = Reshape(z, three) "
+    body += branch("c", "y", "$0 = Neg(a)", "$0 = Neg(b)")
+    model = model_of("float[n] x, float[n] z, bool c", "y", body, two=ints(2), three=ints(3))
+    check(model, tmp_path, [{"x": normal(2), "z": normal(3), "c": np.array(False)}])
+
+
 def test_data_decides(tmp_path):
     body = "sum = ReduceSum<keepdims=0>(x) c = Greater(sum, zero) "
     body += branch("c", "y", "$0 = Exp(x)", "$0 = Neg(x)")

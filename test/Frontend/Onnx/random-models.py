@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import random_deployed_operators  # noqa: F401
 from models import Compiled
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
@@ -68,7 +69,8 @@ def make_model(cases, opset, names=True):
     nodes = [node for case in cases for node in case.nodes]
     constants = [constant for case in cases for constant in case.constants]
     graph = helper.make_graph(nodes, "g", inputs, outputs, constants)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
 class Case:
@@ -199,6 +201,7 @@ class Case:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.add_session_config_entry("session.x64quantprecision", "1")
         oracles = {
             "ONNX Runtime": lambda: onnxruntime.InferenceSession(
                 model.SerializeToString(), options
@@ -300,7 +303,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first case's seed")
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--per-model", type=int, default=20)
-    parser.add_argument("--only", nargs="+", help="names of functions in random_operators.py")
+    parser.add_argument("--only", nargs="+", help="names of functions in Inputs/random_*.py")
     options = parser.parse_args()
     np.set_printoptions(threshold=40, edgeitems=2, linewidth=200)
     operators = [f for f in OPERATORS if not options.only or f.__name__ in options.only]
