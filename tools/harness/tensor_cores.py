@@ -9,6 +9,7 @@ import numpy as np
 from harness import ops
 from harness.arrays import Array, load, store
 from harness.builder import Value, argument, evaluate
+from harness.catalog import VARIANTS
 from harness.graphs import Graph, scale_for
 from harness.problems import Check, Problem
 from harness.quantized import CHANNEL, HEAD, SCHEMES, TENSOR, TOKEN, Arrays, Scheme, draw
@@ -47,6 +48,7 @@ def projections(
     head: int = 0,
     transposed: bool = False,
     schedule: str = "",
+    tokens: int = 160,
 ) -> Check:
     """One input times several weights of so many outputs. The first is rotated if it has heads."""
     x, *inputs = _operand(rows, "x", ["?", "?", depth], dtype)
@@ -64,15 +66,19 @@ def projections(
 
     def problems(sampler: Sampler) -> Iterator[Problem]:
         rng = sampler.rng
-        for batch, tokens, layout in [(1, 1, ""), (2, 21, "any"), (3, 99, ""), (2, 35, "any")]:
-            arrays = _store(rows, "x", _uneven(rng, (batch, tokens, depth)), dtype)
+        for batch, length in [(1, 1), (2, 21), (3, tokens), (2, 35)]:
+            arrays = _store(rows, "x", _uneven(rng, (batch, length, depth)), dtype)
             for number, ((scheme, _), shape) in enumerate(zip(weights, shapes, strict=True)):
                 arrays |= _store(scheme, f"w{number}", _uneven(rng, shape) * depth**-0.5, dtype)
             arrays["bias"] = store(rng.standard_normal(weights[0][1], np.float32), dtype)
             arrays["past"] = np.array(5, np.int64)
-            given = _scatter(sampler, arrays) if layout else arrays
-            label = f"{batch} sequences of {tokens} tokens"
-            yield Problem(label, given, partial(graph.evaluate, arrays))
+            given = arrays
+            if batch == 2:
+                # The sequences lie apart, so their rows are not evenly spaced.
+                spaced = np.concatenate([arrays["x"]] * 2, 1)[:, :length]
+                given = _scatter(sampler, arrays) | {"x": spaced}
+            label = f"{batch} sequences of {length} tokens"
+            yield Problem(label, given, partial(graph.evaluate, arrays), strided_results=batch == 2)
 
     return Check(f"tensor_cores/{graph.name}", replace(graph, gpu_schedule=schedule), problems)
 
@@ -81,12 +87,49 @@ def _scatter(sampler: Sampler, arrays: Arrays) -> Arrays:
     return {key: lay_out(a, sampler.layout()) if a.ndim > 1 else a for key, a in arrays.items()}
 
 
+def batches() -> Check:
+    """Heads share their matrices in groups, and the left side broadcasts."""
+    a, b = argument("a", "1x?x?x72xf16"), argument("b", "?x?x72x136xf16")
+    graph = Graph.of("batches", [a, b], [ops.matmul(a, b, grouped=True)])
+
+    def problems(sampler: Sampler) -> Iterator[Problem]:
+        arrays = {
+            "a": sampler.normal((1, 4, 130, 72), "f16"),
+            "b": sampler.normal((2, 2, 72, 136), "f16"),
+        }
+        yield Problem("130 rows", arrays, partial(graph.evaluate, arrays))
+
+    return Check("tensor_cores/batches", graph, problems)
+
+
+def pages() -> Check:
+    """Pages that TMA can copy: smaller than a tile, no divisor of it, and larger."""
+    variant = VARIANTS["paged"]
+
+    def problems(sampler: Sampler) -> Iterator[Problem]:
+        for size in (16, 24, 256):
+            dense = {
+                key: sampler.normal((1, 2, n, 128), "bf16")
+                for key, n in [("q", 70), ("k", 420), ("v", 420)]
+            }
+            dense |= {"lengths": np.array([400], np.int32), "page_size": np.array(size)}
+            assert variant.arrange
+            expected = partial(lambda x, exact: [variant.evaluate(x, exact).output], dense)
+            yield Problem(
+                f"pages of {size}", variant.arrange(sampler, dense), expected, largest_score=4
+            )
+
+    return Check("tensor_cores/pages", variant.graph("bf16", 128), problems)
+
+
 def _round_to_e4m3(weights: Array) -> Array:
     unit = weights.max(-1, keepdims=True, initial=1e-30) / 448
     return np.asarray(load(store(weights / unit, E4M3)) * unit)
 
 
-def attention(name: str, schemes: list[Scheme], dk: int, dv: int, schedule: str = "") -> Check:
+def attention(
+    name: str, schemes: list[Scheme], dk: int, dv: int, schedule: str = "", cap: float = 0
+) -> Check:
     """Causal attention in bf16 with grouped heads, whose Q is stored like K and V.
 
     Under `fp8=true`, the error is held against that of a graph that rounds its weights to e4m3.
@@ -97,7 +140,8 @@ def attention(name: str, schemes: list[Scheme], dk: int, dv: int, schedule: str 
         for scheme, (key, width) in zip(schemes, widths.items(), strict=True)
     ]
     (q, k, v), past = (own[0] for own in operands), argument("past", "index")
-    weights = ops.softmax(ops.causal(ops.scale(ops.dots(q, k, grouped=True), scale_for(dk)), past))
+    scores = ops.scale(ops.dots(q, k, grouped=True), scale_for(dk))
+    weights = ops.softmax(ops.causal(ops.softcap(scores, cap) if cap else scores, past))
     output = ops.matmul(weights, v, grouped=True)
     inputs = [part for own in operands for part in own[1:]]
     graph = Graph.of(f"attention-{name}", [*inputs, past], [output])
@@ -116,9 +160,16 @@ def attention(name: str, schemes: list[Scheme], dk: int, dv: int, schedule: str 
                 rows = shape.queries if key == "q" else shape.keys + -shape.keys % 64
                 heads = shape.heads * (2 if key == "q" else 1)
                 arrays |= scheme.store(key, _uneven(sampler.rng, (shape.batch, heads, rows, width)))
+            if number == 1:
+                # Scales need not be positive.
+                arrays["q_scale"].flat[::7] *= -1
+                arrays["q_scale"].flat[3::50] = 0
             given = arrays | {key: arrays[key].copy() for key in "kv"}
             for key in "kv":
                 given[key].view(np.int8)[:, :, shape.keys :] = -1
+                if given[f"{key}_scale"].shape[:3] == given[key].shape[:3]:
+                    given[f"{key}_scale"] = arrays[f"{key}_scale"].copy()
+                    given[f"{key}_scale"][:, :, shape.keys :] = np.nan
             given = _scatter(sampler, given) if number == 2 else given
             yield Problem(str(shape), given, partial(expected, arrays), largest_score=4)
 
@@ -128,6 +179,9 @@ def attention(name: str, schemes: list[Scheme], dk: int, dv: int, schedule: str 
 def checks() -> Iterator[Check]:
     q4, q8, int4, int8 = (SCHEMES[x] for x in ("q4_0", "q8_0", "uint4-block", "int8-token"))
     yield projections("plain", "bf16", 200, [(None, 288), (None, 40)], head=96)
+    yield projections("tall", "bf16", 72, [(None, 512)], tokens=2800)
+    yield batches()
+    yield pages()
     yield projections("rotated", "bf16", 352, [(q4, 144), (int4, 19)], head=48)
     yield projections("deep", "f16", 2304, [(int8, 24)])
     yield projections("f32", "f32", 288, [(q8, 40)])
@@ -146,4 +200,5 @@ def checks() -> Iterator[Check]:
     yield attention("fp8-tokens", [by_row, by_64_tokens, by_row], 128, 128, fp8)
     whole = [Scheme(E4M3, TENSOR), Scheme(E5M2, HEAD), Scheme(E4M3, CHANNEL)]
     yield attention("fp8-heads", whole, 64, 48, fp8)
+    yield attention("fp8-capped", [by_row, by_row, whole[0]], 192, 128, fp8, cap=3)
     yield attention("fp8-wide", [by_row, by_row, Scheme(E5M2, HEAD)], 256, 256, fp8)

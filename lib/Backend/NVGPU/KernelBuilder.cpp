@@ -131,7 +131,7 @@ void KernelBuilder::outline(StringRef kind, bool usesTensorCores) {
   // Without this, ptxas ignores setmaxnreg, and spills to fit more blocks.
   if (usesTensorCores)
     kernel->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
-                    b.getI32IntegerAttr(1));
+                    b.getI32IntegerAttr(residents));
   for (auto [i, operand] : llvm::enumerate(operands))
     if (isa<LLVM::LLVMPointerType>(operand.getType()))
       kernel.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),

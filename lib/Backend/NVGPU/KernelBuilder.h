@@ -36,6 +36,9 @@ public:
 
   Builder b;
   Expr tasks;
+  /// The blocks of a tensor-core kernel whose registers must fit a
+  /// multiprocessor.
+  int residents = 1;
 
 private:
   void emitBlock(mlir::Block &block, mlir::IRMapping &mapping,

@@ -22,6 +22,11 @@ public:
   WarpRows(PartialOp op, const Chip &chip, const Operands &operands, Expr first,
            int count, Expr lane);
 
+  /// The replacement must keep the same state.
+  void setNormalizer(std::unique_ptr<const Normalizer> other) {
+    normalizer = std::move(other);
+  }
+
   const StagedTerms &getTerms() const { return terms; }
 
   /// Turns the products of Q and one tile of K, one for each segment, into

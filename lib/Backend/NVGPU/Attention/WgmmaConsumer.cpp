@@ -100,7 +100,9 @@ private:
 void Consumer::emit(const std::optional<Fp8Tiles> &bytes) {
   ifThen(steps > 0, {rows, rings}, [&] {
     if (bytes)
-      fp8.emplace(*bytes, operands, warp * 16, lane);
+      if (auto softmax =
+              fp8.emplace(*bytes, operands, warp * 16, lane).createSoftmax())
+        rows.setNormalizer(std::move(softmax));
     requestRows(steps.like(0));
     receiveQueries();
     if (fp8)

@@ -6,6 +6,8 @@
 #include "lib/Backend/NVGPU/Wgmma.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
+#include <numbers>
+
 using namespace mlir;
 
 namespace attn::nvgpu {
@@ -197,6 +199,58 @@ void produceFp8Tiles(const Fp8Tiles &tiles, const TensorMaps &maps,
 // The consumers
 //===----------------------------------------------------------------------===//
 
+namespace {
+
+/// A tile's weights are relative to its own highest score, which gets 256. One
+/// instruction applies that and the scale of Q to a score.
+class TileSoftmax final : public Softmax {
+public:
+  /// The scales are positive. Each step assigns to `units`.
+  TileSoftmax(double toLog2, Rows scales, Rows &units)
+      : Softmax(toLog2), scales(std::move(scales)), units(units) {}
+
+  Rows step(ScoreTile &tile, RowState &state) const override {
+    constexpr double topExponent = 8;
+    auto &scores = static_cast<Fragment &>(tile);
+    Expr zero = scales.front().like(0),
+         isFar = constant(zero.builder(), zero.builder().getI1Type(), 0);
+    Rows tops = scores.maxOfRows(Rows(scales.size(), zero.like(-INFINITY))),
+         factors, slopes, biases;
+    units.clear();
+    for (auto [top, scale, level] :
+         llvm::zip_equal(tops, scales, state.level)) {
+      Expr own = top * scale, highest = max(level, own),
+           shift = shiftFor(highest);
+      factors.push_back(weigh(level, shift));
+      units.push_back(exp2(fma(own - shift, toLog2, -topExponent)));
+      level = highest;
+      top = shiftFor(top);
+      slopes.push_back(scale * toLog2);
+      isFar = isFar | (magnitude(top * slopes.back()) > 1024);
+    }
+    // The bias is rounded. Where that would show, the top is subtracted first.
+    ifThen(anyLane(isFar), {scores, tops}, [&] {
+      scores.map([&](Expr score, int row, int) { return score - tops[row]; });
+      llvm::fill(tops, zero);
+    });
+    for (auto [top, slope] : llvm::zip_equal(tops, slopes))
+      biases.push_back(fma(-top, slope, topExponent));
+    Rows sums = scores.weighAndSum(
+        Rows(scales.size(), zero.like(-0.0)), [&](Expr score, size_t row) {
+          return exp2(fma(score, slopes[row], biases[row]));
+        });
+    for (auto [row, total] : llvm::enumerate(state.total))
+      total = fma(sums[row], units[row], total * factors[row]);
+    return factors;
+  }
+
+private:
+  Rows scales;
+  Rows &units;
+};
+
+} // namespace
+
 Fp8Rows::Fp8Rows(Fp8Tiles fp8, const Operands &operands, Expr firstRow,
                  Expr lane)
     : tiles(std::move(fp8)), b(lane.builder()), operands(operands), lane(lane) {
@@ -210,6 +264,24 @@ Fp8Rows::Fp8Rows(Fp8Tiles fp8, const Operands &operands, Expr firstRow,
     point.append({at.back(), zero});
     queryScales.push_back(tiles.bytes[kQuery].scaleAt(point) * ofKeys);
   }
+}
+
+std::unique_ptr<const Normalizer> Fp8Rows::createSoftmax() {
+  PartialOp op = tiles.op;
+  if (op.getUnnormalized() || !op.getScore().empty() || !op.getWeight().empty())
+    return nullptr;
+  Expr arePositive = constant(b, b.getI1Type(), 1);
+  for (Expr scale : queryScales) {
+    arePositive = arePositive & (scale > 0x1p-64);
+    arePositive = arePositive & (scale < 0x1p64);
+  }
+  softmaxScales = !anyLane(!arePositive);
+  Rows scales = llvm::map_to_vector<4>(queryScales, [&](Expr scale) {
+    return select(*softmaxScales, scale, 1);
+  });
+  return std::make_unique<TileSoftmax>(op.getScale().convertToDouble() *
+                                           std::numbers::log2e,
+                                       scales, softmaxUnits);
 }
 
 void Fp8Rows::scaleByKeys(Fragment &matrix, unsigned operand, Expr tile) const {
@@ -229,7 +301,8 @@ void Fp8Rows::scaleByKeys(Fragment &matrix, unsigned operand, Expr tile) const {
 
 void Fp8Rows::scaleScores(Fragment &scores, Expr tile) const {
   scaleByKeys(scores, kKey, tile);
-  scores.scaleRows(queryScales);
+  ifThen(softmaxScales ? !*softmaxScales : constant(b, b.getI1Type(), 1),
+         scores, [&] { scores.scaleRows(queryScales); });
 }
 
 /// The weights as A operands in e4m3: four registers for each step of keys.
@@ -250,23 +323,34 @@ static Exprs packBytes(Fragment &weights) {
   return words;
 }
 
+/// Brings the largest of each row to the top of e4m3, and multiplies the row's
+/// unit by what it has divided by.
+static void fillRange(Fragment &weights, Rows &units) {
+  constexpr double highest = 448;
+  Fragment sizes = weights;
+  sizes.map([](Expr weight, int, int) { return magnitude(weight); });
+  Rows inverses =
+      sizes.maxOfRows(Rows(units.size(), units.front().like(0x1p-110)));
+  for (auto [inverse, unit] : llvm::zip_equal(inverses, units)) {
+    Expr divisor = inverse * (1 / highest);
+    unit = unit * divisor;
+    inverse = callIntrinsic("llvm.nvvm.rcp.approx.ftz.f", unit.type(), divisor);
+  }
+  weights.scaleRows(inverses);
+}
+
 /// Tensor cores keep few bits of a sum of fp8 products, so each tile starts
 /// from zero and is added outside them. That also lets each row of each tile
 /// use the whole range of e4m3.
 void Fp8Rows::addOutput(Fragment &output, const Rows &factors,
                         Fragment &weights, Expr tile, Expr offset) const {
-  constexpr double highest = 448;
+  Rows units =
+      softmaxScales ? softmaxUnits : Rows(factors.size(), f32Constant(b, 1));
   scaleByKeys(weights, kValue, tile);
-  Fragment sizes = weights;
-  sizes.map([](Expr weight, int, int) { return magnitude(weight); });
-  Rows units, inverses;
-  for (Expr size : sizes.maxOfRows(Rows(2, f32Constant(b, 0x1p-110)))) {
-    units.push_back(size * (1 / highest));
-    inverses.push_back(
-        callIntrinsic("llvm.nvvm.rcp.approx.ftz.f", size.type(), units.back()));
-  }
-  weights.scaleRows(inverses);
+  if (!softmaxScales || tiles.varies(kValue, kRows))
+    fillRange(weights, units);
   Exprs words = packBytes(weights);
+  output.rescaleRows(factors);
 
   // A wide output leaves registers for only a part of a second one.
   int width = tiles.values().rows, most = width > 128 ? 64 : width;
@@ -281,8 +365,6 @@ void Fp8Rows::addOutput(Fragment &output, const Rows &factors,
                  /*rhsRowsAreK=*/false, /*fromZero=*/k == 0,
                  tiles.bytes[kValue].getType());
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
-    if (first == 0)
-      output.scaleRows(factors);
     waitForProducts(part, b, /*pending=*/0);
     part.map([&](Expr term, int row, int column) {
       Expr &sum = output.at(row, first / 4 + column);

@@ -57,6 +57,10 @@ class Fp8Rows {
 public:
   Fp8Rows(Fp8Tiles fp8, const Operands &operands, Expr firstRow, Expr lane);
 
+  /// A softmax whose weights fill the range of e4m3, or null if the op has
+  /// regions that must see their true sizes.
+  std::unique_ptr<const Normalizer> createSoftmax();
+
   void scaleScores(Fragment &scores, Expr tile) const;
   /// output = output · factors + weights · V, for a tile of V at `offset`.
   void addOutput(Fragment &output, const Rows &factors, Fragment &weights,
@@ -73,6 +77,10 @@ private:
   const Operands &operands;
   Expr lane;
   Rows queryScales;
+  /// With that softmax: whether it takes the scales of Q upon itself, and what
+  /// a row's weights of the current tile are in units of.
+  std::optional<Expr> softmaxScales;
+  Rows softmaxUnits;
 };
 
 } // namespace attn::nvgpu

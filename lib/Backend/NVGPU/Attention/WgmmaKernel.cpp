@@ -36,10 +36,12 @@ static int producerWarps(const TileShape &shape) {
 // A multiprocessor has 512 registers for each thread of a warpgroup. The
 // producer needs few, and gives the rest to the consumers.
 static int producerRegisters(const TileShape &shape) {
-  return shape.warps == 12 ? 32 : producerWarps(shape) > 1 ? 72 : 40;
+  if (shape.warps == 12)
+    return 32;
+  return shape.problem.paged ? 72 : shape.problem.isComputed[kKey] ? 56 : 40;
 }
 int consumerRegisters(const TileShape &shape) {
-  return shape.warps == 12 ? 160 : producerWarps(shape) > 1 ? 216 : 232;
+  return shape.warps == 12 ? 160 : (504 - producerRegisters(shape)) / 2;
 }
 
 /// Several heads need not fill Q's tile, and wgmma reads all of it.

@@ -260,6 +260,8 @@ void launchStreamingProduct(KernelBuilder &kernel, ProductOp op) {
   ProductGrid grid(op, rows, indexConstant(b, layout.rows),
                    SmallVector<int>(op.getOutputs().size(), tileColumns));
   int threads = streams.warps * warpSize;
+  // One block computes while another waits for its bytes.
+  kernel.residents = 2;
   kernel.beginLaunch(grid.tasks(), threads, streams.sharedBytes());
   ProductTask task = grid.locate(blockIndex(b));
   Expr thread = threadIndex(b), warp = uniform(thread / warpSize);

@@ -112,7 +112,7 @@ public:
              int count);
 
   Exprs compute(Expr row, const RowPlace &place) const;
-  void store(const RowPlace &place, ArrayRef<Expr> elements) const;
+  void store(ArrayRef<std::pair<RowPlace, Exprs>> rows) const;
 
 private:
   Builder &b;
@@ -228,31 +228,41 @@ Exprs OwnColumns::compute(Expr row, const RowPlace &place) const {
   return elements;
 }
 
-void OwnColumns::store(const RowPlace &place, ArrayRef<Expr> elements) const {
-  int64_t count = std::ssize(elements);
+/// One branch serves all the rows, so that they do not wait for each other.
+void OwnColumns::store(ArrayRef<std::pair<RowPlace, Exprs>> rows) const {
+  int64_t count = std::ssize(rows.front().second);
   int64_t bytes = memory.elementType.getIntOrFloatBitWidth() / 8;
-  Expr first = place.offset + inRow, stride = atColumns(memory.strides);
-  Exprs rounded = llvm::map_to_vector<4>(
-      elements, [&](Expr element) { return element.to(memory.elementType); });
-  auto storeTogether = [&] {
-    nvgpu::store(globalPointer(memory, first), rounded);
+  Expr stride = atColumns(memory.strides), address = addressOf(memory).toI32();
+  Expr areWhole = left >= count;
+  if (count > 1)
+    areWhole = areWhole & equal(stride, 1);
+  for (const auto &[place, elements] : rows) {
+    Expr first = address + (place.offset + inRow).toI32() * bytes;
+    areWhole = areWhole & notEqual(place.offset, RowPlace::nowhere);
+    areWhole = areWhole & equal(first % (count * bytes), 0);
+  }
+  auto storeRun = [&](const RowPlace &place, size_t column,
+                      ArrayRef<Expr> run) {
+    Expr first = place.offset + inRow;
+    nvgpu::store(globalPointer(memory, first + stride * column),
+                 llvm::map_to_vector<4>(run, [&](Expr element) {
+                   return element.to(memory.elementType);
+                 }));
   };
-  auto storeApart = [&] {
-    for (auto [i, element] : llvm::enumerate(rounded))
-      ifThen(left > i, {}, [&] {
-        nvgpu::store(globalPointer(memory, first + stride * i), element);
+  ifThen(
+      areWhole, {},
+      [&] {
+        for (const auto &[place, elements] : rows)
+          storeRun(place, 0, elements);
+      },
+      [&] {
+        for (const auto &[place, elements] : rows)
+          for (auto [i, element] : llvm::enumerate(elements)) {
+            Expr isStored = notEqual(place.offset, RowPlace::nowhere);
+            ifThen(isStored & (left > i), {},
+                   [&] { storeRun(place, i, element); });
+          }
       });
-  };
-  ifThen(notEqual(place.offset, RowPlace::nowhere), {}, [&] {
-    if (count == 1)
-      return storeTogether();
-    Expr isWhole = equal(stride, 1);
-    isWhole = isWhole & (left >= count);
-    Expr address = addressOf(memory).toI32();
-    address = address + first.toI32() * bytes;
-    ifThen(isWhole & equal(address % (count * bytes), 0), {}, storeTogether,
-           storeApart);
-  });
 }
 
 void OutputWriter::write(Expr thread, int threads) const {
@@ -275,8 +285,7 @@ void OutputWriter::write(Expr thread, int threads) const {
                           rows.emplace_back(place,
                                             columns.compute(top + i, place));
                         }
-                        for (auto &[place, elements] : rows)
-                          columns.store(place, elements);
+                        columns.store(rows);
                       });
             });
   });

@@ -1,0 +1,33 @@
+// Stored fp8 numbers reach the tensor cores only if the schedule says so, and if the scales allow.
+
+// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=nvvm -o - | FileCheck %s --check-prefix=WIDE
+// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=nvvm -o - --schedule=fp8=true \
+// RUN:   | FileCheck %s --check-prefix=BYTES
+// RUN: attn-compile %s --target=sm_90a --entry=by_32 --emit=nvvm -o - --schedule=fp8=true \
+// RUN:   | FileCheck %s --check-prefix=WIDE
+
+// WIDE-NOT: k32
+// WIDE: wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16
+// WIDE-NOT: k32
+
+// BYTES-NOT: k16
+// BYTES: wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e5m2
+// BYTES-NOT: k16
+
+!x = tensor<128x64xf8E4M3FN>
+!w = tensor<128x64xf8E5M2>
+!wide = tensor<128x64xbf16>
+
+func.func @by_rows(%x: !x, %w: !w, %s: tensor<128x1xf32>) -> tensor<128x128xbf16> {
+  %a = attn.dequantize f8E4M3FN %x scale %s block [0] : (!x, tensor<128x1xf32>) -> !wide
+  %b = attn.dequantize f8E5M2 %w scale %s block [0] : (!w, tensor<128x1xf32>) -> !wide
+  %y = attn.linear %a, %b : (!wide, !wide) -> tensor<128x128xbf16>
+  return %y : tensor<128x128xbf16>
+}
+
+func.func @by_32(%x: !x, %w: !w, %s: tensor<128x2xf32>) -> tensor<128x128xbf16> {
+  %a = attn.dequantize f8E4M3FN %x scale %s block [32] : (!x, tensor<128x2xf32>) -> !wide
+  %b = attn.dequantize f8E5M2 %w scale %s block [32] : (!w, tensor<128x2xf32>) -> !wide
+  %y = attn.linear %a, %b : (!wide, !wide) -> tensor<128x128xbf16>
+  return %y : tensor<128x128xbf16>
+}
