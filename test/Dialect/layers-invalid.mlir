@@ -231,3 +231,12 @@ func.func @product_c5(%x: tensor<4x4xf32>) {
   } -> tensor<4x4xf32>
   return
 }
+
+// -----
+
+func.func @product_c8(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{cannot have weights of the codes {bits = 3}}
+  attn.product ins(%x : tensor<4x4xf32>) weights(%x : tensor<4x4xf32>) outs(%x : tensor<4x4xf32>)
+      {packed, codes = {bits = 3, block = 16, blocks = 1}} epilogues {} -> tensor<4x4xf32>
+  return
+}

@@ -53,3 +53,23 @@ func.func @double(%x: tensor<8x8xf64>) -> tensor<8x8xf64> {
   %y = attn.linear %x, %x : (tensor<8x8xf64>, tensor<8x8xf64>) -> tensor<8x8xf64>
   return %y : tensor<8x8xf64>
 }
+
+// A product that has loads keeps them, and takes no sibling.
+// CHECK-LABEL: @has_loads
+// CHECK:      attn.product {{.*}} captures(%arg2 :
+// CHECK:      } loads {
+// CHECK:        arith.sitofp
+// CHECK:      attn.product {{.*}} weights(%arg1 :
+func.func @has_loads(%x: tensor<4x8xf32>, %w: !w, %bytes: tensor<8x8xi8>) -> (tensor<4x8xf32>, tensor<4x8xf32>) {
+  %none = attn.placeholder() : !w
+  %empty = tensor.empty() : tensor<4x8xf32>
+  %y = attn.product ins(%x : tensor<4x8xf32>) weights(%none : !w) captures(%bytes : tensor<8x8xi8>)
+      outs(%empty : tensor<4x8xf32>) {transpose_weights} epilogues {} loads {}, {
+  ^bb0(%n: index, %k: index, %table: !attn.table<2, i8>):
+    %byte = attn.read %table[%n, %k : index, index] {attn.clamp} : !attn.table<2, i8>
+    %weight = arith.sitofp %byte : i8 to f32
+    attn.yield %weight : f32
+  } -> tensor<4x8xf32>
+  %z = attn.linear %x, %w : (tensor<4x8xf32>, !w) -> tensor<4x8xf32>
+  return %y, %z : tensor<4x8xf32>, tensor<4x8xf32>
+}

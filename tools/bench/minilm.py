@@ -55,14 +55,14 @@ def download() -> str:
     return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-def _describe(array: Array) -> abi.Tensor:
+def describe_array(array: Array) -> abi.Tensor:
     strides = [step // array.itemsize for step in array.strides]
     return abi.describe(array.ctypes.data, array.dtype, array.shape, strides)
 
 
 def _ours(library: Path, inputs: dict[str, Array], threads: int) -> Callable[[], Array]:
     arrays = [*inputs.values(), np.empty((*inputs["input_ids"].shape, WIDTH), np.float32)]
-    arguments = [byref(abi.Context(threads)), *(byref(_describe(array)) for array in arrays)]
+    arguments = [byref(abi.Context(threads)), *(byref(describe_array(array)) for array in arrays)]
     entry = abi.function(str(library), "model")
 
     def call() -> Array:

@@ -10,21 +10,15 @@ import numpy as np
 from layer_checks import run_checks, strided
 
 from harness import ops
-from harness.builder import Value, argument, constant
+from harness.builder import argument, constant
 from harness.graphs import Graph
 from harness.quantized import SCHEMES, Scheme, draw
 
 
 def constant_weights(c, scheme, rows, columns, dtype="f32"):
     arrays = scheme.store("w", draw(c.rng, (rows, columns)) / 16).values()
-    parts = [
-        constant(array, x.dtype)
-        if x.is_float
-        else Value(
-            f'arith.constant dense<"0x{array.tobytes().hex()}"> : $', x.shape, x.dtype, array.copy
-        )
-        for x, array in zip(scheme.arguments("w", [rows, columns]), arrays, strict=True)
-    ]
+    types = scheme.arguments("w", [rows, columns])
+    parts = [constant(array, x.dtype) for x, array in zip(types, arrays, strict=True)]
     return scheme.dequantize(parts, dtype)
 
 
@@ -83,6 +77,18 @@ def constants_across(c):
         c.compare(graph, [c.normal("f32", rows, 37)])
 
 
+def pairs(c):
+    """Two numbers to a byte beside stored weights, with a depth that ends within a register."""
+    scheme, x, u = SCHEMES["int4-token"], argument("x", "?x54xf32"), argument("u", "9x54xf32")
+    parts = scheme.arguments("w", [19, 54])
+    results = [ops.linear(x, w) for w in (scheme.dequantize(parts, "f32"), u)]
+    graph = Graph.of("computed-pairs", [x, u, *parts], results)
+    weights = [c.normal("f32", 9, 54), *scheme.store("w", draw(c.rng, (19, 54))).values()]
+    for rows in (2, 7):
+        c.compare(graph, [c.normal("f32", rows, 54), *weights])
+        c.compare(graph, [c.normal("f32", rows, 54), *map(strided, weights)])
+
+
 def append(c):
     """K and V differ in format, and each is still written straight to its cache."""
     types = ["?x?x64xf32", "72xf32", "?xi32", "?x3x?x24xf32", "?x3x?x24xf32"]
@@ -100,6 +106,7 @@ def append(c):
 CHECKS = {
     "any-along": partial(any_size, False),
     "any-across": partial(any_size, True),
+    "any-pairs": pairs,
     "batches": batches,
     "constant-4": partial(constants, ["uint4-block", "int4-token", "uint4-block16"], 3, "f32"),
     "constant-8": partial(constants, ["q8_0", "uint8-token"], 2, "f16"),
