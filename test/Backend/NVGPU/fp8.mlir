@@ -1,9 +1,9 @@
 // Stored fp8 numbers reach the tensor cores only if the schedule says so, and if the scales allow.
 
-// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=nvvm -o - | FileCheck %s --check-prefix=WIDE
-// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=nvvm -o - --schedule=fp8=true \
+// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=ptx -o - | FileCheck %s --check-prefix=WIDE
+// RUN: attn-compile %s --target=sm_90a --entry=by_rows --emit=ptx -o - --schedule=fp8=true \
 // RUN:   | FileCheck %s --check-prefix=BYTES
-// RUN: attn-compile %s --target=sm_90a --entry=by_32 --emit=nvvm -o - --schedule=fp8=true \
+// RUN: attn-compile %s --target=sm_90a --entry=by_32 --emit=ptx -o - --schedule=fp8=true \
 // RUN:   | FileCheck %s --check-prefix=WIDE
 
 // WIDE-NOT: k32

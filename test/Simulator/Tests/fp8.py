@@ -44,7 +44,7 @@ def test_rounding_saturates(device, name):
 
 
 def test_conversions_need_sm_89(device):
-    with pytest.raises(DriverError, match="needs .target sm_89"):
+    with pytest.raises(DriverError, match="sm_89 or later"):
         device.load(kernel("cvt.rn.f16x2.e4m3x2 %r0, %h0;", "sm_80"))
 
 

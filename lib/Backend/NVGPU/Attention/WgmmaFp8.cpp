@@ -353,7 +353,9 @@ void Fp8Rows::addOutput(Fragment &output, const Rows &factors,
   output.rescaleRows(factors);
 
   // A wide output leaves registers for only a part of a second one.
-  int width = tiles.values().rows, most = width > 128 ? 64 : width;
+  int width = tiles.values().rows, most = width > 192   ? 32
+                                          : width > 128 ? 64
+                                                        : width;
   for (int first = 0; first < width; first += most) {
     Fragment part(b, 16, std::min(most, width - first));
     Descriptor values(offset + first * SwizzledLayout::panelBytes,

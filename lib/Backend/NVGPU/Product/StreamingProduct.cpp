@@ -7,7 +7,6 @@
 
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Loads/ComputedTile.h"
-#include "lib/Backend/NVGPU/Loads/RowCode.h"
 #include "lib/Backend/NVGPU/Product/ProductKernels.h"
 #include "lib/Backend/NVGPU/Product/WriteOutput.h"
 
@@ -84,15 +83,17 @@ private:
 
   /// Where the lane's run starts. It may lie past the depth.
   Expr startOf(Expr step) const { return step * warpDepth + lane % 4 * run; }
-  Exprs locate(unsigned operand, Expr step, Expr row) const;
+  Exprs locateRun(unsigned operand, Expr step, Expr row) const;
+  auto locate(unsigned operand, Expr step) const {
+    return std::bind_front(&WarpStream::locateRun, this, operand, step);
+  }
   Expr stagingOf(Expr step) const {
     Expr stage = step / streams.warps % streams.stages;
     return (stage + warp * streams.stages) * streams.stageBytes();
   }
   void request(Expr step, Held &held);
   Expr isInside(Expr step, int column) const;
-  Exprs computeWords(RowCode &code, unsigned operand, Expr step,
-                     int firstWord) const;
+  Exprs computeWords(RowCode &code, Expr step, int firstWord) const;
   Exprs loadWords(Expr row, Expr step, int firstWord) const;
   void multiply(MutableArrayRef<Exprs> sums, Expr step, const Held &held);
 
@@ -126,7 +127,7 @@ WarpStream::WarpStream(ProductOp op, const Streams &streams,
 }
 
 /// `row` numbers the runs of a staging area: first one for each lane.
-Exprs WarpStream::locate(unsigned operand, Expr step, Expr row) const {
+Exprs WarpStream::locateRun(unsigned operand, Expr step, Expr row) const {
   Expr start = startOf(step);
   if (streams.depth % warpDepth != 0)
     start = select(start < streams.depth, start, 0);
@@ -141,13 +142,10 @@ Exprs WarpStream::locate(unsigned operand, Expr step, Expr row) const {
 
 void WarpStream::request(Expr step, Held &held) {
   ifThen(step < steps, held, [&] {
-    weights.request(
-        stagingOf(step),
-        [&](Expr row) { return locate(1 + output, step, row); }, held.weights);
+    weights.request(stagingOf(step), locate(1 + output, step), held.weights);
     if (input)
-      input->request(
-          stagingOf(step) + streams.weightBytes,
-          [&](Expr row) { return locate(0, step, row); }, held.input);
+      input->request(stagingOf(step) + streams.weightBytes, locate(0, step),
+                     held.input);
   });
   commitCopies(b);
 }
@@ -160,19 +158,14 @@ Expr WarpStream::isInside(Expr step, int column) const {
   return startOf(step) < streams.depth - column / unit * unit;
 }
 
-Exprs WarpStream::computeWords(RowCode &code, unsigned operand, Expr step,
-                               int firstWord) const {
-  Value result = op.getLoad(operand)->front().back().getOperand(0);
+Exprs WarpStream::computeWords(RowCode &code, Expr step, int firstWord) const {
   Exprs words;
   for (int word = firstWord; word < firstWord + wordsAtOnce; ++word) {
     int column = word * inWord;
-    Expr bits = lane.like(0);
-    if (column < streams.depth) {
-      Expr first = code.valueAt(result, column);
-      bits = type.isF32()
-                 ? bitcast(first, lane.type())
-                 : packPair(first, code.valueAt(result, column + 1), type);
-    }
+    Expr first = code.elementAt(column);
+    Expr bits = type.isF32()
+                    ? bitcast(first, lane.type())
+                    : packPair(first, code.elementAt(column + 1), type);
     words.push_back(select(isInside(step, column), bits, 0));
   }
   return words;
@@ -194,23 +187,20 @@ Exprs WarpStream::loadWords(Expr row, Expr step, int firstWord) const {
 void WarpStream::multiply(MutableArrayRef<Exprs> sums, Expr step,
                           const Held &held) {
   SmallVector<RowCode, 0> codes;
-  for (int side : {0, 1}) {
-    Expr row = lane + side * warpSize;
-    codes.emplace_back(weights.plan, locate(1 + output, step, row))
-        .takeStaged(stagingOf(step), row, held.weights[side]);
-  }
+  for (int side : {0, 1})
+    codes.push_back(weights.getRow(stagingOf(step), locate(1 + output, step),
+                                   held.weights, side));
   if (input)
-    codes.emplace_back(input->plan, locate(0, step, lane))
-        .takeStaged(stagingOf(step) + streams.weightBytes, lane,
-                    held.input.front());
+    codes.push_back(input->getRow(stagingOf(step) + streams.weightBytes,
+                                  locate(0, step), held.input, 0));
 
   WarpProducts products(lane, /*tf32=*/false);
   for (int first = 0; first * inWord < std::min(run, streams.depth);
        first += wordsAtOnce) {
-    Exprs upper = computeWords(codes[0], 1 + output, step, first);
-    Exprs lower = computeWords(codes[1], 1 + output, step, first);
+    Exprs upper = computeWords(codes[0], step, first);
+    Exprs lower = computeWords(codes[1], step, first);
     std::function<void(size_t)> addFrom = [&](size_t group) {
-      Exprs words = input ? computeWords(codes[2], 0, step, first)
+      Exprs words = input ? computeWords(codes[2], step, first)
                           : loadWords(rows[group], step, first);
       for (int i = 0; i < wordsAtOnce; i += 2)
         products.addBlock(type, sums[group],
