@@ -177,6 +177,24 @@ Region &OperandCode::finish() {
   return region;
 }
 
+/// `size`, and those that the checks in `block` require to equal it.
+static SmallVector<Size> findEqualSizes(FunctionSizes &sizes, Size size,
+                                        Block &block) {
+  SmallVector<std::pair<Size, Size>> pairs;
+  for (RequireOp require : block.getOps<RequireOp>())
+    if (auto test = require.getCondition().getDefiningOp<arith::CmpIOp>();
+        test && test.getPredicate() == arith::CmpIPredicate::eq &&
+        test.getLhs().getType().isIndex())
+      pairs.emplace_back(sizes.of(test.getLhs()), sizes.of(test.getRhs()));
+  SmallVector<Size> equal = {std::move(size)};
+  for (size_t i = 0; i < equal.size(); ++i)
+    for (const auto &[x, y] : pairs)
+      for (auto [known, other] : {std::pair(&x, &y), std::pair(&y, &x)})
+        if (*known == equal[i] && !llvm::is_contained(equal, *other))
+          equal.push_back(*other);
+  return equal;
+}
+
 bool hasValueInKey(AttentionOp op) {
   View key = keyOf(op), value = valueOf(op);
   Builder b(op.getLoc(), op);
@@ -188,7 +206,9 @@ bool hasValueInKey(AttentionOp op) {
   FunctionSizes sizes;
   return narrow > 0 && narrow <= wide &&
          llvm::all_of(llvm::seq(std::ssize(key.layout) - 2), [&](int64_t i) {
-           return sizes.of(key[i]) == sizes.of(value[i]);
+           return llvm::is_contained(
+               findEqualSizes(sizes, sizes.of(key[i]), *op->getBlock()),
+               sizes.of(value[i]));
          });
 }
 
