@@ -15,11 +15,11 @@ import attnc
 from attnc.torch._jit.call import Modes, find_oddity, numbers_of, with_autocast
 from attnc.torch._jit.capture import check_functional
 from attnc.torch._jit.launch import Launch
-from attnc.torch._jit.partition import pin_widths
+from attnc.torch._jit.partition import pin_quantized, pin_widths
 from attnc.torch._jit.plan import Planner
 from attnc.torch._jit.regions import find_regions
 from attnc.torch._translator.decompositions import structural_decompositions
-from attnc.torch._translator.graph import expression_of, find_active, find_obstacle
+from attnc.torch._translator.graph import expression_of, find_active, find_obstacle, is_tensor
 from attnc.torch._translator.tracing import Replay, Tracer, is_write
 
 _LOG = logging.getLogger("attnc")
@@ -145,6 +145,7 @@ def _rewrite(module: fx.GraphModule, example_inputs: Sequence[Any] | None) -> fx
     is_ours = functools.cache(lambda node: not find_obstacle(node, tracer.sizes))
     learned = [node for node, x in inputs.items() if trains and getattr(x, "requires_grad", False)]
     active, launches = find_active(traced.graph.nodes, learned), []
+    pin_quantized(list(filter(is_tensor, traced.graph.nodes)))
     for part in list(find_regions(traced.graph, parameters, is_ours)):
         pin_widths(part)
         try:

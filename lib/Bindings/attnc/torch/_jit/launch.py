@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 def function_of(node: fx.Node) -> Any:
     """What computes the node in PyTorch, where strides may differ from those in the trace."""
-    is_view = name_of(node) in ("view", "unsafe_view") and node.target is not aten.view.dtype
+    is_view = name_of(node) in ("view", "unsafe_view")
     return aten.reshape.default if is_view else FORMULAS.get(node.target, node.target)
 
 

@@ -8,7 +8,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from attnc.torch._jit.launch import Part
+from attnc.torch._jit.loads import Loads
 from attnc.torch._jit.plan import is_formula, is_kept
+from attnc.torch._jit.regions import find_cores
 from attnc.torch._translator.function import Size
 from attnc.torch._translator.graph import descendants, is_tensor, name_of
 from attnc.torch._translator.reductions import PRODUCTS
@@ -38,6 +40,20 @@ def _forbid_empty(nodes: Iterable[fx.Node]) -> None:
                 _pin(size)
 
 
+def pin_quantized(nodes: list[fx.Node]) -> None:
+    """The width of a dequantised matrix need not be the last size of any input."""
+    dequantized = Loads(nodes).dequantized
+    products = [x for x in nodes if name_of(x) in PRODUCTS and x.args[1] in dequantized]
+    cores = find_cores(nodes, ()) if products else []
+    for node in products:
+        *batch, depth, columns = node.args[1].meta["val"].shape
+        is_start, is_end = any(node in x.starts for x in cores), any(node in x.ends for x in cores)
+        if is_start or not (batch or is_end):
+            _pin(depth)
+        if is_end or not (batch or is_start):
+            _pin(columns)
+
+
 def specialize(graph: fx.Graph) -> None:
     """Makes constants of the widths of heads, and of divisors and exponents that are no sizes."""
     tensors = filter(is_tensor, graph.nodes)
@@ -54,6 +70,8 @@ def specialize(graph: fx.Graph) -> None:
         if last and (last <= summed or not last & outer):
             _pin(x.shape[-1])
 
+    pin_quantized(nodes)
+
     # The number of heads, in `channels // heads`, is such a divisor.
     dimensions = set(free_symbols([x.shape for x in inputs]))
     wanted = [
@@ -67,11 +85,13 @@ def specialize(graph: fx.Graph) -> None:
 
 
 def pin_widths(part: Part) -> None:
-    """For a part that is one attention."""
+    """For a part that is one attention, or one product."""
     products = [x for x in part.nodes if name_of(x) in PRODUCTS]
     _pin(products[-1].meta["val"].shape[-1])
-    for node in products[:-1][:1]:
-        _pin(_depth(node))
+    later = descendants(part.nodes, PRODUCTS)
+    for node in products[:-1]:
+        if later.isdisjoint(node.all_input_nodes):
+            _pin(_depth(node))
     _forbid_empty([*part.inputs, *part.nodes])
 
 

@@ -25,6 +25,8 @@ _ELEMENTS = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float64: "f64",
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
     torch.bool: "i1",
     torch.int8: "i8",
     torch.int16: "i16",

@@ -43,6 +43,8 @@ def name_of(op: Any) -> str:
     """The name of an op, or of a node's, whatever its overload."""
     if isinstance(op, fx.Node):
         return name_of(op.target) if op.op == "call_function" else op.op
+    if op is torch.ops.aten.view.dtype:  # It has nothing but its name in common with a reshape.
+        return "view_dtype"
     name: str = op.__name__.partition(".")[0].strip("_")
     return name
 
@@ -221,8 +223,8 @@ def translate(
     ]
     rules = RULES | ({"softmax": reductions.softmax_with_nan} if nan_tests else {})
     for node in nodes:
-        # A result is rounded when it is stored.
-        is_stored = name_of(node) == "to_copy" and own.isdisjoint(node.users)
+        # A result, or the operand of a product, is rounded when it is stored.
+        is_stored = name_of(node) == "to_copy" and not _feeds_arithmetic(node, own)
         f.source, f.rounds = node.meta.get("source"), node in exact_nodes and not is_stored
         f.is_active = node in active
         dtype = node.meta["val"].dtype

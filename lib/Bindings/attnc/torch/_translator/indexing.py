@@ -186,6 +186,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "full": lambda f, out, size, value, **_: f.compute(out, [], lambda e: e.operand(value)),
     "index": _index,
     "unsafe_index": _index,
+    "look_up": partial(_index, wraps=False),
     "index_select": _index_select,
     "embedding": lambda f, out, table, x, *_, **__: _index(f, out, table, [x], wraps=False),
     "gather": _gather,

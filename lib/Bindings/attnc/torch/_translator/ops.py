@@ -45,6 +45,10 @@ def _fake_mask_scores(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.new_empty(mask.expand(scores.shape).shape)
 
 
+def _look_up(table: Tensor, indices: list[Tensor]) -> Tensor:
+    return table[tuple(indices)]
+
+
 def _fake_like(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -133,6 +137,8 @@ product = define_traced_op(
 mask_scores = define_traced_op(
     "mask_scores(Tensor scores, Tensor mask) -> Tensor", _mask_scores, _fake_mask_scores
 )
+#: Indexing by tensors. In a kernel, a negative index is out of range.
+look_up = define_traced_op("look_up(Tensor table, Tensor[] indices) -> Tensor", _look_up, _look_up)
 #: attn.group_norm.
 normalize = define_traced_op(
     "normalize(Tensor x, Tensor? weight, Tensor? bias, int[] axes, int groups, float epsilon,"

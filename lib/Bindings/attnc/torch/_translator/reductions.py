@@ -18,7 +18,14 @@ from attnc.torch._translator.function import (
     list_of,
 )
 from attnc.torch._translator.pointwise import Operation
-from attnc.torch._translator.scalars import MAX_SIZE, Emitter, Scalar, Untranslatable, held_as
+from attnc.torch._translator.scalars import (
+    FLOAT8,
+    MAX_SIZE,
+    Emitter,
+    Scalar,
+    Untranslatable,
+    held_as,
+)
 from attnc.torch._translator.views import permute, reshape, swap
 
 Axes = int | Sequence[int] | None
@@ -105,6 +112,8 @@ def _multiply(
 ) -> Tensor:
     if not lhs.dtype.is_floating_point:
         raise Untranslatable("it multiplies matrices of integers")
+    if lhs.dtype in FLOAT8:
+        raise Untranslatable(f"it multiplies matrices of {lhs.dtype}")
     lhs, rhs = f.rounded(lhs), f.rounded(rhs)
     op = f"attn.matmul {lhs.name}, {rhs.name}{' grouped' * grouped}"
     return f.define(out, f"{op} : ({lhs.type}, {rhs.type}) ->")

@@ -18,7 +18,9 @@ MAX_SIZE = 1 << 29
 _UNSIGNED = {torch.uint8: 8, torch.uint16: 16, torch.uint32: 32}
 _BITS = _UNSIGNED | {torch.int8: 8, torch.int16: 16, torch.int32: 32, torch.int64: 64}
 _HELD_IN = dict.fromkeys(_BITS, "i64") | {torch.bool: "i1", torch.float64: "f64"}
-_HELD_IN |= dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], "f32")
+#: Kernels read these and move them. As in PyTorch, there is no arithmetic on them.
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_HELD_IN |= dict.fromkeys([*FLOAT8, torch.float16, torch.bfloat16, torch.float32], "f32")
 
 _PREDICATES = {"lt": "slt olt", "le": "sle ole", "gt": "sgt ogt", "ge": "sge oge"}
 _PREDICATES |= {"eq": "eq oeq", "ne": "ne une"}
@@ -139,6 +141,8 @@ class Emitter:
             return self.compare("ne", x, 0)
         if dtype in _BITS:
             return self._wrap(self._to_integer(x, dtype), dtype)
+        if dtype in FLOAT8:
+            raise Untranslatable(f"kernels do not round to {dtype}")
         wide = held_as(dtype)
         if not x.is_float:
             x = self.cast("uitofp" if x.dtype == torch.bool else "sitofp", x, wide)
@@ -210,6 +214,6 @@ class Emitter:
 
 def held_as(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on `dtype` is done."""
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in (*FLOAT8, torch.float16, torch.bfloat16):
         return torch.float32
     return torch.int64 if dtype in _BITS else dtype

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
+import torch
 
 from attnc.torch._translator.function import (
+    Body,
     Function,
     Shape,
     Size,
@@ -20,6 +22,7 @@ from attnc.torch._translator.function import (
     is_static,
     list_of,
 )
+from attnc.torch._translator.scalars import Scalar, Untranslatable
 
 Groups = list[range]
 
@@ -121,6 +124,50 @@ def _select(f: Function, out: Tensor, x: Tensor, dim: int, index: Size) -> Tenso
     return reshape(f, _narrow(f, x, dim % x.rank, first_of(f, index, x.shape[dim]), 1), out.shape)
 
 
+def _bits_of(e: Body, x: Scalar) -> Scalar:
+    element, whole = element_of(x.dtype), f"i{8 * x.dtype.itemsize}"
+    name = e.store(x, element)
+    name = e.line(f"arith.bitcast {name} : {element} to {whole}") if x.is_float else name
+    if whole == "i64":
+        return Scalar(name, torch.int64)
+    bits = e.emit(f"arith.extui {name} : {whole} to i64", torch.int64)
+    return e.bounded(bits, [0, 256**x.dtype.itemsize - 1])
+
+
+def _from_bits(e: Body, bits: Scalar, dtype: torch.dtype) -> Scalar:
+    element, whole = element_of(dtype), f"i{8 * dtype.itemsize}"
+    name = e.store(bits, whole)
+    name = name if element == whole else e.line(f"arith.bitcast {name} : {whole} to {element}")
+    return e.widen(name, element, dtype)
+
+
+def _reinterpret(f: Function, out: Tensor, x: Tensor, *_: Any) -> Tensor:
+    """The same bytes in another dtype, the least significant first."""
+    if torch.bool in (x.dtype, out.dtype):
+        raise Untranslatable("it reads the bytes of booleans")
+    x, out = f.rounded(x), replace(out, element=element_of(out.dtype))
+    before, after = 8 * x.dtype.itemsize, 8 * out.dtype.itemsize
+
+    def cut(e: Body, whole: Scalar) -> Scalar:
+        shift = e.integers.mul(e.position(x.rank, before // after), after)
+        return _from_bits(e, e.integers.shift(_bits_of(e, whole), shift, "shrui"), out.dtype)
+
+    def join(e: Body, first: Scalar, *others: Scalar) -> Scalar:
+        bits = _bits_of(e, first)
+        for place, part in enumerate(others, start=1):
+            moved = e.integers.shift(_bits_of(e, part), place * before, "shli")
+            bits = e.apply("arith.ori", bits, moved)
+        return _from_bits(e, bits, out.dtype)
+
+    if after < before:
+        model = replace(out, shape=(*x.shape, before // after))
+        return reshape(f, f.compute(model, [(x, range(x.rank))], cut), out.shape)
+    count, parts = after // before, [x]
+    if count > 1:
+        parts = [_narrow(f, x, x.rank - 1, i, out.shape[-1], count) for i in range(count)]
+    return f.compute(out, [broadcast(part, out.shape) for part in parts], join)
+
+
 def _concatenate(f: Function, out: Tensor, parts: list[Tensor], dim: int = 0) -> Tensor:
     def converted(x: Tensor) -> Tensor:
         if x.dtype == out.dtype:
@@ -149,6 +196,7 @@ VIEWS: dict[str, Callable[..., Tensor]] = {
     "expand": expand,
     "slice": _slice,
     "select": _select,
+    "view_dtype": _reinterpret,
 }
 
 RULES: dict[str, Callable[..., Tensor]] = VIEWS | {
