@@ -12,5 +12,6 @@ if torch.__version__ < "2.13":
 from attnc.torch._flex import flex_attention
 from attnc.torch._jit.backend import compile_backend
 from attnc.torch._sdpa import scaled_dot_product_attention
+from attnc.torch._sparse import sparse_attention
 
-__all__ = ["compile_backend", "flex_attention", "scaled_dot_product_attention"]
+__all__ = ["compile_backend", "flex_attention", "scaled_dot_product_attention", "sparse_attention"]

@@ -174,16 +174,17 @@ def _fit(mask: Tensor, scores: tuple[int, ...]) -> tuple[Tensor, tuple[bool, ...
     return mask, (*[False] * (len(scores) - 3), heads, queries, False)
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     """All that decides the kernel."""
 
     operands: Operands
     #: The dtype of each, and the dimensions along which it is shared.
     masks: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]
     causal: str | None
+    #: Along how many of the leading dimensions of the scores there are sinks, or 0.
+    sink_rank: int
     has_scale: bool
     has_softcap: bool
-    has_sinks: bool
     has_dropout: bool
 
     def formula(self) -> Formula:
@@ -196,7 +197,7 @@ class _Variant(NamedTuple):
                 softcap = next(inputs)
                 scores = torch.tanh(scores / softcap) * softcap
             scores = apply_masks(scores, [next(inputs) for _ in self.masks], self.causal)
-            weights = normalize(scores, next(inputs) if self.has_sinks else None)
+            weights = normalize(scores, next(inputs) if self.sink_rank else None)
             return [weigh(drop(weights, [*inputs]), value)]
 
         forms = operands.forms()
@@ -206,18 +207,19 @@ class _Variant(NamedTuple):
                 raise TypeError(f"a mask must be boolean or floating-point, not {dtype}")
             axes = zip(shared, [*operands.batch, "heads", "queries", "keys"], strict=True)
             forms[f"mask{index}"] = Form(dtype, tuple(1 if x else name for x, name in axes))
-        if self.has_sinks:
-            forms["sinks"] = Form(score_dtype(operands.dtype), (*operands.batch, "heads"))
+        if self.sink_rank:
+            sizes = (*operands.batch, "heads", "queries")[: self.sink_rank]
+            forms["sinks"] = Form(score_dtype(operands.dtype), sizes)
         return Formula(attention, self.causal, forms | (DROPOUT_FORMS if self.has_dropout else {}))
 
 
 @lru_cache(LOADED_KERNELS)
-def _compile(variant: _Variant) -> attnc.Kernel:
+def _compile(variant: Variant) -> attnc.Kernel:
     return compile_formula(*variant.formula(), variant.operands.device)
 
 
 @lru_cache(LOADED_KERNELS)
-def _translate_for_gradient(variant: _Variant) -> str:
+def _translate_for_gradient(variant: Variant) -> str:
     return variant.formula().translate(for_gradient=True)
 
 
@@ -234,13 +236,16 @@ def apply_masks(scores: Tensor, masks: Sequence[Tensor], causal: str | None) -> 
 
 
 def normalize(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """There may be a sink for each matrix of scores, or for each row."""
     if sinks is None:
         return scores.softmax(-1)
+    if sinks.dim() == scores.dim() - 1:
+        return scores.softmax(-1) * (scores.logsumexp(-1) - sinks).sigmoid().unsqueeze(-1)
     column = sinks[..., None, None].expand(*scores.shape[:-1], 1)
     return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
-def _choose_variant(
+def choose_variant(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -251,16 +256,17 @@ def _choose_variant(
     softcap: Any,
     rate: Tensor | None = None,
     seed: Tensor | None = None,
-) -> tuple[_Variant, list[Any]]:
+) -> tuple[Variant, list[Any]]:
     """The variant for the op's arguments, and its inputs, with None for those that it lacks."""
     shape = query.shape
     fitted = [_fit(mask, (*shape[:-1], key.shape[-2])) for mask in masks]
     forms = tuple([(mask.dtype, shared) for mask, shared in fitted])
+    sink_rank = 0 if sinks is None else max(sinks.dim(), len(shape) - 2)
     if sinks is not None:
-        sinks = sinks.to(score_dtype(query.dtype)).expand(shape[:-2])
-    given = (x is not None for x in (scale, softcap, sinks, seed))
+        sinks = sinks.to(score_dtype(query.dtype)).expand(shape[:sink_rank])
+    given = (x is not None for x in (scale, softcap, seed))
     inputs = [query, key, value, scale, softcap, *(mask for mask, _ in fitted), sinks, rate, seed]
-    return _Variant(Operands.of(query, value), forms, causal, *given), inputs
+    return Variant(Operands.of(query, value), forms, causal, sink_rank, *given), inputs
 
 
 def _plan(
@@ -278,7 +284,7 @@ def _plan(
     scale, softcap = (as_tensor(x) if isinstance(x, Tensor) else x for x in (scale, softcap))
     masks = {place: x for place, x in ((7, bias), (6, mask)) if x is not None}
     query, key, value, rank = _prepare(query, key, value, [*masks.values()], grouped)
-    variant, inputs = _choose_variant(
+    variant, inputs = choose_variant(
         query, key, value, [*masks.values()], sinks, causal, scale, softcap
     )
     places = [0, 1, 2, 5, 8, *masks, 9]
@@ -290,12 +296,12 @@ _shortcut = shortcuts(_plan)
 
 
 def _run(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    variant, inputs = _choose_variant(query, key, value, *rest)
+    variant, inputs = choose_variant(query, key, value, *rest)
     return _compile(variant)(*[x for x in inputs if x is not None], out=empty_output(query, value))
 
 
 def _train(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    variant, inputs = _choose_variant(query, key, value, *rest)
+    variant, inputs = choose_variant(query, key, value, *rest)
     given = [x for x in inputs if x is not None]
     return differentiate(_translate_for_gradient(variant), given, [empty_output(query, value)])[0]
 
