@@ -120,9 +120,9 @@ def check(family):
                 expected = run(scenario, eager, given)
             except Exception:  # The family has no such use.
                 continue
-            with mock.patch.object(_attention, "attend", wraps=_attention.attend) as attend:
+            with mock.patch.object(_attention, "read_mask", wraps=_attention.read_mask) as step:
                 fault = differs(run(scenario, ours, given), expected)
-            calls += attend.call_count
+            calls += step.call_count
             if fault and (family, name) not in OTHER_WEIGHTS:
                 return "wrong", f"{name} {fault}"
             compared += 1

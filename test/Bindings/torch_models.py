@@ -1,11 +1,16 @@
 # REQUIRES: torch
 # RUN: %pytest %s
+import copy
+
 import pytest
 import tiny_models
 import torch
 import transformers as hf
+from loaded_formulas import loads_in
 
 import attnc.transformers
+from attnc.torch import _stored
+from attnc.transformers._latents import Latents
 from attnc.transformers._masks import CausalMask
 
 TOKENS = torch.randint(3, 50, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -76,11 +81,59 @@ def test_arguments_are_honoured_or_named():
     for name, value in [
         ("sliding_window", 3),
         ("cu_seq_lens_q", torch.tensor([0, 2, 6])),
-        ("indices", torch.zeros(1, 6, 2)),
+        ("block_indices", torch.zeros(1, 6, 2)),
         ("head_mask", torch.ones(2)),
     ]:
         with pytest.raises(NotImplementedError, match=f"cannot take '{name}' into account"):
             attention(None, q, k, v, None, **{name: value})
+
+
+@pytest.fixture
+def loadings(monkeypatch):
+    """Describes the kernels that dequantise, join or gather, as they are called."""
+    called, compile = [], _stored._compile
+    monkeypatch.setattr(_stored, "_compile", lambda x: called.append(x) or compile(x))
+    return called
+
+
+def generate(model):
+    mask = (torch.arange(20) >= torch.tensor([[5], [0]])) * 1
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(TOKENS, attention_mask=mask, **options)
+    return model(TOKENS, attention_mask=mask).logits, output.sequences, output.logits
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_listed_keys(family, loadings, monkeypatch):
+    monkeypatch.delattr(Latents, "expanded")
+    check(*map(generate, both(family)))
+    assert sum(x.indices is not None for x in loadings) == 5 * tiny_models.LAYERS
+
+
+def test_lists_without_a_mask():
+    q, k, v = torch.randn(3, 1, 2, 20, 16)
+    sinks, indices = torch.randn(2), torch.rand(1, 20, 20).argsort()[..., :5] - 2
+    is_listed = (indices[..., None] == torch.arange(20)).any(-2)
+    scores = (q @ k.mT / 4).masked_fill(~is_listed, -torch.inf).exp()
+    expected = scores / (scores.sum(-1, keepdim=True) + sinks.exp()[:, None, None]) @ v
+    out, _ = attnc.transformers.attention(None, q, k, v, None, s_aux=sinks, indices=indices)
+    check(out.transpose(1, 2), expected)
+
+
+def test_decoding_reads_the_latents(loadings):
+    ours, eager = both("deepseek_v3")
+    check(generate(ours), generate(eager))
+    assert len(loadings) == 3 * tiny_models.LAYERS
+    fused = _stored._compile(loadings[0]).ir("fused")
+    assert "value_in_key" in fused and loads_in(fused) == ["key"]
+
+    # A projection that does more than its weight says has to run.
+    for model in ours, eager:
+        model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda _, x, y: y.tanh())
+    check(generate(copy.deepcopy(ours)), generate(eager))
+    ours.set_attn_implementation("eager")
+    check(generate(ours), generate(eager))
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "gpt_oss"])

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from attnc.torch._operands import dropout_inputs
-from attnc.torch._sdpa import attend
+from attnc.torch._stored import Scores
 from attnc.torch._translator import ops
+from attnc.transformers._keys import attend_to
+from attnc.transformers._lists import as_mask, attend_to_lists, is_short
 from attnc.transformers._masks import read_mask
 from attnc.transformers._weights import are_weights_requested, compute_weights
 
@@ -20,9 +22,6 @@ _for_other_layers |= {"token_type_ids", "deterministic"}
 #: Some back end or model changes attention by these, whoever else takes them too.
 _FOR_ATTENTION = {"sliding_window", "indices", "block_indices", "sinks", "head_mask", "cache"}
 _FOR_ATTENTION |= {"cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens"}
-
-#: FlashAttention takes these in place of a mask. Any mask that comes with them includes them.
-_IN_THE_MASK = {"sliding_window", "indices"}
 
 
 def attention(
@@ -38,6 +37,7 @@ def attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     output_attentions: bool | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]."""
@@ -53,12 +53,19 @@ def attention(
     # A kernel has the usual scale built in.
     scale = None if isinstance(scaling, float) and scaling == query.shape[-1] ** -0.5 else scaling
     dropping = _, seed = dropout_inputs(dropout, query)
-    out = attend(
-        query, key, value, dropping, causal, True, scale, mask, position_bias, softcap, s_aux
-    )
+    masks = [x for x in (position_bias, mask) if x is not None]
+    shows_weights = output_attentions or are_weights_requested()
+    if indices is not None and (shows_weights or causal or not is_short(indices, key)):
+        # A mask that comes with lists includes them.
+        masks += [as_mask(indices, query, key)] if mask is None else []
+        indices = None
+    scores = Scores(masks, dropping, causal, scale, softcap, s_aux)
+    if indices is None:
+        out = attend_to(query, key, value, scores)
+    else:
+        out = attend_to_lists(query, key, value, scores, indices)
     weights = None
-    if output_attentions or are_weights_requested():
-        masks = [x for x in (position_bias, mask) if x is not None]
+    if shows_weights:
         weights = compute_weights(query, key, masks, causal, scale, softcap, s_aux)
         weights = weights if seed is None else ops.dropout(weights, dropout, seed)
     return out.transpose(1, 2).contiguous(), weights
@@ -71,8 +78,9 @@ def expect_inputs(names: Iterable[str]) -> None:
 
 def _refuse_others(others: dict[str, Any], has_mask: bool, length: int) -> None:
     for name, value in others.items():
-        if value is None or name in _for_other_layers or (has_mask and name in _IN_THE_MASK):
+        if value is None or name in _for_other_layers:
             continue
-        if name != "sliding_window" or value < length:
+        # FlashAttention takes a window in place of a mask. Any mask that comes with it includes it.
+        if name != "sliding_window" or not (has_mask or value >= length):
             shown = f"a tensor of {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise NotImplementedError(f"attnc cannot take '{name}' into account; it is {shown}")

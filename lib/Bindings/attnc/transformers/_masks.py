@@ -7,46 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from attnc.transformers._deferred import Deferred
 
 #: These read every mask as booleans, so that eager's comes out inverted.
 _NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
 
 
-class CausalMask(Tensor):  # type: ignore[misc]
-    """A mask that takes no memory unless a model's own code looks at it."""
-
+class CausalMask(Deferred):
     alignment: str
     #: The arguments of `make_mask`.
     options: dict[str, Any]
-    #: Once a model has seen its elements, it may have changed them.
-    opened: Tensor | None
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if _reads_no_element(function):
-            return super().__torch_function__(function, (), args, kwargs)
-        args, kwargs = map_aggregate((args, kwargs or {}), _open)
-        return function(*args, **kwargs)
-
-
-def _reads_no_element(function: Any) -> bool:
-    name = function.__name__
-    if name == "__get__":
-        return function.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real")
-    is_flag = name.lstrip("_").startswith("is_") and name != "is_nonzero"
-    return is_flag or name in ("size", "dim", "stride", "storage_offset", "untyped_storage")
-
-
-def _open(value: Any) -> Any:
-    if not isinstance(value, CausalMask):
-        return value
-    if value.opened is None:
-        value.opened = _additive(**value.options)
-    return value.opened
+    def compute(self) -> Tensor:
+        return _additive(**self.options)
 
 
 def _find_alignment(
@@ -93,9 +68,8 @@ def make_mask(**options: Any) -> Tensor | None:
     # A static cache moves its offset in place.
     options["q_offset"] = int(options.get("q_offset", 0))
     shape = options["batch_size"], 1, options["q_length"], options["kv_length"]
-    blank = torch.full((), torch.nan, dtype=options.get("dtype"), device=options.get("device"))
-    mask: CausalMask = blank.expand(shape).as_subclass(CausalMask)
-    mask.alignment, mask.options, mask.opened = alignment, options, None
+    mask = CausalMask.blank(shape, options.get("dtype"), options.get("device"))
+    mask.alignment, mask.options = alignment, options
     return mask
 
 
@@ -106,4 +80,4 @@ def read_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor |
     lengths = mask.options["q_length"], mask.options["kv_length"]
     if mask.opened is None and lengths == (query.shape[-2], key.shape[-2]):
         return None, mask.alignment
-    return _open(mask), None
+    return mask.open(), None

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from attnc.transformers._attention import expect_inputs
+from attnc.transformers._latents import defer_expansions, has_latents
 from attnc.transformers._weights import watch_for_requests
 
 NAME = "attnc"
@@ -28,16 +29,20 @@ def _file_of(model: PreTrainedModel) -> ModuleType | None:
     return sys.modules.get(kinds[:-1][-1].__module__) if kinds[:-1] else None
 
 
+def _layers_in(file: ModuleType) -> list[type]:
+    kinds = [x for x in vars(file).values() if isinstance(x, type) and issubclass(x, nn.Module)]
+    return [kind for kind in kinds if kind.__module__ == file.__name__]
+
+
 def _check(model: PreTrainedModel) -> None:
     file = _file_of(model)
     if file is None:
         return
     built = {type(layer) for layer in model.modules()}
+    for kind in _layers_in(file):
+        if "Attention" in kind.__name__ and not hasattr(file, "ALL_ATTENTION_FUNCTIONS"):
+            _refuse(kind)
     for name, member in list(vars(file).items()):
-        is_layer = isinstance(member, type) and issubclass(member, nn.Module)
-        is_own_attention = is_layer and member.__module__ == file.__name__ and "Attention" in name
-        if is_own_attention and not hasattr(file, "ALL_ATTENTION_FUNCTIONS"):
-            _refuse(member)
         # A layer that is picked from a table by the back end's name would give a bare KeyError.
         if name.endswith("ATTENTION_CLASSES") and "eager" in member:
             member.setdefault(NAME, functools.partial(_refuse, member["eager"]))
@@ -49,6 +54,8 @@ def _admit(model: PreTrainedModel) -> None:
     _check(model)
     expect_inputs(inspect.signature(model.forward).parameters)
     watch_for_requests(model)
+    if (file := _file_of(model)) and any(map(has_latents, _layers_in(file))):
+        defer_expansions(model)
 
 
 def check_models_as_they_load() -> None:
