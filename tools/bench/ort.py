@@ -94,6 +94,39 @@ def _group_query(work: Workload) -> Spelling:
     return Spelling([node], inputs)
 
 
+def quantized_group_query(
+    q: Any, caches: Sequence[Any], scales: Sequence[Any], newest: Sequence[Any], threads: int
+) -> Contender:
+    """One query over K and V in int8, or in pairs of uint4 with 8 added.
+
+    The op stores the `newest` floats as their last rows.
+    """
+    _, kv_heads, keys, width = caches[0].shape
+    inputs = {
+        "q": _tokens_first(q),
+        **{name: _tokens_first(x) for name, x in zip("kv", newest, strict=True)},
+        **{f"{name}_cache": x for name, x in zip("kv", caches, strict=True)},
+        "last": torch.tensor([keys - 1], dtype=torch.int32),
+        "total": torch.tensor([keys], dtype=torch.int32),
+    }
+    kind = "PER_TENSOR" if scales[0].numel() == 1 else "PER_CHANNEL"
+    node = helper.make_node(
+        "GroupQueryAttention",
+        [*inputs, *[""] * 5, "k_scale", "v_scale"],
+        ["out", "new_k_cache", "new_v_cache"],
+        domain=MICROSOFT,
+        num_heads=q.shape[1],
+        kv_num_heads=kv_heads,
+        k_quant_type=kind,
+        v_quant_type=kind,
+        kv_cache_bit_width=8 * width // q.shape[-1],
+    )
+    inputs |= {"k_scale": scales[0], "v_scale": scales[1]}
+    out = torch.empty_like(inputs["q"])
+    outputs = {"out": out, "new_k_cache": caches[0], "new_v_cache": caches[1]}
+    return bind([node], inputs, outputs, out.view(q.shape), threads)
+
+
 def _declare(tensors: dict[str, Any]) -> list[Any]:
     return [
         helper.make_tensor_value_info(

@@ -30,7 +30,7 @@ from harness.sampling import Sampler, Shape, lay_out
 Arrays = dict[str, Array]
 
 
-def _attend(q: Value, k: Value, v: Value, causal: bool = True) -> Value:
+def attend(q: Value, k: Value, v: Value, causal: bool = True) -> Value:
     scores = ops.scale(ops.dots(q, k, grouped=True), scale_for(int(q.shape[-1])))
     weights = ops.softmax(ops.causal(scores, "bottom_right") if causal else scores)
     return ops.matmul(weights, v, grouped=True)
@@ -66,7 +66,7 @@ def latent(storage: str, dtype: str, dk: int, dv: int) -> Graph:
     """V is K's first columns. They lie in "one" cache, in "two", or in one of "bytes"."""
     q = argument("q", f"?x?x?x{dk}x{dtype}")
     parts, k = _latent_cache(storage, dtype, dk, dv)
-    result = _attend(q, k, parts[0] if storage == "two" else part(k, 3, 0, dv))
+    result = attend(q, k, parts[0] if storage == "two" else part(k, 3, 0, dv))
     return Graph.of(f"latent-{storage}-{dtype}-d{dk}v{dv}", [q, *parts], [result])
 
 
@@ -78,7 +78,7 @@ def top_k(storage: str, dtype: str, dk: int, dv: int) -> Graph:
         [*sizes_of(chosen), static(dk)],
         lambda b, i, j, c: read(cache, b, 0, read(chosen, b, i, j), c, attributes=CLAMP),
     )
-    result = _attend(q, k, part(k, 3, 0, dv), causal=False)
+    result = attend(q, k, part(k, 3, 0, dv), causal=False)
     return Graph.of(f"top-k-{storage}-{dtype}-d{dk}v{dv}", [q, *parts, chosen], [result])
 
 
@@ -188,7 +188,7 @@ def random_check(seed: int) -> Check:
     tables = [argument(name, f"?x?x?x{rng.choice([stored, '?'])}xi8") for name in "kv"]
     widths = [static(width), sizes_of(tables[1])[-1]]
     k, v = (_random_matrix(rng, x, codes, n).to(dtype) for x, n in zip(tables, widths, strict=True))
-    graph = Graph.of(f"random-{seed}-{dtype}-d{width}", [q, *tables, codes], [_attend(q, k, v)])
+    graph = Graph.of(f"random-{seed}-{dtype}-d{width}", [q, *tables, codes], [attend(q, k, v)])
 
     def draw(sampler: Sampler, shape: Shape) -> Arrays:
         rows = (shape.batch, 1, shape.keys, stored)

@@ -49,6 +49,29 @@ struct Tiles {
 };
 } // namespace
 
+/// The rows that a head of K has, if the numbers of heads are known.
+static std::optional<int64_t> countFewestRows(const Problem &problem) {
+  if (!problem.op)
+    return std::nullopt;
+  auto countHeads = [](const View &view) {
+    return view.layout.size() < 3 ? 1 : view[kHeads].staticSize();
+  };
+  View query = queryOf(problem.op);
+  int64_t heads = countHeads(query), shared = countHeads(keyOf(problem.op));
+  if (heads < 1 || shared < 1)
+    return std::nullopt;
+  return heads / shared * std::max<int64_t>(query[kRows].staticSize(), 1);
+}
+
+/// A row that is left over takes a pass of its own over the tile.
+static unsigned chooseBlock(const Problem &problem, const Simd &simd) {
+  int64_t rows = countFewestRows(problem).value_or(1);
+  for (unsigned block : {4, 6, 5, 3, 2})
+    if (rows % block == 0 && block <= (simd.registers > 16 ? 6 : 5))
+      return block;
+  return 4;
+}
+
 static Tiles chooseDots(const Problem &problem, const Simd &simd) {
   // A tile is also the distance at which K and V are prefetched.
   constexpr int64_t tileBits = 512 * cacheLineBits;
@@ -57,7 +80,7 @@ static Tiles chooseDots(const Problem &problem, const Simd &simd) {
   auto keys = static_cast<unsigned>(tileBits / rowBits);
   return {.queries = simd.lanes < 8 ? 8U : 16U,
           .keys = llvm::bit_floor(std::clamp(keys, 32U, 64U)),
-          .registerRows = 4};
+          .registerRows = chooseBlock(problem, simd)};
 }
 
 static Tiles chooseLanes(const Problem &problem, const Simd &simd) {
@@ -91,16 +114,8 @@ static Tiles chooseBackward(const Problem &problem, const Simd &simd) {
 /// by arithmetic, unless the sizes say otherwise.
 static bool decodesManyRows(const Problem &problem) {
   constexpr int64_t fewRows = 8;
-  if (!problem.valueInKey || problem.keyWidth <= problem.valueWidth)
-    return false;
-  auto countHeads = [](const View &view) {
-    return view.layout.size() < 3 ? 1 : view[kHeads].staticSize();
-  };
-  View query = queryOf(problem.op);
-  int64_t heads = countHeads(query), shared = countHeads(keyOf(problem.op));
-  int64_t queries = std::max<int64_t>(query[kRows].staticSize(), 1);
-  return ShapedType::isDynamic(heads) || ShapedType::isDynamic(shared) ||
-         heads * queries > fewRows * shared;
+  return problem.valueInKey && problem.keyWidth > problem.valueWidth &&
+         countFewestRows(problem).value_or(fewRows + 1) > fewRows;
 }
 
 CpuScheduleAttr chooseSchedule(const Problem &problem, const Simd &simd) {

@@ -16,7 +16,7 @@ public:
     ReadOp read;
     /// About how many one key has there.
     Expr bytes;
-    /// Another read says where they lie, so no hardware prefetcher finds them.
+    /// Another read says where they lie, which may be far from the last key's.
     bool isIndirect;
   };
 

@@ -22,9 +22,9 @@ namespace {
 constexpr int64_t touchDistance = 2;
 /// The keys, and the vectors of V, across the register tile of a single row.
 constexpr int64_t keysOfOneRow = 4, valuesOfOneRow = 8;
-/// The vectors of a computed key that are unrolled, so that they share what
-/// their block has in common, and most indices fold.
-constexpr int64_t computedRun = 8;
+/// The columns of a computed key that are unrolled, so that they share what
+/// their block has in common. More would only spill.
+constexpr int64_t computedRun = 32;
 
 /// Rows that share each load of K and V.
 struct Block {
@@ -156,8 +156,7 @@ public:
                       valueRows.setRow(slot, value);
                     });
       streams.aimAt(step.next);
-      if (task.op.getPageTable())
-        touch(task.keysAt(step.number + touchDistance));
+      streams.touch(task.keysAt(step.number + touchDistance));
       rowTerms.fillRows(step);
 
       keyRows.read(step.keys, [&](const TileReader &tile) {
@@ -240,18 +239,6 @@ private:
     }
   }
 
-  /// Asks for a few lines of a tile further on, about one in each 4 KiB. This
-  /// starts the address translation, and the hardware's own prefetcher.
-  void touch(const Keys &keys) const {
-    constexpr int64_t touches = 4;
-    for (int64_t part : llvm::seq(touches)) {
-      Expr key = keys.at(
-          indexConstant(b, part * task.schedule.getKeyTile() / touches));
-      task.key.flat.prefetch({task.operands.keyOffset(key)});
-      task.value.flat.prefetch({task.operands.valueOffset(key)});
-    }
-  }
-
   /// The lanes of the sums are added up in two passes, so that little waits for
   /// each register tile's last products.
   void multiplyKeys(const Block &block, const Step &step) const {
@@ -293,7 +280,7 @@ private:
     int64_t keys = std::ssize(loaders), perLoad = keyRows.vectorsPerLoad;
     int64_t run = chooseRun(task.segments, lanes,
                             block.tile.isComputed
-                                ? computedRun
+                                ? computedRun / lanes
                                 : std::max(block.tile.fitTurn(keys), perLoad));
     Expr perColumn = block.rows * keys * perProduct;
     Exprs sums(block.rows * keys, floatVector(b, lanes, 0));

@@ -55,37 +55,58 @@ KeyStreams::KeyStreams(const Task &task)
 }
 
 void KeyStreams::addSources(unsigned operand, const Matrix &matrix) {
-  std::optional<ComputedRows> rows = ComputedRows::of(task, operand);
+  std::optional<ComputedRows> &rows = computed[operand];
+  rows = ComputedRows::of(task, operand);
   if (!rows)
     return streamed.push_back({operand, matrix.width * bytesOf(matrix)});
   for (const ComputedRows::Source &table : rows->listSources())
     if (table.bytes.asConstant().value_or(lineBytes) >= lineBytes / 2)
       streamed.push_back({operand, table.bytes, table});
-    else if (table.isIndirect)
+    else
       scattered.push_back({operand, table.bytes, table});
+}
+
+Expr KeyStreams::addressOf(const Source &source, Expr key, Expr keyRow,
+                           Expr valueRow) const {
+  if (source.table)
+    return computed[source.operand]->addressOf(*source.table, key);
+  bool isKey = source.operand == kKey;
+  const Matrix &matrix = isKey ? task.key : task.value;
+  Expr base(task.b, memref::ExtractAlignedPointerAsIndexOp::create(
+                        task.b, matrix.flat.memref.value()));
+  return (base + (isKey ? keyRow : valueRow) * bytesOf(matrix)).toI64();
 }
 
 // With addresses in place of offsets, a round takes half the instructions.
 void KeyStreams::aimAt(const Keys &next) const {
-  Builder &b = task.b;
-  std::array<std::optional<ComputedRows>, 3> rows = {
-      std::nullopt, ComputedRows::of(task, kKey),
-      ComputedRows::of(task, kValue)};
   forEachKeyRow(task, next, slots, [&](Expr slot, Expr keyRow, Expr valueRow) {
-    auto addressIn = [&](const Source &source) {
-      if (source.table)
-        return rows[source.operand]->addressOf(*source.table, next.at(slot));
-      bool isKey = source.operand == kKey;
-      const Matrix &matrix = isKey ? task.key : task.value;
-      Expr base(b, memref::ExtractAlignedPointerAsIndexOp::create(
-                       b, matrix.flat.memref.value()));
-      return (base + (isKey ? keyRow : valueRow) * bytesOf(matrix)).toI64();
-    };
+    Expr key = next.at(slot);
     for (auto [i, source] : llvm::enumerate(streamed))
-      addresses.store(addressIn(source), {slot, i});
+      addresses.store(addressOf(source, key, keyRow, valueRow), {slot, i});
     for (const Source &source : scattered)
-      prefetchAddress(addressIn(source));
+      if (source.table->isIndirect)
+        prefetchAddress(addressOf(source, key));
   });
+  for (const Source &source : scattered)
+    if (!source.table->isIndirect)
+      forLoop(task.b, 0, next.count, lineBytes / max(source.bytes, 1), {},
+              [&](Expr slot) {
+                prefetchAddress(addressOf(source, next.at(slot)));
+              });
+}
+
+void KeyStreams::touch(const Keys &keys) const {
+  constexpr int64_t touches = 4;
+  for (const Source &source : streamed) {
+    if (!(source.table ? source.table->isIndirect : !!task.op.getPageTable()))
+      continue;
+    for (int64_t part : llvm::seq(touches)) {
+      Expr key = keys.at(
+          indexConstant(task.b, part * task.schedule.getKeyTile() / touches));
+      prefetchAddress(addressOf(source, key, task.operands.keyOffset(key),
+                                task.operands.valueOffset(key)));
+    }
+  }
 }
 
 Expr KeyStreams::lineStep() const {

@@ -26,6 +26,10 @@ public:
   explicit KeyStreams(const Task &task);
 
   void aimAt(const Keys &next) const;
+  /// Where keys lie in pages, asks for a few lines of a tile further on, about
+  /// one in each 4 KiB. This starts the address translation, and the hardware's
+  /// own prefetcher.
+  void touch(const Keys &keys) const;
 
   int64_t count() const { return parts * std::ssize(streamed); }
   /// The position at which the streams end.
@@ -50,9 +54,14 @@ private:
   };
 
   void addSources(unsigned operand, const Matrix &matrix);
+  /// A stored operand needs the offset of the key's row.
+  Expr addressOf(const Source &source, Expr key, Expr keyRow = {},
+                 Expr valueRow = {}) const;
 
   const Task &task;
-  /// A source that has only a few bytes for each key gets one request for each.
+  /// By the number of the operand.
+  std::array<std::optional<ComputedRows>, 3> computed;
+  /// A source with only a few bytes for each key is asked for all at once.
   llvm::SmallVector<Source> streamed, scattered;
   /// Into how many streams each source is cut.
   int64_t parts;

@@ -135,9 +135,22 @@ TileReader TileRows::readCopy() const {
 
 // The scalar code of a row runs in the products' loops, where it costs nothing.
 TileReader TileRows::readComputed(const Keys &keys) const {
-  auto rowAt = [this, keys](Expr slot) -> RowLoader {
-    LoadLine line = computed->lineOf(keys.at(slot));
-    line.takeFactor();
+  std::optional<Buffer> factors;
+  if (computed->lineOf(keys.begin).takeFactor())
+    factors = Buffer::scratch(b, b.getF32Type(), {slots});
+  // Those of V are needed before its product.
+  if (factors && operand == kValue)
+    forLoop(b, 0, keys.count, 1, {}, [&](Expr slot) {
+      factors->store(*computed->lineOf(keys.begin + slot.toI32()).takeFactor(),
+                     {slot});
+    });
+  auto rowAt = [this, keys, factors](Expr slot) -> RowLoader {
+    // Only K's product runs past the last key.
+    LoadLine line = computed->lineOf(
+        operand == kKey ? keys.at(slot) : keys.begin + slot.toI32());
+    std::optional<Expr> factor = line.takeFactor();
+    if (factor && operand == kKey)
+      factors->store(*factor, {slot});
     return [this, line](Expr column, int64_t multiple, int64_t skip) {
       return compute(computed->assumeContiguous(), line, column, multiple,
                      skip);
@@ -147,16 +160,8 @@ TileReader TileRows::readComputed(const Keys &keys) const {
   for (const ComputedRows::Source &source : computed->listSources())
     bytes = std::max(bytes, source.bytes.asConstant().value_or(width));
   int64_t bits = std::max<int64_t>(bytes * 8 / std::max<int64_t>(width, 1), 1);
-  TileReader reader = {rowAt, lanes * bits, task.schedule.getRegisterRows(),
-                       /*isComputed=*/true};
-  if (!computed->lineOf(keys.begin).takeFactor())
-    return reader;
-  reader.factors = Buffer::scratch(b, b.getF32Type(), {slots});
-  forLoop(b, 0, roundUp(keys.count, lanes), 1, {}, [&](Expr slot) {
-    reader.factors->store(*computed->lineOf(keys.at(slot)).takeFactor(),
-                          {slot});
-  });
-  return reader;
+  return {rowAt, lanes * bits, task.schedule.getRegisterRows(),
+          /*isComputed=*/true, factors};
 }
 
 void TileRows::reorder(const Buffer &buffer, Expr row,

@@ -27,7 +27,7 @@ struct TileReader {
   /// The rows that should share each load.
   int64_t blockRows;
   bool isComputed = false;
-  /// [slot]: what the loads lack, if anything.
+  /// [slot]: what the loads lack, if anything. K's is there after `rowAt`.
   std::optional<Buffer> factors;
 };
 
