@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -20,7 +21,8 @@ CODES = np.arange(256, dtype=np.uint8)
 
 
 def require_equal(result, expected, name):
-    result, expected = (load(x).astype(np.float64) for x in (result, expected))
+    with np.errstate(invalid="ignore"):
+        result, expected = (load(x).astype(np.float64) for x in (result, expected))
     np.testing.assert_array_equal(result, expected, name)
     assert (np.signbit(result) == np.signbit(expected))[expected == 0].all(), name
 
@@ -54,7 +56,8 @@ def conversions():
     return inputs, cases
 
 
-def quantizing():
+def quantizing(half):
+    """An emulator takes too few arguments for all the schemes at once."""
     rng = np.random.default_rng(0)
     array = draw(rng, (2, 3, 8, 64))
     array[0, 0, 0] = 0
@@ -68,12 +71,12 @@ def quantizing():
     inputs = {x: array, step: np.array(0.5, np.float32), shift: np.float32([2.25, -1])}
     schemes = [scheme for scheme in SCHEMES.values() if scheme.block != TENSOR]
     results = []
-    for scheme in [*schemes, Scheme("int4", (4, 1), "f32", "i8")]:
+    for scheme in [*schemes, Scheme("int4", (4, 1), "f32", "i8")][half::2]:
         # The bits of a NaN among bytes are not fixed.
         own = call("maxnumf", x, -200) if not scheme.block else x
         parts = scheme.quantize(own)
         results += [*parts, scheme.dequantize(parts, "f32")]
-    results += [formats.quantize(name, x, step) for name in ("int4", "uint8", "f8E4M3FN")]
+    results += [formats.quantize(name, x, step) for name in [*formats.RANGES][half::2]]
     results.append(formats.quantize("int8", x, step, shift))
     arrays = {x.key: array for x, array in inputs.items()}
     expected = Graph.of("", list(inputs), results).evaluate(arrays, exact=False)
@@ -82,7 +85,7 @@ def quantizing():
 
 def main(folder, target, *only):
     device, flags, _ = open_target(target, folder)
-    makers = {"conversions": conversions, "quantizing": quantizing}
+    makers = {"conversions": conversions, "first": partial(quantizing, 0), "second": partial(quantizing, 1)}
     for name in only or makers:
         with np.errstate(all="ignore"):
             inputs, cases = makers[name]()
