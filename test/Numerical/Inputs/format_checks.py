@@ -85,7 +85,11 @@ def quantizing(half):
 
 def main(folder, target, *only):
     device, flags, _ = open_target(target, folder)
-    makers = {"conversions": conversions, "first": partial(quantizing, 0), "second": partial(quantizing, 1)}
+    makers = {
+        "conversions": conversions,
+        "first": partial(quantizing, 0),
+        "second": partial(quantizing, 1),
+    }
     for name in only or makers:
         with np.errstate(all="ignore"):
             inputs, cases = makers[name]()
