@@ -15,7 +15,7 @@ import graphs
 import numpy as np
 import pytest
 
-from harness import abi
+from harness import abi, quantized
 from harness.builder import constant
 from harness.calls import Call
 from harness.devices import Cuda, Host
@@ -99,6 +99,16 @@ def test_pages(queries):
     for name, caches in [("k_cache", (cache[:5], cache)), ("v_cache", (cache, cache[:5]))]:
         with fails(f"page 5 from 'pages' is outside dimension 0 of '{name}', which is 5"):
             run(graphs.PAGED, q, *caches, pages, lengths)
+
+
+def test_pages_of_a_quantised_cache():
+    scheme = quantized.SCHEMES["int8-token"]
+    graph = quantized.attention(scheme, "f32", 16, page=8)
+    q, cache = normal(1, 2, 1, 16), scheme.store("k", normal(3, 1, 8, 16)).values()
+    [out] = run(graph, q, *cache, *cache, np.int32([[2, 0, -1]]), 15)
+    np.testing.assert_array_equal(out, *run(graph, q, *cache, *cache, np.int32([[2, 0]]), 15))
+    with fails("page -1 from 'table' is outside dimension 0 of "):
+        run(graph, q, *cache, *cache, np.int32([[2, 0, -1]]), 16)
 
 
 def test_fused_op():
