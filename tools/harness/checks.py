@@ -18,6 +18,7 @@ from harness import (
     recurrence,
     retention,
     tensor_cores,
+    wide,
 )
 from harness.catalog import EXAMPLES, TABLES, VARIANTS
 from harness.graphs import Graph, sdpa
@@ -190,6 +191,7 @@ def all_checks() -> list[Check]:
         *layers.checks(),
         *tensor_cores.checks(),
         *quantized.checks(),
+        *wide.checks(),
         *retention.checks(),
         *recurrence.checks(),
     ]

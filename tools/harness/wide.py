@@ -4,7 +4,7 @@ On a GPU, warps then share their rows, and K and V come by different ways.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from harness import ops
 from harness.arrays import Array, store, type_of
 from harness.builder import Value, argument, generate, part, read, sizes_of
-from harness.graphs import Graph, scale_for
+from harness.graphs import Graph, scale_for, sdpa
+from harness.oracle import softmax
 from harness.problems import Check, Problem
 from harness.sampling import Sampler, Shape, lay_out
 
@@ -136,10 +137,28 @@ HEADS = [
     Head("bf16", 96, 64, latent=True, bias=True),
     Head("bf16", 96, 64, "k", latent=True, bias=True),
     Head("bf16", 64, 32, "qk", bias=True),
-    Head("f16", 32, 64, "v", bias=True),
+    Head("f16", 32, 12, "v", bias=True),
     Head("f32", 576, 520, "kv"),
 ]
 
 
+def _with_gradients(inputs: dict[str, Array], exact: bool) -> list[Array]:
+    q, k, v, g = (x.astype(np.float64 if exact else np.float32) for x in inputs.values())
+    scale = scale_for(q.shape[-1])
+    p, _ = softmax(q @ k.swapaxes(-1, -2) * scale)
+    dp = g @ v.swapaxes(-1, -2)
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) * scale
+    return [p @ v, ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ g]
+
+
+def _gradient_problems(width: int, sampler: Sampler) -> Iterator[Problem]:
+    rows = {"q": 5, "k": 9, "v": 9, "d_0": 5}
+    inputs = {name: sampler.normal((1, 2, count, width)) for name, count in rows.items()}
+    yield Problem("", inputs, partial(_with_gradients, inputs), largest_score=4)
+
+
 def checks() -> Iterator[Check]:
-    return (head.check() for head in HEADS)
+    yield from (head.check() for head in HEADS)
+    # On a GPU, such a head does not fuse if it has gradients.
+    graph = replace(sdpa("plain", "f32", 576), name="gradient-d576", fuses=False, wrt=tuple("qkv"))
+    yield Check(f"wide/{graph.name}", graph, partial(_gradient_problems, 576))

@@ -164,6 +164,8 @@ RewritePatternSet expansions(MLIRContext *context, const Chip *chip) {
   addFloat8Expansions(patterns);
   if (chip && chip->capability >= nvgpu::firstWithFloat8)
     nvgpu::addFloat8Instructions(patterns);
+  else
+    nvgpu::addFloat8Pairs(patterns);
   addElementaryFunctions(patterns, [](StringRef) { return true; });
   auto isTanh = [](StringRef name) { return name == "math.tanh"; };
   populateMathF32ExpansionPatterns(patterns, isTanh);

@@ -1,6 +1,7 @@
 #include "lib/Backend/NVGPU/Float8.h"
 
 #include "dialect/NumberFormat.h"
+#include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Emit/Float8.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -77,6 +78,32 @@ static LogicalResult truncate(arith::TruncFOp op, PatternRewriter &rewriter) {
   bytes = bytes + overflows.to(b.getI8Type());
   rewriter.replaceOp(op, reinterpret(bytes, narrow).value());
   return success();
+}
+
+/// The steps are those of `addFloat8Expansions`, on both halves at once.
+static LogicalResult extendPair(arith::ExtFOp op, PatternRewriter &rewriter) {
+  Builder b(op.getLoc(), rewriter);
+  Type narrow = getElementTypeOrSelf(op.getIn());
+  if (!isFloat8(narrow) || op.getType() != VectorType::get(2, b.getF16Type()))
+    return rewriter.notifyMatchFailure(op, "it is not from a pair of fp8");
+  Expr pair =
+      bitcast(reinterpret({b, op.getIn()}, b.getI8Type()), b.getI16Type());
+  pair = extendUnsigned(pair, b.getI32Type());
+  Expr bits = permuteBytes(pair, pair.like(0), 0x1404);
+  if (isa<Float8E5M2Type>(narrow)) {
+    rewriter.replaceOp(op, bitcast(bits, op.getType()).value());
+    return success();
+  }
+  constexpr int both = 0x10001;
+  Expr size = (bits >> 1) & 0x3f80 * both;
+  Expr isNaN = (size + 0x80 * both) & 0x4000 * both;
+  bits = (bits & ~(0x7fff * both)) | size | isNaN;
+  rewriter.replaceOp(op, (bitcast(bits, op.getType()) * 0x1p8).value());
+  return success();
+}
+
+void addFloat8Pairs(RewritePatternSet &patterns) {
+  patterns.add(extendPair, kFloat8Benefit + 1);
 }
 
 void addFloat8Instructions(RewritePatternSet &patterns) {

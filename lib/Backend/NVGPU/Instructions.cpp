@@ -220,6 +220,12 @@ Expr keepFinite(Expr numbers, Type type) {
   return numbers & (((carries >> 15) & both) * 0xffff ^ -1);
 }
 
+Expr permuteBytes(Expr low, Expr high, int choice) {
+  Builder &b = low.builder();
+  return {b, NVVM::PermuteOp::create(b, low.type(), low, high, low.like(choice),
+                                     NVVM::PermuteMode::DEFAULT)};
+}
+
 Expr magnitude(Expr value) {
   return {value.builder(),
           math::AbsFOp::create(value.builder(), value.value())};

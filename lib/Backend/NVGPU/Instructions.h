@@ -75,6 +75,9 @@ Expr packPair(Expr low, Expr high, mlir::Type type);
 Expr halfOf(Expr pair, int which, mlir::Type type);
 /// A register of `type`'s numbers, with 0 for each that is not finite.
 Expr keepFinite(Expr numbers, mlir::Type type);
+/// Each hex digit of `choice` picks a byte: 0 to 3 of `low`, or 4 to 7 of
+/// `high`.
+Expr permuteBytes(Expr low, Expr high, int choice);
 Expr magnitude(Expr value);
 Expr roundToTf32(Expr value);
 Expr bitcast(Expr value, mlir::Type type);

@@ -39,10 +39,15 @@ TileShape::TileShape(const Problem &problem, ScheduleAttr schedule)
       queryTile(static_cast<int>(schedule.getQueryTile())),
       keyTile(static_cast<int>(schedule.getKeyTile())),
       warps(static_cast<int>(WarpsAndStages::of(schedule).warps)),
-      stages(static_cast<int>(WarpsAndStages::of(schedule).stages)) {}
+      stages(static_cast<int>(WarpsAndStages::of(schedule).stages)) {
+  if (problem.op)
+    op = cast<LoadRegions>(*AttentionOp(problem.op));
+}
 
 TileShape::TileShape(PartialOp op)
-    : TileShape(problemOf(op), op.getSchedule()) {}
+    : TileShape(problemOf(op), op.getSchedule()) {
+  this->op = cast<LoadRegions>(*op);
+}
 
 int TileShape::threads() const {
   int producers = wgmma ? warpgroupSize : 0;
@@ -59,22 +64,21 @@ int TileShape::lastSliceStart() const {
   return slices() == 1 ? 0 : values().panels() * panelWidth() - sliceWidth();
 }
 
-bool TileShape::computes(unsigned operand) const {
-  return problem.isComputed[operand] &&
-         !(mma && operand == kValue && problem.valueInKey);
+std::optional<LoadPlan> TileShape::planLoad(unsigned operand, int room) const {
+  if (!problem.isComputed[operand] ||
+      (mma && operand == kValue && problem.valueInKey))
+    return std::nullopt;
+  unsigned rank = cast<ShapedType>(op->getOperand(operand).getType()).getRank();
+  int width = operand == kKey ? keyWidth : valueWidth;
+  return LoadPlan(op, operand, {keyTile, width, rank - 1, rank - 2}, room);
 }
 
-SmallVector<LoadPlan, 0> TileShape::planLoads(LoadRegions op, int room) const {
-  SmallVector<LoadPlan, 0> plans;
-  for (auto [operand, width] :
-       {std::pair(kKey, keyWidth), {kValue, valueWidth}})
-    if (computes(operand)) {
-      unsigned rank =
-          cast<ShapedType>(op->getOperand(operand).getType()).getRank();
-      TileCut cut = {keyTile, width, rank - 1, rank - 2};
-      room -= plans.emplace_back(op, operand, cut, room).stagingBytes;
-    }
-  return plans;
+bool TileShape::computes(unsigned operand) const {
+  if (!needsStaging[operand]) {
+    std::optional<LoadPlan> plan = planLoad(operand);
+    needsStaging[operand] = plan && !(mma && plan->isCopy);
+  }
+  return *needsStaging[operand];
 }
 
 bool TileShape::takesTurns() const {

@@ -53,11 +53,11 @@ struct TileShape {
   /// So many of those warps multiply Q by a part of the keys.
   int keyParts() const { return std::gcd(slices(), keyTile / 16); }
 
-  /// Whether the mma key loop makes tiles of K, or of V, from a load region.
+  /// How the key loop would load K or V from its region, if it has one and
+  /// is not part of K.
+  std::optional<LoadPlan> planLoad(unsigned operand, int room = INT_MAX) const;
+  /// Whether that needs a staging area, as it is more than a copy.
   bool computes(unsigned operand) const;
-  /// The plans for those, of which the staging areas take `room` bytes at most.
-  llvm::SmallVector<LoadPlan, 0> planLoads(LoadRegions op,
-                                           int room = INT_MAX) const;
   /// Whether it waits for each tile, as it has memory for only one.
   bool takesTurns() const;
   bool hasValuesOverKeys() const;
@@ -84,6 +84,10 @@ struct TileShape {
   MmaScheduleAttr mma;
   WgmmaScheduleAttr wgmma;
   int elementBytes, keyWidth, valueWidth, queryTile, keyTile, warps, stages;
+
+private:
+  mutable LoadRegions op;
+  mutable std::array<std::optional<bool>, 3> needsStaging;
 };
 
 /// The first column of Q and K, and the one past the last, for each product.

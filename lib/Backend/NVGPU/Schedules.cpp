@@ -88,13 +88,12 @@ constexpr Row wideDecodeRows[] = {
     {maxSlicedWidth, 16, 16, 4, 1},
 };
 
-ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma) {
-  bool isComputed = problem.isComputed[kKey] || problem.isComputed[kValue];
+ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma, bool isComputed) {
   bool hasFewScores = problem.elementType.isF32() || problem.products > 1 ||
                       problem.hasLongRegion;
   if (useWgmma)
     return ArrayRef(wgmmaRows).drop_front(
-        problem.needsRegisters || isComputed ? 1 : 0);
+        problem.needsRegisters || problem.isComputed[kKey] ? 1 : 0);
   if (std::max(problem.keyWidth, problem.valueWidth) > maxWidth)
     return problem.decode ? wideDecodeRows
                           : ArrayRef(wideRows).drop_front(hasFewScores ? 2 : 0);
@@ -129,11 +128,15 @@ ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
         (problem.valueInKey && shape.takesTurns() && row.width > maxWidth))
       return false;
     int bytes = shape.sharedBytes();
-    for (const LoadPlan &plan : shape.planLoads(problem.op))
-      bytes += plan.stagingBytes;
+    for (unsigned operand : {kKey, kValue})
+      if (std::optional<LoadPlan> plan = shape.planLoad(operand);
+          plan && shape.computes(operand))
+        bytes += plan->stagingBytes;
     return row.residents * bytes <= chip.sharedBytes;
   };
-  ArrayRef<Row> rows = rowsFor(problem, useWgmma);
+  TileShape any(problem, toAttr(mmaRows[0], /*useWgmma=*/false, context));
+  bool isComputed = any.computes(kKey) || any.computes(kValue);
+  ArrayRef<Row> rows = rowsFor(problem, useWgmma, isComputed);
   bool stagesTerms =
       problem.hasScore || problem.needsRegisters || problem.isComputed[kKey];
   // The last row stands in if none serves, so that the lowering can say why.
@@ -146,9 +149,9 @@ ScheduleAttr chooseSchedule(const Problem &problem, const Chip &chip) {
   // V is in use all through its step.
   Row deeper = row;
   ++deeper.stages;
-  bool wantsDeeper = useWgmma ? problem.paged
-                              : problem.valueInKey && row.stages == 1 &&
-                                    !problem.isComputed[kKey];
+  bool wantsDeeper = useWgmma ? problem.paged : problem.valueInKey;
+  if (isComputed && !useWgmma)
+    row.stages = deeper.stages = 1;
   return toAttr(wantsDeeper && fits(deeper) ? deeper : row, useWgmma, context);
 }
 
@@ -157,15 +160,18 @@ Choices listChoices(ScheduleAttr schedule, bool decode) {
   Choices choices = {choiceOf("key_tile", schedule.getKeyTile(),
                               {16, 32, 64, 80, 96, 128, 176}),
                      choiceOf("stages", stages, {1, 2, 3})};
+  if (decode && warps > 1)
+    choices.push_back(choiceOf("warps", warps, {1, 2, 4, 8}));
   if (decode)
     return choices;
   // A warp has a whole number of 16 rows, so these two go together.
   std::vector<std::string> &rows = choices.emplace_back();
-  for (auto [queries, count] : {std::pair(schedule.getQueryTile(), warps),
-                                {64, 4},
-                                {128, 4},
-                                {128, 8},
-                                {192, 12}})
+  using Tile = std::pair<unsigned, unsigned>;
+  SmallVector<Tile> tiles = {{64, 4}, {128, 4}, {128, 8}, {192, 12}};
+  if (schedule.getQueryTile() < 16 * warps)
+    tiles = {{32, 4}, {32, 8}, {64, 8}};
+  tiles.insert(tiles.begin(), {schedule.getQueryTile(), warps});
+  for (auto [queries, count] : tiles)
     rows.push_back(fmt::format("query_tile={},warps={}", queries, count));
   if (auto wgmma = dyn_cast<WgmmaScheduleAttr>(schedule))
     for (auto [field, isOn] : {std::pair("ping_pong", wgmma.getPingPong()),

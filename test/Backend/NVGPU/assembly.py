@@ -50,7 +50,7 @@ def complaints(case, folder, spill_limit):
     yield from re.findall(r".*(?:warning|\(C\d+\)).*", log)
 
     sass = output_of(triton.knobs.nvidia.nvdisasm.path, "-c", cubin)
-    hopper = case.target == "sm_90a" and case.dtype != "f32"
+    hopper = case.target == "sm_90a" and case.dtype != "f32" and case.width <= 256
     wanted = ["HMMA", "LDSM", "LDGSTS"] + ["HGMMA", "UTMALDG", "USETMAXREG"] * hopper
     yield from (f"the SASS has no {name}" for name in wanted if name not in sass)
 

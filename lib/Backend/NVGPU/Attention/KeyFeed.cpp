@@ -10,6 +10,17 @@ using namespace mlir;
 
 namespace attn::nvgpu {
 
+/// Moves `end` past the staging area, which takes what the chip has left.
+static std::optional<LoadPlan>
+planLoad(const TileShape &shape, unsigned operand, const Chip &chip, int &end) {
+  if (!shape.computes(operand))
+    return shape.planLoad(operand);
+  std::optional<LoadPlan> plan =
+      shape.planLoad(operand, static_cast<int>(chip.sharedBytes) - end);
+  end += plan ? plan->stagingBytes : 0;
+  return plan;
+}
+
 KeyFeed::KeyFeed(PartialOp op, const Chip &chip, const Operands &operands,
                  int staging, bool stagesRows)
     : b(operands.rows.builder()), op(op), shape(op), operands(operands),
@@ -19,20 +30,21 @@ KeyFeed::KeyFeed(PartialOp op, const Chip &chip, const Operands &operands,
       values{operands.value, &Operands::valueOffset, shape.values(),
              shape.valuesOffset(), shape.valueStageBytes()},
       stagesRows(stagesRows), sharedBytes(staging) {
-  for (LoadPlan &plan :
-       shape.planLoads(op, static_cast<int>(chip.sharedBytes) - staging)) {
-    Source &source = plan.operand == kKey ? keys : values;
-    source.staging = sharedBytes;
-    sharedBytes += plan.stagingBytes;
-    source.held = source.computed.emplace(std::move(plan), shape.threads())
-                      .holdNothing(b);
+  for (auto [operand, source] : {std::pair(kKey, &keys), {kValue, &values}}) {
+    source->staging = sharedBytes;
+    std::optional<LoadPlan> plan = planLoad(shape, operand, chip, sharedBytes);
+    if (plan && plan->isCopy)
+      source->gathered.emplace(*plan, shape.threads());
+    else if (plan)
+      source->held =
+          source->computed.emplace(*plan, shape.threads()).holdNothing(b);
   }
 }
 
 int KeyFeed::measure(PartialOp op, const Chip &chip, int staging) {
-  for (const LoadPlan &plan : TileShape(op).planLoads(
-           op, static_cast<int>(chip.sharedBytes) - staging))
-    staging += plan.stagingBytes;
+  TileShape shape(op);
+  for (unsigned operand : {kKey, kValue})
+    planLoad(shape, operand, chip, staging);
   return staging;
 }
 
@@ -81,10 +93,12 @@ Exprs KeyFeed::locate(const Source &source, const KeyTile &range,
 void KeyFeed::request(Source &source, Expr step) {
   ifThen(step < steps, source.held, [&] {
     KeyTile range = inlineKeys(op, step);
+    auto locateKey = [&](Expr row) { return locate(source, range, row); };
     if (source.computed)
-      return source.computed->request(
-          step.like(source.staging),
-          [&](Expr row) { return locate(source, range, row); }, source.held);
+      return source.computed->request(step.like(source.staging), locateKey,
+                                      source.held);
+    if (source.gathered)
+      return source.gathered->copyAsync(locateKey, tileOf(source, step));
     tileOf(source, step).copyAsync(shape.threads(), [&](Expr row) {
       Expr key = min(range.begin + row, range.end - 1);
       return globalPointer(source.memory, (operands.*source.rowOffset)(key));

@@ -48,7 +48,8 @@ protected:
     Expr (Operands::*rowOffset)(Expr key) const;
     SwizzledLayout layout;
     int offset, stageBytes;
-    std::optional<ComputedTile> computed;
+    /// Its load region, by whether that only copies.
+    std::optional<ComputedTile> gathered, computed;
     int staging = 0;
     ComputedTile::Held held;
   };

@@ -4,6 +4,7 @@
 // Warps that share their rows have a slice of V's columns each. They multiply
 // a part of the keys each, and then trade the products.
 
+#include "dialect/Loads.h"
 #include "lib/Backend/NVGPU/Attention/KeyFeed.h"
 #include "lib/Backend/NVGPU/Attention/KeyLoops.h"
 #include "lib/Backend/NVGPU/Attention/WarpRows.h"
@@ -140,7 +141,8 @@ void MmaKeyLoop::holdQueriesIfFew() {
   int scores = shape.keyTile * static_cast<int>(op.getProductCount());
   int needed =
       rowBlocks * (4 * shape.keySteps() + (scores + shape.sliceWidth()) / 2);
-  if (operands.query.elementType.isF32() || needed > registersForTiles)
+  if (operands.query.elementType.isF32() || shape.computes(kKey) ||
+      shape.computes(kValue) || needed > registersForTiles)
     return;
   SmallVector<Exprs> held(static_cast<size_t>(shape.keySteps()) * rowBlocks,
                           Exprs(4, lane.like(0)));

@@ -51,8 +51,10 @@ Staging::Staging(PartialOp op, const Chip &chip)
     : offset(llvm::alignTo(StagingPlan(op, chip).sharedBytes, chunkBytes)) {
   TileShape shape(op);
   int room = static_cast<int>(chip.sharedBytes) - offset;
-  plans = shape.planLoads(op, room);
-  end = offset + plans[0].stagingBytes + plans[1].stagingBytes;
+  end = offset;
+  for (unsigned operand : {kKey, kValue})
+    if (auto plan = shape.planLoad(operand, offset + room - end))
+      end += plans.emplace_back(*plan).stagingBytes;
   if (!shape.problem.isComputed[kQuery])
     return;
   unsigned columns = op.getQuery().getType().getRank() - 1;

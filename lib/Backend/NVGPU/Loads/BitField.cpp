@@ -1,8 +1,8 @@
 #include "lib/Backend/NVGPU/Loads/BitField.h"
 
+#include "dialect/NumberFormat.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 #include <bit>
 
@@ -76,19 +76,30 @@ std::optional<BitField> BitField::apply(Operation &op,
   return std::nullopt;
 }
 
-/// The field stays where it is, as the fraction of the power of two whose step
-/// there is 1.
-std::optional<Expr> BitField::toF32() const {
-  constexpr int fraction = 23, bias = 127, half = 16;
-  int place = shift + bits <= fraction ? shift : shift - half;
-  if (up != 0 || bits > half || place < 0 || !llvm::isInt<half>(addend))
+Expr BiasedNumber::times(Expr factor) const {
+  return hasShortBias ? fma(sum, factor, -(bias * factor)) : get() * factor;
+}
+
+/// One mask serves the four bytes of the word. Then the field's byte moves into
+/// the fraction of a power of two, to where the step is 1.
+std::optional<BiasedNumber> BitField::toFloats() const {
+  constexpr int fraction = 23, bias = 127;
+  constexpr uint32_t allBytes = 0x01010101;
+  if (up != 0 || shift % 8 + bits > 8 || !llvm::isInt<10>(addend))
     return std::nullopt;
-  int top = fraction - place;
-  int64_t sign = isSigned ? 1 << (bits - 1) : 0;
-  Expr field = (word >> (shift - place)) & ((1 << bits) - 1) << place;
-  Expr sum = bitcast(field ^ ((bias + top) << fraction | sign << place),
-                     word.builder().getF32Type());
-  return sum - static_cast<double>((1 << top) + sign - addend);
+  Builder &b = word.builder();
+  int sign = isSigned ? 1 << (bits - 1) : 0;
+  auto inAllBytes = [&](int byte) { return int32_t(byte * allBytes); };
+  Expr fields =
+      ((word >> shift % 8) & inAllBytes((1 << bits) - 1)) ^ inAllBytes(sign);
+
+  int place = bits < 8 ? 2 : 1, top = fraction - 8 * place;
+  int choice = (0x3210 & ~(0xf << 4 * place)) | (4 + shift / 8) << 4 * place;
+  // In this order, ptxas keeps the power in a register.
+  Expr sum = permuteBytes(word.like((bias + top) << fraction), fields, choice);
+  int64_t excess = (1 << top) + sign - addend;
+  return {{bitcast(sum, b.getF32Type()), f32Constant(b, double(excess)),
+           bits < 8 || excess % 8 == 0}};
 }
 
 Expr BitField::toElement(Type type) const {
@@ -100,12 +111,8 @@ Expr BitField::toElement(Type type) const {
 Expr BitField::widenFloat8(Type type) const {
   Builder &b = word.builder();
   Expr pair = BitField{word, shift / 16 * 16, 16}.toElement(b.getI16Type());
-  StringRef name = isa<Float8E5M2Type>(type) ? "llvm.nvvm.e5m2x2.to.f16x2.rn"
-                                             : "llvm.nvvm.e4m3x2.to.f16x2.rn";
-  Expr halves(b, LLVM::CallIntrinsicOp::create(
-                     b, VectorType::get(2, b.getF16Type()),
-                     b.getStringAttr(name), ValueRange(pair.value()))
-                     .getResult(0));
+  Expr bytes = bitcast(pair, VectorType::get(2, b.getI8Type()));
+  Expr halves = reinterpret(bytes, type).to(b.getF16Type());
   return halfOf(bitcast(halves, word.type()), shift / 8 % 2, b.getF16Type());
 }
 

@@ -9,6 +9,17 @@
 
 namespace attn::nvgpu {
 
+/// A whole number as the difference of two f32s.
+struct BiasedNumber {
+  Expr get() const { return sum - bias; }
+  /// Its product with an f32 that has the precision of a 16-bit type.
+  Expr times(Expr factor) const;
+
+  Expr sum, bias;
+  /// The bias has so few bits that its product with such a factor is exact.
+  bool hasShortBias;
+};
+
 /// The number `(field << up) + addend`, modulo the range of its type.
 struct BitField {
   /// What an op gives for this as its first operand, and `number` as its second
@@ -18,11 +29,12 @@ struct BitField {
   /// The same bits, if they mean the same number in an integer of that kind.
   std::optional<BitField> as(int width, bool isSigned) const;
 
-  /// Nothing if it is not exact or not cheap.
-  std::optional<Expr> toF32() const;
+  /// Nothing unless the field is a part of one byte.
+  std::optional<BiasedNumber> toFloats() const;
   /// The field alone, as an integer or a float of its width.
   Expr toElement(mlir::Type type) const;
-  /// The same for a float of one byte, by Hopper's conversion of pairs.
+  /// A float of one byte as an f16. It is converted together with its
+  /// neighbour.
   Expr widenFloat8(mlir::Type type) const;
 
   /// i32

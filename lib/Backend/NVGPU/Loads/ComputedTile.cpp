@@ -1,6 +1,7 @@
 #include "lib/Backend/NVGPU/Loads/ComputedTile.h"
 
 #include "lib/Backend/NVGPU/Instructions.h"
+#include "mlir/Dialect/LLVMIR/LLVMAttrs.h"
 
 using namespace mlir;
 
@@ -27,7 +28,8 @@ struct Share {
     Expr warp = threads > warpSize ? uniform(thread / warpSize) : round.like(0);
     parts = division.parts;
     part = parts > 1 ? warp / division.atOnce : warp.like(0);
-    lane = thread % warpSize;
+    // Hoisted out of the loop, each copy's address would hold a register.
+    lane = unhoistable(thread) % warpSize;
     firstRow = (warp % division.atOnce + round * division.atOnce) * warpSize;
     isBusy = constant(round.builder(), round.builder().getI1Type(), 1);
     if (division.atOnce * parts * warpSize < threads)
@@ -48,8 +50,10 @@ struct Share {
 /// Each lane knows where its own row's box lies in the table.
 class BoxCopy {
 public:
-  BoxCopy(const StagedBox &box, RowCode &code, const Share &share,
-          Expr staging);
+  /// The address in shared memory for a byte of one of the tile's rows.
+  using Place = function_ref<Expr(Expr row, Expr byte)>;
+
+  BoxCopy(const StagedBox &box, RowCode &code, const Share &share, Place place);
   void emit() const;
 
 private:
@@ -62,16 +66,16 @@ private:
   Builder &b;
   Strided table;
   Exprs corner;
-  Expr isNeeded, target;
+  Expr isNeeded;
+  Place place;
 };
 
 } // namespace
 
 BoxCopy::BoxCopy(const StagedBox &box, RowCode &code, const Share &share,
-                 Expr staging)
-    : box(box), share(share), b(staging.builder()),
-      table(b, code.valueAt(ReadOp(box.read).getTable(), 0)),
-      target(staging + share.firstRow * box.pitch + box.offset) {
+                 Place place)
+    : box(box), share(share), b(share.lane.builder()),
+      table(b, code.valueAt(ReadOp(box.read).getTable(), 0)), place(place) {
   ReadOp read = box.read;
   table.elementType = b.getIntegerType(8 * box.elementBytes);
   for (auto [index, anchor, extent, size] :
@@ -99,7 +103,8 @@ Expr BoxCopy::isRegular() const {
 
 /// Neighbouring lanes copy neighbouring bytes, of a row that another has found.
 void BoxCopy::copyGranules() const {
-  int count = box.bytes / box.granule, rows = box.pitch ? warpSize : 1;
+  int used = box.bytes / box.granule, count = box.paddedBytes() / box.granule;
+  int rows = box.pitch ? warpSize : 1;
   int across =
       std::min<int>(std::bit_ceil<unsigned>(count),
                     box.pitch ? SwizzledLayout::chunksInPanel : warpSize);
@@ -120,24 +125,37 @@ void BoxCopy::copyGranules() const {
     if (!isNeeded.asConstant())
       bytes = select(equal(address, 0), 0, bytes);
     Expr from = advance(globalPointerAt(address), column * box.granule);
-    Expr to = sharedPointer(target + top * box.pitch + column * box.granule);
     for (int left = 0; left < count; left += across)
       ifThen(left + across <= count ? exists : exists & (column < count - left),
              {}, [&] {
-               copyAsync(advance(to, first * box.pitch + left * box.granule),
-                         advance(from, left * box.granule), box.granule, bytes);
+               nvgpu::copyAsync(
+                   place(share.firstRow + row, (column + left) * box.granule),
+                   advance(from, left * box.granule), box.granule,
+                   left + across <= used || used == count
+                       ? bytes
+                       : select(column < used - left, bytes, 0));
              });
   }
 }
 
-/// For any strides. Each lane copies its own row, up to the end of a word.
+static void forbidUnrolling(Operation *loop) {
+  MLIRContext *context = loop->getContext();
+  auto unroll = LLVM::LoopUnrollAttr::get(
+      context, /*disable=*/BoolAttr::get(context, true), {}, {}, {}, {}, {},
+      {});
+  loop->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       context, {}, {}, {}, unroll, {}, {}, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}));
+}
+
+/// For any strides. Each lane copies its own row.
 void BoxCopy::copyElements() const {
-  int count = static_cast<int>(llvm::alignTo(box.bytes, 4)) / box.elementBytes;
+  int count = box.paddedBytes() / box.elementBytes;
   Expr exists = box.pitch ? share.exists(share.lane)
                           : equal(share.firstRow + share.lane, 0);
-  // Given a known count, ptxas unrolls the loop and spills.
-  Expr end = select(exists, uniform(share.lane.like(count)), 0);
+  Expr end = select(exists, share.lane.like(count), 0);
   forLoop(b, share.part, end, share.parts, {}, [&](Expr number) {
+    forbidUnrolling(b.getBlock()->getParentOp());
     Exprs at = corner;
     Expr rest = number, element = constant(b, table.elementType, 0);
     for (auto [index, extent, size] :
@@ -150,8 +168,7 @@ void BoxCopy::copyElements() const {
     ifThen(isNeeded, element, [&] {
       element = load(elementPointer(table, at), table.elementType);
     });
-    store(sharedPointer(target + share.lane * box.pitch +
-                        number * box.elementBytes),
+    store(place(share.firstRow + share.lane, number * box.elementBytes),
           element);
   });
 }
@@ -185,7 +202,31 @@ void ComputedTile::request(Expr staging, Locate locate, Held &held) const {
       for (auto [value, source] : llvm::zip_equal(own, plan.held))
         value = code.valueAt(source.first->getResult(0), source.second);
       for (const StagedBox &box : plan.boxes)
-        BoxCopy(box, code, share, staging).emit();
+        BoxCopy(box, code, share, [&](Expr row, Expr byte) {
+          return sharedPointer(staging + box.offset + row * box.pitch + byte);
+        }).emit();
+    });
+  }
+}
+
+void ComputedTile::copyAsync(Locate locate, const SharedTile &tile) const {
+  int bytes = static_cast<int>(tile.type.getIntOrFloatBitWidth() / 8);
+  for (int round : llvm::seq(Division(plan.cut.rows, threads).rounds)) {
+    Share share(plan.cut.rows, threads, tile.offset.like(round));
+    ifThen(share.isBusy, {}, [&] {
+      RowCode code(plan, locateRow(plan, locate, share));
+      for (const StagedBox &box : plan.boxes)
+        BoxCopy(box, code, share, [&](Expr row, Expr byte) {
+          return tile.pointerTo(row, byte / bytes + box.firstColumn);
+        }).emit();
+      Expr zero = share.lane.like(0);
+      for (int byte = plan.cut.columns * bytes;
+           byte % SwizzledLayout::panelBytes != 0; byte += chunkBytes)
+        ifThen(share.exists(share.lane) & equal(share.part, 0), {}, [&] {
+          store(
+              tile.pointerTo(share.firstRow + share.lane, zero + byte / bytes),
+              Exprs(4, zero));
+        });
     });
   }
 }

@@ -39,6 +39,9 @@ public:
   void convert(Expr staging, Locate locate, const Held &held,
                const SharedTile &tile) const;
 
+  /// In place of both steps, if the plan `isCopy`: starts copies into `tile`.
+  void copyAsync(Locate locate, const SharedTile &tile) const;
+
   /// In place of `convert`, if the rows are a multiple of the threads. Thread t
   /// has row `t + round · threads`.
   RowCode getRow(Expr staging, Locate locate, const Held &held,

@@ -1,6 +1,5 @@
 #include "lib/Backend/NVGPU/Loads/LoadPlan.h"
 
-#include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Emit/LanePattern.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/Matchers.h"
@@ -50,6 +49,7 @@ private:
   bool stage(const Family &family);
   void hold(const Family &family);
   void place(const Family &family);
+  bool findCopies();
   void setElement(const Family::Use &use, int64_t element);
 
   LoadPlan &plan;
@@ -327,8 +327,7 @@ bool Planner::stage(const Family &family) {
                     !differsByRow.contains(guard.condition);
 
   // An odd number of chunks puts eight rows in different banks.
-  int padded =
-      static_cast<int>(llvm::divideCeil(bytes, chunkBytes) | 1) * chunkBytes;
+  int padded = box.paddedBytes() | chunkBytes;
   box.pitch = areRowsAlike ? 0 : padded;
   box.offset = plan.stagingBytes;
   int size = areRowsAlike ? padded : padded * plan.cut.rows;
@@ -353,6 +352,34 @@ void Planner::place(const Family &family) {
     hold(family);
 }
 
+bool Planner::findCopies() {
+  Type type = getElementTypeOrSelf(plan.op->getOperand(plan.operand));
+  Value result = plan.region->front().back().getOperand(0);
+  if (!plan.hasWholeRows)
+    return false;
+  int end = 0;
+  for (int column : llvm::seq(columns)) {
+    Value element = plan.skipSelects(result, column);
+    if (auto widening = element.getDefiningOp<arith::ExtFOp>())
+      element = plan.skipSelects(widening.getIn(), column);
+    auto source = plan.sources.find(element.getDefiningOp());
+    if (element.getType() != type || source == plan.sources.end() ||
+        !source->second.box)
+      return false;
+    StagedBox &box = plan.boxes[*source->second.box];
+    if (column == end) {
+      if (box.granule != chunkBytes || !box.pitch || box.column != column)
+        return false;
+      box.firstColumn = column;
+      end += box.bytes / box.elementBytes;
+    }
+    if (source->second.elements[column] != column - box.firstColumn ||
+        box.firstColumn + box.bytes / box.elementBytes != end)
+      return false;
+  }
+  return end == columns;
+}
+
 void Planner::run() {
   bindCoordinates();
   for (Operation &op : plan.region->front().without_terminator())
@@ -365,6 +392,7 @@ void Planner::run() {
     for (const Family &family : families)
       if (bytesOf(family) == bytes)
         place(family);
+  plan.isCopy = findCopies();
 }
 
 LoadPlan::LoadPlan(LoadRegions op, unsigned operand, TileCut cut, int room)

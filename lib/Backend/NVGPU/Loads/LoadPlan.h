@@ -6,6 +6,7 @@
 #define ATTN_BACKEND_NVGPU_LOADS_LOADPLAN_H
 
 #include "dialect/AttnDialect.h"
+#include "lib/Backend/NVGPU/Layout.h"
 
 namespace attn::nvgpu {
 
@@ -30,6 +31,11 @@ struct Guard {
 /// The part of a table that one row of the tile reads. It is staged as a dense
 /// array.
 struct StagedBox {
+  /// It is written and read in whole chunks.
+  int paddedBytes() const {
+    return llvm::divideCeilSigned(bytes, chunkBytes) * chunkBytes;
+  }
+
   /// `read` finds the element at `anchor` of the box for this `column`.
   ReadOp read;
   int column;
@@ -42,6 +48,8 @@ struct StagedBox {
   int granule;
   /// Row r lies at `offset + r · pitch`. The pitch is 0 if all rows are alike.
   int offset, pitch;
+  /// If the plan `isCopy`, the column at which the box starts.
+  int firstColumn = 0;
 };
 
 struct LoadPlan {
@@ -79,6 +87,9 @@ struct LoadPlan {
   llvm::SmallVector<std::pair<ReadOp, int>> held;
   /// A multiple of 16.
   int stagingBytes = 0;
+  /// Whether a row is just its boxes side by side, as it is for pages, a list
+  /// of keys or joined caches. It can then do without the staging area.
+  bool isCopy = false;
 };
 
 } // namespace attn::nvgpu

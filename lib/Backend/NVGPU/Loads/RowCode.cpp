@@ -1,10 +1,10 @@
 #include "lib/Backend/NVGPU/Loads/RowCode.h"
 
+#include "dialect/NumberFormat.h"
 #include "dialect/Tensors.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Emit/Regions.h"
-#include "lib/Target/Target.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
@@ -15,8 +15,6 @@ static constexpr int wordBytes = 4;
 
 RowCode::RowCode(const LoadPlan &plan, ArrayRef<Expr> point)
     : plan(plan), b(point.front().builder()) {
-  Target target = Target::of(plan.op).value_or(Target());
-  hasFloat8Pairs = target.gpu && target.gpu->capability >= 90;
   Exprs own;
   for (auto [index, argument] : llvm::zip(point, plan.region->getArguments()))
     own.push_back(index.to(argument.getType()));
@@ -121,13 +119,10 @@ Expr RowCode::read(ReadOp read, int column) {
   return element;
 }
 
-/// Loads the chunk around it, or as much as the box has.
+/// Loads the chunk around it.
 Expr RowCode::loadWord(size_t box, int word) {
   if (!words.contains({box, word})) {
-    int all = llvm::divideCeilSigned(plan.boxes[box].bytes, wordBytes);
-    int count = chunkBytes / wordBytes;
-    while (word / count * count + count > all)
-      count /= 2;
+    constexpr int count = chunkBytes / wordBytes;
     int first = word / count * count;
     for (auto [i, value] :
          llvm::enumerate(load(advance(boxStarts[box], first * wordBytes),
@@ -173,31 +168,54 @@ std::optional<BitField> RowCode::fieldAt(Value value, int column) {
   return operand->apply(*op, number);
 }
 
-std::optional<Expr> RowCode::toFloat(Value integer, int column, bool isSigned) {
+std::optional<BiasedNumber> RowCode::integerAt(Value integer, int column,
+                                               bool isSigned) {
   int width = static_cast<int>(integer.getType().getIntOrFloatBitWidth());
   std::optional<BitField> field = fieldAt(integer, column);
   if (field)
     field = field->as(width, isSigned);
   if (field)
-    return field->toF32();
-  // A difference of two fields, such as a number and its zero point.
+    return field->toFloats();
+  // A number less its zero point, which joins the bias.
   auto difference = integer.getDefiningOp<arith::SubIOp>();
   if (!difference || !isSigned || width != 32)
     return std::nullopt;
-  std::optional<Expr> lhs = toFloat(difference.getLhs(), column, isSigned);
-  std::optional<Expr> rhs = toFloat(difference.getRhs(), column, isSigned);
-  return lhs && rhs ? std::optional(*lhs - *rhs) : std::nullopt;
+  field = fieldAt(difference.getLhs(), column);
+  std::optional<BiasedNumber> lhs = field ? field->toFloats() : std::nullopt;
+  std::optional<BitField> zero = fieldAt(difference.getRhs(), column);
+  std::optional<BiasedNumber> rhs = zero ? zero->toFloats() : std::nullopt;
+  if (!lhs || !rhs)
+    return std::nullopt;
+  return {{lhs->sum, lhs->bias + rhs->get(), field->bits < 8}};
+}
+
+std::optional<BiasedNumber> RowCode::numberAt(Value converted, int column) {
+  Operation *op = converted.getDefiningOp();
+  if (!isa_and_present<arith::SIToFPOp, arith::UIToFPOp>(op) ||
+      !converted.getType().isF32())
+    return std::nullopt;
+  return integerAt(op->getOperand(0), column, isa<arith::SIToFPOp>(op));
+}
+
+static bool isWidenedHalf(Value value) {
+  auto widening = value.getDefiningOp<arith::ExtFOp>();
+  return widening && widening.getIn().getType().getIntOrFloatBitWidth() <= 16;
 }
 
 std::optional<Expr> RowCode::convertBits(Operation &op, int column) {
   Type type = op.getResult(0).getType();
-  if (isa<arith::SIToFPOp, arith::UIToFPOp>(op) && type.isF32())
-    return toFloat(op.getOperand(0), column, isa<arith::SIToFPOp>(op));
-  if (!isa<arith::ExtFOp>(op) || !hasFloat8Pairs)
+  if (std::optional<BiasedNumber> number = numberAt(op.getResult(0), column))
+    return number->get();
+  for (int side : {0, 1})
+    if (isa<arith::MulFOp>(op) && isWidenedHalf(op.getOperand(side)))
+      if (std::optional<BiasedNumber> number =
+              numberAt(op.getOperand(1 - side), column))
+        return number->times(valueAt(op.getOperand(side), column));
+  if (!isa<arith::ExtFOp>(op))
     return std::nullopt;
   Type stored = op.getOperand(0).getType();
   std::optional<BitField> field;
-  if (isa<Float8E4M3FNType, Float8E5M2Type>(stored) && !type.isBF16())
+  if (isFloat8(stored) && type.isF32())
     field = fieldAt(op.getOperand(0), column);
   if (!field || field->shift % 8 != 0)
     return std::nullopt;

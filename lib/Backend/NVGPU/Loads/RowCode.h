@@ -29,13 +29,15 @@ private:
   Expr compute(mlir::Value value, int column);
   Expr read(ReadOp read, int column);
   std::optional<BitField> fieldAt(mlir::Value value, int column);
-  std::optional<Expr> toFloat(mlir::Value integer, int column, bool isSigned);
+  std::optional<BiasedNumber> integerAt(mlir::Value integer, int column,
+                                        bool isSigned);
+  std::optional<BiasedNumber> numberAt(mlir::Value converted, int column);
   std::optional<Expr> convertBits(mlir::Operation &op, int column);
   Expr loadWord(size_t box, int word);
 
   const LoadPlan &plan;
   Builder &b;
-  bool hasFloat8Pairs, isStaged = false;
+  bool isStaged = false;
   llvm::DenseMap<mlir::Value, Expr> arguments;
   /// How many columns the operand has from the first on, if that may be few.
   std::optional<Expr> width;
