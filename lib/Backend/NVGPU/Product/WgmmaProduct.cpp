@@ -240,7 +240,7 @@ void launchWgmmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip) {
   ifThen(
       warp < 4, {},
       [&] {
-        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 104 : 40,
+        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 56 : 40,
                                        NVVM::SetMaxRegisterAction::decrease);
         ifThen(warp < (tiles.computed ? 4 : 1), {}, [&] {
           forEachTask([&](const ProductTask &task, Expr firstTile) {
@@ -249,7 +249,7 @@ void launchWgmmaProduct(KernelBuilder &kernel, ProductOp op, const Chip &chip) {
         });
       },
       [&] {
-        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 200 : 232,
+        NVVM::SetMaxRegisterOp::create(b, tiles.computed ? 224 : 232,
                                        NVVM::SetMaxRegisterAction::increase);
         forEachTask([&](const ProductTask &task, Expr firstTile) {
           consumeProduct(op, tiles, task, firstTile, steps, warp - 4);
