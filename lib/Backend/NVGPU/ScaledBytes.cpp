@@ -1,5 +1,6 @@
 #include "lib/Backend/NVGPU/ScaledBytes.h"
 
+#include "dialect/NumberFormat.h"
 #include "lib/Backend/NVGPU/Layout.h"
 #include "lib/Emit/Regions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -18,8 +19,17 @@ static Value skipIndexCasts(Value index) {
   return index;
 }
 
-static bool isFp8(Type type) {
-  return isa<Float8E4M3FNType, Float8E5M2Type>(type);
+/// A view in blocks finds a position as `p / n · n + p % n`. This gives p.
+static Value skipBlocks(Value index) {
+  index = skipIndexCasts(index);
+  auto sum = index.getDefiningOp<arith::AddIOp>();
+  auto start = sum ? sum.getLhs().getDefiningOp<arith::MulIOp>() : nullptr;
+  auto rest = sum ? sum.getRhs().getDefiningOp<arith::RemUIOp>() : nullptr;
+  auto block = start ? start.getLhs().getDefiningOp<arith::DivUIOp>() : nullptr;
+  if (!rest || !block || block.getLhs() != rest.getLhs() ||
+      block.getRhs() != rest.getRhs() || start.getRhs() != rest.getRhs())
+    return index;
+  return skipIndexCasts(rest.getLhs());
 }
 
 /// A rounding to 16 bits or more may be left out.
@@ -40,7 +50,7 @@ static std::optional<SmallVector<int>> findLayout(ReadOp read,
   for (auto [i, index] : llvm::enumerate(read.getIndices())) {
     if (matchPattern(index, m_Zero()))
       continue;
-    auto coordinate = dyn_cast<BlockArgument>(skipIndexCasts(index));
+    auto coordinate = dyn_cast<BlockArgument>(skipBlocks(index));
     if (!coordinate || coordinate.getArgNumber() >= shape.size() ||
         std::exchange(layout[coordinate.getArgNumber()], i) >= 0)
       return std::nullopt;
@@ -64,7 +74,7 @@ std::optional<ScaledBytes> ScaledBytes::match(LoadRegions op,
   collectFactors(bytes.region->front().back().getOperand(0), bytes.factors);
   for (Value &factor : bytes.factors) {
     bytes.read = factor.getDefiningOp<ReadOp>();
-    if (!bytes.read || !isFp8(factor.getType()))
+    if (!bytes.read || !isFloat8(factor.getType()))
       continue;
     bytes.layout.resize(shapeOf(op->getOperand(operand)).size());
     int64_t width = shapeOf(bytes.getTable().get()).back();
