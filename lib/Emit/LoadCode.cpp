@@ -35,7 +35,8 @@ Expr loadElement(LoadRegions op, unsigned operand, ArrayRef<Expr> point) {
 }
 
 static Expr clampIndex(Expr index, Expr size) {
-  return clamp(index, 0, size.to(getElementTypeOrSelf(index.type())) - 1);
+  return min(max(index, 0),
+             max(size.to(getElementTypeOrSelf(index.type())) - 1, 0));
 }
 
 std::pair<Strided, Expr> locateRead(LoadRegions op, ReadOp read,

@@ -34,7 +34,8 @@ ComputedRows::ComputedRows(const Task &task, unsigned operand)
 
 Exprs ComputedRows::pointOf(Expr key) const {
   Exprs point = batch;
-  point.append({key, key.like(0)});
+  // With its sign known, LLVM drops half of each clamp.
+  point.append({key & INT32_MAX, key.like(0)});
   return point;
 }
 
@@ -42,11 +43,28 @@ LoadLine ComputedRows::lineOf(Expr key) const {
   return {task->op, operand, pointOf(key), unsigned(batch.size() + 1)};
 }
 
+/// LLVM loads one f16 into part of a register, and so waits for whatever that
+/// held before, such as a sum. A broadcast does not.
+static void broadcastBeforeWidening(Operation *op) {
+  op->walk([](vector::BroadcastOp spread) {
+    auto widen = spread.getSource().getDefiningOp<arith::ExtFOp>();
+    if (!widen || !widen.getIn().getType().isF16())
+      return;
+    Builder b(spread.getLoc(), spread);
+    Expr halves = Expr(b, widen.getIn()).shapedAs(spread.getType());
+    spread.replaceAllUsesWith(halves.to(widen.getType()).value());
+  });
+}
+
 Expr ComputedRows::load(const LoadLine &line, Expr column, int64_t multiple,
                         int64_t skip, int64_t step) const {
   int64_t lanes = task->simd.lanes;
+  Operation *before = indexConstant(task->b, 0).value().getDefiningOp();
   Expr elements = line.emit({column, lanes, multiple, isKnownContiguous, skip,
                              step, isKnownContiguous ? lookUp : nullptr});
+  for (Operation &op :
+       llvm::make_range(before->getIterator(), task->b.getInsertionPoint()))
+    broadcastBeforeWidening(&op);
   if ((width % lanes).asConstant() == 0)
     return elements;
   Expr columns = laneNumbers(task->b, lanes) * step + (column + skip).toI32();

@@ -144,6 +144,7 @@ public:
     level = perRow(lanes);
     total = perRow(lanes);
     rescale = perRow(lanes);
+    weightPairs = perRow(slots / 2);
   }
 
   void emit() const {
@@ -205,10 +206,19 @@ private:
 
   void start(Expr row) const {
     Expr zeros = floatVector(b, lanes, 0), from = task.queryRow(row);
-    forLoop(b, 0, task.query.width, lanes, {}, [&](Expr column) {
-      queries.store(task.query.load(from, column) * task.scale, {row, column});
-    });
-    keyRows.unzip(queries, row);
+    // Pairs would lose digits, so their scores are scaled instead.
+    if (keyRows.multipliesPairs()) {
+      forLoop(b, 0, task.query.width, 2 * lanes, {}, [&](Expr column) {
+        Expr pairs = task.query.loadBits(from, column, 2 * lanes);
+        queries.store(bitcast(pairs, b.getF32Type()), {row, column / 2});
+      });
+    } else {
+      forLoop(b, 0, task.query.width, lanes, {}, [&](Expr column) {
+        queries.store(task.query.load(from, column) * task.scale,
+                      {row, column});
+      });
+      keyRows.unzip(queries, row);
+    }
     forLoop(b, 0, task.value.width, lanes, {},
             [&](Expr column) { outputs.store(zeros, {row, column}); });
     storeState(task.normalizer->init(b, zeros.type(), 1), row);
@@ -244,10 +254,12 @@ private:
   void multiplyKeys(const Block &block, const Step &step) const {
     int64_t keys = block.rows == 1 ? keysOfOneRow : span, apart = lanes / keys;
     Expr count = roundUp(step.keys.count, lanes);
+    const auto &rowAt =
+        block.tile.wordsAt ? block.tile.wordsAt : block.tile.rowAt;
     forLoop(b, 0, count / keys, 1, {}, [&](Expr tile) {
       SmallVector<RowLoader> loaders;
       for (int64_t i = 0; i < keys; ++i)
-        loaders.push_back(block.tile.rowAt(tile * keys + i));
+        loaders.push_back(rowAt(tile * keys + i));
       Expr position = (block.first * slots + block.rows * keys * tile) *
                       (keyRows.pitch * perProduct);
       for (auto [i, segment] : llvm::enumerate(task.segments)) {
@@ -267,6 +279,8 @@ private:
           Expr scores = permute(foldLanes(tiles, 1), [&](int64_t key) {
             return key % keys * apart + key / keys;
           });
+          if (block.tile.wordsAt)
+            scores = scores * task.scale;
           if (block.tile.factors)
             scores = scores * block.tile.factors->load({slot}, lanes);
           dots.store(scores, {block.first + row, slot});
@@ -300,10 +314,25 @@ private:
     return sums;
   }
 
+  Expr addPairs(Expr left, Expr right, Expr sum) const {
+    Simd vectors = task.simd;
+    vectors.mayUseTiles = false;
+    return MicroKernel::choose(vectors, b.getBF16Type())
+        .multiplyAdd(left, right, sum);
+  }
+
   /// Multiplies one load of each key by each row's query.
   void addDots(MutableArrayRef<Expr> sums, const Block &block,
                ArrayRef<Exprs> loads, Expr column,
                const Segment &segment) const {
+    if (block.tile.wordsAt) {
+      for (auto [i, sum] : llvm::enumerate(sums)) {
+        Expr row = block.first + i / loads.size();
+        sum = addPairs(queries.load({row, column / 2}, lanes),
+                       loads[i % loads.size()].front(), sum);
+      }
+      return;
+    }
     for (int64_t part = 0; part < keyRows.vectorsPerLoad; ++part) {
       Expr at = column + part * lanes;
       Expr *sum = sums.begin();
@@ -369,7 +398,40 @@ private:
     return found;
   }
 
+  /// A single row is bound by memory, and keeps its weights in f32.
+  static bool takesKeysInPairs(const Block &block) {
+    return block.tile.wordsAt && block.rows > 1;
+  }
+
+  /// Adds two keys' values, whose words are first cut into those of the even
+  /// columns and of the odd ones.
+  void addKeyPair(MutableArrayRef<Expr> sums, const Block &block, Expr slot,
+                  Expr column) const {
+    RowLoader first = block.tile.wordsAt(slot);
+    RowLoader second = block.tile.wordsAt(slot + 1);
+    Exprs values;
+    while (values.size() < sums.size() / block.rows) {
+      int64_t skip = std::ssize(values) * lanes;
+      Expr x = first(column, lanes, skip)[0],
+           y = second(column, lanes, skip)[0];
+      values.append({(x & 0xffff) | (y << 16), (x >> 16) | (y & -0x10000)});
+    }
+    for (auto [i, sum] : llvm::enumerate(sums)) {
+      Expr pair = weightPairs.load({block.first + i / values.size(), slot / 2});
+      sum = addPairs(broadcast(pair, lanes), values[i % values.size()], sum);
+    }
+  }
+
   void multiplyValues(const Block &block, const Step &step) const {
+    if (takesKeysInPairs(block))
+      forLoop(b, 0, step.keys.count, lanes, {}, [&](Expr slot) {
+        for (int64_t i = 0; i < block.rows; ++i) {
+          Expr weights = products.front().load({block.first + i, slot}, lanes);
+          weightPairs.store(
+              bitcast(weights.to(b.getBF16Type()), b.getF32Type()),
+              {block.first + i, slot / 2});
+        }
+      });
     Expr plainKeys = select(hidesKeys(block, step.keys), 0, step.keys.count);
     int64_t vectors = block.rows == 1 ? valuesOfOneRow : span;
     Expr width = roundUp(task.value.width, lanes);
@@ -418,12 +480,17 @@ private:
     Expr first = before * perProduct;
     Expr perSlot = block.rows * vectors * lanes * perProduct;
     auto addKeys = [&](Expr begin, Expr end, int64_t keys, bool skipsZeros) {
+      bool inPairs = !skipsZeros && takesKeysInPairs(block);
       forLoop(b, begin, end, keys, {sums}, [&](Expr slot) {
-        takeTurn(block, first + slot * perSlot, keys * vectors, keys,
-                 [&](int64_t i) { addKey(slot + i, skipsZeros); });
+        takeTurn(block, first + slot * perSlot, keys * vectors,
+                 inPairs ? keys / 2 : keys, [&](int64_t i) {
+                   inPairs ? addKeyPair(sums, block, slot + 2 * i, column)
+                           : addKey(slot + i, skipsZeros);
+                 });
       });
     };
-    int64_t keys = block.tile.fitTurn(vectors);
+    int64_t keys = std::max<int64_t>(block.tile.fitTurn(vectors),
+                                     1 + takesKeysInPairs(block));
     Expr whole = plainKeys / keys * keys;
     addKeys(whole.like(0), whole, keys, /*skipsZeros=*/false);
     addKeys(whole, step.keys.count, 1, /*skipsZeros=*/true);
@@ -477,7 +544,7 @@ private:
   Expr pitches, perProduct;
   TermTable rowTerms;
   /// Each is [row][…].
-  Buffer queries, outputs, level, total, rescale;
+  Buffer queries, outputs, level, total, rescale, weightPairs;
   /// Likewise for each segment. The first become the weights.
   SmallVector<Buffer> products;
   /// [segment][row of a block][register tile][lane]

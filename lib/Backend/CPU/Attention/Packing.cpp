@@ -174,9 +174,12 @@ ValueWords PackedOperands::packValues(const Keys &tile,
   Expr greatest = bitcast(floatVector(b, lanes, 0), integer);
   Buffer view = viewValues(keys);
   bool copies = !view.memref.value();
+  // A pass only for the bounds costs more than a shift, but a mask needs them.
+  Expr count =
+      copies || task.hasScore ? tile.count : select(tile.masked, tile.count, 0);
 
   auto pack = [&](const auto &matrix, function_ref<ValueRow(Expr)> rowAt) {
-    forLoop(b, 0, tile.count, perWord, {greatest}, [&](Expr slot) {
+    forLoop(b, 0, count, perWord, {greatest}, [&](Expr slot) {
       SmallVector<ValueRow> rows;
       for (int64_t i = 0; i < perWord; ++i)
         rows.push_back(rowAt(min(slot + i, tile.count - 1)));

@@ -53,6 +53,10 @@ bool TileRows::holdsValues() const {
   return operand == kKey && computed && task.hasValueInKey;
 }
 
+bool TileRows::multipliesPairs() const {
+  return !computed && vectorsPerLoad == 2 && task.simd.hasFastBf16Dot;
+}
+
 void TileRows::read(const Keys &keys,
                     function_ref<void(const TileReader &)> body) const {
   if (!computed) {
@@ -88,20 +92,31 @@ void TileRows::copyStored() const {
 }
 
 TileReader TileRows::readStored() const {
-  auto rowAt = [this](Expr slot) -> RowLoader {
+  auto wordsAt = [this](Expr slot) -> RowLoader {
     return [this, row = offsets.load({slot})](Expr column, int64_t,
                                               int64_t skip) -> Exprs {
       Expr elements =
           memory.load({row + column + skip}, vectorsPerLoad * lanes);
-      if (vectorsPerLoad == 1)
-        return {elements.toF32()};
-      Expr pairs = bitcast(elements, b.getI32Type());
+      return {vectorsPerLoad == 1 ? elements.toF32()
+                                  : bitcast(elements, b.getI32Type())};
+    };
+  };
+  auto splitWords = [this, wordsAt](Expr slot) -> RowLoader {
+    return [this, load = wordsAt(slot)](Expr column, int64_t multiple,
+                                        int64_t skip) -> Exprs {
+      Expr pairs = load(column, multiple, skip).front();
       Expr even = bitcast(pairs << 16, b.getF32Type());
       return {even, bitcast(pairs & -0x10000, b.getF32Type())};
     };
   };
-  return {rowAt, lanes * matrix.elementType.getIntOrFloatBitWidth(),
-          task.schedule.getRegisterRows()};
+  TileReader reader = {wordsAt,
+                       lanes * matrix.elementType.getIntOrFloatBitWidth(),
+                       task.schedule.getRegisterRows()};
+  if (vectorsPerLoad == 2)
+    reader.rowAt = splitWords;
+  if (multipliesPairs())
+    reader.wordsAt = wordsAt;
+  return reader;
 }
 
 Exprs TileRows::compute(const ComputedRows &rows, const LoadLine &line,

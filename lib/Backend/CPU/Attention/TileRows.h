@@ -29,6 +29,8 @@ struct TileReader {
   bool isComputed = false;
   /// [slot]: what the loads lack, if anything. K's is there after `rowAt`.
   std::optional<Buffer> factors;
+  /// If products take pairs of bf16: loads those as one vector of words.
+  std::function<RowLoader(Expr slot)> wordsAt = nullptr;
 };
 
 /// Rows of whole vectors. They are read or computed where they lie, if they are
@@ -50,6 +52,8 @@ public:
   /// The tile that `read` has copied. It does so for a K that holds V.
   TileReader readCopy() const;
   bool holdsValues() const;
+  /// Whether one instruction multiplies both elements of a stored word.
+  bool multipliesPairs() const;
 
   /// Puts a row of f32 into the order of the loads, or back.
   void unzip(const Buffer &buffer, Expr row) const;
