@@ -103,7 +103,15 @@ struct LowerCpu : impl::LowerCpuPassBase<LowerCpu> {
     Scope scope(getOperation());
     // It takes our runtime to ask the system for them.
     simd.mayUseTiles = scope.isStandalone();
-    getOperation().walk([&](ProductOp op) { lower(op, simd, scope); });
+    WalkResult products = getOperation().walk([&](ProductOp op) -> WalkResult {
+      if (op.getLoad(0))
+        return op.emitOpError(
+            "cannot compute its input on a CPU: attn-fuse-loads stores it");
+      lower(op, simd, scope);
+      return success();
+    });
+    if (products.wasInterrupted())
+      return signalPassFailure();
     getOperation().walk(
         [&](ConvolveOp op) { cpu::lowerConvolution(op, simd); });
     getOperation().walk([&](ChunksOp op) {

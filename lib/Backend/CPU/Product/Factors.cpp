@@ -1,6 +1,5 @@
 #include "lib/Backend/CPU/Product/Factors.h"
 
-#include "lib/Emit/LoadCode.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
@@ -44,20 +43,9 @@ Strided transposed(Strided matrices) {
 
 } // namespace
 
-Exprs findMatrix(const Strided &matrices, ArrayRef<Expr> rowCounts,
-                 ArrayRef<Expr> row) {
-  size_t rank = matrices.sizes.size() - 2;
-  Exprs batch;
-  for (auto [size, whole, coordinate] :
-       llvm::zip(matrices.sizes, rowCounts.drop_back().take_back(rank),
-                 row.drop_back().take_back(rank)))
-    batch.push_back(coordinate / (whole / size));
-  return batch;
-}
-
 InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
                        const PanelShape &panel, const ProductPlan &plan)
-    : op(op), b(b), simd(simd), panel(panel), plan(plan),
+    : b(b), simd(simd), panel(panel), plan(plan),
       isTransposed(op.getTransposeInput()),
       memory(isTransposed ? transposed({b, op.getInput()})
                           : Strided(b, op.getInput())),
@@ -69,7 +57,7 @@ InputBlock::InputBlock(Builder &b, ProductOp op, const Simd &simd,
   if (panel.codes)
     paddedWords = max(paddedWords, panel.codes->codes.count);
   if (panel.multipliesBytes)
-    bytes.emplace(*panel.codes, plan.blockRows);
+    bytes.emplace(*panel.codes, simd, plan.blockRows);
   pitch = pitchFor(paddedWords);
   if (memory.elementType.isF32() && !isTransposed) {
     isInPlace = equal(memory.strides.back(), 1);
@@ -141,21 +129,6 @@ void InputBlock::transposeRows(Expr count) const {
   });
 }
 
-/// Only hand-written ops come here: fusion leaves an input stored.
-void InputBlock::computeRows(Expr count) const {
-  forLoop(b, 0, count, 1, {}, [&](Expr row) {
-    Exprs at = coordinatesOf(row);
-    forLoop(b, 0, roundUp(plan.words, panel.lanes), 1, {}, [&](Expr word) {
-      Exprs point = findMatrix(memory, plan.sizes, at);
-      point.append({at.back(), min(word, plan.words - 1)});
-      if (isTransposed)
-        std::swap(atRows(point), atColumns(point));
-      copy.store(select(word < plan.words, loadElement(op, 0, point), 0),
-                 {row * pitch + word});
-    });
-  });
-}
-
 void InputBlock::selectRows(Expr first, Expr count) const {
   // The last row also fills the last tile.
   Expr filled = roundUp(count, panel.rows);
@@ -171,10 +144,7 @@ void InputBlock::selectRows(Expr first, Expr count) const {
     starts.store(select(isInPlace, source, min(row, count - 1) * pitch), {row});
   });
   ifThen(!isInPlace, {}, [&] {
-    if (ProductOp(op).getLoad(0))
-      computeRows(count);
-    else
-      isTransposed ? transposeRows(count) : copyRows(count.like(0), count);
+    isTransposed ? transposeRows(count) : copyRows(count.like(0), count);
     // AMX finds all the rows of a tile from the first.
     if (panel.kernel.usesTiles())
       copyRows(count, filled);

@@ -11,10 +11,6 @@
 
 namespace attn::cpu {
 
-/// The batch coordinates of the matrix that `Strided::matrixOffset` finds.
-Exprs findMatrix(const Strided &matrices, llvm::ArrayRef<Expr> rowCounts,
-                 llvm::ArrayRef<Expr> row);
-
 /// One block of the input's rows. Rows of contiguous f32 are read where they
 /// lie, and of others a worker makes a copy.
 class InputBlock {
@@ -41,9 +37,7 @@ private:
   Expr sourceOf(llvm::ArrayRef<Expr> row) const;
   void copyRows(Expr begin, Expr end) const;
   void transposeRows(Expr count) const;
-  void computeRows(Expr count) const;
 
-  ProductOp op;
   Builder &b;
   const Simd &simd;
   const PanelShape &panel;
@@ -101,19 +95,15 @@ private:
   bool isPacked, isTransposed;
   const PanelShape &panel;
   const ProductPlan &plan;
-
-public:
-  Strided memory;
-
-private:
-  /// The offset of this group's matrix.
-  Expr origin;
   /// The selected run.
   Expr column, columns, begin, end;
   /// [panel and word][column]
   Buffer copy;
 
 public:
+  Strided memory;
+  /// The offset of this group's matrix.
+  Expr origin;
   Matrix matrix;
 };
 

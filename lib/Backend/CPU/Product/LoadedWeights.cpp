@@ -14,6 +14,18 @@ namespace {
 /// Lines are prefetched this many ahead.
 constexpr int64_t linesAhead = 4;
 
+/// The batch coordinates of the matrix that `Strided::matrixOffset` finds.
+Exprs findMatrix(const Strided &matrices, ArrayRef<Expr> rowCounts,
+                 ArrayRef<Expr> row) {
+  size_t rank = matrices.sizes.size() - 2;
+  Exprs batch;
+  for (auto [size, whole, coordinate] :
+       llvm::zip(matrices.sizes, rowCounts.drop_back().take_back(rank),
+                 row.drop_back().take_back(rank)))
+    batch.push_back(coordinate / (whole / size));
+  return batch;
+}
+
 /// How a line is cut into loads.
 struct Steps {
   /// The element of a step that a lane of its registers holds.

@@ -18,8 +18,9 @@ static Expr roundSmall(Expr x) {
          std::bit_cast<int32_t>(rounder);
 }
 
-ByteInput::ByteInput(const CodeLayout &layout, Expr count)
-    : layout(layout), words(layout.codes.count / 4) {
+ByteInput::ByteInput(const CodeLayout &layout, const Simd &simd, Expr count)
+    : perWord(simd.hasByteDots || layout.format.bits < 8 ? 4 : 2),
+      layout(layout), words(layout.codes.count / perWord) {
   Builder &b = count.builder();
   rows = Buffer::scratch(
       b, b.getI32Type(),
@@ -62,14 +63,14 @@ void ByteInput::setRow(Expr row, const Buffer &source, Expr start) const {
     }
 
     Expr sum = zeros;
-    int64_t perWord = layout.codes.perWord(), perByte = perWord / 4;
+    int64_t codes = layout.codes.perWord(), fields = codes / perWord;
     forEachVector(sum, [&](Expr first, Expr x) {
       Expr bytes = isExact() ? roundSmall(x) - factor : roundSmall(x * inverse);
       sum = sum + bytes;
-      bytes = permute(bytes.to(b.getI8Type()), [&](int64_t i) {
-        return i - i % perWord + i % 4 * perByte + i % perWord / 4;
+      bytes = permute(bytes.to(b.getIntegerType(32 / perWord)), [&](int64_t i) {
+        return i - i % codes + i % perWord * fields + i % codes / perWord;
       });
-      rows.store(bitcast(bytes, i32), {row, first / 4});
+      rows.store(bitcast(bytes, i32), {row, first / perWord});
     });
     rows.store(factor, {row, block * 2 + words});
     rows.store(reduce(vector::CombiningKind::ADD, sum) *

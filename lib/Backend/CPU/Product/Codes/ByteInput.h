@@ -4,6 +4,7 @@
 #define ATTN_BACKEND_CPU_PRODUCT_CODES_BYTEINPUT_H
 
 #include "lib/Backend/CPU/Product/Codes/Layout.h"
+#include "lib/Backend/CPU/Simd.h"
 #include "lib/Backend/CPU/Vectors.h"
 
 namespace attn::cpu {
@@ -13,14 +14,15 @@ namespace attn::cpu {
 /// each of the weights' blocks.
 class ByteInput {
 public:
-  ByteInput(const CodeLayout &layout, Expr rows);
+  ByteInput(const CodeLayout &layout, const Simd &simd, Expr rows);
 
   /// `source` has floats from `start` on, with zeros up to a whole block.
   void setRow(Expr row, const Buffer &source, Expr start) const;
 
   bool isExact() const { return layout.totals.count != 0; }
-  /// Four bytes as an i32. They are in the order in which the fields of a word
-  /// of codes come out: first for the lowest bits of each of its bytes.
+  /// `perWord` numbers as an i32. Its parts line up with those of a word of
+  /// codes, first with the lowest code of each, and in the next word with the
+  /// next.
   Expr loadWord(Expr row, Expr word) const { return load(row, word); }
   /// An i32 offset, or an f32 scale.
   Expr loadFactor(Expr row, Expr block) const;
@@ -29,6 +31,9 @@ public:
   Expr loadCorrection(Expr row, Expr block) const {
     return load(row, block * 2 + (words + 1));
   }
+
+  /// 4, or 2 where sums of two products of bytes would saturate in 16 bits.
+  int64_t perWord;
 
 private:
   Expr load(Expr row, Expr word) const { return rows.load({row, word}); }

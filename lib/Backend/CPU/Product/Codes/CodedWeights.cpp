@@ -19,6 +19,13 @@ Expr callIntrinsic(const Twine &name, Type result, ArrayRef<Expr> operands) {
                  .getResult(0)};
 }
 
+/// LLVM would reorder the additions of integers, and then spill their terms.
+Expr addInOrder(Expr sum, Expr term) {
+  Expr words = bitcast(sum + term, sum.builder().getF32Type());
+  return bitcast(callIntrinsic("llvm.arithmetic.fence", words.type(), words),
+                 getElementTypeOrSelf(sum.type()));
+}
+
 /// One register's worth of neighbouring columns.
 class Columns {
 public:
@@ -196,50 +203,53 @@ Exprs CodedWeights::multiplyFloats(const Tile &tile, Expr row) const {
 /// Adds a chunk to `dots`, which is [chain][row][vector].
 void CodedWeights::addByteDots(const Tile &tile, Expr row, int64_t height,
                                Expr depth, Exprs &dots) const {
-  Type i8 = b.getI8Type();
-  auto ints = cast<VectorType>(dots.front().type());
-  auto shorts = VectorType::get(2 * lanes, b.getI16Type());
-  int64_t vectors = std::ssize(tile), perByte = perWord / 4;
-  // Takes `bits` bits of each code, from its bit `low` on.
-  auto add = [&](Exprs &sums, int64_t low, int64_t bits,
-                 function_ref<Expr(Expr, Expr, Expr)> multiplyAdd) {
-    for (int64_t i : llvm::seq(chunk / 4)) {
+  const ByteInput &input = *run.input.bytes;
+  Type element = b.getIntegerType(32 / input.perWord);
+  int64_t vectors = std::ssize(tile), fields = perWord / input.perWord;
+  uint32_t ones = input.perWord == 4 ? 0x01010101 : 0x00010001;
+  auto add = [&](Exprs &sums, function_ref<Expr(Expr, Expr, Expr)> step) {
+    for (int64_t i : llvm::seq(chunk / input.perWord)) {
       auto codes = llvm::map_to_vector(tile, [&](const Columns &columns) {
-        Expr word = columns.loadCodes(depth, i / perByte);
-        word = word >> (i % perByte * format.bits + low);
-        return bitcast(word & int32_t(((1U << bits) - 1) * 0x01010101U), i8);
+        Expr word = columns.loadCodes(depth, i / fields);
+        word = word >> (i % fields * format.bits);
+        return bitcast(word & int32_t((ones << format.bits) - ones), element);
       });
       for (int64_t r : llvm::seq(height)) {
-        Expr x = run.input.bytes->loadWord(row + r, depth / 4 + i);
-        x = bitcast(broadcast(x, lanes), i8);
+        Expr x = input.loadWord(row + r, depth / input.perWord + i);
+        x = bitcast(broadcast(x, lanes), element);
         for (int64_t v : llvm::seq(vectors)) {
           Expr &sum = sums[((i * height + r) * vectors + v) % sums.size()];
-          sum = multiplyAdd(codes[v], x, sum);
+          sum = step(codes[v], x, sum);
         }
       }
     }
   };
+  Type ints = dots.front().type();
   if (simd.hasByteDots)
-    return add(dots, 0, format.bits, [&](Expr codes, Expr x, Expr sum) {
+    return add(dots, [&](Expr codes, Expr x, Expr sum) {
       return callIntrinsic("llvm.x86.avx512.vpdpbusd." + Twine(lanes * 32),
                            ints, {sum, codes, x});
     });
 
-  // With 4 bits of the codes at a time, a chunk's sums fit 16 bits.
   bool isWide = lanes == 16;
-  for (int64_t low = 0; low < format.bits; low += 4) {
-    Exprs pairs(height * vectors, constant(b, shorts, 0));
-    add(pairs, low, std::min<int64_t>(format.bits, 4),
-        [&](Expr codes, Expr x, Expr sum) {
-          return sum + callIntrinsic(isWide ? "llvm.x86.avx512.pmaddubs.w.512"
-                                            : "llvm.x86.avx2.pmadd.ub.sw",
-                                     shorts, {codes, x});
-        });
-    for (auto [dot, pair] : llvm::zip(dots, pairs))
-      dot = dot + callIntrinsic(isWide ? "llvm.x86.avx512.pmaddw.d.512"
-                                       : "llvm.x86.avx2.pmadd.wd",
-                                ints, {pair, constant(b, shorts, 1 << low)});
-  }
+  auto addShorts = [&](Expr codes, Expr x, Expr sum) {
+    return addInOrder(sum, callIntrinsic(isWide ? "llvm.x86.avx512.pmaddw.d.512"
+                                                : "llvm.x86.avx2.pmadd.wd",
+                                         ints, {codes, x}));
+  };
+  if (input.perWord == 2)
+    return add(dots, addShorts);
+  // With codes of up to 4 bits, a chunk's sums fit 16 bits.
+  auto shorts = VectorType::get(2 * lanes, b.getI16Type());
+  Exprs pairs(dots.size(), constant(b, shorts, 0));
+  add(pairs, [&](Expr codes, Expr x, Expr sum) {
+    return addInOrder(sum,
+                      callIntrinsic(isWide ? "llvm.x86.avx512.pmaddubs.w.512"
+                                           : "llvm.x86.avx2.pmadd.ub.sw",
+                                    shorts, {codes, x}));
+  });
+  for (auto [dot, pair] : llvm::zip(dots, pairs))
+    dot = addShorts(pair, pair.like(1), dot);
 }
 
 /// The sums of a block are exact integers.
@@ -293,7 +303,7 @@ void CodedWeights::multiply(Expr rows, Expr columns, const Buffer &sums) const {
   };
   Expr whole = rows.like(0);
   if (hasBytes) {
-    int64_t height = simd.registers > 16 ? 6 : 3;
+    int64_t height = simd.registers > 16 ? 6 : 4;
     whole = rows / height * height;
     multiplyRows(rows.like(0), whole, height, 2 * lanes);
   }
