@@ -59,10 +59,10 @@ CASES = {
     "e4m3": lambda: cache("e4m3-token", 11),
     "q8_0": lambda: cache("q8_0", 7),
     "q4_0": lambda: cache("q4_0", 7, page=16),
-    "latent": lambda: latent(6),
-    "latent-64-heads": lambda: latent(14, heads=64),
-    "latent-pages": lambda: latent(6, paged=True),
-    "latent-int8": lambda: latent(11, scaled="k", paged=True),
+    "latent": lambda: latent(3.5),
+    "latent-64-heads": lambda: latent(7, heads=64),
+    "latent-pages": lambda: latent(4, paged=True),
+    "latent-int8": lambda: latent(8, scaled="k", paged=True),
 }
 
 

@@ -139,6 +139,11 @@ void recompute(PartialOp op, ThreadRows rows, Fragment &output,
                     ? origin + offset
                     : min(origin + offset, width - 1);
       Expr value = valueRow(at);
+      // Left alone, ptxas starts all the reads of a region at once, and spills.
+      // So the next columns seem to depend on this one.
+      if (!op.getLoadValue().empty() && column % 8 == 7)
+        origin = origin |
+                 (bitcast(value, origin.type()) & unhoistable(origin.like(0)));
       for (auto [row, weight] : llvm::enumerate(tile.scores)) {
         Expr &sum = output.at(static_cast<int>(row), column);
         sum = sum * factors[row];
