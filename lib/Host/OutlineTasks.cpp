@@ -180,23 +180,32 @@ static bool isWorthRepeating(Operation *op) {
 /// Turns the values that `body` uses from outside into its further arguments,
 /// and returns them.
 static SmallVector<Value> isolate(Region &body) {
+  // A constant has uses in every loop, so it is the body that is searched.
+  auto replaceUses = [&](const IRMapping &inside) {
+    body.walk([&](Operation *op) {
+      for (OpOperand &use : op->getOpOperands())
+        if (Value own = inside.lookupOrNull(use.get()))
+          use.set(own);
+    });
+  };
   SetVector<Value> captures;
   for (bool changed = true; changed;) {
     captures.clear();
     getUsedValuesDefinedAbove(body, body, captures);
-    changed = false;
-    for (Value value : captures) {
-      Operation *op = value.getDefiningOp();
-      if (!op || !isWorthRepeating(op))
-        continue;
-      Operation *copy = OpBuilder::atBlockBegin(&body.front()).clone(*op);
-      replaceAllUsesInRegionWith(value, copy->getResult(0), body);
-      changed = true;
-    }
+    IRMapping inside;
+    SmallVector<Operation *> copies;
+    for (Value value : captures)
+      if (Operation *op = value.getDefiningOp(); op && isWorthRepeating(op))
+        inside.map(value, copies.emplace_back(op->clone())->getResult(0));
+    replaceUses(inside);
+    for (Operation *copy : copies)
+      body.front().push_front(copy);
+    changed = !copies.empty();
   }
+  IRMapping arguments;
   for (Value value : captures)
-    replaceAllUsesInRegionWith(
-        value, body.addArgument(value.getType(), value.getLoc()), body);
+    arguments.map(value, body.addArgument(value.getType(), value.getLoc()));
+  replaceUses(arguments);
   return captures.takeVector();
 }
 
