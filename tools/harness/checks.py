@@ -132,6 +132,17 @@ def _draw_mask(kind: str, mask_shape: str, sampler: Sampler, shape: Shape) -> In
     return {"mask": np.where(visible, sampler.normal(tuple(sizes)), hidden)}
 
 
+def _table_problems(
+    variant: Variant, dtype: str, width: int, sampler: Sampler
+) -> Iterator[Problem]:
+    """A GPU copies rows that start on 16 bytes in other ways, and random ones seldom do."""
+    yield from random_problems(variant, dtype, width, width)(sampler)
+    for shape in (Shape(1, 2, 40, 144), Shape(1, 1, 3, 80)):
+        problem = draw(sampler, variant, shape, dtype, width, width)
+        dense = {"mask": np.ascontiguousarray(problem.inputs["mask"])}
+        yield replace(problem, inputs={**problem.inputs, **dense})
+
+
 def _mask_checks() -> Iterator[Check]:
     kinds = {
         "boolean": Variant("boolean", visible=lambda x, b, h, i, j: x["mask"]),
@@ -146,8 +157,9 @@ def _mask_checks() -> Iterator[Check]:
     ]:
         variant = replace(kinds[kind], extras=partial(_draw_mask, kind, mask_shape))
         graph = sdpa(kind, dtype, 64, mask_shape=mask_shape)
-        yield Check(f"masks/{graph.name}", graph, random_problems(variant, dtype, 64, 64))
-    yield variant_check("masks", TABLES["bias"], "bf16", 128)
+        yield Check(f"masks/{graph.name}", graph, partial(_table_problems, variant, dtype, 64))
+    graph = TABLES["bias"].graph("bf16", 128)
+    yield Check(f"masks/{graph.name}", graph, partial(_table_problems, TABLES["bias"], "bf16", 128))
 
 
 def _at_rank(

@@ -8,6 +8,7 @@ add_attn_library(AttnNVGPU
   Attention/Recompute.cpp
   Attention/StagedTerms.cpp
   Attention/StagingPlan.cpp
+  Attention/TableRows.cpp
   Attention/TileMask.cpp
   Attention/TileRegions.cpp
   Attention/WarpRows.cpp

@@ -52,6 +52,12 @@ constexpr Row decodeRows[] = {
     {maxWidth, 16, 16, 1, 2},
 };
 
+// Beside the products of f32, a warp has no room for all of the widest rows.
+constexpr Row slicedDecodeRows[] = {
+    {maxWidth, 16, 16, 2, 2},
+    {maxWidth, 16, 16, 1, 2},
+};
+
 // Converting a row takes a lane, so a tile has 32 keys or more. A second warp
 // halves that work, which is most of what a decoding block does.
 constexpr Row computedDecodeRows[] = {
@@ -99,6 +105,8 @@ ArrayRef<Row> rowsFor(const Problem &problem, bool useWgmma, bool isComputed) {
                           : ArrayRef(wideRows).drop_front(hasFewScores ? 2 : 0);
   if (problem.decode && isComputed)
     return computedDecodeRows;
+  if (problem.decode && problem.elementType.isF32() && problem.valueWidth > 192)
+    return slicedDecodeRows;
   if (problem.decode)
     return decodeRows;
   if (hasFewScores)

@@ -8,11 +8,7 @@ Their SASS has tensor-core instructions.
 
 # RUN: %{assemble} sm_80:causal:bf16:64 sm_80:plain:bf16:128 sm_86:causal:f16:256 \
 # RUN:   sm_80:causal:f32:128 sm_90a:causal:bf16:64 sm_90a:causal:bf16:128 \
-# RUN:   sm_90a:plain:f16:192 sm_90a:causal:bf16:256
-
-# The decode kernel of the widest f32 heads spills a few registers, and is held to that.
-
-# RUN: %{assemble} --spill-limit=28 sm_80:causal:f32:256
+# RUN:   sm_90a:plain:f16:192 sm_90a:causal:bf16:256 sm_80:causal:f32:256
 
 # The backward kernels. At width 64, one spills outside its loop.
 

@@ -77,7 +77,8 @@ Rows multiplyKey(PartialOp op, const Operands &operands, const ThreadRows &rows,
       coordinate = min(coordinate, size.toI32() - 1);
     queryRows.push_back(findRow(op, operands, kQuery, at, at.back()));
   }
-  forLoop(b, key.like(begin), end, 4, dots, [&](Expr first) {
+  // Given a known count, ptxas unrolls the loop and spills.
+  forLoop(b, key.like(begin), uniform(key.like(end)), 4, dots, [&](Expr first) {
     Expr column = first + rows.lane % 4, exists = column < end;
     column = min(column, end - 1);
     Expr factor = keyRow(column);

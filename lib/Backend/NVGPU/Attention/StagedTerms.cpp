@@ -1,25 +1,12 @@
 #include "lib/Backend/NVGPU/Attention/StagedTerms.h"
 
+#include "lib/Backend/NVGPU/Attention/TableRows.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
 
 namespace attn::nvgpu {
-
-/// Half a warp loads 32 bytes from each of four rows, and the swizzle would put
-/// neighbouring rows in the same banks. So they are stored two apart.
-static Expr placeOf(Expr row) {
-  return (row & ~7) | (row & 3) << 1 | (row >> 2 & 1);
-}
-
-static Expr byteIn(SwizzledLayout layout, Expr row, Expr byte) {
-  Expr chunk = layout.offsetOf<Expr>(
-      {placeOf(row), byte / chunkBytes % SwizzledLayout::chunksInPanel},
-      {0, 0});
-  return byte / SwizzledLayout::panelBytes * layout.panelSize() + chunk +
-         byte % chunkBytes;
-}
 
 StagedTerms::StagedTerms(StagingPlan staging, Exprs origin, Locate locate,
                          Expr first, Expr lane, ArrayRef<Exprs> rows)
@@ -60,9 +47,10 @@ void StagedTerms::fillLines(const KeyTile &keys) const {
     if (stage.kind == Stage::Rows)
       continue;
     ifNeeded(stage, keys, [&] {
+      Expr own = stage.isForMaskAlone ? unhoistable(lane) % warpSize : lane;
       Exprs values;
       for (int start = 0; start < stage.length; start += warpSize) {
-        Expr key = lane + start;
+        Expr key = own + start;
         Exprs row = tileOrigin;
         if (stage.kind == Stage::Diagonals) {
           // Each diagonal is met on the top or the left edge of the warp's
@@ -75,9 +63,9 @@ void StagedTerms::fillLines(const KeyTile &keys) const {
                 .to(stage.stored));
       }
       syncWarp(b);
-      Expr own = offsetOf(stage) + lane * stage.elementBytes();
+      Expr slot = offsetOf(stage) + own * stage.elementBytes();
       for (auto [i, value] : llvm::enumerate(values))
-        store(sharedPointer(own + i * warpSize * stage.elementBytes()), value);
+        store(sharedPointer(slot + i * warpSize * stage.elementBytes()), value);
       syncWarp(b);
     });
   }
@@ -100,10 +88,10 @@ void StagedTerms::copyRows(const Stage &stage, const KeyTile &keys) const {
   Builder &b = lane.builder();
   auto read = stage.terms.front().getDefiningOp<ReadOp>();
   Strided table(b, plan.code.evaluate(read.getTable(), tileOrigin, keys.begin));
-  SwizzledLayout layout = layoutOf(stage);
-  int bytes = stage.elementBytes();
-  auto startOf = [&](Expr row) {
-    Exprs at = locate(first + row), indices;
+  // One register then serves for all that depends on the thread.
+  Expr place = unhoistable(first * warpSize + lane);
+  auto indicesOf = [&](Expr row) {
+    Exprs at = locate(place / warpSize + row), indices;
     for (auto [index, size] :
          llvm::zip(read.getIndices().drop_back(), table.sizes)) {
       Expr value = plan.code.evaluate(index, at, keys.begin);
@@ -111,65 +99,21 @@ void StagedTerms::copyRows(const Stage &stage, const KeyTile &keys) const {
         value = value.toIndex();
       indices.push_back(clamp(value, 0, size.to(value.type()) - 1));
     }
-    return table.offsetOf(indices);
+    return indices;
   };
-
-  Expr misfit = table.offset;
-  for (auto [size, stride] :
-       llvm::zip(ArrayRef(table.sizes).drop_back(), table.strides))
-    misfit = misfit | select(size > 1, stride, 0);
-  misfit = addressOf(table) | misfit * bytes;
-  Expr isRegular =
-      equal(misfit % chunkBytes, 0) & equal(table.strides.back(), 1);
-  Expr width = table.sizes.back().toI32();
-  isRegular = isRegular & equal(keys.begin % (chunkBytes / bytes), 0) &
-              (keys.end <= width);
-
-  Expr own = unhoistable(lane);
-  auto copyChunks = [&] {
-    constexpr int across = SwizzledLayout::chunksInPanel;
-    Expr column = own % across, byte = column * chunkBytes;
-    Expr left = (keys.end - keys.begin) * bytes - byte;
-    for (int top = 0; top < count; top += warpSize / across) {
-      Expr row = own / across + top;
-      Expr source = advance(globalPointer(table, startOf(row)),
-                            keys.begin.toI64() * bytes + byte.toI64());
-      Expr target = sharedPointer(
-          offsetOf(stage) + layout.offsetOf<Expr>({placeOf(row), column}, {}));
-      for (int panel = 0; panel < layout.panels(); ++panel) {
-        int ahead = panel * SwizzledLayout::panelBytes;
-        copyChunkAsync(advance(target, panel * layout.panelSize()),
-                       advance(source, ahead),
-                       clamp(left - ahead, 0, chunkBytes));
-      }
-    }
-  };
-  auto copyElements = [&] {
-    // Given a known count, ptxas unrolls the loop and spills.
-    constexpr int rowsAtOnce = 2;
-    forLoop(b, 0, uniform(lane.like(count)), rowsAtOnce, {}, [&](Expr top) {
-      SmallVector<std::pair<Expr, Expr>> elements;
-      for (int i = 0; i < rowsAtOnce; ++i) {
-        Expr start = startOf(top + i);
-        for (int left = 0; left < stage.length; left += warpSize) {
-          Expr slot = min(own + left, stage.length - 1);
-          Expr key = min(keys.begin + slot, width - 1).toIndex();
-          elements.emplace_back(
-              byteIn(layout, top + i, slot * bytes),
-              load(globalPointer(table, start + key * table.strides.back()),
-                   stage.stored));
-        }
-      }
-      for (auto [offset, element] : elements)
-        store(sharedPointer(offsetOf(stage) + offset), element);
-    });
-  };
-  ifThen(isRegular, {}, copyChunks, copyElements);
+  TableRows{table, indicesOf, layoutOf(stage), offsetOf(stage),
+            place % warpSize}
+      .copy(keys);
 }
 
 Expr StagedTerms::fetch(const Stage &stage, int row, int column,
                         Loaded &loaded) const {
-  Position<Expr> origin = FragmentLayout::originOf(lane);
+  // Addresses that few tiles need do not deserve registers all through a loop.
+  auto [entry, isNew] = loaded.try_emplace({&stage, -1, -1}, lane);
+  if (isNew && stage.isForMaskAlone)
+    entry->second = unhoistable(lane) % warpSize;
+  Expr own = entry->second;
+  Position<Expr> origin = FragmentLayout::originOf(own);
   int down = stage.kind == Stage::Keys ? 0 : FragmentLayout::rowOffset(row);
   int slot = FragmentLayout::columnOffset(column), bytes = stage.elementBytes();
   if (stage.kind == Stage::Diagonals)
@@ -184,11 +128,12 @@ Expr StagedTerms::fetch(const Stage &stage, int row, int column,
                load(advance(sharedPointer(start), slot * bytes), stage.stored);
   }
   if (stage.kind == Stage::Rows && bytes == 2) {
-    Position<Expr> chunk = rowsFirstChunk(lane);
+    Position<Expr> chunk = rowsFirstChunk(own);
     int top = down & ~15, left = slot & ~15;
-    Exprs pairs = loadMatrices(sharedPointer(
-        start + layoutOf(stage).offsetOf<Expr>(
-                    {placeOf(chunk.row), chunk.column}, {top, left / 8})));
+    Exprs pairs = loadMatrices(
+        sharedPointer(start + layoutOf(stage).offsetOf<Expr>(
+                                  {TableRows::placeOf(chunk.row), chunk.column},
+                                  {top, left / 8})));
     for (int i = 0; i < 8; ++i)
       loaded[{&stage, top + i / 2 % 2 * 8, left + i / 4 * 8 + i % 2}] =
           halfOf(pairs[i / 2], i % 2, stage.stored);
@@ -201,7 +146,7 @@ Expr StagedTerms::fetch(const Stage &stage, int row, int column,
   } else {
     start = start + inRow % chunkBytes +
             layoutOf(stage).offsetOf<Expr>(
-                {placeOf(origin.row), inRow / chunkBytes},
+                {TableRows::placeOf(origin.row), inRow / chunkBytes},
                 {down, byte / chunkBytes});
     byte %= chunkBytes;
   }

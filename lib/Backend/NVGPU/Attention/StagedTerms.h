@@ -24,7 +24,8 @@ public:
   /// Computes the terms that vary by key or by diagonal.
   void fillLines(const KeyTile &keys) const;
 
-  /// The values of the stages that a thread has loaded in the current block.
+  /// The values of the stages that a thread has loaded in the current block,
+  /// by row and slot. At (−1, −1) is the lane that their addresses come from.
   using Loaded = std::map<std::tuple<const Stage *, int, int>, Expr>;
 
   /// The terms of `region` that need not be computed for one element of the

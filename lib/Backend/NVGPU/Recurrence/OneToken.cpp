@@ -41,10 +41,12 @@ public:
   void emit();
 
 private:
-  /// Calls `body` for each of the thread's elements of the state.
-  void
-  forEachRow(function_ref<void(Expr &element, Expr row, Expr exists)> body);
-  Expr decayAt(Expr row) const;
+  Exprs locateRows(const Strided &matrix, Exprs at, size_t axis) const;
+  /// A token's elements for the thread's rows of the state.
+  Exprs loadChannels(const Strided &matrix, Expr token) const;
+  /// Only the last of those rows may lie past the end.
+  Expr exists(size_t row) const;
+  Exprs findDecays() const;
   /// Leaves each team's part of Sᵀx in shared memory.
   void readState(const Strided &matrix, Expr token);
   Expr sumOfTeams(Expr at) const;
@@ -61,38 +63,49 @@ private:
 
 } // namespace
 
-void OneToken::forEachRow(function_ref<void(Expr &, Expr, Expr)> body) {
-  Expr team = unhoistable(thread) / teamSize;
-  for (int first = 0; first < keyWidth; first += teams) {
-    Expr &element = state[first / teams], row = team + first;
-    if (first + teams <= keyWidth) {
-      body(element, row, always);
-    } else {
-      Expr exists = row < keyWidth;
-      body(element, min(row, keyWidth - 1), exists);
-    }
-  }
+/// The addresses at which `axis` is each of the thread's rows. Each comes from
+/// the one before, so that no row's number has to be kept in a register.
+Exprs OneToken::locateRows(const Strided &matrix, Exprs at, size_t axis) const {
+  at[axis] = min(unhoistable(thread) / teamSize, keyWidth - 1);
+  Expr step = matrix.strides[axis].toI64() *
+              (teams * matrix.elementType.getIntOrFloatBitWidth() / 8);
+  Exprs pointers = {elementPointer(matrix, at)};
+  for (size_t row = 1; row < state.size(); ++row)
+    pointers.push_back(advance(pointers.back(), select(exists(row), step, 0)));
+  return pointers;
 }
 
-Expr OneToken::decayAt(Expr row) const {
+Exprs OneToken::loadChannels(const Strided &matrix, Expr token) const {
+  return llvm::map_to_vector<4>(
+      locateRows(matrix, {token, Expr()}, 1),
+      [&](Expr pointer) { return load(pointer, matrix.elementType).toF32(); });
+}
+
+Expr OneToken::exists(size_t row) const {
+  int left = keyWidth - static_cast<int>(row) * teams;
+  return left >= teams ? always : thread / teamSize < left;
+}
+
+Exprs OneToken::findDecays() const {
   Gating gating = operands.kind.gating;
-  if (gating == Gating::None)
-    return f32Constant(b, 1);
+  if (gating == Gating::KeyChannel)
+    return llvm::map_to_vector<4>(loadChannels(*operands.gate, operands.begin),
+                                  [](Expr log) { return exp(log); });
+  Expr decay = f32Constant(b, 1);
+  Expr channel = gating == Gating::ValueChannel ? column : column.like(0);
   if (gating == Gating::Constant)
-    return operands.power(indexConstant(b, 1));
-  Expr channel = gating == Gating::KeyChannel     ? row
-                 : gating == Gating::ValueChannel ? column
-                                                  : column.like(0);
-  return exp(loadStored(*operands.gate, {operands.begin, channel}).toF32());
+    decay = operands.power(indexConstant(b, 1));
+  else if (gating != Gating::None)
+    decay = exp(loadStored(*operands.gate, {operands.begin, channel}).toF32());
+  Exprs decays(state.size(), decay);
+  return decays;
 }
 
 void OneToken::readState(const Strided &matrix, Expr token) {
   Expr sum = f32Constant(b, 0);
-  forEachRow([&](Expr &element, Expr row, Expr exists) {
-    sum = select(exists,
-                 fma(loadStored(matrix, {token, row}).toF32(), element, sum),
-                 sum);
-  });
+  Exprs factors = loadChannels(matrix, token);
+  for (auto [row, factor, element] : llvm::enumerate(factors, state))
+    sum = select(exists(row), fma(factor, element, sum), sum);
   syncBlock(b);
   store(sharedPointer(thread * 4), sum);
   syncBlock(b);
@@ -136,29 +149,24 @@ void OneToken::writeOutput(Expr head) {
 
 void OneToken::emit() {
   ifThen(operands.hasInitial, state, [&] {
-    forEachRow([&](Expr &element, Expr row, Expr) {
-      element = loadStored(operands.initial, {row, column});
-    });
+    Exprs pointers = locateRows(operands.initial, {Expr(), column}, 0);
+    for (auto [element, pointer] : llvm::zip(state, pointers))
+      element = load(pointer, operands.initial.elementType);
   });
-  bool decaysRows = operands.kind.gating == Gating::KeyChannel;
-  Expr decay = decayAt(column.like(0));
-  forEachRow([&](Expr &element, Expr row, Expr) {
-    element = element * (decaysRows ? decayAt(row) : decay);
-  });
+  for (auto [element, decay] : llvm::zip(state, findDecays()))
+    element = element * decay;
   Expr update = findUpdate();
-  forEachRow([&](Expr &element, Expr row, Expr) {
-    Expr key = loadStored(operands.key, {operands.begin, row}).toF32();
+  for (auto [element, key] :
+       llvm::zip(state, loadChannels(operands.key, operands.begin)))
     element = fma(key, update, element);
-  });
 
   // A thread past the last column has read that one, perhaps from `final`.
   syncBlock(b);
   ifThen(operands.hasFinal, {}, [&] {
-    forEachRow([&](Expr &element, Expr row, Expr exists) {
-      ifThen(exists & (thread % teamSize < valueWidth), {}, [&] {
-        store(elementPointer(operands.final, {row, column}), element);
-      });
-    });
+    Exprs pointers = locateRows(operands.final, {Expr(), column}, 0);
+    for (size_t row : llvm::seq(state.size()))
+      ifThen(exists(row) & (thread % teamSize < valueWidth), {},
+             [&] { store(pointers[row], state[row]); });
   });
   forLoop(b, 0, operands.heads, 1, {}, [&](Expr head) { writeOutput(head); });
 }

@@ -14,11 +14,13 @@ static bool fits(const RecurrenceKind &kind, const Chip &chip) {
          ChunkMemory(kind).fits(chip.sharedBytes);
 }
 
-/// Whole rows come first, since a norm can then join the kernel.
+/// Whole rows come first, since a norm can then join the kernel; but not if
+/// their state leaves a thread too few registers, and a slice's would not.
 std::optional<ChunkShape> chooseChunks(const RecurrenceKind &kind,
                                        const Chip &chip) {
   RecurrenceKind slice = kind;
-  for (slice.valueWidth = std::min<int64_t>(kind.valueWidth, maxWidth);
+  int64_t widest = kind.keyWidth > 64 ? maxWidth / 2 : maxWidth;
+  for (slice.valueWidth = std::min(kind.valueWidth, widest);
        slice.valueWidth > 0; --slice.valueWidth)
     if (kind.valueWidth % slice.valueWidth == 0 && fits(slice, chip))
       return ChunkShape{chunkTokens, kind.valueWidth / slice.valueWidth};
@@ -44,7 +46,9 @@ LogicalResult emitChunksKernel(KernelBuilder &kernel, ChunksOp op,
   ChunksOp copy = *kernel.b.getBlock()->getOps<ChunksOp>().begin();
   (isRecurrent ? emitOneToken : emitChunkLoop)(kernel.b, copy);
   copy.erase();
-  kernel.outline(isRecurrent ? "recurrent" : "chunks");
+  // Left to itself, ptxas would spill a large state to fit more blocks.
+  kernel.outline(isRecurrent ? "recurrent" : "chunks",
+                 op.getKind().keyWidth * op.getKind().valueWidth >= 128 * 128);
   return success();
 }
 
