@@ -98,7 +98,8 @@ fillGaps(func::FuncOp function, const SetVector<Operation *> &sources) {
   for (Operation *op : ops)
     if (after.contains(op) && computesTensor(op))
       for (Operation *user : op->getUsers())
-        if (isPointwise(user) || isa<SplitHeadsOp, ConcatHeadsOp>(user))
+        if (isPointwise(user) ||
+            isa<SplitHeadsOp, ConcatHeadsOp, tensor::ExtractSliceOp>(user))
           after.insert(user);
   for (Operation *op : llvm::reverse(ops))
     if (before.contains(op) && after.contains(op))
@@ -119,6 +120,12 @@ SmallVector<Trace::Fusion> Trace::getFusions(func::FuncOp function) {
         op->use_empty())
       return;
     SetVector<Operation *> sources = sourcesOf(op->getLoc());
+    if (auto loads = dyn_cast<LoadRegions>(op))
+      for (Region &region : loads.getLoadRegions())
+        region.walk([&](Operation *inner) {
+          if (!inner->hasTrait<OpTrait::ConstantLike>())
+            sources.insert_range(sourcesOf(inner->getLoc()));
+        });
     // Once a product has rotated, only a view of the rope is left to fuse.
     sources.remove_if([&](Operation *source) {
       return isa<RopeOp>(source) && !ropes.insert(source).second;

@@ -4,6 +4,7 @@
 #include "dialect/Loads.h"
 #include "dialect/ProductOps.h"
 #include "dialect/RecurrenceOps.h"
+#include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
@@ -81,16 +82,35 @@ SmallVector<Value> findSources(LoadRegions op, unsigned matrix) {
   return findReadTensors(op, *op.getLoad(matrix));
 }
 
-/// A gather reads no more of a tensor than it has elements to compute.
+/// For each row, a read takes one element if no column moves it, and at most
+/// one row of its tensor if columns move its last index alone.
 llvm::MapVector<Value, double> Amounts::countLoads(LoadRegions op,
                                                    unsigned matrix) {
-  llvm::MapVector<Value, double> bytes;
-  for (Value tensor : findSources(op, matrix))
-    bytes[tensor] =
-        std::min(bytes[tensor] +
-                     elementsOf(op->getOperand(matrix)) * elementBytes(tensor),
-                 bytesOf(tensor));
-  return bytes;
+  Value operand = op->getOperand(matrix);
+  Region &region = *op.getLoad(matrix);
+  SetVector<Operation *> moved;
+  Value column = region.getArgument(shapeOf(operand).size() - 1);
+  getForwardSlice(column, &moved);
+  auto moves = [&](Value index) {
+    return index == column || moved.contains(index.getDefiningOp());
+  };
+  double width = sizeOf({operand, kColumns});
+  llvm::MapVector<Value, double> alongRows, amounts;
+  region.walk([&](ReadOp read) {
+    Value tensor = findCapture(op, cast<BlockArgument>(read.getTable()));
+    if (read.getIndices().empty())
+      amounts[tensor] += 1;
+    else if (llvm::any_of(read.getIndices().drop_back(), moves))
+      amounts[tensor] += width;
+    else
+      alongRows[tensor] += moves(read.getIndices().back()) ? width : 1;
+  });
+  for (auto [tensor, count] : alongRows)
+    amounts[tensor] += std::min(count, sizeOf({tensor, kColumns}));
+  double rows = elementsOf(operand) / std::max(width, 1.0);
+  for (auto &[tensor, amount] : amounts)
+    amount = std::min(rows * amount * elementBytes(tensor), bytesOf(tensor));
+  return amounts;
 }
 
 static bool isPartOfKey(Operation *op, unsigned operand) {
