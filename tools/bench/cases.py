@@ -14,7 +14,7 @@ from harness.sampling import Effort, Sampler, Shape
 from harness.variants import Inputs, Variant
 
 CPU_PEERS = ["sdpa", "ort", "openvino", "ggml", "iree", "flex"]
-GPU_PEERS = ["cudnn", "flash", "flex"]
+GPU_PEERS = ["cudnn", "flash", "flex", "fla", "eager"]
 HEAD = 64
 
 
@@ -63,6 +63,13 @@ class Case:
     def masked(self) -> bool:
         """Whether any other mask hides keys. In decoding, the one query sees them all."""
         return bool(self.variant.visible) and not self.causal and self.shape.queries > 1
+
+    def rehearsal(self) -> "Case":
+        """So small that the simulator can run it."""
+        queries = min(self.shape.queries, 40)
+        shape = Shape(1, self.group, queries, queries if self.causal else 260)
+        extras = self.variant.extras(Sampler(np.random.default_rng(0), Effort(0, 0)), shape)
+        return replace(self, shape=shape, extras=extras)
 
 
 def _square(batch: int, heads: int, tokens: int) -> Shape:
@@ -141,6 +148,9 @@ class LayerCase:
     def flops(self) -> int:
         return self.batch * self.tokens * self.width * (8 * self.width + 4 * self.tokens)
 
+    def rehearsal(self) -> "LayerCase":
+        return replace(self, batch=1, tokens=3)
+
 
 def layer_cases(dtype: str) -> list[LayerCase]:
     return [
@@ -189,7 +199,7 @@ def _gpu_training(name: str, width: int, thousands: int, *learned: str) -> Case:
     return replace(case, name=f"train-{case.name}", group=group, wrt=("q", "k", "v", *learned))
 
 
-GPU_CASES: list[Case | LayerCase] = [
+GPU_ATTENTIONS: list[Case | LayerCase] = [
     *(
         _gpu_prefill(name, width, thousands)
         for width in (64, 128, 256)

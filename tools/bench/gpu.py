@@ -1,18 +1,25 @@
 """Times contenders on a GPU, in turns, so that all meet the same clocks and heat."""
 
+import importlib.util
 import statistics
+import time
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.cases import Case, LayerCase
+from bench.cases import LayerCase
+from bench.gpu_cases import AnyCase, GraphCase
 from bench.gradients import GradientWorkload
+from bench.graph_workload import GraphWorkload
 from bench.layers import LayerWorkload
+from bench.mirror import Mirror
 from bench.workload import Contender, Workload
 from harness import abi
 from harness.catalog import TABLES, bottom_right
+from harness.devices import Cuda
 
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 ROUNDS = 7
@@ -22,10 +29,14 @@ HEAD_START_CYCLES = 400_000  # for each call: more than Python takes to queue on
 COPY = "copy"
 
 
-def can_run(peer: str, case: Case | LayerCase) -> bool:
+def can_run(peer: str, case: AnyCase) -> bool:
     """cuDNN takes a mask or a bias that is a tensor, and FlashAttention either causal mask."""
-    if isinstance(case, LayerCase):
-        return peer != "flex"
+    if not torch.cuda.is_available():
+        return False
+    if isinstance(case, GraphCase):
+        return peer in case.peers and (peer != "fla" or bool(importlib.util.find_spec("fla")))
+    if isinstance(case, LayerCase) or peer not in (*BACKENDS, "flex"):
+        return peer in BACKENDS
     if not case.has_peers or peer == "flex":
         return case.has_peers
     if case.variant in TABLES.values():
@@ -46,20 +57,28 @@ def seconds_per_call(contender: Contender, calls: int) -> float:
     return float(begin.elapsed_time(end)) / 1e3 / calls
 
 
-class Race:
-    """One case. A contender enters by giving a right answer."""
+def _create_workload(case: AnyCase, device: str) -> Any:
+    if isinstance(case, LayerCase):
+        return LayerWorkload(case, device=device)
+    if isinstance(case, GraphCase):
+        return GraphWorkload(case, device)
+    return (GradientWorkload if case.wrt else Workload)(case, device)
 
-    def __init__(self, case: Case | LayerCase) -> None:
-        self.case = case
+
+class Race:
+    """One case. A contender enters by giving a right answer.
+
+    Where PyTorch has no CUDA, only our kernels run, and the host's clock times them.
+    """
+
+    def __init__(self, case: AnyCase, device: Cuda, rounds: int = ROUNDS) -> None:
+        self.case, self._device, self._rounds = case, device, rounds
+        self._has_cuda = torch.cuda.is_available()
         self._contenders: dict[str, Contender] = {}
 
     def prepare(self) -> None:
         warnings.simplefilter("ignore")
-        self._workload: Any = (
-            LayerWorkload(self.case, device="cuda")
-            if isinstance(self.case, LayerCase)
-            else (GradientWorkload if self.case.wrt else Workload)(self.case, "cuda")
-        )
+        self._workload = _create_workload(self.case, "cuda" if self._has_cuda else "cpu")
         self._flops = self._workload.flops
         torch.cuda.empty_cache()
 
@@ -68,12 +87,16 @@ class Race:
         self._contenders[name] = contender
 
     def enter_kernel(self, label: str, library: str) -> None:
-        context = abi.Context(stream=torch.cuda.current_stream().cuda_stream)
-        self._enter(label, self._workload.ours(library, context))
+        if self._has_cuda:
+            context = abi.Context(stream=torch.cuda.current_stream().cuda_stream)
+            self._enter(label, self._workload.ours(library, context))
+        else:
+            link = partial(Mirror, self._device)
+            self._enter(label, self._workload.ours(library, abi.Context(), link=link))
 
     def enter_peer(self, peer: str) -> None:
-        if peer == "flex":
-            self._enter(peer, self._workload.flex())
+        if peer not in BACKENDS:
+            self._enter(peer, getattr(self._workload, peer)())
             torch.cuda.empty_cache()
             return
         attention = self._workload.sdpa()
@@ -84,21 +107,34 @@ class Race:
 
         self._enter(peer, call)
 
-    def run(self) -> dict[str, float]:
-        """TFLOP/s, or for decoding the share of a copy's bandwidth, at each median time."""
+    def _time(self, contender: Contender, calls: int) -> float:
+        if self._has_cuda:
+            return seconds_per_call(contender, calls)
+        start = time.perf_counter()
+        for _ in range(calls):
+            contender()
+        self._device.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def _copy(self) -> Contender:
+        """Moves as many bytes as the case must: it reads half, and writes half."""
+        workload = self._workload
+        half = workload.bytes // 2 if isinstance(self.case, GraphCase) else workload.k.nbytes
+        source, target = (torch.zeros(half, dtype=torch.uint8, device="cuda") for _ in range(2))
+        return lambda: target.copy_(source)
+
+    def run(self) -> dict[str, Any]:
+        """Each contender's median "seconds", the case's "flops", and perhaps those of a "copy"."""
         contenders = dict(self._contenders)
-        if self.case.memory_bound:
-            # Reading K and writing as much moves the same bytes as reading K and V.
-            spare = torch.empty_like(self._workload.k)
-            contenders[COPY] = lambda: spare.copy_(self._workload.k)
+        if self.case.memory_bound and self._has_cuda:
+            contenders[COPY] = self._copy()
         calls = {
-            name: max(2, min(MOST_CALLS, round(TURN_SECONDS / seconds_per_call(contender, 1))))
+            name: max(2, min(MOST_CALLS, round(TURN_SECONDS / self._time(contender, 1))))
             for name, contender in contenders.items()
         }
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for turn in range(ROUNDS):
+        for turn in range(self._rounds):
             for name in list(contenders)[:: -1 if turn % 2 else 1]:
-                times[name].append(seconds_per_call(contenders[name], calls[name]))
+                times[name].append(self._time(contenders[name], calls[name]))
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-        work = medians[COPY] if self.case.memory_bound else self._flops / 1e12
-        return {name: work / seconds for name, seconds in medians.items()}
+        return {"copy": medians.pop(COPY, None), "flops": self._flops, "seconds": medians}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from bench.cases import Case
-from bench.workload import Contender, Workload
+from bench.workload import Contender, Link, Workload
 from harness import abi
 
 ROWS_AT_ONCE = 1024
@@ -61,8 +61,8 @@ class GradientWorkload(Workload):
         """The backward pass has five useful products to the forward pass's two."""
         return super().flops * 7 // 2
 
-    def ours(self, library: str, context: abi.Context) -> Contender:
-        step = super().ours(library, context)
+    def ours(self, library: str, context: abi.Context, link: Link = abi.function) -> Contender:
+        step = super().ours(library, context, link)
 
         def call() -> Any:
             step()

@@ -17,7 +17,7 @@ from bench.cases import HEAD, LayerCase
 from bench.machine import MCPU
 from bench.tables import markdown
 from bench.timing import take_turn
-from bench.workload import TYPES, Contender, describe, from_numpy, to_numpy
+from bench.workload import TYPES, Contender, Link, describe, from_numpy, to_numpy
 from harness import abi
 from harness.graphs import Graph
 from harness.oracle import require_accurate
@@ -58,10 +58,12 @@ class LayerWorkload:
             self._graph(constant).compile(library, [f"--mcpu={MCPU}"])
         return self.ours(str(library), abi.Context(threads), constant)
 
-    def ours(self, library: str, context: abi.Context, constant: bool = False) -> Contender:
+    def ours(
+        self, library: str, context: abi.Context, constant: bool = False, link: Link = abi.function
+    ) -> Contender:
         tensors = [*([self._tensors["x"]] if constant else self._tensors.values()), self._output]
         arguments = [byref(context), *(byref(describe(x)) for x in tensors)]
-        entry = abi.function(library, "multi_head")
+        entry = link(library, "multi_head")
 
         def call() -> Any:
             entry(*arguments).check()

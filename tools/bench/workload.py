@@ -23,6 +23,8 @@ VERIFIED_ROWS = 48
 #: Makes one whole call, and returns the output as [batch, heads, queries, width], or a function
 #: that fetches it, where that would cost time which is not the contender's.
 Contender = Callable[[], Any]
+#: Gives the entry point of this name in a library, as `abi.function` does.
+Link = Callable[[str, str], Any]
 
 
 def to_numpy(tensor: Any) -> Array:
@@ -123,10 +125,10 @@ class Workload:
             tensors[name] = from_numpy(arrays[name]).to(self.device if arrays[name].ndim else "cpu")
         return [tensors[name] for name in case.graph.arguments]
 
-    def ours(self, library: str, context: abi.Context) -> Contender:
+    def ours(self, library: str, context: abi.Context, link: Link = abi.function) -> Contender:
         tensors = [*self._arguments, *self._results]
         arguments = [byref(context), *(byref(describe(tensor)) for tensor in tensors)]
-        entry = abi.function(library, self.case.graph.entry)
+        entry = link(library, self.case.graph.entry)
 
         def call() -> Any:
             entry(*arguments).check()

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from bench.cases import GPU_CASES, Case, LayerCase
+from bench.gpu_cases import GPU_CASES
 from bench.tables import markdown
-from bundle.jobs import step_name
+from bundle.jobs import TORCH, step_name
 from bundle.manifest import Kernel
 from bundle.supervisor import Outcome
+from bundle.tuning import Trial
 
 SHOWN_FAILURES = 20
 NOT_REACHED = Outcome(error="not reached")
@@ -45,21 +46,34 @@ def _labels(kernels: list[Kernel]) -> list[str]:
 
 
 def _timing_row(
-    case: Case | LayerCase, labels: list[str], peers: list[str], outcomes: dict[str, Outcome]
+    case: str, labels: list[str], peers: list[str], outcomes: dict[str, Outcome], rehearsal: bool
 ) -> list[str]:
-    rates = outcomes[case.name].value or {}
+    race = outcomes[case].value or {"seconds": {}}
+    seconds = race["seconds"]
 
     def cell(contender: str) -> str:
-        if contender in rates:
-            return f"{rates[contender]:.0%}" if case.memory_bound else f"{rates[contender]:.0f}"
-        return "FAIL" if outcomes.get(step_name(case.name, contender), Outcome()).error else ""
+        if contender not in seconds:
+            return "FAIL" if outcomes.get(step_name(case, contender), Outcome()).error else ""
+        if rehearsal:
+            return "ran"
+        if race["copy"]:
+            return f"{race['copy'] / seconds[contender]:.0%}"
+        if race["flops"]:
+            return f"{race['flops'] / 1e12 / seconds[contender]:.0f}"
+        return f"{seconds[contender] * 1e6:.0f} µs"
 
-    ours, theirs = (max((rates.get(n, 0) for n in names), default=0) for names in (labels, peers))
-    return [case.name, *map(cell, labels + peers), f"{ours / theirs:.2f}" if ours * theirs else ""]
+    ours, theirs = (
+        min((seconds[name] for name in names if name in seconds), default=0)
+        for names in (labels, peers)
+    )
+    ratio = f"{theirs / ours:.2f}" if ours * theirs and not rehearsal else ""
+    return [case, *map(cell, labels + peers), ratio]
 
 
-def show(kernels: list[Kernel], peers: list[str], outcomes: dict[str, Outcome]) -> bool:
-    """Returns whether all of our own work succeeded; a peer's failure is only noted."""
+def show_table(
+    kernels: list[Kernel], peers: list[str], outcomes: dict[str, Outcome], rehearsal: bool
+) -> None:
+    """A peer's failure is only noted, and one that never ran has no column."""
     peer_errors = {
         (peer, outcome.error[:60]): f"note: {name}: {outcome.error[:200]}"
         for name, outcome in outcomes.items()
@@ -68,16 +82,51 @@ def show(kernels: list[Kernel], peers: list[str], outcomes: dict[str, Outcome]) 
     }
     for note in list(peer_errors.values())[:5]:
         print(note)
-    failures = sorted(_failures(kernels, outcomes), key=lambda f: f.endswith(NOT_REACHED.error))
-    for failure in failures[:SHOWN_FAILURES]:
-        print(f"FAIL {failure[:240]}")
-
     labels = _labels(kernels)
     rows = list(_check_rows(kernels, outcomes))
     header = ["case", *labels]
-    if timed := [case for case in GPU_CASES if case.name in outcomes]:
-        header += [*peers, "best / peer"]
-        rows += [_timing_row(case, labels, peers, outcomes) for case in timed]
+    if timed := [case.name for case in GPU_CASES if case.name in outcomes]:
+        found = [peer for peer in peers if any(step_name(c, peer) in outcomes for c in timed)]
+        if absent := [peer for peer in peers if peer not in found]:
+            print(f"skipped: the peers {', '.join(absent)}, which are absent or serve no case")
+        header += [*found, "best / peer"]
+        rows += [_timing_row(case, labels, found, outcomes, rehearsal) for case in timed]
         print("\nTFLOP/s of useful work; for decode, the share of a copy's bandwidth.")
-    print(f"\n{markdown(header, rows)}\n\n{len(failures)} failure{'s' * (len(failures) != 1)}")
+    if rows:
+        print(f"\n{markdown(header, rows)}")
+
+
+def show_trials(trials: list[Trial]) -> None:
+    def describe(trial: Trial) -> list[str]:
+        if not trial.speedups:
+            return ["FAIL", ""]
+        return [f"{trial.mean:.2f}", f"{min(trial.speedups):.2f}"]
+
+    rows = [[trial.facts, trial.schedule, *describe(trial)] for trial in trials]
+    print(f"\n{markdown(['problem', 'rival', 'speed over the default', 'at worst'], rows)}")
+
+
+def _torch_failures(names: list[str], outcomes: dict[str, Outcome]) -> list[str]:
+    probe = outcomes.get(TORCH, NOT_REACHED)
+    if probe.value:
+        print(f"\nskipped: the PyTorch path, since {probe.value}")
+        return []
+    steps = [TORCH] if probe.error else names
+    errors = {name: outcomes.get(name, NOT_REACHED).error for name in steps}
+    passed = [name for name, error in errors.items() if not error]
+    print(f"\nThe PyTorch path passes {len(passed)} of {len(names)} checks.")
+    return [f"{name}: {error}" for name, error in errors.items() if error]
+
+
+def show_failures(
+    kernels: list[Kernel], torch_checks: list[str], outcomes: dict[str, Outcome]
+) -> bool:
+    """Returns whether all of our own work succeeded."""
+    failures = _torch_failures(torch_checks, outcomes) if torch_checks else []
+    failures += _failures(kernels, outcomes)
+    failures.sort(key=lambda failure: failure.endswith(NOT_REACHED.error))
+    print()
+    for failure in failures[:SHOWN_FAILURES]:
+        print(f"FAIL {failure[:240]}")
+    print(f"{len(failures)} failure{'s' * (len(failures) != 1)}")
     return not failures

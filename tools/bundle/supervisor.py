@@ -93,7 +93,7 @@ def supervise(job: Job, lock: Path, deadline: float) -> dict[str, Outcome]:
     """Steps that the deadline cuts off, or that are never reached, have no outcome."""
     outcomes: dict[str, Outcome] = {}
     context = multiprocessing.get_context("spawn")
-    while True:
+    while time.monotonic() < deadline:
         casualties = sum(outcome.fatal for outcome in outcomes.values())
         ours, theirs = context.Pipe(duplex=False)
         process = context.Process(target=_work, args=(job, theirs, lock, outcomes))
@@ -109,4 +109,5 @@ def supervise(job: Job, lock: Path, deadline: float) -> dict[str, Outcome]:
             error = "hung" if timed_out else f"crashed with status {process.exitcode}"
             outcomes[step] = Outcome(error=error, fatal=True)
         if casualties == sum(outcome.fatal for outcome in outcomes.values()):
-            return outcomes
+            break
+    return outcomes

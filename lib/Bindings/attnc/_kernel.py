@@ -265,7 +265,8 @@ def compile(
         wrt: The names or positions of the arguments that get gradients, if not all floats.
         of: The names or positions of the results that have cotangents, if not all floats.
         mcpu: The CPU to compile for, if not this one.
-        schedule: Overrides of the schedule, such as "query_tile=64".
+        schedule: Overrides of the schedule, such as "query_tile=64", or the path of a file of
+            them. For a GPU the default is $ATTNC_GPU_SCHEDULE.
         weights: A safetensors file to write the weights to and map, in place of holding them.
         require_fusion: Whether to fail rather than store a matrix of scores.
         remarks: Whether `Kernel.diagnostics` says what fused. The cache is then not used.
@@ -275,6 +276,8 @@ def compile(
         CompileError: The graph or an option is wrong.
     """
     folder = cache_folder() if cache else None
+    if schedule is None and target != "cpu":
+        schedule = os.environ.get("ATTNC_GPU_SCHEDULE")
     values = {"entry": entry, "target": target, "mcpu": mcpu, "schedule": schedule, "cache": folder}
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
     options += [] if weights is None else [f"weights={Path(weights).absolute()}"]
