@@ -3,6 +3,8 @@
 #include "lib/Emit/WeightStore.h"
 #include "lib/Target/Target.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
+#include "llvm/ExecutionEngine/Orc/MapperJITLinkMemoryManager.h"
+#include "llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h"
 #include "llvm/IR/IRBuilder.h"
 
 #include <dlfcn.h>
@@ -85,6 +87,29 @@ mapWeights(std::unique_ptr<orc::LLJIT> jit, const std::string &path) {
   });
 }
 
+/// The objects reach each other by offsets of 32 bits, so they share one range
+/// of addresses. Mapped one by one, they may fall into gaps that lie far apart.
+static Expected<std::unique_ptr<orc::LLJIT>>
+createJit(ArrayRef<std::string> objects) {
+  // For zeroed data, stubs and the rest of each segment's last page.
+  constexpr size_t kSlack = 1 << 20;
+  size_t bytes = 0;
+  for (const std::string &object : objects)
+    bytes += alignTo(object.size(), kSlack) + kSlack;
+  auto memory = orc::MapperJITLinkMemoryManager::CreateWithMapper<
+      orc::InProcessMemoryMapper>(bytes);
+  if (!memory)
+    return memory.takeError();
+  auto process = orc::SelfExecutorProcessControl::Create(
+      nullptr, std::make_unique<orc::InPlaceTaskDispatcher>(),
+      std::move(*memory));
+  if (!process)
+    return process.takeError();
+  return orc::LLJITBuilder()
+      .setExecutorProcessControl(std::move(*process))
+      .create();
+}
+
 Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
                                   Signature signature, bool needsOpenMP,
                                   const std::string &weights) {
@@ -97,7 +122,7 @@ Expected<Kernel> attn::loadKernel(ArrayRef<std::string> objects,
                              dlerror());
   // An object from the cache comes without a compile, which would do this.
   initializeTargets();
-  Expected<std::unique_ptr<orc::LLJIT>> jit = orc::LLJITBuilder().create();
+  Expected<std::unique_ptr<orc::LLJIT>> jit = createJit(objects);
   if (!jit)
     return jit.takeError();
   for (StringRef object : objects)
