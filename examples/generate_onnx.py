@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -24,7 +25,7 @@ def generate(decoder: attnc.Decoder, prompt: list[int]) -> Iterator[int]:
     new = prompt
     while (total := decoder.length + len(new)) <= decoder.capacity:
         # Exporters differ in which of these a model takes.
-        offered = {
+        offered: dict[str, Any] = {
             "input_ids": np.array([new]),
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(decoder.length, total)[None],

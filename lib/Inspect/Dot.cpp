@@ -5,6 +5,7 @@
 #include "lib/Inspect/Trace.h"
 #include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 #include <fmt/format.h>
@@ -33,7 +34,12 @@ static SetVector<Value> getDataOperands(Operation *op) {
   for (OpOperand &use : op->getOpOperands())
     if (!linalg || !linalg.isDpsInit(&use) || linalg.isInitTensor(&use))
       values.insert(use.get());
-  getUsedValuesDefinedAbove(op->getRegions(), values);
+  // The ops of a branch are drawn by themselves.
+  if (auto branch = dyn_cast<scf::IfOp>(op); branch && computesTensor(op))
+    for (scf::YieldOp yield : {branch.thenYield(), branch.elseYield()})
+      values.insert_range(yield.getOperands());
+  else
+    getUsedValuesDefinedAbove(op->getRegions(), values);
   return values;
 }
 
@@ -111,12 +117,12 @@ void Drawing::drawFunction(func::FuncOp function, Trace &trace) {
         drawOp(op, state, "    ");
     text += "  }\n";
   }
-  for (Operation &op : function.front()) {
-    if (!computesTensor(&op))
+  for (Operation *op : getGraphOps(function)) {
+    if (!computesTensor(op))
       continue;
-    if (!drawn.contains(&op))
-      drawOp(&op, state, "  ");
-    drawEdges(getDataOperands(&op), &op);
+    if (!drawn.contains(op))
+      drawOp(op, state, "  ");
+    drawEdges(getDataOperands(op), op);
   }
 
   for (OpOperand &result : function.front().getTerminator()->getOpOperands()) {

@@ -77,8 +77,7 @@ FailureOr<Survey> surveyGraph(ModuleOp graph, const PipelineOptions &options,
   Survey survey = {.machine = backend->getTarget().name().str()};
   for (BlockArgument input : function.getArguments())
     survey.inputs.push_back(describe(input, *numbers));
-  for (Operation *op :
-       llvm::to_vector(llvm::make_pointer_range(function.getOps()))) {
+  for (Operation *op : getGraphOps(function)) {
     if (!isa<AttentionOp, AttentionBackwardOp>(op))
       continue;
     FailureOr<Choices> choices =

@@ -8,5 +8,5 @@ add_attn_library(AttnMemory
   FreeBuffers.cpp
   PlanWorkspace.cpp
   TieWeights.cpp
-  LINKS AttnTarget
+  LINKS AttnSizes AttnTarget
 )

@@ -1,6 +1,6 @@
 # An If that the call decides, against ONNX Runtime.
 # RUN: %pytest %s
-# RUN: %simulate TARGET=sm_80 %pytest %s -k sizes_decide
+# RUN: %simulate TARGET=sm_80 %pytest %s -k left_out
 
 import re
 
@@ -43,9 +43,9 @@ def test_a_branch_that_is_left_out_checks_nothing(tmp_path):
         far = Gather(table, nine) f = Cast<to=1>(q) g = Add(row, f) $0 = Mul(g, far)"""
     body = branch("c", "z", risky, "$0 = Cast<to=1>(d)") + " y = Add(z, z)"
     numbers = {"last": np.int64(-1), "ten": np.int64(10), "table": normal(70)}
-    model = model_of("float[n] x, int64[m] d, int64 nine, bool c", "y", body, **numbers)
-    taken = {"x": normal(3), "d": ints(1, 2), "nine": np.array(9), "c": np.array(True)}
-    left = {"x": normal(0), "d": ints(0), "nine": np.array(99), "c": np.array(False)}
+    model = model_of("float[n] x, int64[m] d, int64[1] nine, bool c", "y", body, **numbers)
+    taken = {"x": normal(3), "d": ints(1, 2), "nine": ints(9), "c": np.array(True)}
+    left = {"x": normal(0), "d": ints(0), "nine": ints(99), "c": np.array(False)}
     compiled = check(model, tmp_path, [taken, left])
     for name in ("x", "d", "nine"):
         with pytest.raises(KernelError, match=r"Gather|Div"):

@@ -64,12 +64,19 @@ class Compiled:
         self.inputs = [value.name for value in graph.input if value.name not in weights]
         self.inputs += [value.name for value in graph.input if f"--feed={value.name}" in flags]
         self.outputs = [value.name for value in graph.output]
+        deciders = {"If": 0, "GroupQueryAttention": 6}
+        self.scalars = {x.input[deciders[x.op_type]] for x in graph.node if x.op_type in deciders}
+        self.scalars &= set(self.inputs)
 
     def __call__(self, inputs):
         arrays = [np.asarray(inputs[name]) for name in self.inputs]
         arrays = [x.view(STAND_INS.get(x.dtype, x.dtype)) for x in arrays]
         device = Host() if TARGET == "cpu" else Cuda()
-        device.separate_scalars = False  # To ONNX they are tensors.
+        # The harness keeps either all arrays of rank 0 on the host, or none.
+        device.separate_scalars = TARGET != "cpu" and bool(self.scalars)
+        if device.separate_scalars:
+            pairs = zip(self.inputs, arrays, strict=True)
+            arrays = [x.reshape(()) if name in self.scalars else x for name, x in pairs]
         with device.scope():
             results = Call(device, self.library, self.entry, arrays, len(self.outputs)).run()
         results = [x.view(MEANINGS.get(x.dtype, x.dtype)) for x in results]

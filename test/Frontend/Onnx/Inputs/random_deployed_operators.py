@@ -206,10 +206,11 @@ def group_query_attention(c):
 
 @operator
 def branch(c):
-    """Sizes decide, and one side fails on an empty input."""
+    """One side fails on an empty input. A size without a name decides, since a condition that
+    follows from names makes them binding, and those here may be wrong."""
     x = c.operand(["float32", "int32", "uint8"], least=1)
-    limit = c.constant(c.pick([0, x.array.size]), "int64")
-    condition = c.node("Greater", c.node("Size", x), limit)
+    is_taken = int(x.array.size > 0 and c.coin())
+    condition = c.node("Greater", c.sizes(is_taken), c.constant(0, "int64"))
     sides = {}
     for name in ("then_branch", "else_branch"):
         first, axis = len(c.nodes), c.axis(x.rank)
