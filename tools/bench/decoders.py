@@ -47,7 +47,7 @@ class Matrix:
         weights = self.codes[rows].astype(np.float64)
         weights -= self.zeros[rows]
         weights *= self.scales[rows]
-        return weights.reshape(len(weights), -1)
+        return np.asarray(weights.reshape(len(weights), -1))
 
 
 def _pack(numbers: Array, bits: int) -> Array:
@@ -146,7 +146,7 @@ class _Writer:
         columns, depth = len(matrix.codes), matrix.codes[0].size
         if kind.block:
             sizes = {"K": depth, "N": columns, "bits": kind.bits, "block_size": kind.block}
-            how = {"domain": MICROSOFT, "accuracy_level": self.level}
+            how: Any = {"domain": MICROSOFT, "accuracy_level": self.level}
             return self.add("MatMulNBits", x, *self.store(name), **sizes, **how)[0]
         self.arrays[name] = (matrix.codes[:, 0].T ^ 128).view(np.int8)
         self.arrays[f"{name}_zeros"] = (matrix.zeros.ravel() - 128).astype(np.int8)
@@ -163,7 +163,7 @@ class _Writer:
         codes, *rest = self.store("head")
         self.arrays["rows"] = np.array([sizes.vocabulary, -1])
         table = self.add("Reshape", codes, "rows")
-        how = {"domain": MICROSOFT, "bits": kind.bits, "block_size": kind.block}
+        how: Any = {"domain": MICROSOFT, "bits": kind.bits, "block_size": kind.block}
         return self.add("GatherBlockQuantized", *table, "x", *rest, **how)[0]
 
     def add_and_normalize(self, x: str, y: str) -> tuple[str, str]:

@@ -1,11 +1,11 @@
 """Times a layer and a whole language model with quantised weights, beside ONNX Runtime."""
 
 import argparse
-import math
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from ctypes import byref
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from bench.decoders import Decoder, Format, Sizes
 from bench.machine import MCPU
 from bench.minilm import describe_array
 from bench.tables import markdown
-from bench.timing import take_turn
+from bench.timing import settle, take_turn
 from harness import abi
 from harness.arrays import Array
 
@@ -29,6 +29,8 @@ LAYER = Sizes(layers=1, width=1024, hidden=3072, heads=16, key_heads=8, head=128
 MODEL = Sizes(layers=30, width=576, hidden=1536, heads=9, key_heads=3, head=64, vocabulary=49152)
 #: Our error may be so many times the peer's.
 MOST_ERROR = 2
+#: A call this long is timed only twice.
+LONG_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,18 @@ def _peer(
 def _compare(
     contenders: list[Callable[[], None]], out: Array, exact: Array, rounds: int
 ) -> list[str]:
-    errors, seconds = [], [math.inf, math.inf]
+    errors, seconds = [], []
     for contender in contenders:
         out.fill(np.nan)
+        settle()
+        begin = time.perf_counter()
         contender()
+        seconds.append(time.perf_counter() - begin)
         errors.append(np.linalg.norm(out[0] - exact) / np.linalg.norm(exact))
     if not errors[0] <= MOST_ERROR * errors[1]:
         raise SystemExit(f"error: our error is {errors[0]:.1e}, and the peer's {errors[1]:.1e}")
-    for turn in range(rounds):
-        if turn < 2 or min(seconds) < 0.1:
-            seconds = [min(s, take_turn(c)) for s, c in zip(seconds, contenders, strict=True)]
+    for _ in range(rounds if min(seconds) < LONG_SECONDS else 1):
+        seconds = [min(s, take_turn(c)) for s, c in zip(seconds, contenders, strict=True)]
     times = [f"{s * 1e3:#.3g}".rstrip(".") if s < 1 else f"{s * 1e3:.0f}" for s in seconds]
     return [*times, f"{seconds[1] / seconds[0]:.2f}", *(f"{error:.1e}" for error in errors)]
 

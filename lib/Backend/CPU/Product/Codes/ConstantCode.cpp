@@ -72,6 +72,7 @@ void read(const Step &step, int64_t *results, Operands x, size_t count) {
     Element element;
     std::memcpy(&element, step.table.data() + results[i] * sizeof(Element),
                 sizeof(Element));
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): signs are extended.
     results[i] = element;
   }
 }
