@@ -143,7 +143,8 @@ HEADS = [
 
 
 def _with_gradients(inputs: dict[str, Array], exact: bool) -> list[Array]:
-    q, k, v, g = (x.astype(np.float64 if exact else np.float32) for x in inputs.values())
+    real: type[np.floating] = np.float64 if exact else np.float32
+    q, k, v, g = (x.astype(real) for x in inputs.values())
     scale = scale_for(q.shape[-1])
     p, _ = softmax(q @ k.swapaxes(-1, -2) * scale)
     dp = g @ v.swapaxes(-1, -2)
