@@ -88,7 +88,7 @@ def _verified(name: str, contender: Contender, expected: Array) -> tuple[str, Co
 def _aligned(array: Array) -> Array:
     """PyTorch's memory starts at a cache line."""
     memory = torch.empty(array.nbytes, dtype=torch.uint8).numpy()
-    copy = memory.view(array.dtype).reshape(array.shape)
+    copy: Array = memory.view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
@@ -146,8 +146,9 @@ class Bench:
         if scheme.block == TENSOR:
             scales = [x[0, 0, 0] for x in scales]
         newest = [x[:, :, -1:].astype(np.float32).repeat(caches[0].shape[1], 1) for x in floats]
-        tensors = ([torch.tensor(x) for x in arrays] for arrays in (caches, scales, newest))
-        return ort.quantized_group_query(torch.tensor(inputs["q"]), *tensors, threads=self._threads)
+        tensors = [[torch.tensor(x) for x in arrays] for arrays in (caches, scales, newest)]
+        q = torch.tensor(inputs["q"])
+        return ort.quantized_group_query(q, tensors[0], tensors[1], tensors[2], self._threads)
 
     def over_caches(self, case: CacheCase) -> Iterator[tuple[str, Contender]]:
         """Each head has its own copy of the same K and V."""

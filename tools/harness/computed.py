@@ -151,7 +151,7 @@ def _random_index(rng: np.random.Generator, column: Value, key: Value, depth: in
         lambda: x + _random_index(rng, column, key, 1),
         lambda: x.to("i32").to("index"),
     ]
-    return steps[rng.integers(len(steps))]()
+    return steps[int(rng.integers(len(steps)))]()
 
 
 def _random_matrix(rng: np.random.Generator, table: Value, codes: Value, width: Value) -> Value:
@@ -185,7 +185,7 @@ def random_check(seed: int) -> Check:
     dtype, width = rng.choice(["f32", "f32", "bf16"]), int(rng.choice([32, 48, 64, 128, 21]))
     q, codes = argument("q", f"?x?x?x{width}x{dtype}"), argument("codes", "16xi8")
     stored = int(rng.choice([width, width // 2, 2 * width + 3]))
-    tables = [argument(name, f"?x?x?x{rng.choice([stored, '?'])}xi8") for name in "kv"]
+    tables = [argument(name, f"?x?x?x{rng.choice([str(stored), '?'])}xi8") for name in "kv"]
     widths = [static(width), sizes_of(tables[1])[-1]]
     k, v = (_random_matrix(rng, x, codes, n).to(dtype) for x, n in zip(tables, widths, strict=True))
     graph = Graph.of(f"random-{seed}-{dtype}-d{width}", [q, *tables, codes], [attend(q, k, v)])

@@ -6,6 +6,7 @@ add_attn_library(AttnCPU
   Attention/Lanes.cpp
   Attention/Lookahead.cpp
   Attention/Packing.cpp
+  Attention/ScoreRow.cpp
   Attention/Shifts.cpp
   Attention/SplitOperands.cpp
   Attention/Task.cpp

@@ -6,10 +6,9 @@
 
 #include "dialect/Loads.h"
 #include "lib/Backend/CPU/Attention/KeyStreams.h"
-#include "lib/Backend/CPU/Attention/TermTable.h"
+#include "lib/Backend/CPU/Attention/ScoreRow.h"
 #include "lib/Backend/CPU/Attention/TileRows.h"
 #include "lib/Backend/CPU/FinishRow.h"
-#include "lib/Backend/CPU/Tables.h"
 
 #include <numeric>
 
@@ -31,91 +30,6 @@ struct Block {
   Expr first;
   int64_t rows;
   const TileReader &tile;
-};
-
-/// One row's scores, with keys along the lanes. Its level fills a vector, and
-/// its total stays spread over one.
-class ScoreRow : public ScoreTile {
-public:
-  /// The scores, and then the weights, replace the first of `products`.
-  ScoreRow(const Task &task, ArrayRef<Buffer> products, const TermTable &terms,
-           Expr row, const Keys &keys)
-      : task(task), b(task.b), lanes(task.simd.lanes), products(products),
-        scores(products.front()), terms(terms), row(row), keys(keys),
-        top(floatVector(b, lanes, hiddenScore)),
-        coordinates(task.coordinatesOf(row)) {}
-
-  /// Returns the reduction of the tile's terms, if the op has one.
-  Expr applyScoreAndMask() {
-    Reducer reducer = task.normalizer->reducer;
-    Expr reduced = floatVector(b, lanes, reducer.identity());
-    IRMapping known = recall(task.op.getScore());
-    forLoop(b, 0, keys.count, lanes, {top, reduced}, [&](Expr slot) {
-      KeyLanesReader reader = readerAt(slot);
-      Expr key = reader.firstKey + laneNumbers(b, lanes);
-      Exprs own = llvm::map_to_vector<4>(products, [&](const Buffer &segment) {
-        return segment.load({row, slot}, lanes);
-      });
-      Score score = inlineScore(task.op, own, coordinates, key, reader, known);
-      auto hideUnless = [&](Expr visible) {
-        score.value =
-            select(visible, score.value, task.normalizer->hiddenScore);
-        if (score.term)
-          *score.term = select(visible, *score.term, reducer.identity());
-      };
-      hideUnless(key < keys.begin + keys.count.toI32());
-      ifThen(keys.masked, {score}, [&] {
-        hideUnless(inlineMask(task.op, coordinates, key, reader));
-      });
-      scores.store(score.value, {row, slot});
-      top = higher(top, score.value);
-      if (score.term)
-        reduced = reducer(reduced, *score.term);
-    });
-    return reduced;
-  }
-
-  Rows maxOfRows(const Rows &floor) override {
-    return {higher(floor.front(), highestEverywhere(top))};
-  }
-
-  Rows weighAndSum(const Rows &sums,
-                   function_ref<Expr(Expr, size_t)> weigh) override {
-    Expr added = floatVector(b, lanes, 0);
-    IRMapping known = recall(task.op.getWeight());
-    forLoop(b, 0, keys.count, lanes, {added}, [&](Expr slot) {
-      Expr weights = weigh(scores.load({row, slot}, lanes), 0);
-      KeyLanesReader reader = readerAt(slot);
-      scores.store(inlineWeight(task.op, weights, coordinates,
-                                reader.firstKey + laneNumbers(b, lanes), reader,
-                                known),
-                   {row, slot});
-      added = added + weights;
-    });
-    return {sums.front() + added};
-  }
-
-private:
-  KeyLanesReader readerAt(Expr slot) const {
-    return {keys.begin + slot.toI32(), lanes};
-  }
-
-  IRMapping recall(Region &region) const {
-    IRMapping known;
-    terms.recall(known, region, row);
-    return known;
-  }
-
-  const Task &task;
-  Builder &b;
-  int64_t lanes;
-  ArrayRef<Buffer> products;
-  const Buffer &scores;
-  const TermTable &terms;
-  Expr row;
-  Keys keys;
-  Expr top;
-  Exprs coordinates;
 };
 
 class DotsLoop {
