@@ -34,12 +34,20 @@ void markFormats(func::FuncOp function) {
       noteAll(op, format);
   }
 
-  for (BlockArgument argument : function.getArguments())
-    if (StringAttr format = formats.lookup(argument))
-      function.setArgAttr(argument.getArgNumber(), kFormatAttr, format);
-  for (OpOperand &result : function.front().getTerminator()->getOpOperands())
-    if (StringAttr format = formats.lookup(result.get()))
-      function.setResultAttr(result.getOperandNumber(), kFormatAttr, format);
+  // The graph may name a format itself, but it means something only for bytes.
+  auto mark = [&](Value value, DictionaryAttr given) {
+    NamedAttrList attributes(given);
+    if (StringAttr format = formats.lookup(value))
+      attributes.set(kFormatAttr, format);
+    else if (!getElementTypeOrSelf(value).isInteger(8))
+      attributes.erase(kFormatAttr);
+    return attributes.getDictionary(function.getContext());
+  };
+  for (auto [i, argument] : llvm::enumerate(function.getArguments()))
+    function.setArgAttrs(i, mark(argument, function.getArgAttrDict(i)));
+  for (auto [i, result] :
+       llvm::enumerate(function.front().getTerminator()->getOperands()))
+    function.setResultAttrs(i, mark(result, function.getResultAttrDict(i)));
 }
 
 } // namespace attn
