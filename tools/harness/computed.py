@@ -173,7 +173,9 @@ def _random_matrix(rng: np.random.Generator, table: Value, codes: Value, width: 
             lambda: read(codes, field(), attributes=CLAMP).to("f32"),
             lambda: call("shrsi", byte(), 4).to("f32") * 16,
         ]
-        chosen = [terms[i]() for i in rng.integers(len(terms), size=rng.integers(1, 5))]
+        chosen: list[Value] = [
+            terms[i]() for i in rng.integers(len(terms), size=rng.integers(1, 5))
+        ]
         return sum(chosen[1:], chosen[0]) * (1 / 128)
 
     return generate([*sizes_of(table)[:-1], width], element)
