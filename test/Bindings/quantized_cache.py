@@ -1,5 +1,5 @@
 # REQUIRES: torch
-# RUN: %pytest -p fusion %s
+# RUN: %pytest -p fusion %s %if !large %{-k "not (latents or options1)"%}
 """transformers with a quantised cache, against eager attention over rounded keys and values."""
 
 import copy

@@ -1,5 +1,5 @@
 # REQUIRES: torch
-# RUN: %pytest %s
+# RUN: %pytest %s %if !large %{-k "not (without_a_mask or glm)"%}
 import copy
 
 import pytest

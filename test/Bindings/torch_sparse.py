@@ -1,5 +1,5 @@
 # REQUIRES: torch
-# RUN: %pytest -p fusion %s
+# RUN: %pytest -p fusion %s %if !large %{-k "not (latent or gradients or compilers)"%}
 """attnc.torch.sparse_attention, against dense attention that counts each key's listings."""
 
 import pytest

@@ -55,7 +55,9 @@ def attention(
     dropping = _, seed = dropout_inputs(dropout, query)
     masks = [x for x in (position_bias, mask) if x is not None]
     shows_weights = output_attentions or are_weights_requested()
-    if indices is not None and (shows_weights or causal or not is_short(indices, key)):
+    if indices is not None and (
+        shows_weights or causal or not is_short(indices, query, key, value)
+    ):
         # A mask that comes with lists includes them.
         masks += [as_mask(indices, query, key)] if mask is None else []
         indices = None

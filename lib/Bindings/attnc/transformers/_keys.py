@@ -21,7 +21,7 @@ def attend_to(
 ) -> Tensor:
     if latents := find_latents(key, value):
         compressed = latents.compressed
-        if indices is not None or is_closed(compressed) or latents.saves_work(query.shape[2]):
+        if indices is not None or latents.is_better(query.shape[2]):
             stored = Stored(_part(compressed), [], compressed.shape[-1], _part(latents.rotated))
             scores = scores._replace(scale=_scale_of(scores, query))
             return latents.project(attend_stored(latents.absorb(query), stored, scores, indices))

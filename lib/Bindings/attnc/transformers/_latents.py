@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from attnc.transformers._deferred import Deferred, open_tensor
+from attnc.transformers._quantized import is_closed
 
 #: An `expand_kv` that uses no other names is the one that we know.
 _KNOWN_NAMES = {"kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "shape", "view"}
@@ -52,11 +53,12 @@ class Latents:
         """From a mean of latents to that of their values."""
         return torch.einsum("bhqr,hdr->bhqd", out, self._matrices()[1])
 
-    def saves_work(self, queries: int) -> bool:
-        """Counts the multiplications for one head, with absorbing and without."""
+    def is_better(self, queries: int, listed: int | None = None) -> bool:
+        """Whether reading all latents, or a list of them, spares multiplications or a copy."""
         keys, rank = self.compressed.shape[-2:]
         widths = self.layer.qk_nope_head_dim + self.layer.v_head_dim
-        return bool(queries * rank * (widths + 2 * keys) < keys * widths * (rank + queries))
+        absorbed = queries * rank * (widths + 2 * (keys if listed is None else listed))
+        return is_closed(self.compressed) or bool(absorbed < keys * widths * (rank + queries))
 
 
 class Expansion(Deferred):

@@ -10,6 +10,7 @@ from transformers.masking_utils import build_selection_mask
 from attnc.torch._operands import with_rank
 from attnc.torch._stored import PADDING, Scores
 from attnc.transformers._keys import attend_to
+from attnc.transformers._latents import find_latents
 
 
 def _lists_of(indices: Tensor) -> Tensor:
@@ -19,9 +20,10 @@ def _lists_of(indices: Tensor) -> Tensor:
     return indices.unsqueeze(1) if indices.dim() == 3 else indices
 
 
-def is_short(indices: Tensor, key: Tensor) -> bool:
+def is_short(indices: Tensor, query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Otherwise it is quicker to pass over all the keys."""
-    return bool(_lists_of(indices).shape[-1] < key.shape[2])
+    listed, latents = _lists_of(indices).shape[-1], find_latents(key, value)
+    return listed < key.shape[2] and (not latents or latents.is_better(query.shape[2], listed))
 
 
 def as_mask(indices: Tensor, query: Tensor, key: Tensor) -> Tensor:
