@@ -75,8 +75,9 @@ class Quantized(Deferred):
         if before[:-1] not in ([...], [_WHOLE, _WHOLE]) or last != _WHOLE:
             return NotImplemented
         span = before[-1]
-        is_run = isinstance(span, slice) and span.step in (None, 1)
-        return _view(self.buffer, self.tokens[span], self.dtype) if is_run else NotImplemented
+        if isinstance(span, slice) and span.step in (None, 1):
+            return _view(self.buffer, self.tokens[span], self.dtype)
+        return NotImplemented
 
     def _along_batch(self, rearrange: Any) -> "Quantized":
         """The room comes along, so that the next token causes no second copy."""
