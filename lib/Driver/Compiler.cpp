@@ -1,7 +1,6 @@
 #include "lib/Driver/Compiler.h"
 
 #include "attn/Pipelines.h"
-#include "lib/Backend/NVGPU/Ptx.h"
 #include "lib/Driver/Dispatch.h"
 #include "lib/Driver/GraphFile.h"
 #include "lib/Driver/Header.h"
@@ -14,6 +13,7 @@
 #include "lib/Emit/WeightStore.h"
 #include "lib/Inspect/Inspect.h"
 #include "lib/Memory/TieWeights.h"
+#include "lib/Target/CudaToolkit.h"
 #include "lib/Target/KernelABI.h"
 #include "lib/Target/Target.h"
 #include "mlir/IR/Verifier.h"
@@ -274,9 +274,9 @@ Expected<std::string> Graph::State::compileKernels(Format format) {
         "PTX and cubins are for GPUs; add a target such as --target=sm_80");
   if (Error error = runStages(Stage::Fused, Stage::LLVM))
     return error;
-  StringRef ptx = nvgpu::getEmbeddedPtx(*module);
+  StringRef ptx = getEmbeddedPtx(*module);
   if (format == Format::Cubin)
-    return nvgpu::assemble(ptx, *target.gpu);
+    return assemble(ptx, *target.gpu);
   return ptx.str();
 }
 

@@ -3,10 +3,9 @@
 #include "dialect/Axes.h"
 #include "dialect/GradientOps.h"
 #include "dialect/Loads.h"
-#include "lib/Backend/NVGPU/Layout.h"
-#include "lib/Backend/NVGPU/Ptx.h"
 #include "lib/Inspect/Sass.h"
 #include "lib/Target/Backend.h"
+#include "lib/Target/CudaToolkit.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Program.h"
@@ -79,7 +78,7 @@ compileToPtx(ArrayRef<gpu::LaunchFuncOp> launches) {
   Backend::of(*module)->addLaunchPasses(pm);
   if (failed(pm.run(*module)))
     return failure();
-  return nvgpu::getEmbeddedPtx(*module).str();
+  return getEmbeddedPtx(*module).str();
 }
 
 FailureOr<KernelCode> KernelCode::of(ArrayRef<gpu::LaunchFuncOp> launches,
@@ -97,10 +96,10 @@ FailureOr<KernelCode> KernelCode::of(ArrayRef<gpu::LaunchFuncOp> launches,
   FailureOr<std::string> ptx = compileToPtx(launches);
   if (failed(ptx))
     return failure();
-  llvm::Expected<std::string> cubin = nvgpu::assemble(*ptx, chip, &code.log);
+  llvm::Expected<std::string> cubin = assemble(*ptx, chip, &code.log);
   if (!cubin)
     return omit(both, toString(cubin.takeError()));
-  if (llvm::Error error = nvgpu::disassemble(*cubin).moveInto(code.sass))
+  if (llvm::Error error = disassemble(*cubin).moveInto(code.sass))
     return omit("instructions", toString(std::move(error)));
   return code;
 }
@@ -133,10 +132,11 @@ static std::string describeOccupancy(const Chip &chip, int64_t threads,
                                      int64_t sharedBytes,
                                      std::optional<Registers> registers) {
   constexpr int64_t reservedBytes = 1024, registersInLane = 512, quarters = 4;
+  constexpr int64_t warpSize = 32;
   bool isLarge = chip.capability % 10 == 0 && chip.capability <= 100;
   int64_t mostWarps = isLarge ? 64 : 48;
   int64_t mostBlocks = isLarge ? 32 : chip.capability == 86 ? 16 : 24;
-  int64_t warps = llvm::divideCeilSigned(threads, nvgpu::warpSize);
+  int64_t warps = llvm::divideCeilSigned(threads, warpSize);
   int64_t blocks = std::min(
       {mostBlocks, mostWarps / warps,
        (chip.sharedBytes + reservedBytes) / (sharedBytes + reservedBytes)});

@@ -1,5 +1,6 @@
 add_attn_library(AttnTarget
   Backend.cpp
+  CudaToolkit.cpp
   KernelABI.cpp
   MachineCode.cpp
   Target.cpp

@@ -5,6 +5,7 @@
 #include "lib/Backend/NVGPU/Ptx.h"
 #include "lib/Emit/Expr.h"
 #include "lib/Host/RuntimeCalls.h"
+#include "lib/Target/CudaToolkit.h"
 #include "mlir/Conversion/LLVMCommon/MemRefBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -19,7 +20,6 @@ namespace attn {
 namespace {
 
 // What lib/Runtime/Cuda.cpp knows of the kernels.
-constexpr StringLiteral ptxName = "attn_rt_ptx";
 constexpr StringLiteral chipName = "attn_rt_chip";
 
 /// A pointer to each of the kernel's parameters, as the driver takes them.
@@ -80,7 +80,7 @@ struct EmbedPtx : impl::EmbedPtxPassBase<EmbedPtx> {
       return signalPassFailure();
 
     Builder b(module.getLoc(), kernels);
-    defineText(b, ptxName, *ptx);
+    defineText(b, kPtxName, *ptx);
     defineText(b, chipName, target->gpu->name);
     kernels.erase();
     module->removeAttr(gpu::GPUDialect::getContainerModuleAttrName());
@@ -89,10 +89,5 @@ struct EmbedPtx : impl::EmbedPtxPassBase<EmbedPtx> {
 };
 
 } // namespace
-
-StringRef nvgpu::getEmbeddedPtx(ModuleOp module) {
-  auto global = module.lookupSymbol<LLVM::GlobalOp>(ptxName);
-  return cast<StringAttr>(global.getValueAttr()).getValue().drop_back();
-}
 
 } // namespace attn
