@@ -64,6 +64,15 @@ Element::Element(Builder &outer, const SearchSpace &space,
                  std::function<bool(Operation *)> isWatched)
     : code(outer, region, Value(), space.sizes.size()), outer(outer),
       space(space) {
+  // Codes that are unpacked from bytes are not worth storing for their check,
+  // which their masks may settle without a look at them.
+  code.opens = [](Value tensor) {
+    auto concat = tensor.getDefiningOp<tensor::ConcatOp>();
+    return concat && getElementTypeOrSelf(tensor).isInteger() &&
+           llvm::all_of(concat.getInputs(), [&](Value part) {
+             return shapeOf(part)[concat.getDim()] > 0;
+           });
+  };
   code.watches = [this, isWatched = std::move(isWatched)](
                      Operation *op, Value table, Point operands, Expr result) {
     if (isWatched(op) && hasHazards(op))

@@ -118,6 +118,7 @@ private:
   Expr read(size_t read);
   Expr readLanes(size_t read);
   std::optional<Expr> readSpans(size_t read);
+  std::optional<Expr> readCodeBook(size_t read);
   Expr zerosOf(Type element) const {
     return constant(b, element, 0).shapedAs(VectorType::get(count, element));
   }
@@ -375,11 +376,42 @@ std::optional<Expr> LoadLine::Evaluation::readSpans(size_t read) {
   return elements;
 }
 
+std::optional<Expr> LoadLine::Evaluation::readCodeBook(size_t read) {
+  constexpr int64_t entries = 16;
+  const Strided &table = line.tables[read];
+  ValueRange indices = ReadOp(line.reads[read]).getIndices();
+  if (!lookUp || (count != entries && 2 * count != entries) ||
+      indices.size() != 1 || !isa<FloatType>(table.elementType) ||
+      table.elementType.isF64() || table.elementType.isFloat(8) ||
+      patternOf(indices[0]))
+    return std::nullopt;
+  Expr elements = zerosOf(table.elementType);
+  Expr codes = min(max(valueOf(indices[0]), 0), entries - 1).toI32();
+  auto permute = [&] {
+    auto inPart = [&](int64_t first) {
+      Expr part(b, vector::LoadOp::create(b, cast<VectorType>(elements.type()),
+                                          table.flat(),
+                                          (line.starts[read] + first).value()));
+      return lookUp(part.toF32(), codes);
+    };
+    Expr found = inPart(0);
+    if (count < entries)
+      found = select(codes >= count, inPart(count), found);
+    elements = found.to(table.elementType);
+  };
+  ifThen(equal(table.sizes[0], entries), elements, permute,
+         [&] { elements = Evaluation(*this).readLanes(read); });
+  return elements;
+}
+
 Expr LoadLine::Evaluation::read(size_t read) {
   // A vector of i1 would be read as packed bits.
-  if (isContiguous && !line.tables[read].elementType.isInteger(1))
+  if (isContiguous && !line.tables[read].elementType.isInteger(1)) {
     if (std::optional<Expr> elements = readSpans(read))
       return *elements;
+    if (std::optional<Expr> elements = readCodeBook(read))
+      return *elements;
+  }
   return readLanes(read);
 }
 

@@ -18,8 +18,8 @@ Expr loadElement(LoadRegions op, unsigned operand, llvm::ArrayRef<Expr> point);
 std::pair<Strided, Expr> locateRead(LoadRegions op, ReadOp read,
                                     llvm::ArrayRef<Expr> point);
 
-/// Lane i is the lane of `table`, which has 16, that the low four bits of
-/// `indices[i]` name.
+/// Lane i is the lane of `table` that the low bits of `indices[i]` name. Both
+/// have 8 lanes, or both 16.
 using LookUp = Expr (*)(Expr table, Expr indices);
 
 /// One line of a computed operand: all its coordinates are fixed but `axis`.
@@ -55,7 +55,8 @@ public:
     /// Whether the caller has made sure of `isContiguous`.
     bool isContiguous;
     int64_t skip = 0, step = 1;
-    /// With this and 16 lanes, a function of a 4-bit field becomes a table.
+    /// With this, a code book of 16 stays in registers. With 16 lanes, so does
+    /// any function of a 4-bit field.
     LookUp lookUp = nullptr;
   };
   /// Lanes past the end of the line may hold anything, but read nothing outside

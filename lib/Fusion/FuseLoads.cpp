@@ -44,8 +44,11 @@ static bool readsPartsApart(LoadRegions op, unsigned operand) {
 
 static bool isWorthComputing(LoadRegions op, unsigned operand,
                              OperandCode &code) {
-  return code.isCheap() && (code.isNarrower() || code.isGathered() ||
-                            (code.isJoined() && readsPartsApart(op, operand)));
+  // A product would gather its input again for each tile of its columns.
+  bool gathers = isa<AttentionOp>(*op) || operand > 0;
+  return code.isCheap() &&
+         (code.isNarrower() || (gathers && code.isGathered()) ||
+          (code.isJoined() && readsPartsApart(op, operand)));
 }
 
 static LoadRegions install(LoadRegions op, unsigned operand,

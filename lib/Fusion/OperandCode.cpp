@@ -108,8 +108,17 @@ double OperandCode::findRate(Value index, Value coordinate) {
 }
 
 bool OperandCode::isNarrower() {
+  DenseSet<Value> codes;
   double widest = 0;
-  for (ReadOp read : region.getOps<ReadOp>()) {
+  for (Operation &op : region.front()) {
+    auto read = dyn_cast<ReadOp>(op);
+    bool usesCode = llvm::any_of(
+        op.getOperands(), [&](Value value) { return codes.contains(value); });
+    if (usesCode || (read && isNumberOfOneByte(read.getType())))
+      codes.insert_range(op.getResults());
+    // A list that bytes index is a code book, which stays in the cache.
+    if (!read || (usesCode && read.getIndices().size() == 1))
+      continue;
     double bits = read.getType().isIndex()
                       ? 64
                       : std::max(read.getType().getIntOrFloatBitWidth(), 8U);

@@ -7,18 +7,20 @@ using namespace mlir;
 
 namespace attn::cpu {
 
-static Expr permuteWithAvx512(Expr table, Expr indices) {
+static Expr permute(Expr table, Expr indices) {
   Builder &b = table.builder();
+  StringRef name = cast<VectorType>(table.type()).getNumElements() == 16
+                       ? "llvm.x86.avx512.permvar.sf.512"
+                       : "llvm.x86.avx2.permps";
   auto call = LLVM::CallIntrinsicOp::create(
-      b, table.type(), b.getStringAttr("llvm.x86.avx512.permvar.sf.512"),
-      unwrap({table, indices}));
+      b, table.type(), b.getStringAttr(name), unwrap({table, indices}));
   return {b, call->getResult(0)};
 }
 
 LookUp chooseLookUp(Operation *op, const Simd &simd) {
   // Other pipelines refuse LLVM's intrinsics.
   bool isOurs = op->getParentOfType<ModuleOp>()->hasAttr(kStandaloneAttr);
-  return isOurs && simd.lanes == 16 ? permuteWithAvx512 : nullptr;
+  return isOurs && simd.hasPermute ? permute : nullptr;
 }
 
 } // namespace attn::cpu

@@ -1,4 +1,4 @@
-// Tables of 16 floats in a register.
+// Tables of floats in a register.
 
 #ifndef ATTN_BACKEND_CPU_LOOKUP_H
 #define ATTN_BACKEND_CPU_LOOKUP_H

@@ -22,7 +22,8 @@ Simd Simd::of(const Target &target) {
             .hasBf16Tiles = target.has("amx-bf16"),
             .hasF16Tiles = target.has("amx-fp16"),
             .hasBytePairs = true,
-            .hasByteDots = target.has("avx512vnni")};
+            .hasByteDots = target.has("avx512vnni"),
+            .hasPermute = true};
   if (target.has("neon"))
     return {.lanes = 4,
             .registers = 32,
@@ -32,7 +33,8 @@ Simd Simd::of(const Target &target) {
           .registers = 16,
           .hasFma = target.has("fma"),
           .hasBytePairs = target.has("avx2"),
-          .hasByteDots = target.has("avxvnni")};
+          .hasByteDots = target.has("avxvnni"),
+          .hasPermute = target.has("avx2")};
 }
 
 /// Dynamic widths get the schedule of large ones.

@@ -30,6 +30,8 @@ struct Simd {
   bool mayUseTiles = true;
   /// x86 adds up the products of unsigned and signed bytes in twos, or fours.
   bool hasBytePairs = false, hasByteDots = false;
+  /// One vector can choose the lanes of another.
+  bool hasPermute = false;
 };
 
 } // namespace attn::cpu

@@ -81,6 +81,14 @@ CACHES = {
         lambda x, s: (nibbles_joined(x).to(torch.int8) - 8) * s,
         lambda: [octets(*ROWS, WIDTH // 2), 10 * small(*ROWS, 1)],
     ),
+    "code book": (
+        lambda x, book, s: book[nibbles_stacked(x).long()] * s,
+        lambda: [octets(*ROWS, WIDTH // 2), torch.randn(16), 50 * small(*ROWS, 1)],
+    ),
+    "long code book": (
+        lambda x, book: book[x.long()],
+        lambda: [octets(*ROWS, WIDTH), torch.randn(256)],
+    ),
     "e4m3": (
         lambda x, s: x.float() * s,
         lambda: [(50 * torch.randn(*ROWS, WIDTH)).to(torch.float8_e4m3fn), small(*ROWS, 1)],
@@ -188,6 +196,10 @@ WEIGHTS = {
     "int4": (
         lambda w, s: by_blocks(nibbles_stacked(w).float() - 8, s),
         lambda: [octets(48, 64), small(48, 4)],
+    ),
+    "code book": (
+        lambda w, book, s: by_blocks(book[nibbles_stacked(w).long()], s),
+        lambda: [octets(48, 64), torch.randn(16).half(), 50 * small(48, 4)],
     ),
     "int4 in words": (
         lambda w, s: (nibbles_of_words(w) - 8) * s.repeat_interleave(32, 1),
