@@ -37,6 +37,7 @@ mlir_tablegen(Differentiable.cpp.inc -gen-op-interface-defs)
 add_public_tablegen_target(AttnDialectIncGen)
 
 add_attn_library(AttnDialect
+  AppendOp.cpp
   AttnDialect.cpp
   Canonicalize.cpp
   ChunkOps.cpp

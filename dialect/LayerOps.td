@@ -127,7 +127,8 @@ def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
     Gives the whole cache, `[..., capacity, d]`, with `rows` in place of its
     rows from `at` on. `at` is one position, or a tensor such as `[batch]`. If
     the cache is an argument and the result is returned, the caller may pass
-    the same memory for both, and only the new rows are written.
+    the same memory for both, and only the new rows are written. With
+    `pages(%table : ...)`, the cache and the table are as for `attn.paged`.
 
     ```mlir
     !row = tensor<?x8x1x64xf16>
@@ -139,12 +140,20 @@ def Attn_AppendOp : Attn_GraphOp<"append", [DestinationStyleOpInterface,
     ```
   }];
   let arguments = (ins Attn_Cache:$rows, Attn_Cache:$cache,
-                       Attn_Positions:$positions);
+                       Attn_Positions:$positions,
+                       Optional<RankedTensorOf<[I32]>>:$table);
   let results = (outs Attn_Cache:$result);
   let assemblyFormat = [{
-    $rows `to` $cache `at` `(` $positions `:` type($positions) `)` attr-dict
+    $rows `to` $cache (`pages` `(` $table^ `:` type($table) `)`)?
+    `at` `(` $positions `:` type($positions) `)` attr-dict
     `:` type($rows) `,` type($cache)
   }];
+  let builders = [
+    OpBuilder<(ins "::mlir::Value":$rows, "::mlir::Value":$cache,
+                   "::mlir::Value":$positions), [{
+      build($_builder, $_state, rows, cache, positions, ::mlir::Value());
+    }]>
+  ];
   let extraClassDeclaration = [{
     ::mlir::MutableOperandRange getDpsInitsMutable() {
       return getCacheMutable();

@@ -34,9 +34,6 @@ struct Codes {
   std::optional<int64_t> zero;
 };
 
-/// The destination through which a kernel appends to `cache`.
-mlir::Value makeCacheWritable(Builder &b, mlir::Value cache);
-
 } // namespace attn
 
 #endif // ATTN_DIALECT_PRODUCTOPS_H

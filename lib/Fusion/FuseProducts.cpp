@@ -1,5 +1,6 @@
 // Makes an attn.product of each attn.matmul that no attention has taken.
 
+#include "dialect/AppendOp.h"
 #include "dialect/Axes.h"
 #include "dialect/ProductOps.h"
 #include "dialect/ScoreRegions.h"
@@ -279,9 +280,9 @@ static bool canAppend(ProductOp op, unsigned output, AppendOp append,
                       const Backend &backend) {
   ArrayRef<int64_t> cache = shapeOf(append.getCache());
   int64_t width = atColumns(cache), rotated = op.getHeadWidth(output);
-  return atHeads(cache) > 0 && width > 0 && backend.canAppend(width) &&
-         (rotated == 0 || width % rotated == 0) && !op.getTransposeInput() &&
-         shapeOf(op.getWeights()[0]).size() == 2 &&
+  return !append.getTable() && atHeads(cache) > 0 && width > 0 &&
+         backend.canAppend(width) && (rotated == 0 || width % rotated == 0) &&
+         !op.getTransposeInput() && shapeOf(op.getWeights()[0]).size() == 2 &&
          rankOf(append.getPositions()) <= op.getRank() - 2 &&
          op->getBlock() == append->getBlock() &&
          (!op.getPositions() || op.getPositions() == append.getPositions());

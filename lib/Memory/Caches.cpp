@@ -1,6 +1,7 @@
 #include "lib/Memory/Caches.h"
 
-#include "dialect/AttnDialect.h"
+#include "dialect/AppendOp.h"
+#include "dialect/Shapes.h"
 #include "lib/Emit/Strided.h"
 #include "lib/Target/KernelABI.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -15,14 +16,15 @@ using namespace mlir::bufferization;
 namespace attn {
 
 /// Stores each element of `rows` at its sequence's position, if the cache has
-/// such a row.
-static void scatter(Builder &b, Value rows, Value cache, Value positions) {
+/// such a row. `table` may be null.
+static void scatter(Builder &b, Value rows, Value cache, Value positions,
+                    Value table) {
   int64_t rank = cast<MemRefType>(rows.getType()).getRank();
   SmallVector<AffineExpr> sequence;
-  for (auto [loop, size] :
-       llvm::enumerate(cast<MemRefType>(positions.getType()).getShape()))
-    sequence.push_back(size == 1 ? b.getAffineConstantExpr(0)
-                                 : b.getAffineDimExpr(loop));
+  for (int64_t loop : llvm::seq(rankOf(positions)))
+    sequence.push_back(shapeOf(positions)[loop] == 1
+                           ? b.getAffineConstantExpr(0)
+                           : b.getAffineDimExpr(loop));
   Expr capacity(b, b.createOrFold<memref::DimOp>(cache, rank - 2));
   auto op = linalg::GenericOp::create(
       b, ValueRange{rows, positions}, ValueRange(),
@@ -37,8 +39,17 @@ static void scatter(Builder &b, Value rows, Value cache, Value positions) {
     point.emplace_back(b, linalg::IndexOp::create(b, loop));
   Expr &row = point[rank - 2];
   row = row + element[1].toIndex();
-  Expr isInside = row >= 0;
-  ifThen(isInside & (row < capacity), {},
+  Expr isInside;
+  if (table) {
+    PagedRow place = findPagedRow(table, cache, point[0], row);
+    point[0] = place.page;
+    row = place.row;
+    isInside = place.page >= 0;
+  } else {
+    isInside = row >= 0;
+    isInside = isInside & (row < capacity);
+  }
+  ifThen(isInside, {},
          [&] { memref::StoreOp::create(b, element[0], cache, unwrap(point)); });
   linalg::YieldOp::create(b);
 }
@@ -52,18 +63,20 @@ struct AppendModel
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
                           const BufferizationOptions &options,
                           BufferizationState &state) const {
-    SmallVector<Value> buffers;
-    for (Value operand : op->getOperands()) {
+    SmallVector<Value> buffers(op->getOperands());
+    for (Value &operand : buffers) {
       if (!isa<TensorType>(operand.getType()))
-        return op->emitOpError("must go through attn-lower-graph first");
+        continue;
       FailureOr<Value> buffer = getBuffer(rewriter, operand, options, state);
       if (failed(buffer))
         return failure();
-      buffers.push_back(*buffer);
+      operand = *buffer;
     }
+    AppendOp::Adaptor stored(buffers, cast<AppendOp>(op));
     Builder b(op->getLoc(), rewriter);
-    scatter(b, buffers[0], buffers[1], buffers[2]);
-    replaceOpWithBufferizedValues(rewriter, op, buffers[1]);
+    scatter(b, stored.getRows(), stored.getCache(), stored.getPositions(),
+            stored.getTable());
+    replaceOpWithBufferizedValues(rewriter, op, stored.getCache());
     return success();
   }
 };

@@ -1,7 +1,7 @@
 """Bad data fails a call, and data that is never used does not."""
 
 # RUN: %pytest %s
-# RUN: env FLAGS=--reference %pytest %s -k 'scores or pages or gamma'
+# RUN: env FLAGS=--reference %pytest %s -k '(scores or pages or gamma) and not append'
 # RUN: %simulate FLAGS=--target=sm_80 %pytest %s
 
 import functools
@@ -174,6 +174,33 @@ def test_append_leaves_every_cache_unchanged(length):
         else:
             with fails(f"which has no room for 2 rows at position {length} from 'lengths'"):
                 call.run()
+        for cache, placed in zip((keys, values), call.tensors[1:3], strict=True):
+            assert device.read(placed.data, cache.nbytes) == cache.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("length", "page", "message"),
+    [
+        (2, 3, None),
+        (2, 4, "page 4 from 'table' is outside dimension 0 of 'values', which is 4"),
+        (2, -1, "page -1 from 'table' is outside dimension 0 of 'keys', which is 5"),
+        (5, 3, "pages hold 6 tokens, which has no room for 2 rows at position 5 from 'lengths'"),
+        (-1, 3, "no room for 2 rows at position -1"),
+    ],
+)
+def test_append_to_pages_leaves_every_cache_unchanged(length, page, message):
+    rows, keys, values = normal(2, 1, 2, 4), normal(5, 1, 3, 4), normal(4, 1, 3, 4)
+    inputs = [rows, keys, values, np.int32([1, length]), np.int32([[2, -9], [0, page]])]
+    with device.scope():
+        call = prepare(graphs.APPEND_TO_PAGES, inputs)
+        call.tensors[-2:] = call.tensors[1:3]
+        if message:
+            with fails(message):
+                call.run()
+        else:
+            call.run()
+            for cache in (keys, values):
+                cache[2, 0, 1:], (cache[0, 0, 2], cache[3, 0, 0]) = rows[:, 0]
         for cache, placed in zip((keys, values), call.tensors[1:3], strict=True):
             assert device.read(placed.data, cache.nbytes) == cache.tobytes()
 

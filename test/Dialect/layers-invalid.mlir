@@ -161,6 +161,30 @@ func.func @append_c2(%x: tensor<5x64xf32>, %c: tensor<4x64xf32>, %p: index) {
 
 // -----
 
+func.func @append_c4_heads(%x: tensor<2x3x1x8xf32>, %c: tensor<9x4x16x8xf32>, %t: tensor<2x5xi32>, %p: index) {
+  // expected-error @+1 {{cannot write [2, 3, 1, 8] into pages of [9, 4, 16, 8]: both need four dimensions, and the same heads and d}}
+  attn.append %x to %c pages(%t : tensor<2x5xi32>) at(%p : index) : tensor<2x3x1x8xf32>, tensor<9x4x16x8xf32>
+  return
+}
+
+// -----
+
+func.func @append_c4_table(%x: tensor<2x4x1x8xf32>, %c: tensor<9x4x16x8xf32>, %t: tensor<3x5xi32>, %p: index) {
+  // expected-error @+1 {{the table's [3, 5] is not [batch, n]}}
+  attn.append %x to %c pages(%t : tensor<3x5xi32>) at(%p : index) : tensor<2x4x1x8xf32>, tensor<9x4x16x8xf32>
+  return
+}
+
+// -----
+
+func.func @append_c4_positions(%x: tensor<2x4x1x8xf32>, %c: tensor<9x4x16x8xf32>, %t: tensor<2x5xi32>, %p: tensor<2x4xi32>) {
+  // expected-error @+1 {{the positions' [2, 4] is not [batch]}}
+  attn.append %x to %c pages(%t : tensor<2x5xi32>) at(%p : tensor<2x4xi32>) : tensor<2x4x1x8xf32>, tensor<9x4x16x8xf32>
+  return
+}
+
+// -----
+
 func.func @append_c3(%x: tensor<2x1x64xf32>, %c: tensor<2x?x64xf32>, %p: tensor<3xi32>) {
   // expected-error @+1 {{the positions' [3] does not match the batch}}
   attn.append %x to %c at(%p : tensor<3xi32>) : tensor<2x1x64xf32>, tensor<2x?x64xf32>

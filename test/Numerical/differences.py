@@ -95,6 +95,14 @@ def test_scalar_functions(compile_passes, monkeypatch):
     check(*case, np.linspace(0.05, 0.93, 12), normal(12))
 
 
+def test_append_to_pages(compile_passes):
+    types = {"rows": "?x2x?x3xf64", "cache": "?x2x?x3xf64", "at": "?xi32", "table": "?x?xi32"}
+    inputs = [argument(*pair) for pair in types.items()]
+    case = built(compile_passes, inputs, [ops.append(*inputs)])
+    at, table = np.int32([1, 2]), np.int32([[4, 0, 9], [9, 1, 3]])
+    check(*case, normal(2, 2, 3, 3), normal(5, 2, 2, 3), at, table)
+
+
 def test_reductions_and_broadcasts(compile_passes):
     x, row, s = argument("x", "?x?xf64"), argument("row", "1x?xf64"), argument("s", "f64")
     scaled = generic("ij,0j->ij", lambda a, b, *_: a * b * call("exp", s), x, row, into=x)

@@ -156,15 +156,25 @@ def rope(
     return x.then(text, twin, at, *frequencies)
 
 
-def append(rows: Value, cache: Value, at: Value) -> Value:
+def append(rows: Value, cache: Value, at: Value, table: Value | None = None) -> Value:
     def twin(old: Array, new: Array, first: Array) -> Array:
         result = old.copy()
         for sequence, start in np.ndenumerate(first):
             result[sequence][..., start : start + new.shape[-2], :] = new[sequence]
         return result
 
-    text = f"attn.append {rows} to {cache} at({at} : {at.type}) : {rows.type}, $"
-    return cache.then(text, twin, rows, at)
+    def paged_twin(old: Array, new: Array, first: Array, numbers: Array) -> Array:
+        result, size = old.copy(), old.shape[2]
+        for sequence, start in enumerate(np.broadcast_to(first, new.shape[0])):
+            for row, token in enumerate(range(start, start + new.shape[2])):
+                result[numbers[sequence, token // size], :, token % size] = new[sequence, :, row]
+        return result
+
+    pages = f"pages({table} : {table.type}) " if table else ""
+    text = f"attn.append {rows} to {cache} {pages}at({at} : {at.type}) : {rows.type}, $"
+    return (
+        cache.then(text, paged_twin, rows, at, table) if table else cache.then(text, twin, rows, at)
+    )
 
 
 def paged(cache: Value, table: Value) -> Value:

@@ -172,6 +172,25 @@ constexpr Expr<C> append(const Expr<C> &cache, const Expr<R> &rows,
                asPositions(at));
 }
 
+/// The same for a cache and a table as `paged` takes them.
+template <Type C, Type R, detail::Operand Positions, Type P>
+constexpr Expr<C> append(const Expr<C> &cache, const Expr<R> &rows,
+                         const Positions &at, const Expr<P> &table,
+                         detail::Where where = detail::Where::current()) {
+  using namespace detail;
+  ATTN_DSL_CHECK_SIZES(
+      C.isStored() && C.rank == 4 && R.with(0, C[0]).with(2, C[2]) == C, C, R,
+      "append: the cache must be [pages, heads, page size, d], and the rows "
+      "[batch, heads, tokens, d]");
+  ATTN_DSL_CHECK_SIZES(P.dtype == i32 && P.rank == 2 && P[0] == R[0], P, R,
+                       "append: the table must be [batch, n] of i32");
+  ATTN_DSL_CHECK_SIZES(leads(typeOf<Positions>(), R.withoutLast(3)),
+                       typeOf<Positions>(), R,
+                       "append: a tensor of positions must be [batch]");
+  return op<C>("attn.append $0 to $1 pages($3 : @3) at($2 : @2) : @0, @1",
+               where, rows, cache, asPositions(at), table);
+}
+
 /// `a` and then `b` along an axis, such as past and new keys.
 template <int Axis, Type A, Type B>
 constexpr auto concat(const Expr<A> &a, const Expr<B> &b,

@@ -1,6 +1,7 @@
 // The rules of the graph ops whose plain spelling would be slow to reverse, or
 // would let a NaN out from behind a mask.
 
+#include "dialect/AppendOp.h"
 #include "dialect/CumulativeOps.h"
 #include "dialect/ProductOps.h"
 #include "dialect/Shapes.h"
@@ -311,7 +312,32 @@ static LogicalResult rotate(RotateOp op, Adjoints &adjoints) {
       op, [&] { return op.decompose(b); }, /*held=*/op.getInput());
 }
 
+static LogicalResult appendToPages(AppendOp op, Adjoints &adjoints) {
+  Builder &b = adjoints.b;
+  Value g = adjoints.of(op), rows = op.getRows();
+  auto gather = [&](Elements x) {
+    Exprs point = getPoint(b, rows);
+    Expr token = atRows(point) + x[0].toIndex();
+    PagedRow place = findPagedRow(op.getTable(), g, point[0], token);
+    point[0] = place.page;
+    atRows(point) = place.row;
+    Expr found = constant(b, getElementTypeOrSelf(g), 0);
+    ifThen(place.page >= 0, found, [&] { found = extract(b, g, point); });
+    return found;
+  };
+  adjoints.add(rows, mapTensors(b, whole(op.getPositions()),
+                                whole(createEmptyLike(b, rows)), gather));
+  Indexed newRows(findNewRows(b, op), {0, 2});
+  adjoints.add(
+      op.getCache(),
+      mapTensors(b, {newRows, whole(g)}, whole(createEmptyLike(b, g)),
+                 [](Elements x) { return select(x[0] < 0, x[1], 0); }));
+  return success();
+}
+
 static LogicalResult append(AppendOp op, Adjoints &adjoints) {
+  if (op.getTable())
+    return appendToPages(op, adjoints);
   Builder &b = adjoints.b;
   Value g = adjoints.of(op), rows = op.getRows();
   Indexed first = whole(op.getPositions());

@@ -84,6 +84,10 @@ def append(rows, keys, values, lengths):
     return [ops.append(rows, cache, lengths) for cache in (keys, values)]
 
 
+def append_to_pages(rows, keys, values, lengths, table):
+    return [ops.append(rows, cache, lengths, table) for cache in (keys, values)]
+
+
 def decay(q, gamma):
     return [ops.matmul(ops.decay(ops.dots(q, q), gamma), q)]
 
@@ -91,6 +95,12 @@ def decay(q, gamma):
 GATHER = graph_of(gather, table="?x4xf32", ids="?x?xi64")
 INTEGERS = graph_of(integers, x="?xi32", y="?xi32")
 APPEND = graph_of(append, rows="?x?x4xf32", keys="?x?x4xf32", values="?x?x4xf32", lengths="?xi32")
+APPEND_TO_PAGES = graph_of(
+    append_to_pages,
+    **dict.fromkeys(["rows", "keys", "values"], "?x1x?x4xf32"),
+    lengths="?xi32",
+    table="?x?xi32",
+)
 DECAY = graph_of(decay, q="?x?x16xf32", gamma="?xf64")
 
 # Neither op is pointwise: one sums, and the other reads a single element.

@@ -28,10 +28,12 @@ constexpr Graph served = [] {
   auto vZero = input<i8, "pages", 2, 8, 2>("v_zero");
   auto table = input<i32, 1, "slots">("table");
   auto queries = splitHeads<2>(linear(x, dequantize<Format::q4_0>(w)));
-  auto keys = dequantize<Format::f8E4M3FN>(paged(k, table), kScale);
+  auto rows = input<f8E4M3FN, 1, 2, 3, 64>("rows");
+  auto keys = dequantize<Format::f8E4M3FN>(
+      paged(append(k, rows, 6, table), table), kScale);
   auto values = paged(dequantize<Format::uint4>(v, vScale, vZero), table);
   auto weights = softmax(matmul(queries, transpose(keys)) / 8);
-  return Graph("served", {x, w, k, kScale, v, vScale, vZero, table},
+  return Graph("served", {x, w, k, kScale, v, vScale, vZero, table, rows},
                {{"out", matmul(weights, values)}});
 }();
 

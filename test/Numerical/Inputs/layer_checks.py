@@ -183,20 +183,35 @@ def rope(pairing, head, width, c):
     c.expect_error(graph, inputs, "attn.rope: dimension 1 of 'p' is 6, but dimension 1 of 'x' is 7")
 
 
+def compare_also_upstream(c, graph, inputs):
+    """In someone else's module, an append becomes upstream ops alone."""
+    c.compare(graph, inputs)
+    if c.is_fast and inputs[0].size:
+        command = ["attn-opt", "--attn-lower-graph"]
+        lowered = subprocess.check_output(command, input=graph.text, text=True)
+        assert "attn." not in lowered
+        upstream = replace(graph, name=f"{graph.name}-upstream", text=lowered)
+        c.compare(upstream, inputs, names=graph.arguments)
+
+
 def append_per_sequence(c):
     arguments = list(map(argument, ["new", "cache", "at"], ["?x2x?x5xf16"] * 2 + ["?xi32"]))
     graph = Graph.of("append", arguments, [ops.append(*arguments)])
     at = np.array([0, 3, 4, 1, 2], np.int32)
     inputs = [c.normal("f16", 5, 2, 3, 5), c.normal("f16", 5, 2, 7, 5), at]
-    c.compare(graph, inputs)
-    if c.is_fast:
-        # In someone else's module it becomes upstream ops alone.
-        command = ["attn-opt", "--attn-lower-graph"]
-        lowered = subprocess.check_output(command, input=graph.text, text=True)
-        assert "attn." not in lowered
-        c.compare(
-            replace(graph, name="append-upstream", text=lowered), inputs, names=graph.arguments
-        )
+    compare_also_upstream(c, graph, inputs)
+
+
+def append_to_pages(positions, c):
+    types = ["?x2x?x5xf16", "?x2x?x5xf16", positions, "?x?xi32"]
+    arguments = list(map(argument, ["new", "cache", "at", "table"], types))
+    graph = Graph.of(f"append-pages-{positions[-3:]}", arguments, [ops.append(*arguments)])
+    for tokens, page in [(0, 4), (1, 16), (3, 1), (9, 4)]:
+        table = c.rng.permutation(13)[:12].reshape(3, 4).astype(np.int32)
+        at = c.rng.integers(0, 4 * page - tokens + 1, () if positions == "index" else 3)
+        inputs = [c.normal("f16", 3, 2, tokens, 5), c.normal("f16", 13, 2, page, 5), np.array(at)]
+        compare_also_upstream(c, graph, [*inputs, table])
+    c.expect_error(graph, [*inputs, table[:, :2]], "pages hold 8 tokens, which has no room for 9")
 
 
 def append_projections(head, c):
@@ -310,6 +325,8 @@ CHECKS = {
     "rope-odd": partial(rope, "interleaved", 5, 4),
     "append": append_per_sequence,
     **{f"append-heads-{head}": partial(append_projections, head) for head in (5, 32)},
+    "append-pages": partial(append_to_pages, "?xi64"),
+    "append-pages-alike": partial(append_to_pages, "index"),
     "append-read-twice": cache_read_twice,
     **{f"torch-{name}": partial(pytorch, name) for name in ("multi_head", "cross_attention")},
     "heads": heads_of_any_width,

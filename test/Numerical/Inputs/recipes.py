@@ -262,6 +262,8 @@ class Recipe:
         return self.normal(dims)
 
     def paged(self, which, width, table):
+        if self.coin(0.3):
+            return ops.paged(self.appended_to_pages(which, width), table)
         scheme, dims = self.cache_scheme(which, width), ["pages", self.kv_heads, "page", width]
         if not scheme:
             return ops.paged(self.normal(dims), table)
@@ -272,17 +274,28 @@ class Recipe:
         parts[:count] = [ops.paged(x, table) for x in parts[:count]]
         return scheme.dequantize(parts, self.dtype)
 
-    def appended(self, which, rows, at):
+    def appended_to_pages(self, which, width):
+        """Each sequence writes to a page of its own."""
+
+        def pages(rng, shape):
+            return rng.permutation(5)[: shape[0], None].astype(np.int32)
+
+        rows = self.normal([*self.batch, self.kv_heads, self.pick(1, "page"), width])
+        table = self.input((*self.batch, 1), "i32", pages)
+        return self.appended(which, rows, self.index(0, 0), table)
+
+    def appended(self, which, rows, at, table=None):
         dims = [*rows.dims[:-2], "capacity", rows.dims[-1]]
+        dims = ["pages", self.kv_heads, "page", dims[-1]] if table else dims
         scheme = self.cache_scheme(which, dims[-1])
         if not scheme:
-            return self.keep(ops.append(rows, self.normal(dims), at), 0.7)
+            return self.keep(ops.append(rows, self.normal(dims), at, table), 0.7)
         parts = self.parts(scheme, dims)
         if scheme.is_by_token:
             new = scheme.quantize(rows)
         else:
             new = [formats.quantize(scheme.format, rows, *parts[1:])]
-        caches = [ops.append(*pair, at) for pair in zip(new, parts, strict=False)]
+        caches = [ops.append(*pair, at, table) for pair in zip(new, parts, strict=False)]
         return self.restored(scheme, caches, parts[len(caches) :])
 
     def quantized_unless_stored(self, which, x):
