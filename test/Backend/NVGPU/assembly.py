@@ -10,10 +10,9 @@ Their SASS has tensor-core instructions.
 # RUN:   sm_80:causal:f32:128 sm_90a:causal:bf16:64 sm_90a:causal:bf16:128 \
 # RUN:   sm_90a:plain:f16:192 sm_90a:causal:bf16:256 sm_80:causal:f32:256
 
-# The backward kernels. At width 64, one spills outside its loop.
+# The backward kernels.
 
-# RUN: %{assemble} sm_90:causal:bf16:128:qkv
-# RUN: %{assemble} --spill-limit=20 sm_80:causal:bf16:64:qkv
+# RUN: %{assemble} sm_90:causal:bf16:128:qkv sm_80:causal:bf16:64:qkv
 
 import argparse
 import re
@@ -32,7 +31,7 @@ def output_of(*command):
     return done.stdout + done.stderr
 
 
-def complaints(case, folder, spill_limit):
+def complaints(case, folder):
     source, cubin = folder / "kernels.ptx", folder / "kernels.cubin"
     ptx = embedded_ptx(case.compile(folder))
     source.write_text(ptx)
@@ -40,7 +39,7 @@ def complaints(case, folder, spill_limit):
     spills = re.findall(r"for (\w+)\n.* (\d+) bytes spill stores", log)
     assert len(spills) == ptx.count(".entry"), log
     for kernel, size in spills:
-        if int(size) > spill_limit:
+        if int(size) > 0:
             yield f"{kernel} spills {size} bytes"
     # A serialised wgmma and an ignored setmaxnreg are only numbered remarks, such as (C7508).
     yield from re.findall(r".*(?:warning|\(C\d+\)).*", log)
@@ -53,12 +52,9 @@ def complaints(case, folder, spill_limit):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", type=Case.parse, nargs="+")
-parser.add_argument("--spill-limit", type=int, default=0, help="bytes for each thread")
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
     found = [
-        f"{case}: {text}"
-        for case in options.cases
-        for text in complaints(case, Path(scratch), options.spill_limit)
+        f"{case}: {text}" for case in options.cases for text in complaints(case, Path(scratch))
     ]
 sys.exit("\n".join(found) or 0)

@@ -164,7 +164,8 @@ void Sweep::addMatrix(const Exprs &first) {
       commitCopies(b);
   };
   if (looksAhead) {
-    requestTiles(steps.like(0));
+    // Every head has the same first tile, whose offsets would hold registers.
+    requestTiles(op.getHeads() ? uniform(steps.like(0)) : steps.like(0));
     statistics.publish(steps.like(0));
   }
   requestRows(steps.like(0));

@@ -167,7 +167,7 @@ void Consumer::write(MutableArrayRef<Fragment> sums) {
         place.store(sharedPointer(start + layout.placeOf(lane % layout.rows)));
       });
       syncWarp(b);
-      OutputWriter{op, task, layout, start}.write(lane, warpSize);
+      OutputWriter{op, task, layout, start}.write(unhoistable(lane), warpSize);
       syncWarp(b);
     });
   });
