@@ -101,7 +101,9 @@ class GraphWorkload:
         """flash-linear-attention's function for the case's model. It has tokens before heads."""
         given = dict(self._given)
         state = given.pop("state")
-        operands = [x.transpose(1, 2).contiguous().squeeze(-1) for x in given.values()]
+        operands = [x.transpose(1, 2).contiguous() for x in given.values()]
+        # A gate for each token has no width.
+        operands = [x.squeeze(-1) if x.dim() == 4 else x for x in operands]
         form = "chunk" if self.case.shape.queries > 1 else "fused_recurrent"
         model = self.case.name.partition("-")[0]
         function = getattr(importlib.import_module(module), f"{form}_{model}")
