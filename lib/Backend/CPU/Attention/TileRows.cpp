@@ -148,21 +148,40 @@ TileReader TileRows::readCopy() const {
   return {rowAt, lanes * 32, task.schedule.getRegisterRows()};
 }
 
-// The scalar code of a row runs in the products' loops, where it costs nothing.
+// The scalar code of a row runs in the products' loops, where it costs little.
 TileReader TileRows::readComputed(const Keys &keys) const {
   std::optional<Buffer> factors;
   if (computed->lineOf(keys.begin).takeFactor())
     factors = Buffer::scratch(b, b.getF32Type(), {slots});
-  // Those of V are needed before its product.
-  if (factors && operand == kValue)
+  // V's product takes each key many times, which is too often to find its page.
+  SmallVector<std::optional<Buffer>> scalars;
+  if (operand == kValue &&
+      llvm::any_of(computed->listSources(),
+                   std::mem_fn(&ComputedRows::Source::isIndirect)))
+    for (Value scalar : computed->lineOf(keys.begin).carried().values())
+      scalars.push_back(
+          matchPattern(scalar, m_Constant())
+              ? std::nullopt
+              : std::optional(Buffer::scratch(b, scalar.getType(), {slots})));
+  // V's factors are needed before its product.
+  if (operand == kValue)
     forLoop(b, 0, keys.count, 1, {}, [&](Expr slot) {
-      factors->store(*computed->lineOf(keys.begin + slot.toI32()).takeFactor(),
-                     {slot});
+      LoadLine line = computed->lineOf(keys.begin + slot.toI32());
+      for (auto [table, scalar] : llvm::zip(scalars, line.carried().values()))
+        if (table)
+          table->store(Expr(b, scalar), {slot});
+      if (factors)
+        factors->store(*line.takeFactor(), {slot});
     });
-  auto rowAt = [this, keys, factors](Expr slot) -> RowLoader {
+  auto rowAt = [this, keys, factors, scalars](Expr slot) -> RowLoader {
     // Only K's product runs past the last key.
     LoadLine line = computed->lineOf(
         operand == kKey ? keys.at(slot) : keys.begin + slot.toI32());
+    auto known = line.carried().values();
+    for (auto [table, scalar] : llvm::zip(scalars, known))
+      if (table)
+        scalar = table->load({slot});
+    line.carried().rebind(known);
     std::optional<Expr> factor = line.takeFactor();
     if (factor && operand == kKey)
       factors->store(*factor, {slot});
