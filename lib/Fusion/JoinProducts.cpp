@@ -106,8 +106,7 @@ static bool canJoin(ArrayRef<Part> parts, const Backend &backend) {
     bool haveSameHeads = &part == &last || x == 1 || y == 1 ||
                          (!part.isGrouped && !last.isGrouped) ||
                          (x == y && ShapedType::isStatic(x));
-    if (part.getWidth() <= 0 || !haveSameHeads ||
-        part.key.tensor.getDefiningOp<PagedOp>())
+    if (part.getWidth() <= 0 || !haveSameHeads)
       return false;
     width += part.getWidth();
   }

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from harness import ops
-from harness.arrays import Array
+from harness.arrays import Array, store
 from harness.builder import (
     CLAMP,
     Value,
@@ -128,6 +128,31 @@ def latent_check(storage: str, dtype: str, dk: int, dv: int, listed: int = 0) ->
     )
 
 
+def paged_latent_check(dtype: str, dv: int, rotated: int) -> Check:
+    """As servers keep latents: in two paged caches, with a product for each."""
+    widths = {"cache": dv, "rope": rotated}
+    queries = [argument(f"q_{name}", f"?x?x?x{n}x{dtype}") for name, n in widths.items()]
+    pools = [argument(name, f"?x1x?x{n}x{dtype}") for name, n in widths.items()]
+    table = argument("table", "?x?xi32")
+    keys = [ops.paged(pool, table) for pool in pools]
+    first, second = (ops.dots(q, k) for q, k in zip(queries, keys, strict=True))
+    result = ops.matmul(ops.softmax(ops.scale(first + second, scale_for(dv + rotated))), keys[0])
+    graph = Graph.of(f"latent-pages-{dtype}-v{dv}", [*queries, *pools, table], [result])
+
+    def draw(sampler: Sampler, shape: Shape) -> Arrays:
+        page = sampler.integer(5, 17)
+        slots = (shape.batch, shape.keys // page)
+        inputs = {"table": sampler.rng.integers(0, 9, slots, np.int32)}
+        for name, n in widths.items():
+            inputs[name] = sampler.normal((9, 1, page, n), dtype)
+            inputs[f"q_{name}"] = sampler.normal(
+                (shape.batch, shape.heads, shape.queries, n), dtype
+            )
+        return inputs
+
+    return _check(graph, [Shape(2, 16, 1, 300), Shape(1, 3, 40, 70)], draw)
+
+
 def _random_index(rng: np.random.Generator, column: Value, key: Value, depth: int) -> Value:
     """Arithmetic that may leave the table on either side, where reads clamp."""
     if depth == 0:
@@ -185,7 +210,8 @@ def random_check(seed: int) -> Check:
     """K and V are random functions of bytes at random functions of the column."""
     rng = np.random.default_rng(seed)
     dtype, width = rng.choice(["f32", "f32", "bf16"]), int(rng.choice([32, 48, 64, 128, 21]))
-    q, codes = argument("q", f"?x?x?x{width}x{dtype}"), argument("codes", "16xi8")
+    book = ["i8", "f32", "bf16"][seed % 3]
+    q, codes = argument("q", f"?x?x?x{width}x{dtype}"), argument("codes", f"16x{book}")
     stored = int(rng.choice([width, width // 2, 2 * width + 3]))
     tables = [argument(name, f"?x?x?x{rng.choice([str(stored), '?'])}xi8") for name in "kv"]
     widths = [static(width), sizes_of(tables[1])[-1]]
@@ -197,6 +223,8 @@ def random_check(seed: int) -> Check:
         sizes = {"k": rows, "v": rows, "codes": (16,)}
         inputs = {name: sampler.rng.integers(-128, 128, n, np.int8) for name, n in sizes.items()}
         inputs["q"] = sampler.normal((shape.batch, shape.heads, shape.queries, width), dtype)
+        if book != "i8":
+            inputs["codes"] = store(inputs["codes"], book)
         return inputs
 
     return _check(graph, [Shape(2, 5, 1, 150), Shape(1, 2, 37, 41)], draw)
@@ -208,4 +236,6 @@ def checks() -> Iterator[Check]:
             yield latent_check(storage, dtype, 576, 512)
             yield latent_check(storage, dtype, 80, 64, listed=67)
         yield latent_check(storage, "f32", 43, 20)
+    yield paged_latent_check("f32", 64, 32)
+    yield paged_latent_check("bf16", 512, 64)
     yield from map(random_check, range(12))
