@@ -33,6 +33,28 @@ static bool quantizes(Operation *op) {
            }).wasInterrupted();
 }
 
+/// Whether `op` gives 16-bit floats that numbers are quantised with. A region
+/// would compute them again without their rounding, and so restore those
+/// numbers with another scale.
+static bool roundsScales(Operation *op) {
+  Type element = getElementTypeOrSelf(op->getResult(0));
+  if (!element.isF16() && !element.isBF16())
+    return false;
+  SetVector<Operation *> reached;
+  reached.insert(op);
+  for (size_t i = 0; i < reached.size(); ++i)
+    for (Operation *user : reached[i]->getUsers()) {
+      if (isa<tensor::ExtractOp>(user))
+        user = user->getParentOp();
+      if (!isPointwise(user))
+        continue;
+      if (quantizes(user))
+        return true;
+      reached.insert(user);
+    }
+  return false;
+}
+
 static bool isCostly(Operation *op) {
   return isa<Pointwise>(op)
              ? !isa<ScaleOp>(op)
@@ -50,8 +72,8 @@ static bool isInlined(Operation *op) {
     return llvm::all_of(concat.getInputs(), [&](Value part) {
       return shapeOf(part)[concat.getDim()] > 0;
     });
-  return isPointwise(op) && !quantizes(op) && !isCostly(op) &&
-         !getComputeType(op).isF64();
+  return isPointwise(op) && !quantizes(op) && !roundsScales(op) &&
+         !isCostly(op) && !getComputeType(op).isF64();
 }
 
 OperandCode::OperandCode(Builder &outer, const View &matrix)

@@ -233,6 +233,24 @@ def step_check(scheme: Scheme, dtype: str, width: int, *, ragged: bool = False) 
     return Check(f"quantized/{graph.name}", graph, problems)
 
 
+def round_trip_check(scheme: Scheme, width: int) -> Check:
+    """V is quantised and restored in one graph, with the same rounded scales both times."""
+    q, k, v = (argument(name, f"?x?x?x{width}xf32") for name in "qkv")
+    past = argument("past", "index")
+    result = _attend(q, k, scheme.dequantize(scheme.quantize(v), "f32"), past)
+    graph = Graph.of(_name("round-trip", scheme), [q, k, v, past], [result])
+
+    def problems(sampler: Sampler) -> Iterator[Problem]:
+        for queries in (1, 40):
+            inputs = {name: draw(sampler.rng, (2, 2, 40, width)) for name in "kv"}
+            inputs |= {"q": sampler.normal((2, 2, queries, width)), "past": np.array(40 - queries)}
+            yield Problem(
+                f"{queries} queries", inputs, partial(graph.evaluate, inputs), largest_score=8
+            )
+
+    return Check(f"quantized/{graph.name}", graph, problems)
+
+
 def projection(scheme: Scheme, dtype: str, outputs: int, depth: int) -> Graph:
     """x Wᵀ + bias. A token's scales are here those of a row of W."""
     x, bias = argument("x", f"?x?x{depth}x{dtype}"), argument("bias", f"{outputs}x{dtype}")
@@ -307,6 +325,7 @@ def checks() -> Iterator[Check]:
             yield projection_check(scheme, dtype, 72, 256)
         yield step_check(scheme, "f32", 64)
         yield step_check(scheme, "bf16", 64, ragged=True)
+    yield from (round_trip_check(SCHEMES[name], 32) for name in ("int4-token", "uint4-block16"))
     yield attention_check(SCHEMES["int4-token"], "f32", 22, 50)
     yield attention_check(SCHEMES["uint8-token"], "bf16", 41, 7, page=5)
     yield projection_check(SCHEMES["int4-token"], "f32", 19, 38)
