@@ -37,7 +37,8 @@ INTEGERS: dict[str, Any] = {
     "index": np.int64,
 }
 CLAMP = "{attn.clamp}"
-_numbers = itertools.count()
+#: A static size is its own name, so these start above all sizes.
+_numbers = itertools.count(2**30)
 
 
 def _arithmetic(of_integers: str, of_floats: str = "", swapped: bool = False) -> Body:

@@ -70,6 +70,9 @@ def by_row(x, rows, body):
 
 
 def softmax_by_hand(scores):
+    # One static column is not raised, and so keeps the formula's NaN where it is hidden.
+    if scores.dims[-1] == 1:
+        return ops.softmax(scores)
     peaks = reduce_rows("maximumf", scores, -np.inf)
     powers = call("exp", by_row(scores, peaks, operator.sub))
     weights = by_row(powers, reduce_rows("addf", powers), operator.truediv)
@@ -391,6 +394,8 @@ class Recipe:
             gap = x.to("f32") - y.to("f32")
             return abs(gap) if self.has("l1_distance") else gap * gap
 
+        # The distances of one static query are a row, which may be stored.
+        self.fuses &= self.queries != 1
         batch = loops_of(q)[:-2]
         zeros = fill(0, [*sizes_of(q)[:-1], sizes_of(k)[-2]])
         sums = generic(f"{batch}id,{batch}jd->{batch}ij", term, q, k, into=zeros, combine="addf")
