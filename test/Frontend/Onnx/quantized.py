@@ -87,6 +87,12 @@ def test_sums_of_bytes_are_exact_past_24_bits(tmp_path):
     np.testing.assert_array_equal(Compiled(model, tmp_path)({"a": a})["y"], expected)
 
 
+def test_a_product_of_bytes_with_no_columns(tmp_path):
+    model = model_of("int8[2,5,3] a, int8[3,0] w", "y", "y = MatMulInteger(a, w)")
+    feeds = {"a": draw(np.int8, 2, 5, 3), "w": draw(np.int8, 3, 0)}
+    assert Compiled(model, tmp_path)(feeds)["y"].shape == (2, 5, 0)
+
+
 def packed_product(name, bits, depth, zeros):
     """A MatMulNBits with blocks of 16, and its weights."""
     blocks = -(-depth // 16)

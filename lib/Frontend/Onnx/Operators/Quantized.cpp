@@ -169,12 +169,17 @@ static Tensor spreadOver(Emitter &emit, Tensor vector, ArrayRef<Size> shape,
   return emit.within(vector, shape);
 }
 
-/// `product`, whose attn.matmul gains `mark`.
-static Tensor markProduct(Tensor product, StringRef mark) {
-  Operation *op = product.value.getDefiningOp();
-  while (!isa<MatmulOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  op->setAttr(mark, UnitAttr::get(op->getContext()));
+/// The product, whose attn.matmul gains `mark`. An empty one has no such op.
+static Tensor multiplyMarked(Emitter &emit, const Tensor &lhs,
+                             const Tensor &rhs, bool transposeRhs,
+                             StringRef mark) {
+  Operation *before = arith::ConstantIndexOp::create(emit.b, 0);
+  Tensor product = multiplyAny(emit, lhs, rhs, transposeRhs);
+  for (Operation &op :
+       llvm::make_range(before->getIterator(), emit.b.getInsertionPoint()))
+    if (isa<MatmulOp>(op))
+      op.setAttr(mark, emit.b.getUnitAttr());
+  before->erase();
   return product;
 }
 
@@ -220,8 +225,8 @@ static Tensor multiplyBytes(Emitter &emit, const Quantized &lhs,
       sum = sum + part.toI32();
     return sum;
   });
-  emit.asFloats[sums.value] =
-      markProduct(multiplyAny(emit, left, right), kInputIsBytesAttr);
+  emit.asFloats[sums.value] = multiplyMarked(
+      emit, left, right, /*transposeRhs=*/false, kInputIsBytesAttr);
   return sums;
 }
 
@@ -309,11 +314,13 @@ static Tensors matMulNBits(const Node &node) {
       });
   weights =
       emit.slice(emit.reshape(weights, {width, blocks * block}), 1, {0, depth});
-  Tensor result = multiplyAny(emit, input, weights, /*transposeRhs=*/true);
   // The lower levels permit 16-bit floats, which would gain nothing.
   constexpr int64_t kLevelOfBytes = 4;
-  if (node.integer("accuracy_level", 0) == kLevelOfBytes)
-    markProduct(result, kMayRoundInputAttr);
+  Tensor result =
+      node.integer("accuracy_level", 0) == kLevelOfBytes
+          ? multiplyMarked(emit, input, weights, /*transposeRhs=*/true,
+                           kMayRoundInputAttr)
+          : multiplyAny(emit, input, weights, /*transposeRhs=*/true);
   return {addBias(emit, result, node.optional(5))};
 }
 

@@ -93,7 +93,9 @@ def integer_product(c):
     need(c.previous is None)
     batch, depth, width = [size(c) for _ in range(c.between(1, 2))], c.pick([2, 17, 300]), size(c)
     op = c.pick(["MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"])
-    weights = c.tensor([depth, width], c.pick(BYTES), wide=True)
+    numbers = c.numbers([depth, width], c.pick(BYTES), wide=True)
+    # Without VNNI, ONNX Runtime's sums of signed weights saturate unless those have 7 bits.
+    weights = c.given(numbers // 2 if numbers.dtype == np.int8 else numbers)
     grid = c.pick([[], [width]])
     zero = c.tensor(grid, weights.dtype) if c.coin() else None
     if op == "DynamicQuantizeMatMul":
