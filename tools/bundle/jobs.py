@@ -28,7 +28,8 @@ PEER_SECONDS = 120  # FlexAttention compiles on its first call
 
 def bundled_checks() -> dict[str, Check]:
     """The tests' checks, and one for each timed graph that has none there."""
-    checks = all_checks()
+    # A GPU fuses only static widths.
+    checks = [check for check in all_checks() if not re.search("computed/.*-dynamic", check.name)]
     repeats = [check.name for check in checks if REPEATS.search(check.name)]
     checks = [check for check in checks if check.name not in repeats or check.name in repeats[::4]]
     covered = {c.graph.name for c in checks if c.name.startswith(("shapes/", "examples/"))}

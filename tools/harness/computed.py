@@ -216,7 +216,10 @@ def random_check(seed: int) -> Check:
     tables = [argument(name, f"?x?x?x{rng.choice([str(stored), '?'])}xi8") for name in "kv"]
     widths = [static(width), sizes_of(tables[1])[-1]]
     k, v = (_random_matrix(rng, x, codes, n).to(dtype) for x, n in zip(tables, widths, strict=True))
-    graph = Graph.of(f"random-{seed}-{dtype}-d{width}", [q, *tables, codes], [attend(q, k, v)])
+    suffix = "" if isinstance(v.shape[-1], int) else "-dynamic"
+    graph = Graph.of(
+        f"random-{seed}-{dtype}-d{width}{suffix}", [q, *tables, codes], [attend(q, k, v)]
+    )
 
     def draw(sampler: Sampler, shape: Shape) -> Arrays:
         rows = (shape.batch, 1, shape.keys, stored)
