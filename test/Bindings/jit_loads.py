@@ -1,5 +1,5 @@
 # REQUIRES: torch
-# RUN: %pytest %s %if !large %{-k "q4_0 or code-book-weights or latent_sliced or views or rounding"%}
+# RUN: %pytest %s %if !large %{-k "q4_0 or book-weights or latent_sliced or views or rounding"%}
 """Dequantising, gathering and joining, in plain PyTorch, happen inside the kernel's loads."""
 
 import functools

@@ -88,17 +88,19 @@ constexpr auto convert(const Expr<T> &x, Where where)
   [[maybe_unused]] auto by = [&](const char *pattern) {
     return apply<To>(pattern, {where, isMasked(x)}, x);
   };
+  constexpr bool kIsIndexAndFloat =
+      (kFrom == idx && To >= f16) || (To == idx && !T.isInteger());
+  constexpr auto kByWayOf = T.isFloat8() || T.of(To).isFloat8() ? f32
+                            : kIsIndexAndFloat                  ? i64
+                                                                : To;
   if constexpr (kFrom == To) // A copy would cost as much as an op.
     return x;                // NOLINT(bugprone-return-const-ref-from-parameter)
   else if constexpr (T.isFloat8() && To >= f16)
     return by("arith.extf $0 : @0 to @r");
   else if constexpr (T.isFloat() && T.of(To).isFloat8())
     return by("arith.truncf $0 : @0 to @r");
-  else if constexpr (T.isFloat8() || T.of(To).isFloat8())
-    return convert<To>(convert<f32>(x, where), where);
-  else if constexpr ((kFrom == idx && To >= f16) ||
-                     (To == idx && !T.isInteger()))
-    return convert<To>(convert<i64>(x, where), where);
+  else if constexpr (kByWayOf != To)
+    return convert<To>(convert<kByWayOf>(x, where), where);
   else if constexpr (kFrom == idx || To == idx)
     return by("arith.index_cast $0 : @0 to @r");
   else if constexpr (kFrom == boolean)

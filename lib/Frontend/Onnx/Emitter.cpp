@@ -241,7 +241,7 @@ const Emitter::Packed *Emitter::findPacked(const Tensor &tensor) const {
 Expr Emitter::decode(const Packed &source, ArrayRef<Size> shape, Point point) {
   int64_t perWord = source.format->perWord();
   if (perWord == 1)
-    return source.format->decode(read(source.words, point), {});
+    return source.format->decodeHeld(read(source.words, point), {});
   Exprs at(point);
   if (source.words.shape.size() != shape.size()) {
     at = {index(0)};
@@ -250,7 +250,7 @@ Expr Emitter::decode(const Packed &source, ArrayRef<Size> shape, Point point) {
   }
   Expr place = at.back() % perWord;
   at.back() = at.back() / perWord;
-  return source.format->decode(read(source.words, at), place);
+  return source.format->decodeHeld(read(source.words, at), place);
 }
 
 Tensor Emitter::unpack(const Tensor &words, const Format &format,
@@ -260,7 +260,7 @@ Tensor Emitter::unpack(const Tensor &words, const Format &format,
   Tensor result =
       format.perWord() == 1
           ? map(held, words,
-                [&](Elements x) { return format.decode(x[0], {}); })
+                [&](Elements x) { return format.decodeHeld(x[0], {}); })
           : compute(held, shape, {}, words, [&](Point point, Elements) {
               return decode(source, shape, point);
             });
@@ -332,7 +332,7 @@ Expr Emitter::gather(const Tensor &table, Point point) {
     return read(table, point);
   if (const Packed *source = findPacked(table);
       source && source->format->perWord() == 1)
-    return source->format->decode(gather(source->words, point), {});
+    return source->format->decodeHeld(gather(source->words, point), {});
   Value element = tensor::ExtractOp::create(b, table.value, unwrap(point));
   label(element);
   return {b, element};
@@ -430,7 +430,7 @@ Tensor Emitter::compute(Type element, ArrayRef<Size> shape,
       if (!source)
         return arguments.consume_front();
       if (source->format->perWord() == 1)
-        return source->format->decode(arguments.consume_front(), {});
+        return source->format->decodeHeld(arguments.consume_front(), {});
       Exprs at;
       for (auto [size, loop] :
            llvm::zip(tensor.shape, loops.take_back(tensor.rank())))

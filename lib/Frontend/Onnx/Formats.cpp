@@ -48,12 +48,12 @@ Type Format::heldType(mlir::Builder &b) const {
   return b.getIntegerType(std::max(lowest < 0 ? bits : 2 * bits, 8));
 }
 
-Expr Format::decode(Expr word, Expr place) const {
-  return NumberFormat::decode(word, place).to(heldType(word.builder()));
+Expr Format::decodeHeld(Expr word, Expr place) const {
+  return decode(word, place).to(heldType(word.builder()));
 }
 
-Expr Format::round(Expr x, Expr zero, bool saturates) const {
-  return NumberFormat::round(x, zero, saturates).to(heldType(x.builder()));
+Expr Format::roundHeld(Expr x, Expr zero, bool saturates) const {
+  return round(x, zero, saturates).to(heldType(x.builder()));
 }
 
 } // namespace attn::import

@@ -37,8 +37,8 @@ struct Format : NumberFormat {
   mlir::Type heldType(mlir::Builder &b) const;
 
   /// NumberFormat's, as numbers of the held type.
-  Expr decode(Expr word, Expr place) const;
-  Expr round(Expr x, Expr zero, bool saturates = true) const;
+  Expr decodeHeld(Expr word, Expr place) const;
+  Expr roundHeld(Expr x, Expr zero, bool saturates = true) const;
 
   DataType type;
   llvm::StringLiteral name;

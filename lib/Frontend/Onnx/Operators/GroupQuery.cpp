@@ -145,7 +145,7 @@ Tensor Storage::store(const Tensor &rows) const {
                                 [&](Point, Elements x) {
                                   Expr number = x[0].toF32();
                                   number = number / x[1].toF32();
-                                  return format->round(number, getZero());
+                                  return format->roundHeld(number, getZero());
                                 })
                        .holding(*format);
   return numbers.findPacking() ? emit.pack(numbers) : numbers;

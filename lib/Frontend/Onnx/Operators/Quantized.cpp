@@ -115,7 +115,7 @@ static Tensors quantizeLinear(const Node &node) {
   auto quantize = [&](Expr x, Expr scale, Expr zero) {
     x = x.to(precision);
     x = (x / scale.to(precision)).toF32();
-    return format->round(x, zero.toF32(), node.integer("saturate", 1) != 0);
+    return format->roundHeld(x, zero.toF32(), node.integer("saturate", 1) != 0);
   };
   return {mapScaled(emit, {node[0], node[1], node.optional(2)},
                     format->heldType(emit.b), node.integer("axis", 1),
@@ -146,11 +146,11 @@ static Quantized quantizeOverRange(Emitter &emit, const Tensor &input) {
   Type held = bytes.heldType(emit.b);
   Tensor zero = emit.map(held, {low, scale}, [&](Elements x) {
     Expr steps = -x[0] / x[1];
-    return bytes.round(steps, x[0].like(0));
+    return bytes.roundHeld(steps, x[0].like(0));
   });
   Tensor numbers = emit.map(held, {input, scale, zero}, [&](Elements x) {
     Expr steps = x[0].toF32() / x[1];
-    return bytes.round(steps, x[2].toF32());
+    return bytes.roundHeld(steps, x[2].toF32());
   });
   return {numbers.holding(bytes), scale, zero.holding(bytes)};
 }
