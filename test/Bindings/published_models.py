@@ -1,10 +1,12 @@
 # REQUIRES: large
 # RUN: %pytest %s
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
 
-import attnc.transformers  # noqa: F401
+from attnc.transformers import _attention
 
 PROMPTS = [
     "The capital of France is",
@@ -14,9 +16,10 @@ PROMPTS = [
 
 
 def our_calls(function):
-    with torch.profiler.profile() as profile:
+    """The profiler would miss short calls, which bypass the dispatcher."""
+    with mock.patch.object(_attention, "attend_to", wraps=_attention.attend_to) as spy:
         function()
-    return sum(event.name.startswith("attnc::") for event in profile.events())
+    return spy.call_count
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

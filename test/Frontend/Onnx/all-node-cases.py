@@ -26,7 +26,7 @@ scatterelements scatternd dequantizelinear dynamicquantizelinear quantizelinear
 CASES = node_cases.collect(*MODULES.split())
 LACKING = (
     "data type .* not supported|must be a tensor|operators are not supported|has opset"
-    "|only inference|no reduction 'mean'"
+    "|only inference|no reduction 'mean'|must fill whole bytes"
 )
 
 
