@@ -103,7 +103,7 @@ PagedRow findPagedRow(Value table, Value cache, Expr sequence, Expr token) {
   Expr pageSize = sizeOf(b, {cache, kRows});
   Expr isListed = token >= 0;
   isListed = isListed & (token < sizeOf(b, {table, 1}) * pageSize);
-  Expr divisor = select(pageSize > 0, pageSize, 1);
+  Expr divisor = max(pageSize, 1);
   auto readPage = [&] {
     Exprs entry = {sequence, token / divisor};
     bool isTensor = isa<TensorType>(table.getType());

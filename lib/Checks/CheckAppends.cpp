@@ -75,15 +75,10 @@ static void requirePages(AppendOp op, Expr sequence, Expr first, Expr &fits) {
     Expr begin = first / pageSize, last = (first + count - 1) / pageSize;
     forLoop(b, begin, last + 1, 1, fits, [&](Expr entry) {
       Expr page = readIndex(b, table, {sequence, entry});
-      Expr exists = page >= 0, size = sizeOf(b, pages);
-      exists = exists & (page < size);
-      RequireOp::create(
-          b, op.getLoc(), exists,
-          fmt::format("attn.append: page {{}}{} is outside dimension {} of {}, "
-                      "which is {{}}",
-                      describeOrigin(table), pages.dimension,
-                      describe(pages.tensor)),
-          unwrap({page, size}));
+      Hazard hazard =
+          checkIndex(op, "page", page, table, pages, sizeOf(b, pages));
+      Expr exists = !hazard.isBad;
+      hazard.require(b, exists, hazard.values);
       fits = fits & exists;
     });
   });

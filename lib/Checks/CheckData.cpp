@@ -69,9 +69,7 @@ Element::Element(Builder &outer, const SearchSpace &space,
   code.opens = [](Value tensor) {
     auto concat = tensor.getDefiningOp<tensor::ConcatOp>();
     return concat && getElementTypeOrSelf(tensor).isInteger() &&
-           llvm::all_of(concat.getInputs(), [&](Value part) {
-             return shapeOf(part)[concat.getDim()] > 0;
-           });
+           hasFilledParts(concat);
   };
   code.watches = [this, isWatched = std::move(isWatched)](
                      Operation *op, Value table, Point operands, Expr result) {

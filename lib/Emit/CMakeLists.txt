@@ -2,6 +2,7 @@ add_attn_library(AttnEmit
   Elementary.cpp
   Expr.cpp
   Float8.cpp
+  Intrinsic.cpp
   LanePattern.cpp
   LoadCode.cpp
   MoveToBuffers.cpp

@@ -386,7 +386,8 @@ std::optional<Expr> LoadLine::Evaluation::readCodeBook(size_t read) {
       patternOf(indices[0]))
     return std::nullopt;
   Expr elements = zerosOf(table.elementType);
-  Expr codes = min(max(valueOf(indices[0]), 0), entries - 1).toI32();
+  Expr codes =
+      clampIndex(valueOf(indices[0]), indexConstant(b, entries)).toI32();
   auto permute = [&] {
     auto inPart = [&](int64_t first) {
       Expr part(b, vector::LoadOp::create(b, cast<VectorType>(elements.type()),

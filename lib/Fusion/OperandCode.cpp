@@ -66,12 +66,9 @@ static bool isCostly(Operation *op) {
                  }).wasInterrupted();
 }
 
-/// A part that may be empty has no element that the others could read in vain.
 static bool isInlined(Operation *op) {
   if (auto concat = dyn_cast<tensor::ConcatOp>(op))
-    return llvm::all_of(concat.getInputs(), [&](Value part) {
-      return shapeOf(part)[concat.getDim()] > 0;
-    });
+    return hasFilledParts(concat);
   return isPointwise(op) && !quantizes(op) && !roundsScales(op) &&
          !isCostly(op) && !getComputeType(op).isF64();
 }

@@ -11,6 +11,12 @@ using namespace mlir;
 
 namespace attn {
 
+bool hasFilledParts(tensor::ConcatOp op) {
+  return llvm::all_of(op.getInputs(), [&](Value part) {
+    return shapeOf(part)[op.getDim()] > 0;
+  });
+}
+
 /// Whether `op` joins tensors that come from coordinates alone, as the two
 /// parts of a causal mask with a past do. Each part is evaluated at every
 /// point, so none may read a table, which could be empty.

@@ -13,6 +13,10 @@
 
 namespace attn {
 
+/// Whether no part can be empty. One that may be has no element that the others
+/// could read in vain, so such a join cannot be opened.
+bool hasFilledParts(mlir::tensor::ConcatOp op);
+
 /// Fills the score region of an attention. The walk goes up from the softmax
 /// and stops at the first product, which is the region's first argument, and at
 /// whatever is not pointwise, which is captured.

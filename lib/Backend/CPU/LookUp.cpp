@@ -1,20 +1,17 @@
 #include "lib/Backend/CPU/LookUp.h"
 
 #include "dialect/Marks.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "lib/Emit/Intrinsic.h"
 
 using namespace mlir;
 
 namespace attn::cpu {
 
 static Expr permute(Expr table, Expr indices) {
-  Builder &b = table.builder();
   StringRef name = cast<VectorType>(table.type()).getNumElements() == 16
                        ? "llvm.x86.avx512.permvar.sf.512"
                        : "llvm.x86.avx2.permps";
-  auto call = LLVM::CallIntrinsicOp::create(
-      b, table.type(), b.getStringAttr(name), unwrap({table, indices}));
-  return {b, call->getResult(0)};
+  return callIntrinsic(name, table.type(), {table, indices});
 }
 
 LookUp chooseLookUp(Operation *op, const Simd &simd) {

@@ -7,6 +7,7 @@
 #include "lib/Backend/NVGPU/Wgmma.h"
 #include "lib/Emit/Elementary.h"
 #include "lib/Emit/Float8.h"
+#include "lib/Emit/Intrinsic.h"
 #include "lib/Target/Target.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -28,11 +29,7 @@ namespace attn {
 namespace {
 
 Expr callIntrinsic(StringRef name, ArrayRef<Expr> operands) {
-  Builder &b = operands.front().builder();
-  return {b,
-          LLVM::CallIntrinsicOp::create(b, operands.front().type(),
-                                        b.getStringAttr(name), unwrap(operands))
-              .getResult(0)};
+  return attn::callIntrinsic(name, operands.front().type(), operands);
 }
 
 /// Replaces a unary op by what `expand` returns, unless that is null.

@@ -3,6 +3,7 @@
 #include "dialect/NumberFormat.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Emit/Float8.h"
+#include "lib/Emit/Intrinsic.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -12,13 +13,6 @@ namespace attn::nvgpu {
 
 static StringRef nameOfPair(Type type) {
   return isa<Float8E5M2Type>(type) ? "e5m2x2" : "e4m3x2";
-}
-
-static Value callIntrinsic(Builder &b, const Twine &name, Type type,
-                           ValueRange operands) {
-  return LLVM::CallIntrinsicOp::create(
-             b, type, b.getStringAttr("llvm.nvvm." + name), operands)
-      .getResult(0);
 }
 
 /// `convert` takes two neighbours of `x`, and gives a vector of two.
@@ -49,9 +43,11 @@ static LogicalResult extend(arith::ExtFOp op, PatternRewriter &rewriter) {
   Expr halves = mapPairs(bytes, [&](Value low, Value high) {
     Value pair = vector::FromElementsOp::create(
         b, VectorType::get(2, b.getI8Type()), ValueRange{low, high});
-    return callIntrinsic(b, nameOfPair(narrow) + ".to.f16x2.rn",
-                         VectorType::get(2, b.getF16Type()),
-                         {LLVM::BitcastOp::create(b, b.getI16Type(), pair)});
+    return callIntrinsic(
+               "llvm.nvvm." + nameOfPair(narrow) + ".to.f16x2.rn",
+               VectorType::get(2, b.getF16Type()),
+               Expr(b, LLVM::BitcastOp::create(b, b.getI16Type(), pair)))
+        .value();
   });
   rewriter.replaceOp(op, halves.to(getElementTypeOrSelf(op)).value());
   return success();
@@ -67,8 +63,9 @@ static LogicalResult truncate(arith::TruncFOp op, PatternRewriter &rewriter) {
   Expr bytes = mapPairs(x, [&](Value low, Value high) -> Value {
     return LLVM::BitcastOp::create(
         b, VectorType::get(2, b.getI8Type()),
-        callIntrinsic(b, "ff.to." + nameOfPair(narrow) + ".rn", b.getI16Type(),
-                      {high, low}));
+        callIntrinsic("llvm.nvvm.ff.to." + nameOfPair(narrow) + ".rn",
+                      b.getI16Type(), wrap(b, {high, low}))
+            .value());
   });
   // The instruction saturates, and the next code is infinity or NaN. These are
   // the ties with the step after the highest.

@@ -4,6 +4,7 @@
 #include "lib/Backend/NVGPU/Attention/StagingPlan.h"
 #include "lib/Backend/NVGPU/Instructions.h"
 #include "lib/Backend/NVGPU/Wgmma.h"
+#include "lib/Emit/Intrinsic.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 #include <numbers>
@@ -15,13 +16,6 @@ namespace attn::nvgpu {
 static constexpr int storedStages = 2;
 /// The keys of one product.
 static constexpr int stepKeys = 32;
-
-static Expr callIntrinsic(StringRef name, Type type, ArrayRef<Expr> operands) {
-  Builder &b = operands.front().builder();
-  return {b, LLVM::CallIntrinsicOp::create(b, type, b.getStringAttr(name),
-                                           unwrap(operands))
-                 .getResult(0)};
-}
 
 Fp8Tiles::Fp8Tiles(PartialOp op, const Chip &chip)
     : op(op), shape(op), bytes(ScaledBytes::matchAll(op)),

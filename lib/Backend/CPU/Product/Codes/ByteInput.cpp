@@ -1,15 +1,13 @@
 #include "lib/Backend/CPU/Product/Codes/ByteInput.h"
 
+#include "dialect/NumberFormat.h"
+
 using namespace mlir;
 
 namespace attn::cpu {
 
 /// Every block has whole vectors of this length, and they whole words of codes.
 static constexpr int64_t together = 16;
-
-static Expr reinterpretScalar(Expr x, Type type) {
-  return {x.builder(), arith::BitcastOp::create(x.builder(), type, x.value())};
-}
 
 /// To the nearest i32. NaN gives some number, where a conversion gives poison.
 static Expr roundSmall(Expr x) {
@@ -29,7 +27,7 @@ ByteInput::ByteInput(const CodeLayout &layout, const Simd &simd, Expr count)
 
 Expr ByteInput::loadFactor(Expr row, Expr block) const {
   Expr bits = load(row, block * 2 + words);
-  return isExact() ? bits : reinterpretScalar(bits, row.builder().getF32Type());
+  return isExact() ? bits : reinterpret(bits, row.builder().getF32Type());
 }
 
 void ByteInput::setRow(Expr row, const Buffer &source, Expr start) const {
@@ -55,11 +53,11 @@ void ByteInput::setRow(Expr row, const Buffer &source, Expr start) const {
       factor = reduce(vector::CombiningKind::MINSI, extreme) + 128;
     } else {
       Expr greatest =
-          reinterpretScalar(reduce(vector::CombiningKind::MAXSI, extreme), f32);
+          reinterpret(reduce(vector::CombiningKind::MAXSI, extreme), f32);
       // Below this, the inverse would overflow.
       greatest = select(greatest < 0x1p-119, 0x1p-119, greatest);
       inverse = 127 / greatest;
-      factor = reinterpretScalar(greatest / 127, i32);
+      factor = reinterpret(greatest / 127, i32);
     }
 
     Expr sum = zeros;

@@ -1,7 +1,7 @@
 #include "lib/Backend/CPU/Product/Codes/CodedWeights.h"
 
 #include "lib/Backend/CPU/Product/Factors.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "lib/Emit/Intrinsic.h"
 
 using namespace mlir;
 
@@ -11,13 +11,6 @@ namespace {
 constexpr int64_t slabColumns = CodeLayout::slabColumns;
 /// So many independent sums hide the latency of a multiply-add.
 constexpr int64_t leastChains = 4;
-
-Expr callIntrinsic(const Twine &name, Type result, ArrayRef<Expr> operands) {
-  Builder &b = operands.front().builder();
-  return {b, LLVM::CallIntrinsicOp::create(b, result, b.getStringAttr(name),
-                                           unwrap(operands))
-                 .getResult(0)};
-}
 
 /// LLVM would reorder the additions of integers, and then spill their terms.
 Expr addInOrder(Expr sum, Expr term) {
